@@ -1,0 +1,47 @@
+# Every target sets up what it needs, in .venv, from Python 3.11+, Rust and make alone.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+# Options for `make bench`, such as BENCH='-k ragged'.
+BENCH ?=
+
+export VIRTUAL_ENV := $(abspath $(VENV))
+export PYO3_PYTHON := $(BIN)/python
+unexport CONDA_PREFIX
+
+.PHONY: demo test test-all bench build lint
+.NOTPARALLEL:
+
+demo: $(VENV)/.demo build
+	$(BIN)/python examples/bert_features.py
+
+test: $(VENV)/.test build lint
+	cargo test --workspace --exclude treepack
+	$(BIN)/python -m pytest
+
+# The suites that need heavy extras. A missing extra fails; only hardware tests skip.
+test-all: $(VENV)/.heavy build
+	$(BIN)/python -m pytest tests/integrations
+
+bench: $(VENV)/.bench build
+	$(BIN)/python -m pytest tests/benchmarks --chart docs/performance.svg $(BENCH)
+
+build: $(VENV)/.build
+	$(BIN)/maturin develop --release
+
+lint: $(VENV)/.test build
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets -- -D warnings
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml treepack._native
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each dependency group of pyproject.toml.
+$(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	$(BIN)/python -m pip install --quiet --group $*
+	touch $@
