@@ -1,0 +1,1 @@
+"""The codec, tested through its public API."""
