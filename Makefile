@@ -24,7 +24,8 @@ test-all: $(VENV)/.heavy build
 	$(BIN)/python -m pytest tests/integrations
 
 bench: $(VENV)/.bench build
-	$(BIN)/python -m pytest tests/benchmarks --chart docs/performance.svg $(BENCH)
+	$(BIN)/python -m pytest tests/benchmarks --benchmark-quiet --timeout 600 \
+		--chart docs/performance.svg $(BENCH)
 
 build: $(VENV)/.build
 	$(BIN)/maturin develop --release

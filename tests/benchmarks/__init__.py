@@ -1,0 +1,1 @@
+"""Speed, size and memory beside other libraries. Run with `make bench`."""

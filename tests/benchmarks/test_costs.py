@@ -1,0 +1,58 @@
+"""What the codec costs beside a plain copy, and how that grows with the tree."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+import treepack
+from benchmarks.workloads import MAIN, build
+from support.memory import MB, linux_only, peak_growth
+
+
+def round_trip(tree):
+    return treepack.unpack(treepack.pack(tree))
+
+
+def test_pack_into_reused_buffer(race):
+    tree = build("weights")
+    source = np.frombuffer(treepack.pack(tree), np.uint8)
+    buffer = np.empty_like(source)
+    calls = {
+        "treepack": partial(treepack.pack_into, tree, buffer),
+        "np.copyto": partial(np.copyto, buffer, source),
+    }
+    race(calls, must=1)
+
+
+def test_view_one_record(race):
+    def middle_record(scale):
+        frame, index = treepack.pack(build("records", scale=scale)), 2048 * scale
+        assert treepack.view(frame)[index].unpack()["id"] == index
+        return lambda: treepack.view(frame)[index].unpack()
+
+    small, large = race.time({"4,096": middle_record(1), "40,960": middle_record(10)}).values()
+    race.figure("one of 4,096 records", small * 1e6, " us", at_most=100)
+    race.figure("at ten times the size", large / small, "x", at_most=2)
+
+
+@linux_only
+def test_memory_on_weights(race):
+    tree = build("weights")
+    frame = treepack.pack(tree)
+    packing = peak_growth(partial(treepack.pack, tree))
+    race.figure("peak of pack against the frame", packing / len(frame), "x", at_most=1.05)
+    unpacking = peak_growth(partial(treepack.unpack, frame))
+    race.figure("peak of unpack", unpacking / MB, " MB", at_most=1)
+
+
+@linux_only
+@pytest.mark.parametrize("workload", [make.__name__ for make in MAIN])
+def test_ten_times_the_items(race, workload):
+    trips = {f"x{n}": partial(round_trip, build(workload, scale=n)) for n in (1, 10)}
+    small, large = race.time(trips).values()
+    race.figure("time for each item", large / 10 / small, "x", at_most=1.5)
+    small, large = map(peak_growth, trips.values())
+    # Below this, pages are too coarse a measure.
+    if small > MB:
+        race.figure("memory for each item", large / 10 / small, "x", at_most=1.5)
