@@ -1,0 +1,221 @@
+//! Array columns: the shape of each item, and where its bytes lie.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use crate::dtype::{Dtype, Plain};
+use crate::reader::Cursor;
+use crate::{BlobKind, Error, Ints, Offsets, Ranges, Reader, Result};
+
+pub const MAX_RANK: usize = 64;
+/// Every buffer starts on a multiple of this, which suits any dtype.
+pub(crate) const BUFFER_ALIGNMENT: usize = 16;
+pub(crate) const STACKED: u8 = 8;
+pub(crate) const DESCRIBED: u8 = 0;
+
+pub type Shape = SmallVec<[usize; 4]>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Library {
+    NumPy,
+    CuPy,
+    Torch,
+    NumPyScalar,
+}
+
+impl Library {
+    pub fn from_code(code: u8) -> Option<Self> {
+        [Self::NumPy, Self::CuPy, Self::Torch, Self::NumPyScalar].get(usize::from(code)).copied()
+    }
+}
+
+/// What the items of an array column have in common, besides their dtype.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct ArrayStyle {
+    pub library: Library,
+    /// The CUDA device that they came from.
+    pub device: Option<u32>,
+    /// [`Self::FORTRAN`] and [`Self::AUTOGRAD`] bits.
+    pub flags: u8,
+    pub rank: u8,
+}
+
+impl ArrayStyle {
+    pub const FORTRAN: u8 = 1;
+    /// torch's `requires_grad` and `Parameter`.
+    pub const AUTOGRAD: u8 = 2 | 4;
+
+    pub fn is_fortran(self) -> bool {
+        self.flags & Self::FORTRAN != 0
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Arrays {
+    pub style: ArrayStyle,
+    dtype: StoredDtype,
+    base: usize,
+    /// The trailing dims if stacked, else every dim of every item.
+    dims: Ints,
+    places: Places,
+    origin: usize,
+}
+
+#[derive(Debug, Clone, Copy)]
+enum StoredDtype {
+    Plain(Plain),
+    Described(usize),
+}
+
+#[derive(Debug, Clone, Copy)]
+enum Places {
+    Rows(Offsets),
+    Starts(Ints),
+}
+
+/// One array: its shape, and its bytes as a range of the data section.
+#[derive(Debug)]
+pub struct Placement {
+    pub shape: Shape,
+    pub bytes: Range<usize>,
+}
+
+impl Arrays {
+    pub(crate) fn parse(cursor: &mut Cursor, reader: &Reader, count: usize) -> Result<Self> {
+        let flags = cursor.byte(reader)?;
+        let library = Library::from_code(cursor.byte(reader)?);
+        let device = u32::try_from(cursor.varint(reader)?);
+        let dtype = match cursor.byte(reader)? {
+            DESCRIBED => StoredDtype::Described(cursor.link(reader)?),
+            code => StoredDtype::Plain(
+                Plain::from_code(code).ok_or_else(|| cursor.damaged("a dtype is unknown"))?,
+            ),
+        };
+        let rank = cursor.byte(reader)?;
+        let base = cursor.varint(reader)?;
+        let (Some(library), Ok(device)) = (library, device) else {
+            return Err(cursor.damaged("an array's library or device is unknown"));
+        };
+        let style =
+            ArrayStyle { library, device: device.checked_sub(1), flags: flags & !STACKED, rank };
+        let (rank, stacked) = (usize::from(rank), flags & STACKED != 0);
+        if style.flags & !(ArrayStyle::FORTRAN | ArrayStyle::AUTOGRAD) != 0
+            || rank > MAX_RANK
+            || (stacked && (rank == 0 || style.is_fortran()))
+            || (library == Library::NumPyScalar && rank != 0)
+            || !base.is_multiple_of(BUFFER_ALIGNMENT)
+        {
+            return Err(cursor.damaged("an array's flags, rank or base are impossible"));
+        }
+        let dims = if stacked { rank - 1 } else { count.saturating_mul(rank) };
+        let dims = Ints::parse(cursor, reader, dims)?;
+        let places = if stacked {
+            Places::Rows(Offsets::parse(cursor, reader, count)?)
+        } else {
+            Places::Starts(Ints::parse(cursor, reader, count)?)
+        };
+        Ok(Self { style, dtype, base, dims, places, origin: cursor.origin })
+    }
+
+    #[inline]
+    pub fn dtype(&self, reader: &Reader) -> Result<Dtype> {
+        match self.dtype {
+            StoredDtype::Plain(plain) => Ok(Dtype::Plain(plain)),
+            StoredDtype::Described(position) => Dtype::parse(self.description(reader)?, position),
+        }
+    }
+
+    /// Empty for a plain dtype.
+    pub(crate) fn description<'a>(&self, reader: &Reader<'a>) -> Result<&'a [u8]> {
+        match self.dtype {
+            StoredDtype::Plain(_) => Ok(&[]),
+            StoredDtype::Described(position) => reader.first_blob(position, BlobKind::Bytes),
+        }
+    }
+
+    /// If the column is stacked: `items` as one array, and the rows of it that each one is.
+    #[inline]
+    pub fn stack<'a>(
+        &self,
+        reader: &Reader<'a>,
+        items: Range<usize>,
+        item_size: usize,
+    ) -> Result<Option<(Placement, Ranges<'a>)>> {
+        let Places::Rows(offsets) = self.places else { return Ok(None) };
+        let rows = offsets.load(reader, items)?;
+        let trailing = self.dims.load(reader, 0..usize::from(self.style.rank) - 1)?;
+        let mut shape = Shape::new();
+        shape.push(rows.extent.len());
+        (0..trailing.count).for_each(|axis| shape.push(trailing.size(axis)));
+        let start = rows.extent.start.saturating_mul(self.size(&shape[1..], item_size)?);
+        let bytes = self.locate(reader, start, &shape, item_size)?;
+        Ok(Some((Placement { shape, bytes }, rows)))
+    }
+
+    /// Calls `each` with the shape and the bytes of every item.
+    #[inline]
+    pub fn try_for_each<E: From<Error>>(
+        &self,
+        reader: &Reader,
+        items: Range<usize>,
+        item_size: usize,
+        mut each: impl FnMut(&[usize], Range<usize>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        if let Some((Placement { mut shape, bytes }, rows)) =
+            self.stack(reader, items.clone(), item_size)?
+        {
+            let row_size = self.size(&shape[1..], item_size)?;
+            let shape = shape.as_mut_slice();
+            for rows in rows {
+                let rows = rows?;
+                shape[0] = rows.len();
+                each(
+                    shape,
+                    bytes.start + rows.start * row_size..bytes.start + rows.end * row_size,
+                )?;
+            }
+        } else if let Places::Starts(starts) = self.places {
+            let rank = usize::from(self.style.rank);
+            let dims = items.start.saturating_mul(rank)..items.end.saturating_mul(rank);
+            let (dims, starts) = (self.dims.load(reader, dims)?, starts.load(reader, items)?);
+            let alignment = 1 << (item_size | BUFFER_ALIGNMENT).trailing_zeros();
+            for item in 0..starts.count {
+                let shape: Shape = (0..rank).map(|axis| dims.size(item * rank + axis)).collect();
+                let start = starts.size(item);
+                if !start.is_multiple_of(alignment) {
+                    return Err(Error::damaged("an array is misaligned", self.origin).into());
+                }
+                each(&shape, self.locate(reader, start, &shape, item_size)?)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn locate(
+        &self,
+        reader: &Reader,
+        start: usize,
+        shape: &[usize],
+        item_size: usize,
+    ) -> Result<Range<usize>> {
+        let start = self.base.saturating_add(start);
+        let end = start.saturating_add(self.size(shape, item_size)?);
+        if end > reader.header.data_size {
+            return Err(Error::damaged("an array lies outside the data", self.origin));
+        }
+        Ok(start..end)
+    }
+
+    /// Empty arrays are held to the same bound as others, since their strides must fit too.
+    #[inline]
+    fn size(&self, shape: &[usize], item_size: usize) -> Result<usize> {
+        let bound =
+            shape.iter().fold(item_size.max(1), |size, &dim| size.saturating_mul(dim.max(1)));
+        if bound > isize::MAX as usize {
+            return Err(Error::damaged("an array's shape is too large", self.origin));
+        }
+        Ok(shape.iter().product::<usize>() * item_size)
+    }
+}

@@ -1,0 +1,312 @@
+//! The kinds of column, and the parsing of one.
+
+use std::ops::Range;
+
+use crate::reader::Cursor;
+use crate::{Arrays, Error, HEADER_SIZE, Ints, Links, Mixed, Offsets, Ranges, Reader, Result};
+
+pub(crate) mod kind {
+    pub const NONE: u8 = 1;
+    pub const BOOL: u8 = 2;
+    pub const INT: u8 = 3;
+    pub const FLOAT: u8 = 4;
+    pub const BIG_INT: u8 = 5;
+    pub const STR: u8 = 6;
+    pub const BYTES: u8 = 7;
+    pub const BYTE_ARRAY: u8 = 8;
+    pub const CODED: u8 = 9;
+    pub const ARRAY: u8 = 10;
+    pub const SEQUENCE: u8 = 11;
+    pub const TUPLE: u8 = 12;
+    pub const RECORD: u8 = 13;
+    pub const MAP: u8 = 14;
+    pub const MIXED: u8 = 15;
+    pub const CUSTOM: u8 = 16;
+    pub const REFERENCE: u8 = 17;
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[repr(u8)]
+pub enum BlobKind {
+    BigInt = kind::BIG_INT,
+    Str = kind::STR,
+    Bytes = kind::BYTES,
+    ByteArray = kind::BYTE_ARRAY,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum SequenceKind {
+    List,
+    Tuple,
+    Set,
+    FrozenSet,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Flavor {
+    Value,
+    Container,
+    Registered,
+    Dataclass,
+    NamedTuple,
+    Enum,
+}
+
+impl Flavor {
+    pub fn from_code(code: u8) -> Option<Self> {
+        use Flavor::{Container, Dataclass, Enum, NamedTuple, Registered, Value};
+        [Value, Container, Registered, Dataclass, NamedTuple, Enum].get(usize::from(code)).copied()
+    }
+
+    /// Whether the state is a dict of the object's attributes.
+    pub fn has_fields(self) -> bool {
+        matches!(self, Self::Dataclass | Self::NamedTuple)
+    }
+}
+
+/// Some adjacent items of the column at a position.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Span {
+    pub column: usize,
+    pub start: usize,
+    pub end: usize,
+}
+
+impl Span {
+    pub fn new(column: usize, items: Range<usize>) -> Self {
+        Self { column, start: items.start, end: items.end }
+    }
+
+    pub fn item(column: usize, index: usize) -> Self {
+        Self { column, start: index, end: index.saturating_add(1) }
+    }
+
+    pub fn items(&self) -> Range<usize> {
+        self.start..self.end
+    }
+
+    pub fn count(&self) -> usize {
+        self.items().len()
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Column {
+    pub position: usize,
+    pub count: usize,
+    pub form: Form,
+}
+
+impl Column {
+    /// The bool that a bool column's integer stands for.
+    #[inline]
+    pub fn truth(&self, bit: i64) -> Result<bool> {
+        match bit {
+            0 | 1 => Ok(bit == 1),
+            _ => Err(Error::damaged("a bool is neither 0 nor 1", self.position)),
+        }
+    }
+}
+
+/// A column's fields. Links are resolved to positions; vectors are located, and read on demand.
+#[derive(Debug, Clone, Copy)]
+pub enum Form {
+    None,
+    Bool(Ints),
+    Int(Ints),
+    Float {
+        at: usize,
+    },
+    Blobs(Blobs),
+    Coded {
+        words: usize,
+        codes: Ints,
+    },
+    Arrays(Arrays),
+    Sequence {
+        kind: SequenceKind,
+        inner: usize,
+        offsets: Offsets,
+    },
+    Tuple(Links),
+    /// The links to the keys, then as many to the values.
+    Record(Links),
+    Map {
+        keys: usize,
+        values: usize,
+        offsets: Offsets,
+    },
+    Mixed(Mixed),
+    Custom {
+        flavor: Flavor,
+        name: usize,
+        state: usize,
+        extra: Option<usize>,
+    },
+    Reference {
+        positions: Ints,
+        indices: Ints,
+    },
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Blobs {
+    pub kind: BlobKind,
+    at: usize,
+    size: usize,
+    offsets: Offsets,
+}
+
+impl Blobs {
+    /// The bytes of `items`, and the range of each among them.
+    #[inline]
+    pub fn load<'a>(
+        &self,
+        reader: &Reader<'a>,
+        items: Range<usize>,
+    ) -> Result<(&'a [u8], Ranges<'a>)> {
+        let ranges = self.ranges(reader, items)?;
+        Ok((reader.read(self.at + ranges.extent.start, ranges.extent.len())?, ranges))
+    }
+
+    #[inline]
+    pub(crate) fn ranges<'a>(
+        &self,
+        reader: &Reader<'a>,
+        items: Range<usize>,
+    ) -> Result<Ranges<'a>> {
+        let ranges = self.offsets.load(reader, items)?;
+        if ranges.extent.end > self.size {
+            return Err(Error::damaged("a string runs past its blob", self.at + self.size));
+        }
+        Ok(ranges)
+    }
+}
+
+impl<'a> Reader<'a> {
+    pub fn root(&self) -> Span {
+        Span::item(self.header.root, 0)
+    }
+
+    /// Parses the column of `span`, and checks that it has those items.
+    #[inline]
+    pub fn column(&self, span: Span) -> Result<Column> {
+        let mut cursor = Cursor { origin: span.column, at: span.column };
+        if span.column < HEADER_SIZE {
+            return Err(cursor.damaged("a column lies inside the header"));
+        }
+        let kind = cursor.byte(self)?;
+        let count = cursor.varint(self)?;
+        if span.start > span.end || span.end > count || count > isize::MAX as usize {
+            return Err(cursor.damaged("a column has too few items"));
+        }
+        Ok(Column { position: span.column, count, form: self.form(cursor, kind, count)? })
+    }
+
+    /// The bytes of the first item of the column at `position`, which must be of `kind`.
+    #[inline]
+    pub fn first_blob(&self, position: usize, kind: BlobKind) -> Result<&'a [u8]> {
+        let mut cursor = Cursor { origin: position, at: position };
+        if cursor.byte(self)? != kind as u8 {
+            return Err(cursor.damaged("a name or a dtype is not a string"));
+        }
+        let count = cursor.varint(self)?;
+        Ok(self.blobs(cursor, kind, count)?.load(self, 0..1)?.0)
+    }
+
+    /// The bit patterns of `items` of the float column whose values are at `at`.
+    pub fn floats(&self, at: usize, items: Range<usize>) -> Result<&'a [[u8; 8]]> {
+        Ok(self.read(at + items.start * 8, items.len() * 8)?.as_chunks().0)
+    }
+
+    /// What item `index` of the reference column at `position` stands for.
+    pub fn target(
+        &self,
+        position: usize,
+        positions: &Ints,
+        indices: &Ints,
+        index: usize,
+    ) -> Result<Span> {
+        let target = Span::item(positions.size(self, index)?, indices.size(self, index)?);
+        if target.column < position
+            && matches!(self.column(target)?.form, Form::Arrays(_) | Form::Custom { .. })
+        {
+            return Ok(target);
+        }
+        Err(Error::damaged("a reference has no valid target", position))
+    }
+
+    #[inline]
+    fn form(&self, mut cursor: Cursor, kind: u8, count: usize) -> Result<Form> {
+        let fields = &mut cursor;
+        Ok(match kind {
+            kind::NONE => Form::None,
+            kind::BOOL => Form::Bool(Ints::parse(fields, self, count)?),
+            kind::INT => Form::Int(Ints::parse(fields, self, count)?),
+            kind::FLOAT => Form::Float { at: fields.skip(self, count, 8)? },
+            kind::BIG_INT => Form::Blobs(self.blobs(cursor, BlobKind::BigInt, count)?),
+            kind::STR => Form::Blobs(self.blobs(cursor, BlobKind::Str, count)?),
+            kind::BYTES => Form::Blobs(self.blobs(cursor, BlobKind::Bytes, count)?),
+            kind::BYTE_ARRAY => Form::Blobs(self.blobs(cursor, BlobKind::ByteArray, count)?),
+            kind::CODED => {
+                let words = fields.link(self)?;
+                if self.read(words, 1)? != [kind::STR] {
+                    return Err(fields.damaged("coded words are not strings"));
+                }
+                Form::Coded { words, codes: Ints::parse(fields, self, count)? }
+            }
+            kind::ARRAY => Form::Arrays(Arrays::parse(fields, self, count)?),
+            kind::SEQUENCE => Form::Sequence {
+                kind: match fields.byte(self)? {
+                    0 => SequenceKind::List,
+                    1 => SequenceKind::Tuple,
+                    2 => SequenceKind::Set,
+                    3 => SequenceKind::FrozenSet,
+                    _ => return Err(fields.damaged("a sequence type is unknown")),
+                },
+                inner: fields.link(self)?,
+                offsets: Offsets::parse(fields, self, count)?,
+            },
+            kind::TUPLE => {
+                let width = fields.varint(self)?;
+                Form::Tuple(cursor.links(self, width)?)
+            }
+            kind::RECORD => {
+                let width = fields.varint(self)?;
+                Form::Record(cursor.links(self, width.saturating_mul(2))?)
+            }
+            kind::MAP => Form::Map {
+                keys: fields.link(self)?,
+                values: fields.link(self)?,
+                offsets: Offsets::parse(fields, self, count)?,
+            },
+            kind::MIXED => Form::Mixed(Mixed::parse(cursor, self, count)?),
+            kind::CUSTOM => {
+                let flavor = Flavor::from_code(fields.byte(self)?)
+                    .ok_or_else(|| fields.damaged("a custom flavor is unknown"))?;
+                Form::Custom {
+                    flavor,
+                    name: fields.link(self)?,
+                    state: fields.link(self)?,
+                    extra: (flavor == Flavor::Container).then(|| fields.link(self)).transpose()?,
+                }
+            }
+            kind::REFERENCE if self.header.references => Form::Reference {
+                positions: Ints::parse(fields, self, count)?,
+                indices: Ints::parse(fields, self, count)?,
+            },
+            _ => return Err(fields.damaged("a column kind is unknown")),
+        })
+    }
+
+    #[inline]
+    fn blobs(&self, mut cursor: Cursor, kind: BlobKind, count: usize) -> Result<Blobs> {
+        let size = cursor.varint(self)?;
+        match cursor.origin.checked_sub(size) {
+            Some(at) if at >= HEADER_SIZE => {
+                Ok(Blobs { kind, at, size, offsets: Offsets::parse(&mut cursor, self, count)? })
+            }
+            _ => Err(cursor.damaged("a blob starts before the structure")),
+        }
+    }
+}

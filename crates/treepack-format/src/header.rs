@@ -1,0 +1,183 @@
+//! The fixed first bytes of a frame, and its optional trailer.
+
+use std::ops::Range;
+
+use crate::{Error, Result};
+
+pub const HEADER_SIZE: usize = 48;
+pub const CHECKSUM_SIZE: usize = 4;
+/// Frame lengths, the data section and large buffers are multiples of this.
+pub const FRAME_ALIGNMENT: usize = 64;
+/// Buffers of this size and more start on [`FRAME_ALIGNMENT`].
+pub const LARGE_BUFFER: usize = 4096;
+
+const MAGIC: [u8; 4] = *b"\x89TPK";
+const VERSION: u32 = 1;
+const CRC_AT: usize = 44;
+/// No real size comes near this, and sums of a few such sizes cannot overflow.
+const MAX_SIZE: usize = 1 << 60;
+
+const CHECKSUM: u32 = 1;
+const LZ4: u32 = 2;
+const ZSTD: u32 = 4;
+const REFERENCES: u32 = 8;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Codec {
+    Lz4,
+    Zstd,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Header {
+    pub length: usize,
+    pub structure_size: usize,
+    pub data_size: usize,
+    pub root: usize,
+    pub checksum: bool,
+    pub codec: Option<Codec>,
+    pub references: bool,
+}
+
+impl Header {
+    /// The length of the frame that starts with `bytes`, whatever its version and features.
+    pub fn frame_length(bytes: &[u8]) -> Result<usize> {
+        checked(bytes).and_then(length)
+    }
+
+    /// Parses the header of the frame at the start of `bytes`, which must all be there.
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        let fields = checked(bytes)?;
+        let version = u32_at(&fields, 4);
+        if version > VERSION {
+            return Err(Error::NewerVersion(version));
+        }
+        let features = u32_at(&fields, 40);
+        let unknown = features & !(CHECKSUM | LZ4 | ZSTD | REFERENCES);
+        if unknown != 0 {
+            return Err(newer_feature(unknown, bytes));
+        }
+        let header = Self {
+            length: length(fields)?,
+            structure_size: size_at(&fields, 16),
+            data_size: size_at(&fields, 24),
+            root: size_at(&fields, 32),
+            checksum: features & CHECKSUM != 0,
+            codec: match features & (LZ4 | ZSTD) {
+                0 => None,
+                LZ4 => Some(Codec::Lz4),
+                ZSTD => Some(Codec::Zstd),
+                _ => return Err(Error::damaged("it names two compression codecs", 40)),
+            },
+            references: features & REFERENCES != 0,
+        };
+        if version == 0 {
+            return Err(Error::damaged("there is no format version 0", 4));
+        }
+        if header.structure_size.max(header.data_size) > MAX_SIZE
+            || (header.codec.is_none() && header.data().end > header.body().end)
+        {
+            return Err(Error::damaged("its sections do not fit its length", 16));
+        }
+        if bytes.len() < header.length {
+            return Err(Error::Truncated { needed: header.length, available: bytes.len() });
+        }
+        Ok(header)
+    }
+
+    pub fn to_bytes(&self) -> [u8; HEADER_SIZE] {
+        let codec = match self.codec {
+            None => 0,
+            Some(Codec::Lz4) => LZ4,
+            Some(Codec::Zstd) => ZSTD,
+        };
+        let features = codec
+            | (u32::from(self.checksum) * CHECKSUM)
+            | (u32::from(self.references) * REFERENCES);
+        let mut bytes = [0; HEADER_SIZE];
+        bytes[..4].copy_from_slice(&MAGIC);
+        bytes[4..8].copy_from_slice(&VERSION.to_le_bytes());
+        let sizes = [self.length, self.structure_size, self.data_size, self.root];
+        for (field, size) in bytes[8..40].chunks_exact_mut(8).zip(sizes) {
+            field.copy_from_slice(&size.to_le_bytes());
+        }
+        bytes[40..CRC_AT].copy_from_slice(&features.to_le_bytes());
+        let crc = crc32fast::hash(&bytes[..CRC_AT]);
+        bytes[CRC_AT..].copy_from_slice(&crc.to_le_bytes());
+        bytes
+    }
+
+    pub fn structure(&self) -> Range<usize> {
+        HEADER_SIZE..HEADER_SIZE + self.structure_size
+    }
+
+    pub fn data(&self) -> Range<usize> {
+        let start = self.structure().end.next_multiple_of(FRAME_ALIGNMENT);
+        start..start + self.data_size
+    }
+
+    /// The stored bytes between the header and the checksum, or the frame's end.
+    pub fn body(&self) -> Range<usize> {
+        HEADER_SIZE..self.length - self.trailer_size()
+    }
+
+    /// Sets the length to hold `end` bytes and the trailer, and to open under the default limit
+    /// when decoding costs `cost`.
+    pub fn fit(&mut self, end: usize, cost: usize) {
+        let needed = (end + self.trailer_size()).max(crate::cost::shortest_frame(cost));
+        self.length = needed.next_multiple_of(FRAME_ALIGNMENT);
+    }
+
+    /// Compares the trailer of `frame` with the CRC that was computed over its body.
+    pub fn check_trailer(&self, frame: &[u8], crc: u32) -> Result<()> {
+        let stored = frame.get(self.body().end..self.length);
+        if stored == Some(&crc.to_le_bytes()) { Ok(()) } else { Err(Error::Checksum) }
+    }
+
+    fn trailer_size(&self) -> usize {
+        if self.checksum { CHECKSUM_SIZE } else { 0 }
+    }
+}
+
+/// A private copy of the header, so that what is checked is what is used.
+fn checked(bytes: &[u8]) -> Result<[u8; HEADER_SIZE]> {
+    if bytes.iter().zip(MAGIC).any(|(&byte, magic)| byte != magic) {
+        return Err(Error::Foreign);
+    }
+    let Some(&fields) = bytes.first_chunk::<HEADER_SIZE>() else {
+        return Err(Error::Truncated { needed: HEADER_SIZE, available: bytes.len() });
+    };
+    if crc32fast::hash(&fields[..CRC_AT]) != u32_at(&fields, CRC_AT) {
+        return Err(Error::damaged("the header's checksum does not match", CRC_AT));
+    }
+    Ok(fields)
+}
+
+fn length(fields: [u8; HEADER_SIZE]) -> Result<usize> {
+    let length = size_at(&fields, 8);
+    if length == 0 || length > MAX_SIZE || !length.is_multiple_of(FRAME_ALIGNMENT) {
+        return Err(Error::damaged("its length is impossible", 8));
+    }
+    Ok(length)
+}
+
+#[cold]
+fn newer_feature(bits: u32, bytes: &[u8]) -> Error {
+    let name = bytes[HEADER_SIZE..]
+        .split_first()
+        .and_then(|(&size, rest)| rest.get(..usize::from(size)))
+        .filter(|name| !name.is_empty() && name.iter().all(|byte| (b' '..=b'~').contains(byte)));
+    let text = match name {
+        Some(name) => format!("\"{}\" (flags {bits:#x})", name.escape_ascii()),
+        None => format!("with flags {bits:#x}"),
+    };
+    Error::NewerFeature(text.into())
+}
+
+fn u32_at(fields: &[u8; HEADER_SIZE], at: usize) -> u32 {
+    u32::from_le_bytes(std::array::from_fn(|i| fields[at + i]))
+}
+
+fn size_at(fields: &[u8; HEADER_SIZE], at: usize) -> usize {
+    usize::from_le_bytes(std::array::from_fn(|i| fields[at + i]))
+}

@@ -1,0 +1,165 @@
+//! Bounds-checked access to a frame's image, and the varints and links in it.
+
+use std::ops::Range;
+
+use crate::{Error, HEADER_SIZE, Header, Result};
+
+/// Gives the image of a compressed frame, inflating the blocks that are asked for.
+pub trait Pager {
+    /// Exactly the bytes of `range`, which lies inside the image.
+    fn read(&self, range: Range<usize>) -> Result<&[u8]>;
+}
+
+/// One frame. It reads nothing until asked, and checks all that it reads.
+#[derive(Clone, Copy)]
+pub struct Reader<'a> {
+    pub header: &'a Header,
+    /// The header and structure of a plain frame, where most reads end; empty if compressed.
+    structure: &'a [u8],
+    image: Image<'a>,
+}
+
+#[derive(Clone, Copy)]
+enum Image<'a> {
+    Plain(&'a [u8]),
+    Paged(&'a dyn Pager),
+}
+
+impl<'a> Reader<'a> {
+    pub fn plain(header: &'a Header, frame: &'a [u8]) -> Self {
+        let structure = frame.get(..header.structure().end).unwrap_or_default();
+        Self { header, structure, image: Image::Plain(frame) }
+    }
+
+    pub fn paged(header: &'a Header, pager: &'a dyn Pager) -> Self {
+        Self { header, structure: &[], image: Image::Paged(pager) }
+    }
+
+    /// The bytes of `range`, counted from the start of the data section.
+    pub fn data(&self, range: Range<usize>) -> Result<&'a [u8]> {
+        let section = self.header.data();
+        if range.start > range.end || range.end > section.len() {
+            return Err(Error::damaged("an array lies outside the data", section.start));
+        }
+        self.image(section.start + range.start..section.start + range.end)
+    }
+
+    /// `size` bytes of the structure.
+    #[inline]
+    pub(crate) fn read(&self, at: usize, size: usize) -> Result<&'a [u8]> {
+        let range = at..at.saturating_add(size);
+        match self.structure.get(range.clone()) {
+            Some(bytes) => Ok(bytes),
+            None => self.read_paged(range),
+        }
+    }
+
+    #[inline(never)]
+    fn read_paged(&self, range: Range<usize>) -> Result<&'a [u8]> {
+        if range.start < HEADER_SIZE || range.end > self.header.structure().end {
+            return Err(Error::damaged("a column lies outside the structure", range.start));
+        }
+        self.image(range)
+    }
+
+    fn image(&self, range: Range<usize>) -> Result<&'a [u8]> {
+        match self.image {
+            Image::Plain(frame) => frame
+                .get(range.clone())
+                .ok_or(Error::Truncated { needed: range.end, available: frame.len() }),
+            Image::Paged(pager) => pager.read(range),
+        }
+    }
+}
+
+/// Reads the fields of the column at `origin`, in order.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Cursor {
+    pub origin: usize,
+    pub at: usize,
+}
+
+impl Cursor {
+    pub fn damaged(&self, what: &'static str) -> Error {
+        Error::damaged(what, self.origin)
+    }
+
+    #[inline]
+    pub fn byte(&mut self, reader: &Reader) -> Result<u8> {
+        let byte = reader.read(self.at, 1)?[0];
+        self.at += 1;
+        Ok(byte)
+    }
+
+    #[inline]
+    pub fn varint(&mut self, reader: &Reader) -> Result<usize> {
+        let origin = self.origin;
+        read_varint(|| self.byte(reader))?
+            .ok_or_else(|| Error::damaged("a varint is too long", origin))
+    }
+
+    #[inline]
+    pub fn link(&mut self, reader: &Reader) -> Result<usize> {
+        let distance = self.varint(reader)?;
+        match self.origin.checked_sub(distance) {
+            Some(position) if distance > 0 && position >= HEADER_SIZE => Ok(position),
+            _ => Err(self.damaged("a link does not point to an earlier column")),
+        }
+    }
+
+    /// Passes over `count` values of `width` bytes, and returns where they start.
+    #[inline]
+    pub fn skip(&mut self, reader: &Reader, count: usize, width: usize) -> Result<usize> {
+        let start = self.at;
+        self.at = start.saturating_add(count.saturating_mul(width));
+        if self.at > reader.header.structure().end {
+            return Err(self.damaged("a column runs past the structure"));
+        }
+        Ok(start)
+    }
+
+    /// The `count` links that end a column.
+    #[inline]
+    pub fn links(self, reader: &Reader, count: usize) -> Result<Links> {
+        // Each takes a byte at least, which bounds what a caller may allocate for them.
+        { self }.skip(reader, count, 1)?;
+        Ok(Links { cursor: self, count })
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Links {
+    cursor: Cursor,
+    pub count: usize,
+}
+
+impl Links {
+    /// The positions of the linked columns.
+    pub fn iter<'r>(&self, reader: &'r Reader) -> impl Iterator<Item = Result<usize>> + 'r {
+        let mut cursor = self.cursor;
+        (0..self.count).map(move |_| cursor.link(reader))
+    }
+}
+
+/// `None` if the number does not fit 64 bits.
+#[inline]
+pub(crate) fn read_varint(mut next: impl FnMut() -> Result<u8>) -> Result<Option<usize>> {
+    let mut value = 0;
+    for shift in (0..64).step_by(7) {
+        let byte = next()?;
+        value |= usize::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return Ok((shift < 63 || byte <= 1).then_some(value));
+        }
+    }
+    Ok(None)
+}
+
+#[inline]
+pub(crate) fn write_varint(out: &mut Vec<u8>, mut value: usize) {
+    while value >= 0x80 {
+        out.push(value as u8 | 0x80);
+        value >>= 7;
+    }
+    out.push(value as u8);
+}

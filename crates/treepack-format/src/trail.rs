@@ -1,0 +1,83 @@
+//! Where in the tree a walk stopped. Nothing is tracked on the way: it is worked out afterwards.
+
+use crate::walk::Open;
+use crate::{Form, Offsets, Reader, Span, Walk};
+
+/// One step from a container down to a value in it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Step {
+    Index(usize),
+    /// To the value under the key stored at this span.
+    Entry(Span),
+    /// To the attribute whose name is stored at this span.
+    Attribute(Span),
+    /// To a dict's key itself.
+    Key,
+}
+
+impl Walk {
+    /// The path to the `offset`th item of the visit that failed, or as much of it as can be read.
+    pub fn trail(&self, reader: &Reader, mut offset: usize) -> Vec<Step> {
+        let mut steps = Vec::new();
+        let mut below_is_entry = false;
+        for open in self.open.iter().rev() {
+            if let (Form::Custom { flavor, .. }, Some(last)) = (&open.column.form, steps.last_mut())
+                && let Step::Entry(name) = *last
+                && below_is_entry
+                && flavor.has_fields()
+            {
+                *last = Step::Attribute(name);
+            }
+            if let Some((parent_offset, step)) = self.climb(reader, open, offset) {
+                offset = parent_offset;
+                below_is_entry = step.map_or(below_is_entry, |step| matches!(step, Step::Entry(_)));
+                steps.extend(step);
+            } else {
+                offset = 0;
+                steps.clear();
+            }
+        }
+        steps.reverse();
+        steps
+    }
+
+    /// Which item of `open` holds the `offset`th item of its current child, and by which step.
+    fn climb(&self, reader: &Reader, open: &Open, offset: usize) -> Option<(usize, Option<Step>)> {
+        let child = open.next.checked_sub(open.first + 1)?;
+        let (children, items) = (&self.pending[open.first..], open.visit.span.items());
+        let holder = |offsets: &Offsets| {
+            let mut ranges =
+                offsets.load(reader, items.clone()).ok()?.map_while(Result::ok).enumerate();
+            ranges
+                .find(|(_, range)| range.contains(&offset))
+                .map(|(item, range)| (item, range.start))
+        };
+        Some(match &open.column.form {
+            Form::Sequence { offsets, .. } => {
+                let (item, start) = holder(offsets)?;
+                (item, Some(Step::Index(offset - start)))
+            }
+            Form::Tuple(_) => (offset, Some(Step::Index(child))),
+            Form::Record(links) => {
+                let key = child.checked_sub(links.count / 2);
+                (offset, Some(key.map_or(Step::Key, |key| Step::Entry(children[key].span))))
+            }
+            Form::Map { offsets, .. } => {
+                let keys = children[0].span;
+                let key = Span::item(keys.column, keys.start + offset);
+                (holder(offsets)?.0, Some(if child == 0 { Step::Key } else { Step::Entry(key) }))
+            }
+            Form::Mixed(mixed) => {
+                let tags = mixed.tags(reader, items.clone()).ok()?;
+                ((0..tags.count).filter(|&item| tags.size(item) == child).nth(offset)?, None)
+            }
+            Form::Coded { codes, .. } => {
+                let (codes, word) =
+                    (codes.load(reader, items.clone()).ok()?, children[child].span.start + offset);
+                ((0..codes.count).find(|&item| codes.size(item) == word)?, None)
+            }
+            Form::Reference { .. } => (child, None),
+            _ => (offset, None),
+        })
+    }
+}

@@ -1,0 +1,257 @@
+//! Integer vectors and offsets, stored at the narrowest width that holds them.
+
+use std::ops::Range;
+
+use crate::reader::{Cursor, write_varint};
+use crate::{Error, Reader, Result};
+
+const CONSTANT: u8 = 0;
+const SIGNED: u8 = 0x80;
+const WIDEST_UNSIGNED: u8 = 8;
+
+/// A stored vector of integers, not yet read.
+#[derive(Debug, Clone, Copy)]
+pub struct Ints {
+    code: u8,
+    /// Where the values start, or the constant itself.
+    word: usize,
+    count: usize,
+    origin: usize,
+}
+
+impl Ints {
+    #[inline]
+    pub(crate) fn parse(cursor: &mut Cursor, reader: &Reader, count: usize) -> Result<Self> {
+        let code = cursor.byte(reader)?;
+        let word = match code {
+            CONSTANT => {
+                let zigzag = cursor.varint(reader)?;
+                (zigzag >> 1) ^ (zigzag & 1).wrapping_neg()
+            }
+            _ if matches!(code & !SIGNED, 1 | 2 | 4 | 8) => {
+                cursor.skip(reader, count, width(code))?
+            }
+            _ => return Err(cursor.damaged("an integer width is unknown")),
+        };
+        Ok(Self { code, word, count, origin: cursor.origin })
+    }
+
+    #[inline]
+    pub fn load<'a>(&self, reader: &Reader<'a>, range: Range<usize>) -> Result<IntSlice<'a>> {
+        if range.start > range.end || range.end > self.count {
+            return Err(Error::damaged("an index is out of range", self.origin));
+        }
+        let width = width(self.code);
+        let bytes = match self.code {
+            CONSTANT => &[],
+            _ => reader.read(self.word + range.start * width, range.len() * width)?,
+        };
+        Ok(IntSlice { code: self.code, constant: self.word as i64, bytes, count: range.len() })
+    }
+
+    /// One value, as a size or an index.
+    pub fn size(&self, reader: &Reader, index: usize) -> Result<usize> {
+        Ok(self.load(reader, index..index.saturating_add(1))?.size(0))
+    }
+}
+
+/// Some values of an [`Ints`].
+#[derive(Debug, Clone, Copy)]
+pub struct IntSlice<'a> {
+    code: u8,
+    constant: i64,
+    bytes: &'a [u8],
+    pub count: usize,
+}
+
+impl IntSlice<'_> {
+    /// Whether values that read as negative are in fact 2^63 and more.
+    pub fn is_u64(&self) -> bool {
+        self.code == WIDEST_UNSIGNED
+    }
+
+    /// The least and greatest values that the storage can hold, if they are under 2^16 apart.
+    pub fn narrow_bounds(&self) -> Option<(i64, i64)> {
+        match self.code {
+            CONSTANT => Some((self.constant, self.constant)),
+            1 => Some((0, 0xff)),
+            2 => Some((0, 0xffff)),
+            0x81 => Some((-0x80, 0x7f)),
+            0x82 => Some((-0x8000, 0x7fff)),
+            _ => None,
+        }
+    }
+
+    /// # Panics
+    /// If `index` is not below `count`.
+    #[inline]
+    pub fn get(&self, index: usize) -> i64 {
+        let bytes = self.bytes;
+        match self.code {
+            CONSTANT => self.constant,
+            1 => bytes[index].into(),
+            2 => u16::from_le_bytes(bytes.as_chunks().0[index]).into(),
+            4 => u32::from_le_bytes(bytes.as_chunks().0[index]).into(),
+            0x81 => (bytes[index] as i8).into(),
+            0x82 => i16::from_le_bytes(bytes.as_chunks().0[index]).into(),
+            0x84 => i32::from_le_bytes(bytes.as_chunks().0[index]).into(),
+            _ => i64::from_le_bytes(bytes.as_chunks().0[index]),
+        }
+    }
+
+    /// A value as a size or an index. A negative one becomes too large to pass any bounds check.
+    #[inline]
+    pub fn size(&self, index: usize) -> usize {
+        self.get(index) as usize
+    }
+
+    /// Calls `each` on every value, in a loop made for the width.
+    #[inline]
+    pub fn try_for_each<E>(&self, mut each: impl FnMut(i64) -> Result<(), E>) -> Result<(), E> {
+        match self.code {
+            1 => self.bytes.iter().try_for_each(|&byte| each(byte.into())),
+            2 => (self.bytes.as_chunks().0.iter())
+                .try_for_each(|&pair| each(u16::from_le_bytes(pair).into())),
+            _ => (0..self.count).try_for_each(|index| each(self.get(index))),
+        }
+    }
+}
+
+/// Stored adjacent ranges, not yet read.
+#[derive(Debug, Clone, Copy)]
+pub struct Offsets(Ints);
+
+impl Offsets {
+    #[inline]
+    pub(crate) fn parse(cursor: &mut Cursor, reader: &Reader, count: usize) -> Result<Self> {
+        let code = cursor.byte(reader)?;
+        let word = match code {
+            CONSTANT => cursor.varint(reader)?,
+            1 | 2 | 4 | 8 => cursor.skip(reader, count, width(code))?,
+            _ => return Err(cursor.damaged("an offset width is unknown")),
+        };
+        Ok(Self(Ints { code, word, count, origin: cursor.origin }))
+    }
+
+    #[inline]
+    pub fn load<'a>(&self, reader: &Reader<'a>, items: Range<usize>) -> Result<Ranges<'a>> {
+        let Ints { code, word, origin, .. } = self.0;
+        let ends = self.0.load(reader, items.clone())?;
+        let extent = if code == CONSTANT {
+            items.start.saturating_mul(word)..items.end.saturating_mul(word)
+        } else {
+            let start = match items.start {
+                0 => 0,
+                first => self.0.size(reader, first - 1)?,
+            };
+            start..ends.count.checked_sub(1).map_or(start, |last| ends.size(last))
+        };
+        if extent.start > extent.end || extent.end > isize::MAX as usize {
+            return Err(disordered(origin));
+        }
+        Ok(Ranges { ends, at: extent.start, extent, index: 0, origin })
+    }
+}
+
+/// Yields the ranges of some items, each counted from the start of the first.
+#[derive(Debug, Clone)]
+pub struct Ranges<'a> {
+    ends: IntSlice<'a>,
+    /// What the ranges cover together.
+    pub extent: Range<usize>,
+    at: usize,
+    index: usize,
+    origin: usize,
+}
+
+impl Iterator for Ranges<'_> {
+    type Item = Result<Range<usize>>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        if self.index == self.ends.count {
+            return None;
+        }
+        let start = self.at;
+        self.at = match self.ends.code {
+            CONSTANT => start + self.ends.constant as usize,
+            _ => self.ends.size(self.index),
+        };
+        self.index += 1;
+        if self.at < start || self.at > self.extent.end {
+            self.index = self.ends.count;
+            return Some(Err(disordered(self.origin)));
+        }
+        Some(Ok(start - self.extent.start..self.at - self.extent.start))
+    }
+}
+
+fn disordered(origin: usize) -> Error {
+    Error::damaged("offsets are out of order", origin)
+}
+
+fn width(code: u8) -> usize {
+    usize::from(code & !SIGNED)
+}
+
+fn unsigned_width(bits: u64) -> u8 {
+    match bits {
+        0..=0xff => 1,
+        0x100..=0xffff => 2,
+        0x1_0000..=0xffff_ffff => 4,
+        _ => 8,
+    }
+}
+
+/// Writes `values`. With `as_u64`, those that read as negative stand for 2^63 and more.
+pub(crate) fn write_ints<T: Copy>(
+    out: &mut Vec<u8>,
+    values: &[T],
+    as_u64: bool,
+    widen: impl Fn(T) -> i64,
+) {
+    let first = values.first().map_or(0, |&value| widen(value));
+    // Bitwise folds vectorise, where a minimum and maximum of 64-bit numbers do not.
+    let (mut differing, mut bits, mut magnitude) = (0, 0, 0);
+    for &value in values {
+        let value = widen(value);
+        differing |= value ^ first;
+        bits |= value;
+        magnitude |= value ^ (value << 1);
+    }
+    if differing == 0 && !(as_u64 && first < 0) {
+        out.push(CONSTANT);
+        return write_varint(out, ((first << 1) ^ (first >> 63)) as usize);
+    }
+    let code = if bits >= 0 || as_u64 {
+        unsigned_width(bits as u64)
+    } else {
+        SIGNED | unsigned_width(magnitude as u64)
+    };
+    write_values(out, code, values, widen);
+}
+
+pub(crate) fn write_sizes(out: &mut Vec<u8>, sizes: &[usize]) {
+    write_ints(out, sizes, false, |size| size as i64);
+}
+
+/// Writes adjacent ranges, given where each ends.
+pub(crate) fn write_offsets(out: &mut Vec<u8>, ends: &[usize]) {
+    let step = ends.first().copied().unwrap_or(0);
+    if ends.windows(2).all(|pair| pair[1] - pair[0] == step) {
+        out.push(CONSTANT);
+        return write_varint(out, step);
+    }
+    write_values(out, unsigned_width(ends[ends.len() - 1] as u64), ends, |end| end as i64);
+}
+
+fn write_values<T: Copy>(out: &mut Vec<u8>, code: u8, values: &[T], widen: impl Fn(T) -> i64) {
+    out.push(code);
+    let wide = values.iter().map(|&value| widen(value));
+    match width(code) {
+        1 => out.extend(wide.map(|value| value as u8)),
+        2 => out.extend(wide.flat_map(|value| (value as u16).to_le_bytes())),
+        4 => out.extend(wide.flat_map(|value| (value as u32).to_le_bytes())),
+        _ => out.extend(wide.flat_map(i64::to_le_bytes)),
+    }
+}

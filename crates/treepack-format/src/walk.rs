@@ -1,0 +1,265 @@
+//! The one traversal of a frame: depth first over columns, with no recursion, within the limits.
+
+use foldhash::HashMap;
+
+use crate::cost::{self, Budget};
+use crate::{Column, Error, Flavor, Form, Reader, Result, Span};
+
+pub const MAX_DEPTH: usize = 512;
+
+/// What a column's items are to the tree.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Value,
+    /// A key of a record, which is likely to be met again.
+    Key,
+    /// The target of a reference.
+    Shared,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Visit {
+    pub span: Span,
+    pub role: Role,
+    /// Whether the items are part of the private state of a custom type.
+    pub in_custom: bool,
+}
+
+/// Receives columns in post-order. A visitor that builds values keeps them on a stack: each call
+/// leaves one value for each item of its span.
+pub trait Visitor {
+    type Error: From<Error>;
+
+    /// A column with no children.
+    fn leaf(
+        &mut self,
+        column: &Column,
+        visit: Visit,
+        budget: &mut Budget,
+    ) -> Result<(), Self::Error>;
+
+    /// A column whose `children` have just been visited, in that order.
+    fn branch(
+        &mut self,
+        column: &Column,
+        visit: Visit,
+        children: &[Visit],
+        budget: &mut Budget,
+    ) -> Result<(), Self::Error>;
+
+    /// Stands in for a visit to a reference's target that has been visited before.
+    fn again(&mut self, target: Span) -> Result<(), Self::Error>;
+}
+
+/// A column whose children are being visited.
+#[derive(Debug)]
+pub(crate) struct Open {
+    pub column: Column,
+    pub visit: Visit,
+    /// Its children are `pending[first..]`, up to those of the next open column.
+    pub first: usize,
+    pub next: usize,
+    depth: usize,
+    /// The most levels below it so far.
+    height: usize,
+}
+
+/// The state of a traversal. Reusing one saves its allocations.
+#[derive(Debug, Default)]
+pub struct Walk {
+    pub(crate) open: Vec<Open>,
+    pub(crate) pending: Vec<Visit>,
+    /// The height of each reference target visited so far, which counts again at each use.
+    heights: Option<HashMap<Span, usize>>,
+}
+
+impl Walk {
+    /// Visits each of `roots` and all below it. After an error, [`Walk::trail`] tells where.
+    pub fn run<V: Visitor>(
+        &mut self,
+        reader: &Reader,
+        roots: &[Span],
+        budget: &mut Budget,
+        visitor: &mut V,
+    ) -> Result<(), V::Error> {
+        self.open.clear();
+        self.pending.clear();
+        self.heights = None;
+        for &span in roots {
+            self.enter(
+                reader,
+                Visit { span, role: Role::Value, in_custom: false },
+                0,
+                budget,
+                visitor,
+            )?;
+            while let Some(top) = self.open.last_mut() {
+                if let Some(&child) = self.pending.get(top.next) {
+                    top.next += 1;
+                    let depth = top.depth;
+                    // A part of the tree must not depend on columns that hold nothing of it.
+                    if child.span.start != child.span.end {
+                        self.enter(reader, child, depth, budget, visitor)?;
+                    }
+                } else {
+                    let result =
+                        visitor.branch(&top.column, top.visit, &self.pending[top.first..], budget);
+                    let (visit, height) = (top.visit, top.height + levels(&top.column.form));
+                    self.pending.truncate(top.first);
+                    self.open.truncate(self.open.len() - 1);
+                    result?;
+                    self.finished(visit, height);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn enter<V: Visitor>(
+        &mut self,
+        reader: &Reader,
+        visit: Visit,
+        depth: usize,
+        budget: &mut Budget,
+        visitor: &mut V,
+    ) -> Result<(), V::Error> {
+        if visit.role == Role::Shared
+            && let Some(&height) =
+                self.heights.as_ref().and_then(|heights| heights.get(&visit.span))
+        {
+            if depth + height > MAX_DEPTH {
+                return Err(Error::TooDeep.into());
+            }
+            self.finished(visit, height);
+            return visitor.again(visit.span);
+        }
+        let column = reader.column(visit.span)?;
+        budget.charge(cost::VISIT.saturating_add(cost_of(reader, &column, visit.span)?))?;
+        if let Form::None
+        | Form::Bool(_)
+        | Form::Int(_)
+        | Form::Float { .. }
+        | Form::Blobs(_)
+        | Form::Arrays(_) = column.form
+        {
+            visitor.leaf(&column, visit, budget)?;
+            if visit.role == Role::Shared {
+                self.finished(visit, 0);
+            }
+            return Ok(());
+        }
+        let depth = depth + levels(&column.form);
+        if depth > MAX_DEPTH {
+            return Err(Error::TooDeep.into());
+        }
+        let first = self.pending.len();
+        self.push_children(reader, &column, visit)?;
+        self.open.push(Open { column, visit, first, next: first, depth, height: 0 });
+        Ok(())
+    }
+
+    fn finished(&mut self, visit: Visit, height: usize) {
+        if visit.role == Role::Shared {
+            self.heights.get_or_insert_default().insert(visit.span, height);
+        }
+        if let Some(parent) = self.open.last_mut() {
+            parent.height = parent.height.max(height);
+        }
+    }
+
+    fn push_children(&mut self, reader: &Reader, column: &Column, visit: Visit) -> Result<()> {
+        let items = visit.span.items();
+        let child = |span, role| Visit { span, role, in_custom: visit.in_custom };
+        let value = |position, items| child(Span::new(position, items), Role::Value);
+        match &column.form {
+            Form::Coded { words, codes } => {
+                let known = reader.column(Span::new(*words, 0..0))?.count;
+                if known <= items.len() {
+                    self.pending.push(value(*words, 0..known));
+                } else {
+                    // A few items of a long column must not cost its whole vocabulary.
+                    let codes = codes.load(reader, items)?;
+                    let mut used: Vec<_> = (0..codes.count).map(|item| codes.size(item)).collect();
+                    used.sort_unstable();
+                    used.dedup();
+                    self.pending.extend(
+                        used.iter().map(|&code| child(Span::item(*words, code), Role::Value)),
+                    );
+                }
+            }
+            Form::Sequence { inner, offsets, .. } => {
+                self.pending.push(value(*inner, offsets.load(reader, items)?.extent));
+            }
+            Form::Tuple(links) | Form::Record(links) => {
+                let keys = if matches!(column.form, Form::Record(_)) { links.count / 2 } else { 0 };
+                for (index, link) in links.iter(reader).enumerate() {
+                    self.pending.push(if index < keys {
+                        child(Span::item(link?, 0), Role::Key)
+                    } else {
+                        value(link?, items.clone())
+                    });
+                }
+            }
+            Form::Map { keys, values, offsets } => {
+                let entries = offsets.load(reader, items)?.extent;
+                self.pending.extend([value(*keys, entries.clone()), value(*values, entries)]);
+            }
+            Form::Mixed(mixed) => {
+                let used = mixed.split(reader, items)?.into_iter();
+                self.pending.extend(used.map(|span| child(span, Role::Value)));
+            }
+            Form::Custom { flavor, state, extra, .. } => {
+                let open = *flavor == Flavor::Container || flavor.has_fields();
+                let private =
+                    |position| Visit { in_custom: true, ..value(position, items.clone()) };
+                self.pending.push(if open {
+                    value(*state, items.clone())
+                } else {
+                    private(*state)
+                });
+                self.pending.extend(extra.map(private));
+            }
+            Form::Reference { positions, indices } => {
+                for index in items {
+                    let target = reader.target(column.position, positions, indices, index)?;
+                    self.pending.push(child(target, Role::Shared));
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+/// How many levels of the tree a column is: none if it only says where its items are.
+fn levels(form: &Form) -> usize {
+    usize::from(!matches!(form, Form::Coded { .. } | Form::Mixed(_) | Form::Reference { .. }))
+}
+
+#[inline]
+fn cost_of(reader: &Reader, column: &Column, span: Span) -> Result<usize> {
+    let count = span.count();
+    Ok(match &column.form {
+        Form::None | Form::Bool(_) | Form::Coded { .. } => cost::each(count, cost::SLOT),
+        Form::Int(_) | Form::Float { .. } => cost::each(count, cost::NUMBER),
+        Form::Blobs(blobs) => {
+            cost::blobs(blobs.kind, count, blobs.ranges(reader, span.items())?.extent.len())
+        }
+        Form::Arrays(arrays) => {
+            cost::arrays(count, arrays.style.rank.into(), arrays.description(reader)?.len())
+        }
+        Form::Sequence { kind, offsets, .. } => {
+            cost::sequences(*kind, count, offsets.load(reader, span.items())?.extent.len())
+        }
+        Form::Tuple(links) => cost::tuples(count, links.count),
+        Form::Record(links) => cost::records(count, links.count / 2),
+        Form::Map { offsets, .. } => {
+            cost::dicts(count, offsets.load(reader, span.items())?.extent.len())
+        }
+        Form::Mixed(mixed) => cost::mixed(count, mixed.variants.count),
+        Form::Custom { name, .. } => cost::each(count, cost::CUSTOM)
+            .saturating_add(reader.first_blob(*name, crate::BlobKind::Str)?.len()),
+        Form::Reference { .. } => cost::each(count, cost::REFERENCE),
+    })
+}

@@ -1,0 +1,300 @@
+//! Writing a frame's structure and laying out its data. Children are written before their parents.
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::arrays::{BUFFER_ALIGNMENT, DESCRIBED, STACKED};
+use crate::column::kind;
+use crate::cost;
+use crate::dtype::Plain;
+use crate::mixed::BLOCK_PER_VARIANT;
+use crate::reader::write_varint;
+use crate::vectors::{write_ints, write_offsets, write_sizes};
+use crate::{
+    ArrayStyle, BlobKind, FRAME_ALIGNMENT, Flavor, HEADER_SIZE, Header, LARGE_BUFFER, SequenceKind,
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum DtypeField {
+    Plain(Plain),
+    /// A bytes column that holds a description of `size` bytes.
+    Described {
+        position: usize,
+        size: usize,
+    },
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Layout<'a> {
+    /// One buffer of rows, and the row at which each item ends.
+    Stacked { trailing: &'a [usize], ends: &'a [usize] },
+    /// The dims of every item, and its offset from the base.
+    Placed { dims: &'a [usize], starts: &'a [usize] },
+}
+
+/// Each method that writes a column returns its position, for its parent to link to.
+#[derive(Debug)]
+pub struct Writer {
+    /// The header's room and the structure, less the gaps that [`Writer::leave_gap`] made.
+    bytes: Vec<u8>,
+    gaps: usize,
+    data_size: usize,
+    cost: usize,
+    references: bool,
+}
+
+impl Writer {
+    /// Starts a frame in `bytes`, whose capacity is reused.
+    pub fn new(mut bytes: Vec<u8>) -> Self {
+        bytes.clear();
+        bytes.resize(HEADER_SIZE, 0);
+        Self { bytes, gaps: 0, data_size: 0, cost: 0, references: false }
+    }
+
+    #[inline]
+    pub fn position(&self) -> usize {
+        self.bytes.len() + self.gaps
+    }
+
+    /// Where the items of a blob are appended, just before [`Writer::blobs`].
+    #[inline]
+    pub fn blob(&mut self) -> &mut Vec<u8> {
+        &mut self.bytes
+    }
+
+    /// Appends `size` bytes to a blob without holding them: the caller puts them in the frame.
+    pub fn leave_gap(&mut self, size: usize) {
+        self.gaps += size;
+    }
+
+    /// Makes room for a buffer in the data section, and returns its offset there.
+    #[inline]
+    pub fn reserve(&mut self, size: usize) -> usize {
+        let alignment = if size >= LARGE_BUFFER { FRAME_ALIGNMENT } else { BUFFER_ALIGNMENT };
+        self.data_size = self.data_size.next_multiple_of(alignment);
+        self.reserve_adjacent(size)
+    }
+
+    /// Makes room for a further item of the column whose first item was just reserved.
+    #[inline]
+    pub fn reserve_item(&mut self, size: usize) -> usize {
+        if size >= LARGE_BUFFER { self.reserve(size) } else { self.reserve_adjacent(size) }
+    }
+
+    /// Broadcast arrays can claim any size. Capping the sum leaves the failure to the allocation.
+    fn reserve_adjacent(&mut self, size: usize) -> usize {
+        let offset = self.data_size;
+        self.data_size = offset.saturating_add(size).min(1 << 60);
+        offset
+    }
+
+    pub fn nones(&mut self, count: usize) -> usize {
+        self.begin(kind::NONE, count, cost::each(count, cost::SLOT))
+    }
+
+    pub fn bools(&mut self, bits: &[i64]) -> usize {
+        let position = self.begin(kind::BOOL, bits.len(), cost::each(bits.len(), cost::SLOT));
+        write_ints(&mut self.bytes, bits, false, |bit| bit);
+        position
+    }
+
+    /// With `as_u64`, the values that read as negative stand for 2^63 and more.
+    pub fn ints(&mut self, values: &[i64], as_u64: bool) -> usize {
+        let position = self.begin(kind::INT, values.len(), cost::each(values.len(), cost::NUMBER));
+        write_ints(&mut self.bytes, values, as_u64, |value| value);
+        position
+    }
+
+    pub fn floats(&mut self, bits: &[i64]) -> usize {
+        let position = self.begin(kind::FLOAT, bits.len(), cost::each(bits.len(), cost::NUMBER));
+        self.bytes.extend(bits.iter().flat_map(|bits| bits.to_le_bytes()));
+        position
+    }
+
+    /// Closes the blob that was just appended, given where each item ends in it.
+    pub fn blobs(&mut self, kind: BlobKind, ends: &[usize]) -> usize {
+        let size = ends.last().copied().unwrap_or(0);
+        let position = self.begin(kind as u8, ends.len(), cost::blobs(kind, ends.len(), size));
+        write_varint(&mut self.bytes, size);
+        write_offsets(&mut self.bytes, ends);
+        position
+    }
+
+    pub fn coded(&mut self, words: usize, codes: &[usize]) -> usize {
+        // A read of part of the column may visit a word for each item.
+        let cost = cost::each(codes.len(), cost::SLOT + cost::VISIT);
+        let position = self.begin(kind::CODED, codes.len(), cost);
+        self.link(position, words);
+        write_sizes(&mut self.bytes, codes);
+        position
+    }
+
+    pub fn arrays(
+        &mut self,
+        style: ArrayStyle,
+        dtype: DtypeField,
+        base: usize,
+        layout: Layout,
+    ) -> usize {
+        let (count, stacked) = match layout {
+            Layout::Stacked { ends, .. } => (ends.len(), STACKED),
+            Layout::Placed { starts, .. } => (starts.len(), 0),
+        };
+        let position = self.begin(kind::ARRAY, count, cost::arrays(count, style.rank.into(), 0));
+        self.bytes.extend([style.flags | stacked, style.library as u8]);
+        write_varint(&mut self.bytes, style.device.map_or(0, |device| device as usize + 1));
+        match dtype {
+            DtypeField::Plain(plain) => self.bytes.push(plain.code()),
+            DtypeField::Described { position: description, size } => {
+                self.charge(cost::arrays(0, 0, size));
+                self.bytes.push(DESCRIBED);
+                self.link(position, description);
+            }
+        }
+        self.bytes.push(style.rank);
+        write_varint(&mut self.bytes, base);
+        match layout {
+            Layout::Stacked { trailing, ends } => {
+                write_sizes(&mut self.bytes, trailing);
+                write_offsets(&mut self.bytes, ends);
+            }
+            Layout::Placed { dims, starts } => {
+                write_sizes(&mut self.bytes, dims);
+                write_sizes(&mut self.bytes, starts);
+            }
+        }
+        position
+    }
+
+    pub fn sequences(&mut self, kind: SequenceKind, inner: usize, ends: &[usize]) -> usize {
+        let cost = cost::sequences(kind, ends.len(), ends.last().copied().unwrap_or(0));
+        let position = self.begin(kind::SEQUENCE, ends.len(), cost);
+        self.bytes.push(kind as u8);
+        self.link(position, inner);
+        write_offsets(&mut self.bytes, ends);
+        position
+    }
+
+    pub fn tuples(&mut self, count: usize, fields: &[usize]) -> usize {
+        let position = self.begin(kind::TUPLE, count, cost::tuples(count, fields.len()));
+        write_varint(&mut self.bytes, fields.len());
+        self.links(position, fields)
+    }
+
+    /// `links` is the key columns, then as many value columns.
+    pub fn records(&mut self, count: usize, links: &[usize]) -> usize {
+        let position = self.begin(kind::RECORD, count, cost::records(count, links.len() / 2));
+        write_varint(&mut self.bytes, links.len() / 2);
+        self.links(position, links)
+    }
+
+    pub fn maps(&mut self, keys: usize, values: usize, ends: &[usize]) -> usize {
+        let cost = cost::dicts(ends.len(), ends.last().copied().unwrap_or(0));
+        let position = self.begin(kind::MAP, ends.len(), cost);
+        self.links(position, &[keys, values]);
+        write_offsets(&mut self.bytes, ends);
+        position
+    }
+
+    /// Each tag is an index into `variants`.
+    pub fn mixed(&mut self, tags: &[usize], variants: &[usize]) -> usize {
+        let position = self.begin(kind::MIXED, tags.len(), cost::mixed(tags.len(), variants.len()));
+        write_varint(&mut self.bytes, variants.len());
+        write_sizes(&mut self.bytes, tags);
+        let mut counts: SmallVec<[usize; 8]> = smallvec![0; variants.len()];
+        let mut ranks = Vec::new();
+        let before_last = &tags[..tags.len().saturating_sub(1)];
+        for block in before_last.chunks_exact(variants.len() * BLOCK_PER_VARIANT) {
+            let counts = counts.as_mut_slice();
+            for &tag in block {
+                counts[tag] += 1;
+            }
+            ranks.extend_from_slice(counts);
+        }
+        write_sizes(&mut self.bytes, &ranks);
+        self.links(position, variants)
+    }
+
+    /// `states` is the state column, and for a container its extra column.
+    pub fn customs(
+        &mut self,
+        count: usize,
+        flavor: Flavor,
+        name: usize,
+        states: &[usize],
+    ) -> usize {
+        let position = self.begin(kind::CUSTOM, count, cost::each(count, cost::CUSTOM));
+        self.bytes.push(flavor as u8);
+        self.link(position, name);
+        self.links(position, states)
+    }
+
+    pub fn references(&mut self, positions: &[usize], indices: &[usize]) -> usize {
+        self.references = true;
+        let count = positions.len();
+        let position = self.begin(kind::REFERENCE, count, cost::each(count, cost::REFERENCE));
+        write_sizes(&mut self.bytes, positions);
+        write_sizes(&mut self.bytes, indices);
+        position
+    }
+
+    /// Counts one more read of a key or name of `size` bytes that is already written.
+    pub fn reuse_blob(&mut self, size: usize) {
+        self.charge(cost::VISIT + cost::blobs(BlobKind::Str, 1, size));
+    }
+
+    /// Counts one more read of an array that is already written, through a reference.
+    pub fn reuse_array(&mut self, rank: u8, dtype: DtypeField) {
+        let described = match dtype {
+            DtypeField::Plain(_) => 0,
+            DtypeField::Described { size, .. } => size,
+        };
+        self.charge(cost::VISIT + cost::arrays(1, rank.into(), described));
+    }
+
+    /// Counts memory that rebuilding a custom type takes besides its state.
+    pub fn charge(&mut self, cost: usize) {
+        self.cost = self.cost.saturating_add(cost);
+    }
+
+    /// The most that a read of this frame can be charged, copies of all its arrays included.
+    pub fn cost(&self) -> usize {
+        self.cost.saturating_add(self.data_size)
+    }
+
+    /// Returns the header, and the bytes of the header and structure less the gaps.
+    pub fn finish(mut self, root: usize, checksum: bool) -> (Header, Vec<u8>) {
+        let mut header = Header {
+            length: 0,
+            structure_size: self.position() - HEADER_SIZE,
+            data_size: self.data_size,
+            root,
+            checksum,
+            codec: None,
+            references: self.references,
+        };
+        header.fit(header.data().end, self.cost());
+        self.bytes[..HEADER_SIZE].copy_from_slice(&header.to_bytes());
+        (header, self.bytes)
+    }
+
+    #[inline]
+    fn begin(&mut self, kind: u8, count: usize, cost: usize) -> usize {
+        let position = self.position();
+        self.charge(cost.saturating_add(cost::VISIT));
+        self.bytes.push(kind);
+        write_varint(&mut self.bytes, count);
+        position
+    }
+
+    #[inline]
+    fn link(&mut self, from: usize, to: usize) {
+        write_varint(&mut self.bytes, from - to);
+    }
+
+    fn links(&mut self, from: usize, targets: &[usize]) -> usize {
+        for &to in targets {
+            self.link(from, to);
+        }
+        from
+    }
+}
