@@ -1,0 +1,1 @@
+"""The frame format, checked against docs/format.md and against damaged frames."""

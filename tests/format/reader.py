@@ -1,0 +1,226 @@
+"""A second reader, written from docs/format.md alone. It shares no code with the Rust one.
+
+It is slow and sets no limits. Any exception means that it refuses the frame.
+"""
+
+import math
+import struct
+import zlib
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow as pa
+
+from format.reader_cursor import Cursor, check
+from format.reader_dtypes import read_dtype
+from format.reader_types import rebuild
+
+KINDS = dict(enumerate(
+    ["none", "bool", "int", "float", "big int", "str", "bytes", "bytearray", "coded", "array",
+     "sequence", "tuple", "record", "map", "mixed", "custom", "reference"],
+    start=1,
+))  # fmt: skip
+BLOBS = {
+    "big int": lambda raw: int.from_bytes(raw, "little", signed=True),
+    "str": lambda raw: raw.decode("utf-8", "surrogatepass"),
+    "bytes": bytes,
+    "bytearray": bytearray,
+}
+CHECKSUM, LZ4, ZSTD, REFERENCES = 1, 2, 4, 8
+HEADER = struct.Struct("<4sIQQQQII")
+
+
+def read(frame, decoders=None):
+    """The tree in `frame`. `decoders` maps the names of users' types to functions of a state."""
+    return Reader(frame, decoders).tree()
+
+
+class Reader:
+    """One frame. After `tree()`, `columns` holds every column that the tree uses, by position."""
+
+    def __init__(self, frame, decoders=None):
+        frame = bytes(frame)
+        magic, version, length, structure, data, root, features, crc = HEADER.unpack_from(frame)
+        check(magic == b"\x89TPK" and version == 1 and crc == zlib.crc32(frame[:44]))
+        check(length % 64 == 0 and 0 < length <= len(frame))
+        check(features < 16 and features & (LZ4 | ZSTD) != LZ4 | ZSTD)
+        frame = frame[:length]
+        if features & CHECKSUM:
+            frame, trailer = frame[:-4], frame[-4:]
+            check(zlib.crc32(frame[48:]) == int.from_bytes(trailer, "little"))
+        if features & (LZ4 | ZSTD):
+            frame = _decompress(frame, "lz4_raw" if features & LZ4 else "zstd")
+        data_start = -(-(48 + structure) // 64) * 64
+        self.structure = frame[: 48 + structure]
+        self.data = frame[data_start : data_start + data]
+        check(len(self.structure) == 48 + structure and len(self.data) == data)
+        self.root, self.features, self.decoders = root, features, decoders or {}
+        self.columns, self._built = {}, {}
+
+    def tree(self):
+        return self._item(self.root, 0)
+
+    def _column(self, position):
+        if position not in self.columns:
+            self.columns[position] = _parse_column(self.structure, position)
+        return self.columns[position]
+
+    def _item(self, position, i):
+        column = self._column(position)
+        check(0 <= i < column.n)
+        if column.kind not in ("array", "custom"):
+            return self._value(column, i)
+        if (position, i) not in self._built:
+            build = self._array if column.kind == "array" else self._custom
+            self._built[position, i] = build(column, i)
+        return self._built[position, i]
+
+    def _value(self, column, i):
+        item = self._item
+        match column.kind:
+            case "none":
+                return None
+            case "bool":
+                return {0: False, 1: True}[column.ints[i]]
+            case "int":
+                return column.ints[i]
+            case "float":
+                return struct.unpack_from("<d", column.doubles, 8 * i)[0]
+            case "coded":
+                check(self._column(column.words).kind == "str")
+                return item(column.words, column.codes[i])
+            case "sequence":
+                items = [item(column.inner, j) for j in column.offsets[i]]
+                return _distinct([list, tuple, set, frozenset][column.type], items)
+            case "tuple":
+                return tuple([item(link, i) for link in column.links])
+            case "record":
+                fields = zip(column.keys, column.values, strict=True)
+                return _distinct(dict, [(item(key, 0), item(value, i)) for key, value in fields])
+            case "map":
+                pairs = [(item(column.keys, j), item(column.values, j)) for j in column.offsets[i]]
+                return _distinct(dict, pairs)
+            case "mixed":
+                tag, v = column.tags[i], len(column.variants)
+                check(0 <= tag < v)
+                row = i // (64 * v)
+                rank = column.ranks[(row - 1) * v + tag] if row else 0
+                rank += sum(column.tags[j] == tag for j in range(row * 64 * v, i))
+                return item(column.variants[tag], rank)
+            case "reference":
+                target = column.positions[i]
+                check(self.features & REFERENCES and target < column.position)
+                check(self._column(target).kind in ("array", "custom"))
+                return item(target, column.indices[i])
+            case _:
+                span = column.offsets[i]
+                check(span.stop <= len(column.blob))
+                return BLOBS[column.kind](column.blob[span.start : span.stop])
+
+    def _array(self, column, i):
+        if column.description is None:
+            dtype = read_dtype(Cursor(bytes([column.code]), 0))
+        else:
+            check(self._column(column.description).kind == "bytes")
+            dtype = read_dtype(Cursor(self._item(column.description, 0), 0))
+        if column.flags & 8:
+            rows, trailing = column.offsets[i], [column.trailing[j] for j in range(column.rank - 1)]
+            shape = [len(rows), *trailing]
+            start = column.base + rows.start * math.prod(trailing) * dtype.itemsize
+        else:
+            shape = [column.dims[i * column.rank + j] for j in range(column.rank)]
+            start = column.base + column.starts[i]
+        check(start >= 0 and min(shape, default=0) >= 0)
+        check(start + math.prod(shape) * dtype.itemsize <= len(self.data))
+        array = np.ndarray(shape, dtype, self.data, start, order="F" if column.flags & 1 else "C")
+        return array[()] if column.library == 3 else array
+
+    def _custom(self, column, i):
+        check(self._column(column.name).kind == "str")
+        name = self._item(column.name, 0)
+        parts = [self._item(link, i) for link in column.parts]
+        return (
+            rebuild(column.flavor, name, *parts)
+            if column.flavor < 2
+            else self.decoders[name](*parts)
+        )
+
+
+def _parse_column(structure, position):
+    check(position >= 48)
+    cursor = Cursor(structure, position)
+    kind, n = KINDS[cursor.byte()], cursor.varint()
+    column = SimpleNamespace(kind=kind, n=n, position=position)
+    match kind:
+        case "bool" | "int":
+            column.ints = cursor.ints(n)
+        case "float":
+            column.doubles = cursor.take(8 * n)
+        case "big int" | "str" | "bytes" | "bytearray":
+            size, column.offsets = cursor.varint(), cursor.offsets(n)
+            check(position - size >= 48)
+            column.blob = structure[position - size : position]
+        case "coded":
+            column.words, column.codes = cursor.link(), cursor.ints(n)
+        case "array":
+            _parse_array(column, cursor)
+        case "sequence":
+            column.type, column.inner = cursor.byte(), cursor.link()
+            column.offsets = cursor.offsets(n)
+        case "tuple":
+            column.links = cursor.links(cursor.varint())
+        case "record":
+            k = cursor.varint()
+            column.keys, column.values = cursor.links(k), cursor.links(k)
+        case "map":
+            column.keys, column.values = cursor.links(2)
+            column.offsets = cursor.offsets(n)
+        case "mixed":
+            v = cursor.varint()
+            column.tags, column.ranks = cursor.ints(n), cursor.ints(v * (max(n - 1, 0) // (64 * v)))
+            column.variants = cursor.links(v)
+        case "custom":
+            column.flavor, column.name = cursor.byte(), cursor.link()
+            check(column.flavor <= 5)
+            column.parts = cursor.links(2 if column.flavor == 1 else 1)
+        case "reference":
+            column.positions, column.indices = cursor.ints(n), cursor.ints(n)
+    column.end = cursor.at
+    return column
+
+
+def _parse_array(column, cursor):
+    column.flags, column.library, column.device = cursor.byte(), cursor.byte(), cursor.varint()
+    column.code = cursor.byte()
+    column.description = None if column.code else cursor.link()
+    column.rank, column.base = cursor.byte(), cursor.varint()
+    check(column.flags < 16 and column.library < 4 and column.rank <= 64 and column.base % 16 == 0)
+    check(column.library != 3 or column.rank == 0)
+    if column.flags & 8:
+        check(column.rank >= 1 and not column.flags & 1)
+        column.trailing, column.offsets = cursor.ints(column.rank - 1), cursor.offsets(column.n)
+    else:
+        column.dims, column.starts = cursor.ints(column.n * column.rank), cursor.ints(column.n)
+
+
+def _distinct(container, items):
+    built = container(items)
+    check(len(built) == len(items))
+    return built
+
+
+def _decompress(frame, codec):
+    """The frame as it would be without compression."""
+    (count,) = struct.unpack_from("<Q", frame, 48)
+    image, free = bytearray(frame[:48]), 56 + 24 * count
+    for end, start, size in struct.iter_unpack("<QQQ", frame[56:free]):
+        plain_size = end - len(image)
+        check(plain_size > 0 and free <= start and start + size <= len(frame))
+        block, free = frame[start : start + size], start + size
+        if size == plain_size:
+            check(start % 64 == len(image) % 64)
+        else:
+            check(plain_size <= 4 << 20)
+            block = pa.decompress(block, plain_size, codec, asbytes=True)
+        image += block
+    return bytes(image)

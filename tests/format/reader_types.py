@@ -1,0 +1,85 @@
+"""The built-in custom types of docs/format.md, rebuilt from their states."""
+
+import builtins
+import collections
+import datetime
+import decimal
+import pathlib
+import types
+import uuid
+import zoneinfo
+
+import numpy as np
+
+from treepack.ragged import Ragged
+
+
+def rebuild(flavor, name, *parts):
+    return (VALUES, CONTAINERS)[flavor][name](*parts)
+
+
+def _shaped(items, dtype, shape, fortran):
+    flat = np.empty(len(items), dtype)
+    for i, item in enumerate(items):
+        flat[i] = item
+    return np.array(flat.reshape(shape), order="F" if fortran else "C")
+
+
+def _strings(shape, fortran, options, items):
+    return _shaped(items, np.dtypes.StringDType(**options), shape, fortran)
+
+
+def _fields(shape, fortran, layout, arrays):
+    fields = dict(zip(["names", "titles", "offsets", "itemsize", "aligned"], layout, strict=True))
+    formats = [(array.dtype, array.shape[len(shape) :]) for array in arrays]
+    result = np.zeros(shape, np.dtype({**fields, "formats": formats}), "F" if fortran else "C")
+    for name, array in zip(fields["names"], arrays, strict=True):
+        result[name] = array
+    return result
+
+
+def _masked(data, mask, fill_value, hard_mask):
+    mask = np.ma.nomask if mask is None else mask
+    return np.ma.MaskedArray(data, mask, fill_value=fill_value, hard_mask=hard_mask)
+
+
+def _with_attributes(container, attributes):
+    vars(container).update(attributes or {})
+    return container
+
+
+VALUES = {
+    "complex": lambda state: complex(*state),
+    "range": lambda state: range(*state),
+    "slice": lambda state: slice(*state),
+    "date": datetime.date.fromordinal,
+    "time": lambda state: datetime.time(*state[:4], fold=state[4], tzinfo=state[5]),
+    "datetime": lambda state: datetime.datetime(*state[:7], fold=state[7], tzinfo=state[8]),
+    "timedelta": lambda state: datetime.timedelta(*state),
+    "timezone": lambda state: datetime.timezone(*state),
+    "ZoneInfo": zoneinfo.ZoneInfo,
+    "Decimal": decimal.Decimal,
+    "UUID": lambda state: uuid.UUID(bytes=state[0], is_safe=uuid.SafeUUID(state[1])),
+    "PurePosixPath": pathlib.PurePosixPath,
+    "PureWindowsPath": pathlib.PureWindowsPath,
+    "PosixPath": pathlib.PosixPath,
+    "WindowsPath": pathlib.WindowsPath,
+    "numpy.str_": np.str_,
+    "numpy.bytes_": np.bytes_,
+    "numpy.masked": lambda _: np.ma.masked,
+    "numpy.MaskedArray": lambda state: _masked(*state),
+    "numpy.strings": lambda state: _strings(*state),
+    "numpy.fields": lambda state: _fields(*state),
+    "numpy.void": lambda array: array[()],
+}
+CONTAINERS = {
+    "OrderedDict": lambda content, extra: _with_attributes(collections.OrderedDict(content), extra),
+    "Counter": lambda content, extra: _with_attributes(collections.Counter(content), extra),
+    "defaultdict": lambda content, factory: collections.defaultdict(
+        None if factory is None else getattr(builtins, factory), content
+    ),
+    "deque": collections.deque,
+    "SimpleNamespace": lambda content, _: _with_attributes(types.SimpleNamespace(), content),
+    "numpy.objects": lambda content, extra: _shaped(content, object, *extra),
+    "Ragged": Ragged,
+}
