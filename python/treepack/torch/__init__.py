@@ -1,0 +1,1 @@
+"""PyTorch: tensors as leaves, and batches from DataLoader workers through shared memory."""
