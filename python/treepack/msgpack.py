@@ -1,0 +1,256 @@
+"""msgpack with arrays laid out as msgpack-numpy and srsly do, for old data and old readers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treepack import codec
+from treepack.errors import PackError, UnpackError
+
+try:
+    import msgpack
+except ImportError as error:
+    raise ImportError(
+        "msgpack is not installed: pip install 'treepack[msgpack]'", name="msgpack"
+    ) from error
+
+__all__ = ["dumps", "loads"]
+
+_MAX_BYTES = 2**32 - 1
+
+
+def loads(data: Any) -> Any:
+    """The tree in one msgpack document. Arrays are read-only, and nothing is ever unpickled."""
+    return _parse(lambda **hooks: msgpack.unpackb(data, strict_map_key=False, **hooks))
+
+
+def dumps(tree: Any, *, stream: Any = None) -> bytes:
+    """One msgpack document, byte for byte what msgpack-numpy and srsly write.
+
+    As there, tuples become lists and subclasses of builtins become their base. Tensors and device
+    arrays become NumPy arrays; `stream` is as in `pack`. Raises `PackError` for anything else.
+    """
+    foreign: dict[int, Any] = {}
+    staged: dict[int, Any] = {}
+
+    def encode(value: Any) -> Any:
+        try:
+            if not _is_foreign_array(value):
+                return _encode(value)
+            if id(value) in staged:
+                return _encode(staged[id(value)])
+        except PackError as error:
+            raise PackError(error.cause, _path_to(value, tree)) from None
+        foreign[id(value)] = value
+        return None
+
+    document = _serialise(tree, encode)
+    if not foreign:
+        return document
+    # That pass found the arrays. One frame brings them all to the host together.
+    del document
+    staged.update(zip(foreign, _to_host(list(foreign.values()), tree, stream), strict=True))
+    return _serialise(tree, encode)
+
+
+def _serialise(tree: Any, encode: Callable[[Any], Any]) -> bytes:
+    try:
+        document: bytes = msgpack.packb(tree, default=encode)
+    except UnicodeEncodeError as error:
+        cause = "msgpack cannot hold a string with surrogates"
+        raise PackError(cause, _path_to(error.object, tree)) from None
+    except (ValueError, RecursionError) as error:
+        cause = f"the tree has a cycle, or is too deep or too large for msgpack ({error})"
+        raise PackError(cause) from None
+    return document
+
+
+def _is_foreign_array(value: Any) -> bool:
+    kind = type(value)
+    exports = hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__")
+    return exports and not isinstance(value, np.ndarray | np.generic)
+
+
+def _to_host(arrays: list[Any], tree: Any, stream: Any) -> list[Any]:
+    try:
+        # A view gives NumPy arrays, whichever library they came from.
+        return list(codec.view(codec.pack(arrays, stream=stream)))
+    except PackError as error:
+        culprits = (a for i, a in enumerate(arrays) if error.path == f"tree[{i}]")
+        raise PackError(error.cause, _path_to(next(culprits, tree), tree)) from None
+
+
+def _encode(value: Any) -> dict[bytes, Any]:
+    if isinstance(value, np.ma.MaskedArray):
+        raise PackError("msgpack would lose this array's mask; store its data and mask apart")
+    if isinstance(value, np.ndarray):
+        return _encode_array(value)
+    if isinstance(value, np.bool_ | np.number | np.datetime64):
+        return {b"nd": False, b"type": _describe(value.dtype), b"data": value.tobytes()}
+    if isinstance(value, complex):
+        return {b"complex": True, b"data": repr(value)}
+    if isinstance(value, int):
+        raise PackError("msgpack cannot hold an int of more than 64 bits")
+    raise PackError(f"msgpack has no form for {type(value).__name__}; treepack.pack may have")
+
+
+def _encode_array(array: NDArray[Any]) -> dict[bytes, Any]:
+    description = _describe(array.dtype)
+    if array.nbytes > _MAX_BYTES:
+        raise PackError("msgpack cannot hold an array of 4 GiB or more")
+    flat = np.ascontiguousarray(array).reshape(-1)
+    return {
+        b"nd": True,
+        b"type": description,
+        b"kind": b"V" if array.dtype.kind == "V" else b"",
+        b"shape": array.shape,
+        b"data": flat.view(np.uint8).data if array.nbytes else b"",
+    }
+
+
+def _describe(dtype: np.dtype[Any]) -> Any:
+    if dtype.hasobject:
+        raise PackError(f"msgpack holds dtype {dtype} only as a pickle; use .tolist()")
+    try:
+        description = dtype.descr if dtype.kind == "V" else dtype.str
+        # bfloat16, for one, describes itself as two bytes of nothing in particular.
+        if _dtype(description) == dtype:
+            return description
+    except (TypeError, ValueError):
+        pass
+    raise PackError(f"msgpack's array layout has no name for dtype {dtype}; use .astype()")
+
+
+def _path_to(target: Any, tree: Any) -> str | None:
+    pending, seen = [("tree", tree)], set()
+    while pending:
+        path, value = pending.pop()
+        if value is target:
+            return path
+        if isinstance(value, dict | list | tuple) and id(value) not in seen:
+            seen.add(id(value))
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            for key, item in reversed(list(items)):
+                if key is target:
+                    return path
+                step = f'"{key}"' if isinstance(key, str) else repr(key)
+                pending.append((f"{path}[{step}]", item))
+    return None
+
+
+def _documents(file: IO[bytes], size: int, **options: Any) -> Iterator[Any]:
+    """Each of the documents that make up a file of `size` bytes."""
+    unpacker = msgpack.Unpacker(
+        file,
+        # This also bounds the lengths that the file may claim.
+        max_buffer_size=size,
+        read_size=min(size, 1 << 20),
+        strict_map_key=False,
+        object_pairs_hook=_decode_pairs,
+        **options,
+    )
+    while unpacker.tell() < size:
+        yield _parse(lambda **_: unpacker.unpack(), retry=False)
+
+
+def _parse(unpack: Callable[..., Any], *, retry: bool = True) -> Any:
+    try:
+        try:
+            return unpack(object_hook=_decode)
+        except TypeError as error:
+            if not retry or "unhashable" not in str(error):
+                raise
+            # A key was a tuple. Only then is the slower hook worth its cost.
+            return unpack(object_pairs_hook=_decode_pairs)
+    except UnpackError:
+        raise
+    except msgpack.ExtraData as error:
+        cause = f"{len(error.extra)} bytes follow the msgpack document"
+    except UnicodeDecodeError:
+        cause = "a msgpack string is not UTF-8: it is damaged, or was written without the bin type"
+    except msgpack.OutOfData:
+        cause = "the msgpack document is truncated"
+    except msgpack.StackError:
+        cause = "the msgpack document is nested too deeply"
+    except (ValueError, OverflowError, msgpack.UnpackException) as error:
+        cause = f"the msgpack document is truncated or damaged ({str(error) or 'unknown tag'})"
+    raise UnpackError(cause)
+
+
+def _decode_pairs(pairs: list[tuple[Any, Any]]) -> Any:
+    try:
+        fields = dict(pairs)
+    except TypeError:
+        try:
+            fields = {_frozen(key): value for key, value in pairs}
+        except (TypeError, RecursionError):
+            raise UnpackError("a msgpack map has a map or an array as a key") from None
+    return _decode(fields)
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def _decode(fields: dict[Any, Any]) -> Any:
+    if b"data" not in fields:
+        return fields
+    try:
+        if fields.get(b"nd") is True and b"type" in fields and b"shape" in fields:
+            return _decode_array(fields, fields[b"shape"])
+        if fields.get(b"nd") is False and b"type" in fields:
+            return _decode_array(fields, [])[()]
+        if fields.get(b"complex") is True:
+            return complex(fields[b"data"])
+    except UnpackError:
+        raise
+    except (TypeError, ValueError, OverflowError, SyntaxError, RecursionError) as error:
+        raise UnpackError(f"an array or number in the document is invalid: {error}") from None
+    return fields
+
+
+def _decode_array(fields: dict[Any, Any], shape: list[int]) -> NDArray[Any]:
+    dtype = np.dtype(object) if fields.get(b"kind") == b"O" else _dtype(fields[b"type"])
+    if dtype.hasobject:
+        raise UnpackError(
+            "the document holds an object array, which is a pickle, and treepack never unpickles"
+        )
+    data = fields[b"data"]
+    if type(data) is not bytes:
+        raise TypeError("its data is not bytes")
+    if type(shape) is not list or len(shape) > 64 or not all(map(_is_size, shape)):
+        raise TypeError("its shape is not a list of sizes")
+    if math.prod(shape) * dtype.itemsize != len(data):
+        raise ValueError(f"{dtype}{shape} does not take {len(data)} bytes")
+    return np.ndarray(shape, dtype, data)
+
+
+def _is_size(value: Any) -> bool:
+    return type(value) is int and value >= 0
+
+
+def _dtype(description: Any) -> np.dtype[Any]:
+    """The dtype of a `dtype.str`, or of a `dtype.descr` whose tuples have become lists."""
+    if isinstance(description, str | bytes):
+        return np.dtype(description)
+    fields: dict[str, Any] = {"names": [], "titles": [], "formats": [], "offsets": []}
+    offset = 0
+    for label, kind, *shape in description:
+        dtype = np.dtype((_dtype(kind), tuple(*shape))) if shape else _dtype(kind)
+        title, name = label if isinstance(label, list | tuple) else (None, label)
+        # A field with no name is padding.
+        if name:
+            fields["names"].append(name.decode() if isinstance(name, bytes) else name)
+            fields["titles"].append(title)
+            fields["formats"].append(dtype)
+            fields["offsets"].append(offset)
+        offset += dtype.itemsize
+    if description and not fields["names"]:
+        return np.dtype(f"V{offset}")
+    layout: Any = fields | {"itemsize": offset}
+    return np.dtype(layout)
