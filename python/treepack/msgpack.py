@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 from typing import IO, Any
@@ -26,7 +27,12 @@ _MAX_BYTES = 2**32 - 1
 
 def loads(data: Any) -> Any:
     """The tree in one msgpack document. Arrays are read-only, and nothing is ever unpickled."""
-    return _parse(lambda **hooks: msgpack.unpackb(data, strict_map_key=False, **hooks))
+    with _parsing():
+        try:
+            return msgpack.unpackb(data, strict_map_key=False, object_hook=_decode)
+        except TypeError:
+            # A key was a tuple. Only then is the slower hook worth its cost.
+            return msgpack.unpackb(data, strict_map_key=False, object_pairs_hook=_decode_pairs)
 
 
 def dumps(tree: Any, *, stream: Any = None) -> bytes:
@@ -155,18 +161,17 @@ def _documents(file: IO[bytes], size: int, **options: Any) -> Iterator[Any]:
         **options,
     )
     while unpacker.tell() < size:
-        yield _parse(lambda **_: unpacker.unpack(), retry=False)
+        with _parsing():
+            document = unpacker.unpack()
+        yield document
 
 
-def _parse(unpack: Callable[..., Any], *, retry: bool = True) -> Any:
+@contextlib.contextmanager
+def _parsing() -> Iterator[None]:
+    """Turn msgpack's complaints into an `UnpackError`."""
     try:
-        try:
-            return unpack(object_hook=_decode)
-        except TypeError as error:
-            if not retry or "unhashable" not in str(error):
-                raise
-            # A key was a tuple. Only then is the slower hook worth its cost.
-            return unpack(object_pairs_hook=_decode_pairs)
+        yield
+        return
     except UnpackError:
         raise
     except msgpack.ExtraData as error:

@@ -1,0 +1,42 @@
+"""Tell a file's format from its first bytes. Names say little: spaCy's have no extension."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+_CONVERT = "; use `treepack convert`"
+_UNPICKLE = ", which treepack never opens; if you trust it, load it in Python and use treepack.save"
+# The tags that start a msgpack map or array.
+MSGPACK_CONTAINERS = frozenset([*range(0x80, 0xA0), *range(0xDC, 0xE0)])
+
+
+class Format(NamedTuple):
+    name: str
+    # What to add when saying that the file is not of the kind wanted.
+    remark: str = ""
+
+
+def sniff(content: memoryview) -> Format:
+    head = bytes(content[:128])
+    if b"\x89TPK".startswith(head[:4]):
+        return Format("treepack")
+    if head.startswith(b"\x93NUMPY"):
+        return Format("npy", f": it is a .npy array{_CONVERT}")
+    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        if b"data.pkl" in head:
+            return Format("pickle", f": it is a torch.save pickle{_UNPICKLE}")
+        return Format("npz", f": it is a zip or .npz archive{_CONVERT}")
+    # A length, then JSON. The length's first byte can be anything, so this goes before the rest.
+    if head[4:9] == b"\0\0\0\0{":
+        return Format("safetensors", f": it is safetensors{_CONVERT}")
+    if head.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
+        return Format("pickle", f": it is a pickle{_UNPICKLE}")
+    if head.startswith(b"\x1f\x8b"):
+        return Format("gzip", ": it is compressed with gzip; decompress it first")
+    if head.startswith((b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")):
+        return Format("zlib", f": it looks like a .spacy file{_CONVERT}")
+    if head.startswith(b"version https://git-lfs"):
+        return Format("pointer", ": it is a Git LFS pointer; run `git lfs pull`")
+    if head[0] in MSGPACK_CONTAINERS and not head.startswith((b"\x89PNG", b"\x89HDF")):
+        return Format("msgpack", f"; if it is msgpack{_CONVERT.replace(';', ',')}")
+    return Format("unknown")

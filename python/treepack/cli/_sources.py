@@ -1,0 +1,158 @@
+"""The trees in files of other formats, each read by that format's own library."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import io
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from treepack import files
+from treepack.cli._sniff import MSGPACK_CONTAINERS, sniff
+from treepack.errors import TreepackError, UnpackError
+
+_FORMATS = "not msgpack, .npy, .npz or safetensors"
+# What safetensors cannot give as NumPy arrays itself, with the names that ml_dtypes has for them.
+_FLOAT8 = {
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+
+
+class Source(NamedTuple):
+    format: str
+    # Nothing large is read until this is.
+    trees: Iterator[Any]
+    left_out: str | None = None
+
+
+def open_source(path: str, *, keep_metadata: bool) -> Source:
+    found = sniff(files._map(path, writable=False))
+    match found.name:
+        case "npy":
+            return Source(".npy", _npy(path))
+        case "npz":
+            return Source(".npz", _npz(path))
+        case "msgpack":
+            return Source("msgpack", _msgpack_file(path))
+        case "zlib":
+            return Source("msgpack in zlib", _msgpack_in_zlib(path))
+        case "safetensors":
+            return _safetensors(path, keep_metadata)
+        case "treepack":
+            raise UnpackError("this is a treepack file already")
+    raise UnpackError(_FORMATS + found.remark)
+
+
+def _need(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise ImportError(f"reading it needs {name}: pip install 'treepack[convert]'") from None
+
+
+@contextlib.contextmanager
+def _reading(what: str) -> Iterator[None]:
+    """The libraries raise errors of many types on a damaged file."""
+    try:
+        yield
+    except (TreepackError, ImportError, MemoryError, PermissionError):
+        raise
+    except Exception as error:
+        if "allow_pickle" in str(error) or "Python objects" in str(error):
+            cause = "holds an object array, which is a pickle, and treepack never unpickles"
+            raise UnpackError(f"{what} {cause}") from None
+        raise UnpackError(f"{what} is truncated or damaged ({error})") from None
+
+
+def _npy(path: str) -> Iterator[Any]:
+    with _reading("the .npy file"):
+        array = np.load(path, mmap_mode="r", allow_pickle=False)
+    # Repeated np.save calls on one open file make this, and np.load sees only the first.
+    if extra := Path(path).stat().st_size - array.offset - array.nbytes:
+        raise UnpackError(f"{extra} bytes follow the .npy array, and would be lost")
+    yield np.asarray(array)
+
+
+def _npz(path: str) -> Iterator[Any]:
+    with _reading("the .npz file"):
+        with zipfile.ZipFile(path) as archive:
+            others = [name for name in archive.namelist() if not name.endswith(".npy")]
+        if others:
+            raise UnpackError(f"{_FORMATS}: it is a zip archive that holds {others[0]}")
+        with np.load(path, allow_pickle=False) as arrays:
+            tree = dict(arrays)
+    yield tree
+
+
+def _msgpack_file(path: str) -> Iterator[Any]:
+    with open(path, "rb") as file:
+        yield from _msgpack(file, Path(path).stat().st_size)
+
+
+def _msgpack_in_zlib(path: str) -> Iterator[Any]:
+    with _reading("the zlib stream"):
+        inflater = zlib.decompressobj()
+        content = inflater.decompress(Path(path).read_bytes())
+        if not inflater.eof or inflater.unused_data:
+            raise ValueError("it does not end where the file does")
+    if not content or content[0] not in MSGPACK_CONTAINERS:
+        raise UnpackError(f"{_FORMATS}: it is something else, compressed with zlib")
+    yield from _msgpack(io.BytesIO(content), len(content))
+
+
+def _msgpack(file: IO[bytes], size: int) -> Iterator[Any]:
+    _need("msgpack")
+    from treepack.msgpack import _documents
+
+    def refuse_extension(code: int, data: bytes) -> None:
+        raise UnpackError(f"it holds msgpack extension type {code}, which only its writer knows")
+
+    for tree in _documents(file, size, ext_hook=refuse_extension):
+        # Most bytes are a document by themselves, so any other file would pass for a run of them.
+        if not isinstance(tree, dict | list | np.ndarray | np.generic | complex):
+            raise UnpackError(f"{_FORMATS}: what follows its first map or array is neither")
+        yield tree
+
+
+def _safetensors(path: str, keep_metadata: bool) -> Source:
+    safetensors = _need("safetensors")
+    with _reading("the safetensors file"), safetensors.safe_open(path, "numpy") as file:
+        metadata = dict(sorted((file.metadata() or {}).items()))
+    if keep_metadata:
+        return Source("safetensors", _tensors(path, {"__metadata__": metadata}))
+    left_out = f"its metadata ({', '.join(metadata)}) is left out; --metadata keeps it"
+    return Source("safetensors", _tensors(path, {}), left_out if metadata else None)
+
+
+def _tensors(path: str, extra: dict[str, Any]) -> Iterator[Any]:
+    safetensors = _need("safetensors")
+    with _reading("the safetensors file"), safetensors.safe_open(path, "numpy") as file:
+        dtypes = {key: file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+        for key, dtype in dtypes.items():
+            if dtype.startswith(("F4", "F6_", "F8_")) and dtype not in _FLOAT8:
+                raise UnpackError(f"{key} has dtype {dtype}, which NumPy cannot hold")
+        if "BF16" in dtypes.values():
+            _need("ml_dtypes")
+        float8 = _float8_tensors(path) if _FLOAT8.keys() & dtypes.values() else {}
+        tree = {key: float8[key] if key in float8 else file.get_tensor(key) for key in dtypes}
+    yield tree | extra
+
+
+def _float8_tensors(path: str) -> dict[str, Any]:
+    ml_dtypes = _need("ml_dtypes")
+    return {
+        key: np.ndarray(raw["shape"], getattr(ml_dtypes, _FLOAT8[raw["dtype"]]), raw["data"])
+        for key, raw in _need("safetensors").deserialize(Path(path).read_bytes())
+        if raw["dtype"] in _FLOAT8
+    }

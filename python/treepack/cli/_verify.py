@@ -1,0 +1,46 @@
+"""`treepack verify`"""
+
+from __future__ import annotations
+
+import argparse
+
+from treepack import _native
+from treepack.cli import _frames, _terminal
+
+SUMMARY = "check every frame of each file, without needing its classes or libraries"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", metavar="FILE", nargs="+")
+    parser.add_argument("-q", "--quiet", action="store_true", help="print only what is wrong")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    status = _terminal.OK
+    for path in arguments.files:
+        try:
+            verdict = _verify(path)
+        except _terminal.EXPECTED as error:
+            status = max(status, _terminal.report(path, error))
+            continue
+        if not arguments.quiet:
+            print(_terminal.printable(f"{path}: {verdict}"), flush=True)
+    return status
+
+
+def _verify(path: str) -> str:
+    content = _frames.open_file(path)
+    frames = unprotected = 0
+    with _terminal.progress(path, len(content)) as bar:
+        for frame in _frames.split(content):
+            with _frames.blaming(frame.number, frame.offset):
+                _native.verify(frame.data)
+            frames += 1
+            unprotected += not frame.checksum
+            bar.update(len(frame.data))
+    if not unprotected:
+        scope = "checksum matches" if frames == 1 else "checksums match"
+    else:
+        which = "no checksum" if unprotected == frames else f"{unprotected:,} with no checksum"
+        scope = f"{which}, so a changed value would not show"
+    return f"ok ({_terminal.counted(frames, 'frame')}, {_terminal.size(len(content))}, {scope})"
