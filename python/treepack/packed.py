@@ -1,0 +1,55 @@
+"""A packed tree that travels through pickle as one buffer."""
+
+from __future__ import annotations
+
+import pickle
+from typing import Any, SupportsIndex
+
+from treepack import codec
+
+__all__ = ["Packed"]
+
+
+class Packed:
+    """A tree, packed now, that pickles as one frame: out of band under protocol 5.
+
+    Use it as an argument or a result in Dask, Ray and process pools. It takes the options of
+    `pack`, and never changes: the arrays that `unpack` gives are read-only unless `copy=True`.
+    """
+
+    __slots__ = ("__weakref__", "_frame")
+
+    def __init__(
+        self, tree: Any, *, checksum: bool = False, compress: Any = None, stream: Any = None
+    ) -> None:
+        frame = codec.pack(tree, checksum=checksum, compress=compress, stream=stream)
+        self._frame = memoryview(frame)
+
+    def unpack(self, **options: Any) -> Any:
+        """The tree. Takes the options of `treepack.unpack`."""
+        return codec.unpack(self._frame, **options)
+
+    def view(self) -> Any:
+        """A lazy view of the tree, as `treepack.view` gives."""
+        return codec.view(self._frame)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        if int(protocol) >= 5:
+            return _from_frame, (pickle.PickleBuffer(self._frame),)
+        owner = self._frame.obj
+        whole = type(owner) is bytes and len(owner) == len(self._frame)
+        return _from_frame, (owner if whole else self._frame.tobytes(),)
+
+    def __sizeof__(self) -> int:
+        # Dask decides by this what to move and what to spill.
+        return object.__sizeof__(self) + len(self._frame)
+
+    def __repr__(self) -> str:
+        return f"Packed({len(self._frame):,} bytes)"
+
+
+# Stored pickles name this function.
+def _from_frame(frame: Any) -> Packed:
+    packed = Packed.__new__(Packed)
+    packed._frame = memoryview(frame).cast("B").toreadonly()
+    return packed

@@ -1,0 +1,51 @@
+"""The `Vocab` that a `Doc` is rebuilt on, and the strings that go in place of its hashes."""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+import spacy.lang
+from spacy.util import get_lang_class
+from spacy.vocab import Vocab, create_vocab
+
+
+def vocab_for(lang: str, context: Any) -> Any:
+    """The caller's vocab, or else this process's blank one for the language."""
+    vocab = context.get("vocab") if isinstance(context, Mapping) else None
+    if vocab is None:
+        return _blank_vocab(lang)
+    if not isinstance(vocab, Vocab):
+        raise TypeError(f'context["vocab"] must be a Vocab, not {type(vocab).__name__}')
+    if lang and vocab.lang != lang:
+        raise ValueError(f'the Doc is in {lang!r}, but context["vocab"] is for {vocab.lang!r}')
+    return vocab
+
+
+@functools.cache
+def _blank_vocab(lang: str) -> Any:
+    if lang == "":
+        return Vocab()
+    # spaCy imports a module by this name, and the name comes from the frame.
+    shipped = {module.name for module in pkgutil.iter_modules(spacy.lang.__path__) if module.ispkg}
+    if lang not in shipped:
+        raise ValueError(
+            f'spaCy ships no language {lang!r}: pass context={{"vocab": nlp.vocab}} to unpack'
+        )
+    return create_vocab(lang, get_lang_class(lang).Defaults)
+
+
+def spell(strings: Any, keys: list[int]) -> list[str | int]:
+    """The string of each hash. One that the store does not know stays a number."""
+    try:
+        return list(map(strings.__getitem__, keys))
+    except KeyError:
+        return [strings[key] if key in strings else key for key in keys]
+
+
+def intern(strings: Any, spelled: list[str | int]) -> list[int]:
+    """The inverse of `spell`, which also teaches the store each string."""
+    add = strings.add
+    return [item if type(item) is int else add(item) for item in spelled]

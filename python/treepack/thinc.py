@@ -1,0 +1,43 @@
+"""thinc's `Ragged` and `Padded`. Loaded when one is first met."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from thinc.types import Padded, Ragged
+
+from treepack.registry import register
+
+__all__: list[str] = []
+
+_PADDED_FIELDS = ("data", "size_at_t", "lengths", "indices")
+
+
+def _writable(array: Any) -> Any:
+    """thinc's kernels reject read-only arrays."""
+    return array.copy("K") if isinstance(array, np.ndarray) and not array.flags.writeable else array
+
+
+def _encode_ragged(ragged: Any) -> dict[str, Any]:
+    return {"data": ragged.data, "lengths": ragged.lengths, "data_shape": ragged.data_shape}
+
+
+def _decode_ragged(state: dict[str, Any]) -> Any:
+    data = _writable(state["data"])
+    ragged = Ragged(data, _writable(state["lengths"]))
+    # The constructor derives both from an array that is not yet flattened.
+    ragged.data, ragged.data_shape = data, state["data_shape"]
+    return ragged
+
+
+def _encode_padded(padded: Any) -> dict[str, Any]:
+    return {name: getattr(padded, name) for name in _PADDED_FIELDS}
+
+
+def _decode_padded(state: dict[str, Any]) -> Any:
+    return Padded(*(_writable(state[name]) for name in _PADDED_FIELDS))
+
+
+register(Ragged, name="thinc.Ragged", encode=_encode_ragged, decode=_decode_ragged)
+register(Padded, name="thinc.Padded", encode=_encode_padded, decode=_decode_padded)
