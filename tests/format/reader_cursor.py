@@ -42,7 +42,7 @@ class Cursor:
         return value
 
     def text(self):
-        return self.take(self.varint()).decode("utf-8", "surrogatepass")
+        return self.take(self.varint()).decode()
 
     def link(self):
         distance = self.varint()

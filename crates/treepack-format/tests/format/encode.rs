@@ -1,0 +1,219 @@
+//! Writing model trees, in whichever of the format's equivalent forms a test asks for.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::mem::discriminant;
+
+use treepack_format::dtype::Plain;
+use treepack_format::{BlobKind, DtypeField, Header, Layout, SequenceKind, Writer};
+
+use crate::model::{Tree, Value};
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Forms {
+    /// Coded strings, tuple and record columns, and stacked arrays.
+    pub tight: bool,
+    /// Arrays and customs are stored one by one, behind references.
+    pub referenced: bool,
+}
+
+pub struct Frame {
+    pub header: Header,
+    pub bytes: Vec<u8>,
+    /// What the writer expects a read to cost.
+    pub cost: usize,
+}
+
+/// A frame whose root column holds `trees`.
+pub fn encode(trees: &[Tree], forms: Forms) -> Frame {
+    let mut encoder = Encoder { writer: Writer::new(Vec::new()), data: Vec::new(), forms };
+    let root = encoder.column(trees);
+    finish(encoder.writer, root, &encoder.data)
+}
+
+pub fn finish(writer: Writer, root: usize, data: &[u8]) -> Frame {
+    let cost = writer.cost();
+    let (header, mut bytes) = writer.finish(root, false);
+    bytes.resize(header.data().start, 0);
+    bytes.extend(data);
+    bytes.resize(header.length, 0);
+    Frame { header, bytes, cost }
+}
+
+pub fn write_blobs(writer: &mut Writer, kind: BlobKind, items: &[&[u8]]) -> usize {
+    writer.blob().extend(items.concat());
+    writer.blobs(kind, &ends(items.iter().map(|item| item.len())))
+}
+
+/// Collects one field of each of some trees that are all the same variant.
+macro_rules! each {
+    ($trees:expr, $pattern:pat => $field:expr) => {
+        $trees
+            .iter()
+            .map(|tree| if let $pattern = &*tree.value { $field } else { unreachable!() })
+            .collect::<Vec<_>>()
+    };
+}
+
+struct Encoder {
+    writer: Writer,
+    data: Vec<u8>,
+    forms: Forms,
+}
+
+impl Encoder {
+    fn column(&mut self, trees: &[Tree]) -> usize {
+        let (classes, tags) = distinct(trees.iter().map(|tree| self.class(&tree.value)));
+        let variants: Vec<_> = (0..classes.len())
+            .map(|variant| {
+                let members = trees.iter().zip(&tags).filter(|(_, tag)| **tag == variant);
+                self.variant(&members.map(|(tree, _)| tree.clone()).collect::<Vec<_>>())
+            })
+            .collect();
+        match variants[..] {
+            [] => self.writer.nones(0),
+            [only] => only,
+            _ => self.writer.mixed(&tags, &variants),
+        }
+    }
+
+    /// Equal for values that can share a column.
+    fn class(&self, value: &Value) -> u64 {
+        let tight = self.forms.tight;
+        let detail = match value {
+            // No width holds both negative ints and those from 2^63 up.
+            Value::Int(int) => digest(*int < 0 && !tight || *int > i64::MAX.into() && tight),
+            Value::Blob(kind, _) => digest(kind),
+            Value::Array { style, dtype, shape, .. } => {
+                digest((style, dtype, tight.then(|| shape.get(1..))))
+            }
+            Value::Sequence(SequenceKind::Tuple, items) if tight => digest(items.len() + 100),
+            Value::Sequence(kind, _) => digest(kind),
+            Value::Dict(keys, _) if tight => digest(keys),
+            Value::Custom(flavor, name, _) => digest((flavor, name)),
+            _ => 0,
+        };
+        digest((discriminant(value), detail))
+    }
+
+    fn variant(&mut self, trees: &[Tree]) -> usize {
+        if self.forms.referenced
+            && matches!(*trees[0].value, Value::Array { .. } | Value::Custom(..))
+        {
+            let (targets, uses) = distinct(trees.iter().cloned());
+            let stored: Vec<_> = targets.into_iter().map(|tree| self.alike(&[tree])).collect();
+            let positions: Vec<_> = uses.iter().map(|&target| stored[target]).collect();
+            return self.writer.references(&positions, &vec![0; trees.len()]);
+        }
+        self.alike(trees)
+    }
+
+    fn alike(&mut self, trees: &[Tree]) -> usize {
+        let tight = self.forms.tight;
+        match &*trees[0].value {
+            Value::None => self.writer.nones(trees.len()),
+            Value::Bool(_) => self.writer.bools(&each!(trees, Value::Bool(bit) => i64::from(*bit))),
+            Value::Int(_) => {
+                let as_u64 =
+                    each!(trees, Value::Int(int) => *int > i64::MAX.into()).contains(&true);
+                self.writer.ints(&each!(trees, Value::Int(int) => *int as i64), as_u64)
+            }
+            Value::Float(_) => self.writer.floats(&each!(trees, Value::Float(bits) => *bits)),
+            Value::Blob(kind, _) => {
+                let items = each!(trees, Value::Blob(_, bytes) => &bytes[..]);
+                if !tight || *kind != BlobKind::Str {
+                    return write_blobs(&mut self.writer, *kind, &items);
+                }
+                let (words, codes) = distinct(items.into_iter());
+                let words = write_blobs(&mut self.writer, *kind, &words);
+                self.writer.coded(words, &codes)
+            }
+            Value::Array { .. } => self.arrays(trees),
+            Value::Sequence(kind, _) => {
+                let rows = each!(trees, Value::Sequence(_, items) => &items[..]);
+                if tight && *kind == SequenceKind::Tuple {
+                    let fields = self.fields(&rows);
+                    return self.writer.tuples(trees.len(), &fields);
+                }
+                let inner = self.column(&rows.concat());
+                self.writer.sequences(*kind, inner, &ends(rows.iter().map(|row| row.len())))
+            }
+            Value::Dict(keys, _) => {
+                let rows = each!(trees, Value::Dict(_, values) => &values[..]);
+                if tight {
+                    let links = [self.fields(&[keys]), self.fields(&rows)].concat();
+                    return self.writer.records(trees.len(), &links);
+                }
+                let keys = self.column(&each!(trees, Value::Dict(keys, _) => &keys[..]).concat());
+                let values = self.column(&rows.concat());
+                self.writer.maps(keys, values, &ends(rows.iter().map(|row| row.len())))
+            }
+            Value::Custom(flavor, name, _) => {
+                let name = write_blobs(&mut self.writer, BlobKind::Str, &[name]);
+                let states = self.fields(&each!(trees, Value::Custom(_, _, parts) => &parts[..]));
+                self.writer.customs(trees.len(), *flavor, name, &states)
+            }
+        }
+    }
+
+    /// One column for each place in some equally long rows.
+    fn fields(&mut self, rows: &[&[Tree]]) -> Vec<usize> {
+        let field = |place: usize| rows.iter().map(|row| row[place].clone()).collect::<Vec<_>>();
+        (0..rows[0].len()).map(|place| self.column(&field(place))).collect()
+    }
+
+    fn arrays(&mut self, trees: &[Tree]) -> usize {
+        let Value::Array { style, dtype, shape, .. } = &*trees[0].value else { unreachable!() };
+        let dtype = if let Some(plain) = Plain::from_code(dtype[0]) {
+            DtypeField::Plain(plain)
+        } else {
+            let position = write_blobs(&mut self.writer, BlobKind::Bytes, &[dtype]);
+            DtypeField::Described { position, size: dtype.len() }
+        };
+        let shapes = each!(trees, Value::Array { shape, .. } => &shape[..]);
+        let buffers = each!(trees, Value::Array { bytes, .. } => &bytes[..]);
+        if self.forms.tight && style.rank > 0 && !style.is_fortran() {
+            let base = self.store(Writer::reserve, &buffers.concat());
+            let ends = &ends(shapes.iter().map(|shape| shape[0]));
+            let layout = Layout::Stacked { trailing: &shape[1..], ends };
+            return self.writer.arrays(*style, dtype, base, layout);
+        }
+        let base = self.store(Writer::reserve, buffers[0]);
+        let rest = buffers[1..].iter().map(|bytes| self.store(Writer::reserve_item, bytes) - base);
+        let starts = &[0].into_iter().chain(rest).collect::<Vec<_>>();
+        self.writer.arrays(*style, dtype, base, Layout::Placed { dims: &shapes.concat(), starts })
+    }
+
+    fn store(&mut self, reserve: fn(&mut Writer, usize) -> usize, bytes: &[u8]) -> usize {
+        let offset = reserve(&mut self.writer, bytes.len());
+        assert!(offset >= self.data.len(), "buffers overlap");
+        assert!(bytes.len() < 4096 || offset.is_multiple_of(64), "a large buffer is misaligned");
+        self.data.resize(offset, 0);
+        self.data.extend(bytes);
+        offset
+    }
+}
+
+/// The distinct items in order of appearance, and which of them each item is.
+fn distinct<T: PartialEq>(items: impl Iterator<Item = T>) -> (Vec<T>, Vec<usize>) {
+    let (mut seen, mut codes) = (Vec::new(), Vec::new());
+    for item in items {
+        let code = seen.iter().position(|known| *known == item).unwrap_or(seen.len());
+        if code == seen.len() {
+            seen.push(item);
+        }
+        codes.push(code);
+    }
+    (seen, codes)
+}
+
+fn ends(lengths: impl Iterator<Item = usize>) -> Vec<usize> {
+    let running = lengths.scan(0, |end, length| {
+        *end += length;
+        Some(*end)
+    });
+    running.collect()
+}
+
+fn digest(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
+}
