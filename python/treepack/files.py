@@ -62,6 +62,9 @@ def load(
     Arrays are writable views of a copy-on-write map: their pages are read when first touched, and
     writing to them never changes the file.
     """
+    # A frame's header holds zeros, and no path does.
+    if isinstance(path, bytes) and b"\0" in path:
+        raise TypeError("load(path) takes a path; for a frame in memory, use unpack")
     path = _checked_path(path, "load(path)", "read")
     try:
         return unpack(

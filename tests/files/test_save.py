@@ -1,0 +1,247 @@
+import dataclasses
+import errno
+import gc
+import io
+import os
+import resource
+import signal
+import stat
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+
+import treepack
+from files.trees import large, sample
+from support.compare import assert_same
+from support.memory import MB, linux_only, peak_growth
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "tree.tpk"
+
+
+@pytest.mark.parametrize("spell", [str, os.fsencode, lambda path: path])
+def test_round_trip(path, spell):
+    treepack.save(sample(), spell(path))
+    assert path.read_bytes() == treepack.pack(sample())
+    loaded = treepack.load(spell(path))
+    assert_same(loaded, sample())
+    assert loaded["head"] is loaded["embedding"]
+    assert os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.parametrize("name", ["tree.tpk", "n" * 255, "東" * 85, "🌳" * 63])
+def test_relative_and_long_names(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    treepack.save(1, name)
+    assert treepack.load(name) == 1
+
+
+def test_loaded_arrays_are_copy_on_write(path):
+    treepack.save(large(), path)
+    path.chmod(0o444)
+    first, second = treepack.load(path), treepack.load(path)
+    assert not first["steps"].flags.owndata
+    first["steps"][:] = -1
+    assert_same(second, large())
+    assert path.read_bytes() == treepack.pack(large())
+
+
+def test_loaded_arrays_outlive_their_file(path):
+    treepack.save(large(0), path)
+    old, lazy = treepack.load(path), treepack.view(path)
+    treepack.save(large(1, size=4096), path)
+    assert_same(treepack.load(path), large(1, size=4096))
+    path.unlink()
+    gc.collect()
+    assert_same(old, large(0))
+    assert_same(lazy.unpack(), large(0))
+
+
+def test_a_loaded_tree_can_be_changed_and_saved_over_its_file(path):
+    treepack.save(large(), path)
+    tree = treepack.load(path)
+    tree["steps"][5] = -7
+    treepack.save(tree, path)
+    assert_same(treepack.load(path), tree)
+    assert treepack.load(path)["steps"][5] == -7
+
+
+@pytest.mark.parametrize("open_tree", [treepack.load, treepack.view])
+def test_no_descriptor_is_held_and_the_map_is_released(path, open_tree):
+    treepack.save(large(), path)
+    process = psutil.Process()
+    before = process.num_fds()
+    kept = [open_tree(path)["noise"] for _ in range(50)]
+    assert process.num_fds() == before
+    assert str(path) in {region.path for region in process.memory_maps()}
+    del kept
+    assert str(path) not in {region.path for region in process.memory_maps()}
+
+
+def test_view_takes_a_path(path):
+    treepack.save(sample(), path)
+    for view in treepack.view(path), treepack.view(str(path)):
+        assert view["records"][2]["score"] == 1.0
+        assert not view["embedding"].flags.writeable
+
+
+@dataclasses.dataclass
+class Point:
+    x: int
+
+
+def test_load_takes_the_options_of_unpack(path):
+    treepack.save([Point(1), np.arange(3), list(range(10_000))], path)
+    with pytest.raises(treepack.UnpackError, match="Point"):
+        treepack.load(path)
+    point, array, _ = treepack.load(path, trusted=True, copy=True)
+    assert point == Point(1)
+    assert array.flags.owndata
+    with pytest.raises(treepack.UnpackError, match="max_size"):
+        treepack.load(path, trusted=True, max_size=1000)
+
+
+@linux_only
+@pytest.mark.parametrize("checksum", [False, True])
+@pytest.mark.parametrize("shape", ["one array", "small arrays", "strided"])
+def test_save_makes_no_second_copy(path, shape, checksum):
+    block = np.ones((3200, 2500))
+    tree = {"one array": block, "small arrays": list(block), "strided": block[:, ::-1]}[shape]
+    assert peak_growth(lambda: treepack.save(tree, path, checksum=checksum)) < 16 * MB
+    assert peak_growth(lambda: treepack.load(path)) < (80 if checksum else 16) * MB
+    assert np.array_equal(treepack.load(path), tree)
+
+
+class TestTheOldFileSurvives:
+    @pytest.fixture(autouse=True)
+    def old(self, path):
+        treepack.save(sample(), path)
+        loaded = treepack.load(path)
+        yield
+        assert path.read_bytes() == treepack.pack(sample())
+        assert_same(loaded, sample())
+
+    def test_a_pack_error(self, path):
+        with pytest.raises(treepack.PackError, match=r'tree\["bad"\]'):
+            treepack.save(large() | {"bad": object()}, path)
+        assert os.listdir(path.parent) == [path.name]
+
+    def test_a_write_that_fails_midway(self, path):
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+        try:
+            with pytest.raises(OSError) as raised:
+                treepack.save(large(), path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert (raised.value.errno, raised.value.filename) == (errno.EFBIG, str(path))
+        assert os.listdir(path.parent) == [path.name]
+
+    @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space"), KeyboardInterrupt()])
+    def test_a_sync_that_fails(self, path, monkeypatch, error):
+        def fail(descriptor):
+            raise error
+
+        monkeypatch.setattr(os, "fsync", fail)
+        with pytest.raises(type(error)):
+            treepack.save(large(), path)
+        assert os.listdir(path.parent) == [path.name]
+
+    def test_a_kill_midway(self, path):
+        # The kernel kills the writer as its file passes 1 MB, with no chance to clean up.
+        script = """
+import resource, signal, sys, numpy, treepack
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))
+treepack.save(numpy.ones(10**6), sys.argv[1])
+"""
+        assert subprocess.run([sys.executable, "-c", script, path]).returncode == -signal.SIGXFSZ
+        (draft,) = path.parent.glob(".tree.tpk.*.tmp")
+        assert draft.stat().st_size == 10**6
+
+
+def test_the_data_is_synced_before_the_rename_and_the_folder_after(path, monkeypatch):
+    synced = []
+
+    def record(descriptor):
+        status = os.fstat(descriptor)
+        synced.append(("folder" if stat.S_ISDIR(status.st_mode) else status.st_size, path.exists()))
+
+    monkeypatch.setattr(os, "fsync", record)
+    treepack.save(large(), path)
+    assert synced == [(len(treepack.pack(large())), False), ("folder", True)]
+
+
+def test_permissions_are_those_that_open_would_leave(path):
+    mask = os.umask(0o027)
+    try:
+        treepack.save(1, path)
+        assert stat.S_IMODE(path.stat().st_mode) == 0o640
+        for mode in 0o600, 0o664:
+            path.chmod(mode)
+            treepack.save(2, path)
+            assert stat.S_IMODE(path.stat().st_mode) == mode
+    finally:
+        os.umask(mask)
+
+
+def test_a_link_stays_a_link(path):
+    link = path.with_name("latest.tpk")
+    link.symlink_to(path.name)
+    for value in 1, 2:
+        treepack.save(value, link)
+        assert link.is_symlink()
+        assert treepack.load(path) == value
+
+
+@pytest.mark.parametrize("call", [treepack.load, lambda path: treepack.save(1, path)])
+def test_what_is_no_regular_file_is_refused(tmp_path, call):
+    missing = tmp_path / "no" / "tree.tpk"
+    with pytest.raises(FileNotFoundError) as raised:
+        call(missing)
+    assert raised.value.filename == str(missing)
+    for nameless in "", f"{tmp_path}/folder/":
+        with pytest.raises(FileNotFoundError):
+            call(nameless)
+    with pytest.raises(IsADirectoryError):
+        call(tmp_path)
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(OSError, match="Not a regular file"):
+        call(tmp_path / "pipe")
+    assert (tmp_path / "pipe").is_fifo()
+    with pytest.raises(TypeError, match="takes a path, not BytesIO"):
+        call(io.BytesIO())
+
+
+def test_swapped_arguments_and_frames_in_place_of_paths_are_named(path):
+    with pytest.raises(TypeError, match=r"save\(tree, path\) takes a path, not dict"):
+        treepack.save(path, sample())
+    with pytest.raises(TypeError, match="use unpack"):
+        treepack.load(treepack.pack(1))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (lambda frame: b"", "empty"),
+        (lambda frame: b"id,text\n" * 20, "not a treepack"),
+        (lambda frame: frame[:20], "truncated"),
+        (lambda frame: frame[:-1], "truncated"),
+        (lambda frame: frame * 2, "several frames.*iter_read"),
+        (lambda frame: frame + frame[:100], "several frames.*iter_read"),
+        (lambda frame: frame + b"\0" * 100, "100 bytes that are not a frame"),
+    ],
+)
+def test_load_names_the_cause_and_the_file(path, content, cause):
+    path.write_bytes(content(treepack.pack(sample())))
+    with pytest.raises(treepack.UnpackError) as raised:
+        treepack.load(path)
+    assert str(path) in raised.value.__notes__[0]
+    raised.value.__notes__.clear()
+    raised.match(cause)
