@@ -108,7 +108,8 @@ impl Visitor for Builder<'_, '_> {
             })?,
             Form::Int(ints) => {
                 let ints = ints.load(reader, items)?;
-                let widen = |int: i64| if ints.is_u64() { (int as u64).into() } else { int.into() };
+                let widen =
+                    |int: i64| if ints.is_u64() { int.cast_unsigned().into() } else { int.into() };
                 values.extend((0..ints.count).map(|item| Value::Int(widen(ints.get(item)))));
             }
             Form::Float { at } => {

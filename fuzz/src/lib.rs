@@ -1,0 +1,50 @@
+//! What must hold for any frame, so that wrong answers are findings as well as panics.
+
+#[path = "../../crates/treepack-format/tests/format/model.rs"]
+mod model;
+
+use model::{Inflated, Value, read};
+use treepack_format::cost::Budget;
+use treepack_format::{Error, Form, Header, Reader, Span, Walk, verify};
+
+/// Small, to keep runs quick. The reader does not act on the limit until it is reached.
+const LIMIT: usize = 1 << 18;
+
+pub fn check_frame(frame: &[u8]) {
+    let Ok(header) = Header::parse(frame) else { return };
+    assert_eq!(Header::frame_length(frame), Ok(header.length));
+    assert_eq!(header.to_bytes(), frame[..48]);
+    match header.codec {
+        None => check_tree(&Reader::plain(&header, frame)),
+        Some(codec) => {
+            if let Ok(image) = Inflated::new(&header, codec, frame, &mut Budget::new(LIMIT)) {
+                check_tree(&Reader::paged(&header, &image));
+            }
+        }
+    }
+}
+
+/// A frame verifies exactly if it reads, and a lazy read gives what the full one gave.
+fn check_tree(reader: &Reader) {
+    let mut walk = Walk::default();
+    let verified = verify(reader, &mut walk, &mut Budget::new(LIMIT));
+    if verified.is_err() {
+        for offset in [0, 1, 200] {
+            walk.trail(reader, offset);
+        }
+    }
+    let tree = match read(reader, reader.root(), &mut Budget::new(LIMIT)) {
+        Ok(mut trees) => trees.remove(0),
+        Err(Error::TooLarge { .. }) => return,
+        Err(error) => return assert!(verified.is_err(), "it verifies, yet {error}"),
+    };
+    verified.expect("it reads, so it must verify");
+    if let (Value::Sequence(_, items), Form::Sequence { inner, .. }) =
+        (&*tree.value, reader.column(reader.root()).unwrap().form)
+    {
+        for (index, item) in items.iter().enumerate().rev().step_by(items.len() / 8 + 1) {
+            let alone = read(reader, Span::item(inner, index), &mut Budget::new(2 * LIMIT));
+            assert!(alone.unwrap()[0] == *item, "item {index} differs when read alone");
+        }
+    }
+}
