@@ -81,7 +81,7 @@ def _refuse_functions(doc: Any) -> None:
                 f"cannot pack a Doc with {name} {list(hooks)}, which are functions: "
                 f"clear doc.{name}, and set them again after unpacking"
             )
-    if doc.noun_chunks_iterator not in (doc.vocab.get_noun_chunks, None):
+    if doc.noun_chunks_iterator is not doc.vocab.get_noun_chunks:
         raise TypeError(
             "cannot pack a Doc with its own noun_chunks_iterator, which is a function: "
             "set it on the vocab instead"

@@ -86,7 +86,7 @@ def _doc_of(state: State) -> Any:
 
 
 class OwnPart:
-    """Stands for a `Doc`, or a part of it, inside that Doc's own data, where it would be a cycle."""
+    """Stands for a `Doc` or a part of it in that Doc's own data, where it would be a cycle."""
 
     __slots__ = ("kind", "state")
 

@@ -42,7 +42,7 @@ def spell(strings: Any, keys: list[int]) -> list[str | int]:
     try:
         return list(map(strings.__getitem__, keys))
     except KeyError:
-        return [strings[key] if key in strings else key for key in keys]
+        return [strings[key] if key in strings else key for key in keys]  # noqa: SIM401
 
 
 def intern(strings: Any, spelled: list[str | int]) -> list[int]:
