@@ -1,0 +1,238 @@
+//! NumPy arrays through NumPy's C API.
+
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::{ptr, slice};
+
+use numpy::npyffi::{self, NpyTypes, PY_ARRAY_API, PyArrayObject, PyArrayObject_fields};
+use numpy::{PyArrayDescr, PyArrayDescrMethods};
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use treepack_format::dtype::Plain;
+
+use super::{Destination, Object, Source};
+
+static ARRAY_CLASS: AtomicPtr<ffi::PyTypeObject> = AtomicPtr::new(ptr::null_mut());
+static BUILT_IN: PyOnceLock<BuiltIn> = PyOnceLock::new();
+
+/// NumPy's own dtypes, in native byte order.
+struct BuiltIn {
+    by_code: Vec<Py<PyArrayDescr>>,
+    by_number: [Option<Plain>; 24],
+}
+
+pub fn import_numpy(py: Python) -> PyResult<()> {
+    py.import("numpy")?;
+    let mut built_in = BuiltIn { by_code: Vec::new(), by_number: [None; 24] };
+    for plain in Plain::of_numpy() {
+        let dtype = PyArrayDescr::new(py, plain.name())?;
+        built_in.by_number[dtype.num() as usize].get_or_insert(plain);
+        built_in.by_code.push(dtype.unbind());
+    }
+    BUILT_IN.get_or_init(py, || built_in);
+    // SAFETY: NumPy is imported.
+    let class = unsafe { npyffi::get_type_object(py, NpyTypes::PyArray_Type) };
+    ARRAY_CLASS.store(class, Ordering::Relaxed);
+    Ok(())
+}
+
+#[inline]
+pub(super) fn array_class() -> *mut ffi::PyTypeObject {
+    ARRAY_CLASS.load(Ordering::Relaxed)
+}
+
+/// NumPy's own dtype for `plain`, if it has one in native byte order.
+#[inline]
+pub fn numpy_dtype(py: Python<'_>, plain: Plain) -> Option<&Bound<'_, PyArrayDescr>> {
+    Some(BUILT_IN.get(py)?.by_code.get(usize::from(plain.code()) - 1)?.bind(py))
+}
+
+/// The code of one of NumPy's own dtypes, in native byte order and without metadata or fields.
+#[inline]
+pub fn plain_dtype(dtype: &Bound<PyArrayDescr>) -> Option<Plain> {
+    let py = dtype.py();
+    let plain = (*BUILT_IN.get(py)?.by_number.get(dtype.num() as usize)?)?;
+    let is_bare = || {
+        // SAFETY: the dtype is alive.
+        let metadata = unsafe { npyffi::PyDataType_METADATA(py, dtype.as_dtype_ptr()) };
+        dtype.byteorder() != b'>' && metadata.is_null() && !dtype.has_fields()
+    };
+    (dtype.is(numpy_dtype(py, plain)?) || is_bare()).then_some(plain)
+}
+
+/// An array of rank 0 that holds `object`, if that is a NumPy scalar and of no subclass.
+pub fn scalar_to_array<'py>(object: &Object<'py>) -> PyResult<Option<Object<'py>>> {
+    let py = object.py();
+    // SAFETY: the object is checked to be a scalar, and the call returns a new reference.
+    let array = unsafe {
+        let generic = npyffi::get_type_object(py, NpyTypes::PyGenericArrType_Type);
+        if ffi::PyObject_TypeCheck(object.as_ptr(), generic) == 0 {
+            return Ok(None);
+        }
+        let array = PY_ARRAY_API.PyArray_FromScalar(py, object.as_ptr(), ptr::null_mut());
+        Bound::from_owned_ptr_or_err(py, array)?
+    };
+    let exact = Array::of(&array).is_some_and(|array| array.dtype().typeobj().is(object.get_type()));
+    Ok(exact.then_some(array))
+}
+
+/// An exact `numpy.ndarray`.
+#[derive(Clone, Copy)]
+pub struct Array<'a, 'py>(pub(super) &'a Object<'py>);
+
+impl<'a, 'py> Array<'a, 'py> {
+    #[inline]
+    pub fn of(object: &'a Object<'py>) -> Option<Self> {
+        (object.get_type_ptr() == array_class()).then_some(Self(object))
+    }
+
+    #[inline]
+    pub fn dtype(self) -> Bound<'py, PyArrayDescr> {
+        // SAFETY: an array holds a live dtype.
+        unsafe { Bound::from_borrowed_ptr(self.0.py(), self.fields().descr.cast()).cast_into_unchecked() }
+    }
+
+    /// The identity of its dtype, its rank, and whether it is in Fortran order and not in C order.
+    #[inline]
+    pub fn signature(self) -> (usize, u8, bool) {
+        let fields = self.fields();
+        let order = npyffi::NPY_ARRAY_C_CONTIGUOUS | npyffi::NPY_ARRAY_F_CONTIGUOUS;
+        (fields.descr.addr(), fields.nd as u8, fields.flags & order == npyffi::NPY_ARRAY_F_CONTIGUOUS)
+    }
+
+    #[inline]
+    pub fn append_shape(self, out: &mut impl Extend<usize>) {
+        out.extend(self.shape().iter().copied());
+    }
+
+    #[inline]
+    pub(super) fn is_dense(self) -> bool {
+        self.fields().flags & (npyffi::NPY_ARRAY_C_CONTIGUOUS | npyffi::NPY_ARRAY_F_CONTIGUOUS) != 0
+    }
+
+    #[inline]
+    pub(super) fn address(self) -> usize {
+        self.fields().data.expose_provenance()
+    }
+
+    /// Valid until Python code runs, which can reshape the array.
+    #[inline]
+    pub(super) fn shape(self) -> &'a [usize] {
+        self.axes(self.fields().dimensions.cast())
+    }
+
+    /// Valid as long as [`Array::shape`].
+    pub(super) fn strides(self) -> &'a [isize] {
+        self.axes(self.fields().strides)
+    }
+
+    #[inline]
+    fn axes<T>(self, first: *mut T) -> &'a [T] {
+        match self.fields().nd {
+            0 => &[],
+            // SAFETY: an array has as many dims and strides as its rank.
+            rank => unsafe { slice::from_raw_parts(first, rank as usize) },
+        }
+    }
+
+    #[inline]
+    fn fields(self) -> &'a PyArrayObject_fields {
+        // SAFETY: it is an array.
+        unsafe { &(*self.0.as_ptr().cast::<PyArrayObject>()).fields }
+    }
+}
+
+/// Makes arrays of one dtype and order.
+pub struct ArrayType<'py> {
+    dtype: Bound<'py, PyArrayDescr>,
+    item_size: usize,
+    alignment: usize,
+    order: c_int,
+}
+
+impl<'py> ArrayType<'py> {
+    /// # Panics
+    /// If the dtype holds pointers or is a subarray, which no dtype of the format does.
+    #[inline]
+    pub fn new(dtype: Bound<'py, PyArrayDescr>, fortran: bool) -> Self {
+        assert!(!dtype.has_object() && !dtype.has_subarray());
+        let order = if fortran { npyffi::NPY_ARRAY_F_CONTIGUOUS } else { 0 };
+        Self { item_size: dtype.itemsize(), alignment: dtype.alignment().max(1), dtype, order }
+    }
+
+    #[inline]
+    pub fn is_aligned(&self, bytes: &[u8]) -> bool {
+        bytes.as_ptr().addr() & (self.alignment - 1) == 0
+    }
+
+    /// An array on `bytes`, which keeps `source` alive. It is writable only if that is too.
+    ///
+    /// # Panics
+    /// If the bytes are not in the source, or not as many as the shape has.
+    #[inline]
+    pub fn view(
+        &self,
+        source: &Source,
+        bytes: &[u8],
+        shape: &[usize],
+        writable: bool,
+    ) -> PyResult<Object<'py>> {
+        assert!(source.holds(bytes) && self.size(shape) == Some(bytes.len()));
+        let py = self.dtype.py();
+        let flags = if writable && source.is_writable() { npyffi::NPY_ARRAY_WRITEABLE } else { 0 };
+        let data = ptr::with_exposed_provenance_mut(bytes.as_ptr().addr());
+        // SAFETY: the array covers just `bytes`, and its base keeps them alive.
+        unsafe {
+            let array = self.create(shape, data, flags)?;
+            (*array.as_ptr().cast::<PyArrayObject>()).fields.base = source.owner().clone_ref(py).into_ptr();
+            Ok(array)
+        }
+    }
+
+    /// An array that owns a copy of `bytes`. A large copy releases the GIL.
+    ///
+    /// # Panics
+    /// If the bytes are not as many as the shape has.
+    pub fn copy(&self, bytes: &[u8], shape: &[usize], writable: bool) -> PyResult<Object<'py>> {
+        assert!(self.size(shape) == Some(bytes.len()));
+        // Left to allocate, NumPy would widen strings of no characters.
+        let data = if self.item_size == 0 { ptr::dangling_mut::<u128>().cast() } else { ptr::null_mut() };
+        // SAFETY: the new array has that many bytes, and nobody else has it yet.
+        unsafe {
+            let array = self.create(shape, data, 0)?;
+            let fields = &raw mut (*array.as_ptr().cast::<PyArrayObject>()).fields;
+            Destination::new((*fields).data.cast(), bytes.len(), None).copy_from(array.py(), bytes);
+            (*fields).flags &= !npyffi::NPY_ARRAY_WRITEABLE;
+            (*fields).flags |= if writable { npyffi::NPY_ARRAY_WRITEABLE } else { 0 };
+            Ok(array)
+        }
+    }
+
+    #[inline]
+    fn size(&self, shape: &[usize]) -> Option<usize> {
+        shape.iter().try_fold(self.item_size, |size, &dim| size.checked_mul(dim))
+    }
+
+    /// # Safety
+    /// `data` is null, or outlives the array and is as large.
+    #[inline]
+    unsafe fn create(&self, shape: &[usize], data: *mut u8, flags: c_int) -> PyResult<Object<'py>> {
+        let py = self.dtype.py();
+        // SAFETY: NumPy checks the rank and the dims, only reads them, and takes over the dtype.
+        unsafe {
+            let array = PY_ARRAY_API.PyArray_NewFromDescr(
+                py,
+                array_class(),
+                self.dtype.clone().into_dtype_ptr(),
+                shape.len() as c_int,
+                shape.as_ptr().cast_mut().cast(),
+                ptr::null_mut(),
+                data.cast(),
+                flags | self.order,
+                ptr::null_mut(),
+            );
+            Bound::from_owned_ptr_or_err(py, array)
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! Making CPython's built-in objects with no step that is not needed.
+
+use std::{ptr, slice};
+
+use pyo3::ffi;
+use pyo3::prelude::*;
+
+use super::Object;
+
+/// The string of `bytes`, unless they are not ASCII.
+#[inline]
+pub fn new_ascii<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Option<Object<'py>>> {
+    if !bytes.is_ascii() {
+        return Ok(None);
+    }
+    // SAFETY: the new string has room for one byte a character, and nobody else has it yet.
+    unsafe {
+        let string = Bound::from_owned_ptr_or_err(py, ffi::PyUnicode_New(bytes.len() as isize, 0x7f))?;
+        let characters = ffi::PyUnicode_DATA(string.as_ptr()).cast::<u8>();
+        ptr::copy_nonoverlapping(bytes.as_ptr(), characters, bytes.len());
+        // The source may have changed since it was checked.
+        Ok(slice::from_raw_parts(characters, bytes.len()).is_ascii().then_some(string))
+    }
+}
+
+/// The string of `points`; `widest` is all of them or-ed together.
+#[inline]
+pub fn new_text<'py>(py: Python<'py>, points: &[u32], widest: u32) -> PyResult<Object<'py>> {
+    /// # Safety
+    /// `to` has room for the points.
+    unsafe fn store<T>(to: *mut T, points: &[u32], narrow: impl Fn(u32) -> T) {
+        for (index, &point) in points.iter().enumerate() {
+            // SAFETY: the caller promised the room.
+            unsafe { to.add(index).write(narrow(point)) };
+        }
+    }
+    // SAFETY: the new string has room for the points at the width that `widest` selects, and
+    // nobody else has it yet.
+    unsafe {
+        let string = ffi::PyUnicode_New(points.len() as isize, widest.min(0x10_ffff));
+        let string = Bound::from_owned_ptr_or_err(py, string)?;
+        let characters = ffi::PyUnicode_DATA(string.as_ptr());
+        match widest {
+            0..=0xff => store(characters.cast(), points, |point| point as u8),
+            0x100..=0xffff => store(characters.cast(), points, |point| point as u16),
+            _ => store(characters.cast(), points, |point| point),
+        }
+        Ok(string)
+    }
+}
+
+/// Unlike `PyBytes::new`, raises `MemoryError` and does not panic.
+#[inline]
+pub fn new_bytes<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Object<'py>> {
+    // SAFETY: the call copies that many bytes.
+    unsafe {
+        let object = ffi::PyBytes_FromStringAndSize(bytes.as_ptr().cast(), bytes.len() as isize);
+        Bound::from_owned_ptr_or_err(py, object)
+    }
+}
+
+/// A list of the next `count` of `items`.
+///
+/// # Panics
+/// If there are fewer.
+#[inline]
+pub fn new_list<'py>(
+    py: Python<'py>,
+    items: &mut impl Iterator<Item = Object<'py>>,
+    count: usize,
+) -> PyResult<Object<'py>> {
+    // SAFETY: each of the new list's empty slots is given one reference.
+    unsafe {
+        let list = Bound::from_owned_ptr_or_err(py, ffi::PyList_New(count as isize))?;
+        let slots = (*list.as_ptr().cast::<ffi::PyListObject>()).ob_item;
+        for index in 0..count {
+            slots.add(index).write(items.next().expect("too few items").into_ptr());
+        }
+        Ok(list)
+    }
+}
+
+/// As [`new_list`].
+#[inline]
+pub fn new_tuple<'py>(
+    py: Python<'py>,
+    items: &mut impl Iterator<Item = Object<'py>>,
+    count: usize,
+) -> PyResult<Object<'py>> {
+    // SAFETY: each of the new tuple's empty slots is given one reference.
+    unsafe {
+        let tuple = Bound::from_owned_ptr_or_err(py, ffi::PyTuple_New(count as isize))?;
+        for index in 0..count as isize {
+            let item = items.next().expect("too few items");
+            ffi::PyTuple_SET_ITEM(tuple.as_ptr(), index, item.into_ptr());
+        }
+        Ok(tuple)
+    }
+}
+
+#[inline]
+pub fn copy_dict<'py>(dict: &Object<'py>) -> PyResult<Object<'py>> {
+    // SAFETY: the call checks the type, and returns a new reference or an error.
+    unsafe { Bound::from_owned_ptr_or_err(dict.py(), ffi::PyDict_Copy(dict.as_ptr())) }
+}
+
+#[inline]
+pub fn set_entry(dict: &Object, key: &Object, value: &Object) -> PyResult<()> {
+    // SAFETY: the call checks the type, and takes its own references.
+    match unsafe { ffi::PyDict_SetItem(dict.as_ptr(), key.as_ptr(), value.as_ptr()) } {
+        0 => Ok(()),
+        _ => Err(PyErr::fetch(dict.py())),
+    }
+}
+
+/// Keeps the cyclic collector from scanning a tree again and again while it is being built.
+pub struct PausedCollector<'py>(Option<Python<'py>>);
+
+impl<'py> PausedCollector<'py> {
+    pub fn new(py: Python<'py>) -> Self {
+        // SAFETY: the GIL is held.
+        Self((unsafe { ffi::PyGC_Disable() } != 0).then_some(py))
+    }
+
+    /// To be called before any other code or thread can run, so that none sees the pause.
+    #[inline]
+    pub fn resume(&mut self) {
+        if self.0.take().is_some() {
+            // SAFETY: the GIL is held.
+            unsafe { ffi::PyGC_Enable() };
+        }
+    }
+}
+
+impl Drop for PausedCollector<'_> {
+    fn drop(&mut self) {
+        self.resume();
+    }
+}

@@ -1,0 +1,250 @@
+//! Writing to memory that may be uninitialised: on several threads and past the cache when large.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{ptr, slice, thread};
+
+use crc32fast::Hasher;
+use pyo3::prelude::*;
+use pyo3::types::PyMemoryView;
+
+use super::memory::uninitialised_bytes;
+use super::{Memory, Object};
+
+/// One huge page, so that no two threads fault on the same one.
+const CHUNK: usize = 2 << 20;
+/// Below this, a thread costs more to start than it saves, and the GIL is not worth retaking.
+const PARALLEL_FROM: usize = 4 << 20;
+/// Past the size of a core's share of the cache, it is faster to write around it.
+const STREAMING_FROM: usize = 16 << 20;
+/// More threads than this only compete for the same memory channels.
+const MAX_THREADS: usize = 8;
+
+/// Bytes to be written.
+pub struct Destination<'a> {
+    first: *mut u8,
+    size: usize,
+    streaming: bool,
+    owner: Option<&'a Py<PyAny>>,
+    lifetime: PhantomData<&'a mut [u8]>,
+}
+
+// SAFETY: it is an exclusive borrow of plain bytes.
+unsafe impl Send for Destination<'_> {}
+
+impl<'a> From<&'a mut [u8]> for Destination<'a> {
+    fn from(bytes: &'a mut [u8]) -> Self {
+        // SAFETY: the borrow says so.
+        unsafe { Self::new(bytes.as_mut_ptr(), bytes.len(), None) }
+    }
+}
+
+impl<'a> Destination<'a> {
+    /// # Safety
+    /// The bytes are valid for writes during `'a`, and for as long as `owner` lives.
+    #[inline]
+    pub(super) unsafe fn new(first: *mut u8, size: usize, owner: Option<&'a Py<PyAny>>) -> Self {
+        Self { first, size, streaming: false, owner, lifetime: PhantomData }
+    }
+
+    /// A new `bytes` object, all of which `fill` must write.
+    #[inline]
+    pub fn new_bytes<'py>(
+        py: Python<'py>,
+        size: usize,
+        fill: impl FnOnce(Destination) -> PyResult<()>,
+    ) -> PyResult<Object<'py>> {
+        let (bytes, address) = uninitialised_bytes(py, size)?;
+        let first = ptr::with_exposed_provenance_mut(address);
+        // SAFETY: nobody else has the object yet.
+        fill(unsafe { Destination::new(first, size, Some(bytes.as_unbound())) })?;
+        Ok(bytes)
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.size
+    }
+
+    pub fn addresses(&self) -> Range<usize> {
+        let start = self.first.expose_provenance();
+        start..start + self.size
+    }
+
+    /// Splits off the first `size` bytes.
+    ///
+    /// # Panics
+    /// If there are fewer.
+    #[inline]
+    pub fn take(&mut self, size: usize) -> Self {
+        self.size = self.size.checked_sub(size).expect("the destination is too small");
+        let front = Self { size, ..*self };
+        self.first = self.first.wrapping_add(size);
+        front
+    }
+
+    /// A writable memoryview for our own Python code, which must not keep it.
+    pub fn lend<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyMemoryView>> {
+        // SAFETY: the owner keeps the bytes valid, and without one the view is not kept.
+        unsafe { Memory::lend(py, self.addresses(), true, self.owner) }
+    }
+
+    /// # Panics
+    /// If the sizes differ.
+    pub fn copy_from(self, py: Python, bytes: &[u8]) {
+        assert_eq!(self.size, bytes.len());
+        self.fill_with(py, false, |at, mut part| {
+            // SAFETY: the part is as long as what is left of the bytes, or shorter.
+            unsafe { part.write(bytes[at..].as_ptr()) };
+        });
+    }
+
+    /// Has `fill` write each part, given the part's offset. With `hash`, returns the CRC of it all.
+    #[inline]
+    pub(super) fn fill_with(
+        mut self,
+        py: Python,
+        hash: bool,
+        fill: impl Fn(usize, Destination) + Sync,
+    ) -> Option<Hasher> {
+        // A checksum reads each part back, which is quick only while that is in the cache.
+        self.streaming = self.size >= STREAMING_FROM && !hash;
+        let fill_part = |(at, mut part): (usize, Destination)| {
+            if !hash {
+                let streaming = part.streaming;
+                fill(at, part);
+                if streaming {
+                    store_fence();
+                }
+                return None;
+            }
+            let (mut hasher, end) = (Hasher::new(), at + part.size);
+            while part.size > 0 {
+                let (at, block) = (end - part.size, part.take(part.size.min(CHUNK / 16)));
+                let (first, size) = (block.first, block.size);
+                fill(at, block);
+                // SAFETY: the block was just written.
+                hasher.update(unsafe { slice::from_raw_parts(first, size) });
+            }
+            Some(hasher)
+        };
+        if self.size < PARALLEL_FROM {
+            return fill_part((0, self));
+        }
+        let (mut parts, size) = (Vec::new(), self.size);
+        while self.size > 0 {
+            let room = CHUNK - self.first.addr() % CHUNK;
+            parts.push((size - self.size, self.take(room.min(self.size))));
+        }
+        py.detach(|| in_parallel(parts, fill_part)).into_iter().flatten().reduce(combine)
+    }
+
+    #[inline]
+    pub(super) fn zero(&mut self) {
+        // SAFETY: the bytes are valid for writes.
+        unsafe { ptr::write_bytes(self.first, 0, self.size) };
+    }
+
+    /// # Safety
+    /// `from` is valid for reads of as many bytes, none of which are these.
+    #[inline]
+    pub(super) unsafe fn write(&mut self, from: *const u8) {
+        // SAFETY: both runs are valid and apart.
+        unsafe {
+            if self.streaming && self.size >= 4096 {
+                stream(from, self.first, self.size);
+            } else {
+                ptr::copy_nonoverlapping(from, self.first, self.size);
+            }
+        }
+    }
+
+    /// Where to write by other means. Later writes no longer go past the cache.
+    pub(super) fn as_mut_ptr(&mut self) -> *mut u8 {
+        self.streaming = false;
+        self.first
+    }
+}
+
+/// Maps `jobs` in order, on threads that end with the call: a pool would hang after `fork`.
+pub fn in_parallel<J: Send, R: Send>(jobs: Vec<J>, work: impl Fn(J) -> R + Sync) -> Vec<R> {
+    let threads = cores().min(jobs.len());
+    let mut results: Vec<Option<R>> = jobs.iter().map(|_| None).collect();
+    let queue = Mutex::new(jobs.into_iter().zip(&mut results));
+    let drain = || {
+        while let Some((job, result)) = queue.lock().ok().and_then(|mut queue| queue.next()) {
+            *result = Some(work(job));
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 1..threads {
+            // A thread that cannot start leaves its share to the others.
+            let _ = thread::Builder::new().spawn_scoped(scope, drain);
+        }
+        drain();
+    });
+    results.into_iter().flatten().collect()
+}
+
+pub fn checksum(py: Python, bytes: &[u8]) -> Hasher {
+    let hash = |bytes| {
+        let mut hasher = Hasher::new();
+        hasher.update(bytes);
+        hasher
+    };
+    if bytes.len() < PARALLEL_FROM {
+        return hash(bytes);
+    }
+    let parts = py.detach(|| in_parallel(bytes.chunks(CHUNK).collect(), hash));
+    parts.into_iter().fold(Hasher::new(), combine)
+}
+
+fn combine(mut before: Hasher, after: Hasher) -> Hasher {
+    before.combine(&after);
+    before
+}
+
+fn cores() -> usize {
+    // Asking reads several files. A lock here could be inherited, held, by a forked child.
+    static CORES: AtomicUsize = AtomicUsize::new(0);
+    if CORES.load(Ordering::Relaxed) == 0 {
+        let cores = thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
+        CORES.store(cores, Ordering::Relaxed);
+    }
+    CORES.load(Ordering::Relaxed)
+}
+
+/// # Safety
+/// As `copy_nonoverlapping`, with 64 bytes or more. [`store_fence`] follows before any other use.
+#[cfg(target_arch = "x86_64")]
+#[expect(clippy::cast_ptr_alignment, reason = "loads are unaligned, and stores are aligned first")]
+unsafe fn stream(from: *const u8, to: *mut u8, size: usize) {
+    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_stream_si128};
+    let head = to.align_offset(64);
+    let tail = head + (size - head) / 64 * 64;
+    // SAFETY: every access is inside the two runs, and `to + head` is aligned.
+    unsafe {
+        ptr::copy_nonoverlapping(from, to, head);
+        for line in (head..tail).step_by(64) {
+            let (from, to) = (from.add(line).cast::<__m128i>(), to.add(line).cast::<__m128i>());
+            let quarters = [0, 1, 2, 3].map(|quarter| _mm_loadu_si128(from.add(quarter)));
+            for (index, quarter) in quarters.into_iter().enumerate() {
+                _mm_stream_si128(to.add(index), quarter);
+            }
+        }
+        ptr::copy_nonoverlapping(from.add(tail), to.add(tail), size - tail);
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+use ptr::copy_nonoverlapping as stream;
+
+fn store_fence() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has SSE.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}

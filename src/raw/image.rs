@@ -1,0 +1,80 @@
+//! A frame that is laid out but not yet written: pieces in order, with zeros between them.
+
+use crc32fast::Hasher;
+use pyo3::prelude::*;
+
+use super::{Destination, Piece};
+
+pub struct Image {
+    pieces: Vec<Piece>,
+    /// What the pieces with no owner point into.
+    _head: Vec<u8>,
+}
+
+impl Image {
+    /// `head` is the start of the frame less `gaps`, which have their offsets in the frame. The
+    /// offsets of `data` count from `data_start`, and its first piece is spare.
+    pub fn new(head: Vec<u8>, gaps: Vec<Piece>, mut data: Vec<Piece>, data_start: usize) -> Self {
+        for piece in &mut data {
+            piece.offset += data_start;
+        }
+        let (mut front, mut at, mut rest) = (Vec::new(), 0, head.as_slice());
+        for gap in gaps {
+            let (before, after) = rest.split_at(gap.offset - at);
+            front.push(Piece::unowned(at, before));
+            (at, rest) = (gap.range().end, after);
+            front.push(gap);
+        }
+        data[0] = Piece::unowned(at, rest);
+        if !front.is_empty() {
+            data.splice(..0, front);
+        }
+        Self { pieces: data, _head: head }
+    }
+
+    /// `pieces` are in order, and do not overlap.
+    pub fn of_pieces(pieces: Vec<Piece>) -> Self {
+        Self { pieces, _head: Vec::new() }
+    }
+
+    pub fn pieces(&self) -> &[Piece] {
+        &self.pieces
+    }
+
+    /// The pieces that end after `start`.
+    #[inline]
+    pub fn pieces_from(&self, start: usize) -> &[Piece] {
+        &self.pieces[self.pieces.partition_point(|piece| piece.range().end <= start)..]
+    }
+
+    /// Fills `out` with the bytes from `start` on, but for device bytes. When large, this releases
+    /// the GIL. With `hash`, returns the CRC of what `out` then holds.
+    #[inline]
+    pub fn fill(&self, py: Python, start: usize, out: Destination, hash: bool) -> Option<Hasher> {
+        out.fill_with(py, hash, |at, part| self.fill_here(start + at, part))
+    }
+
+    /// As [`Image::fill`], on the calling thread alone.
+    pub fn fill_here(&self, start: usize, mut out: Destination) {
+        let (mut at, end) = (start, start + out.len());
+        for piece in self.pieces_from(start).iter().take_while(|piece| piece.offset < end) {
+            if piece.offset > at {
+                out.take(piece.offset - at).zero();
+                at = piece.offset;
+            }
+            let size = piece.range().end.min(end).saturating_sub(at);
+            if size > 0 {
+                piece.write(at - piece.offset, out.take(size));
+                at += size;
+            }
+        }
+        out.zero();
+    }
+
+    /// Quicker than a drop.
+    pub fn release(self, py: Python) {
+        for piece in self.pieces {
+            piece.release(py);
+        }
+    }
+}

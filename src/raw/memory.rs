@@ -1,0 +1,250 @@
+//! Memory that Python objects own: reading it, lending it, and keeping it alive.
+
+use std::ffi::{CStr, c_int};
+use std::fs::File;
+use std::ops::Range;
+use std::{io, ptr, slice};
+
+use memmap2::{MmapOptions, MmapRaw};
+use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::exceptions::{PyMemoryError, PyTypeError};
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyMemoryView};
+
+use super::{Destination, Object};
+
+/// From this size up, the faults of fresh 4 KiB pages cost more than filling them.
+const HUGE_PAGES_FROM: usize = 4 << 20;
+
+/// A run of bytes, and what keeps it valid. It is the base of unpacked arrays.
+#[pyclass(frozen, module = "treepack._native")]
+pub struct Memory {
+    address: usize,
+    size: usize,
+    writable: bool,
+    keeper: Keeper,
+}
+
+enum Keeper {
+    Export(#[expect(dead_code, reason = "held for its drop")] Export),
+    Map(#[expect(dead_code, reason = "held for its drop")] MmapRaw),
+    Object(Option<Py<PyAny>>),
+}
+
+/// Boxed, because an exporter may point into it.
+struct Export(Box<ffi::Py_buffer>);
+
+// SAFETY: it is not changed once filled, and is released with the GIL held.
+unsafe impl Send for Export {}
+// SAFETY: as above.
+unsafe impl Sync for Export {}
+
+impl Export {
+    fn new(object: &Object, flags: c_int) -> PyResult<Self> {
+        let mut view = Box::new(ffi::Py_buffer::new());
+        let flags = flags | ffi::PyBUF_ANY_CONTIGUOUS;
+        // SAFETY: the object is alive, and the view is there to be filled.
+        match unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &raw mut *view, flags) } {
+            0 => Ok(Self(view)),
+            _ => Err(PyErr::fetch(object.py())),
+        }
+    }
+}
+
+impl Drop for Export {
+    fn drop(&mut self) {
+        // SAFETY: it was filled, and is released once. Only `Memory` and locals hold one, and both
+        // are dropped with the GIL held.
+        unsafe { ffi::PyBuffer_Release(&raw mut *self.0) };
+    }
+}
+
+#[pymethods]
+impl Memory {
+    unsafe fn __getbuffer__(slf: &Bound<Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
+        let Self { address, size, writable, .. } = *slf.get();
+        let first = ptr::with_exposed_provenance_mut(address);
+        // SAFETY: Python passes a view to fill, which will hold `slf` and so the bytes.
+        let status = unsafe {
+            ffi::PyBuffer_FillInfo(view, slf.as_ptr(), first, size as isize, (!writable).into(), flags)
+        };
+        if status == 0 { Ok(()) } else { Err(PyErr::fetch(slf.py())) }
+    }
+
+    fn __len__(&self) -> usize {
+        self.size
+    }
+}
+
+impl Memory {
+    /// Zeroed memory that takes no room until it is touched.
+    pub fn allocate(size: usize, huge_pages: bool) -> PyResult<Self> {
+        let map = MmapOptions::new().len(size).no_reserve_swap().map_anon();
+        let map = map.map_err(|_| PyMemoryError::new_err(format!("cannot allocate {size} bytes")))?;
+        let memory = Self::of_map(map.into(), true);
+        if huge_pages {
+            advise_huge_pages(memory.address, size);
+        }
+        Ok(memory)
+    }
+
+    /// A private map of `file`: writes never reach the file.
+    pub fn map(file: &File, writable: bool) -> io::Result<Self> {
+        let mut options = MmapOptions::new();
+        options.no_reserve_swap();
+        // SAFETY: frames are read as memory that may change. Like every map, this one faults if
+        // the file is cut short, which is why `save` replaces files and never rewrites them.
+        let map: MmapRaw = unsafe {
+            if writable { options.map_copy(file)?.into() } else { options.map_copy_read_only(file)?.into() }
+        };
+        Ok(Self::of_map(map, writable))
+    }
+
+    /// A writable buffer over a new `bytes` object, whose content is not yet set.
+    pub fn draft(py: Python, size: usize) -> PyResult<Self> {
+        let (bytes, address) = uninitialised_bytes(py, size)?;
+        Ok(Self { address, size, writable: true, keeper: Keeper::Object(Some(bytes.unbind())) })
+    }
+
+    /// The object whose memory this is, for a draft.
+    pub fn lender(&self) -> Option<&Py<PyAny>> {
+        match &self.keeper {
+            Keeper::Object(owner) => owner.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// A memoryview of bytes that `owner` keeps valid.
+    ///
+    /// # Safety
+    /// It does; with no owner, the view is not used once they are gone.
+    pub(super) unsafe fn lend<'py>(
+        py: Python<'py>,
+        bytes: Range<usize>,
+        writable: bool,
+        owner: Option<&Py<PyAny>>,
+    ) -> PyResult<Bound<'py, PyMemoryView>> {
+        let keeper = Keeper::Object(owner.map(|owner| owner.clone_ref(py)));
+        let memory = Self { address: bytes.start, size: bytes.len(), writable, keeper };
+        PyMemoryView::from(Bound::new(py, memory)?.as_any())
+    }
+
+    fn of_map(map: MmapRaw, writable: bool) -> Self {
+        let address = map.as_mut_ptr().expose_provenance();
+        Self { address, size: map.len(), writable, keeper: Keeper::Map(map) }
+    }
+
+    fn of_export(export: Export) -> Self {
+        let (address, size) = (export.0.buf.expose_provenance(), export.0.len as usize);
+        Self { address, size, writable: export.0.readonly == 0, keeper: Keeper::Export(export) }
+    }
+}
+
+/// The bytes of a contiguous buffer, which cannot be freed or resized while its owner lives.
+pub struct Source {
+    address: usize,
+    size: usize,
+    writable: bool,
+    owner: Py<PyAny>,
+}
+
+impl Source {
+    #[inline]
+    pub fn new(buffer: &Object) -> PyResult<Self> {
+        if let Ok(bytes) = buffer.cast_exact::<PyBytes>() {
+            let bytes = bytes.as_bytes();
+            let (address, owner) = (bytes.as_ptr().expose_provenance(), buffer.clone().unbind());
+            return Ok(Self { address, size: bytes.len(), writable: false, owner });
+        }
+        Self::of_memory(buffer.py(), Memory::of_export(Export::new(buffer, 0)?))
+    }
+
+    /// A buffer that may be overwritten with any bytes.
+    pub fn writable(buffer: &Object) -> PyResult<Self> {
+        // NumPy has no format string for some harmless dtypes, so it is asked directly.
+        let array = buffer.cast::<PyUntypedArray>().ok();
+        let export = Export::new(buffer, if array.is_some() { 0 } else { ffi::PyBUF_FORMAT })?;
+        let format = export.0.format;
+        // SAFETY: a format is null or a C string.
+        let holds_objects = (!format.is_null() && unsafe { CStr::from_ptr(format) }.to_bytes().ends_with(b"O"))
+            || array.is_some_and(|array| array.dtype().has_object());
+        if holds_objects {
+            return Err(PyTypeError::new_err("the buffer holds objects, not bytes"));
+        }
+        if export.0.readonly != 0 {
+            return Err(PyTypeError::new_err("the buffer is read-only"));
+        }
+        Self::of_memory(buffer.py(), Memory::of_export(export))
+    }
+
+    pub fn of_memory(py: Python, memory: Memory) -> PyResult<Self> {
+        let Memory { address, size, writable, .. } = memory;
+        Ok(Self { address, size, writable, owner: Py::new(py, memory)?.into_any() })
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        if self.size == 0 {
+            return &[];
+        }
+        // SAFETY: the owner keeps them valid. They may change, which readers allow for.
+        unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(self.address), self.size) }
+    }
+
+    /// # Panics
+    /// If it is read-only.
+    pub fn destination(&mut self) -> Destination<'_> {
+        assert!(self.writable);
+        let first = ptr::with_exposed_provenance_mut(self.address);
+        // SAFETY: the bytes are writable, and the owner keeps them valid.
+        unsafe { Destination::new(first, self.size, Some(&self.owner)) }
+    }
+
+    #[inline]
+    pub fn holds(&self, bytes: &[u8]) -> bool {
+        let start = bytes.as_ptr().addr();
+        start >= self.address && start + bytes.len() <= self.address + self.size
+    }
+
+    #[inline]
+    pub fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    pub fn addresses(&self) -> Range<usize> {
+        self.address..self.address + self.size
+    }
+
+    #[inline]
+    pub(super) fn owner(&self) -> &Py<PyAny> {
+        &self.owner
+    }
+}
+
+/// A `bytes` object, and the address of its content.
+#[inline]
+pub(super) fn uninitialised_bytes(py: Python<'_>, size: usize) -> PyResult<(Object<'_>, usize)> {
+    // SAFETY: with no source, the call only allocates.
+    let (bytes, address) = unsafe {
+        let bytes = Bound::from_owned_ptr_or_err(py, ffi::PyBytes_FromStringAndSize(ptr::null(), size as isize))?;
+        let address = ffi::PyBytes_AsString(bytes.as_ptr()).expose_provenance();
+        (bytes, address)
+    };
+    advise_huge_pages(address, size);
+    Ok((bytes, address))
+}
+
+#[inline]
+fn advise_huge_pages(address: usize, size: usize) {
+    if size < HUGE_PAGES_FROM {
+        return;
+    }
+    let start = address.next_multiple_of(2 << 20);
+    let (first, size) = (ptr::with_exposed_provenance_mut::<u8>(start), address + size - start);
+    #[cfg(target_os = "linux")]
+    // SAFETY: this advice changes no content. Where it is refused, small pages do.
+    let _ = unsafe { rustix::mm::madvise(first.cast(), size, rustix::mm::Advice::LinuxHugepage) };
+    #[cfg(not(target_os = "linux"))]
+    let _ = (first, size);
+}

@@ -1,0 +1,31 @@
+//! All of the module's unsafe code, behind safe functions.
+//!
+//! The GIL is assumed throughout. Array data and frames can be rewritten by other threads and
+//! processes at any moment, so bytes are always copied before they are checked, and no address or
+//! size is read twice.
+
+mod arrays;
+mod build;
+mod copy;
+mod image;
+mod inflated;
+mod memory;
+mod objects;
+mod piece;
+mod strided;
+
+pub use arrays::{Array, ArrayType, import_numpy, numpy_dtype, plain_dtype, scalar_to_array};
+pub use build::{
+    PausedCollector, copy_dict, new_ascii, new_bytes, new_list, new_text, new_tuple, set_entry,
+};
+pub use copy::{Destination, checksum, in_parallel};
+pub use image::Image;
+pub use inflated::Inflated;
+pub use memory::{Memory, Source};
+pub use objects::{
+    Kind, Sequence, Text, dict_len, entries, float_bits, int_value, is_aliased, key_hash, kind,
+    same_key, spread_values,
+};
+pub use piece::{Foreign, Piece};
+
+pub type Object<'py> = pyo3::Bound<'py, pyo3::PyAny>;

@@ -1,0 +1,310 @@
+//! Reading CPython's built-in objects in place. Nothing here runs Python code or allocates an
+//! object, so what is borrowed from a container stays valid until the function returns.
+
+use std::ops::Range;
+use std::{ptr, slice};
+
+use pyo3::ffi;
+use pyo3::prelude::*;
+use treepack_format::text;
+
+use super::{Object, arrays};
+
+/// An object's exact type.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Kind {
+    None,
+    Bool,
+    Int,
+    Float,
+    Str,
+    Bytes,
+    ByteArray,
+    List,
+    Tuple,
+    Dict,
+    Set,
+    FrozenSet,
+    Array,
+    Other,
+}
+
+#[inline]
+pub fn kind(object: &Object) -> Kind {
+    match object.get_type_ptr() {
+        class if class == &raw mut ffi::PyUnicode_Type => Kind::Str,
+        class if class == &raw mut ffi::PyLong_Type => Kind::Int,
+        class if class == &raw mut ffi::PyFloat_Type => Kind::Float,
+        class if class == &raw mut ffi::PyDict_Type => Kind::Dict,
+        class if class == &raw mut ffi::PyList_Type => Kind::List,
+        class if class == arrays::array_class() => Kind::Array,
+        _ if object.is_none() => Kind::None,
+        class if class == &raw mut ffi::PyBool_Type => Kind::Bool,
+        class if class == &raw mut ffi::PyTuple_Type => Kind::Tuple,
+        class if class == &raw mut ffi::PyBytes_Type => Kind::Bytes,
+        class if class == &raw mut ffi::PyByteArray_Type => Kind::ByteArray,
+        class if class == &raw mut ffi::PySet_Type => Kind::Set,
+        class if class == &raw mut ffi::PyFrozenSet_Type => Kind::FrozenSet,
+        _ => Kind::Other,
+    }
+}
+
+/// Whether anything holds `object` besides the caller and the one container it came from.
+#[inline]
+pub fn is_aliased(object: &Object) -> bool {
+    // SAFETY: the object is alive.
+    unsafe { ffi::Py_REFCNT(object.as_ptr()) > 2 }
+}
+
+/// The value of an exact `int`, if it is below 2^90 in magnitude.
+#[cfg(not(Py_3_15))]
+#[inline]
+pub fn int_value(object: &Object) -> Option<i128> {
+    /// A call for each number would take as long as all the rest of packing it.
+    #[repr(C)]
+    struct Long {
+        header: ffi::PyObject,
+        size: isize,
+        digits: [u32; 0],
+    }
+    if object.get_type_ptr() != &raw mut ffi::PyLong_Type {
+        return None;
+    }
+    let long = object.as_ptr().cast::<Long>();
+    // SAFETY: this is the layout of an int in CPython 3.11 to 3.14, and ints are immutable.
+    let (digits, negative) = unsafe {
+        let size = (*long).size;
+        let (count, negative) = if cfg!(Py_3_12) {
+            (size as usize >> 3, size & 3 == 2)
+        } else {
+            (size.unsigned_abs(), size < 0)
+        };
+        (slice::from_raw_parts((&raw const (*long).digits).cast::<u32>(), count), negative)
+    };
+    // Importing the module checked that a digit has 30 bits.
+    let magnitude = match *digits {
+        [low] => i128::from(low),
+        [] => 0,
+        [low, high] => i128::from(low) | (i128::from(high) << 30),
+        [low, middle, high] => {
+            i128::from(low) | (i128::from(middle) << 30) | (i128::from(high) << 60)
+        }
+        _ => return None,
+    };
+    Some(if negative { -magnitude } else { magnitude })
+}
+
+#[cfg(Py_3_15)]
+pub fn int_value(object: &Object) -> Option<i128> {
+    (kind(object) == Kind::Int).then(|| object.extract().ok()).flatten()
+}
+
+/// The bits of an exact `float`.
+#[inline]
+pub fn float_bits(object: &Object) -> Option<i64> {
+    (object.get_type_ptr() == &raw mut ffi::PyFloat_Type).then(|| {
+        // SAFETY: it is a float.
+        unsafe { (*object.as_ptr().cast::<ffi::PyFloatObject>()).ob_fval.to_bits() as i64 }
+    })
+}
+
+/// The characters of an exact `str`. Equal strings have the same width and the same bytes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Text<'a> {
+    pub bytes: &'a [u8],
+    width: u8,
+}
+
+impl<'a> Text<'a> {
+    #[inline]
+    pub fn of(object: &'a Object) -> Option<Self> {
+        let string = object.as_ptr();
+        // SAFETY: it is a string, and once ready its characters stay put for as long as it lives.
+        unsafe {
+            if object.get_type_ptr() != &raw mut ffi::PyUnicode_Type
+                || ffi::PyUnicode_READY(string) != 0
+            {
+                return None;
+            }
+            let width = ffi::PyUnicode_KIND(string) as u8;
+            let size = ffi::PyUnicode_GET_LENGTH(string) as usize * usize::from(width);
+            Some(Self { bytes: slice::from_raw_parts(ffi::PyUnicode_DATA(string).cast(), size), width })
+        }
+    }
+
+    #[inline]
+    pub fn is_ascii(self) -> bool {
+        self.width == 1 && self.bytes.is_ascii()
+    }
+
+    /// Appends it as UTF-8. CPython's own encoder would cache a copy inside the string.
+    #[inline]
+    pub fn encode(self, out: &mut Vec<u8>) {
+        match self.width {
+            _ if self.is_ascii() => out.extend_from_slice(self.bytes),
+            1 => text::encode(self.bytes, out),
+            // SAFETY: the bytes are aligned characters of this width.
+            2 => text::encode(unsafe { self.bytes.align_to::<u16>() }.1, out),
+            // SAFETY: as above.
+            _ => text::encode(unsafe { self.bytes.align_to::<u32>() }.1, out),
+        }
+    }
+}
+
+/// An exact list or tuple.
+#[derive(Clone, Copy)]
+pub struct Sequence<'a, 'py>(&'a Object<'py>);
+
+impl<'a, 'py> Sequence<'a, 'py> {
+    #[inline]
+    pub fn of(object: &'a Object<'py>) -> Option<Self> {
+        let class = object.get_type_ptr();
+        (class == &raw mut ffi::PyList_Type || class == &raw mut ffi::PyTuple_Type)
+            .then_some(Self(object))
+    }
+
+    #[inline]
+    pub fn len(self) -> usize {
+        // SAFETY: lists and tuples have a size.
+        unsafe { ffi::Py_SIZE(self.0.as_ptr()) as usize }
+    }
+
+    #[inline]
+    pub fn get(self, index: usize) -> Option<Object<'py>> {
+        // SAFETY: taking a reference runs no code.
+        unsafe { self.items() }.get(index).cloned()
+    }
+
+    #[inline]
+    pub fn append_items(self, out: &mut Vec<Object<'py>>) {
+        // SAFETY: taking references runs no code.
+        out.extend_from_slice(unsafe { self.items() });
+    }
+
+    /// Appends the items, and returns whether they all were ints that fit.
+    #[inline]
+    pub fn append_ints(self, out: &mut Vec<i64>) -> bool {
+        // SAFETY: reading a number runs no code.
+        append_all(unsafe { self.items() }, out, |item| i64::try_from(int_value(item)?).ok())
+    }
+
+    /// Appends the bits of the items, and returns whether they all were floats.
+    #[inline]
+    pub fn append_floats(self, out: &mut Vec<i64>) -> bool {
+        // SAFETY: reading a number runs no code.
+        append_all(unsafe { self.items() }, out, float_bits)
+    }
+
+    /// # Safety
+    /// No Python code may run while the slice is in use.
+    #[inline]
+    unsafe fn items(self) -> &'a [Object<'py>] {
+        let object = self.0.as_ptr();
+        if self.len() == 0 {
+            return &[];
+        }
+        // SAFETY: both types hold `len` pointers to live objects, and a `Bound` is such a pointer.
+        unsafe {
+            let first = if self.0.get_type_ptr() == &raw mut ffi::PyList_Type {
+                (*object.cast::<ffi::PyListObject>()).ob_item
+            } else {
+                (&raw mut (*object.cast::<ffi::PyTupleObject>()).ob_item).cast()
+            };
+            slice::from_raw_parts(first.cast(), self.len())
+        }
+    }
+}
+
+#[inline]
+fn append_all(items: &[Object], out: &mut Vec<i64>, read: impl Fn(&Object) -> Option<i64>) -> bool {
+    let mut all = true;
+    out.extend(items.iter().map(|item| {
+        read(item).unwrap_or_else(|| {
+            all = false;
+            0
+        })
+    }));
+    all
+}
+
+/// The size of an exact dict; 0 for anything else.
+#[inline]
+pub fn dict_len(object: &Object) -> usize {
+    if object.get_type_ptr() != &raw mut ffi::PyDict_Type {
+        return 0;
+    }
+    // SAFETY: it is a dict.
+    unsafe { (*object.as_ptr().cast::<ffi::PyDictObject>()).ma_used as usize }
+}
+
+/// The keys and values of a dict.
+#[inline]
+pub fn entries<'py>(dict: &Object<'py>) -> impl Iterator<Item = (Object<'py>, Object<'py>)> {
+    let mut position = 0;
+    let next = move || {
+        let (mut key, mut value) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the call checks the type and the position, and lends a live key and value.
+        unsafe {
+            (ffi::PyDict_Next(dict.as_ptr(), &raw mut position, &raw mut key, &raw mut value) != 0)
+                .then(|| {
+                    let own = |object| Bound::from_borrowed_ptr(dict.py(), object);
+                    (own(key), own(value))
+                })
+        }
+    };
+    std::iter::from_fn(next).take(dict_len(dict))
+}
+
+/// If every dict in `stack[dicts]` has just the keys in `stack[keys]`, in that order, pushes their
+/// values: first all those of the first key, and so on.
+pub fn spread_values(stack: &mut Vec<Object>, dicts: Range<usize>, keys: Range<usize>) -> bool {
+    let (rows, width) = (dicts.len(), keys.len());
+    if stack[dicts.clone()].iter().any(|dict| dict_len(dict) != width) {
+        return false;
+    }
+    stack.reserve(rows * width);
+    let spare = stack.spare_capacity_mut().as_mut_ptr().cast::<*mut ffi::PyObject>();
+    for (row, dict) in stack[dicts].iter().enumerate() {
+        let mut position = 0;
+        for (field, expected) in stack[keys.clone()].iter().enumerate() {
+            let (mut key, mut value) = (ptr::null_mut(), ptr::null_mut());
+            // SAFETY: the call lends a live key and value, and the slot is in the reserved room.
+            unsafe {
+                if ffi::PyDict_Next(dict.as_ptr(), &raw mut position, &raw mut key, &raw mut value) == 0
+                    || (key != expected.as_ptr()
+                        && !same_key(&Borrowed::from_ptr(dict.py(), key), expected))
+                {
+                    return false;
+                }
+                spare.add(field * rows + row).write(value);
+            }
+        }
+    }
+    // SAFETY: every reserved slot holds a live object, and now a reference to it as a `Bound` does.
+    unsafe {
+        (0..rows * width).for_each(|slot| ffi::Py_INCREF(*spare.add(slot)));
+        stack.set_len(stack.len() + rows * width);
+    }
+    true
+}
+
+/// Whether both are equal strings, equal bytes or equal ints of a few digits.
+#[inline]
+pub fn same_key(left: &Object, right: &Object) -> bool {
+    match (kind(left), kind(right)) {
+        (Kind::Str, Kind::Str) => left.is(right) || Text::of(left) == Text::of(right),
+        (Kind::Int, Kind::Int) => int_value(left).is_some() && int_value(left) == int_value(right),
+        (Kind::Bytes, Kind::Bytes) => left.extract::<&[u8]>().ok() == right.extract().ok(),
+        _ => false,
+    }
+}
+
+/// Python's hash of a string, which it caches, or of bytes or an int; 0 for anything else.
+#[inline]
+pub fn key_hash(key: &Object) -> u64 {
+    if !matches!(kind(key), Kind::Str | Kind::Int | Kind::Bytes) {
+        return 0;
+    }
+    // SAFETY: these types hash without failing or running code.
+    unsafe { ffi::PyObject_Hash(key.as_ptr()) as u64 }
+}

@@ -1,0 +1,230 @@
+//! One run of a frame's bytes, and the memory that it will be copied from.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::{ptr, slice};
+
+use numpy::PyArrayDescrMethods;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyMemoryView};
+use treepack_format::{ArrayStyle, Library, MAX_RANK};
+
+use super::strided::Strided;
+use super::{Array, Destination, Memory, Object, Source, Text};
+
+pub struct Piece {
+    /// Where it goes.
+    pub offset: usize,
+    size: usize,
+    address: usize,
+    /// Keeps the memory alive. With none, the detail or the image around the piece does.
+    owner: Option<Py<PyAny>>,
+    /// Whether the owner is the NumPy array itself.
+    is_array: bool,
+    /// `None` for adjacent host bytes, the common case.
+    detail: Option<Box<Detail>>,
+}
+
+enum Detail {
+    /// Bytes of an item where `mask` is zero are padding, and are stored as zero.
+    Gathered { strided: Option<Strided>, mask: Option<Arc<[u8]>> },
+    Device { device: u32, library: Library, dense: bool },
+    Owned(#[expect(dead_code, reason = "held for its drop")] Vec<u8>),
+}
+
+impl Piece {
+    #[inline]
+    pub fn of_array(array: Array, item_size: usize, mask: Option<&Arc<[u8]>>) -> Self {
+        let shape = array.shape();
+        // The caller's item size is stale if Python code has changed the dtype meanwhile.
+        let item_size = item_size.min(array.dtype().itemsize());
+        let strided = if array.is_dense() { None } else { Strided::new(item_size, shape, array.strides()) };
+        Self {
+            offset: 0,
+            size: shape.iter().product::<usize>() * item_size,
+            address: array.address(),
+            owner: Some(array.0.clone().unbind()),
+            is_array: true,
+            detail: gathered(strided, mask),
+        }
+    }
+
+    /// The content of a `bytes` object or of an ASCII string, which never changes.
+    pub fn of_immutable(object: &Object) -> Option<Self> {
+        let bytes = match Text::of(object) {
+            Some(text) => text.is_ascii().then_some(text.bytes)?,
+            None => object.cast_exact::<PyBytes>().ok()?.as_bytes(),
+        };
+        Some(Self { owner: Some(object.clone().unbind()), ..Self::unowned(0, bytes) })
+    }
+
+    pub fn of_source(py: Python, source: &Source) -> Self {
+        Self { owner: Some(source.owner().clone_ref(py)), ..Self::unowned(0, source.bytes()) }
+    }
+
+    pub fn owned(offset: usize, bytes: Vec<u8>) -> Self {
+        let piece = Self::unowned(offset, &bytes);
+        Self { detail: Some(Box::new(Detail::Owned(bytes))), ..piece }
+    }
+
+    /// The caller keeps `bytes` alive.
+    #[inline]
+    pub(super) fn unowned(offset: usize, bytes: &[u8]) -> Self {
+        let address = bytes.as_ptr().expose_provenance();
+        Self { offset, size: bytes.len(), address, owner: None, is_array: false, detail: None }
+    }
+
+    pub fn empty() -> Self {
+        Self::unowned(0, &[])
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    #[inline]
+    pub fn range(&self) -> Range<usize> {
+        self.offset..self.offset + self.size
+    }
+
+    /// For bytes on a device: their row in the staging layer's table, and their array.
+    pub fn hole(&self) -> Option<([usize; 6], &Py<PyAny>)> {
+        let Detail::Device { device, library, dense } = **self.detail.as_ref()? else { return None };
+        let row = [self.offset, self.size, self.address, device as usize, library as usize, dense.into()];
+        Some((row, self.owner.as_ref()?))
+    }
+
+    /// Whether [`Piece::lend`] works.
+    pub fn is_lendable(&self) -> bool {
+        self.detail.is_none() && self.owner.is_some()
+    }
+
+    /// A read-only memoryview of the very bytes.
+    ///
+    /// # Panics
+    /// If it is not lendable.
+    pub fn lend<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyMemoryView>> {
+        assert!(self.is_lendable());
+        // SAFETY: the owner keeps these adjacent bytes valid.
+        unsafe { Memory::lend(py, self.address..self.address + self.size, false, self.owner.as_ref()) }
+    }
+
+    pub fn overlaps(&self, addresses: &Range<usize>) -> bool {
+        let own = match self.detail.as_deref() {
+            Some(Detail::Gathered { strided: Some(strided), .. }) => strided.extent(self.address),
+            _ => self.address..self.address + self.size,
+        };
+        self.size > 0 && own.start < addresses.end && addresses.start < own.end
+    }
+
+    /// Whether the array was given other memory, as `resize(refcheck=False)` does.
+    pub fn has_moved(&self, py: Python) -> bool {
+        let array = self.owner.as_ref().filter(|_| self.is_array).and_then(|owner| Array::of(owner.bind(py)));
+        array.is_some_and(|array| {
+            let size = array.shape().iter().product::<usize>() * array.dtype().itemsize();
+            array.address() != self.address || size != self.size
+        })
+    }
+
+    /// Quicker than a drop, which must ask whether the thread holds the GIL.
+    #[inline]
+    pub(super) fn release(self, py: Python) {
+        if let Some(owner) = self.owner {
+            owner.drop_ref(py);
+        }
+    }
+
+    /// Fills `out` with the bytes from `skip` on. Device bytes are left as they are.
+    #[inline]
+    pub(super) fn write(&self, skip: usize, mut out: Destination) {
+        assert!(skip + out.len() <= self.size);
+        let first = ptr::with_exposed_provenance::<u8>(self.address);
+        // SAFETY: the memory is kept alive and has these bytes, and a destination that overlaps
+        // it was refused.
+        unsafe {
+            match self.detail.as_deref() {
+                None | Some(Detail::Owned(_)) => out.write(first.add(skip)),
+                Some(Detail::Device { .. }) => {}
+                Some(Detail::Gathered { strided, mask }) => {
+                    let (to, size) = (out.as_mut_ptr(), out.len());
+                    match strided {
+                        Some(strided) => strided.gather(first, skip, to, size),
+                        None => out.write(first.add(skip)),
+                    }
+                    if let Some(mask) = mask {
+                        let masks = mask[skip % mask.len()..].iter().chain(mask.iter().cycle());
+                        let bytes = slice::from_raw_parts_mut(to, size);
+                        bytes.iter_mut().zip(masks).for_each(|(byte, mask)| *byte &= mask);
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[inline]
+fn gathered(strided: Option<Strided>, mask: Option<&Arc<[u8]>>) -> Option<Box<Detail>> {
+    (strided.is_some() || mask.is_some()).then(|| Box::new(Detail::Gathered { strided, mask: mask.cloned() }))
+}
+
+/// An array of another library, as one of the package's `describe` functions reports it.
+///
+/// Those functions are trusted as C code would be: the owner does keep that memory valid.
+pub struct Foreign<'py> {
+    pub dtype: Object<'py>,
+    pub shape: Vec<usize>,
+    pub strides: Vec<isize>,
+    /// Its Fortran flag is not yet set, as that takes the item size.
+    pub style: ArrayStyle,
+    owner: Object<'py>,
+    address: usize,
+}
+
+impl<'py> Foreign<'py> {
+    pub fn new(description: &Object<'py>) -> PyResult<Self> {
+        let (owner, address, dtype, shape, strides, device, library, flags) =
+            description.extract::<(_, _, _, Vec<usize>, Vec<isize>, i32, u8, u8)>()?;
+        if shape.len() > MAX_RANK {
+            return Err(PyValueError::new_err(format!("an array has at most {MAX_RANK} axes")));
+        }
+        let size = shape.iter().try_fold(16_usize, |size, &dim| size.checked_mul(dim.max(1)));
+        let library = Library::from_code(library)
+            .filter(|_| strides.len() == shape.len() && size.is_some())
+            .ok_or_else(|| PyValueError::new_err("the array's shape is impossible"))?;
+        let (device, flags) = (device.try_into().ok(), flags & ArrayStyle::AUTOGRAD);
+        let style = ArrayStyle { library, device, flags, rank: shape.len() as u8 };
+        Ok(Self { dtype, shape, strides, style, owner, address })
+    }
+
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    /// Whether it is dense in Fortran order and not in C order.
+    pub fn is_fortran(&self, item_size: usize) -> bool {
+        self.shape.len() > 1 && self.strided(item_size).is_some() && {
+            let (shape, strides): (Vec<usize>, Vec<isize>) = self.shape.iter().zip(&self.strides).rev().unzip();
+            Strided::new(item_size, &shape, &strides).is_none()
+        }
+    }
+
+    pub fn piece(&self, item_size: usize, mask: Option<&Arc<[u8]>>) -> Piece {
+        let strided = self.strided(item_size).filter(|_| !self.is_fortran(item_size));
+        let size = self.shape.iter().product::<usize>().saturating_mul(item_size);
+        let detail = match self.style.device {
+            _ if size == 0 => None,
+            None => gathered(strided, mask),
+            Some(device) => {
+                Some(Box::new(Detail::Device { device, library: self.style.library, dense: strided.is_none() }))
+            }
+        };
+        let owner = Some(self.owner.clone().unbind());
+        Piece { offset: 0, size, address: self.address, owner, is_array: false, detail }
+    }
+
+    fn strided(&self, item_size: usize) -> Option<Strided> {
+        Strided::new(item_size, &self.shape, &self.strides)
+    }
+}
