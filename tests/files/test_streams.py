@@ -172,7 +172,7 @@ def test_a_cut_compressed_file_is_no_clean_end(module):
 
 
 def test_a_gzip_file_cut_between_frames_is_no_clean_end():
-    trees = treepack.iter_read(gzip.open(io.BytesIO(gzip.compress(FRAMES[4])[:-8])))
+    trees = treepack.iter_read(gzip.GzipFile(fileobj=io.BytesIO(gzip.compress(FRAMES[4])[:-8])))
     assert next(trees) == "last"
     with pytest.raises(treepack.UnpackError, match="truncated"):
         next(trees)
