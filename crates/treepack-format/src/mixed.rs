@@ -62,7 +62,7 @@ impl Mixed {
             if end < items.end {
                 let row = self.row(reader, end / block)?;
                 if ranks.iter().enumerate().any(|(tag, &rank)| row.size(tag) != rank) {
-                    return Err(Error::damaged("ranks disagree with their tags", self.origin));
+                    return Err(self.bad_ranks());
                 }
             }
             at = end;
@@ -75,6 +75,10 @@ impl Mixed {
         Error::damaged("a tag names no variant", self.origin)
     }
 
+    fn bad_ranks(&self) -> Error {
+        Error::damaged("ranks disagree with their tags", self.origin)
+    }
+
     fn row<'a>(&self, reader: &Reader<'a>, block: usize) -> Result<IntSlice<'a>> {
         let variants = self.variants.count;
         self.ranks.load(reader, (block - 1) * variants..block * variants)
@@ -83,7 +87,7 @@ impl Mixed {
     fn tally(&self, reader: &Reader, items: Range<usize>, ranks: &mut [usize]) -> Result<()> {
         self.tags(reader, items)?.try_for_each(|tag| {
             let rank = ranks.get_mut(tag as usize).ok_or_else(|| self.bad_tag())?;
-            *rank = rank.saturating_add(1);
+            *rank = rank.checked_add(1).ok_or_else(|| self.bad_ranks())?;
             Ok(())
         })
     }

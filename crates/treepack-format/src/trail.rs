@@ -72,8 +72,8 @@ impl Walk {
                 ((0..tags.count).filter(|&item| tags.size(item) == child).nth(offset)?, None)
             }
             Form::Coded { codes, .. } => {
-                let (codes, word) =
-                    (codes.load(reader, items.clone()).ok()?, children[child].span.start + offset);
+                let word = children[child].span.start.checked_add(offset)?;
+                let codes = codes.load(reader, items.clone()).ok()?;
                 ((0..codes.count).find(|&item| codes.size(item) == word)?, None)
             }
             Form::Reference { .. } => (child, None),

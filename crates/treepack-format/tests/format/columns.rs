@@ -151,3 +151,24 @@ fn the_trail_leads_to_the_item_that_failed() {
     let trail = walk.trail(&Reader::plain(&frame.header, &frame.bytes), 4);
     assert_eq!(trail, [Step::Index(1), Step::Entry(Span::item(key, 0)), Step::Index(2)]);
 }
+
+#[test]
+fn a_negative_code_is_refused_and_leaves_no_trail() {
+    let mut writer = Writer::new(Vec::new());
+    let words = write_blobs(&mut writer, BlobKind::Str, &[b"a", b"b"]);
+    let root = writer.coded(words, &[usize::MAX]);
+    let (frame, mut walk) = (finish(writer, root, &[]), Walk::default());
+    assert!(verify_frame(&frame.bytes, &mut walk).is_err());
+    assert_eq!(walk.trail(&Reader::plain(&frame.header, &frame.bytes), 1), []);
+}
+
+#[test]
+fn a_negative_rank_is_refused_by_a_lazy_read() {
+    let mut writer = Writer::new(Vec::new());
+    let nones = writer.nones(65);
+    let root = writer.position();
+    // 65 items of one variant. Every tag is 0, and every rank is -1.
+    writer.blob().extend([15, 65, 1, 0, 0, 0, 1, (root - nones) as u8]);
+    let frame = Frame { cost: 1 << 20, ..finish(writer, root, &[]) };
+    assert!(matches!(read_root(&frame, 64..65), Err(Error::Damaged { .. })));
+}
