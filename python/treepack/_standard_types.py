@@ -204,7 +204,7 @@ def _encode_defaultdict(mapping: defaultdict[Any, Any]) -> Any:
     factory = mapping.default_factory
     if factory is None:
         return dict(mapping), None
-    if not isinstance(factory, type) or _FACTORIES.get(factory.__name__) is not factory:
+    if _FACTORIES.get(getattr(factory, "__name__", "")) is not factory:
         raise PackError(
             f"a defaultdict's factory must be a builtin type such as list or int, not {factory!r}: "
             "convert it with dict(...)"
