@@ -1,1 +1,5 @@
 """PyTorch: tensors as leaves, and batches from DataLoader workers through shared memory."""
+
+from treepack.torch import _values  # noqa: F401 (it registers its types)
+
+__all__: list[str] = []

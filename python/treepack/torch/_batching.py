@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate, default_convert
+from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from treepack.ragged import Ragged
 
 _NUMBERS = (int, float, np.number, np.bool_)
 _NUMBER_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64}
-# What torch's table holds before a user extends it.
-_TORCH_OWN = (torch.Tensor, np.ndarray, np.generic, int, float, str, bytes)
+_ARRAYS = frozenset({np.ndarray, np.memmap})
+# The NumPy dtypes that torch has, by character: all numbers but the long doubles.
+_TENSOR_DTYPES = "?bBhHiIlLqQefdFD"
+_TORCH_HANDLERS = default_collate.__module__
 
 
 def collate_field(samples: Sequence[Any], ragged: bool) -> Any:
@@ -27,7 +29,9 @@ def collate_field(samples: Sequence[Any], ragged: bool) -> Any:
     def all_are(kind: Any) -> bool:
         return all(issubclass(each, kind) for each in kinds)
 
-    if all_are(np.ndarray):
+    if _has_own_handler(samples[0]):
+        return default_collate(samples)
+    if kinds <= _ARRAYS:
         return _collate_arrays(samples, ragged)
     if all_are((torch.Tensor, np.ndarray)):
         return _collate_tensors(samples, ragged)
@@ -35,8 +39,6 @@ def collate_field(samples: Sequence[Any], ragged: bool) -> Any:
         return default_collate(samples)
     if all_are((str, bytes)):
         return samples
-    if any(all_are(kind) for kind in default_collate_fn_map) and not all_are(_TORCH_OWN):
-        return default_collate(samples)
     if all_are(Mapping):
         return _collate_mappings(samples, ragged)
     if all_are(Sequence) and not any(issubclass(each, str | bytes) for each in kinds):
@@ -44,10 +46,19 @@ def collate_field(samples: Sequence[Any], ragged: bool) -> Any:
     return _as_list(samples)
 
 
+def _has_own_handler(sample: Any) -> bool:
+    """Whether the user has added the type of `sample` to torch's table."""
+    handlers = default_collate_fn_map
+    handler = handlers.get(type(sample)) or next(
+        (handlers[kind] for kind in handlers if isinstance(sample, kind)), None
+    )
+    return handler is not None and getattr(handler, "__module__", None) != _TORCH_HANDLERS
+
+
 def _collate_arrays(arrays: Sequence[Any], ragged: bool) -> Any:
     """Joined by NumPy, which saves making a tensor of each sample."""
     first = arrays[0]
-    if len({array.dtype for array in arrays}) > 1 or first.dtype.kind not in "biufc":
+    if len({array.dtype for array in arrays}) > 1 or first.dtype.char not in _TENSOR_DTYPES:
         return _collate_tensors(arrays, ragged)
     shapes = {array.shape for array in arrays}
     if _stacks(shapes, ragged):
@@ -59,7 +70,7 @@ def _collate_arrays(arrays: Sequence[Any], ragged: bool) -> Any:
 
 
 def _collate_tensors(samples: Sequence[Any], ragged: bool) -> Any:
-    tensors = [each if isinstance(each, torch.Tensor) else _convert(each) for each in samples]
+    tensors = _as_list(samples)
     if not all(isinstance(each, torch.Tensor) for each in tensors):
         return tensors
     shapes = [tensor.shape for tensor in tensors]
@@ -90,12 +101,7 @@ def _collate_mappings(samples: Sequence[Any], ragged: bool) -> Any:
     if any(sample.keys() != keys for sample in samples):
         return _as_list(samples)
     fields = {key: collate_field([sample[key] for sample in samples], ragged) for key in keys}
-    if type(first) is dict or not isinstance(first, MutableMapping):
-        return fields
-    batch = copy.copy(first)
-    for key, field in fields.items():
-        batch[key] = field
-    return batch
+    return _like(first, fields)
 
 
 def _collate_sequences(samples: Sequence[Any], ragged: bool) -> Any:
@@ -108,7 +114,26 @@ def _collate_sequences(samples: Sequence[Any], ragged: bool) -> Any:
     if not even:
         return _as_list(samples)
     fields = [collate_field(field, ragged) for field in zip(*samples, strict=True)]
-    return type(first)(*fields) if hasattr(first, "_fields") else fields
+    return _like(first, fields)
+
+
+def _like(sample: Any, fields: Any) -> Any:
+    """A dict or list of fields in the sample's own kind of container, where torch keeps that."""
+    kind = type(sample)
+    if isinstance(sample, tuple):
+        return kind(*fields) if hasattr(sample, "_fields") else fields
+    if kind is type(fields):
+        return fields
+    try:
+        if not isinstance(sample, MutableMapping | MutableSequence):
+            return kind(fields)
+        # A copy, since the container may have attributes.
+        batch = copy.copy(sample)
+        for key, field in fields.items() if type(fields) is dict else enumerate(fields):
+            batch[key] = field
+    except TypeError:
+        return fields
+    return batch
 
 
 def _collate_numbers(rows: Sequence[Any]) -> Ragged | None:
@@ -130,9 +155,10 @@ def _as_list(samples: Sequence[Any]) -> list[Any]:
 
 def _convert(sample: Any) -> Any:
     """`sample` with tensors in place of the arrays that torch can hold."""
-    if not isinstance(sample, np.ndarray):
-        return default_convert(sample)
-    if sample.dtype.kind not in "biufc":
-        return sample
-    # A copy: the dataset's array may be read-only, reversed or in another byte order.
-    return torch.from_numpy(np.array(sample, sample.dtype.newbyteorder("="), order="C"))
+    kind = type(sample)
+    if kind in _ARRAYS and sample.dtype.char in _TENSOR_DTYPES:
+        # A copy: the dataset's array may be read-only, reversed or in another byte order.
+        return torch.from_numpy(np.array(sample, sample.dtype.newbyteorder("="), order="C"))
+    if kind is dict:
+        return {key: _convert(value) for key, value in sample.items()}
+    return kind(map(_convert, sample)) if kind in (list, tuple) else sample

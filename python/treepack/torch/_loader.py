@@ -1,0 +1,89 @@
+"""A `collate_fn` that carries batches from DataLoader workers through shared memory."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from multiprocessing.context import get_spawning_popen
+from typing import Any
+
+from torch._utils import ExceptionWrapper
+from torch.utils.data import default_convert, get_worker_info
+
+from treepack._pool import BlockPool, Ticket
+from treepack.torch._batching import collate_field
+
+
+def collate(
+    fn: Callable[[Any], Any] | None = None, *, ragged: bool = False
+) -> Callable[[Any], Any]:
+    """A `collate_fn` for `DataLoader` that sends each batch through reused shared memory.
+
+    The batch is what `fn(samples)` returns. With no `fn`, a field is stacked as torch stacks it
+    where its shapes agree, is a `Ragged` where only the first axis differs, and is a list
+    otherwise. `ragged=True` gives `Ragged` for equal lengths too.
+
+    Give the result to the loader as it is: in a worker it returns a ticket, not the batch.
+    """
+    if fn is not None and not callable(fn):
+        raise TypeError(f"fn must be callable or None, not {type(fn).__name__}")
+    if fn is not None and ragged:
+        raise ValueError("ragged=True applies only without fn, which makes the batch itself")
+    return fn if isinstance(fn, _Collate) else _Collate(fn, ragged)
+
+
+class _Collate:
+    def __init__(self, fn: Callable[[Any], Any] | None, ragged: bool) -> None:
+        self._fn = fn
+        self._ragged = ragged
+        # A worker can have no workers, so a loader made inside one keeps its batches there.
+        self._pool = BlockPool() if get_worker_info() is None else None
+        self._swept_by = 0
+
+    def __call__(self, samples: Any) -> Any:
+        batch = self._batch(samples)
+        if self._pool is None or get_worker_info() is None:
+            return batch
+        if self._swept_by != os.getpid():
+            # An epoch that was left early never read the tickets that it had prefetched.
+            self._pool.discard_orphans()
+            self._swept_by = os.getpid()
+        return _Sent(self._pool.put(batch))
+
+    def _batch(self, samples: Any) -> Any:
+        if self._fn is not None:
+            return self._fn(samples)
+        if type(samples) is not list:
+            # With `batch_size=None` the loader passes each sample alone.
+            return default_convert(samples)
+        return collate_field(samples, self._ragged) if samples else samples
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if get_spawning_popen() is not None:
+            return super().__reduce_ex__(protocol)
+        # Not on its way to a child process: a checkpoint or another machine needs its own pool.
+        return _Collate, (self._fn, self._ragged)
+
+
+class _Sent:
+    """A batch that is in shared memory. Unpickling this gives the batch."""
+
+    __slots__ = ("_ticket",)
+
+    def __init__(self, ticket: Ticket) -> None:
+        self._ticket = ticket
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive, tuple(self._ticket)
+
+    def __repr__(self) -> str:
+        return "<a batch on its way out of a worker: treepack.torch.collate must be outermost>"
+
+
+def _receive(*fields: Any) -> Any:
+    try:
+        return Ticket(*fields).redeem(device="source")
+    except Exception:
+        # Raising here would lose the batch's turn and end the pin thread. The loader raises this
+        # in order, as it does a worker's errors.
+        return ExceptionWrapper(where="while unpacking a batch from a DataLoader worker")
