@@ -22,7 +22,7 @@ LONG_DOUBLE = {52: 0, 63: 1, 112: 2, 105: 3}[np.finfo(np.longdouble).nmant]
 def read_dtype(cursor, is_field=False):
     byte = cursor.byte()
     dtype = _little_endian(byte & 0x7F, cursor, is_field)
-    return dtype.newbyteorder(">") if byte & 0x80 else dtype
+    return dtype.newbyteorder(">") if byte > 0x80 and byte - 0x80 < 102 else dtype
 
 
 def _little_endian(code, cursor, is_field):
@@ -41,7 +41,7 @@ def _little_endian(code, cursor, is_field):
             return _structured(cursor)
         case 104:
             check(is_field)
-            shape = tuple(cursor.varint() for _ in range(cursor.varint()))
+            shape = tuple(cursor.varint() for _ in range(cursor.byte()))
             return np.dtype((read_dtype(cursor, is_field), shape))
         case _:
             return np.dtype(PLAIN[code] if code < 17 else getattr(ml_dtypes, PLAIN[code]))

@@ -1,0 +1,123 @@
+"""Writes frames field by field, whether or not they make sense."""
+
+import itertools
+import struct
+import zlib
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from format.reader import CHECKSUM, HEADER, KINDS, LZ4, REFERENCES, ZSTD
+
+CODES = {name: code for code, name in KINDS.items()}
+
+
+class Link(NamedTuple):
+    position: int
+
+
+def varint(value):
+    low = value & 0x7F
+    return bytes([low]) if value < 0x80 else bytes([low | 0x80]) + varint(value >> 7)
+
+
+def constant(value):
+    """The ints form in which all are `value`."""
+    return b"\0" + varint(value << 1 if value >= 0 else ~(value << 1))
+
+
+def steps(size):
+    """The offsets form in which every range has `size` items."""
+    return b"\0" + varint(size)
+
+
+def table(values):
+    """The widest form of ints or offsets."""
+    return b"\x08" + b"".join(value.to_bytes(8, "little") for value in values)
+
+
+class Craft:
+    """A frame under construction. Each method that writes a column returns a link to it."""
+
+    def __init__(self, data=b""):
+        self.structure, self.data = bytearray(), data
+
+    def fields(self, fields, blob=b""):
+        """A field is raw bytes, a link, or an int to write as a varint."""
+        self.structure += blob
+        position = HEADER.size + len(self.structure)
+        for field in fields:
+            number = position - field.position if isinstance(field, Link) else field
+            self.structure += number if isinstance(number, bytes) else varint(number)
+        return Link(position)
+
+    def column(self, kind, n, *fields, blob=b""):
+        return self.fields([CODES[kind], n, *fields], blob)
+
+    def blobs(self, kind, items):
+        ends, blob = itertools.accumulate(map(len, items)), b"".join(items)
+        return self.column(kind, len(items), len(blob), table(ends), blob=blob)
+
+    def text(self, text):
+        return self.blobs("str", [text.encode()])
+
+    def ints(self, value, n=1):
+        return self.column("int", n, constant(value))
+
+    def list(self, inner, size, n=1, type=0):
+        return self.column("sequence", n, type, inner, steps(size))
+
+    def tuple(self, *links, n=1):
+        return self.column("tuple", n, len(links), *links)
+
+    def custom(self, flavor, name, *parts, n=1):
+        return self.column("custom", n, flavor, self.text(name), *parts)
+
+    def references(self, target, n=1):
+        return self.column("reference", n, constant(target.position), constant(0))
+
+    def arrays(self, dtype, shape, n=1, library=0):
+        """`n` arrays of one shape, all at the start of the data. `dtype` is a description."""
+        dims = constant(shape[0]) if len(set(shape)) == 1 else table(shape * n)
+        described = [0, self.blobs("bytes", [dtype])]
+        return self.column("array", n, 0, library, 0, *described, len(shape), 0, dims, constant(0))
+
+    def frame(self, root, checksum=False, codec=None, cuts=()):
+        """With a `codec`, the image is cut into blocks at the positions in `cuts`."""
+        body = bytes(self.structure) + bytes(-(HEADER.size + len(self.structure)) % 64) + self.data
+        if codec:
+            edges = sorted({0, len(body), *(cut % len(body) for cut in cuts)})
+            images = [body[start:end] for start, end in itertools.pairwise(edges)]
+            body = blocks([(len(image), compress(image, codec)) for image in images])
+        return seal(body, len(self.structure), len(self.data), root.position, checksum, codec)
+
+
+def compress(image, codec):
+    packed = pa.compress(image, "lz4_raw" if codec == "lz4" else codec, asbytes=True)
+    return packed if len(packed) < len(image) else image
+
+
+def blocks(pieces):
+    """The index and blocks of a compressed frame, from pairs of image size and stored bytes."""
+    index, stored = struct.pack("<Q", len(pieces)), bytearray()
+    start, image_end = HEADER.size + 8 + 24 * len(pieces), HEADER.size
+    for size, block in pieces:
+        if size == len(block):
+            stored += bytes((image_end - start - len(stored)) % 64)
+        image_end += size
+        index += struct.pack("<QQQ", image_end, start + len(stored), len(block))
+        stored += block
+    return index + stored
+
+
+def seal(body, structure_size, data_size, root, checksum=False, codec=None):
+    body += bytes(-(HEADER.size + len(body) + 4 * checksum) % 64)
+    if checksum:
+        body += struct.pack("<I", zlib.crc32(body))
+    features = REFERENCES | CHECKSUM * checksum | {None: 0, "lz4": LZ4, "zstd": ZSTD}[codec]
+    sizes = HEADER.size + len(body), structure_size, data_size, root
+    return with_header_crc(HEADER.pack(b"\x89TPK", 1, *sizes, features, 0) + body)
+
+
+def with_header_crc(frame):
+    return bytes(frame[:44]) + struct.pack("<I", zlib.crc32(frame[:44])) + bytes(frame[48:])
