@@ -1,9 +1,11 @@
 //! NumPy arrays through NumPy's C API.
 
 use std::ffi::c_int;
+use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::{ptr, slice};
 
+use foldhash::fast::FixedState;
 use numpy::npyffi::{self, NpyTypes, PY_ARRAY_API, PyArrayObject, PyArrayObject_fields};
 use numpy::{PyArrayDescr, PyArrayDescrMethods};
 use pyo3::ffi;
@@ -61,15 +63,22 @@ pub fn plain_dtype(dtype: &Bound<PyArrayDescr>) -> Option<Plain> {
     (dtype.is(numpy_dtype(py, plain)?) || is_bare()).then_some(plain)
 }
 
+pub fn is_numpy_scalar(object: &Object) -> bool {
+    // SAFETY: NumPy is imported, and the object is alive.
+    unsafe {
+        let generic = npyffi::get_type_object(object.py(), NpyTypes::PyGenericArrType_Type);
+        ffi::PyObject_TypeCheck(object.as_ptr(), generic) != 0
+    }
+}
+
 /// An array of rank 0 that holds `object`, if that is a NumPy scalar and of no subclass.
 pub fn scalar_to_array<'py>(object: &Object<'py>) -> PyResult<Option<Object<'py>>> {
     let py = object.py();
-    // SAFETY: the object is checked to be a scalar, and the call returns a new reference.
+    if !is_numpy_scalar(object) {
+        return Ok(None);
+    }
+    // SAFETY: it is a scalar, and the call returns a new reference.
     let array = unsafe {
-        let generic = npyffi::get_type_object(py, NpyTypes::PyGenericArrType_Type);
-        if ffi::PyObject_TypeCheck(object.as_ptr(), generic) == 0 {
-            return Ok(None);
-        }
         let array = PY_ARRAY_API.PyArray_FromScalar(py, object.as_ptr(), ptr::null_mut());
         Bound::from_owned_ptr_or_err(py, array)?
     };
@@ -104,6 +113,12 @@ impl<'a, 'py> Array<'a, 'py> {
     #[inline]
     pub fn append_shape(self, out: &mut impl Extend<usize>) {
         out.extend(self.shape().iter().copied());
+    }
+
+    /// A hash of its dims after the first, if `other` has the same.
+    pub fn common_trailing(self, other: Self) -> Option<u64> {
+        let trailing = self.shape().get(1..);
+        (trailing == other.shape().get(1..)).then(|| FixedState::default().hash_one(trailing))
     }
 
     #[inline]

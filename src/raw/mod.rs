@@ -14,7 +14,7 @@ mod objects;
 mod piece;
 mod strided;
 
-pub use arrays::{Array, ArrayType, import_numpy, numpy_dtype, plain_dtype, scalar_to_array};
+pub use arrays::{Array, ArrayType, import_numpy, is_numpy_scalar, numpy_dtype, plain_dtype, scalar_to_array};
 pub use build::{
     PausedCollector, copy_dict, new_ascii, new_bytes, new_list, new_text, new_tuple, set_entry,
 };

@@ -132,6 +132,12 @@ impl<'a> Text<'a> {
         }
     }
 
+    /// As `==`, and at once for one string met again, however long.
+    #[inline]
+    pub fn equals(self, other: Self) -> bool {
+        ptr::eq(self.bytes, other.bytes) || self == other
+    }
+
     #[inline]
     pub fn is_ascii(self) -> bool {
         self.width == 1 && self.bytes.is_ascii()

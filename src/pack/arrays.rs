@@ -1,0 +1,327 @@
+//! Columns of arrays: their dtypes, their ties, and their places in the data section.
+
+use std::collections::hash_map::Entry;
+use std::hash::Hash;
+use std::ops::Range;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use numpy::PyArrayDescrMethods;
+use pyo3::prelude::*;
+use treepack_format::dtype::{Dtype, Plain};
+use treepack_format::{ArrayStyle, BlobKind, DtypeField, LARGE_BUFFER, Layout, Library};
+
+use super::classes::Class;
+use super::encoder::{Encoder, Job};
+use crate::dtypes::{self, NumPyDtype};
+use crate::errors::refusal;
+use crate::raw::{self, Array, Foreign, Kind, Object, Piece};
+
+#[derive(Clone)]
+struct StoredDtype {
+    field: DtypeField,
+    item_size: usize,
+    mask: Option<Arc<[u8]>>,
+}
+
+impl From<Plain> for StoredDtype {
+    #[inline]
+    fn from(plain: Plain) -> Self {
+        Self { field: DtypeField::Plain(plain), item_size: plain.item_size(), mask: None }
+    }
+}
+
+/// An array's column, and its index there.
+type Target = (usize, usize);
+
+/// What makes two arrays of another library one: their memory, or their identity if they have none.
+#[derive(PartialEq, Eq, Hash)]
+struct Likeness(ArrayStyle, DtypeField, usize, Vec<usize>, Vec<isize>);
+
+pub struct ArrayState<'py> {
+    /// The data section, after one spare piece.
+    pub pieces: Vec<Piece>,
+    /// The large buffers in it.
+    pub buffers: Vec<Range<usize>>,
+    pub has_holes: bool,
+    /// Whether a dtype was converted, which calls Python.
+    pub ran_python: bool,
+    // Pieces and `held` keep every address in these tables from being used again.
+    ties: Option<HashMap<usize, Target>>,
+    foreign_ties: Option<HashMap<Likeness, Target>>,
+    dtypes: Option<HashMap<usize, StoredDtype>>,
+    descriptions: Option<HashMap<Vec<u8>, StoredDtype>>,
+    held: Vec<Object<'py>>,
+}
+
+impl ArrayState<'_> {
+    pub fn new() -> Self {
+        let mut pieces = Vec::with_capacity(16);
+        pieces.push(Piece::empty());
+        Self {
+            pieces,
+            buffers: Vec::new(),
+            has_holes: false,
+            ran_python: false,
+            ties: None,
+            foreign_ties: None,
+            dtypes: None,
+            descriptions: None,
+            held: Vec::new(),
+        }
+    }
+}
+
+/// A column being gathered. Its dims are on `sizes` and its data in `pieces`, above the marks.
+struct Gathering {
+    style: ArrayStyle,
+    dtype: StoredDtype,
+    /// Where it will be written: nothing else is, meanwhile.
+    position: usize,
+    sizes: usize,
+    pieces: usize,
+    count: usize,
+    /// The items that were met before, and where.
+    repeats: Vec<(usize, Target)>,
+}
+
+impl Gathering {
+    /// Counts one more item, and returns whether it is new. One with no `key` is.
+    #[inline]
+    fn admit<K: Hash + Eq>(&mut self, ties: &mut Option<HashMap<K, Target>>, key: Option<K>) -> bool {
+        let item = self.count;
+        self.count += 1;
+        match key.map(|key| ties.get_or_insert_default().entry(key)) {
+            Some(Entry::Occupied(known)) => {
+                self.repeats.push((item, *known.get()));
+                return false;
+            }
+            Some(Entry::Vacant(room)) => drop(room.insert((self.position, item - self.repeats.len()))),
+            None => {}
+        }
+        true
+    }
+}
+
+impl<'py> Encoder<'py> {
+    #[inline]
+    pub fn numpy_arrays(&mut self, job: Job) -> PyResult<()> {
+        let library = if job.scalars { Library::NumPyScalar } else { Library::NumPy };
+        let mut arrays = self.items[job.items()].iter().filter_map(Array::of);
+        let Some(first) = arrays.next() else { return Ok(()) };
+        let (signature, dtype) = (first.signature(), first.dtype());
+        if !job.sorted && arrays.any(|array| array.signature() != signature) {
+            return self.sort(job);
+        }
+        let Some(dtype) = self.stored_dtype(&dtype)? else {
+            self.open_shared(job);
+            return Ok(());
+        };
+        let (_, rank, fortran) = signature;
+        let flags = if fortran { ArrayStyle::FORTRAN } else { 0 };
+        let mut column = self.begin_arrays(ArrayStyle { library, device: None, flags, rank }, dtype);
+        self.arrays.pieces.reserve(job.count());
+        self.sizes.reserve(job.count() * usize::from(rank));
+        if job.aliased && !job.scalars {
+            self.arrays.ties.get_or_insert_default().reserve(job.count());
+        }
+        for (index, item) in job.items().zip(&self.items[job.items()]) {
+            // Hooks for the variants before this one have run since the arrays were sorted.
+            let Some(array) = Array::of(item).filter(|array| {
+                let own = array.signature();
+                own == signature || ((own.1, own.2) == (rank, fortran) && self.arrays.is_stored_as(&array.dtype(), &column.dtype))
+            }) else {
+                self.culprit = index;
+                return Err(refusal("the array's shape or dtype changed while it was being packed"));
+            };
+            let may_repeat = !job.scalars && job.depth > 0 && (job.aliased || raw::is_aliased(item));
+            if column.admit(&mut self.arrays.ties, may_repeat.then(|| item.as_ptr().addr())) {
+                array.append_shape(&mut self.sizes);
+                self.arrays.pieces.push(Piece::of_array(array, column.dtype.item_size, column.dtype.mask.as_ref()));
+            }
+        }
+        let position = self.finish_arrays(&column, job.unrelated);
+        self.links.push(position);
+        Ok(())
+    }
+
+    /// Arrays of another library, which `describe` knows.
+    pub fn foreign_arrays(&mut self, job: Job, describe: &Object<'py>) -> PyResult<()> {
+        let mut groups: Vec<(ArrayStyle, StoredDtype, Vec<(usize, Foreign)>)> = Vec::new();
+        let mut tags = Vec::with_capacity(job.count());
+        for index in job.items() {
+            self.culprit = index;
+            let array = Foreign::new(&describe.call1((&self.items[index],))?)?;
+            let (dtype, mut style) = (self.foreign_dtype(&array)?, array.style);
+            style.flags |= if array.is_fortran(dtype.item_size) { ArrayStyle::FORTRAN } else { 0 };
+            let tag = groups.iter().position(|group| group.0 == style && group.1.field == dtype.field);
+            let tag = tag.unwrap_or_else(|| {
+                groups.push((style, dtype, Vec::new()));
+                groups.len() - 1
+            });
+            groups[tag].2.push((index, array));
+            tags.push(tag);
+        }
+        let mut variants = Vec::new();
+        for (style, dtype, arrays) in groups {
+            let mut column = self.begin_arrays(style, dtype);
+            for (index, array) in arrays {
+                let piece = array.piece(column.dtype.item_size, column.dtype.mask.as_ref());
+                let mut address = array.address();
+                if piece.size() == 0 {
+                    address = self.items[index].as_ptr().addr();
+                    self.arrays.held.push(self.items[index].clone());
+                }
+                let likeness = Likeness(style, column.dtype.field, address, array.shape.clone(), array.strides);
+                if column.admit(&mut self.arrays.foreign_ties, Some(likeness)) {
+                    self.sizes.extend(array.shape);
+                    self.arrays.has_holes |= piece.hole().is_some();
+                    self.arrays.pieces.push(piece);
+                }
+            }
+            variants.push(self.finish_arrays(&column, job.unrelated));
+        }
+        let position = if let [only] = variants[..] { only } else { self.writer.mixed(&tags, &variants) };
+        self.links.push(position);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn array_class(&mut self, index: usize) -> PyResult<Class> {
+        let Some(array) = Array::of(&self.items[index]) else { return Ok(Class::Of(Kind::Other)) };
+        let ((_, rank, fortran), dtype) = (array.signature(), array.dtype());
+        let dtype = self.stored_dtype(&dtype)?;
+        Ok(dtype.map_or(Class::Of(Kind::Array), |dtype| Class::Array { dtype: dtype.field, rank, fortran }))
+    }
+
+    /// `None` if the items are not their bytes, but objects or variable strings.
+    #[inline]
+    fn stored_dtype(&mut self, dtype: &NumPyDtype<'py>) -> PyResult<Option<StoredDtype>> {
+        match raw::plain_dtype(dtype) {
+            Some(plain) => Ok(Some(plain.into())),
+            None if dtype.has_object() => Ok(None),
+            None => self.unusual_dtype(dtype).map(Some),
+        }
+    }
+
+    fn unusual_dtype(&mut self, dtype: &NumPyDtype<'py>) -> PyResult<StoredDtype> {
+        let address = dtype.as_ptr().addr();
+        if let Some(known) = self.arrays.dtypes.get_or_insert_default().get(&address) {
+            return Ok(known.clone());
+        }
+        self.arrays.ran_python = true;
+        let stored = match dtypes::from_numpy(dtype)? {
+            Dtype::Plain(plain) => plain.into(),
+            described => {
+                let mut description = Vec::new();
+                described.describe(&mut description);
+                let known = self.arrays.descriptions.get_or_insert_default().entry(description);
+                let write = |description: &Vec<u8>| {
+                    let size = description.len();
+                    self.writer.blob().extend(description);
+                    let field = DtypeField::Described { position: self.writer.blobs(BlobKind::Bytes, &[size]), size };
+                    StoredDtype { field, item_size: described.item_size(), mask: described.value_mask().map(Arc::from) }
+                };
+                known.or_insert_with_key(write).clone()
+            }
+        };
+        self.arrays.held.push(dtype.clone().into_any());
+        self.arrays.dtypes.get_or_insert_default().insert(address, stored.clone());
+        Ok(stored)
+    }
+
+    fn foreign_dtype(&mut self, array: &Foreign<'py>) -> PyResult<StoredDtype> {
+        let stored = match array.dtype.extract::<&str>() {
+            Ok(name) => Plain::named(name, false).map(StoredDtype::from),
+            Err(_) => self.stored_dtype(array.dtype.cast()?)?,
+        };
+        // Padding would have to be zeroed on the device.
+        stored.filter(|stored| stored.mask.is_none() || array.style.device.is_none()).ok_or_else(|| {
+            refusal(format!("the dtype {} is not supported in this kind of array", array.dtype))
+        })
+    }
+
+    #[inline]
+    fn begin_arrays(&self, style: ArrayStyle, dtype: StoredDtype) -> Gathering {
+        let (position, sizes, pieces) = (self.writer.position(), self.sizes.len(), self.arrays.pieces.len());
+        Gathering { style, dtype, position, sizes, pieces, count: 0, repeats: Vec::new() }
+    }
+
+    #[inline]
+    fn finish_arrays(&mut self, column: &Gathering, unrelated: bool) -> usize {
+        if column.repeats.len() < column.count {
+            self.place_arrays(column, unrelated);
+        }
+        self.sizes.truncate(column.sizes);
+        if column.repeats.is_empty() {
+            return column.position;
+        }
+        let mut tags = vec![0; column.count];
+        for &(item, _) in &column.repeats {
+            tags[item] = 1;
+            self.writer.reuse_array(column.style.rank, column.dtype.field);
+        }
+        let (positions, indices): (Vec<_>, Vec<_>) = column.repeats.iter().map(|repeat| repeat.1).unzip();
+        let references = self.writer.references(&positions, &indices);
+        if positions.len() == column.count { references } else { self.writer.mixed(&tags, &[column.position, references]) }
+    }
+
+    /// Gives each new array its offset, and writes their column.
+    #[inline]
+    fn place_arrays(&mut self, column: &Gathering, unrelated: bool) {
+        let (pieces, buffers) = (&mut self.arrays.pieces[column.pieces..], &mut self.arrays.buffers);
+        let (rank, dims_end) = (usize::from(column.style.rank), self.sizes.len());
+        self.sizes.resize(dims_end + pieces.len(), 0);
+        let (dims, places) = self.sizes[column.sizes..].split_at_mut(dims_end - column.sizes);
+        let keeps_apart = unrelated && pieces.iter().any(|piece| piece.size() >= LARGE_BUFFER);
+        let stackable = rank > 0 && !column.style.is_fortran() && !keeps_apart;
+        let mut note = |offset: usize, size: usize| {
+            if size >= LARGE_BUFFER {
+                buffers.push(offset..offset + size);
+            }
+        };
+        let (base, layout);
+        if let Some(size) = stackable.then(|| stack(dims, rank, column.dtype.item_size, places)).flatten() {
+            base = self.writer.reserve(size);
+            note(base, size);
+            let mut offset = base;
+            for piece in pieces {
+                (piece.offset, offset) = (offset, offset + piece.size());
+            }
+            layout = Layout::Stacked { trailing: &dims[1..rank], ends: places };
+        } else {
+            base = self.writer.reserve(pieces[0].size());
+            for (index, (piece, start)) in pieces.iter_mut().zip(&mut *places).enumerate() {
+                piece.offset = if index == 0 { base } else { self.writer.reserve_item(piece.size()) };
+                note(piece.offset, piece.size());
+                *start = piece.offset - base;
+            }
+            layout = Layout::Placed { dims, starts: places };
+        }
+        self.writer.arrays(column.style, column.dtype.field, base, layout);
+    }
+}
+
+impl ArrayState<'_> {
+    /// Whether `dtype`, which has been met before, is stored as `stored` is.
+    fn is_stored_as(&self, dtype: &NumPyDtype, stored: &StoredDtype) -> bool {
+        let known = || Some(self.dtypes.as_ref()?.get(&dtype.as_ptr().addr())?.field);
+        raw::plain_dtype(dtype).map(DtypeField::Plain).or_else(known) == Some(stored.field)
+    }
+}
+
+/// If arrays of these dims are the rows of one array: sets where each ends, and returns its size.
+#[inline]
+fn stack(dims: &[usize], rank: usize, item_size: usize, ends: &mut [usize]) -> Option<usize> {
+    let (trailing, mut rows) = (&dims[1..rank], 0_usize);
+    for (shape, end) in dims.chunks_exact(rank).zip(ends) {
+        if shape[1..].iter().ne(trailing) {
+            return None;
+        }
+        rows = rows.checked_add(shape[0])?;
+        *end = rows;
+    }
+    // Even an empty array must have strides that fit.
+    let bound = trailing.iter().try_fold(rows.checked_mul(item_size.max(1))?, |size, &dim| size.checked_mul(dim.max(1)))?;
+    isize::try_from(bound).ok().map(|_| rows * item_size * trailing.iter().product::<usize>())
+}

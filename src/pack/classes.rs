@@ -1,0 +1,170 @@
+//! Columns of unlike objects: sorting them into classes, each of which has a uniform form.
+
+use std::hash::BuildHasher;
+
+use foldhash::HashMap;
+use foldhash::fast::FixedState;
+use pyo3::prelude::*;
+use smallvec::SmallVec;
+use treepack_format::DtypeField;
+
+use super::encoder::{Branch, Encoder, Job};
+use crate::raw::{self, Array, Kind, Object, Sequence};
+
+/// How many shapes of dict, and of list, get a variant of their own. The rest share one.
+const MAX_SHAPES: usize = 32;
+/// What a shorter list starts with says little about the rest of it.
+const TELLING_LENGTH: usize = 16;
+/// With more classes than this, a table beats a scan.
+const SCANNED_CLASSES: usize = 8;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Class {
+    Of(Kind),
+    /// Ints from 2^63 to 2^64.
+    Unsigned,
+    BigInt,
+    /// Dicts with the same keys, or lists of the same content, as far as a hash can tell.
+    Shaped(Kind, u64),
+    Array { dtype: DtypeField, rank: u8, fortran: bool },
+    /// The address of a type.
+    Other(usize),
+}
+
+/// Gives each class a tag, in the order met.
+#[derive(Default)]
+struct Tags {
+    counts: SmallVec<[usize; 16]>,
+    /// One more than the tag of `Class::Of` each kind, or 0.
+    of_kind: [usize; Kind::Other as usize + 1],
+    few: SmallVec<[(Class, usize); SCANNED_CLASSES]>,
+    many: Option<HashMap<Class, usize>>,
+    shapes: usize,
+}
+
+impl Tags {
+    #[inline]
+    fn count(&mut self, class: Class) -> usize {
+        let tag = match class {
+            Class::Of(kind) => self.of_kind(kind),
+            _ => self.find(class),
+        };
+        self.counts[tag] += 1;
+        tag
+    }
+
+    #[inline]
+    fn of_kind(&mut self, kind: Kind) -> usize {
+        if self.of_kind[kind as usize] == 0 {
+            self.counts.push(0);
+            self.of_kind[kind as usize] = self.counts.len();
+        }
+        self.of_kind[kind as usize] - 1
+    }
+
+    fn find(&mut self, class: Class) -> usize {
+        let known = match &self.many {
+            Some(many) => many.get(&class).copied(),
+            None => self.few.iter().find(|entry| entry.0 == class).map(|entry| entry.1),
+        };
+        if let Some(tag) = known {
+            return tag;
+        }
+        if let Class::Shaped(kind, _) = class {
+            if self.shapes == MAX_SHAPES {
+                return self.of_kind(kind);
+            }
+            self.shapes += 1;
+        }
+        let tag = self.counts.len();
+        self.counts.push(0);
+        if self.few.len() < SCANNED_CLASSES {
+            self.few.push((class, tag));
+        } else {
+            self.many.get_or_insert_with(|| self.few.iter().copied().collect()).insert(class, tag);
+        }
+        tag
+    }
+}
+
+impl Encoder<'_> {
+    /// Writes the job as a mixed column, with a variant for each class.
+    pub fn sort(&mut self, job: Job) -> PyResult<()> {
+        self.sort_by(job, Self::class_of)
+    }
+
+    pub fn sort_by(&mut self, job: Job, class_of: impl Fn(&mut Self, usize) -> PyResult<Class>) -> PyResult<()> {
+        let (marks, job) = (self.marks(), Job { sorted: true, ..job });
+        let mut tags = Tags::default();
+        self.sizes.reserve(job.count());
+        for index in job.items() {
+            let tag = tags.count(class_of(self, index)?);
+            self.sizes.push(tag);
+        }
+        if tags.counts.len() == 1 {
+            self.sizes.truncate(marks.sizes);
+            return self.enter(job);
+        }
+        let (mut next, mut start) = (tags.counts, 0);
+        for next in &mut next {
+            self.jobs.push(job.of(job.start + start..job.start + start + *next));
+            (*next, start) = (start, start + *next);
+        }
+        // The objects move and are not copied, which would make them look shared.
+        self.items.resize(marks.items + job.count(), self.py.None().into_bound(self.py));
+        let (below, sorted) = self.items.split_at_mut(marks.items);
+        let (unsorted, next) = (&mut below[job.items()], next.as_mut_slice());
+        for (item, &tag) in unsorted.iter_mut().zip(&self.sizes[marks.sizes..]) {
+            std::mem::swap(item, &mut sorted[next[tag]]);
+            next[tag] += 1;
+        }
+        unsorted.swap_with_slice(sorted);
+        self.items.truncate(marks.items);
+        self.open(job, Branch::Mixed, marks);
+        Ok(())
+    }
+
+    #[inline]
+    fn class_of(&mut self, index: usize) -> PyResult<Class> {
+        let item = &self.items[index];
+        Ok(match raw::kind(item) {
+            Kind::Int => match raw::int_value(item) {
+                Some(value) if i64::try_from(value).is_ok() => Class::Of(Kind::Int),
+                Some(value) if u64::try_from(value).is_ok() => Class::Unsigned,
+                _ => Class::BigInt,
+            },
+            Kind::Dict => Class::Shaped(Kind::Dict, key_signature(item)),
+            Kind::List => content_signature(item).map_or(Class::Of(Kind::List), |hash| Class::Shaped(Kind::List, hash)),
+            Kind::Array => {
+                self.culprit = index;
+                self.array_class(index)?
+            }
+            Kind::Other => Class::Other(item.get_type_ptr().addr()),
+            kind => Class::Of(kind),
+        })
+    }
+}
+
+#[inline]
+fn key_signature(dict: &Object) -> u64 {
+    raw::entries(dict).fold(0, |hash: u64, (key, _)| {
+        (hash.rotate_left(23) ^ raw::key_hash(&key)).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+    })
+}
+
+/// Tells lists of one thing from lists of another, so that each gets a uniform inner column and
+/// needs no tag for every item. `None` if the list does not say.
+#[inline]
+pub fn content_signature(list: &Object) -> Option<u64> {
+    let list = Sequence::of(list).filter(|list| list.len() > 1)?;
+    let first = list.get(0)?;
+    match Array::of(&first) {
+        Some(first) => Some(array_signature(first, &list.get(list.len() - 1)?)),
+        None => (list.len() >= TELLING_LENGTH).then(|| first.get_type_ptr().addr() as u64),
+    }
+}
+
+fn array_signature(first: Array, last: &Object) -> u64 {
+    let trailing = Array::of(last).and_then(|last| first.common_trailing(last));
+    FixedState::default().hash_one((raw::plain_dtype(&first.dtype()), first.signature().1, trailing))
+}

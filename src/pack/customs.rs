@@ -1,0 +1,187 @@
+//! Columns of objects that hooks encode, and of NumPy scalars.
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+use numpy::PyArrayDescrMethods;
+use pyo3::prelude::*;
+use pyo3::types::PyMemoryView;
+use treepack_format::Flavor;
+
+use super::classes::Class;
+use super::encoder::{Branch, Encoder, Job};
+use super::guard::CUSTOM_WEIGHT;
+use crate::errors::refusal;
+use crate::raw::{self, Array, Object, Source};
+use crate::registry::{self, EncodeHooks, Encodes};
+
+pub const CYCLE: &str = "the tree has a cycle: this value contains itself";
+
+#[derive(Default)]
+pub struct CustomState<'py> {
+    /// By the address of each type, which the entry keeps alive.
+    hooks: Option<HashMap<usize, (Object<'py>, EncodeHooks<'py>)>>,
+    /// By the address of each shared object, likewise. `None` while it is being written.
+    targets: Option<HashMap<usize, (Object<'py>, Option<Written>)>>,
+    /// By the address of each replaced object, likewise.
+    replacements: Option<HashMap<usize, (Object<'py>, Object<'py>)>>,
+    /// Memory in the tree that was copied while planning, and so is in no piece.
+    pub copied: Vec<Range<usize>>,
+}
+
+#[derive(Clone, Copy)]
+struct Written {
+    position: usize,
+    /// The levels in it, which count again wherever it is used.
+    height: usize,
+}
+
+impl CustomState<'_> {
+    pub fn finish_target(&mut self, object: &Object, position: usize, height: usize) {
+        if let Some(target) = self.targets.get_or_insert_default().get_mut(&object.as_ptr().addr()) {
+            target.1 = Some(Written { position, height });
+        }
+    }
+
+    /// Whether any hook may have run.
+    pub fn ran_hooks(&self) -> bool {
+        self.hooks.is_some() || self.targets.is_some()
+    }
+}
+
+impl<'py> Encoder<'py> {
+    /// The job's objects are all of one type, which is not built in.
+    pub fn others(&mut self, job: Job) -> PyResult<()> {
+        if raw::is_numpy_scalar(&self.items[job.start]) && self.scalars(job)? {
+            return Ok(());
+        }
+        let hooks = self.hooks(job.start)?;
+        match hooks.encodes {
+            Encodes::Array => self.foreign_arrays(job, &hooks.encode),
+            Encodes::Replacement => self.replace(job, &hooks.encode),
+            Encodes::State(_) if hooks.shared => {
+                self.open_shared(job);
+                Ok(())
+            }
+            Encodes::State(flavor) => self.states(job, flavor, &hooks),
+        }
+    }
+
+    /// Each shared object gets a column of its own, since one can hold another of the same job.
+    pub fn open_shared(&mut self, job: Job) {
+        let marks = self.marks();
+        self.jobs.extend(job.items().map(|index| Job { target: true, ..job.of(index..index + 1) }));
+        self.open(job, Branch::Shared, marks);
+    }
+
+    /// Links to the column of the job's one object, which is written first if it is new.
+    pub fn target(&mut self, job: Job) -> PyResult<()> {
+        let object = &self.items[job.start];
+        let targets = self.customs.targets.get_or_insert_default();
+        if let Some(&(_, written)) = targets.get(&object.as_ptr().addr()) {
+            let Written { position, height } = written.ok_or_else(|| refusal(CYCLE))?;
+            self.links.push(position);
+            return self.reach(job.depth + height);
+        }
+        targets.insert(object.as_ptr().addr(), (object.clone(), None));
+        let hooks = if Array::of(object).is_some() { EncodeHooks::for_array(object)? } else { self.hooks(job.start)? };
+        match hooks.encodes {
+            Encodes::State(flavor) => self.states(job, flavor, &hooks),
+            _ => Err(refusal("the object's type changed while it was being packed")),
+        }
+    }
+
+    fn states(&mut self, job: Job, flavor: Flavor, hooks: &EncodeHooks<'py>) -> PyResult<()> {
+        self.reach(job.depth + 1)?;
+        let (marks, mut extras) = (self.marks(), Vec::new());
+        // What a hook returns may be held anywhere.
+        let mut child = Job { depth: job.depth + 1, aliased: true, repeated: job.repeated, ..Job::default() };
+        let is_watched = self.guard.is_watching(CUSTOM_WEIGHT * job.count());
+        for index in job.items() {
+            self.culprit = index;
+            if is_watched {
+                child.repeated |= self.guard.count(&self.items[index], CUSTOM_WEIGHT, &job)?;
+            }
+            let mut state = hooks.encode.call1((&self.items[index],))?;
+            if flavor == Flavor::Container {
+                let (content, extra): (Object, Object) = state.extract()?;
+                extras.push(extra);
+                state = content;
+            }
+            self.writer.charge(registry::cost_of(hooks.cost.as_ref(), &state)?);
+            self.items.push(state);
+        }
+        self.items.append(&mut extras);
+        for start in (marks.items..self.items.len()).step_by(job.count()) {
+            self.jobs.push(child.of(start..start + job.count()));
+        }
+        let name = self.name(&hooks.name.str()?.into_any());
+        self.open(job, Branch::Custom { flavor, name }, marks);
+        Ok(())
+    }
+
+    /// An object met again gets the same replacement, so that it counts as a repeat.
+    fn replace(&mut self, job: Job, encode: &Object<'py>) -> PyResult<()> {
+        let marks = self.marks();
+        for index in job.items() {
+            self.culprit = index;
+            let item = self.items[index].clone();
+            let address = item.as_ptr().addr();
+            let known = self.customs.replacements.get_or_insert_default().get(&address);
+            let replacement = if let Some((_, known)) = known {
+                known.clone()
+            } else {
+                if item.is_exact_instance_of::<PyMemoryView>() {
+                    self.customs.copied.extend(Source::new(&item).map(|source| source.addresses()));
+                }
+                let replacement = encode.call1((&item,))?;
+                self.customs.replacements.get_or_insert_default().insert(address, (item, replacement.clone()));
+                replacement
+            };
+            self.items.push(replacement);
+        }
+        self.jobs.push(Job { aliased: true, sorted: false, ..job.of(marks.items..self.items.len()) });
+        self.open(job, Branch::Replaced, marks);
+        Ok(())
+    }
+
+    /// Takes on the job, unless none of its NumPy scalars is just the bytes of its dtype.
+    fn scalars(&mut self, job: Job) -> PyResult<bool> {
+        let marks = self.marks();
+        for index in job.items() {
+            self.culprit = index;
+            let array = plain_scalar(&self.items[index])?;
+            self.items.extend(array);
+        }
+        let arrays = marks.items..self.items.len();
+        if arrays.len() == job.count() {
+            self.jobs.push(Job { scalars: true, sorted: false, ..job.of(arrays) });
+            self.open(job, Branch::Replaced, marks);
+        } else if !arrays.is_empty() {
+            self.items.truncate(marks.items);
+            self.sort_by(job, |this, index| Ok(Class::Other(plain_scalar(&this.items[index])?.is_some().into())))?;
+        } else {
+            return Ok(false);
+        }
+        Ok(true)
+    }
+
+    fn hooks(&mut self, index: usize) -> PyResult<EncodeHooks<'py>> {
+        self.culprit = index;
+        let class = self.items[index].get_type().into_any();
+        let known = self.customs.hooks.get_or_insert_default();
+        if let Some((_, hooks)) = known.get(&class.as_ptr().addr()) {
+            return Ok(hooks.clone());
+        }
+        let hooks = EncodeHooks::for_class(&class)?;
+        known.insert(class.as_ptr().addr(), (class, hooks.clone()));
+        Ok(hooks)
+    }
+}
+
+/// As an array of rank 0. Strings would lose their trailing zeros that way.
+fn plain_scalar<'py>(scalar: &Object<'py>) -> PyResult<Option<Object<'py>>> {
+    Ok(raw::scalar_to_array(scalar)?.filter(|array| {
+        Array::of(array).map(Array::dtype).is_some_and(|dtype| !dtype.has_object() && !matches!(dtype.kind(), b'S' | b'U'))
+    }))
+}

@@ -1,0 +1,230 @@
+//! The walk over a tree. It takes a column of objects at a time, children before parents, and
+//! keeps its own stacks, so that depth costs nothing on the thread's.
+
+use std::ops::Range;
+
+use pyo3::prelude::*;
+use treepack_format::{Flavor, MAX_DEPTH, SequenceKind, Writer};
+
+use super::arrays::ArrayState;
+use super::customs::CustomState;
+use super::guard::Guard;
+use super::strings::Names;
+use crate::errors::refusal;
+use crate::raw::{self, Kind, Object, Piece};
+
+/// Some adjacent objects on the stack, to be written as one column.
+#[derive(Debug, Clone, Copy, Default)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent")]
+pub struct Job {
+    pub start: usize,
+    pub end: usize,
+    /// How many levels of the tree are above them.
+    pub depth: usize,
+    /// Whether something above them may be in the tree twice, and so they may be too.
+    pub aliased: bool,
+    /// Whether something above them is known to be.
+    pub repeated: bool,
+    /// Whether they were already sorted by class.
+    pub sorted: bool,
+    /// Whether the guard has already counted them.
+    pub counted: bool,
+    /// Whether they are the values of dicts, which nobody reads as the rows of one array.
+    pub unrelated: bool,
+    /// Whether they are arrays that stand in for NumPy scalars.
+    pub scalars: bool,
+    /// Whether it is one shared object, to be written where references can name it.
+    pub target: bool,
+}
+
+impl Job {
+    #[inline]
+    pub fn items(&self) -> Range<usize> {
+        self.start..self.end
+    }
+
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.end - self.start
+    }
+
+    #[inline]
+    pub fn of(self, items: Range<usize>) -> Self {
+        Self { start: items.start, end: items.end, ..self }
+    }
+}
+
+/// The form of a column that has children.
+#[derive(Debug, Clone, Copy)]
+pub enum Branch {
+    Sequence(SequenceKind),
+    Tuple,
+    Record,
+    Map,
+    Mixed,
+    Custom { flavor: Flavor, name: usize },
+    /// References, to a child for each item.
+    Shared,
+    /// No column of its own: its one child holds stand-ins for its items.
+    Replaced,
+}
+
+/// The heights of the stacks when a job began. What lies above them is the job's.
+#[derive(Debug, Clone, Copy)]
+pub struct Marks {
+    pub items: usize,
+    pub sizes: usize,
+    pub links: usize,
+    pub jobs: usize,
+}
+
+/// A column whose children are being written.
+#[derive(Debug)]
+pub struct Open {
+    pub job: Job,
+    pub branch: Branch,
+    pub marks: Marks,
+    /// Its next child in `jobs`.
+    pub next: usize,
+    /// The depth of the deepest level below it so far.
+    pub deepest: usize,
+}
+
+pub struct Encoder<'py> {
+    pub py: Python<'py>,
+    pub writer: Writer,
+    /// Strong references, since hooks and destructors can change the tree at any time.
+    pub items: Vec<Object<'py>>,
+    /// The ends or tags of each open column.
+    pub sizes: Vec<usize>,
+    /// The positions of the finished children of each open column.
+    pub links: Vec<usize>,
+    pub jobs: Vec<Job>,
+    pub open: Vec<Open>,
+    pub numbers: Vec<i64>,
+    /// The index in `items` of the object that an error now would be about.
+    pub culprit: usize,
+    /// Long strings, which go from their objects straight to the frame.
+    pub gaps: Vec<Piece>,
+    pub names: Names<'py>,
+    pub arrays: ArrayState<'py>,
+    pub customs: CustomState<'py>,
+    pub guard: Guard<'py>,
+}
+
+impl<'py> Encoder<'py> {
+    pub fn new(py: Python<'py>) -> Self {
+        // Enough for a small message, and small enough for the allocator's quickest path.
+        Self {
+            py,
+            writer: Writer::new(Vec::with_capacity(1000)),
+            items: Vec::with_capacity(100),
+            sizes: Vec::with_capacity(90),
+            links: Vec::with_capacity(80),
+            jobs: Vec::with_capacity(30),
+            open: Vec::with_capacity(8),
+            numbers: Vec::new(),
+            culprit: 0,
+            gaps: Vec::new(),
+            names: Names::default(),
+            arrays: ArrayState::new(),
+            customs: CustomState::default(),
+            guard: Guard::default(),
+        }
+    }
+
+    /// Writes the columns of `tree`, and returns the position of the root.
+    pub fn run(&mut self, tree: &Object<'py>) -> PyResult<usize> {
+        self.items.push(tree.clone());
+        self.enter(Job::default().of(0..1))?;
+        while let Some(top) = self.open.last_mut() {
+            if let Some(&job) = self.jobs.get(top.next) {
+                top.next += 1;
+                self.enter(job)?;
+            } else {
+                self.close();
+            }
+        }
+        Ok(self.links[0])
+    }
+
+    /// Either writes the job's column and pushes its link, or opens it.
+    pub fn enter(&mut self, job: Job) -> PyResult<()> {
+        self.culprit = job.start;
+        let Some((first, rest)) = self.items[job.items()].split_first() else {
+            self.links.push(self.writer.nones(0));
+            return Ok(());
+        };
+        let class = first.get_type_ptr();
+        if rest.iter().any(|item| item.get_type_ptr() != class) {
+            return self.sort(job);
+        }
+        match raw::kind(first) {
+            _ if job.target => self.target(job),
+            Kind::None => {
+                self.links.push(self.writer.nones(job.count()));
+                Ok(())
+            }
+            Kind::Bool | Kind::Int | Kind::Float => self.numbers(job),
+            Kind::Str => self.strings(job),
+            Kind::Bytes | Kind::ByteArray => self.byte_strings(job),
+            Kind::List => self.sequences(job, SequenceKind::List),
+            Kind::Tuple => self.sequences(job, SequenceKind::Tuple),
+            Kind::Set => self.sets(job, SequenceKind::Set),
+            Kind::FrozenSet => self.sets(job, SequenceKind::FrozenSet),
+            Kind::Dict => self.dicts(job),
+            Kind::Array => self.numpy_arrays(job),
+            Kind::Other => self.others(job),
+        }
+    }
+
+    #[inline]
+    pub fn marks(&self) -> Marks {
+        Marks { items: self.items.len(), sizes: self.sizes.len(), links: self.links.len(), jobs: self.jobs.len() }
+    }
+
+    /// Opens a column whose children are the jobs above `marks`.
+    #[inline]
+    pub fn open(&mut self, job: Job, branch: Branch, marks: Marks) {
+        let is_level = !matches!(branch, Branch::Mixed | Branch::Shared | Branch::Replaced);
+        self.open.push(Open { job, branch, marks, next: marks.jobs, deepest: job.depth + usize::from(is_level) });
+    }
+
+    /// Notes that the tree reaches `depth` below the open column.
+    #[inline]
+    pub fn reach(&mut self, depth: usize) -> PyResult<()> {
+        if depth > MAX_DEPTH {
+            return Err(refusal(format!("the tree nests too deep: the depth limit is {MAX_DEPTH} levels")));
+        }
+        if let Some(top) = self.open.last_mut() {
+            top.deepest = top.deepest.max(depth);
+        }
+        Ok(())
+    }
+
+    fn close(&mut self) {
+        let Some(Open { job, branch, marks, deepest, .. }) = self.open.pop() else { return };
+        let (links, sizes) = (&self.links[marks.links..], &self.sizes[marks.sizes..]);
+        let position = match branch {
+            Branch::Sequence(kind) => self.writer.sequences(kind, links[0], sizes),
+            Branch::Tuple => self.writer.tuples(job.count(), links),
+            Branch::Record => self.writer.records(job.count(), links),
+            Branch::Map => self.writer.maps(links[0], links[1], sizes),
+            Branch::Mixed => self.writer.mixed(sizes, links),
+            Branch::Custom { flavor, name } => self.writer.customs(job.count(), flavor, name, links),
+            Branch::Shared => self.writer.references(links, &vec![0; links.len()]),
+            Branch::Replaced => links[0],
+        };
+        if job.target {
+            self.customs.finish_target(&self.items[job.start], position, deepest - job.depth);
+        }
+        if let Some(parent) = self.open.last_mut() {
+            parent.deepest = parent.deepest.max(deepest);
+        }
+        self.items.truncate(marks.items);
+        self.sizes.truncate(marks.sizes);
+        self.links.truncate(marks.links);
+        self.jobs.truncate(marks.jobs);
+        self.links.push(position);
+    }
+}

@@ -1,0 +1,77 @@
+//! Where in the tree packing failed. Nothing is tracked on the way: it is worked out afterwards.
+
+use foldhash::{HashSet, HashSetExt};
+use pyo3::prelude::*;
+
+use super::customs::CYCLE;
+use super::encoder::{Branch, Encoder, Open};
+use crate::errors::{self, PackError, Step, refusal};
+use crate::raw::{self, Object};
+
+impl<'py> Encoder<'py> {
+    /// `error` as a `PackError` with the path to the culprit.
+    #[cold]
+    pub fn locate(&self, mut error: PyErr) -> PyErr {
+        // From the culprit up: each value, and the step down to it from the value before.
+        let mut chain: Vec<(&Object, Option<Step>)> = vec![(&self.items[self.culprit], None)];
+        let (mut index, mut below_is_entry) = (self.culprit, false);
+        for open in self.open.iter().rev() {
+            let (parent, step) = self.climb(open, index);
+            index = parent;
+            if let Branch::Custom { flavor, .. } = open.branch
+                && flavor.has_fields()
+                && below_is_entry
+                && let Some(step) = chain.iter_mut().rev().find_map(|link| link.1.as_mut())
+                && let Step::Entry(name) = step
+            {
+                *step = Step::Attribute(name.clone());
+            }
+            if !matches!(open.branch, Branch::Mixed | Branch::Shared | Branch::Replaced) {
+                below_is_entry = matches!(step, Some(Step::Entry(_)));
+                if let Some(below) = chain.last_mut() {
+                    below.1 = step;
+                }
+                chain.push((&self.items[index], None));
+            }
+        }
+        // A cycle shows as too much depth or too many repeats, and then it is on the path.
+        let (mut path, mut seen) = (Vec::new(), HashSet::new());
+        for (value, step) in chain.into_iter().rev() {
+            path.extend(step);
+            if !seen.insert(value.as_ptr()) && error.is_instance_of::<PackError>(self.py) {
+                error = refusal(CYCLE);
+                break;
+            }
+        }
+        errors::at_path::<PackError>(self.py, error, &path)
+    }
+
+    /// Which item of `open` holds the item at `index` of its current child, and by which step.
+    /// Items of a mixed column are numbered as they were before it was sorted.
+    fn climb(&self, open: &Open, index: usize) -> (usize, Option<Step<'py>>) {
+        let child = open.next - 1 - open.marks.jobs;
+        let offset = index - self.jobs[open.next - 1].start;
+        let sizes = || &self.sizes[open.marks.sizes..][..open.job.count()];
+        let holder = || {
+            let item = sizes().partition_point(|&end| end <= offset);
+            (item, offset - item.checked_sub(1).map_or(0, |before| sizes()[before]))
+        };
+        let (item, step) = match open.branch {
+            Branch::Sequence(_) => (holder().0, Some(Step::Index(holder().1))),
+            Branch::Tuple => (offset, Some(Step::Index(child))),
+            Branch::Record => (offset, Some(Step::Entry(self.items[open.marks.items + child].clone()))),
+            Branch::Map => {
+                let (item, entry) = holder();
+                let entry = raw::entries(&self.items[open.job.start + item]).nth(entry).filter(|_| child == 1);
+                (item, Some(entry.map_or(Step::Key, |(key, _)| Step::Entry(key))))
+            }
+            Branch::Mixed => {
+                let mut tagged = sizes().iter().enumerate().filter(|(_, tag)| **tag == child);
+                (tagged.nth(offset).map_or(0, |(item, _)| item), None)
+            }
+            Branch::Shared => (child, None),
+            Branch::Custom { .. } | Branch::Replaced => (offset, None),
+        };
+        (open.job.start + item, step)
+    }
+}

@@ -1,0 +1,174 @@
+//! Columns of strings and bytes, and the keys and names that a frame stores once.
+
+use std::hash::BuildHasher;
+
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
+use hashbrown::hash_table::Entry;
+use pyo3::prelude::*;
+use pyo3::types::{PyByteArray, PyBytes};
+use treepack_format::BlobKind;
+
+use super::encoder::{Encoder, Job};
+use super::guard::BYTES_PER_ITEM;
+use crate::raw::{self, Kind, Object, Piece, Source, Text};
+
+/// A string this long is not copied into the structure, but from its object to the frame.
+const BORROWED_FROM: usize = 16 << 10;
+/// Fewer strings are not searched for repeats.
+const CODED_FROM: usize = 16;
+/// Longer strings are not keys of records, and use the hash that Python caches.
+const SHORT: usize = 256;
+
+/// Where each key and type name is written, and its size there.
+#[derive(Default)]
+pub struct Names<'py>(HashTable<(Object<'py>, usize, usize)>);
+
+/// Whether `key` can be the key of a record: [`raw::same_key`] compares it, and it is small.
+#[inline]
+pub fn is_name(key: &Object) -> bool {
+    match raw::kind(key) {
+        Kind::Str => Text::of(key).is_some_and(|text| text.bytes.len() <= SHORT),
+        Kind::Int => raw::int_value(key).is_some_and(|value| i64::try_from(value).is_ok()),
+        Kind::Bytes => key.extract::<&[u8]>().is_ok_and(|bytes| bytes.len() <= SHORT),
+        _ => false,
+    }
+}
+
+impl<'py> Encoder<'py> {
+    /// The position of a column that holds just `name`: a string, or what [`is_name`] accepts.
+    #[inline]
+    pub fn name(&mut self, name: &Object<'py>) -> usize {
+        // An int is its own hash, and the table goes by the top bits.
+        let hash = |name: &Object| raw::key_hash(name).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        if self.names.0.is_empty() {
+            self.names.0.reserve(28, |entry| hash(&entry.0));
+        }
+        match self.names.0.entry(hash(name), |entry| raw::same_key(&entry.0, name), |entry| hash(&entry.0)) {
+            Entry::Occupied(known) => {
+                let &(_, position, size) = known.get();
+                self.writer.reuse_blob(size);
+                position
+            }
+            Entry::Vacant(room) => {
+                let (writer, start) = (&mut self.writer, self.writer.position());
+                let position = if let Some(text) = Text::of(name) {
+                    text.encode(writer.blob());
+                    writer.blobs(BlobKind::Str, &[writer.position() - start])
+                } else if let Some(value) = raw::int_value(name) {
+                    writer.ints(&[value as i64], false)
+                } else {
+                    writer.blob().extend_from_slice(name.extract().unwrap_or_default());
+                    writer.blobs(BlobKind::Bytes, &[writer.position() - start])
+                };
+                room.insert((name.clone(), position, position - start));
+                position
+            }
+        }
+    }
+
+    #[inline]
+    pub fn strings(&mut self, job: Job) -> PyResult<()> {
+        let mark = self.sizes.len();
+        let position = match (job.count() >= CODED_FROM).then(|| self.vocabulary(job)).flatten() {
+            Some(words) => {
+                let words = self.blobs(job, words.into_iter(), BlobKind::Str, |_| Ok(None))?;
+                self.writer.coded(words, &self.sizes[mark..])
+            }
+            None => self.blobs(job, job.items(), BlobKind::Str, |_| Ok(None))?,
+        };
+        self.sizes.truncate(mark);
+        self.links.push(position);
+        Ok(())
+    }
+
+    pub fn byte_strings(&mut self, job: Job) -> PyResult<()> {
+        let is_bytes = raw::kind(&self.items[job.start]) == Kind::Bytes;
+        let kind = if is_bytes { BlobKind::Bytes } else { BlobKind::ByteArray };
+        let position = self.blobs(job, job.items(), kind, |_| Ok(None))?;
+        self.links.push(position);
+        Ok(())
+    }
+
+    /// Writes the objects at `indices`, or what `convert` gives in place of each.
+    #[inline]
+    pub fn blobs(
+        &mut self,
+        job: Job,
+        indices: impl ExactSizeIterator<Item = usize>,
+        kind: BlobKind,
+        convert: impl Fn(&Object<'py>) -> PyResult<Option<Object<'py>>>,
+    ) -> PyResult<usize> {
+        let (mark, start) = (self.sizes.len(), self.writer.position());
+        self.sizes.reserve(indices.len());
+        for index in indices {
+            let (item, before) = (&self.items[index], self.writer.position());
+            let converted = convert(item)?;
+            let content = converted.as_ref().unwrap_or(item);
+            let borrowed = match Text::of(content) {
+                Some(text) if text.bytes.len() < BORROWED_FROM || !text.is_ascii() => {
+                    text.encode(self.writer.blob());
+                    None
+                }
+                _ => append_or_borrow(content, self.writer.blob())?,
+            };
+            if let Some(mut piece) = borrowed {
+                piece.offset = before;
+                self.writer.leave_gap(piece.size());
+                self.gaps.push(piece);
+            }
+            let end = self.writer.position();
+            self.sizes.push(end - start);
+            let weight = (end - before) / BYTES_PER_ITEM;
+            if weight > 0 && self.guard.is_watching(weight) {
+                self.culprit = index;
+                self.guard.count(item, weight, &job)?;
+            }
+        }
+        let position = self.writer.blobs(kind, &self.sizes[mark..]);
+        self.sizes.truncate(mark);
+        Ok(position)
+    }
+
+    /// If enough strings repeat: pushes the code of each on `sizes`, and returns where each
+    /// distinct one is first found.
+    fn vocabulary(&mut self, job: Job) -> Option<Vec<usize>> {
+        let (items, count, state) = (&self.items, job.count(), RandomState::default());
+        // Strings that are all different should cost little, so a sample decides whether to go on.
+        let sample = (count / 8).clamp(CODED_FROM, 2048);
+        let mut table: HashTable<(u64, Text, usize)> = HashTable::with_capacity(sample);
+        let mut words = Vec::new();
+        for (seen, index) in job.items().enumerate() {
+            let is_hopeless = seen == sample && seen - words.len() < sample / 16;
+            if is_hopeless || words.len() > count - count / 4 {
+                return None;
+            }
+            let text = Text::of(&items[index])?;
+            let hash = if text.bytes.len() > SHORT { raw::key_hash(&items[index]) } else { state.hash_one(text.bytes) };
+            let is_same = |entry: &(u64, Text, usize)| entry.0 == hash && entry.1.equals(text);
+            let entry = table.entry(hash, is_same, |entry| entry.0).or_insert_with(|| {
+                words.push(index);
+                (hash, text, words.len() - 1)
+            });
+            self.sizes.push(entry.get().2);
+        }
+        Some(words)
+    }
+}
+
+/// Appends short bytes or a short bytearray to `blob`. Returns a long one, or a long ASCII string.
+fn append_or_borrow(content: &Object, blob: &mut Vec<u8>) -> PyResult<Option<Piece>> {
+    if let Ok(array) = content.cast_exact::<PyByteArray>() {
+        if array.len() >= BORROWED_FROM {
+            return Ok(Some(Piece::of_source(content.py(), &Source::new(content)?)));
+        }
+        blob.extend(array.to_vec());
+    } else if let Ok(bytes) = content.cast_exact::<PyBytes>()
+        && bytes.as_bytes().len() < BORROWED_FROM
+    {
+        blob.extend_from_slice(bytes.as_bytes());
+    } else {
+        return Ok(Piece::of_immutable(content));
+    }
+    Ok(None)
+}
