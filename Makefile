@@ -9,7 +9,7 @@ export VIRTUAL_ENV := $(abspath $(VENV))
 export PYO3_PYTHON := $(BIN)/python
 unexport CONDA_PREFIX
 
-.PHONY: demo test test-all bench build lint
+.PHONY: demo test test-all test-install bench build lint
 .NOTPARALLEL:
 
 demo: $(VENV)/.demo build
@@ -22,6 +22,10 @@ test: $(VENV)/.test build lint
 # The suites that need heavy extras. A missing extra fails; only hardware tests skip.
 test-all: $(VENV)/.heavy build
 	$(BIN)/python -m pytest tests/integrations
+
+# Builds a wheel and an sdist, and installs each, and the git repository, into a new environment.
+test-install: $(VENV)/.test
+	CARGO_TARGET_DIR=$(abspath target) $(BIN)/python -m pytest tests/install
 
 bench: $(VENV)/.bench build
 	$(BIN)/python -m pytest tests/benchmarks --benchmark-quiet --timeout 600 \

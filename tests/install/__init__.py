@@ -1,0 +1,1 @@
+"""Installing the package as its users do. Each test compiles it, so they run only when named."""
