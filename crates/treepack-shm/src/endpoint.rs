@@ -1,0 +1,240 @@
+//! Opening and closing a channel. `transfer` adds sending and receiving.
+
+use std::fs::File;
+use std::os::fd::{AsRawFd, RawFd};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+
+use crate::fork::Registry;
+use crate::layout::{ATTACHED, DIED, Header, Role, TOOK_PART};
+use crate::locked::Patience;
+use crate::member::{Invitation, Member, Seat};
+use crate::region::Region;
+use crate::{Error, Result, Usage, named, sys};
+
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Settings {
+    /// Writers wait while this many bytes are published and not yet received.
+    pub capacity: Option<u64>,
+    /// The most memory that blocks and their descriptors may take.
+    pub max_bytes: Option<u64>,
+    /// The stream ends when this many declared producers have.
+    pub producers: Option<u64>,
+}
+
+/// One handle on a channel, for any number of threads. A forked child may go on using it.
+pub struct Endpoint {
+    pub(crate) member: Arc<Member>,
+    /// For each role, the ticket under which this endpoint took it, which a child does not share.
+    roles: [AtomicU32; 3],
+    closed: AtomicBool,
+}
+
+impl Endpoint {
+    /// A channel without a name. `defaults` are the capacity and `max_bytes` if not set.
+    pub fn create(settings: Settings, defaults: (u64, u64)) -> Result<Self> {
+        Self::found(sys::anonymous_file()?, None, settings, defaults)
+    }
+
+    pub(crate) fn found(
+        file: File,
+        name: Option<PathBuf>,
+        settings: Settings,
+        (capacity, max_bytes): (u64, u64),
+    ) -> Result<Self> {
+        let capacity = settings.capacity.unwrap_or(capacity);
+        let region = Region::create(file, capacity, settings.max_bytes.unwrap_or(max_bytes))?;
+        region.header().producers.set(settings.producers.unwrap_or(0));
+        let mut registry = Registry::lock();
+        let member = Member::join(&mut registry, region, name)?;
+        member.region.header().peers.creator.set(member.seat()?.ticket.into());
+        Self::new(&registry, member)
+    }
+
+    /// Another handle on a channel that this process has open.
+    pub fn find(id: u64) -> Result<Self> {
+        let registry = Registry::lock();
+        Self::new(&registry, registry.find(id).ok_or(Error::Gone)?)
+    }
+
+    /// Joins channel `id` through any descriptor of its file, which stays the caller's.
+    pub fn attach(descriptor: RawFd, id: u64, name: Option<PathBuf>) -> Result<Self> {
+        let mut registry = Registry::lock();
+        if let Some(member) = registry.find(id) {
+            return Self::new(&registry, member);
+        }
+        let region = Region::open(sys::reopen(&descriptor)?)?;
+        if region.header().id.get() != id {
+            return Err(Error::Gone);
+        }
+        let member = Member::join(&mut registry, region, name)?;
+        Self::new(&registry, member)
+    }
+
+    pub(crate) fn new(_: &Registry, member: Arc<Member>) -> Result<Self> {
+        member.slot(member.seat()?).flags.raise(ATTACHED);
+        member.endpoints.fetch_add(1, Relaxed);
+        Ok(Self { member, roles: Default::default(), closed: AtomicBool::new(false) })
+    }
+
+    /// Checks `settings` against the channel's. Only `producers` may be declared late.
+    pub(crate) fn agree_on(&self, settings: Settings) -> Result<()> {
+        let header = self.header();
+        let fields = [
+            ("capacity", &header.capacity, settings.capacity),
+            ("max_bytes", &header.max_bytes, settings.max_bytes),
+            ("producers", &header.producers, settings.producers),
+        ];
+        for (name, field, asked) in fields {
+            if let Some(asked) = asked
+                && !field.replace(0, asked)
+                && field.get() != asked
+            {
+                return Err(Error::Mismatch { name, actual: field.get(), asked });
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn header(&self) -> &Header {
+        self.member.region.header()
+    }
+
+    pub fn id(&self) -> u64 {
+        self.header().id.get()
+    }
+
+    pub fn name(&self) -> Option<&Path> {
+        self.member.name.as_deref()
+    }
+
+    #[inline]
+    pub(crate) fn seat(&self) -> Result<Seat> {
+        if self.closed.load(Relaxed) { Err(Error::Closed) } else { self.member.seat() }
+    }
+
+    #[inline]
+    pub(crate) fn seat_as(&self, role: Role) -> Result<Seat> {
+        let seat = self.seat()?;
+        if self.roles[role as usize].load(Relaxed) != seat.ticket {
+            self.take_role(role, seat);
+        }
+        Ok(seat)
+    }
+
+    #[cold]
+    fn take_role(&self, role: Role, seat: Seat) {
+        if self.roles[role as usize].swap(seat.ticket, Relaxed) != seat.ticket {
+            self.member.slot(seat).roles[role as usize].increment();
+        }
+        if let Role::Getter = role {
+            self.header().peers.consumer_gone.set(0);
+            self.take_part(seat);
+        }
+    }
+
+    /// Returns whether this endpoint had the role.
+    pub(crate) fn drop_role(&self, role: Role, seat: Seat) -> bool {
+        let had = self.roles[role as usize].swap(0, Relaxed) == seat.ticket;
+        if had {
+            self.member.slot(seat).roles[role as usize].decrement();
+        }
+        had
+    }
+
+    pub(crate) fn take_part(&self, seat: Seat) {
+        self.member.slot(seat).flags.raise(TOOK_PART);
+        self.drop_role(Role::Guest, seat);
+    }
+
+    pub fn invite(&self) -> Result<Invitation> {
+        self.seat()?;
+        let _no_forks = Registry::lock();
+        Invitation::new(&self.member)
+    }
+
+    /// Says that this handle was passed here on purpose, so it may be a declared producer's, and
+    /// relieves the invitation with that ticket. Its descriptor must still be open.
+    pub fn arrive_as_guest(&self, invitation: Option<u32>) -> Result<()> {
+        self.seat_as(Role::Guest)?;
+        let mut slots = self.header().peers.slots.iter();
+        let stand_in = invitation.and_then(|it| slots.find(|slot| slot.ticket.get() == it.into()));
+        if let Some(slot) = stand_in {
+            slot.flags.set(0);
+            slot.roles[Role::Guest as usize].set(0);
+        }
+        Ok(())
+    }
+
+    /// Ends the stream for everyone. What is queued can still be received.
+    pub fn shut_down(&self) -> Result<()> {
+        self.seat()?;
+        let locked = self.member.lock(Patience::Long)?;
+        locked.sweep();
+        locked.header.ended.set(1);
+        Ok(())
+    }
+
+    pub fn queued(&self) -> Result<u64> {
+        self.seat()?;
+        // The lock matters only in that taking it repairs the count after a crash.
+        let _locked = self.member.lock(Patience::Slice);
+        Ok(self.header().busy.queued.get())
+    }
+
+    /// What the pool holds once the dead are cleared away.
+    pub fn usage(&self) -> Result<Usage> {
+        self.seat()?;
+        self.member.lock(Patience::Long)?.sweep();
+        self.member.trim();
+        Ok(self.member.lock(Patience::Long)?.usage())
+    }
+
+    /// Closes after a failure: if this was the last consumer, waiting writers are told.
+    pub fn abandon(&self) {
+        if self.seat().is_ok_and(|seat| self.drop_role(Role::Getter, seat)) {
+            self.header().peers.consumer_gone.raise(DIED);
+        }
+        self.close();
+    }
+
+    /// Detaches. Leases stay valid, and threads that wait here get `Closed`.
+    pub fn close(&self) {
+        if self.closed.swap(true, Relaxed) {
+            return;
+        }
+        let _registry = Registry::lock();
+        let is_last = self.member.endpoints.fetch_sub(1, Relaxed) == 1;
+        let Ok(seat) = self.member.seat() else { return };
+        self.drop_role(Role::Putter, seat);
+        self.drop_role(Role::Getter, seat);
+        if self.drop_role(Role::Guest, seat) {
+            self.member.slot(seat).flags.raise(TOOK_PART);
+            self.header().peers.absent_guests.increment();
+        }
+        if is_last {
+            self.member.slot(seat).flags.lower(ATTACHED);
+            named::remove_if_deserted(&self.member);
+        }
+    }
+}
+
+impl AsRawFd for Endpoint {
+    fn as_raw_fd(&self) -> RawFd {
+        self.member.region.file.as_raw_fd()
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        self.close();
+        // A thread that raced with `close` may have taken a role since.
+        if let Ok(seat) = self.member.seat() {
+            self.drop_role(Role::Putter, seat);
+            self.drop_role(Role::Getter, seat);
+        }
+    }
+}

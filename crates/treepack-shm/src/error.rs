@@ -1,0 +1,58 @@
+use std::io;
+use std::path::PathBuf;
+
+use crate::layout::{MAX_BLOCKS, MAX_MEMBERS};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("no message arrived in time")]
+    Empty,
+    #[error("the channel is full")]
+    Full,
+    #[error("the channel has ended: it was shut down, or all of its producers have finished")]
+    Ended,
+    #[error("the channel is closed")]
+    Closed,
+    #[error("a stopped process holds the channel's lock")]
+    Stalled,
+    #[error("{0}")]
+    ProducerFailed(String),
+    #[error("{0}")]
+    PeerDied(String),
+    #[error("a message of {needed} bytes cannot fit in max_bytes={limit}")]
+    TooLarge { needed: u64, limit: u64 },
+    #[error(
+        "no room for a message of {needed} bytes within max_bytes={limit}: received messages \
+         that are still in use hold the rest. Drop them, receive with copy=True or raise max_bytes"
+    )]
+    OverLimit { needed: u64, limit: u64 },
+    #[error(
+        "no room for a message of {needed} bytes: the memory or file system under the channel \
+         is full"
+    )]
+    NoSpace { needed: u64 },
+    #[error("{MAX_BLOCKS} messages are in use at once. Drop some, or receive with copy=True")]
+    TooManyBlocks,
+    #[error("the channel has no room for another process: it takes {MAX_MEMBERS} at once")]
+    TooManyMembers,
+    #[error("the file is not a channel of this version of treepack, and was left as it is")]
+    Foreign,
+    #[error("{} belongs to another user, or others may write to it", .0.display())]
+    NotPrivate(PathBuf),
+    #[error("the channel no longer exists")]
+    Gone,
+    #[error("the channel is already open with {name}={actual}, not {asked}")]
+    Mismatch { name: &'static str, actual: u64, asked: u64 },
+    #[error("the block was already redeemed or discarded")]
+    Spent,
+    #[error(transparent)]
+    Os(#[from] io::Error),
+}
+
+impl From<rustix::io::Errno> for Error {
+    fn from(errno: rustix::io::Errno) -> Self {
+        Self::Os(errno.into())
+    }
+}

@@ -1,0 +1,114 @@
+//! The channels open in this process, and what happens to them at `fork` and at exit.
+//!
+//! A child inherits its parent's leases, and their blocks must outlive the parent's use of them.
+//! So the parent makes the child a holder *before* forking. If the fork fails, that looks like a
+//! child that died.
+
+use std::cell::RefCell;
+use std::fs::File;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
+
+use crate::layout::{ATTACHED, FORKED, LEAVING, LEFT, PINNED, Role};
+use crate::locked::Patience;
+use crate::member::{Member, Seat};
+use crate::{named, sys};
+
+static MEMBERS: Mutex<Vec<Weak<Member>>> = Mutex::new(Vec::new());
+
+/// While this exists no thread can fork, so no child can inherit a ticket being made.
+pub struct Registry(MutexGuard<'static, Vec<Weak<Member>>>);
+
+impl Registry {
+    pub fn lock() -> Self {
+        static HANDLERS: Once = Once::new();
+        HANDLERS.call_once(|| {
+            // SAFETY: the handlers are plain functions of a library that is never unloaded.
+            unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+        });
+        Self(MEMBERS.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    pub fn add(&mut self, member: &Arc<Member>) {
+        self.0.retain(|member| member.strong_count() != 0);
+        self.0.push(Arc::downgrade(member));
+    }
+
+    fn members(&self) -> impl Iterator<Item = Arc<Member>> {
+        self.0.iter().filter_map(Weak::upgrade)
+    }
+
+    pub fn find(&self, id: u64) -> Option<Arc<Member>> {
+        self.members().find(|member| member.region.header().id.get() == id && member.seat().is_ok())
+    }
+}
+
+/// Says that this process is exiting in good order, so that its end is not taken for a death.
+/// Its endpoints go on working, for the sake of threads that are still running.
+pub fn prepare_to_exit() {
+    let registry = Registry::lock();
+    for member in registry.members() {
+        let Ok(seat) = member.seat() else { continue };
+        let slot = member.slot(seat);
+        slot.flags.raise(LEAVING);
+        if slot.plays(Role::Getter) {
+            member.region.header().peers.consumer_gone.raise(LEFT);
+        }
+        named::remove_if_deserted(&member);
+    }
+}
+
+struct Bequest {
+    member: Arc<Member>,
+    seat: Option<(Seat, File)>,
+}
+
+thread_local! {
+    static FORKING: RefCell<Option<(Vec<Bequest>, Registry)>> = const { RefCell::new(None) };
+}
+
+extern "C" fn before_fork() {
+    // This fails only for a thread that forks while it is being torn down.
+    let _ = FORKING.try_with(|forking| {
+        let registry = Registry(MEMBERS.lock().unwrap_or_else(PoisonError::into_inner));
+        let bequests = registry.members().map(bequeath).collect();
+        forking.replace(Some((bequests, registry)));
+    });
+}
+
+fn bequeath(member: Arc<Member>) -> Bequest {
+    let Ok(parent) = member.seat() else { return Bequest { member, seat: None } };
+    let seat = Seat::claim(&member.region, Patience::Slice).ok();
+    let heir = seat.as_ref().map_or(PINNED, |(seat, _)| seat.slot);
+    for (_, block) in member.region.blocks() {
+        if block.is_held_by(parent.slot) && block.stamp.get() == 0 {
+            block.hold(heir);
+        }
+    }
+    if let Some((seat, _)) = seat
+        && member.endpoints.load(Relaxed) != 0
+    {
+        member.slot(seat).flags.set(ATTACHED | FORKED);
+    }
+    Bequest { member, seat }
+}
+
+extern "C" fn in_parent() {
+    drop(FORKING.try_with(RefCell::take));
+}
+
+extern "C" fn in_child() {
+    let Ok(Some((bequests, _registry))) = FORKING.try_with(RefCell::take) else { return };
+    for Bequest { member, seat } in bequests {
+        let Some((seat, holder)) = seat else {
+            member.sit(None, None);
+            continue;
+        };
+        let proof = sys::bind_to_process(&holder).ok();
+        if proof.is_none() {
+            // The descriptor holds the ticket too, if less safely.
+            std::mem::forget(holder);
+        }
+        member.sit(Some(seat), proof);
+    }
+}

@@ -1,0 +1,157 @@
+//! A block in one process's hands: a `Draft` while it is written, a `Lease` once received.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use crate::layout::BACKED;
+use crate::locked::Patience;
+use crate::member::{Member, Seat};
+use crate::wait::Wait;
+use crate::{Error, Result, sys};
+
+/// Below this, page faults cost less than asking to avoid them.
+const PREFAULT_FROM: usize = 32 << 10;
+
+/// A block that only its writer can see. Dropping it unpublished frees it.
+///
+/// It belongs to the process that reserved it: a forked child must not use its copy.
+pub struct Draft<'a> {
+    member: &'a Member,
+    seat: Seat,
+    /// Zero once the block has passed on.
+    index: u64,
+    start: NonNull<u8>,
+    length: usize,
+}
+
+// SAFETY: the pointer is into a mapping that `member` keeps, and belongs to no thread.
+unsafe impl Send for Draft<'_> {}
+
+/// Redeems one parked block, once.
+#[derive(Debug, Clone, Copy)]
+pub struct Voucher {
+    pub index: u64,
+    pub stamp: u64,
+}
+
+impl<'a> Draft<'a> {
+    #[inline]
+    pub(crate) fn new(member: &'a Member, seat: Seat, index: u64, length: usize) -> Result<Self> {
+        let block = member.region.block(index);
+        // Made first, so that a failure to map frees the block.
+        let mut draft = Self { member, seat, index, start: NonNull::dangling(), length };
+        draft.start = member.region.payload(block)?;
+        block.length.set(length as u64);
+        Ok(draft)
+    }
+
+    /// Puts memory behind the block. This is the slow part of allocation, and needs no lock.
+    pub(crate) fn backed(mut self) -> Result<Self> {
+        let block = self.member.region.block(self.index);
+        let is_fresh = !block.charge.has(BACKED);
+        if is_fresh {
+            let file = &self.member.region.file;
+            if let Err(error) = sys::commit(file, block.offset(), block.charged()) {
+                self.member.discard(std::mem::take(&mut self.index));
+                return Err(error.into());
+            }
+            block.charge.raise(BACKED);
+        }
+        if self.length >= PREFAULT_FROM
+            && (!self.member.revisits(self.index, self.seat) || is_fresh)
+        {
+            sys::prefault(self.start, self.length);
+        }
+        Ok(self)
+    }
+
+    /// The block, still holding whatever was last written there.
+    #[inline]
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        let length = if self.index == 0 { 0 } else { self.length };
+        // SAFETY: the range is mapped and backed, and no other holder has it until it passes on,
+        // after which the slice is empty.
+        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), length) }
+    }
+
+    /// Queues the message. Returns false if the lock stayed busy; `publish` then waits for it.
+    #[inline]
+    pub fn publish_now(&mut self) -> Result<bool> {
+        if self.index == 0 {
+            return Err(Error::Spent);
+        }
+        let Ok(locked) = self.member.lock(Patience::Brief) else { return Ok(false) };
+        if locked.header.ended.get() != 0 {
+            return Err(Error::Ended);
+        }
+        locked.publish(std::mem::take(&mut self.index), self.seat.slot);
+        Ok(true)
+    }
+
+    /// One slice of waiting to queue the message. `None` means "call again".
+    pub fn publish(&mut self, wait: &Wait) -> Result<Option<()>> {
+        if self.publish_now()? {
+            return Ok(Some(()));
+        }
+        wait.outlast_stall(Error::Full).map(|()| None)
+    }
+
+    /// Keeps the message outside the queue, even past this process's end, for `Endpoint::redeem`.
+    pub fn park(mut self) -> Result<Voucher> {
+        if self.index == 0 {
+            return Err(Error::Spent);
+        }
+        let locked = self.member.lock(Patience::Long)?;
+        let index = std::mem::take(&mut self.index);
+        Ok(Voucher { index, stamp: locked.park(index, self.seat.slot, self.seat.ticket) })
+    }
+}
+
+impl Drop for Draft<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.index != 0 && self.member.seat().ok() == Some(self.seat) {
+            self.member.release(self.index);
+        }
+    }
+}
+
+/// A received message. Its block is reused once this and the copies in forked children are gone.
+pub struct Lease {
+    member: Arc<Member>,
+    index: u64,
+    start: NonNull<u8>,
+    length: usize,
+}
+
+// SAFETY: the pointer is into a mapping that `member` keeps, and belongs to no thread.
+unsafe impl Send for Lease {}
+// SAFETY: shared references only read the fields.
+unsafe impl Sync for Lease {}
+
+impl Lease {
+    #[inline]
+    pub(crate) fn new(member: &Arc<Member>, index: u64) -> Result<Self> {
+        let block = member.region.block(index);
+        let length = block.length.get().min(block.size()) as usize;
+        Ok(Self { member: member.clone(), index, start: member.region.payload(block)?, length })
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the range is mapped and backed, and no writer gets the block while it is held.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.length) }
+    }
+
+    /// The message, which the holder may write to while no slice from `bytes` exists.
+    pub fn as_ptr(&self) -> NonNull<[u8]> {
+        NonNull::slice_from_raw_parts(self.start, self.length)
+    }
+}
+
+impl Drop for Lease {
+    #[inline]
+    fn drop(&mut self) {
+        self.member.release(self.index);
+    }
+}

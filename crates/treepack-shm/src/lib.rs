@@ -1,0 +1,48 @@
+//! A pool of blocks in shared memory, and a queue on top of it. Moves bytes and knows no trees.
+//!
+//! Any process may be killed at any instruction, so the shared state is split in two:
+//!
+//! - **Facts** are the block descriptors, the member slots and the fault log. Each change to them
+//!   takes effect with one store, made after the fields that it depends on.
+//! - **Derived state** is the queue order, the free lists and the counters. It changes under one
+//!   lock, and whoever takes that lock from a dead owner rebuilds it from the facts.
+//!
+//! A process is alive while it holds a kernel lock on the byte of the file that its *ticket*
+//! numbers. Nothing depends on process IDs, a server or a background thread.
+//!
+//! The operating system shows only in `sys`, `futex`, `fork` and `named`.
+
+#![cfg(target_os = "linux")]
+
+mod endpoint;
+mod error;
+mod faults;
+mod fork;
+mod futex;
+mod gate;
+mod layout;
+mod lease;
+mod lock;
+mod locked;
+mod member;
+mod named;
+mod peers;
+mod pool;
+mod producer;
+mod queue;
+mod region;
+mod repair;
+mod sys;
+#[cfg(test)]
+mod tests;
+mod transfer;
+mod wait;
+
+pub use endpoint::{Endpoint, Settings};
+pub use error::{Error, Result};
+pub use fork::prepare_to_exit;
+pub use lease::{Draft, Lease, Voucher};
+pub use member::Invitation;
+pub use producer::Producer;
+pub use repair::Usage;
+pub use wait::Wait;

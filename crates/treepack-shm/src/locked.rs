@@ -1,0 +1,63 @@
+//! Possession of the lock. `pool`, `queue`, `peers`, `faults` and `repair` add its operations.
+
+use crate::layout::Header;
+use crate::lock::Acquired;
+use crate::region::Region;
+use crate::{Error, Result, sys};
+
+/// How long to wait for a living owner, in probes of 10 ms.
+#[derive(Clone, Copy)]
+pub enum Patience {
+    /// The caller has another way to go on.
+    Brief = 1,
+    /// The caller tries again once it has seen to its signals and deadline.
+    Slice = 5,
+    /// The caller can only fail.
+    Long = 500,
+}
+
+pub struct Locked<'a> {
+    pub region: &'a Region,
+    pub header: &'a Header,
+}
+
+impl<'a> Locked<'a> {
+    #[inline]
+    pub fn acquire(region: &'a Region, ticket: u32, patience: Patience) -> Result<Self> {
+        let header = region.header();
+        let is_alive = |owner| sys::is_held(&region.file, owner);
+        let Some(acquired) = header.busy.lock.acquire(ticket, patience as u32, is_alive) else {
+            return Err(Error::Stalled);
+        };
+        let locked = Self { region, header };
+        if acquired == Acquired::Abandoned || header.needs_repair.get() != 0 {
+            locked.repair();
+        }
+        Ok(locked)
+    }
+}
+
+impl Drop for Locked<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        let header = self.header;
+        if std::thread::panicking() {
+            header.needs_repair.raise(1);
+        }
+        let ended = header.ended.get() != 0;
+        let has_room = !self.is_full() && header.starved.get() == 0;
+        let wake_reader = header.readable.set(ended || header.busy.queued.get() != 0);
+        let wake_writer = header.writable.set(ended || has_room);
+        #[cfg(test)]
+        crate::tests::crash_point();
+        header.busy.lock.release();
+        #[cfg(test)]
+        crate::tests::crash_point();
+        if wake_reader {
+            header.readable.wake();
+        }
+        if wake_writer {
+            header.writable.wake();
+        }
+    }
+}

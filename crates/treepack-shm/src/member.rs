@@ -1,0 +1,199 @@
+//! This process's place in one channel, shared by all its endpoints and leases.
+
+use std::fs::File;
+use std::os::fd::{AsRawFd, RawFd};
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use memmap2::MmapRaw;
+
+use crate::fork::Registry;
+use crate::layout::{ATTACHED, BACKED, Role, Slot};
+use crate::lock::MAX_TICKET;
+use crate::locked::{Locked, Patience};
+use crate::region::Region;
+use crate::wait::Spinner;
+use crate::{Error, Result, sys};
+
+/// Free blocks keep this much memory, or twice the capacity if that is more.
+const IDLE_BUDGET: u64 = 256 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Seat {
+    pub ticket: u32,
+    pub slot: usize,
+}
+
+impl Seat {
+    /// A new ticket and slot, which live as long as the returned description.
+    pub fn claim(region: &Region, patience: Patience) -> Result<(Self, File)> {
+        let peers = &region.header().peers;
+        let ticket = u32::try_from(peers.tickets.increment()).ok().filter(|&t| t <= MAX_TICKET);
+        let ticket = ticket.ok_or(Error::TooManyMembers)?;
+        let holder = sys::hold_ticket(&region.file, ticket)?;
+        let vacancy = || {
+            (peers.slots.iter())
+                .position(|slot| slot.ticket.get() == 0 && slot.ticket.replace(0, ticket.into()))
+        };
+        let mut slot = vacancy();
+        if slot.is_none() {
+            Locked::acquire(region, ticket, patience)?.sweep();
+            slot = vacancy();
+        }
+        Ok((Self { ticket, slot: slot.ok_or(Error::TooManyMembers)? }, holder))
+    }
+}
+
+pub struct Member {
+    pub region: Region,
+    pub name: Option<PathBuf>,
+    /// Replaced in a forked child, and zero in one for which there was no slot.
+    seat: AtomicU64,
+    /// Holds the ticket. Touched only with the registry locked, as is `endpoints`.
+    proof: Mutex<Option<MmapRaw>>,
+    pub endpoints: AtomicUsize,
+    pub spinner: Spinner,
+    /// Some of the blocks whose pages this process has already mapped for writing.
+    written: [AtomicU64; 64],
+}
+
+impl Member {
+    pub fn join(
+        registry: &mut Registry,
+        region: Region,
+        name: Option<PathBuf>,
+    ) -> Result<Arc<Self>> {
+        let (seat, holder) = Seat::claim(&region, Patience::Long)?;
+        let proof = sys::bind_to_process(&holder)?;
+        let member = Arc::new(Self {
+            region,
+            name,
+            seat: AtomicU64::new(0),
+            proof: Mutex::new(None),
+            endpoints: AtomicUsize::new(0),
+            spinner: Spinner::default(),
+            written: std::array::from_fn(|_| AtomicU64::new(0)),
+        });
+        member.sit(Some(seat), Some(proof));
+        registry.add(&member);
+        Ok(member)
+    }
+
+    pub fn sit(&self, seat: Option<Seat>, proof: Option<MmapRaw>) {
+        let packed = seat.map_or(0, |seat| u64::from(seat.ticket) << 32 | seat.slot as u64);
+        self.seat.store(packed, Relaxed);
+        if let Some(seat) = seat {
+            self.slot(seat).pid.set(std::process::id().into());
+        }
+        let mut ours = self.proof.lock().unwrap_or_else(PoisonError::into_inner);
+        // Any old proof is the parent's: it is not mapped here, and its address may be reused.
+        std::mem::forget(std::mem::replace(&mut *ours, proof));
+    }
+
+    #[inline]
+    pub fn seat(&self) -> Result<Seat> {
+        match self.seat.load(Relaxed) {
+            0 => Err(Error::TooManyMembers),
+            packed => Ok(Seat { ticket: (packed >> 32) as u32, slot: packed as u32 as usize }),
+        }
+    }
+
+    pub fn slot(&self, seat: Seat) -> &Slot {
+        &self.region.header().peers.slots[seat.slot]
+    }
+
+    #[inline]
+    pub fn lock(&self, patience: Patience) -> Result<Locked<'_>> {
+        Locked::acquire(&self.region, self.seat()?.ticket, patience)
+    }
+
+    /// Lets go of a block. It cannot fail, and waits only briefly.
+    #[inline]
+    pub fn release(&self, index: u64) {
+        if self.let_go(index, 0) {
+            self.trim();
+        }
+    }
+
+    /// Returns whether too much memory is now idle.
+    #[inline]
+    fn let_go(&self, index: u64, refund: u64) -> bool {
+        let Ok(seat) = self.seat() else { return false };
+        let (header, block) = (self.region.header(), self.region.block(index));
+        let is_stalled = header.needs_repair.get() != 0;
+        let locked = (!is_stalled).then(|| self.lock(Patience::Brief).ok()).flatten();
+        if refund != 0 {
+            block.charge.set(0);
+        }
+        block.let_go(seat.slot);
+        let Some(locked) = locked else {
+            header.needs_repair.raise(1);
+            return false;
+        };
+        if refund != 0 {
+            header.charged.sub(refund);
+        }
+        locked.free_if_unused(index);
+        self.is_hoarding()
+    }
+
+    pub fn is_hoarding(&self) -> bool {
+        let header = self.region.header();
+        header.busy.idle_bytes.get() > IDLE_BUDGET.max(header.capacity.get().saturating_mul(2))
+    }
+
+    #[cold]
+    pub fn trim(&self) {
+        while self.is_hoarding() && self.evict_one() {}
+    }
+
+    /// Gives one idle block's memory back, if there is one.
+    pub fn evict_one(&self) -> bool {
+        let victim = || self.lock(Patience::Brief).ok()?.evict(self.seat().ok()?.slot);
+        victim().map(|index| self.discard(index)).is_some()
+    }
+
+    /// Lets go of a block that only this process holds, and gives its memory back.
+    pub fn discard(&self, index: u64) {
+        let block = self.region.block(index);
+        block.charge.lower(BACKED);
+        sys::punch(&self.region.file, block.offset(), block.size());
+        self.let_go(index, block.charged());
+    }
+
+    /// Notes that this process writes to a block, and returns whether it is known to have before.
+    pub fn revisits(&self, index: u64, seat: Seat) -> bool {
+        let mark = u64::from(seat.ticket) << 32 | index;
+        self.written[index as usize % self.written.len()].swap(mark, Relaxed) == mark
+    }
+}
+
+/// A member that stands in for a process being launched, so that its death is noticed even if it
+/// never gets as far as opening the channel.
+///
+/// Let the process inherit the descriptor, then drop this.
+pub struct Invitation {
+    holder: File,
+    ticket: u32,
+}
+
+impl Invitation {
+    pub(crate) fn new(member: &Member) -> Result<Self> {
+        let (seat, holder) = Seat::claim(&member.region, Patience::Long)?;
+        member.slot(seat).roles[Role::Guest as usize].set(1);
+        member.slot(seat).flags.set(ATTACHED);
+        Ok(Self { holder, ticket: seat.ticket })
+    }
+
+    pub fn ticket(&self) -> u32 {
+        self.ticket
+    }
+}
+
+impl AsRawFd for Invitation {
+    fn as_raw_fd(&self) -> RawFd {
+        self.holder.as_raw_fd()
+    }
+}

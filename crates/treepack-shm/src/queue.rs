@@ -1,0 +1,102 @@
+//! The order of published blocks, and blocks parked outside it.
+
+use crate::layout::{PARKED, WRITING};
+use crate::lock::MAX_TICKET;
+use crate::locked::Locked;
+use crate::{Error, Result, sys};
+
+/// A parked block's stamp has its writer's ticket above this many bits of serial number.
+const SERIAL_BITS: u32 = 31;
+const _: () = assert!((MAX_TICKET as u64) << SERIAL_BITS < WRITING);
+
+impl Locked<'_> {
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.header.busy.queued_bytes.get() >= self.header.capacity.get()
+    }
+
+    #[inline]
+    fn next_serial(&self) -> u64 {
+        self.header.busy.serial.add(1);
+        self.header.busy.serial.get()
+    }
+
+    #[inline]
+    pub fn publish(&self, index: u64, slot: usize) {
+        let block = self.region.block(index);
+        block.stamp.set(self.next_serial());
+        block.let_go(slot);
+        self.append(index);
+    }
+
+    #[inline]
+    pub fn append(&self, index: u64) {
+        let busy = &self.header.busy;
+        match busy.tail.get() {
+            0 => busy.head.set(index),
+            tail => self.region.block(tail).link.set(index),
+        }
+        busy.tail.set(index);
+        busy.queued.add(1);
+        busy.queued_bytes.add(self.region.block(index).weight());
+    }
+
+    /// Hands the oldest message to `slot`, once its memory is mapped here.
+    #[inline]
+    pub fn take(&self, slot: usize) -> Result<Option<u64>> {
+        let busy = &self.header.busy;
+        let index = busy.head.get();
+        if index == 0 {
+            return Ok(None);
+        }
+        let block = self.region.block(index);
+        self.region.payload(block)?;
+        block.hold(slot);
+        block.stamp.set(0);
+        busy.head.set(block.link.get());
+        if busy.head.get() == 0 {
+            busy.tail.set(0);
+        }
+        busy.queued.sub(1);
+        busy.queued_bytes.sub(block.weight());
+        Ok(Some(index))
+    }
+
+    /// Keeps a written block for whoever brings the returned stamp.
+    pub fn park(&self, index: u64, slot: usize, ticket: u32) -> u64 {
+        let serial = self.next_serial() % (1 << SERIAL_BITS);
+        let stamp = PARKED | u64::from(ticket) << SERIAL_BITS | serial;
+        let block = self.region.block(index);
+        block.stamp.set(stamp);
+        block.let_go(slot);
+        stamp
+    }
+
+    pub fn unpark(&self, index: u64, stamp: u64, slot: usize) -> Result<()> {
+        if !(1..=self.header.blocks.get()).contains(&index) {
+            return Err(Error::Spent);
+        }
+        let block = self.region.block(index);
+        if stamp & PARKED == 0 || block.stamp.get() != stamp {
+            return Err(Error::Spent);
+        }
+        self.region.payload(block)?;
+        block.hold(slot);
+        block.stamp.set(0);
+        Ok(())
+    }
+
+    /// Frees the parked blocks whose writers are gone, and counts them.
+    pub fn discard_orphans(&self) -> usize {
+        let mut count = 0;
+        for (index, block) in self.region.blocks().filter(|(_, block)| block.stamp.has(PARKED)) {
+            let writer = (block.stamp.get() >> SERIAL_BITS) as u32 & MAX_TICKET;
+            if !sys::is_held(&self.region.file, writer) {
+                block.stamp.set(0);
+                self.free_if_unused(index);
+                count += 1;
+            }
+        }
+        count
+    }
+}

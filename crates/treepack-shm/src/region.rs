@@ -1,0 +1,145 @@
+//! One process's mappings of the file.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+
+use memmap2::MmapRaw;
+
+use crate::layout::{Block, DESCRIPTOR, Header, MAGIC, MAX_BLOCKS, PAYLOAD_START, TABLE_START};
+use crate::{Error, Result, sys};
+
+/// Payloads lie in segments that double in size. Each is mapped on first use and never moves, and
+/// where it lies follows from its number, so growing needs no agreement between processes.
+const FIRST_SEGMENT: u64 = 16 << 20;
+const SEGMENTS: usize = 32;
+
+pub struct Region {
+    pub file: File,
+    control: MmapRaw,
+    /// Not `OnceLock`s, which a fork could catch half initialised.
+    segments: [AtomicPtr<MmapRaw>; SEGMENTS],
+}
+
+impl Region {
+    /// Lays out an empty file that nobody else has yet.
+    pub fn create(file: File, capacity: u64, max_bytes: u64) -> Result<Self> {
+        sys::commit(&file, 0, TABLE_START)?;
+        let region = Self::map(file)?;
+        let header = region.header();
+        header.id.set(sys::random()?);
+        header.capacity.set(capacity);
+        header.max_bytes.set(max_bytes);
+        header.extent.set(PAYLOAD_START);
+        header.magic.set(MAGIC);
+        Ok(region)
+    }
+
+    pub fn open(file: File) -> Result<Self> {
+        Self::identify(&file)?;
+        Self::map(file)
+    }
+
+    /// The channel's ID, read without touching a file that may be something else.
+    pub fn identify(file: &File) -> Result<u64> {
+        let metadata = file.metadata()?;
+        if !metadata.is_file() || metadata.len() < TABLE_START {
+            return Err(Error::Foreign);
+        }
+        let word_at = |offset| {
+            let mut bytes = [0; 8];
+            file.read_exact_at(&mut bytes, offset).map(|()| u64::from_ne_bytes(bytes))
+        };
+        if word_at(0)? != MAGIC {
+            return Err(Error::Foreign);
+        }
+        Ok(word_at(8)?)
+    }
+
+    fn map(file: File) -> Result<Self> {
+        Ok(Self { control: sys::map(&file, 0, PAYLOAD_START)?, file, segments: Default::default() })
+    }
+
+    #[inline]
+    pub fn header(&self) -> &Header {
+        // SAFETY: the mapping is larger than a header and lives as long as `self`. A header is all
+        // atomics, so any bytes are valid and other processes may write them.
+        unsafe { &*self.control.as_ptr().cast() }
+    }
+
+    #[inline]
+    pub fn block(&self, index: u64) -> &Block {
+        assert!(index <= MAX_BLOCKS);
+        // SAFETY: as for the header; the mapping covers descriptors up to `MAX_BLOCKS`.
+        unsafe { &*self.control.as_ptr().add(descriptor_offset(index) as usize).cast() }
+    }
+
+    pub fn blocks(&self) -> impl DoubleEndedIterator<Item = (u64, &Block)> {
+        (1..=self.header().blocks.get()).map(|index| (index, self.block(index)))
+    }
+
+    /// The address of a block's payload, valid for its whole size while `self` lives.
+    #[inline]
+    pub fn payload(&self, block: &Block) -> io::Result<NonNull<u8>> {
+        let (number, start, size) = segment_of(block.offset());
+        let within = block.offset() - start;
+        assert!(within + block.size() <= size);
+        let mut mapping = self.segments[number].load(Acquire);
+        if mapping.is_null() {
+            mapping = self.map_segment(number, start, size)?;
+        }
+        // SAFETY: a stored mapping is freed only with `self`, is not at null, and is `size` long.
+        Ok(unsafe { NonNull::new_unchecked((*mapping).as_mut_ptr().add(within as usize)) })
+    }
+
+    #[cold]
+    fn map_segment(&self, number: usize, start: u64, size: u64) -> io::Result<*mut MmapRaw> {
+        let ours = Box::into_raw(Box::new(sys::map(&self.file, start, size)?));
+        match self.segments[number].compare_exchange(ptr::null_mut(), ours, AcqRel, Acquire) {
+            Ok(_) => Ok(ours),
+            Err(theirs) => {
+                // SAFETY: made by `into_raw` above, and never shared.
+                drop(unsafe { Box::from_raw(ours) });
+                Ok(theirs)
+            }
+        }
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        for mapping in &mut self.segments {
+            if !mapping.get_mut().is_null() {
+                // SAFETY: made by `into_raw` in `map_segment`, and nothing borrows `self` now.
+                drop(unsafe { Box::from_raw(*mapping.get_mut()) });
+            }
+        }
+    }
+}
+
+pub fn descriptor_offset(index: u64) -> u64 {
+    TABLE_START + index * DESCRIPTOR
+}
+
+/// The number, start and size of the segment that holds `offset`.
+fn segment_of(offset: u64) -> (usize, u64, u64) {
+    let number = ((offset - PAYLOAD_START) / FIRST_SEGMENT + 1).ilog2();
+    let size = FIRST_SEGMENT << number;
+    (number as usize, PAYLOAD_START + size - FIRST_SEGMENT, size)
+}
+
+/// The first place from `extent` on where `size` bytes lie within one segment, and are aligned
+/// as far as a huge page.
+pub fn place_after(extent: u64, size: u64) -> u64 {
+    let mut offset = extent.next_multiple_of(size.min(2 << 20));
+    loop {
+        let (_, start, length) = segment_of(offset);
+        if offset + size <= start + length {
+            return offset;
+        }
+        offset = start + length;
+    }
+}

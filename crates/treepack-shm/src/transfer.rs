@@ -1,0 +1,151 @@
+//! Sending and receiving.
+//!
+//! Each has a `_now` form that makes no system call to speak of and never waits for a peer's
+//! progress, and a blocking form that waits for one slice and returns `None` to be called again.
+
+use std::io::ErrorKind;
+use std::time::{Duration, Instant};
+
+use crate::layout::Role;
+use crate::locked::{Locked, Patience};
+use crate::member::Seat;
+use crate::pool::{LARGEST_BLOCK, footprint};
+use crate::{Draft, Endpoint, Error, Lease, Result, Voucher, Wait};
+
+/// Larger messages take long enough to write that the blocking form's extra work is free.
+const QUICK_LENGTH: usize = 32 << 10;
+/// How long consumers get to drop what they hold before a writer runs out of memory.
+const MEMORY_GRACE: Duration = Duration::from_secs(1);
+
+impl Endpoint {
+    #[inline]
+    pub fn reserve_now(&self, length: usize) -> Result<Option<Draft<'_>>> {
+        let seat = self.seat_as(Role::Putter)?;
+        if length >= QUICK_LENGTH || !self.header().writable.is_open() {
+            return Ok(None);
+        }
+        let Ok(locked) = self.member.lock(Patience::Brief) else { return Ok(None) };
+        let index = if locked.is_full() { None } else { locked.reuse(length as u64, seat.slot) };
+        drop(locked);
+        index.map(|index| Draft::new(&self.member, seat, index, length)).transpose()
+    }
+
+    /// Any length is admitted while the queue is under its capacity.
+    pub fn reserve(&self, length: usize, wait: &mut Wait) -> Result<Option<Draft<'_>>> {
+        let seat = self.seat_as(Role::Putter)?;
+        let (needed, limit) = (length as u64, self.header().max_bytes.get());
+        if needed > LARGEST_BLOCK || footprint(needed) > limit {
+            return Err(Error::TooLarge { needed, limit });
+        }
+        wait.slice(&self.header().writable, &self.member.spinner, Error::Full, |wait| {
+            loop {
+                let shortage = match self.allocate(length, seat, wait) {
+                    Err(Error::Os(error))
+                        if matches!(
+                            error.kind(),
+                            ErrorKind::StorageFull | ErrorKind::OutOfMemory
+                        ) =>
+                    {
+                        Error::NoSpace { needed }
+                    }
+                    Err(shortage @ (Error::OverLimit { .. } | Error::TooManyBlocks)) => shortage,
+                    outcome => return outcome,
+                };
+                if matches!(shortage, Error::TooManyBlocks) || !self.member.evict_one() {
+                    return self.endure(shortage, wait).map(|()| None);
+                }
+            }
+        })
+    }
+
+    /// `None` if the queue is at its capacity.
+    fn allocate(&self, length: usize, seat: Seat, wait: &Wait) -> Result<Option<Draft<'_>>> {
+        let locked = self.member.lock(Patience::Slice)?;
+        if locked.header.ended.get() != 0 {
+            return Err(Error::Ended);
+        }
+        if locked.is_full() {
+            locked.sweep_if_due();
+            return self.check_consumers(&locked, wait).map(|()| None);
+        }
+        let index = locked.allocate(length as u64, seat.slot)?;
+        drop(locked);
+        Draft::new(&self.member, seat, index, length)?.backed().map(Some)
+    }
+
+    /// Decides whether memory is worth waiting for, and fails with `shortage` if not.
+    fn endure(&self, shortage: Error, wait: &mut Wait) -> Result<()> {
+        let locked = self.member.lock(Patience::Slice)?;
+        // Set before the sweep, which clears it if it frees anything.
+        locked.header.starved.set(1);
+        locked.sweep();
+        if locked.header.busy.idle_bytes.get() != 0 && !matches!(shortage, Error::TooManyBlocks) {
+            locked.header.starved.set(0);
+            // A block has just come free. As after a stall, even a late caller tries again.
+            return Err(Error::Stalled);
+        }
+        if locked.has_traffic() {
+            wait.hopeless_since = None;
+            return self.check_consumers(&locked, wait);
+        }
+        let since = *wait.hopeless_since.get_or_insert_with(Instant::now);
+        if wait.is_over() || since.elapsed() >= MEMORY_GRACE {
+            locked.header.starved.set(0);
+            return Err(shortage);
+        }
+        Ok(())
+    }
+
+    fn check_consumers(&self, locked: &Locked, wait: &Wait) -> Result<()> {
+        match locked.missing_consumer(wait.is_forever(), self.name().is_some()) {
+            Some(why) if wait.may_block() => Err(Error::PeerDied(why.into())),
+            _ => Ok(()),
+        }
+    }
+
+    #[inline]
+    pub fn receive_now(&self) -> Result<Option<Lease>> {
+        let seat = self.seat_as(Role::Getter)?;
+        if !self.header().readable.is_open() {
+            return Ok(None);
+        }
+        let Ok(locked) = self.member.lock(Patience::Brief) else { return Ok(None) };
+        let index = locked.take(seat.slot)?;
+        drop(locked);
+        index.map(|index| Lease::new(&self.member, index)).transpose()
+    }
+
+    /// Queued messages come first, then each failed producer once a thread, then the end.
+    pub fn receive(&self, wait: &mut Wait) -> Result<Option<Lease>> {
+        let seat = self.seat_as(Role::Getter)?;
+        wait.slice(&self.header().readable, &self.member.spinner, Error::Empty, |_| {
+            let locked = self.member.lock(Patience::Slice)?;
+            if let Some(index) = locked.take(seat.slot)? {
+                drop(locked);
+                return Lease::new(&self.member, index).map(Some);
+            }
+            locked.sweep_if_due();
+            locked.write_off_absent_producers();
+            let news = locked.next_fault();
+            let news = news.or((locked.header.ended.get() != 0).then_some(Error::Ended));
+            drop(locked);
+            // The sweep may have freed a dead process's blocks.
+            self.member.trim();
+            news.map_or(Ok(None), Err)
+        })
+    }
+
+    pub fn redeem(&self, voucher: Voucher) -> Result<Lease> {
+        let slot = self.seat()?.slot;
+        self.member.lock(Patience::Long)?.unpark(voucher.index, voucher.stamp, slot)?;
+        Lease::new(&self.member, voucher.index)
+    }
+
+    /// Frees the parked blocks of processes that have gone, and counts them.
+    pub fn discard_orphans(&self) -> Result<usize> {
+        self.seat()?;
+        let count = self.member.lock(Patience::Long)?.discard_orphans();
+        self.member.trim();
+        Ok(count)
+    }
+}

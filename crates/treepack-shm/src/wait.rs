@@ -1,0 +1,111 @@
+//! Waiting: a short spin, then sleep in slices between which the caller sees to its signals.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use crate::gate::Gate;
+use crate::{Error, Result};
+
+const SLICE: Duration = Duration::from_millis(50);
+/// A lock holder that is merely off its core must not make a ready channel look empty or full.
+const STALL_GRACE: Duration = Duration::from_millis(200);
+/// Longer than a wake-up takes, or two processes that have both slept would never meet again.
+const SPIN: Duration = Duration::from_micros(50);
+const MOST_SKIPS: u32 = 256;
+
+/// The state of one blocking call across its slices.
+pub struct Wait {
+    deadline: Option<Instant>,
+    may_block: bool,
+    /// Since when memory has been short with nothing on its way to being freed.
+    pub(crate) hopeless_since: Option<Instant>,
+}
+
+impl Wait {
+    pub fn new(timeout: Option<Duration>) -> Self {
+        Self {
+            deadline: timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
+            may_block: timeout != Some(Duration::ZERO),
+            hopeless_since: None,
+        }
+    }
+
+    pub(crate) fn is_forever(&self) -> bool {
+        self.deadline.is_none()
+    }
+
+    pub(crate) fn may_block(&self) -> bool {
+        self.may_block
+    }
+
+    pub(crate) fn is_over(&self) -> bool {
+        self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
+    }
+
+    /// What to do about a stalled lock: go on, or fail with `timed_out`.
+    pub(crate) fn outlast_stall(&self, timed_out: Error) -> Result<()> {
+        match self.deadline {
+            Some(deadline) if deadline.elapsed() >= STALL_GRACE => Err(timed_out),
+            _ => Ok(()),
+        }
+    }
+
+    /// Runs `attempt` before and after at most one sleep. `None` means "call again".
+    pub(crate) fn slice<T>(
+        &mut self,
+        gate: &Gate,
+        spinner: &Spinner,
+        timed_out: Error,
+        mut attempt: impl FnMut(&mut Self) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        if self.may_block {
+            spinner.spin(gate);
+        }
+        for is_first in [true, false] {
+            match attempt(self) {
+                Err(Error::Stalled) => return self.outlast_stall(timed_out).map(|()| None),
+                Ok(None) if self.is_over() => return Err(timed_out),
+                Ok(None) if is_first => {
+                    let left = self.deadline.map(|it| it.saturating_duration_since(Instant::now()));
+                    gate.sleep(left.map_or(SLICE, |left| left.min(SLICE)));
+                }
+                outcome => return outcome,
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// Spins while that pays. Each failure doubles the number of waits that go without, so an idle
+/// channel, a single core or more processes than cores cost almost no spinning.
+#[derive(Default)]
+pub struct Spinner {
+    penalty: AtomicU32,
+    skips: AtomicU32,
+}
+
+impl Spinner {
+    fn spin(&self, gate: &Gate) {
+        if gate.is_open() {
+            return;
+        }
+        if let Some(skips) = self.skips.load(Relaxed).checked_sub(1) {
+            self.skips.store(skips, Relaxed);
+            return;
+        }
+        let penalty = self.penalty.load(Relaxed);
+        let start = Instant::now();
+        while start.elapsed() < SPIN {
+            for _ in 0..16 {
+                if gate.is_open() {
+                    self.penalty.store(penalty / 2, Relaxed);
+                    return;
+                }
+                std::hint::spin_loop();
+            }
+        }
+        self.skips.store(penalty, Relaxed);
+        self.penalty.store((penalty * 2 + 1).min(MOST_SKIPS), Relaxed);
+    }
+}
