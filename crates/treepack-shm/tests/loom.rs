@@ -30,7 +30,7 @@ mod futex {
     use loom::sync::atomic::AtomicU32;
     use loom::sync::{Condvar, Mutex};
 
-    pub const LOCK_SPINS: u32 = 0;
+    pub const LOCK_SPINS: u32 = 1;
 
     #[derive(Default)]
     pub struct Futex {

@@ -27,7 +27,7 @@ fn audit(channel: &Endpoint) {
     let locked = channel.member.lock(Patience::Long).unwrap();
     let (region, header) = (locked.region, locked.header);
     let follow = |first: u64| {
-        let next = |&index: &u64| Some(region.block(index).link.get() & !LISTED);
+        let next = |&index: &u64| (index != 0).then(|| region.block(index).link.get() & !LISTED);
         let indexes = std::iter::successors(Some(first), next).take_while(|&index| index != 0);
         indexes.take(100_000).collect::<Vec<_>>()
     };
