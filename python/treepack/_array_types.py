@@ -209,6 +209,11 @@ def _encode_masked_array(array: Any) -> Any:
     extra = vars(array).keys() - _MASKED_ATTRIBUTES
     if type(data) is np.memmap:
         extra -= _MEMMAP_ATTRIBUTES
+    elif type(data) is not np.ndarray:
+        raise PackError(
+            f"the masked array's data is a {type(data).__name__}, which would not come back as "
+            "one: mask a plain ndarray"
+        )
     if extra:
         raise PackError(f"the masked array's attribute {min(extra)!r} would be lost: delete it")
     mask = _ma.getmask(array)

@@ -183,11 +183,15 @@ def decoder_for(flavor: int, name: str, trusted: bool, context: Any) -> Decoder:
     return Decoder(_classes.hooks(cls)[1])
 
 
+def _is_built_in(cls: type) -> bool:
+    is_scalar = issubclass(cls, np.generic) and cls.__module__ in ("numpy", "ml_dtypes")
+    return is_scalar or cls in _NATIVE_TYPES or cls in _ENCODERS
+
+
 def _check_class(cls: object) -> None:
     if not isinstance(cls, type):
         raise TypeError(f"register takes a class, not {cls!r}")
-    is_scalar = issubclass(cls, np.generic) and cls.__module__ in ("numpy", "ml_dtypes")
-    if cls in _NATIVE_TYPES or cls in _ENCODERS or is_scalar:
+    if _is_built_in(cls):
         raise ValueError(f"{describe_class(cls)} is built in, and cannot be registered")
 
 
@@ -263,7 +267,7 @@ def _array_library_encoder(cls: type) -> Encoder | None:
 def _refuse_subclass(cls: type) -> None:
     arrays = _loaded_class("torch", "Tensor"), _loaded_class("cupy", "ndarray")
     for base in cls.__mro__[1:]:
-        if base in _NATIVE_TYPES or base in _ENCODERS or base in arrays or base is np.generic:
+        if _is_built_in(base) or base in arrays:
             plain = describe_class(base)
             raise PackError(
                 f"{describe_class(cls)} is a subclass of {plain}, and would not come back as "

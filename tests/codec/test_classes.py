@@ -128,14 +128,15 @@ def test_caches_and_type_arguments_are_not_part_of_the_value():
     assert vars(round_trip(value)) == {"text": "a"}
 
 
-@pytest.mark.parametrize("base", [dict, list, Exception, collections.OrderedDict, float])
+@pytest.mark.parametrize("base", [dict, list, Exception, collections.deque, float])
 def test_a_dataclass_that_is_also_a_builtin_is_refused(base):
     refusal(dataclasses.make_dataclass("Both", [], bases=(base,))(), f"also a .*{base.__name__}")
 
 
 @pytest.mark.parametrize("slots", [False, True])
 def test_a_newer_class_fills_in_its_defaults(slots):
-    frame = pack([dataclass_named("Versioned", "a", "b")(index, 2) for index in range(2)])
+    older = dataclass_named("Versioned", "a", "b")
+    frame = pack([older(0, 2), older(1, 2)])
     added = ("c", int, 3), ("d", list, field(default_factory=list))
     newer = dataclass_named("Versioned", "b", "a", *added, slots=slots)
     first, second = unpack(frame)

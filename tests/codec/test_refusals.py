@@ -49,7 +49,8 @@ def test_iterators_and_dict_views_suggest_a_list(value):
     [
         *map(subclass, [int, float, complex, str, bytes, bytearray, list, tuple, dict, set]),
         *map(subclass, [frozenset, collections.OrderedDict, collections.deque, datetime.timedelta]),
-        *map(subclass, [types.SimpleNamespace, np.float64, np.float32, np.str_]),
+        *(subclass(base, 1) for base in [np.float64, np.float32, np.str_]),
+        subclass(types.SimpleNamespace),
         subclass(datetime.datetime, 2024, 1, 1),
         subclass(np.ndarray, 3),
         subclass(np.ma.MaskedArray, [1]),
