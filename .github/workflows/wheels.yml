@@ -43,7 +43,7 @@ jobs:
       - name: Test it on the oldest NumPy
         if: matrix.python == '3.11'
         run: |
-          python -m pip install --group test 'numpy==1.26.*'
+          python -m pip install --group test 'numpy==1.26.*' 'pyarrow<22'
           python -m pytest
       - uses: actions/upload-artifact@v4
         with:

@@ -58,14 +58,14 @@ class Reader:
         self.columns, self._built = {}, {}
 
     def tree(self):
-        return self._item(self.root, 0)
+        return self.item(self.root, 0)
 
     def _column(self, position):
         if position not in self.columns:
-            self.columns[position] = _parse_column(self.structure, position)
+            self.columns[position] = parse_column(Cursor(self.structure, position))
         return self.columns[position]
 
-    def _item(self, position, i):
+    def item(self, position, i):
         column = self._column(position)
         check(0 <= i < column.n)
         if column.kind not in ("array", "custom"):
@@ -76,7 +76,7 @@ class Reader:
         return self._built[position, i]
 
     def _value(self, column, i):
-        item = self._item
+        item = self.item
         match column.kind:
             case "none":
                 return None
@@ -122,7 +122,7 @@ class Reader:
             dtype = read_dtype(Cursor(bytes([column.code]), 0))
         else:
             check(self._column(column.description).kind == "bytes")
-            dtype = read_dtype(Cursor(self._item(column.description, 0), 0))
+            dtype = read_dtype(Cursor(self.item(column.description, 0), 0))
         if column.flags & 8:
             rows, trailing = column.offsets[i], [column.trailing[j] for j in range(column.rank - 1)]
             shape = [len(rows), *trailing]
@@ -137,8 +137,8 @@ class Reader:
 
     def _custom(self, column, i):
         check(self._column(column.name).kind == "str")
-        name = self._item(column.name, 0)
-        parts = [self._item(link, i) for link in column.parts]
+        name = self.item(column.name, 0)
+        parts = [self.item(link, i) for link in column.parts]
         return (
             rebuild(column.flavor, name, *parts)
             if column.flavor < 2
@@ -146,9 +146,9 @@ class Reader:
         )
 
 
-def _parse_column(structure, position):
+def parse_column(cursor):
+    structure, position = cursor.data, cursor.start
     check(position >= 48)
-    cursor = Cursor(structure, position)
     kind, n = KINDS[cursor.byte()], cursor.varint()
     column = SimpleNamespace(kind=kind, n=n, position=position)
     match kind:
@@ -185,7 +185,6 @@ def _parse_column(structure, position):
             column.parts = cursor.links(2 if column.flavor == 1 else 1)
         case "reference":
             column.positions, column.indices = cursor.ints(n), cursor.ints(n)
-    column.end = cursor.at
     return column
 
 

@@ -1,0 +1,1 @@
+"""Frames that an earlier treepack wrote, which every later one must read. They never change."""

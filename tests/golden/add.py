@@ -1,0 +1,17 @@
+"""Writes the frame of each new case, and never replaces one. In tests/: `python -m golden.add`."""
+
+import treepack
+from golden.cases import CASES
+
+
+def add(case):
+    frame = treepack.pack(case.expected(), **case.options)
+    with case.path.open("xb") as file:
+        file.write(frame)
+
+
+if __name__ == "__main__":
+    for case in CASES:
+        if not case.path.exists():
+            add(case)
+            print("added", case.path)

@@ -1,0 +1,304 @@
+"""What each golden frame holds. Once its file exists, a case's value must not change."""
+
+import collections
+import dataclasses
+import datetime as dt
+import decimal
+import enum
+import math
+import os
+import pathlib
+import struct
+import types
+import uuid
+import zoneinfo
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from treepack import Ragged, register
+
+FOLDER = pathlib.Path(__file__).with_name("frames")
+
+
+class Case(NamedTuple):
+    name: str
+    expected: Callable[[], Any]
+    options: dict
+    # False where this platform, or these libraries, cannot hold the value.
+    possible: bool
+
+    @property
+    def path(self):
+        return FOLDER / f"{self.name}.tpk"
+
+
+def case(cases, name=None, possible=True, **options):
+    def add(expected):
+        cases.append(Case(name or expected.__name__, expected, options, possible))
+        return expected
+
+    return add
+
+
+def counting(dtype, *shape):
+    return np.arange(math.prod(shape)).reshape(shape).astype(dtype)
+
+
+@register(name="golden.Point")
+@dataclasses.dataclass
+class Point:
+    x: Any
+    y: Any
+
+
+@register(name="golden.Edge")
+class Edge(NamedTuple):
+    source: Any
+    target: Any
+
+
+@register(name="golden.Split")
+class Split(enum.Enum):
+    TRAIN = 1
+    TEST = 2
+
+
+@register(name="golden.Mode")
+class Mode(enum.Flag):
+    READ = 1
+    WRITE = 2
+
+
+@dataclasses.dataclass
+class Vocabulary:
+    words: Any
+
+
+register(
+    Vocabulary, name="golden.Vocabulary", encode=lambda it: it.words, decode=Vocabulary, shared=True
+)
+
+# For the second reader.
+DECODERS = {
+    "golden.Point": lambda fields: Point(**fields),
+    "golden.Edge": lambda fields: Edge(**fields),
+    "golden.Split": Split.__getitem__,
+    "golden.Mode": Mode,
+    "golden.Vocabulary": Vocabulary,
+}
+CASES = []
+
+
+@case(CASES)
+def scalars():
+    (nan_with_payload,) = struct.unpack("<d", bytes.fromhex("2a0000000000f87f"))
+    return {
+        "constants": (None, True, False),
+        "ints": (0, -1, 2**63 - 1, -(2**63), 2**64 - 1, 2**64, -(2**200)),
+        "floats": (1.5, -0.0, math.inf, nan_with_payload),
+        "text": ("", "ascii", "café", "名前", "🙂", "\0", "\ud800"),
+        "bytes": (b"", b"\0\xff", bytearray(b"mutable")),
+    }
+
+
+@case(CASES)
+def columns():
+    return {
+        "nones": [None] * 5,
+        "bools": [True, False, True],
+        "constant": [-7] * 9,
+        "unsigned": {bits: [0, 1, 2**bits - 1] for bits in (8, 16, 32, 64)},
+        "signed": {bits: [-(2 ** (bits - 1)), 0, 1] for bits in (8, 16, 32, 64)},
+        "floats": [0.1, -2.0, 1e300],
+        "strings": ["a", "", "ünï", "x" * 300],
+        "repeated": ["NOUN", "VERB", "NOUN", "PUNCT"] * 40,
+        "lists": [[1, 2], [], [3, 4, 5]],
+        "pairs": [(index, str(index)) for index in range(4)],
+        "records": [{"id": index, "tags": ["a"] * index} for index in range(4)],
+        "mixed": [None if index % 3 == 0 else index for index in range(300)],
+    }
+
+
+@case(CASES)
+def containers():
+    return {
+        "empty": ([], (), {}, set(), frozenset()),
+        "sets": ({1, 2, 3}, frozenset({"a", ("b", 1)})),
+        "keys": {None: 0, 1: 1, 2.5: 2, b"b": 3, (1, "x"): 4, frozenset({1}): 5},
+        "large": {f"k{index}": index for index in range(100)},
+        "unlike": [{f"k{index}": index} for index in range(20)],
+    }
+
+
+@case(CASES)
+def standard_values():
+    paris, fixed = zoneinfo.ZoneInfo("Europe/Paris"), dt.timezone(dt.timedelta(hours=-5), "EST")
+    return {
+        "complex": 1.5 - 2j,
+        "range": range(1, 10, 3),
+        "slice": slice(None, 5, -1),
+        "date": dt.date(1999, 12, 31),
+        "time": dt.time(23, 59, 58, 1, dt.UTC),
+        "datetime": dt.datetime(2021, 10, 31, 2, 30, 0, 7, paris, fold=1),
+        "naive": dt.datetime(1970, 1, 1),
+        "timedelta": dt.timedelta(-1, 2, 3),
+        "timezone": fixed,
+        "Decimal": (decimal.Decimal("-1.10E+7"), decimal.Decimal("NaN")),
+        "UUID": uuid.UUID("12345678-9abc-def0-1234-56789abcdef0"),
+        "paths": (pathlib.PurePosixPath("/data/a b"), pathlib.PureWindowsPath(r"C:\data\x")),
+    }
+
+
+@case(CASES, possible=os.name == "posix")
+def posix_path():
+    return pathlib.PosixPath("data/train.tpk")
+
+
+@case(CASES)
+def standard_containers():
+    ordered = collections.OrderedDict(b=1, a=2)
+    ordered._metadata = {"version": 1}
+    return {
+        "OrderedDict": ordered,
+        "Counter": collections.Counter("hello"),
+        "defaultdict": (collections.defaultdict(list, a=[1]), collections.defaultdict(None)),
+        "deque": (collections.deque([1, 2], 5), collections.deque()),
+        "SimpleNamespace": types.SimpleNamespace(rate=0.1),
+    }
+
+
+@case(CASES)
+def classes():
+    return {
+        "dataclass": [Point(1, 2.0), Point(3, None)],
+        "named tuple": Edge("a", Point(0, 0)),
+        "enum": [Split.TRAIN, Split.TEST],
+        "flag": Mode.READ | Mode.WRITE,
+    }
+
+
+@case(CASES)
+def references():
+    tied, vocabulary = counting("f4", 2, 3), Vocabulary(["a", "b"])
+    return {"input": tied, "output": {"weight": tied}, "vocabularies": [vocabulary, vocabulary]}
+
+
+@case(CASES)
+def array_layouts():
+    return {
+        "rank 0": np.array(7, "i2"),
+        "empty": np.empty((0, 3), "f4"),
+        "fortran": np.asfortranarray(counting("i2", 2, 3, 4)),
+        "stacked": [counting("f4", rows, 2) for rows in (1, 0, 3)],
+        "unlike shapes": [counting("u1", 1, 2), counting("u1", 3, 1)],
+        "scalars": [np.float32(1.5), np.float32(2), np.int8(-3), np.bool_(True), np.void(b"ab")],
+        "text scalars": (np.str_("ab\0"), np.bytes_(b"ab\0")),
+    }
+
+
+@case(CASES)
+def large_buffer():
+    return [b"odd", counting("u1", 3), counting("u2", 2048)]
+
+
+@case(CASES)
+def numeric_dtypes():
+    codes = [
+        "i1",
+        "i2",
+        "i4",
+        "i8",
+        "u1",
+        "u2",
+        "u4",
+        "u8",
+        "f2",
+        "f4",
+        "f8",
+        "c8",
+        "c16",
+        "q",
+        "Q",
+    ]
+    return {order + code: counting(order + code, 3) for code in ["?", *codes] for order in "<>"}
+
+
+@case(CASES)
+def time_and_text_dtypes():
+    units = ["Y", "M", "W", "D", "h", "m", "s", "ms", "us", "ns", "ps", "fs", "as", "25s"]
+    return {
+        "datetime64": [counting("i8", 2).view(f"M8[{unit}]") for unit in units],
+        "generic": counting("i8", 2).view("m8"),
+        "timedelta64": np.array([-1, "NaT"], ">m8[ms]"),
+        "S": np.array([b"a", b"bcd"]),
+        "U": (np.array(["é", "名前🙂"]), np.array(["big"], ">U4")),
+        "V": np.array([b"\1\2", b"\3\4"], "V2"),
+    }
+
+
+@case(CASES)
+def structured_dtypes():
+    nested = [("id", ">u2"), (("Position", "xy"), "f4", (2,)), ("inner", [("s", "S2")])]
+    gaps = {"names": ["b", "a"], "formats": ["u1", "i2"], "offsets": [5, 0], "itemsize": 8}
+    return {
+        "nested": np.array([(1, (2, 3), (b"ab",))], nested),
+        "aligned": np.array([(1, 2.0)], np.dtype("u1,f8", align=True)),
+        "gaps": np.array([(1, 2)], gaps),
+        "record": np.array([(1, 2)], (np.record, "i1,i2")),
+    }
+
+
+@case(CASES, possible=np.finfo(np.longdouble).nmant == 63)
+def x87_long_doubles():
+    return counting("g", 3) / 3, counting("G", 2) / 3j
+
+
+def _of_ml_dtypes(name, names):
+    def expected():
+        kinds = [np.dtype(getattr(ml_dtypes, name)) for name in names]
+        return {kind.name: np.frombuffer(b"\0\1" * kind.itemsize, kind) for kind in kinds}
+
+    case(CASES, name, all(hasattr(ml_dtypes, name) for name in names))(expected)
+
+
+_FLOAT8 = ["e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"]
+_NARROW = ["float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn", "int2", "int4", "uint2", "uint4"]
+_of_ml_dtypes("ml_dtypes", ["bfloat16", *(f"float8_{form}" for form in _FLOAT8), *_NARROW])
+_of_ml_dtypes("newer_ml_dtypes", ["complex32", "bcomplex32", "int1", "uint1", "float8_e5m3fnu"])
+
+
+@case(CASES)
+def special_arrays():
+    fields = np.array([(1, "one", (1, 2))], [("n", "i4"), ("any", "O"), ("xy", "f4", (2,))])
+    rows = Ragged(counting("f4", 5, 2), [0, 2, 2, 5])
+    return {
+        "masked": np.ma.array([1, 2, 3], "i4", mask=[0, 1, 0], fill_value=-1, hard_mask=True),
+        "no mask": np.ma.array([1.5]),
+        "constant": np.ma.masked,
+        "objects": np.array([[1, "a"], [None, 2.5]], object, order="F"),
+        "fields": fields,
+        "void": fields[0],
+        "ragged": Ragged(rows, [0, 1, 3]),
+    }
+
+
+@case(CASES, possible=hasattr(np.dtypes, "StringDType"))
+def variable_strings():
+    return np.array([["a", None], ["名", "x" * 40]], np.dtypes.StringDType(na_object=None))
+
+
+@case(CASES, "checksum", checksum=True)
+@case(CASES, "lz4", compress="lz4")
+@case(CASES, "zstd", compress="zstd")
+@case(CASES, "zstd_checksum", compress="zstd", checksum=True)
+def compressible():
+    # Distinct bytes do not compress, so one block is stored raw.
+    return {"zeros": np.zeros(1100, "f4"), "name": "ab" * 200, "raw": counting("u1", 256)}
+
+
+@case(CASES, compress="zstd")
+def several_blocks():
+    return {"before": 1, "zeros": np.zeros(600_000, "u1"), "after": counting("i4", 3)}

@@ -1,0 +1,89 @@
+"""Every golden frame still reads as its expected value, and together they cover the format."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import treepack
+from format.reader import KINDS, Reader
+from format.reader_dtypes import PLAIN
+from format.reader_types import CONTAINERS, VALUES
+from golden.add import add
+from golden.cases import CASES, DECODERS, FOLDER
+from support.compare import assert_same
+
+each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+
+
+@each_case
+def test_both_readers_find_the_expected_value(case):
+    frame = case.path.read_bytes()
+    if not case.possible:
+        with pytest.raises(treepack.UnpackError, match="long ?double|ml_dtypes|NumPy 2|PosixPath"):
+            treepack.unpack(frame)
+        return
+    assert_same(treepack.unpack(frame), case.expected())
+    assert_same(Reader(frame, DECODERS).tree(), case.expected())
+
+
+@each_case
+def test_a_view_verifies_and_unpacks(case):
+    if not case.possible:
+        pytest.skip("the value cannot be held here")
+    view = treepack.view(case.path)
+    if hasattr(view, "verify"):
+        view.verify()
+        view = view.unpack()
+    assert_same(view, case.expected())
+
+
+def test_what_equality_does_not_show():
+    shared = treepack.load(FOLDER / "references.tpk")
+    assert shared["input"] is shared["output"]["weight"]
+    assert shared["vocabularies"][0] is shared["vocabularies"][1]
+    assert treepack.load(FOLDER / "array_layouts.tpk")["fortran"].flags.fnc
+    structured = treepack.load(FOLDER / "structured_dtypes.tpk")
+    assert structured["aligned"].dtype.isalignedstruct
+    assert structured["record"].dtype.type is np.record
+    special = treepack.load(FOLDER / "special_arrays.tpk")
+    assert special["masked"].hardmask and special["objects"].flags.fnc
+    ordered = treepack.load(FOLDER / "standard_containers.tpk")["OrderedDict"]
+    assert ordered._metadata == {"version": 1}
+
+
+def test_every_frame_has_a_case():
+    assert sorted(FOLDER.glob("*.tpk")) == sorted(case.path for case in CASES)
+
+
+def test_a_frame_is_never_replaced():
+    with pytest.raises(FileExistsError):
+        add(CASES[0])
+
+
+@pytest.mark.skipif(not all(case.possible for case in CASES), reason="some cannot be read here")
+def test_the_frames_cover_the_format():
+    readers = [Reader(case.path.read_bytes(), DECODERS) for case in CASES]
+    columns, names, codes = [], set(), set()
+    for reader in readers:
+        reader.tree()
+        for column in list(reader.columns.values()):
+            columns.append(column)
+            if column.kind == "custom":
+                names.add(reader.item(column.name, 0))
+            elif column.kind == "array":
+                codes.add((column.code or reader.item(column.description, 0)[0]) & 0x7F)
+
+    def found(kind, field):
+        return {getattr(column, field) for column in columns if column.kind == kind}
+
+    assert {column.kind for column in columns} == set(KINDS.values())
+    assert found("sequence", "type") == {0, 1, 2, 3}
+    assert found("custom", "flavor") == {0, 1, 2, 3, 4, 5}
+    assert found("array", "flags") == {0, 1, 8}
+    assert any(column.n > 64 * len(column.variants) for column in columns if column.kind == "mixed")
+    # A WindowsPath can only be written on Windows, and has the state of a PureWindowsPath.
+    assert names >= {*VALUES, *CONTAINERS} - {"WindowsPath"}
+    # The adapters' frames have the one dtype that is torch's alone.
+    plain = {code for code, name in PLAIN.items() if code < 17 or hasattr(ml_dtypes, name)}
+    assert codes == plain | set(range(96, 104))
+    assert {reader.features for reader in readers} >= {0, 1, 2, 4, 8}
