@@ -1,0 +1,176 @@
+"""What the tests do to a device, in ways that need none of CuPy's own kernels."""
+
+import collections
+import ctypes
+import functools
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import cupy
+import numpy as np
+import pytest
+from cupy.cuda import runtime
+
+from gpu import STANDIN
+from support.compare import assert_same
+
+hardware_only = pytest.mark.skipif(STANDIN is not None, reason="needs a GPU")
+standin_only = pytest.mark.skipif(STANDIN is None, reason="looks inside the stand-in")
+two_devices = pytest.mark.skipif(runtime.getDeviceCount() < 2, reason="needs two GPUs")
+
+KB, MB = 1 << 10, 1 << 20
+
+
+def random(shape, dtype=np.float32, seed=0):
+    """An array of arbitrary bits."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    data = np.random.default_rng([seed, size]).bytes(size)
+    return np.frombuffer(data, dtype).reshape(shape).copy()
+
+
+def rows(count, dtype=np.int32, longest=40):
+    """A ragged list in which some rows are empty."""
+    lengths = np.random.default_rng(count).integers(longest, size=count)
+    return np.split(random(lengths.sum(), dtype), np.cumsum(lengths)[:-1])
+
+
+def _map(function, kind, tree):
+    if isinstance(tree, dict):
+        return {key: _map(function, kind, value) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        return type(tree)(_map(function, kind, item) for item in tree)
+    return function(tree) if isinstance(tree, kind) else tree
+
+
+def _order(array):
+    return "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+
+
+def to_device(tree):
+    """`tree` with its arrays on the current device, each in its own block, and ready."""
+
+    def move(array):
+        dense = np.asarray(array, order=_order(array))
+        memory = cupy.cuda.alloc(dense.nbytes)
+        memory.copy_from_host_async(dense.ctypes.data, dense.nbytes)
+        return cupy.ndarray(dense.shape, dense.dtype, memory, order=_order(array))
+
+    moved = _map(move, np.ndarray, tree)
+    cupy.cuda.get_current_stream().synchronize()
+    return moved
+
+
+def to_host(tree):
+    """Read on a stream of its own, which waits for nothing that is still queued elsewhere."""
+
+    def move(array):
+        with array.device:
+            return array.get(_reader(array.device.id), _order(array))
+
+    return _map(move, cupy.ndarray, tree)
+
+
+@functools.cache
+def _reader(device):
+    return side_stream()
+
+
+def side_stream():
+    return cupy.cuda.Stream(non_blocking=True)
+
+
+def assert_on_device(actual, expected, device=0):
+    """Every array of `actual` is CuPy's, on `device`, and holds what `expected` does."""
+    _map(lambda array: pytest.fail(f"{array!r} stayed on the host"), np.ndarray, actual)
+    devices = set()
+    _map(lambda array: devices.add(array.device.id), cupy.ndarray, actual)
+    assert devices == {device}
+    assert_same(to_host(actual), expected)
+
+
+def overwrite(tree, byte, stream):
+    """Queue work that sets every byte of the dense device arrays in `tree`."""
+    _map(lambda array: array.data.memset_async(byte, array.nbytes, stream), cupy.ndarray, tree)
+
+
+def filled(tree, byte):
+    """The host tree that `overwrite` leads to."""
+
+    def fill(array):
+        return np.full(array.nbytes, byte, np.uint8).view(array.dtype).reshape(array.shape)
+
+    return _map(fill, np.ndarray, tree)
+
+
+_SPIN = r"""
+extern "C" __global__ void spin(const volatile int* open, long long cycles) {
+    for (long long start = clock64(); !*open && clock64() - start < cycles;) {}
+}
+"""
+_CYCLES_A_SECOND = 1.5e9
+
+
+@functools.cache
+def _spin_and_flags():
+    flags = np.frombuffer(cupy.cuda.alloc_pinned_memory(64 * KB), np.int32)
+    return cupy.RawKernel(_SPIN, "spin"), iter(flags.reshape(-1, 1))
+
+
+def _hold(stream, seconds):
+    """Hold `stream` for `seconds`, or until the function that this returns is called."""
+    if STANDIN:
+        opened = threading.Event()
+        STANDIN.queue("hold", stream.ptr, lambda: opened.wait(seconds) and ())
+        return opened.set
+    spin, flags = _spin_and_flags()
+    flag = next(flags)
+    flag.fill(0)
+    cycles = np.int64(seconds * _CYCLES_A_SECOND)
+    spin((1,), (1,), (np.uint64(flag.ctypes.data), cycles), stream=stream)
+    return functools.partial(flag.fill, 1)
+
+
+def delay(stream):
+    """Make work that is queued next run late, so that whatever fails to wait for it is wrong."""
+    _hold(stream, 0 if STANDIN else 0.05)
+
+
+@contextmanager
+def held(stream):
+    """Nothing runs on `stream` during the block, which fails if it waits for the stream."""
+    release = _hold(stream, 3)
+    passed = stream.record()
+    try:
+        yield
+        assert not passed.done, "the host waited for the stream"
+    finally:
+        release()
+
+
+@contextmanager
+def counting():
+    """The stand-in's counts for the block."""
+    counts, before = collections.Counter(), STANDIN.counts.copy()
+    yield counts
+    counts.update(STANDIN.counts - before)
+
+
+def pinned_bytes():
+    return sum(size for _, size in STANDIN.ranges(runtime.memoryTypeHost))
+
+
+def is_pinned(buffer):
+    address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+    return runtime.pointerGetAttributes(address).type == runtime.memoryTypeHost
+
+
+def run_python(code, *arguments):
+    """The output of `code` in a new process, which has the stand-in only if it imports `gpu`."""
+    tests = str(Path(__file__).parents[1])
+    command = [sys.executable, "-c", f"import sys; sys.path.append({tests!r})\n{code}", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    assert result.returncode == 0, result.stderr
+    return result.stdout

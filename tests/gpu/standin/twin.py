@@ -1,0 +1,46 @@
+"""The gather kernel's own source, compiled by g++ with every access checked and recorded."""
+
+import ctypes
+import functools
+import subprocess
+import tempfile
+from importlib import resources
+from pathlib import Path
+
+import numpy as np
+
+from gpu.standin.machine import Access
+
+# The grain of CuPy's pool, and of the record of accesses.
+_GRAIN = 512
+_FAULTS = None, "an access out of bounds", "a misaligned access"
+
+
+@functools.cache
+def _library():
+    here = Path(__file__).parent
+    kernel = resources.files("treepack.cuda") / "gather.cu"
+    with tempfile.TemporaryDirectory() as folder:
+        compiler = functools.partial(subprocess.run, cwd=folder, check=True)
+        # The flag makes each load and store call a hook. twin.cc has the hooks, not the sanitizer.
+        watched = ["-fsanitize=thread", "-include", here / "twin.h", "-x", "c++", kernel]
+        compiler(["g++", "-O2", "-fPIC", "-c", *watched, "-o", "kernel.o"])
+        compiler(["g++", "-O2", "-fPIC", "-shared", here / "twin.cc", "kernel.o", "-o", "twin.so"])
+        # It keeps its state in globals, so it must hold the GIL.
+        return ctypes.PyDLL(f"{folder}/twin.so")
+
+
+def gather(blocks, threads, table, buffer, memory):
+    """Run the kernel within `memory`, a list of (start, size). Returns its fault and accesses."""
+    ranges = np.array(memory, np.uint64)
+    # One byte for each grain of each allocation: bit 0 if it was read, bit 1 if written.
+    touched = [np.zeros(-(-size // _GRAIN), np.uint8) for _, size in memory]
+    marks = np.array([each.ctypes.data for each in touched], np.uint64)
+    arguments = blocks, threads, table, buffer, len(memory), ranges.ctypes.data, marks.ctypes.data
+    fault = _library().launch(*map(ctypes.c_uint64, arguments))
+    accesses = []
+    for (start, _), grains in zip(memory, touched, strict=True):
+        for bit, writes in (1, False), (2, True):
+            edges = np.flatnonzero(np.diff(grains & bit, prepend=0, append=0)) * _GRAIN + start
+            accesses += [Access(low, high, writes) for low, high in edges.reshape(-1, 2).tolist()]
+    return _FAULTS[fault], accesses

@@ -1,0 +1,155 @@
+"""Arrays of other libraries, reached through DLPack or `__cuda_array_interface__`."""
+
+import gc
+import weakref
+
+import cupy
+import ml_dtypes
+import numpy as np
+import pytest
+
+import treepack
+from gpu.device import (
+    KB,
+    assert_on_device,
+    delay,
+    filled,
+    hardware_only,
+    held,
+    overwrite,
+    random,
+    side_stream,
+    to_device,
+)
+from support.compare import assert_same
+from treepack import PackError
+from treepack.cuda import pack_async
+
+
+class ByDLPack:
+    """An array that was last written on `stream`."""
+
+    def __init__(self, array, stream=cupy.cuda.Stream.null):
+        self.array, self.stream = array, stream
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+    def __dlpack__(self, **options):
+        with self.stream:
+            return self.array.__dlpack__(**options)
+
+
+class ByInterface:
+    def __init__(self, array, stream=None):
+        self.array, self.stream = array, stream
+
+    @property
+    def __cuda_array_interface__(self):
+        return self.array.__cuda_array_interface__ | {"stream": self.stream and self.stream.ptr}
+
+
+each_protocol = pytest.mark.parametrize("wrap", [ByDLPack, ByInterface])
+
+
+@each_protocol
+def test_they_return_as_plain_arrays(wrap):
+    def views(array):
+        return [array, array.T, array[::2, 1:], array[:0], array[3, 4, ...]]
+
+    host = random((20, 30))
+    frame = treepack.pack([wrap(view) for view in views(to_device(host))])
+    assert_same(treepack.unpack(frame), views(host))
+    assert_on_device(treepack.unpack(frame, device="source"), views(host))
+
+
+def test_bfloat16_by_dlpack():
+    host = random(9, ml_dtypes.bfloat16)
+    assert_same(treepack.unpack(treepack.pack(ByDLPack(to_device(host)))), host)
+
+
+@each_protocol
+@pytest.mark.parametrize("named", [False, True])
+def test_the_producer_is_waited_for(wrap, named):
+    host, producer = random(100 * KB), side_stream()
+    array = to_device(host)
+    treepack.pack(array)
+    delay(producer)
+    overwrite(array, 1, producer)
+    frame = treepack.pack(wrap(array, producer), stream=side_stream() if named else None)
+    assert_same(treepack.unpack(frame), filled(host, 1))
+
+
+def test_the_producer_does_not_overtake_pack_async():
+    host, producer, stream = random(100 * KB), side_stream(), side_stream()
+    array = to_device(host)
+    treepack.pack(array)
+    with held(stream):
+        future = pack_async(ByInterface(array, producer), stream=stream)
+        overwrite(array, 2, producer)
+    producer.synchronize()
+    assert_same(treepack.unpack(future.result()), host)
+
+
+@each_protocol
+def test_pack_async_neither_waits_for_the_producer_nor_drops_its_memory(wrap):
+    host, producer = random(100 * KB), side_stream()
+    foreign = wrap(to_device(host), producer)
+    treepack.pack(foreign)
+    with held(producer):
+        future, array = pack_async(foreign), weakref.ref(foreign.array)
+        del foreign
+        gc.collect()
+        assert array() is not None
+    assert_same(treepack.unpack(future.result()), host)
+
+
+def test_a_host_array_stays_on_the_host():
+    host = random((6, 5))[::2]
+    assert_same(treepack.unpack(treepack.pack(ByDLPack(host)), device="source"), host)
+
+
+def test_a_dtype_that_dlpack_lacks_comes_through_numpy():
+    class Convertible(ByDLPack):
+        dtype = np.dtype(ml_dtypes.float8_e5m2)
+
+        def __array__(self, dtype=None, copy=None):
+            return self.array.get()
+
+    host = random(7, Convertible.dtype)
+    assert_same(treepack.unpack(treepack.pack(Convertible(to_device(host)))), host)
+    with pytest.raises(PackError, match=r"tree\[0\].*dtype is not supported"):
+        treepack.pack([ByDLPack(to_device(host))])
+
+
+def test_another_kind_of_device_is_refused():
+    class OnMetal(ByDLPack):
+        def __dlpack_device__(self):
+            return 8, 0
+
+    with pytest.raises(PackError, match=r"tree\[0\].*neither the host nor CUDA"):
+        treepack.pack([OnMetal(None)])
+
+
+def test_a_mask_is_not_dropped():
+    class Masked(ByInterface):
+        @property
+        def __cuda_array_interface__(self):
+            return super().__cuda_array_interface__ | {"mask": self.array}
+
+    with pytest.raises(PackError, match="masked"):
+        treepack.pack(Masked(to_device(random(4, bool))))
+
+
+@hardware_only
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
+@pytest.mark.parametrize("platform", ["gpu", "cpu"])
+def test_jax(platform, dtype, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    ones = jax.device_put(np.ones((2048, 2048), np.float32), jax.devices(platform)[0])
+    for stream in None, side_stream():
+        # JAX returns before the product is computed.
+        array = (ones @ ones / 1024).astype(dtype)
+        frame = treepack.pack(array, stream=stream)
+        assert_same(treepack.unpack(frame), np.full((2048, 2048), 2, dtype))
