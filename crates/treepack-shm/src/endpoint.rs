@@ -65,11 +65,11 @@ impl Endpoint {
         if let Some(member) = registry.find(id) {
             return Self::new(&registry, member);
         }
-        let region = Region::open(sys::reopen(&descriptor)?)?;
-        if region.header().id.get() != id {
+        let file = sys::reopen(&descriptor)?;
+        if Region::identify(&file)? != Some(id) {
             return Err(Error::Gone);
         }
-        let member = Member::join(&mut registry, region, name)?;
+        let member = Member::join(&mut registry, Region::map(file)?, name)?;
         Self::new(&registry, member)
     }
 

@@ -37,8 +37,8 @@ pub enum Error {
     TooManyBlocks,
     #[error("the channel has no room for another process: it takes {MAX_MEMBERS} at once")]
     TooManyMembers,
-    #[error("the file is not a channel of this version of treepack, and was left as it is")]
-    Foreign,
+    #[error("{} is not a channel of this version of treepack, and was left as it is", .0.display())]
+    Foreign(PathBuf),
     #[error("{} belongs to another user, or others may write to it", .0.display())]
     NotPrivate(PathBuf),
     #[error("the channel no longer exists")]

@@ -27,7 +27,7 @@ impl Endpoint {
             let endpoint = match rustix::fs::open(path, flags | OFlags::NOCTTY, Mode::empty()) {
                 Ok(file) => join(file.into(), path)?,
                 Err(Errno::NOENT) => create(path, settings, defaults)?,
-                Err(Errno::LOOP | Errno::ISDIR) => return Err(Error::Foreign),
+                Err(Errno::LOOP | Errno::ISDIR) => return Err(Error::Foreign(path.into())),
                 Err(errno) => return Err(errno.into()),
             };
             if let Some(endpoint) = endpoint {
@@ -40,7 +40,7 @@ impl Endpoint {
 
 /// `None` if another process took the name first.
 fn create(path: &Path, settings: Settings, defaults: (u64, u64)) -> Result<Option<Endpoint>> {
-    let folder = path.parent().ok_or(Error::Foreign)?;
+    let folder = path.parent().ok_or_else(|| Error::Foreign(path.into()))?;
     let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
     let file = rustix::fs::open(folder, flags, Mode::RUSR | Mode::WUSR)?;
     let endpoint = Endpoint::found(file.into(), Some(path.into()), settings, defaults)?;
@@ -53,7 +53,7 @@ fn create(path: &Path, settings: Settings, defaults: (u64, u64)) -> Result<Optio
 
 /// `None` if the channel was deserted, and has now been removed.
 fn join(file: File, path: &Path) -> Result<Option<Endpoint>> {
-    let id = Region::identify(&file)?;
+    let id = Region::identify(&file)?.ok_or_else(|| Error::Foreign(path.into()))?;
     // Members trust each other, and a folder such as /dev/shm is open to every user.
     let metadata = file.metadata()?;
     if metadata.uid() != rustix::process::geteuid().as_raw() || metadata.mode() & 0o022 != 0 {
@@ -62,7 +62,7 @@ fn join(file: File, path: &Path) -> Result<Option<Endpoint>> {
     let mut registry = Registry::lock();
     let member = match registry.find(id) {
         Some(member) => member,
-        None => Member::join(&mut registry, Region::open(file)?, Some(path.into()))?,
+        None => Member::join(&mut registry, Region::map(file)?, Some(path.into()))?,
     };
     let locked = member.lock(Patience::Long)?;
     if is_deserted(&locked) {

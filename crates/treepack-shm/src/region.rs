@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use memmap2::MmapRaw;
 
 use crate::layout::{Block, DESCRIPTOR, Header, MAGIC, MAX_BLOCKS, PAYLOAD_START, TABLE_START};
-use crate::{Error, Result, sys};
+use crate::{Result, sys};
 
 /// Payloads lie in segments that double in size. Each is mapped on first use and never moves, and
 /// where it lies follows from its number, so growing needs no agreement between processes.
@@ -38,28 +38,24 @@ impl Region {
         Ok(region)
     }
 
-    pub fn open(file: File) -> Result<Self> {
-        Self::identify(&file)?;
-        Self::map(file)
-    }
-
     /// The channel's ID, read without touching a file that may be something else.
-    pub fn identify(file: &File) -> Result<u64> {
+    pub fn identify(file: &File) -> Result<Option<u64>> {
         let metadata = file.metadata()?;
         if !metadata.is_file() || metadata.len() < TABLE_START {
-            return Err(Error::Foreign);
+            return Ok(None);
         }
         let word_at = |offset| {
             let mut bytes = [0; 8];
             file.read_exact_at(&mut bytes, offset).map(|()| u64::from_ne_bytes(bytes))
         };
         if word_at(0)? != MAGIC {
-            return Err(Error::Foreign);
+            return Ok(None);
         }
-        Ok(word_at(8)?)
+        Ok(Some(word_at(8)?))
     }
 
-    fn map(file: File) -> Result<Self> {
+    /// The file must be a channel: see `identify`.
+    pub fn map(file: File) -> Result<Self> {
         Ok(Self { control: sys::map(&file, 0, PAYLOAD_START)?, file, segments: Default::default() })
     }
 

@@ -1,0 +1,240 @@
+//! The base class of `Channel`. Its public methods are the channel's own, with no Python between.
+
+use std::os::fd::{AsRawFd, RawFd};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyList, PyTuple};
+use treepack_shm::{self as shm, Error, Settings};
+
+use super::errors::{TreepackError, raise};
+use super::{Invitation, Producer, transfer};
+use crate::pack::{self, Plan};
+use crate::raw::Object;
+use crate::unpack;
+
+enum State {
+    Open(Arc<shm::Endpoint>),
+    Closed,
+    /// Unpickling failed. Raising then would kill a pool's worker and hang the pool.
+    Unreachable(String),
+}
+
+/// A handle on shared memory, which starts out closed.
+#[pyclass(frozen, subclass, module = "treepack._native")]
+pub struct Endpoint(Mutex<State>);
+
+impl Endpoint {
+    /// Held only with the GIL, so a fork never finds it taken.
+    #[inline]
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    #[inline]
+    fn endpoint(&self) -> PyResult<Arc<shm::Endpoint>> {
+        match &*self.state() {
+            State::Open(endpoint) => Ok(endpoint.clone()),
+            State::Closed => Err(raise(Error::Closed)),
+            State::Unreachable(why) => Err(TreepackError::new_err(why.clone())),
+        }
+    }
+
+    fn start(&self, py: Python, open: impl FnOnce() -> shm::Result<shm::Endpoint> + Send) -> PyResult<()> {
+        let endpoint = py.detach(open).map_err(raise)?;
+        *self.state() = State::Open(Arc::new(endpoint));
+        Ok(())
+    }
+
+    fn run<T: Send>(&self, py: Python, call: impl FnOnce(&shm::Endpoint) -> shm::Result<T> + Send) -> PyResult<T> {
+        let endpoint = self.endpoint()?;
+        py.detach(|| call(&endpoint)).map_err(raise)
+    }
+}
+
+fn truth(value: &Object) -> PyResult<bool> {
+    value.is_truthy()
+}
+
+/// Fails on a device that cannot be used, while that does not yet cost a message.
+fn check_device<'py>(device: &Object<'py>, stream: Option<&Object<'py>>) -> PyResult<()> {
+    static UPLOAD: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    if !device.eq("cpu")? {
+        let upload = UPLOAD.import(device.py(), "treepack.cuda._upload", "upload")?;
+        upload.call1((PyList::empty(device.py()), device, stream))?;
+    }
+    Ok(())
+}
+
+#[pymethods]
+impl Endpoint {
+    #[new]
+    #[pyo3(signature = (*_args, **_kwargs), text_signature = "(*args, **kwargs)")]
+    fn new(_args: &Bound<PyTuple>, _kwargs: Option<&Bound<PyDict>>) -> Self {
+        Self(Mutex::new(State::Closed))
+    }
+
+    /// Pack `tree` straight into shared memory and queue it. It is copied when this returns.
+    ///
+    /// Waits while the channel is at its capacity, and raises `queue.Full` as `Queue.put` does.
+    /// Raises `PackError` for a tree that does not pack, `EOFError` once the stream has ended and
+    /// `MemoryError` past `max_bytes`. The other options are those of `pack`.
+    #[pyo3(signature = (tree, block=true, timeout=None, *, checksum=false, compress=None, stream=None))]
+    fn put<'py>(
+        slf: &Bound<'py, Self>,
+        tree: &Object<'py>,
+        #[pyo3(from_py_with = truth)] block: bool,
+        timeout: Option<f64>,
+        checksum: bool,
+        compress: Option<&str>,
+        stream: Option<Object<'py>>,
+    ) -> PyResult<()> {
+        let (endpoint, timeout) = (slf.get().endpoint()?, transfer::patience(block, timeout)?);
+        let plan = Plan::build(tree, &pack::Options::new(checksum, compress, stream)?)?;
+        let outcome = transfer::send(slf, &endpoint, &plan, timeout);
+        plan.release(slf.py());
+        outcome
+    }
+
+    /// Take the oldest message. Its arrays are writable views into shared memory.
+    ///
+    /// Waits for one, and raises `queue.Empty` as `Queue.get` does. When none is queued, raises
+    /// `ProducerError` or `PeerDiedError` once for each producer that failed, and then `EOFError`
+    /// if the stream has ended. The other options are those of `unpack`.
+    #[pyo3(signature = (block=true, timeout=None, *, copy=false, device=None, stream=None, trusted=true, context=None, max_size=None))]
+    #[pyo3(text_signature = "($self, block=True, timeout=None, *, copy=False, device='cpu', stream=None, trusted=True, context=None, max_size=None)")]
+    #[expect(clippy::too_many_arguments, reason = "the Python signature")]
+    fn get<'py>(
+        slf: &Bound<'py, Self>,
+        #[pyo3(from_py_with = truth)] block: bool,
+        timeout: Option<f64>,
+        copy: bool,
+        device: Option<Object<'py>>,
+        stream: Option<Object<'py>>,
+        trusted: bool,
+        context: Option<Object<'py>>,
+        max_size: Option<usize>,
+    ) -> PyResult<Object<'py>> {
+        let (endpoint, timeout) = (slf.get().endpoint()?, transfer::patience(block, timeout)?);
+        if let Some(device) = &device {
+            check_device(device, stream.as_ref())?;
+        }
+        let options = unpack::Options { copy, device, stream, trusted, context, max_size };
+        transfer::receive(slf, &endpoint, timeout, &options)?.ok_or_else(|| raise(Error::Ended))
+    }
+
+    fn __iter__(slf: Bound<'_, Self>) -> Bound<'_, Self> {
+        slf
+    }
+
+    fn __next__<'py>(slf: &Bound<'py, Self>) -> PyResult<Option<Object<'py>>> {
+        let options = unpack::Options { trusted: true, ..Default::default() };
+        transfer::receive(slf, &*slf.get().endpoint()?, None, &options)
+    }
+
+    /// The number of messages that are queued.
+    fn qsize(&self, py: Python) -> PyResult<u64> {
+        self.run(py, shm::Endpoint::queued)
+    }
+
+    /// End the stream for every process. Queued messages can still be received.
+    fn shutdown(&self, py: Python) -> PyResult<()> {
+        self.run(py, shm::Endpoint::shut_down)
+    }
+
+    #[pyo3(name = "_create")]
+    fn create(
+        &self,
+        py: Python,
+        path: Option<PathBuf>,
+        settings: (Option<u64>, Option<u64>, Option<u64>),
+        defaults: (u64, u64),
+    ) -> PyResult<()> {
+        let settings = Settings { capacity: settings.0, max_bytes: settings.1, producers: settings.2 };
+        self.start(py, move || match path {
+            Some(path) => shm::Endpoint::open(&path, settings, defaults),
+            None => shm::Endpoint::create(settings, defaults),
+        })
+    }
+
+    /// Opens channel `id`, which without a descriptor must be open in this process already.
+    #[pyo3(name = "_attach")]
+    fn attach(&self, py: Python, id: u64, descriptor: Option<RawFd>, path: Option<PathBuf>) -> PyResult<()> {
+        self.start(py, || match descriptor {
+            Some(descriptor) => shm::Endpoint::attach(descriptor, id, path),
+            None => shm::Endpoint::find(id),
+        })
+    }
+
+    #[pyo3(name = "_give_up")]
+    fn give_up(&self, why: String) {
+        *self.state() = State::Unreachable(why);
+    }
+
+    #[pyo3(name = "_address")]
+    fn address(&self) -> PyResult<(u64, RawFd, Option<PathBuf>)> {
+        let endpoint = self.endpoint()?;
+        Ok((endpoint.id(), endpoint.as_raw_fd(), endpoint.name().map(Into::into)))
+    }
+
+    #[pyo3(name = "_invite")]
+    fn invite(&self, py: Python) -> PyResult<Invitation> {
+        self.run(py, shm::Endpoint::invite).map(Invitation)
+    }
+
+    #[pyo3(name = "_arrive_as_guest")]
+    fn arrive_as_guest(&self, invitation: Option<u32>) -> PyResult<()> {
+        self.endpoint()?.arrive_as_guest(invitation).map_err(raise)
+    }
+
+    #[pyo3(name = "_begin_producing")]
+    fn begin_producing(&self) -> PyResult<Producer> {
+        let producer = shm::Producer::begin(self.endpoint()?).map_err(raise)?;
+        Ok(Producer(Mutex::new(Some(producer))))
+    }
+
+    /// The frame itself if it is short, or else the arguments for `redeem`.
+    #[pyo3(name = "_park", signature = (tree, *, checksum=false, compress=None, stream=None))]
+    fn park<'py>(
+        slf: &Bound<'py, Self>,
+        tree: &Object<'py>,
+        checksum: bool,
+        compress: Option<&str>,
+        stream: Option<Object<'py>>,
+    ) -> PyResult<Object<'py>> {
+        let (py, endpoint) = (slf.py(), slf.get().endpoint()?);
+        let plan = Plan::build(tree, &pack::Options::new(checksum, compress, stream)?)?;
+        if plan.size() < transfer::COPIED_BELOW {
+            return plan.to_bytes(py);
+        }
+        let draft = transfer::write(slf, &endpoint, &plan, None)?;
+        let voucher = py.detach(|| draft.park()).map_err(raise)?;
+        Ok((endpoint.id(), voucher.index, voucher.stamp).into_pyobject(py)?.into_any())
+    }
+
+    #[pyo3(name = "_discard_orphans")]
+    fn discard_orphans(&self, py: Python) -> PyResult<usize> {
+        self.run(py, shm::Endpoint::discard_orphans)
+    }
+
+    #[pyo3(name = "_usage")]
+    fn usage<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let (usage, figures) = (self.run(py, shm::Endpoint::usage)?, PyDict::new(py));
+        figures.set_item("committed", usage.committed)?;
+        figures.set_item("idle", usage.idle)?;
+        figures.set_item("in_use", usage.blocks_in_use)?;
+        figures.set_item("queued", usage.queued)?;
+        figures.set_item("members", usage.members)?;
+        Ok(figures)
+    }
+
+    #[pyo3(name = "_close")]
+    fn close(&self, py: Python, failed: bool) {
+        let state = std::mem::replace(&mut *self.state(), State::Closed);
+        if let State::Open(endpoint) = state {
+            py.detach(move || if failed { endpoint.abandon() } else { endpoint.close() });
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! The exceptions that the pool's errors become.
+
+use pyo3::exceptions::{PyEOFError, PyFileExistsError, PyMemoryError, PyPermissionError, PyValueError};
+use pyo3::import_exception;
+use pyo3::prelude::*;
+use treepack_shm::Error;
+
+import_exception!(queue, Empty);
+import_exception!(queue, Full);
+import_exception!(treepack.errors, TreepackError);
+import_exception!(treepack.errors, ProducerError);
+import_exception!(treepack.errors, PeerDiedError);
+
+#[cold]
+pub fn raise(error: Error) -> PyErr {
+    let text = error.to_string();
+    match error {
+        Error::Empty => Empty::new_err(()),
+        Error::Full => Full::new_err(()),
+        Error::Ended => PyEOFError::new_err(text),
+        Error::Closed | Error::Mismatch { .. } => PyValueError::new_err(text),
+        Error::ProducerFailed(_) => ProducerError::new_err(text),
+        Error::PeerDied(_) => PeerDiedError::new_err(text),
+        Error::TooLarge { .. } | Error::OverLimit { .. } | Error::NoSpace { .. } | Error::TooManyBlocks => {
+            PyMemoryError::new_err(text)
+        }
+        Error::Foreign(_) => PyFileExistsError::new_err(text),
+        Error::NotPrivate(_) => PyPermissionError::new_err(text),
+        Error::Stalled | Error::TooManyMembers | Error::Gone | Error::Spent => TreepackError::new_err(text),
+        Error::Os(error) => error.into(),
+    }
+}

@@ -1,0 +1,100 @@
+//! Packing into blocks and unpacking from them. The GIL is given up only in order to wait.
+
+use std::time::Duration;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyByteArray;
+use pyo3::intern;
+use treepack_shm::{self as shm, Draft, Error, Lease, Wait};
+
+use super::errors::raise;
+use crate::pack::Plan;
+use crate::raw::{Block, Object};
+use crate::unpack;
+
+/// A shorter frame is copied out of its block, so that scraps which are kept hold none.
+pub const COPIED_BELOW: usize = 4096;
+
+/// How long a call may wait, by the rules of `queue.Queue`. `None` is for ever.
+#[inline]
+pub fn patience(block: bool, timeout: Option<f64>) -> PyResult<Option<Duration>> {
+    match timeout {
+        _ if !block => Ok(Some(Duration::ZERO)),
+        None => Ok(None),
+        Some(seconds) if seconds >= 0.0 => Ok(Duration::try_from_secs_f64(seconds).ok()),
+        Some(_) => Err(PyValueError::new_err("'timeout' must be a non-negative number")),
+    }
+}
+
+/// Runs slices of a wait without the GIL, and Python's signal handlers between them.
+fn wait_for<T: Send>(
+    handle: &Object,
+    mut slice: impl FnMut() -> shm::Result<Option<T>> + Send,
+) -> PyResult<shm::Result<T>> {
+    let py = handle.py();
+    loop {
+        if let Some(outcome) = py.detach(&mut slice).transpose() {
+            return Ok(outcome);
+        }
+        py.check_signals()?;
+        handle.call_method0(intern!(py, "_while_waiting"))?;
+    }
+}
+
+/// A block that holds the frame, and that nobody else can see yet.
+#[inline]
+pub fn write<'a>(
+    handle: &Object,
+    endpoint: &'a shm::Endpoint,
+    plan: &Plan,
+    timeout: Option<Duration>,
+) -> PyResult<Draft<'a>> {
+    let size = plan.size();
+    let mut draft = if let Some(draft) = endpoint.reserve_now(size).map_err(raise)? {
+        draft
+    } else {
+        let mut wait = Wait::new(timeout);
+        wait_for(handle, || endpoint.reserve(size, &mut wait))?.map_err(raise)?
+    };
+    plan.write(handle.py(), draft.bytes_mut().into())?;
+    Ok(draft)
+}
+
+#[inline]
+pub fn send(handle: &Object, endpoint: &shm::Endpoint, plan: &Plan, timeout: Option<Duration>) -> PyResult<()> {
+    let mut draft = write(handle, endpoint, plan, timeout)?;
+    if !draft.publish_now().map_err(raise)? {
+        let wait = Wait::new(timeout);
+        wait_for(handle, || draft.publish(&wait))?.map_err(raise)?;
+    }
+    Ok(())
+}
+
+/// The next tree, or `None` at the end of the stream.
+#[inline]
+pub fn receive<'py>(
+    handle: &Object<'py>,
+    endpoint: &shm::Endpoint,
+    timeout: Option<Duration>,
+    options: &unpack::Options<'py>,
+) -> PyResult<Option<Object<'py>>> {
+    let lease = if let Some(lease) = endpoint.receive_now().map_err(raise)? {
+        lease
+    } else {
+        let mut wait = Wait::new(timeout);
+        match wait_for(handle, || endpoint.receive(&mut wait))? {
+            Err(Error::Ended) => return Ok(None),
+            outcome => outcome.map_err(raise)?,
+        }
+    };
+    unpack::unpack(&buffer_of(handle.py(), lease)?, options).map(Some)
+}
+
+#[inline]
+fn buffer_of(py: Python<'_>, lease: Lease) -> PyResult<Object<'_>> {
+    if lease.bytes().len() < COPIED_BELOW {
+        return Ok(PyByteArray::new(py, lease.bytes()).into_any());
+    }
+    Ok(Bound::new(py, Block(lease))?.into_any())
+}
