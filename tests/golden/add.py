@@ -11,7 +11,9 @@ def add(case):
 
 
 if __name__ == "__main__":
-    for case in CASES:
+    from golden.adapter_cases import ADAPTER_CASES
+
+    for case in CASES + ADAPTER_CASES:
         if not case.path.exists():
             add(case)
             print("added", case.path)
