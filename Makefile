@@ -22,6 +22,7 @@ test: $(VENV)/.test build lint
 # The suites that need heavy extras. A missing extra fails; only hardware tests skip.
 test-all: $(VENV)/.heavy build
 	$(BIN)/python -m pytest tests/integrations
+	$(BIN)/python -m pytest tests/gpu
 
 # Builds a wheel and an sdist, and installs each, and the git repository, into a new environment.
 test-install: $(VENV)/.test

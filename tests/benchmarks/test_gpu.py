@@ -1,0 +1,129 @@
+"""Staging on a real GPU, beside raw copies and beside moving each array by itself."""
+
+import sys
+import time
+from functools import partial
+
+import cupy
+import msgpack
+import msgpack_numpy
+import numpy as np
+import pytest
+
+import treepack
+from benchmarks.workloads import build
+from treepack.cuda import pack_async, pinned_buffer
+
+ON_STANDIN = getattr(sys.modules.get("gpu"), "STANDIN", None)
+pytestmark = pytest.mark.skipif(
+    bool(ON_STANDIN) or not cupy.cuda.is_available(), reason="needs a GPU"
+)
+
+LARGE = 256 * 10**6
+
+
+def on_device(tree, move=cupy.asarray):
+    if isinstance(tree, dict):
+        return {key: on_device(value, move) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return [on_device(item, move) for item in tree]
+    return move(tree) if isinstance(tree, np.ndarray) else tree
+
+
+def wait():
+    cupy.cuda.get_current_stream().synchronize()
+
+
+def get_and_msgpack(tree, get=cupy.ndarray.get):
+    return msgpack.packb(tree, default=lambda array: msgpack_numpy.encode(get(array)))
+
+
+def msgpack_and_upload(document, move=cupy.asarray):
+    def upload(fields):
+        return move(msgpack_numpy.decode(fields)) if b"nd" in fields else fields
+
+    tree = msgpack.unpackb(document, object_hook=upload)
+    wait()
+    return tree
+
+
+def raw_copy(target, source, direction):
+    cupy.cuda.runtime.memcpyAsync(target, source, LARGE, direction, 0)
+    wait()
+
+
+@pytest.mark.parametrize("direction", ["pack_into", "unpack"])
+def test_large_array_and_pinned_memory(race, direction):
+    array = cupy.random.random(LARGE // 4, dtype=np.float32)
+    buffer, raw = pinned_buffer(LARGE + 4096), np.frombuffer(pinned_buffer(LARGE), np.uint8)
+    treepack.pack_into(array, buffer)
+    assert cupy.array_equal(treepack.unpack(buffer, device="cuda"), array)
+    runtime = cupy.cuda.runtime
+    if direction == "pack_into":
+        ours = partial(treepack.pack_into, array, buffer)
+        theirs = partial(raw_copy, raw.ctypes.data, array.data.ptr, runtime.memcpyDeviceToHost)
+    else:
+        ours = partial(treepack.unpack, buffer, device="cuda")
+        theirs = partial(raw_copy, array.data.ptr, raw.ctypes.data, runtime.memcpyHostToDevice)
+    seconds = race({"treepack": ours, "cudaMemcpyAsync": theirs}, must=0.9)
+    race.figure("rate", LARGE / seconds["treepack"] / 1e9, " GB/s")
+
+
+@pytest.mark.parametrize(("workload", "must"), [("weights", 4), ("ragged", 10), ("message", None)])
+def test_pack(race, workload, must):
+    tree = on_device(build(workload))
+    calls = {
+        "treepack": partial(treepack.pack, tree),
+        ".get() + msgpack-numpy": partial(get_and_msgpack, tree),
+    }
+    race(calls, must=must)
+
+
+@pytest.mark.parametrize(
+    ("workload", "must"), [("weights", None), ("ragged", 3), ("message", None)]
+)
+def test_unpack(race, workload, must):
+    tree = build(workload)
+    calls = {
+        "treepack": partial(treepack.unpack, treepack.pack(tree), device="cuda"),
+        "msgpack-numpy + asarray": partial(msgpack_and_upload, msgpack_numpy.packb(tree)),
+    }
+    race(calls, must=must)
+
+
+def test_pack_strided(race):
+    array = cupy.random.random((8192, 8192), dtype=np.float32)[:, ::2]
+    calls = {
+        "treepack": partial(treepack.pack, array),
+        ".get() + msgpack-numpy": partial(get_and_msgpack, array),
+    }
+    race(calls)
+
+
+@pytest.mark.parametrize("workload", ["weights", "ragged"])
+@pytest.mark.parametrize("direction", ["pack", "unpack"])
+def test_tensors(race, direction, workload):
+    import torch
+
+    def move(array):
+        return torch.from_numpy(array).cuda()
+
+    host = build(workload)
+    tree = on_device(host, move)
+    if direction == "pack":
+        ours = partial(treepack.pack, tree)
+        theirs = partial(get_and_msgpack, tree, lambda tensor: tensor.cpu().numpy())
+    else:
+        ours = partial(treepack.unpack, treepack.pack(tree), device="cuda")
+        theirs = partial(msgpack_and_upload, msgpack_numpy.packb(host), move)
+    race({"treepack": ours, "tensor by tensor": theirs})
+
+
+def test_pack_async_returns(race):
+    tree, seconds = on_device(build("weights")), []
+    for _ in range(11):
+        start = time.perf_counter()
+        future = pack_async(tree)
+        seconds.append(time.perf_counter() - start)
+        future.result()
+    race.figure("until the call returns, on weights", np.median(seconds) * 1e3, " ms")
