@@ -1,0 +1,120 @@
+"""What the tests' child processes run, and how they are started. Quick to import."""
+
+import multiprocessing
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+
+from treepack import Channel
+
+FORK = multiprocessing.get_context("fork")
+# Long enough for a loaded machine: reaching it is a failure.
+LONG = 30
+KB, MB = 1 << 10, 1 << 20
+
+
+def start(target, *args, context=FORK):
+    process = context.Process(target=target, args=args)
+    process.start()
+    return process
+
+
+def join(*processes, exitcode=0):
+    for process in processes:
+        process.join(LONG)
+    assert [process.exitcode for process in processes] == [exitcode] * len(processes)
+
+
+def kill(process):
+    process.kill()
+    join(process, exitcode=-signal.SIGKILL)
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def until(condition):
+    deadline = time.monotonic() + LONG
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.001)
+
+
+def filled(value, size=16 * KB):
+    return np.full(size, value, np.uint8)
+
+
+def real_memory(channel):
+    """What the kernel has allocated for the channel, whatever the channel believes."""
+    return os.fstat(channel._address()[1]).st_blocks * 512
+
+
+def descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def private_memory():
+    lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
+    return sum(int(line.split()[1]) * KB for line in lines if line.startswith("Anonymous:"))
+
+
+def produce(channel, name, count):
+    with channel.producer():
+        for number in range(count):
+            size = 10 if number % 2 else 10_000
+            channel.put({"name": name, "number": number, "data": np.full(size, number)})
+
+
+def produce_at(path, name, count):
+    with Channel(path=path) as channel:
+        produce(channel, name, count)
+
+
+def relay(source, sink):
+    with sink.producer():
+        for tree in source:
+            sink.put(tree)
+
+
+def put(channel, tree):
+    channel.put(tree)
+
+
+def take(channel):
+    return channel.get(timeout=LONG)
+
+
+def fail(channel):
+    with channel.producer():
+        channel.put("before")
+        raise KeyError("no such shard")
+
+
+def item(shared, key):
+    return shared[key]
+
+
+def send_item(shared, key, channel):
+    channel.put(shared[key])
+
+
+def read_all(shared, channel):
+    shared[0]
+    before = private_memory()
+    total = sum(int(shared[i]["tokens"].sum()) for i in range(len(shared)))
+    channel.put((total, private_memory() - before))
+
+
+def park(pool, value, pipe):
+    pipe.send(pool.put({"data": filled(value)}))
+
+
+class DiesOnArrival:
+    """Kills the process that unpickles it, before later arguments are unpickled."""
+
+    def __reduce__(self):
+        return die, ()
