@@ -3,7 +3,9 @@
 use numpy::{PyArrayDescr, PyArrayDescrMethods};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
-use treepack_format::dtype::{Dtype, Field, LongDouble, MAX_ITEM_SIZE, MAX_NESTING, Plain, TIME_UNITS};
+use treepack_format::dtype::{
+    Dtype, Field, LongDouble, MAX_ITEM_SIZE, MAX_NESTING, Plain, TIME_UNITS,
+};
 
 use crate::errors::{UnpackError, refusal};
 use crate::raw::{self, Object};
@@ -25,17 +27,22 @@ fn convert(dtype: &NumPyDtype, nesting: usize) -> PyResult<Dtype> {
         return Ok(Dtype::Plain(plain));
     }
     if !dtype.getattr("metadata")?.is_none() {
-        return Err(refusal("the dtype has metadata, which is not kept; view the array with a dtype that has none"));
+        return Err(refusal(
+            "the dtype has metadata, which is not kept; view the array with a dtype that has none",
+        ));
     }
     if nesting >= MAX_NESTING || dtype.itemsize() > MAX_ITEM_SIZE {
-        return Err(refusal(format!("the dtype nests more than {MAX_NESTING} deep, or its items are 2 GiB or more")));
+        return Err(refusal(format!(
+            "the dtype nests more than {MAX_NESTING} deep, or its items are 2 GiB or more"
+        )));
     }
     let (class, size, big_endian) = (dtype.typeobj(), dtype.itemsize(), dtype.byteorder() == b'>');
     let (module, name) = (class.module()?.to_string(), class.name()?.to_string());
     Ok(match (module.as_str(), name.as_str()) {
-        ("numpy", "void") if dtype.has_subarray() => {
-            Dtype::Subarray { shape: dtype.shape(), base: Box::new(convert(&dtype.base(), nesting + 1)?) }
-        }
+        ("numpy", "void") if dtype.has_subarray() => Dtype::Subarray {
+            shape: dtype.shape(),
+            base: Box::new(convert(&dtype.base(), nesting + 1)?),
+        },
         ("numpy", "void" | "record") if dtype.has_fields() => Dtype::Structured {
             aligned: dtype.is_aligned_struct(),
             record: name == "record",
@@ -46,9 +53,11 @@ fn convert(dtype: &NumPyDtype, nesting: usize) -> PyResult<Dtype> {
         ("numpy", "void") => Dtype::Void(size),
         ("numpy", "bytes_") => Dtype::Bytes(size),
         ("numpy", "str_") => Dtype::Unicode { length: size / 4, big_endian },
-        ("numpy", "longdouble" | "clongdouble") => {
-            Dtype::LongDouble { form: long_double(dtype.py())?, complex: name == "clongdouble", big_endian }
-        }
+        ("numpy", "longdouble" | "clongdouble") => Dtype::LongDouble {
+            form: long_double(dtype.py())?,
+            complex: name == "clongdouble",
+            big_endian,
+        },
         ("numpy", "datetime64" | "timedelta64") => {
             let data = dtype.py().import("numpy")?.call_method1("datetime_data", (dtype,))?;
             let (unit, multiple): (String, usize) = data.extract()?;
@@ -80,7 +89,13 @@ fn fields(dtype: &NumPyDtype, nesting: usize) -> PyResult<Vec<Field>> {
         let entry = by_name.get_item(&name)?;
         Ok(Field {
             name: text(&name)?,
-            title: entry.get_item(2).ok().filter(|title| !title.is_none()).as_ref().map(text).transpose()?,
+            title: entry
+                .get_item(2)
+                .ok()
+                .filter(|title| !title.is_none())
+                .as_ref()
+                .map(text)
+                .transpose()?,
             offset: entry.get_item(1)?.extract()?,
             dtype: convert(entry.get_item(0)?.cast()?, nesting + 1)?,
         })
@@ -97,7 +112,9 @@ pub fn to_numpy<'py>(py: Python<'py>, dtype: &Dtype) -> PyResult<NumPyDtype<'py>
     }
     let built = build(py, dtype)?;
     if built.itemsize() != dtype.item_size() || built.has_object() {
-        return Err(UnpackError::new_err(format!("this NumPy lays out the dtype {built} differently")));
+        return Err(UnpackError::new_err(format!(
+            "this NumPy lays out the dtype {built} differently"
+        )));
     }
     Ok(built)
 }
@@ -122,7 +139,8 @@ fn build<'py>(py: Python<'py>, dtype: &Dtype) -> PyResult<NumPyDtype<'py>> {
         Dtype::LongDouble { form, complex, big_endian } => {
             let native = long_double(py)?;
             if form != native {
-                let cause = format!("the frame's longdouble is {form:?}, and this machine's is {native:?}");
+                let cause =
+                    format!("the frame's longdouble is {form:?}, and this machine's is {native:?}");
                 return Err(UnpackError::new_err(cause));
             }
             coded(big_endian, (if complex { "G" } else { "g" }).into())
@@ -145,14 +163,22 @@ fn build<'py>(py: Python<'py>, dtype: &Dtype) -> PyResult<NumPyDtype<'py>> {
             let layout = PyDict::new(py);
             layout.set_item("formats", formats.collect::<PyResult<Vec<_>>>()?)?;
             layout.set_item("names", fields.iter().map(|field| &field.name).collect::<Vec<_>>())?;
-            layout.set_item("offsets", fields.iter().map(|field| field.offset).collect::<Vec<_>>())?;
+            layout
+                .set_item("offsets", fields.iter().map(|field| field.offset).collect::<Vec<_>>())?;
             if fields.iter().any(|field| field.title.is_some()) {
-                layout.set_item("titles", fields.iter().map(|field| &field.title).collect::<Vec<_>>())?;
+                layout.set_item(
+                    "titles",
+                    fields.iter().map(|field| &field.title).collect::<Vec<_>>(),
+                )?;
             }
             layout.set_item("itemsize", item_size)?;
             layout.set_item("aligned", aligned)?;
             let plain = PyArrayDescr::new(py, layout)?;
-            if record { PyArrayDescr::new(py, (py.import("numpy")?.getattr("record")?, plain)) } else { Ok(plain) }
+            if record {
+                PyArrayDescr::new(py, (py.import("numpy")?.getattr("record")?, plain))
+            } else {
+                Ok(plain)
+            }
         }
     }
 }
@@ -173,7 +199,9 @@ fn unsupported(dtype: &NumPyDtype) -> PyErr {
 
 fn lacks_ml_dtypes(py: Python, plain: Plain, cause: PyErr) -> PyErr {
     let name = plain.name();
-    let error = UnpackError::new_err(format!("the dtype {name} needs the ml_dtypes package; install or upgrade it"));
+    let error = UnpackError::new_err(format!(
+        "the dtype {name} needs the ml_dtypes package; install or upgrade it"
+    ));
     error.set_cause(py, Some(cause));
     error
 }

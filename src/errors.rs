@@ -1,5 +1,6 @@
 //! Raising the package's errors, with the path to the value that they are about.
 
+use std::collections::TryReserveError;
 use std::fmt::Write;
 
 use pyo3::exceptions::{PyException, PyMemoryError};
@@ -36,6 +37,11 @@ pub fn unreadable(error: treepack_format::Error) -> PyErr {
     UnpackError::new_err(error.to_string())
 }
 
+#[cold]
+pub fn out_of_memory(_: TryReserveError) -> PyErr {
+    PyMemoryError::new_err(())
+}
+
 /// `error` as an `E` about the value at `path`. Interrupts and lack of memory stay what they are.
 #[cold]
 pub fn at_path<E: PyTypeInfo>(py: Python, error: PyErr, path: &[Step]) -> PyErr {
@@ -57,11 +63,17 @@ fn show(path: &[Step]) -> String {
     let hidden = SHOWN_STEPS / 2..path.len().saturating_sub(SHOWN_STEPS / 2);
     for (index, step) in path.iter().enumerate() {
         let _ = match step {
-            _ if hidden.contains(&index) => write!(text, "{}", if index == hidden.start { "..." } else { "" }),
+            _ if hidden.contains(&index) => {
+                write!(text, "{}", if index == hidden.start { "..." } else { "" })
+            }
             Step::Index(index) => write!(text, "[{index}]"),
             Step::Entry(key) => match key.cast_exact::<PyString>() {
                 Ok(key) => write!(text, "[{:?}]", shorten(&key.to_string_lossy())),
-                Err(_) => write!(text, "[{}]", key.repr().map_or("?".into(), |key| shorten(&key.to_string_lossy()))),
+                Err(_) => write!(
+                    text,
+                    "[{}]",
+                    key.repr().map_or("?".into(), |key| shorten(&key.to_string_lossy()))
+                ),
             },
             Step::Attribute(name) => match name.cast_exact::<PyString>() {
                 Ok(name) => write!(text, ".{}", shorten(&name.to_string_lossy()).escape_debug()),

@@ -48,7 +48,9 @@ impl<'py> EncodeHooks<'py> {
         let encodes = match flavor {
             ARRAY => Encodes::Array,
             REPLACE => Encodes::Replacement,
-            _ => Encodes::State(Flavor::from_code(flavor).ok_or_else(|| refusal("unknown flavor"))?),
+            _ => {
+                Encodes::State(Flavor::from_code(flavor).ok_or_else(|| refusal("unknown flavor"))?)
+            }
         };
         Ok(Self { encodes, name, encode, shared, cost })
     }
@@ -70,7 +72,8 @@ impl<'py> DecodeHooks<'py> {
     ) -> PyResult<Self> {
         static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let lookup = LOOKUP.import(name.py(), MODULE, "decoder_for")?;
-        let (decode, shared, cost) = lookup.call1((flavor as u8, name, trusted, context))?.extract()?;
+        let (decode, shared, cost) =
+            lookup.call1((flavor as u8, name, trusted, context))?.extract()?;
         Ok(Self { decode, shared, cost })
     }
 }

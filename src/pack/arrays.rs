@@ -88,7 +88,11 @@ struct Gathering {
 impl Gathering {
     /// Counts one more item, and returns whether it is new. One with no `key` is.
     #[inline]
-    fn admit<K: Hash + Eq>(&mut self, ties: &mut Option<HashMap<K, Target>>, key: Option<K>) -> bool {
+    fn admit<K: Hash + Eq>(
+        &mut self,
+        ties: &mut Option<HashMap<K, Target>>,
+        key: Option<K>,
+    ) -> bool {
         let item = self.count;
         self.count += 1;
         match key.map(|key| ties.get_or_insert_default().entry(key)) {
@@ -96,7 +100,9 @@ impl Gathering {
                 self.repeats.push((item, *known.get()));
                 return false;
             }
-            Some(Entry::Vacant(room)) => drop(room.insert((self.position, item - self.repeats.len()))),
+            Some(Entry::Vacant(room)) => {
+                drop(room.insert((self.position, item - self.repeats.len())))
+            }
             None => {}
         }
         true
@@ -119,7 +125,8 @@ impl<'py> Encoder<'py> {
         };
         let (_, rank, fortran) = signature;
         let flags = if fortran { ArrayStyle::FORTRAN } else { 0 };
-        let mut column = self.begin_arrays(ArrayStyle { library, device: None, flags, rank }, dtype);
+        let mut column =
+            self.begin_arrays(ArrayStyle { library, device: None, flags, rank }, dtype);
         self.arrays.pieces.reserve(job.count());
         self.sizes.reserve(job.count() * usize::from(rank));
         if job.aliased && !job.scalars {
@@ -129,15 +136,24 @@ impl<'py> Encoder<'py> {
             // Hooks for the variants before this one have run since the arrays were sorted.
             let Some(array) = Array::of(item).filter(|array| {
                 let own = array.signature();
-                own == signature || ((own.1, own.2) == (rank, fortran) && self.arrays.is_stored_as(&array.dtype(), &column.dtype))
+                own == signature
+                    || ((own.1, own.2) == (rank, fortran)
+                        && self.arrays.is_stored_as(&array.dtype(), &column.dtype))
             }) else {
                 self.culprit = index;
-                return Err(refusal("the array's shape or dtype changed while it was being packed"));
+                return Err(refusal(
+                    "the array's shape or dtype changed while it was being packed",
+                ));
             };
-            let may_repeat = !job.scalars && job.depth > 0 && (job.aliased || raw::is_aliased(item));
+            let may_repeat =
+                !job.scalars && job.depth > 0 && (job.aliased || raw::is_aliased(item));
             if column.admit(&mut self.arrays.ties, may_repeat.then(|| item.as_ptr().addr())) {
                 array.append_shape(&mut self.sizes);
-                self.arrays.pieces.push(Piece::of_array(array, column.dtype.item_size, column.dtype.mask.as_ref()));
+                self.arrays.pieces.push(Piece::of_array(
+                    array,
+                    column.dtype.item_size,
+                    column.dtype.mask.as_ref(),
+                ));
             }
         }
         let position = self.finish_arrays(&column, job.unrelated);
@@ -154,7 +170,8 @@ impl<'py> Encoder<'py> {
             let array = Foreign::new(&describe.call1((&self.items[index],))?)?;
             let (dtype, mut style) = (self.foreign_dtype(&array)?, array.style);
             style.flags |= if array.is_fortran(dtype.item_size) { ArrayStyle::FORTRAN } else { 0 };
-            let tag = groups.iter().position(|group| group.0 == style && group.1.field == dtype.field);
+            let tag =
+                groups.iter().position(|group| group.0 == style && group.1.field == dtype.field);
             let tag = tag.unwrap_or_else(|| {
                 groups.push((style, dtype, Vec::new()));
                 groups.len() - 1
@@ -172,7 +189,13 @@ impl<'py> Encoder<'py> {
                     address = self.items[index].as_ptr().addr();
                     self.arrays.held.push(self.items[index].clone());
                 }
-                let likeness = Likeness(style, column.dtype.field, address, array.shape.clone(), array.strides);
+                let likeness = Likeness(
+                    style,
+                    column.dtype.field,
+                    address,
+                    array.shape.clone(),
+                    array.strides,
+                );
                 if column.admit(&mut self.arrays.foreign_ties, Some(likeness)) {
                     self.sizes.extend(array.shape);
                     self.arrays.has_holes |= piece.hole().is_some();
@@ -181,7 +204,8 @@ impl<'py> Encoder<'py> {
             }
             variants.push(self.finish_arrays(&column, job.unrelated));
         }
-        let position = if let [only] = variants[..] { only } else { self.writer.mixed(&tags, &variants) };
+        let position =
+            if let [only] = variants[..] { only } else { self.writer.mixed(&tags, &variants) };
         self.links.push(position);
         Ok(())
     }
@@ -191,7 +215,11 @@ impl<'py> Encoder<'py> {
         let Some(array) = Array::of(&self.items[index]) else { return Ok(Class::Of(Kind::Other)) };
         let ((_, rank, fortran), dtype) = (array.signature(), array.dtype());
         let dtype = self.stored_dtype(&dtype)?;
-        Ok(dtype.map_or(Class::Of(Kind::Array), |dtype| Class::Array { dtype: dtype.field, rank, fortran }))
+        Ok(dtype.map_or(Class::Of(Kind::Array), |dtype| Class::Array {
+            dtype: dtype.field,
+            rank,
+            fortran,
+        }))
     }
 
     /// `None` if the items are not their bytes, but objects or variable strings.
@@ -219,8 +247,15 @@ impl<'py> Encoder<'py> {
                 let write = |description: &Vec<u8>| {
                     let size = description.len();
                     self.writer.blob().extend(description);
-                    let field = DtypeField::Described { position: self.writer.blobs(BlobKind::Bytes, &[size]), size };
-                    StoredDtype { field, item_size: described.item_size(), mask: described.value_mask().map(Arc::from) }
+                    let field = DtypeField::Described {
+                        position: self.writer.blobs(BlobKind::Bytes, &[size]),
+                        size,
+                    };
+                    StoredDtype {
+                        field,
+                        item_size: described.item_size(),
+                        mask: described.value_mask().map(Arc::from),
+                    }
                 };
                 known.or_insert_with_key(write).clone()
             }
@@ -236,14 +271,15 @@ impl<'py> Encoder<'py> {
             Err(_) => self.stored_dtype(array.dtype.cast()?)?,
         };
         // Padding would have to be zeroed on the device.
-        stored.filter(|stored| stored.mask.is_none() || array.style.device.is_none()).ok_or_else(|| {
-            refusal(format!("the dtype {} is not supported in this kind of array", array.dtype))
-        })
+        stored.filter(|stored| stored.mask.is_none() || array.style.device.is_none()).ok_or_else(
+            || refusal(format!("the dtype {} is not supported in this kind of array", array.dtype)),
+        )
     }
 
     #[inline]
     fn begin_arrays(&self, style: ArrayStyle, dtype: StoredDtype) -> Gathering {
-        let (position, sizes, pieces) = (self.writer.position(), self.sizes.len(), self.arrays.pieces.len());
+        let (position, sizes, pieces) =
+            (self.writer.position(), self.sizes.len(), self.arrays.pieces.len());
         Gathering { style, dtype, position, sizes, pieces, count: 0, repeats: Vec::new() }
     }
 
@@ -261,15 +297,21 @@ impl<'py> Encoder<'py> {
             tags[item] = 1;
             self.writer.reuse_array(column.style.rank, column.dtype.field);
         }
-        let (positions, indices): (Vec<_>, Vec<_>) = column.repeats.iter().map(|repeat| repeat.1).unzip();
+        let (positions, indices): (Vec<_>, Vec<_>) =
+            column.repeats.iter().map(|repeat| repeat.1).unzip();
         let references = self.writer.references(&positions, &indices);
-        if positions.len() == column.count { references } else { self.writer.mixed(&tags, &[column.position, references]) }
+        if positions.len() == column.count {
+            references
+        } else {
+            self.writer.mixed(&tags, &[column.position, references])
+        }
     }
 
     /// Gives each new array its offset, and writes their column.
     #[inline]
     fn place_arrays(&mut self, column: &Gathering, unrelated: bool) {
-        let (pieces, buffers) = (&mut self.arrays.pieces[column.pieces..], &mut self.arrays.buffers);
+        let (pieces, buffers) =
+            (&mut self.arrays.pieces[column.pieces..], &mut self.arrays.buffers);
         let (rank, dims_end) = (usize::from(column.style.rank), self.sizes.len());
         self.sizes.resize(dims_end + pieces.len(), 0);
         let (dims, places) = self.sizes[column.sizes..].split_at_mut(dims_end - column.sizes);
@@ -281,7 +323,9 @@ impl<'py> Encoder<'py> {
             }
         };
         let (base, layout);
-        if let Some(size) = stackable.then(|| stack(dims, rank, column.dtype.item_size, places)).flatten() {
+        if let Some(size) =
+            stackable.then(|| stack(dims, rank, column.dtype.item_size, places)).flatten()
+        {
             base = self.writer.reserve(size);
             note(base, size);
             let mut offset = base;
@@ -292,7 +336,8 @@ impl<'py> Encoder<'py> {
         } else {
             base = self.writer.reserve(pieces[0].size());
             for (index, (piece, start)) in pieces.iter_mut().zip(&mut *places).enumerate() {
-                piece.offset = if index == 0 { base } else { self.writer.reserve_item(piece.size()) };
+                piece.offset =
+                    if index == 0 { base } else { self.writer.reserve_item(piece.size()) };
                 note(piece.offset, piece.size());
                 *start = piece.offset - base;
             }
@@ -322,6 +367,8 @@ fn stack(dims: &[usize], rank: usize, item_size: usize, ends: &mut [usize]) -> O
         *end = rows;
     }
     // Even an empty array must have strides that fit.
-    let bound = trailing.iter().try_fold(rows.checked_mul(item_size.max(1))?, |size, &dim| size.checked_mul(dim.max(1)))?;
+    let bound = trailing
+        .iter()
+        .try_fold(rows.checked_mul(item_size.max(1))?, |size, &dim| size.checked_mul(dim.max(1)))?;
     isize::try_from(bound).ok().map(|_| rows * item_size * trailing.iter().product::<usize>())
 }

@@ -26,7 +26,11 @@ pub enum Class {
     BigInt,
     /// Dicts with the same keys, or lists of the same content, as far as a hash can tell.
     Shaped(Kind, u64),
-    Array { dtype: DtypeField, rank: u8, fortran: bool },
+    Array {
+        dtype: DtypeField,
+        rank: u8,
+        fortran: bool,
+    },
     /// The address of a type.
     Other(usize),
 }
@@ -93,7 +97,11 @@ impl Encoder<'_> {
         self.sort_by(job, Self::class_of)
     }
 
-    pub fn sort_by(&mut self, job: Job, class_of: impl Fn(&mut Self, usize) -> PyResult<Class>) -> PyResult<()> {
+    pub fn sort_by(
+        &mut self,
+        job: Job,
+        class_of: impl Fn(&mut Self, usize) -> PyResult<Class>,
+    ) -> PyResult<()> {
         let (marks, job) = (self.marks(), Job { sorted: true, ..job });
         let mut tags = Tags::default();
         self.sizes.reserve(job.count());
@@ -134,7 +142,8 @@ impl Encoder<'_> {
                 _ => Class::BigInt,
             },
             Kind::Dict => Class::Shaped(Kind::Dict, key_signature(item)),
-            Kind::List => content_signature(item).map_or(Class::Of(Kind::List), |hash| Class::Shaped(Kind::List, hash)),
+            Kind::List => content_signature(item)
+                .map_or(Class::Of(Kind::List), |hash| Class::Shaped(Kind::List, hash)),
             Kind::Array => {
                 self.culprit = index;
                 self.array_class(index)?
@@ -148,7 +157,9 @@ impl Encoder<'_> {
 #[inline]
 fn key_signature(dict: &Object) -> u64 {
     raw::entries(dict).fold(0, |hash: u64, (key, _)| {
-        (hash.rotate_left(23) ^ raw::key_hash(&key)).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        (hash.rotate_left(23) ^ raw::key_hash(&key))
+            .wrapping_add(1)
+            .wrapping_mul(0x9e37_79b9_7f4a_7c15)
     })
 }
 
@@ -166,5 +177,9 @@ pub fn content_signature(list: &Object) -> Option<u64> {
 
 fn array_signature(first: Array, last: &Object) -> u64 {
     let trailing = Array::of(last).and_then(|last| first.common_trailing(last));
-    FixedState::default().hash_one((raw::plain_dtype(&first.dtype()), first.signature().1, trailing))
+    FixedState::default().hash_one((
+        raw::plain_dtype(&first.dtype()),
+        first.signature().1,
+        trailing,
+    ))
 }

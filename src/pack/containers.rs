@@ -132,9 +132,13 @@ impl Encoder<'_> {
         numbers.clear();
         numbers.reserve(total);
         if kind == Kind::Int {
-            sequences.all(|sequence| sequence.append_ints(numbers)).then(|| self.writer.ints(numbers, false))
+            sequences
+                .all(|sequence| sequence.append_ints(numbers))
+                .then(|| self.writer.ints(numbers, false))
         } else {
-            sequences.all(|sequence| sequence.append_floats(numbers)).then(|| self.writer.floats(numbers))
+            sequences
+                .all(|sequence| sequence.append_floats(numbers))
+                .then(|| self.writer.floats(numbers))
         }
     }
 
@@ -157,7 +161,8 @@ impl Encoder<'_> {
         }));
         // Whatever else holds the root is outside the tree, or makes a cycle.
         let aliased = job.aliased || (aliased && job.depth > 0);
-        let mut child = Job { depth: job.depth + 1, aliased, repeated: job.repeated, ..Job::default() };
+        let mut child =
+            Job { depth: job.depth + 1, aliased, repeated: job.repeated, ..Job::default() };
         if !job.counted && self.guard.is_watching(total + CONTAINER_WEIGHT * job.count()) {
             for index in job.items() {
                 self.culprit = index;

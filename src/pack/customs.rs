@@ -38,7 +38,8 @@ struct Written {
 
 impl CustomState<'_> {
     pub fn finish_target(&mut self, object: &Object, position: usize, height: usize) {
-        if let Some(target) = self.targets.get_or_insert_default().get_mut(&object.as_ptr().addr()) {
+        if let Some(target) = self.targets.get_or_insert_default().get_mut(&object.as_ptr().addr())
+        {
             target.1 = Some(Written { position, height });
         }
     }
@@ -84,7 +85,11 @@ impl<'py> Encoder<'py> {
             return self.reach(job.depth + height);
         }
         targets.insert(object.as_ptr().addr(), (object.clone(), None));
-        let hooks = if Array::of(object).is_some() { EncodeHooks::for_array(object)? } else { self.hooks(job.start)? };
+        let hooks = if Array::of(object).is_some() {
+            EncodeHooks::for_array(object)?
+        } else {
+            self.hooks(job.start)?
+        };
         match hooks.encodes {
             Encodes::State(flavor) => self.states(job, flavor, &hooks),
             _ => Err(refusal("the object's type changed while it was being packed")),
@@ -95,7 +100,8 @@ impl<'py> Encoder<'py> {
         self.reach(job.depth + 1)?;
         let (marks, mut extras) = (self.marks(), Vec::new());
         // What a hook returns may be held anywhere.
-        let mut child = Job { depth: job.depth + 1, aliased: true, repeated: job.repeated, ..Job::default() };
+        let mut child =
+            Job { depth: job.depth + 1, aliased: true, repeated: job.repeated, ..Job::default() };
         let is_watched = self.guard.is_watching(CUSTOM_WEIGHT * job.count());
         for index in job.items() {
             self.culprit = index;
@@ -103,12 +109,12 @@ impl<'py> Encoder<'py> {
                 child.repeated |= self.guard.count(&self.items[index], CUSTOM_WEIGHT, &job)?;
             }
             let mut state = hooks.encode.call1((&self.items[index],))?;
+            self.writer.charge(registry::cost_of(hooks.cost.as_ref(), &state)?);
             if flavor == Flavor::Container {
                 let (content, extra): (Object, Object) = state.extract()?;
                 extras.push(extra);
                 state = content;
             }
-            self.writer.charge(registry::cost_of(hooks.cost.as_ref(), &state)?);
             self.items.push(state);
         }
         self.items.append(&mut extras);
@@ -135,12 +141,19 @@ impl<'py> Encoder<'py> {
                     self.customs.copied.extend(Source::new(&item).map(|source| source.addresses()));
                 }
                 let replacement = encode.call1((&item,))?;
-                self.customs.replacements.get_or_insert_default().insert(address, (item, replacement.clone()));
+                self.customs
+                    .replacements
+                    .get_or_insert_default()
+                    .insert(address, (item, replacement.clone()));
                 replacement
             };
             self.items.push(replacement);
         }
-        self.jobs.push(Job { aliased: true, sorted: false, ..job.of(marks.items..self.items.len()) });
+        self.jobs.push(Job {
+            aliased: true,
+            sorted: false,
+            ..job.of(marks.items..self.items.len())
+        });
         self.open(job, Branch::Replaced, marks);
         Ok(())
     }
@@ -159,7 +172,9 @@ impl<'py> Encoder<'py> {
             self.open(job, Branch::Replaced, marks);
         } else if !arrays.is_empty() {
             self.items.truncate(marks.items);
-            self.sort_by(job, |this, index| Ok(Class::Other(plain_scalar(&this.items[index])?.is_some().into())))?;
+            self.sort_by(job, |this, index| {
+                Ok(Class::Other(plain_scalar(&this.items[index])?.is_some().into()))
+            })?;
         } else {
             return Ok(false);
         }
@@ -182,6 +197,8 @@ impl<'py> Encoder<'py> {
 /// As an array of rank 0. Strings would lose their trailing zeros that way.
 fn plain_scalar<'py>(scalar: &Object<'py>) -> PyResult<Option<Object<'py>>> {
     Ok(raw::scalar_to_array(scalar)?.filter(|array| {
-        Array::of(array).map(Array::dtype).is_some_and(|dtype| !dtype.has_object() && !matches!(dtype.kind(), b'S' | b'U'))
+        Array::of(array)
+            .map(Array::dtype)
+            .is_some_and(|dtype| !dtype.has_object() && !matches!(dtype.kind(), b'S' | b'U'))
     }))
 }

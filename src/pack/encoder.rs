@@ -62,7 +62,10 @@ pub enum Branch {
     Record,
     Map,
     Mixed,
-    Custom { flavor: Flavor, name: usize },
+    Custom {
+        flavor: Flavor,
+        name: usize,
+    },
     /// References, to a child for each item.
     Shared,
     /// No column of its own: its one child holds stand-ins for its items.
@@ -180,21 +183,34 @@ impl<'py> Encoder<'py> {
 
     #[inline]
     pub fn marks(&self) -> Marks {
-        Marks { items: self.items.len(), sizes: self.sizes.len(), links: self.links.len(), jobs: self.jobs.len() }
+        Marks {
+            items: self.items.len(),
+            sizes: self.sizes.len(),
+            links: self.links.len(),
+            jobs: self.jobs.len(),
+        }
     }
 
     /// Opens a column whose children are the jobs above `marks`.
     #[inline]
     pub fn open(&mut self, job: Job, branch: Branch, marks: Marks) {
         let is_level = !matches!(branch, Branch::Mixed | Branch::Shared | Branch::Replaced);
-        self.open.push(Open { job, branch, marks, next: marks.jobs, deepest: job.depth + usize::from(is_level) });
+        self.open.push(Open {
+            job,
+            branch,
+            marks,
+            next: marks.jobs,
+            deepest: job.depth + usize::from(is_level),
+        });
     }
 
     /// Notes that the tree reaches `depth` below the open column.
     #[inline]
     pub fn reach(&mut self, depth: usize) -> PyResult<()> {
         if depth > MAX_DEPTH {
-            return Err(refusal(format!("the tree nests too deep: the depth limit is {MAX_DEPTH} levels")));
+            return Err(refusal(format!(
+                "the tree nests too deep: the depth limit is {MAX_DEPTH} levels"
+            )));
         }
         if let Some(top) = self.open.last_mut() {
             top.deepest = top.deepest.max(depth);
@@ -211,7 +227,9 @@ impl<'py> Encoder<'py> {
             Branch::Record => self.writer.records(job.count(), links),
             Branch::Map => self.writer.maps(links[0], links[1], sizes),
             Branch::Mixed => self.writer.mixed(sizes, links),
-            Branch::Custom { flavor, name } => self.writer.customs(job.count(), flavor, name, links),
+            Branch::Custom { flavor, name } => {
+                self.writer.customs(job.count(), flavor, name, links)
+            }
             Branch::Shared => self.writer.references(links, &vec![0; links.len()]),
             Branch::Replaced => links[0],
         };

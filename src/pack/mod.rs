@@ -28,7 +28,12 @@ use crate::raw::{Object, Source};
 /// `stream` is the CUDA stream that produced the tree's device arrays.
 #[pyfunction]
 #[pyo3(signature = (tree, *, checksum=false, compress=None, stream=None))]
-pub fn pack<'py>(tree: &Object<'py>, checksum: bool, compress: Option<&str>, stream: Option<Object<'py>>) -> PyResult<Object<'py>> {
+pub fn pack<'py>(
+    tree: &Object<'py>,
+    checksum: bool,
+    compress: Option<&str>,
+    stream: Option<Object<'py>>,
+) -> PyResult<Object<'py>> {
     let plan = Plan::build(tree, &Options::new(checksum, compress, stream)?)?;
     let frame = plan.to_bytes(tree.py());
     plan.release(tree.py());
@@ -97,7 +102,12 @@ pub struct PendingFrame {
 impl PendingFrame {
     #[new]
     #[pyo3(signature = (tree, *, checksum=false, compress=None, stream=None))]
-    fn new<'py>(tree: &Object<'py>, checksum: bool, compress: Option<&str>, stream: Option<Object<'py>>) -> PyResult<Self> {
+    fn new<'py>(
+        tree: &Object<'py>,
+        checksum: bool,
+        compress: Option<&str>,
+        stream: Option<Object<'py>>,
+    ) -> PyResult<Self> {
         let options = Options::new(checksum, compress, stream)?;
         let mut plain = Plan::plain(tree, &options)?;
         plain.may_be_stale = true;
@@ -125,9 +135,17 @@ impl PendingFrame {
 
     #[pyo3(signature = (image=None))]
     fn to_bytes<'py>(&self, py: Python<'py>, image: Option<&Object<'py>>) -> PyResult<Object<'py>> {
-        let staged = image.map(|image| self.room(image)).transpose()?.map(|image| self.plain.staged_in(py, &image));
+        let staged = image
+            .map(|image| self.room(image))
+            .transpose()?
+            .map(|image| self.plain.staged_in(py, &image));
         let plain = staged.as_ref().unwrap_or(&self.plain);
-        self.codec.map(|codec| plain.compressed(py, codec)).transpose()?.as_ref().unwrap_or(plain).to_bytes(py)
+        self.codec
+            .map(|codec| plain.compressed(py, codec))
+            .transpose()?
+            .as_ref()
+            .unwrap_or(plain)
+            .to_bytes(py)
     }
 
     fn write_to(&self, callback: &Object) -> PyResult<usize> {

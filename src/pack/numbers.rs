@@ -26,7 +26,10 @@ impl Encoder<'_> {
             _ if read_all(items, numbers, |item| raw::int_value(item)?.try_into().ok()) => {
                 self.writer.ints(numbers, false)
             }
-            _ if read_all(items, numbers, |item| Some(u64::try_from(raw::int_value(item)?).ok()? as i64)) => {
+            _ if read_all(items, numbers, |item| {
+                Some(u64::try_from(raw::int_value(item)?).ok()? as i64)
+            }) =>
+            {
                 self.writer.ints(numbers, true)
             }
             _ if job.sorted => self.blobs(job, job.items(), BlobKind::BigInt, twos_complement)?,
@@ -39,7 +42,11 @@ impl Encoder<'_> {
 
 /// Replaces `numbers` with those of `items`, and returns whether each had one.
 #[inline]
-fn read_all(items: &[Object], numbers: &mut Vec<i64>, read: impl Fn(&Object) -> Option<i64>) -> bool {
+fn read_all(
+    items: &[Object],
+    numbers: &mut Vec<i64>,
+    read: impl Fn(&Object) -> Option<i64>,
+) -> bool {
     numbers.clear();
     numbers.reserve(items.len());
     items.iter().all(|item| read(item).map(|number| numbers.push(number)).is_some())
@@ -50,5 +57,6 @@ fn twos_complement<'py>(int: &Object<'py>) -> PyResult<Option<Object<'py>>> {
     let size = int.call_method0(intern!(py, "bit_length"))?.extract::<usize>()? / 8 + 1;
     let options = PyDict::new(py);
     options.set_item(intern!(py, "signed"), true)?;
-    int.call_method(intern!(py, "to_bytes"), (size, intern!(py, "little")), Some(&options)).map(Some)
+    int.call_method(intern!(py, "to_bytes"), (size, intern!(py, "little")), Some(&options))
+        .map(Some)
 }

@@ -59,10 +59,14 @@ impl<'py> Encoder<'py> {
         let (item, step) = match open.branch {
             Branch::Sequence(_) => (holder().0, Some(Step::Index(holder().1))),
             Branch::Tuple => (offset, Some(Step::Index(child))),
-            Branch::Record => (offset, Some(Step::Entry(self.items[open.marks.items + child].clone()))),
+            Branch::Record => {
+                (offset, Some(Step::Entry(self.items[open.marks.items + child].clone())))
+            }
             Branch::Map => {
                 let (item, entry) = holder();
-                let entry = raw::entries(&self.items[open.job.start + item]).nth(entry).filter(|_| child == 1);
+                let entry = raw::entries(&self.items[open.job.start + item])
+                    .nth(entry)
+                    .filter(|_| child == 1);
                 (item, Some(entry.map_or(Step::Key, |(key, _)| Step::Entry(key))))
             }
             Branch::Mixed => {

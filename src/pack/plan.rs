@@ -26,13 +26,19 @@ pub struct Options<'py> {
 
 impl<'py> Options<'py> {
     #[inline]
-    pub fn new(checksum: bool, compress: Option<&str>, stream: Option<Object<'py>>) -> PyResult<Self> {
+    pub fn new(
+        checksum: bool,
+        compress: Option<&str>,
+        stream: Option<Object<'py>>,
+    ) -> PyResult<Self> {
         let codec = match compress {
             None => None,
             Some("lz4") => Some(Codec::Lz4),
             Some("zstd") => Some(Codec::Zstd),
             Some(other) => {
-                return Err(PyValueError::new_err(format!("compress must be None, \"lz4\" or \"zstd\", not {other:?}")));
+                return Err(PyValueError::new_err(format!(
+                    "compress must be None, \"lz4\" or \"zstd\", not {other:?}"
+                )));
             }
         };
         Ok(Self { checksum, codec, stream })
@@ -131,7 +137,9 @@ impl Plan {
         let (mut at, end, mut crc) = (0, self.header.body().end, Hasher::new());
         while at < end {
             let pieces = self.image.pieces_from(at);
-            let part = if let Some(piece) = pieces.first().filter(|piece| piece.offset == at && is_lent(piece)) {
+            let part = if let Some(piece) =
+                pieces.first().filter(|piece| piece.offset == at && is_lent(piece))
+            {
                 self.check(py, piece.range())?;
                 piece.lend(py)?
             } else {
@@ -173,7 +181,8 @@ impl Plan {
     /// Writes the checksum, if there is one, of a frame that is otherwise complete.
     pub fn seal(&self, py: Python, frame: &mut Source) {
         if self.header.checksum {
-            let crc = raw::checksum(py, &frame.bytes()[self.header.body()]).finalize().to_le_bytes();
+            let crc =
+                raw::checksum(py, &frame.bytes()[self.header.body()]).finalize().to_le_bytes();
             let mut out = frame.destination();
             out.take(self.header.body().end);
             out.take(crc.len()).copy_from(py, &crc);
@@ -185,7 +194,11 @@ impl Plan {
     }
 
     /// The staging layer's table of the device arrays in `range`, and those arrays.
-    pub fn holes<'py>(&self, py: Python<'py>, range: Range<usize>) -> PyResult<(Bound<'py, PyBytes>, Bound<'py, PyList>)> {
+    pub fn holes<'py>(
+        &self,
+        py: Python<'py>,
+        range: Range<usize>,
+    ) -> PyResult<(Bound<'py, PyBytes>, Bound<'py, PyList>)> {
         let (mut table, owners) = (Vec::new(), PyList::empty(py));
         for (mut row, owner) in self.pieces_in(range.clone()).filter_map(Piece::hole) {
             row[0] -= range.start;
@@ -222,9 +235,11 @@ impl Plan {
             py.detach(|| raw::in_parallel(cuts.iter().collect(), store))
         };
         let sizes: Vec<_> = stored.iter().map(Vec::len).collect();
-        let (header, head, positions) = blocks::lay_out(self.header, codec, &cuts, &sizes, self.cost);
+        let (header, head, positions) =
+            blocks::lay_out(self.header, codec, &cuts, &sizes, self.cost);
         let pieces = [(0, head)].into_iter().chain(positions.into_iter().zip(stored));
-        let image = Image::of_pieces(pieces.map(|(offset, bytes)| Piece::owned(offset, bytes)).collect());
+        let image =
+            Image::of_pieces(pieces.map(|(offset, bytes)| Piece::owned(offset, bytes)).collect());
         Ok(self.with_image(header, image))
     }
 
@@ -236,7 +251,16 @@ impl Plan {
 
     fn with_image(&self, header: Header, image: Image) -> Self {
         let (copied, buffers) = (Vec::new(), Vec::new());
-        Self { header, image, has_holes: false, may_be_stale: false, stream: None, copied, buffers, cost: self.cost }
+        Self {
+            header,
+            image,
+            has_holes: false,
+            may_be_stale: false,
+            stream: None,
+            copied,
+            buffers,
+            cost: self.cost,
+        }
     }
 
     /// Downloads the device arrays that belong in `out`, which is the frame from `start` on.

@@ -44,7 +44,11 @@ impl<'py> Encoder<'py> {
         if self.names.0.is_empty() {
             self.names.0.reserve(28, |entry| hash(&entry.0));
         }
-        match self.names.0.entry(hash(name), |entry| raw::same_key(&entry.0, name), |entry| hash(&entry.0)) {
+        match self.names.0.entry(
+            hash(name),
+            |entry| raw::same_key(&entry.0, name),
+            |entry| hash(&entry.0),
+        ) {
             Entry::Occupied(known) => {
                 let &(_, position, size) = known.get();
                 self.writer.reuse_blob(size);
@@ -144,7 +148,11 @@ impl<'py> Encoder<'py> {
                 return None;
             }
             let text = Text::of(&items[index])?;
-            let hash = if text.bytes.len() > SHORT { raw::key_hash(&items[index]) } else { state.hash_one(text.bytes) };
+            let hash = if text.bytes.len() > SHORT {
+                raw::key_hash(&items[index])
+            } else {
+                state.hash_one(text.bytes)
+            };
             let is_same = |entry: &(u64, Text, usize)| entry.0 == hash && entry.1.equals(text);
             let entry = table.entry(hash, is_same, |entry| entry.0).or_insert_with(|| {
                 words.push(index);

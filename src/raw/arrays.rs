@@ -82,7 +82,8 @@ pub fn scalar_to_array<'py>(object: &Object<'py>) -> PyResult<Option<Object<'py>
         let array = PY_ARRAY_API.PyArray_FromScalar(py, object.as_ptr(), ptr::null_mut());
         Bound::from_owned_ptr_or_err(py, array)?
     };
-    let exact = Array::of(&array).is_some_and(|array| array.dtype().typeobj().is(object.get_type()));
+    let exact =
+        Array::of(&array).is_some_and(|array| array.dtype().typeobj().is(object.get_type()));
     Ok(exact.then_some(array))
 }
 
@@ -99,7 +100,9 @@ impl<'a, 'py> Array<'a, 'py> {
     #[inline]
     pub fn dtype(self) -> Bound<'py, PyArrayDescr> {
         // SAFETY: an array holds a live dtype.
-        unsafe { Bound::from_borrowed_ptr(self.0.py(), self.fields().descr.cast()).cast_into_unchecked() }
+        unsafe {
+            Bound::from_borrowed_ptr(self.0.py(), self.fields().descr.cast()).cast_into_unchecked()
+        }
     }
 
     /// The identity of its dtype, its rank, and whether it is in Fortran order and not in C order.
@@ -107,7 +110,11 @@ impl<'a, 'py> Array<'a, 'py> {
     pub fn signature(self) -> (usize, u8, bool) {
         let fields = self.fields();
         let order = npyffi::NPY_ARRAY_C_CONTIGUOUS | npyffi::NPY_ARRAY_F_CONTIGUOUS;
-        (fields.descr.addr(), fields.nd as u8, fields.flags & order == npyffi::NPY_ARRAY_F_CONTIGUOUS)
+        (
+            fields.descr.addr(),
+            fields.nd as u8,
+            fields.flags & order == npyffi::NPY_ARRAY_F_CONTIGUOUS,
+        )
     }
 
     #[inline]
@@ -200,7 +207,8 @@ impl<'py> ArrayType<'py> {
         // SAFETY: the array covers just `bytes`, and its base keeps them alive.
         unsafe {
             let array = self.create(shape, data, flags)?;
-            (*array.as_ptr().cast::<PyArrayObject>()).fields.base = source.owner().clone_ref(py).into_ptr();
+            (*array.as_ptr().cast::<PyArrayObject>()).fields.base =
+                source.owner().clone_ref(py).into_ptr();
             Ok(array)
         }
     }
@@ -212,7 +220,8 @@ impl<'py> ArrayType<'py> {
     pub fn copy(&self, bytes: &[u8], shape: &[usize], writable: bool) -> PyResult<Object<'py>> {
         assert!(self.size(shape) == Some(bytes.len()));
         // Left to allocate, NumPy would widen strings of no characters.
-        let data = if self.item_size == 0 { ptr::dangling_mut::<u128>().cast() } else { ptr::null_mut() };
+        let data =
+            if self.item_size == 0 { ptr::dangling_mut::<u128>().cast() } else { ptr::null_mut() };
         // SAFETY: the new array has that many bytes, and nobody else has it yet.
         unsafe {
             let array = self.create(shape, data, 0)?;

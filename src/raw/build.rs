@@ -1,4 +1,5 @@
-//! Making CPython's built-in objects with no step that is not needed.
+//! Making CPython's built-in objects with no step that is not needed. Where PyO3's
+//! constructors would panic for lack of memory, these raise `MemoryError`.
 
 use std::{ptr, slice};
 
@@ -6,6 +7,32 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 
 use super::Object;
+
+/// With `as_u64`, a value that reads as negative stands for 2^63 or more.
+#[inline]
+pub fn new_int(py: Python<'_>, value: i64, as_u64: bool) -> PyResult<Object<'_>> {
+    // SAFETY: both calls return a new reference or an error.
+    unsafe {
+        let int = if as_u64 && value < 0 {
+            ffi::PyLong_FromUnsignedLongLong(value as u64)
+        } else {
+            ffi::PyLong_FromLongLong(value)
+        };
+        Bound::from_owned_ptr_or_err(py, int)
+    }
+}
+
+#[inline]
+pub fn new_float(py: Python<'_>, value: f64) -> PyResult<Object<'_>> {
+    // SAFETY: the call returns a new reference or an error.
+    unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyFloat_FromDouble(value)) }
+}
+
+#[inline]
+pub fn new_dict(py: Python<'_>) -> PyResult<Object<'_>> {
+    // SAFETY: the call returns a new reference or an error.
+    unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyDict_New()) }
+}
 
 /// The string of `bytes`, unless they are not ASCII.
 #[inline]
@@ -15,7 +42,8 @@ pub fn new_ascii<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Option<Object<'
     }
     // SAFETY: the new string has room for one byte a character, and nobody else has it yet.
     unsafe {
-        let string = Bound::from_owned_ptr_or_err(py, ffi::PyUnicode_New(bytes.len() as isize, 0x7f))?;
+        let string =
+            Bound::from_owned_ptr_or_err(py, ffi::PyUnicode_New(bytes.len() as isize, 0x7f))?;
         let characters = ffi::PyUnicode_DATA(string.as_ptr()).cast::<u8>();
         ptr::copy_nonoverlapping(bytes.as_ptr(), characters, bytes.len());
         // The source may have changed since it was checked.
@@ -49,7 +77,6 @@ pub fn new_text<'py>(py: Python<'py>, points: &[u32], widest: u32) -> PyResult<O
     }
 }
 
-/// Unlike `PyBytes::new`, raises `MemoryError` and does not panic.
 #[inline]
 pub fn new_bytes<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Object<'py>> {
     // SAFETY: the call copies that many bytes.

@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use treepack_format::blocks::Block;
 use treepack_format::{Codec, Result};
 
+use super::memory::advise_huge_pages;
 use super::{Memory, Source, in_parallel};
 
 pub struct Inflated {
@@ -18,16 +19,18 @@ pub struct Inflated {
 }
 
 impl Inflated {
-    /// `whole` says that all of it is about to be read.
-    ///
     /// # Panics
     /// If the blocks are not adjacent, as those of a checked index are.
-    pub fn new(py: Python, codec: Codec, blocks: Vec<Block>, whole: bool) -> PyResult<Self> {
+    pub fn new(py: Python, codec: Codec, blocks: Vec<Block>) -> PyResult<Self> {
         assert!(blocks.iter().all(|block| !block.image.is_empty()));
         assert!(blocks.windows(2).all(|pair| pair[0].image.end == pair[1].image.start));
         let size = blocks.last().map_or(0, |block| block.image.end);
-        let image = Source::of_memory(py, Memory::allocate(size, whole)?)?;
+        let image = Source::of_memory(py, Memory::allocate(size, false)?)?;
         Ok(Self { codec, done: blocks.iter().map(|_| OnceLock::new()).collect(), blocks, image })
+    }
+
+    pub fn blocks(&self) -> &[Block] {
+        &self.blocks
     }
 
     /// What holds the bytes that [`Inflated::read`] does not find in the frame itself.
@@ -37,12 +40,16 @@ impl Inflated {
 
     /// Inflates every compressed block, on several threads.
     pub fn inflate_all(&self, py: Python, frame: &[u8]) -> Result<()> {
-        let compressed: Vec<_> = (0..self.blocks.len()).filter(|&index| !self.blocks[index].is_raw()).collect();
+        let compressed: Vec<_> =
+            (0..self.blocks.len()).filter(|&index| !self.blocks[index].is_raw()).collect();
         // A few blocks take less time than starting a thread.
         if compressed.len() <= 4 {
             return compressed.into_iter().try_for_each(|index| self.inflate(frame, index));
         }
-        py.detach(|| in_parallel(compressed, |index| self.inflate(frame, index))).into_iter().collect()
+        advise_huge_pages(self.image.addresses().start, self.image.addresses().len());
+        py.detach(|| in_parallel(compressed, |index| self.inflate(frame, index)))
+            .into_iter()
+            .collect()
     }
 
     /// # Panics
@@ -53,7 +60,9 @@ impl Inflated {
             && block.image.start <= range.start
             && range.end <= block.image.end
         {
-            return Ok(&frame[block.stored.start + (range.start - block.image.start)..][..range.len()]);
+            return Ok(
+                &frame[block.stored.start + (range.start - block.image.start)..][..range.len()]
+            );
         }
         let count = self.blocks[first..].partition_point(|block| block.image.start < range.end);
         (first..first + count).try_for_each(|index| self.inflate(frame, index))?;
@@ -65,7 +74,9 @@ impl Inflated {
         let block = &self.blocks[index];
         let inflate = || {
             // SAFETY: blocks do not overlap, this runs once, and no read of the block returns before.
-            let image = unsafe { slice::from_raw_parts_mut(self.first_of(&block.image), block.image.len()) };
+            let image = unsafe {
+                slice::from_raw_parts_mut(self.first_of(&block.image), block.image.len())
+            };
             block.inflate(self.codec, frame, image)
         };
         self.done[index].get_or_init(inflate).clone()

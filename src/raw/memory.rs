@@ -62,12 +62,23 @@ impl Drop for Export {
 
 #[pymethods]
 impl Memory {
-    unsafe fn __getbuffer__(slf: &Bound<Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
+    unsafe fn __getbuffer__(
+        slf: &Bound<Self>,
+        view: *mut ffi::Py_buffer,
+        flags: c_int,
+    ) -> PyResult<()> {
         let Self { address, size, writable, .. } = *slf.get();
         let first = ptr::with_exposed_provenance_mut(address);
         // SAFETY: Python passes a view to fill, which will hold `slf` and so the bytes.
         let status = unsafe {
-            ffi::PyBuffer_FillInfo(view, slf.as_ptr(), first, size as isize, (!writable).into(), flags)
+            ffi::PyBuffer_FillInfo(
+                view,
+                slf.as_ptr(),
+                first,
+                size as isize,
+                (!writable).into(),
+                flags,
+            )
         };
         if status == 0 { Ok(()) } else { Err(PyErr::fetch(slf.py())) }
     }
@@ -75,13 +86,22 @@ impl Memory {
     fn __len__(&self) -> usize {
         self.size
     }
+
+    /// The `bytes` object of a draft, which must not be written to again.
+    fn finish(&self) -> PyResult<&Py<PyAny>> {
+        match &self.keeper {
+            Keeper::Object(Some(bytes)) => Ok(bytes),
+            _ => Err(PyTypeError::new_err("this memory is not a draft")),
+        }
+    }
 }
 
 impl Memory {
     /// Zeroed memory that takes no room until it is touched.
     pub fn allocate(size: usize, huge_pages: bool) -> PyResult<Self> {
         let map = MmapOptions::new().len(size).no_reserve_swap().map_anon();
-        let map = map.map_err(|_| PyMemoryError::new_err(format!("cannot allocate {size} bytes")))?;
+        let map =
+            map.map_err(|_| PyMemoryError::new_err(format!("cannot allocate {size} bytes")))?;
         let memory = Self::of_map(map.into(), true);
         if huge_pages {
             advise_huge_pages(memory.address, size);
@@ -96,7 +116,11 @@ impl Memory {
         // SAFETY: frames are read as memory that may change. Like every map, this one faults if
         // the file is cut short, which is why `save` replaces files and never rewrites them.
         let map: MmapRaw = unsafe {
-            if writable { options.map_copy(file)?.into() } else { options.map_copy_read_only(file)?.into() }
+            if writable {
+                options.map_copy(file)?.into()
+            } else {
+                options.map_copy_read_only(file)?.into()
+            }
         };
         Ok(Self::of_map(map, writable))
     }
@@ -105,14 +129,6 @@ impl Memory {
     pub fn draft(py: Python, size: usize) -> PyResult<Self> {
         let (bytes, address) = uninitialised_bytes(py, size)?;
         Ok(Self { address, size, writable: true, keeper: Keeper::Object(Some(bytes.unbind())) })
-    }
-
-    /// The object whose memory this is, for a draft.
-    pub fn lender(&self) -> Option<&Py<PyAny>> {
-        match &self.keeper {
-            Keeper::Object(owner) => owner.as_ref(),
-            _ => None,
-        }
     }
 
     /// A memoryview of bytes that `owner` keeps valid.
@@ -167,7 +183,8 @@ impl Source {
         let export = Export::new(buffer, if array.is_some() { 0 } else { ffi::PyBUF_FORMAT })?;
         let format = export.0.format;
         // SAFETY: a format is null or a C string.
-        let holds_objects = (!format.is_null() && unsafe { CStr::from_ptr(format) }.to_bytes().ends_with(b"O"))
+        let holds_objects = (!format.is_null()
+            && unsafe { CStr::from_ptr(format) }.to_bytes().ends_with(b"O"))
             || array.is_some_and(|array| array.dtype().has_object());
         if holds_objects {
             return Err(PyTypeError::new_err("the buffer holds objects, not bytes"));
@@ -227,7 +244,10 @@ impl Source {
 pub(super) fn uninitialised_bytes(py: Python<'_>, size: usize) -> PyResult<(Object<'_>, usize)> {
     // SAFETY: with no source, the call only allocates.
     let (bytes, address) = unsafe {
-        let bytes = Bound::from_owned_ptr_or_err(py, ffi::PyBytes_FromStringAndSize(ptr::null(), size as isize))?;
+        let bytes = Bound::from_owned_ptr_or_err(
+            py,
+            ffi::PyBytes_FromStringAndSize(ptr::null(), size as isize),
+        )?;
         let address = ffi::PyBytes_AsString(bytes.as_ptr()).expose_provenance();
         (bytes, address)
     };
@@ -236,7 +256,7 @@ pub(super) fn uninitialised_bytes(py: Python<'_>, size: usize) -> PyResult<(Obje
 }
 
 #[inline]
-fn advise_huge_pages(address: usize, size: usize) {
+pub(super) fn advise_huge_pages(address: usize, size: usize) {
     if size < HUGE_PAGES_FROM {
         return;
     }

@@ -14,9 +14,12 @@ mod objects;
 mod piece;
 mod strided;
 
-pub use arrays::{Array, ArrayType, import_numpy, is_numpy_scalar, numpy_dtype, plain_dtype, scalar_to_array};
+pub use arrays::{
+    Array, ArrayType, import_numpy, is_numpy_scalar, numpy_dtype, plain_dtype, scalar_to_array,
+};
 pub use build::{
-    PausedCollector, copy_dict, new_ascii, new_bytes, new_list, new_text, new_tuple, set_entry,
+    PausedCollector, copy_dict, new_ascii, new_bytes, new_dict, new_float, new_int, new_list,
+    new_text, new_tuple, set_entry,
 };
 pub use copy::{Destination, checksum, in_parallel};
 pub use image::Image;

@@ -128,7 +128,10 @@ impl<'a> Text<'a> {
             }
             let width = ffi::PyUnicode_KIND(string) as u8;
             let size = ffi::PyUnicode_GET_LENGTH(string) as usize * usize::from(width);
-            Some(Self { bytes: slice::from_raw_parts(ffi::PyUnicode_DATA(string).cast(), size), width })
+            Some(Self {
+                bytes: slice::from_raw_parts(ffi::PyUnicode_DATA(string).cast(), size),
+                width,
+            })
         }
     }
 
@@ -276,7 +279,8 @@ pub fn spread_values(stack: &mut Vec<Object>, dicts: Range<usize>, keys: Range<u
             let (mut key, mut value) = (ptr::null_mut(), ptr::null_mut());
             // SAFETY: the call lends a live key and value, and the slot is in the reserved room.
             unsafe {
-                if ffi::PyDict_Next(dict.as_ptr(), &raw mut position, &raw mut key, &raw mut value) == 0
+                if ffi::PyDict_Next(dict.as_ptr(), &raw mut position, &raw mut key, &raw mut value)
+                    == 0
                     || (key != expected.as_ptr()
                         && !same_key(&Borrowed::from_ptr(dict.py(), key), expected))
                 {

@@ -28,8 +28,15 @@ pub struct Piece {
 
 enum Detail {
     /// Bytes of an item where `mask` is zero are padding, and are stored as zero.
-    Gathered { strided: Option<Strided>, mask: Option<Arc<[u8]>> },
-    Device { device: u32, library: Library, dense: bool },
+    Gathered {
+        strided: Option<Strided>,
+        mask: Option<Arc<[u8]>>,
+    },
+    Device {
+        device: u32,
+        library: Library,
+        dense: bool,
+    },
     Owned(#[expect(dead_code, reason = "held for its drop")] Vec<u8>),
 }
 
@@ -39,7 +46,8 @@ impl Piece {
         let shape = array.shape();
         // The caller's item size is stale if Python code has changed the dtype meanwhile.
         let item_size = item_size.min(array.dtype().itemsize());
-        let strided = if array.is_dense() { None } else { Strided::new(item_size, shape, array.strides()) };
+        let strided =
+            if array.is_dense() { None } else { Strided::new(item_size, shape, array.strides()) };
         Self {
             offset: 0,
             size: shape.iter().product::<usize>() * item_size,
@@ -91,8 +99,11 @@ impl Piece {
 
     /// For bytes on a device: their row in the staging layer's table, and their array.
     pub fn hole(&self) -> Option<([usize; 6], &Py<PyAny>)> {
-        let Detail::Device { device, library, dense } = **self.detail.as_ref()? else { return None };
-        let row = [self.offset, self.size, self.address, device as usize, library as usize, dense.into()];
+        let Detail::Device { device, library, dense } = **self.detail.as_ref()? else {
+            return None;
+        };
+        let row =
+            [self.offset, self.size, self.address, device as usize, library as usize, dense.into()];
         Some((row, self.owner.as_ref()?))
     }
 
@@ -108,7 +119,9 @@ impl Piece {
     pub fn lend<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyMemoryView>> {
         assert!(self.is_lendable());
         // SAFETY: the owner keeps these adjacent bytes valid.
-        unsafe { Memory::lend(py, self.address..self.address + self.size, false, self.owner.as_ref()) }
+        unsafe {
+            Memory::lend(py, self.address..self.address + self.size, false, self.owner.as_ref())
+        }
     }
 
     pub fn overlaps(&self, addresses: &Range<usize>) -> bool {
@@ -121,7 +134,11 @@ impl Piece {
 
     /// Whether the array was given other memory, as `resize(refcheck=False)` does.
     pub fn has_moved(&self, py: Python) -> bool {
-        let array = self.owner.as_ref().filter(|_| self.is_array).and_then(|owner| Array::of(owner.bind(py)));
+        let array = self
+            .owner
+            .as_ref()
+            .filter(|_| self.is_array)
+            .and_then(|owner| Array::of(owner.bind(py)));
         array.is_some_and(|array| {
             let size = array.shape().iter().product::<usize>() * array.dtype().itemsize();
             array.address() != self.address || size != self.size
@@ -166,7 +183,8 @@ impl Piece {
 
 #[inline]
 fn gathered(strided: Option<Strided>, mask: Option<&Arc<[u8]>>) -> Option<Box<Detail>> {
-    (strided.is_some() || mask.is_some()).then(|| Box::new(Detail::Gathered { strided, mask: mask.cloned() }))
+    (strided.is_some() || mask.is_some())
+        .then(|| Box::new(Detail::Gathered { strided, mask: mask.cloned() }))
 }
 
 /// An array of another library, as one of the package's `describe` functions reports it.
@@ -205,7 +223,8 @@ impl<'py> Foreign<'py> {
     /// Whether it is dense in Fortran order and not in C order.
     pub fn is_fortran(&self, item_size: usize) -> bool {
         self.shape.len() > 1 && self.strided(item_size).is_some() && {
-            let (shape, strides): (Vec<usize>, Vec<isize>) = self.shape.iter().zip(&self.strides).rev().unzip();
+            let (shape, strides): (Vec<usize>, Vec<isize>) =
+                self.shape.iter().zip(&self.strides).rev().unzip();
             Strided::new(item_size, &shape, &strides).is_none()
         }
     }
@@ -216,9 +235,11 @@ impl<'py> Foreign<'py> {
         let detail = match self.style.device {
             _ if size == 0 => None,
             None => gathered(strided, mask),
-            Some(device) => {
-                Some(Box::new(Detail::Device { device, library: self.style.library, dense: strided.is_none() }))
-            }
+            Some(device) => Some(Box::new(Detail::Device {
+                device,
+                library: self.style.library,
+                dense: strided.is_none(),
+            })),
         };
         let owner = Some(self.owner.clone().unbind());
         Piece { offset: 0, size, address: self.address, owner, is_array: false, detail }

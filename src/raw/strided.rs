@@ -20,7 +20,9 @@ impl Strided {
         for (&length, &stride) in shape.iter().zip(strides).rev().filter(|axis| *axis.0 != 1) {
             match axes.last_mut() {
                 None if stride == run as isize => run *= length,
-                Some(inner) if inner.1.checked_mul(inner.0 as isize) == Some(stride) => inner.0 *= length,
+                Some(inner) if inner.1.checked_mul(inner.0 as isize) == Some(stride) => {
+                    inner.0 *= length
+                }
                 _ => axes.push((length, stride)),
             }
         }
@@ -93,6 +95,8 @@ impl Strided {
 unsafe fn copy_runs(from: *const u8, stride: isize, to: *mut u8, run: usize, count: usize) {
     for index in 0..count {
         // SAFETY: the caller's promise.
-        unsafe { ptr::copy_nonoverlapping(from.offset(index as isize * stride), to.add(index * run), run) };
+        unsafe {
+            ptr::copy_nonoverlapping(from.offset(index as isize * stride), to.add(index * run), run)
+        };
     }
 }

@@ -127,7 +127,7 @@ impl Arrays {
     }
 
     /// Empty for a plain dtype.
-    pub(crate) fn description<'a>(&self, reader: &Reader<'a>) -> Result<&'a [u8]> {
+    pub fn description<'a>(&self, reader: &Reader<'a>) -> Result<&'a [u8]> {
         match self.dtype {
             StoredDtype::Plain(_) => Ok(&[]),
             StoredDtype::Described(position) => reader.first_blob(position, BlobKind::Bytes),

@@ -40,6 +40,9 @@ const SUBARRAY: u8 = 104;
 pub struct Plain(u8);
 
 impl Plain {
+    pub const INT64: Self = Self(5);
+    pub const UINT8: Self = Self(6);
+
     #[inline]
     pub fn from_code(code: u8) -> Option<Self> {
         (1..=PLAIN.len()).contains(&usize::from(code & !BIG_ENDIAN)).then_some(Self(code))

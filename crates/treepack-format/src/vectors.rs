@@ -82,6 +82,16 @@ impl IntSlice<'_> {
         }
     }
 
+    /// The least and greatest values.
+    pub fn bounds(&self) -> (i64, i64) {
+        let (mut least, mut most) = (i64::MAX, i64::MIN);
+        let Ok(()) = self.try_for_each(|value| {
+            (least, most) = (least.min(value), most.max(value));
+            Ok::<_, std::convert::Infallible>(())
+        });
+        (least, most)
+    }
+
     /// # Panics
     /// If `index` is not below `count`.
     #[inline]

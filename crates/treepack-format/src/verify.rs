@@ -65,7 +65,7 @@ impl Visitor for Verifier<'_, '_> {
         }
     }
 
-    fn again(&mut self, _: Span) -> Result<()> {
+    fn again(&mut self, _: Visit, _: &mut Budget) -> Result<()> {
         Ok(())
     }
 }

@@ -48,7 +48,7 @@ pub trait Visitor {
     ) -> Result<(), Self::Error>;
 
     /// Stands in for a visit to a reference's target that has been visited before.
-    fn again(&mut self, target: Span) -> Result<(), Self::Error>;
+    fn again(&mut self, target: Visit, budget: &mut Budget) -> Result<(), Self::Error>;
 }
 
 /// A column whose children are being visited.
@@ -74,6 +74,11 @@ pub struct Walk {
 }
 
 impl Walk {
+    /// With room for a small tree.
+    pub fn new() -> Self {
+        Self { open: Vec::with_capacity(4), pending: Vec::with_capacity(32), heights: None }
+    }
+
     /// Visits each of `roots` and all below it. After an error, [`Walk::trail`] tells where.
     pub fn run<V: Visitor>(
         &mut self,
@@ -132,7 +137,7 @@ impl Walk {
                 return Err(Error::TooDeep.into());
             }
             self.finished(visit, height);
-            return visitor.again(visit.span);
+            return visitor.again(visit, budget);
         }
         let column = reader.column(visit.span)?;
         budget.charge(cost::VISIT.saturating_add(cost_of(reader, &column, visit.span)?))?;

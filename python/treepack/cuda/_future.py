@@ -39,7 +39,7 @@ class _Job:
 
     def __init__(self, plan: _native.Plan, stream: Any, plain: bool) -> None:
         self._plan, self._plain = plan, plain
-        self._draft = _native.Draft(plan.size)
+        self._draft = _native.draft(plan.size)
         self._image = memoryview(self._draft)
         plan.fill(self._image)
         self._download = Download(*plan.holes(), self._image, stream, background=True)

@@ -201,7 +201,7 @@ impl Visitor for Builder<'_, '_> {
         Ok(())
     }
 
-    fn again(&mut self, target: Span) -> Result<()> {
+    fn again(&mut self, Visit { span: target, .. }: Visit, _: &mut Budget) -> Result<()> {
         self.stack.push(self.shared[&target].clone());
         Ok(())
     }

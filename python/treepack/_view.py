@@ -1,0 +1,173 @@
+"""Lazy, read-only access to the tree in a frame."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from treepack import _native
+from treepack.ragged import Ragged
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+
+def view(buffer_or_path: ReadableBuffer | str | os.PathLike[str]) -> Any:
+    """Open a frame, or map a file, and read only what is touched.
+
+    Containers and records give a `View`, and leaves give their value. Arrays are read-only NumPy
+    arrays, whatever library they came from. A type that is not registered gives its state.
+    """
+    if isinstance(buffer_or_path, str | os.PathLike):
+        buffer_or_path = _native.map_file(buffer_or_path, False)
+    return _enter(_native.Items(buffer_or_path), 0)
+
+
+class View:
+    """A container in a frame: a `Mapping` for dicts and records, and otherwise a `Sequence`."""
+
+    __slots__ = ("_index", "_parent", "_values")
+
+    def __init__(self, parent: _native.Items, index: int | None, values: _native.Items) -> None:
+        # With no index it is no container of the frame, but a column or a slice: all of `parent`.
+        self._parent = parent
+        self._index = index
+        self._values = values
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def unpack(
+        self,
+        *,
+        copy: bool = False,
+        device: str = "cpu",
+        stream: Any = None,
+        trusted: bool = False,
+        context: Any = None,
+        max_size: int | None = None,
+    ) -> Any:
+        """Build this subtree. The options are those of `treepack.unpack`."""
+        return self._parent.unpack(self._index, copy, device, stream, trusted, context, max_size)
+
+    def verify(self) -> None:
+        """Check the whole frame, and its checksum if it has one. Raises `UnpackError`."""
+        self._parent.verify()
+
+    def column(self, key: Any) -> Any:
+        """The field `key` of every row of a list of records.
+
+        Bools, ints and floats give an array, like arrays a `Ragged`, and anything else a `View`.
+        """
+        values = self._rows("column").field(key)
+        numbers = values.numbers()
+        if numbers is not None:
+            return numbers
+        ragged = _stack(values)
+        return _SequenceView(values, None, values) if ragged is None else ragged
+
+    def to_ragged(self) -> Ragged:
+        """A list of like arrays, or nested lists of them, as a `Ragged` on the frame's memory.
+
+        Rows that are not stored side by side, such as tied or Fortran-order ones, are copied.
+        """
+        return _to_ragged(self._rows("to_ragged"))
+
+    def _rows(self, method: str) -> _native.Items:
+        if isinstance(self, Mapping):
+            raise TypeError(f"{method}() needs a list, and this is a view of a mapping")
+        return self._values
+
+
+class _SequenceView(View, Sequence[Any]):
+    __slots__ = ()
+
+    def __getitem__(self, index: Any) -> Any:
+        values = self._values
+        if isinstance(index, slice):
+            rows = range(len(values))[index]
+            part = values.select(rows.start if rows else 0, rows.step, len(rows))
+            return _SequenceView(part, None, part)
+        row, count = operator.index(index), len(values)
+        if not -count <= row < count:
+            raise IndexError(f"index {row} is out of range for a view of {count} items")
+        return _enter(values, row % count)
+
+    def __iter__(self) -> Iterator[Any]:
+        values = self._values
+        return (_enter(values, row) for row in range(len(values)))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, list | tuple | _SequenceView):
+            return NotImplemented
+        return len(self) == len(other) and all(map(operator.eq, self, other))
+
+    def __repr__(self) -> str:
+        return f"<View of {len(self)} items>"
+
+
+class _MappingView(View, Mapping[Any, Any]):
+    __slots__ = ("_keys", "_rows_by_key")
+
+    def __init__(
+        self, parent: _native.Items, index: int, keys: _native.Items, values: _native.Items
+    ) -> None:
+        View.__init__(self, parent, index, values)
+        self._keys = keys
+        self._rows_by_key: dict[Any, int] | None = None
+
+    def __getitem__(self, key: Any) -> Any:
+        return _enter(self._values, self._row(key))
+
+    def __contains__(self, key: object) -> bool:
+        try:
+            self._row(key)
+        except KeyError:
+            return False
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._keys.leaves())
+
+    def __repr__(self) -> str:
+        return f"<View of {len(self)} keys>"
+
+    def _row(self, key: Any) -> int:
+        if self._rows_by_key is None:
+            keys = self._keys.leaves()
+            try:
+                self._rows_by_key = {known: row for row, known in enumerate(keys)}
+            except TypeError:
+                # A key whose class is not known here is a dict of its fields, which has no hash.
+                if key in keys:
+                    return keys.index(key)
+                raise KeyError(key) from None
+        return self._rows_by_key[key]
+
+
+def _enter(items: _native.Items, index: int) -> Any:
+    parts = items.parts(index)
+    if parts is None:
+        return items.leaf(index)
+    keys, values = parts
+    if keys is None:
+        return _SequenceView(items, index, values)
+    return _MappingView(items, index, keys, values)
+
+
+def _stack(items: _native.Items) -> Ragged | None:
+    stack = items.stack()
+    if stack is None:
+        return None
+    values, offsets = stack
+    return Ragged.from_arrays(items.leaves()) if values is None else Ragged(values, offsets)
+
+
+def _to_ragged(items: _native.Items) -> Ragged:
+    nested = items.nested()
+    if nested is not None:
+        return Ragged(_to_ragged(nested[0]), nested[1])
+    ragged = _stack(items)
+    return Ragged.from_arrays(items.leaves()) if ragged is None else ragged

@@ -1,0 +1,62 @@
+//! Memory for the Python layers that move frames: files, streams and device staging.
+
+use std::fs::File;
+use std::io;
+use std::path::PathBuf;
+
+use pyo3::exceptions::{PyOSError, PyValueError};
+use pyo3::prelude::*;
+use treepack_format::Header;
+
+use crate::errors::unreadable;
+use crate::raw::{Memory, Object, Source};
+
+/// Zeroed, aligned memory that takes no room until it is touched.
+#[pyfunction]
+pub fn allocate(size: usize) -> PyResult<Memory> {
+    Memory::allocate(size, true)
+}
+
+/// A writable buffer over a new `bytes` object, all of which must be written before `finish`.
+#[pyfunction]
+pub fn draft(py: Python, size: usize) -> PyResult<Memory> {
+    Memory::draft(py, size)
+}
+
+/// A private map of a file, which holds no descriptor.
+#[pyfunction]
+pub fn map_file(path: &Object, writable: bool) -> PyResult<Memory> {
+    let name: PathBuf = path.extract()?;
+    let map = || {
+        let file = File::open(name)?;
+        if file.metadata()?.is_dir() {
+            return Err(io::ErrorKind::IsADirectory.into());
+        }
+        Memory::map(&file, writable)
+    };
+    path.py().detach(map).map_err(|error: io::Error| match error.raw_os_error() {
+        Some(code) => {
+            let text = path.py().import("os").and_then(|os| os.call_method1("strerror", (code,)));
+            PyOSError::new_err((code, text.ok().map(Bound::unbind), path.clone().unbind()))
+        }
+        None => io::Error::new(error.kind(), format!("{error}: {path}")).into(),
+    })
+}
+
+/// Copies one buffer to another of its size, on several threads and without the GIL when large.
+#[pyfunction]
+pub fn copy(destination: &Object, source: &Object) -> PyResult<()> {
+    let (mut to, from) = (Source::writable(destination)?, Source::new(source)?);
+    let (own, other) = (to.addresses(), from.addresses());
+    if own.len() != other.len() || (own.start < other.end && other.start < own.end) {
+        return Err(PyValueError::new_err("the buffers differ in size, or overlap"));
+    }
+    to.destination().copy_from(source.py(), from.bytes());
+    Ok(())
+}
+
+/// The length of the frame that starts with `header`.
+#[pyfunction]
+pub fn frame_length(header: &Object) -> PyResult<usize> {
+    Header::frame_length(Source::new(header)?.bytes()).map_err(unreadable)
+}

@@ -1,0 +1,157 @@
+//! Arrays, tensors and NumPy scalars on the host.
+
+use std::ops::Range;
+
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyList, PyTuple};
+use treepack_format::cost::Budget;
+use treepack_format::dtype::{Dtype, Plain};
+use treepack_format::{ArrayStyle, Arrays, Column, Error, Form, LARGE_BUFFER, Library, Visit};
+
+use super::decoder::{Decoded, Decoder, changed};
+use super::upload::moves;
+use crate::dtypes;
+use crate::raw::{self, ArrayType, Object};
+
+/// How the items of one column become NumPy arrays.
+pub struct Making<'py> {
+    array_type: ArrayType<'py>,
+    pub item_size: usize,
+    copy: bool,
+    writable: bool,
+}
+
+impl<'py> Decoder<'_, 'py> {
+    #[inline]
+    pub fn arrays(
+        &mut self,
+        column: &Column,
+        arrays: &Arrays,
+        visit: Visit,
+        budget: &mut Budget,
+    ) -> Decoded {
+        let remembers = self.frame.header.references;
+        if (remembers || self.options.device.is_some()) && self.known(column, visit) {
+            return Ok(());
+        }
+        let (reader, start) = (self.reader, self.values.len());
+        let dtype = arrays.dtype(&reader)?;
+        let making = self.making(column, arrays.style, &dtype)?;
+        arrays.try_for_each(&reader, visit.span.items(), making.item_size, |shape, bytes| {
+            let array = self.array(&making, shape, bytes, budget)?;
+            self.values.push(array);
+            Ok::<_, super::Fault>(())
+        })?;
+        match (arrays.style.library, dtype) {
+            (Library::NumPyScalar, _) => {
+                let no_index = PyTuple::empty(self.py);
+                for value in &mut self.values[start..] {
+                    *value = value.get_item(&no_index)?;
+                }
+            }
+            (Library::Torch, Dtype::Plain(plain)) if !self.options.viewing => {
+                self.tensors(start, plain, arrays.style)?;
+                if self.values.len() - start != visit.span.count() {
+                    return Err(changed(column).into());
+                }
+            }
+            _ => {}
+        }
+        if remembers {
+            self.built.merge(visit.span, &mut self.values[start..]);
+        }
+        Ok(())
+    }
+
+    /// Pushes the items of an array or custom column, if this read has built them all already.
+    pub fn known(&mut self, column: &Column, visit: Visit) -> bool {
+        let may_be_uploaded =
+            matches!(column.form, Form::Arrays(arrays) if moves(arrays.style, visit));
+        (may_be_uploaded && self.uploaded.append_to(visit.span, &mut self.values))
+            || self.built.append_to(visit.span, &mut self.values)
+    }
+
+    #[inline]
+    pub fn making(
+        &mut self,
+        column: &Column,
+        style: ArrayStyle,
+        dtype: &Dtype,
+    ) -> Decoded<Making<'py>> {
+        let (options, py) = (self.options, self.py);
+        let (mut copy, mut writable) =
+            (options.copy, options.copy || (self.frame.is_writable() && !options.viewing));
+        let stored = match (style.library, dtype) {
+            (Library::Torch, &Dtype::Plain(plain)) if !plain.is_big_endian() => {
+                if !options.viewing {
+                    // torch has no read-only tensors.
+                    (copy, writable) = (copy || !writable, true);
+                }
+                // torch reinterprets the bits itself, and has one dtype that nothing else has.
+                let as_bits =
+                    !plain.is_in_numpy() && (!options.viewing || plain.name().ends_with("_x2"));
+                let bits =
+                    as_bits.then(|| Plain::named(&format!("uint{}", plain.item_size() * 8), false));
+                &Dtype::Plain(bits.flatten().unwrap_or(plain))
+            }
+            (Library::Torch, _)
+            | (Library::NumPyScalar, Dtype::Bytes(_) | Dtype::Unicode { .. }) => {
+                return Err(Error::damaged(
+                    "an array's dtype does not suit its library",
+                    column.position,
+                )
+                .into());
+            }
+            // A structured scalar is a view of its array.
+            (Library::NumPyScalar, Dtype::Structured { .. } | Dtype::Void(_)) => {
+                (copy, writable) = (true, true);
+                dtype
+            }
+            _ => dtype,
+        };
+        if !matches!(stored, Dtype::Plain(plain) if raw::numpy_dtype(py, *plain).is_some()) {
+            self.collector.resume();
+        }
+        let array_type = ArrayType::new(dtypes::to_numpy(py, stored)?, style.is_fortran());
+        Ok(Making { array_type, item_size: dtype.item_size(), copy, writable })
+    }
+
+    /// The array of `bytes`, a range of the data section.
+    #[inline]
+    pub fn array(
+        &mut self,
+        making: &Making<'py>,
+        shape: &[usize],
+        bytes: Range<usize>,
+        budget: &mut Budget,
+    ) -> Decoded<Object<'py>> {
+        let bytes = self.reader.data(bytes)?;
+        if !making.copy && making.array_type.is_aligned(bytes) {
+            return Ok(making.array_type.view(
+                self.frame.holder(bytes),
+                bytes,
+                shape,
+                making.writable,
+            )?);
+        }
+        budget.charge(bytes.len())?;
+        if bytes.len() >= LARGE_BUFFER {
+            self.collector.resume();
+        }
+        Ok(making.array_type.copy(bytes, shape, making.writable)?)
+    }
+
+    /// Replaces the arrays from `start` up with tensors on their memory.
+    fn tensors(&mut self, start: usize, dtype: Plain, style: ArrayStyle) -> PyResult<()> {
+        static WRAP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        self.collector.resume();
+        let wrap = WRAP
+            .import(self.py, "treepack.torch._tensors", "wrap")
+            .map_err(|error| super::lacks_torch(self.py, error))?;
+        let arrays = PyList::new(self.py, self.values.drain(start..))?;
+        let tensors = wrap.call1((arrays, dtype.name(), style.flags & ArrayStyle::AUTOGRAD))?;
+        self.values.extend(tensors.cast::<PyList>()?.iter());
+        Ok(())
+    }
+}

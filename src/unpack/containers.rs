@@ -1,0 +1,145 @@
+//! Lists, tuples, sets and dicts, made from the values of their children, which start at `start`.
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyFrozenSet, PySet};
+use smallvec::SmallVec;
+use treepack_format::{Column, Error, Mixed, Ranges, SequenceKind, Visit};
+
+use super::decoder::{Decoded, Decoder, Fault, changed};
+use crate::errors::unreadable;
+use crate::raw;
+
+impl Decoder<'_, '_> {
+    pub fn sequences(
+        &mut self,
+        column: &Column,
+        kind: SequenceKind,
+        ranges: Ranges,
+        start: usize,
+    ) -> Decoded {
+        let (py, mut members) = (self.py, self.values.drain(start..));
+        if members.len() != ranges.extent.len() {
+            return Err(changed(column).into());
+        }
+        for range in ranges {
+            let count = range?.len();
+            self.made.push(match kind {
+                SequenceKind::List => raw::new_list(py, &mut members, count)?,
+                SequenceKind::Tuple => raw::new_tuple(py, &mut members, count)?,
+                SequenceKind::Set | SequenceKind::FrozenSet => {
+                    let members = members.by_ref().take(count);
+                    let set = match kind {
+                        SequenceKind::Set => PySet::new(py, members).map(Bound::into_any),
+                        _ => PyFrozenSet::new(py, members).map(Bound::into_any),
+                    };
+                    let set = set.map_err(|error| bad_key(py, column, error))?;
+                    distinct(column, set.len()?, count)?;
+                    set
+                }
+            });
+        }
+        Ok(())
+    }
+
+    pub fn tuples(&mut self, count: usize, width: usize, start: usize) -> Decoded {
+        let fields = &self.values[start..];
+        for row in 0..count {
+            let mut members = (0..width).map(|field| fields[field * count + row].clone());
+            self.made.push(raw::new_tuple(self.py, &mut members, width)?);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn records(
+        &mut self,
+        column: &Column,
+        count: usize,
+        width: usize,
+        start: usize,
+    ) -> Decoded {
+        let (py, (keys, fields)) = (self.py, self.values[start..].split_at(width));
+        let fill = |dict: &raw::Object, row: usize| {
+            let mut entries = keys.iter().zip(fields.iter().skip(row).step_by(count));
+            entries
+                .try_for_each(|(key, value)| raw::set_entry(dict, key, value))
+                .map_err(|error| bad_key(py, column, error))
+        };
+        let first = raw::new_dict(py)?;
+        fill(&first, 0)?;
+        distinct(column, raw::dict_len(&first), width)?;
+        self.made.push(first);
+        if count > 1 {
+            // A copy has its table ready-made. One of `None`s is not tracked by the collector.
+            let (template, none) = (raw::new_dict(py)?, py.None().into_bound(py));
+            keys.iter().try_for_each(|key| raw::set_entry(&template, key, &none))?;
+            for row in 1..count {
+                let dict = raw::copy_dict(&template)?;
+                fill(&dict, row)?;
+                self.made.push(dict);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn maps(&mut self, column: &Column, ranges: Ranges, start: usize) -> Decoded {
+        let entries = &self.values[start..];
+        let (keys, values) = entries.split_at(entries.len() / 2);
+        if keys.len() != ranges.extent.len() {
+            return Err(changed(column).into());
+        }
+        for range in ranges {
+            let (range, dict) = (range?, raw::new_dict(self.py)?);
+            for (key, value) in keys[range.clone()].iter().zip(&values[range.clone()]) {
+                raw::set_entry(&dict, key, value)
+                    .map_err(|error| bad_key(self.py, column, error))?;
+            }
+            distinct(column, raw::dict_len(&dict), range.len())?;
+            self.made.push(dict);
+        }
+        Ok(())
+    }
+
+    pub fn mixed(
+        &mut self,
+        mixed: &Mixed,
+        visit: Visit,
+        variants: &[Visit],
+        start: usize,
+    ) -> Decoded {
+        let mut end = 0;
+        let cursor = |variant: &Visit| {
+            end += variant.span.count();
+            end - variant.span.count()..end
+        };
+        let mut cursors: SmallVec<[_; 8]> = variants.iter().map(cursor).collect();
+        let mut sorted: Vec<_> = self.values.drain(start..).map(Some).collect();
+        let cursors = cursors.as_mut_slice();
+        mixed.tags(&self.reader, visit.span.items())?.try_for_each(|tag| {
+            let item =
+                cursors.get_mut(tag as usize).and_then(|cursor| sorted[cursor.next()?].take());
+            self.made.push(item.ok_or_else(|| mixed.bad_tag())?);
+            Ok(())
+        })
+    }
+}
+
+#[inline]
+fn distinct(column: &Column, kept: usize, stored: usize) -> Result<(), Error> {
+    if kept == stored {
+        Ok(())
+    } else {
+        Err(Error::damaged("a key or a member is stored twice", column.position))
+    }
+}
+
+#[cold]
+fn bad_key(py: Python, column: &Column, error: PyErr) -> Fault {
+    if !error.is_instance_of::<PyTypeError>(py) {
+        return error.into();
+    }
+    let damaged = unreadable(Error::damaged("a key or a member is not hashable", column.position));
+    damaged.set_cause(py, Some(error));
+    damaged.into()
+}

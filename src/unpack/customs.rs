@@ -1,0 +1,76 @@
+//! Objects that hooks rebuild from their state.
+
+use foldhash::HashMap;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use treepack_format::cost::Budget;
+use treepack_format::{BlobKind, Column, Error, Flavor, Role, Visit};
+
+use super::decoder::{Decoded, Decoder};
+use crate::errors::UnpackError;
+use crate::registry::{self, DecodeHooks};
+
+/// By flavor and the position of the name. A type that a view does not know has `None`.
+pub type KnownHooks<'py> = Option<HashMap<(Flavor, usize), Option<DecodeHooks<'py>>>>;
+
+impl<'py> Decoder<'_, 'py> {
+    pub fn customs(
+        &mut self,
+        column: &Column,
+        (flavor, name): (Flavor, usize),
+        visit: Visit,
+        start: usize,
+        budget: &mut Budget,
+    ) -> Decoded {
+        self.collector.resume();
+        let (hooks, count) = (self.hooks(flavor, name)?, visit.span.count());
+        let is_built_in = matches!(flavor, Flavor::Value | Flavor::Container);
+        let may_be_target = self.frame.header.references
+            && (!is_built_in || hooks.as_ref().is_some_and(|hooks| hooks.shared));
+        if visit.role == Role::Shared && !may_be_target {
+            return Err(Error::damaged(
+                "a reference names a type that is never shared",
+                column.position,
+            )
+            .into());
+        }
+        if may_be_target && self.built.append_to(visit.span, &mut self.made) {
+            return Ok(());
+        }
+        let (states, extras) = self.values[start..].split_at(count);
+        for (index, state) in states.iter().enumerate() {
+            let Some(hooks) = &hooks else {
+                self.made.push(state.clone());
+                continue;
+            };
+            self.made.push(if let Some(extra) = extras.get(index) {
+                let pair = PyTuple::new(self.py, [state, extra])?;
+                budget.charge(registry::cost_of(hooks.cost.as_ref(), &pair)?)?;
+                hooks.decode.call1(pair)?
+            } else {
+                budget.charge(registry::cost_of(hooks.cost.as_ref(), state)?)?;
+                hooks.decode.call1((state,))?
+            });
+        }
+        if may_be_target {
+            self.built.merge(visit.span, &mut self.made);
+        }
+        Ok(())
+    }
+
+    fn hooks(&mut self, flavor: Flavor, position: usize) -> Decoded<Option<DecodeHooks<'py>>> {
+        if let Some(known) = self.hooks.get_or_insert_default().get(&(flavor, position)) {
+            return Ok(known.clone());
+        }
+        let name = self.text(self.reader.first_blob(position, BlobKind::Str)?, position)?;
+        let options = self.options;
+        let is_optional = options.viewing && !matches!(flavor, Flavor::Value | Flavor::Container);
+        let hooks =
+            match DecodeHooks::named(flavor, &name, options.trusted, options.context.as_ref()) {
+                Err(error) if is_optional && error.is_instance_of::<UnpackError>(self.py) => None,
+                found => Some(found?),
+            };
+        self.hooks.get_or_insert_default().insert((flavor, position), hooks.clone());
+        Ok(hooks)
+    }
+}

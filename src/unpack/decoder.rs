@@ -1,0 +1,206 @@
+//! The visitor that builds Python objects, on a stack, as a walk passes through a frame.
+
+use pyo3::prelude::*;
+use pyo3::types::PyBool;
+use treepack_format::cost::Budget;
+use treepack_format::{Column, Error, Form, Reader, Span, Visit, Visitor, Walk};
+
+use super::built::Built;
+use super::customs::KnownHooks;
+use super::{Frame, Options};
+use crate::errors::{self, Step, UnpackError, unreadable};
+use crate::raw::{Object, PausedCollector};
+
+/// Boxed, to keep the results of hot loops small.
+pub struct Fault(Box<PyErr>);
+
+pub type Decoded<T = ()> = Result<T, Fault>;
+
+impl From<PyErr> for Fault {
+    #[cold]
+    fn from(error: PyErr) -> Self {
+        Self(Box::new(error))
+    }
+}
+
+impl From<Error> for Fault {
+    #[cold]
+    fn from(error: Error) -> Self {
+        unreadable(error).into()
+    }
+}
+
+impl From<Fault> for PyErr {
+    fn from(fault: Fault) -> Self {
+        *fault.0
+    }
+}
+
+pub struct Decoder<'a, 'py> {
+    pub py: Python<'py>,
+    pub frame: &'a Frame,
+    pub reader: Reader<'a>,
+    pub options: &'a Options<'py>,
+    /// One value for each item of each finished child of the open columns.
+    pub values: Vec<Object<'py>>,
+    /// The finished items of a column whose children are still on `values`.
+    pub made: Vec<Object<'py>>,
+    /// Where in `values` the items of the leaf being read start.
+    leaf_start: Option<usize>,
+    pub points: Vec<u32>,
+    /// The arrays and custom objects so far, if references may name them.
+    pub built: Built<Object<'py>>,
+    pub uploaded: Built<Object<'py>>,
+    pub hooks: KnownHooks<'py>,
+    pub collector: PausedCollector<'py>,
+}
+
+impl<'a, 'py> Decoder<'a, 'py> {
+    #[inline]
+    pub fn new(py: Python<'py>, frame: &'a Frame, options: &'a Options<'py>) -> Self {
+        Self {
+            py,
+            frame,
+            reader: frame.reader(),
+            options,
+            values: Vec::with_capacity(64),
+            made: Vec::new(),
+            leaf_start: None,
+            points: Vec::new(),
+            built: Built::default(),
+            uploaded: Built::default(),
+            hooks: None,
+            collector: PausedCollector::new(py),
+        }
+    }
+
+    /// Leaves the items of `roots` on `values`.
+    #[inline]
+    pub fn run(&mut self, roots: &[Span], budget: &mut Budget) -> PyResult<()> {
+        let (reader, mut walk) = (self.reader, Walk::new());
+        if self.options.device.is_some() {
+            self.collector.resume();
+            self.upload(roots, &mut walk, *budget)?;
+        }
+        let result = walk.run(&reader, roots, budget, self);
+        self.collector.resume();
+        result.map_err(|fault| {
+            let offset = self.leaf_start.map_or(self.made.len(), |start| self.values.len() - start);
+            locate(self.py, self.frame, &walk, offset, fault.into())
+        })
+    }
+
+    /// Replaces the values from `start` up with those that were made from them.
+    #[inline]
+    pub fn replace(&mut self, start: usize) {
+        self.values.truncate(start);
+        self.values.append(&mut self.made);
+    }
+}
+
+impl Visitor for Decoder<'_, '_> {
+    type Error = Fault;
+
+    #[inline]
+    fn leaf(&mut self, column: &Column, visit: Visit, budget: &mut Budget) -> Decoded {
+        let (py, reader, items) = (self.py, self.reader, visit.span.items());
+        self.leaf_start = Some(self.values.len());
+        self.reserve(items.len())?;
+        match &column.form {
+            Form::Bool(bits) => bits.load(&reader, items)?.try_for_each(|bit| {
+                self.values.push(PyBool::new(py, column.truth(bit)?).to_owned().into_any());
+                Ok::<_, Error>(())
+            })?,
+            Form::Int(ints) => self.ints(&ints.load(&reader, items)?)?,
+            Form::Float { at } => self.floats(reader.floats(*at, items)?)?,
+            Form::Blobs(blobs) => self.blobs(column, blobs, visit)?,
+            Form::Arrays(arrays) => self.arrays(column, arrays, visit, budget)?,
+            _ => self.values.resize(self.values.len() + items.len(), py.None().into_bound(py)),
+        }
+        self.leaf_start = None;
+        Ok(())
+    }
+
+    #[inline]
+    fn branch(
+        &mut self,
+        column: &Column,
+        visit: Visit,
+        children: &[Visit],
+        budget: &mut Budget,
+    ) -> Decoded {
+        let start =
+            self.values.len() - children.iter().map(|child| child.span.count()).sum::<usize>();
+        let items = visit.span.items();
+        self.made.try_reserve(items.len()).map_err(errors::out_of_memory)?;
+        match &column.form {
+            Form::Coded { codes, .. } => {
+                self.coded(column, &codes.load(&self.reader, items)?, children, start)?
+            }
+            Form::Sequence { kind, offsets, .. } => {
+                self.sequences(column, *kind, offsets.load(&self.reader, items)?, start)?;
+            }
+            Form::Tuple(links) => self.tuples(items.len(), links.count, start)?,
+            Form::Record(links) => self.records(column, items.len(), links.count / 2, start)?,
+            Form::Map { offsets, .. } => {
+                self.maps(column, offsets.load(&self.reader, items)?, start)?
+            }
+            Form::Mixed(mixed) => self.mixed(mixed, visit, children, start)?,
+            Form::Custom { flavor, name, .. } => {
+                self.customs(column, (*flavor, *name), visit, start, budget)?
+            }
+            _ => return Ok(()),
+        }
+        self.replace(start);
+        Ok(())
+    }
+
+    fn again(&mut self, target: Visit, budget: &mut Budget) -> Decoded {
+        let column = self.reader.column(target.span)?;
+        if self.known(&column, target) {
+            return Ok(());
+        }
+        // An array that is both inside a custom type and outside may be on the host and a device.
+        match &column.form {
+            Form::Arrays(_) => self.leaf(&column, target, budget),
+            _ => Err(changed(&column).into()),
+        }
+    }
+}
+
+impl Decoder<'_, '_> {
+    /// A large `max_size` can let a frame ask for more than there is.
+    #[inline]
+    fn reserve(&mut self, count: usize) -> PyResult<()> {
+        self.values.try_reserve(count).map_err(errors::out_of_memory)
+    }
+}
+
+/// A second look at a column found something else than the first.
+pub fn changed(column: &Column) -> Error {
+    Error::damaged("it changed while it was being read", column.position)
+}
+
+/// `error` as an `UnpackError` with the path to the `offset`th item of the visit that failed.
+#[cold]
+pub fn locate(py: Python, frame: &Frame, walk: &Walk, offset: usize, error: PyErr) -> PyErr {
+    let (reader, options) = (frame.reader(), Options::viewing());
+    // One budget for all the keys on the path, and no path for an error in one of them.
+    let mut budget = Budget::new(1 << 20);
+    let mut key = |span| {
+        let mut decoder = Decoder::new(py, frame, &options);
+        let key = Walk::new()
+            .run(&reader, &[span], &mut budget, &mut decoder)
+            .ok()
+            .and_then(|()| decoder.values.pop());
+        key.unwrap_or_else(|| py.Ellipsis().into_bound(py))
+    };
+    let step = |step| match step {
+        treepack_format::Step::Index(index) => Step::Index(index),
+        treepack_format::Step::Entry(span) => Step::Entry(key(span)),
+        treepack_format::Step::Attribute(span) => Step::Attribute(key(span)),
+        treepack_format::Step::Key => Step::Key,
+    };
+    let path: Vec<_> = walk.trail(&reader, offset).into_iter().map(step).collect();
+    errors::at_path::<UnpackError>(py, error, &path)
+}

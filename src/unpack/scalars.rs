@@ -1,0 +1,152 @@
+//! Numbers, strings and bytes.
+
+use std::hash::BuildHasher;
+use std::sync::Mutex;
+
+use foldhash::fast::FixedState;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyByteArray, PyDict, PyInt};
+use treepack_format::{BlobKind, Blobs, Column, Error, IntSlice, Role, Visit, text};
+
+use super::decoder::{Decoded, Decoder};
+use crate::raw::{self, Object, Text};
+
+/// Fewer ints are not searched for repeats.
+const SHARED_INTS_FROM: usize = 256;
+const CACHED_KEY_SIZE: usize = 32;
+
+/// Recent ASCII keys of records. One that is found here needs neither memory nor hashing.
+static KEYS: Mutex<[Option<Py<PyAny>>; 1024]> = Mutex::new([const { None }; 1024]);
+
+impl<'py> Decoder<'_, 'py> {
+    #[inline]
+    pub fn ints(&mut self, ints: &IntSlice) -> Decoded {
+        let (py, values) = (self.py, &mut self.values);
+        let Some((least, span)) = repeating_range(ints) else {
+            let is_u64 = ints.is_u64();
+            return ints.try_for_each(|value| {
+                values.push(raw::new_int(py, value, is_u64)?);
+                Ok(())
+            });
+        };
+        if span == 1 {
+            values.resize(values.len() + ints.count, raw::new_int(py, least, false)?);
+            return Ok(());
+        }
+        let mut known: Vec<Option<Object>> = vec![None; span];
+        ints.try_for_each(|value| {
+            let int = match known.get_mut(value.wrapping_sub(least) as usize) {
+                Some(Some(int)) => int.clone(),
+                Some(unknown) => unknown.insert(raw::new_int(py, value, false)?).clone(),
+                None => raw::new_int(py, value, false)?,
+            };
+            values.push(int);
+            Ok(())
+        })
+    }
+
+    #[inline]
+    pub fn floats(&mut self, floats: &[[u8; 8]]) -> PyResult<()> {
+        for &bits in floats {
+            self.values.push(raw::new_float(self.py, f64::from_le_bytes(bits))?);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn blobs(&mut self, column: &Column, blobs: &Blobs, visit: Visit) -> Decoded {
+        let py = self.py;
+        let (bytes, ranges) = blobs.load(&self.reader, visit.span.items())?;
+        for range in ranges {
+            let bytes = &bytes[range?];
+            let value = match blobs.kind {
+                BlobKind::Str if visit.role == Role::Key => self.key(bytes, column.position)?,
+                BlobKind::Str => self.text(bytes, column.position)?,
+                BlobKind::Bytes => raw::new_bytes(py, bytes)?,
+                BlobKind::ByteArray => {
+                    let copy = |room: &mut [u8]| {
+                        room.copy_from_slice(bytes);
+                        Ok(())
+                    };
+                    PyByteArray::new_with(py, bytes.len(), copy)?.into_any()
+                }
+                BlobKind::BigInt => big_int(py, bytes)?,
+            };
+            self.values.push(value);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn text(&mut self, bytes: &[u8], at: usize) -> Decoded<Object<'py>> {
+        if let Some(ascii) = raw::new_ascii(self.py, bytes)? {
+            return Ok(ascii);
+        }
+        let widest = text::decode(bytes, &mut self.points)
+            .ok_or_else(|| Error::damaged(text::INVALID, at))?;
+        Ok(raw::new_text(self.py, &self.points, widest)?)
+    }
+
+    /// `words` are the children: the whole vocabulary, or just the words in use, in order.
+    pub fn coded(
+        &mut self,
+        column: &Column,
+        codes: &IntSlice,
+        words: &[Visit],
+        start: usize,
+    ) -> Decoded {
+        let (known, made) = (&self.values[start..], &mut self.made);
+        codes.try_for_each(|code| {
+            let index = match words {
+                [only] => Some((code as usize).wrapping_sub(only.span.start)),
+                _ => words.binary_search_by_key(&(code as usize), |word| word.span.start).ok(),
+            };
+            let word = index.and_then(|index| known.get(index));
+            made.push(
+                word.ok_or_else(|| Error::damaged("a code names no word", column.position))?
+                    .clone(),
+            );
+            Ok(())
+        })
+    }
+
+    #[inline]
+    fn key(&mut self, bytes: &[u8], at: usize) -> Decoded<Object<'py>> {
+        // The lock is held with the GIL and while no other code runs, so it is never contended.
+        let Some(mut keys) = KEYS.try_lock().ok().filter(|_| bytes.len() <= CACHED_KEY_SIZE) else {
+            return self.text(bytes, at);
+        };
+        let slot = FixedState::default().hash_one(bytes) as usize % keys.len();
+        if let Some(known) = keys[slot].as_ref().map(|known| known.bind(self.py))
+            && Text::of(known).is_some_and(|text| text.bytes == bytes)
+        {
+            return Ok(known.clone());
+        }
+        let key = self.text(bytes, at)?;
+        if Text::of(&key).is_some_and(Text::is_ascii) {
+            keys[slot] = Some(key.clone().unbind());
+        }
+        Ok(key)
+    }
+}
+
+/// The least value and the size of their range, if that is so small that some must repeat.
+#[inline]
+fn repeating_range(ints: &IntSlice) -> Option<(i64, usize)> {
+    if ints.count < SHARED_INTS_FROM || ints.is_u64() {
+        return None;
+    }
+    let narrow =
+        ints.narrow_bounds().filter(|&(least, most)| most.abs_diff(least) < ints.count as u64 / 2);
+    let (least, most) = narrow.unwrap_or_else(|| ints.bounds());
+    let span = most.abs_diff(least).checked_add(1)? as usize;
+    (span < ints.count).then_some((least, span))
+}
+
+fn big_int<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Object<'py>> {
+    let options = PyDict::new(py);
+    options.set_item(intern!(py, "signed"), true)?;
+    let arguments = (raw::new_bytes(py, bytes)?, intern!(py, "little"));
+    py.get_type::<PyInt>().call_method(intern!(py, "from_bytes"), arguments, Some(&options))
+}

@@ -1,0 +1,133 @@
+//! Sending arrays to a device: one walk finds and checks them all, and one call uploads them.
+
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyList, PyString, PyTuple};
+use treepack_format::cost::Budget;
+use treepack_format::dtype::{Dtype, Plain};
+use treepack_format::{
+    ArrayStyle, Arrays, Column, Error, Form, Library, Span, Visit, Visitor, Walk,
+};
+
+use super::Frame;
+use super::built::Built;
+use super::decoder::{Decoded, Decoder, Fault, locate};
+use crate::dtypes;
+use crate::errors::UnpackError;
+use crate::raw::{ArrayType, Object};
+
+/// Inside a custom type, only what came from a device goes to one.
+pub fn moves(style: ArrayStyle, visit: Visit) -> bool {
+    style.library != Library::NumPyScalar && (!visit.in_custom || style.device.is_some())
+}
+
+impl Decoder<'_, '_> {
+    /// Fills `uploaded` with the arrays under `roots` that the staging layer takes.
+    pub fn upload(&mut self, roots: &[Span], walk: &mut Walk, mut budget: Budget) -> PyResult<()> {
+        static UPLOAD: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let py = self.py;
+        let mut survey = Survey {
+            frame: self.frame,
+            batches: PyList::empty(py),
+            spans: Vec::new(),
+            seen: Built::default(),
+        };
+        walk.run(&self.reader, roots, &mut budget, &mut survey)
+            .map_err(|fault| locate(py, self.frame, walk, 0, fault.into()))?;
+        let upload = UPLOAD.import(py, "treepack.cuda._upload", "upload")?;
+        let results = upload.call1((survey.batches, &self.options.device, &self.options.stream))?;
+        for (span, arrays) in
+            survey.spans.into_iter().zip(results.extract::<Vec<Option<Vec<Object>>>>()?)
+        {
+            match arrays {
+                Some(mut arrays) if arrays.len() == span.count() => {
+                    self.uploaded.merge(span, &mut arrays)
+                }
+                Some(_) => return Err(UnpackError::new_err("the upload lost arrays")),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+struct Survey<'a, 'py> {
+    frame: &'a Frame,
+    batches: Bound<'py, PyList>,
+    spans: Vec<Span>,
+    seen: Built<()>,
+}
+
+impl Survey<'_, '_> {
+    fn add(
+        &mut self,
+        column: &Column,
+        arrays: &Arrays,
+        span: Span,
+        budget: &mut Budget,
+    ) -> Decoded {
+        let (py, reader, style) = (self.batches.py(), self.frame.reader(), arrays.style);
+        let dtype = arrays.dtype(&reader)?;
+        let (shapes, mut starts, mut end) = (PyList::empty(py), Vec::new(), 0);
+        arrays.try_for_each(&reader, span.items(), dtype.item_size(), |shape, bytes| {
+            starts.push(bytes.start);
+            end = end.max(bytes.end);
+            Ok::<_, Fault>(shapes.append(PyTuple::new(py, shape)?)?)
+        })?;
+        let first = starts.iter().copied().min().unwrap_or(end);
+        starts.iter_mut().for_each(|start| *start -= first);
+        budget.charge(end - first)?;
+        let bytes = reader.data(first..end)?;
+        let of_bytes = ArrayType::new(dtypes::to_numpy(py, &Dtype::Plain(Plain::UINT8))?, false);
+        let data = of_bytes.view(self.frame.holder(bytes), bytes, &[bytes.len()], false)?;
+        let dtype = match (style.library, &dtype) {
+            (Library::Torch, Dtype::Plain(plain)) if !plain.is_big_endian() => {
+                PyString::new(py, plain.name()).into_any()
+            }
+            (Library::Torch, _) => {
+                return Err(Error::damaged(
+                    "an array's dtype does not suit its library",
+                    column.position,
+                )
+                .into());
+            }
+            _ => dtypes::to_numpy(py, &dtype)?.into_any(),
+        };
+        let (flags, device) =
+            (style.flags & ArrayStyle::AUTOGRAD, style.device.map_or(-1, i64::from));
+        self.spans.push(span);
+        Ok(self.batches.append((
+            data,
+            dtype,
+            style.library as u8,
+            flags,
+            device,
+            style.is_fortran(),
+            starts,
+            shapes,
+        ))?)
+    }
+}
+
+impl Visitor for Survey<'_, '_> {
+    type Error = Fault;
+
+    fn leaf(&mut self, column: &Column, visit: Visit, budget: &mut Budget) -> Decoded {
+        if let Form::Arrays(arrays) = &column.form
+            && moves(arrays.style, visit)
+            && !self.seen.append_to(visit.span, &mut Vec::new())
+        {
+            self.seen.merge(visit.span, &mut vec![(); visit.span.count()]);
+            self.add(column, arrays, visit.span, budget)?;
+        }
+        Ok(())
+    }
+
+    fn branch(&mut self, _: &Column, _: Visit, _: &[Visit], _: &mut Budget) -> Decoded {
+        Ok(())
+    }
+
+    fn again(&mut self, target: Visit, budget: &mut Budget) -> Decoded {
+        self.leaf(&self.frame.reader().column(target.span)?, target, budget)
+    }
+}

@@ -1,0 +1,174 @@
+//! Seeing through the storage form: which items of which columns some values really are.
+
+use pyo3::exceptions::{PyKeyError, PyTypeError};
+use pyo3::prelude::*;
+use treepack_format::cost::Budget;
+use treepack_format::{BlobKind, Column, Flavor, Form, Reader, Result, Span};
+
+use crate::raw::Object;
+use crate::unpack::{Decoded, Frame, Options, unpack_spans};
+
+/// What following one item or one link costs. No more than a full read charges for either.
+pub const STEP: usize = 16;
+
+/// Calls `each` on runs of the items of `spans`, in order, none in a mixed or reference column.
+/// If it returns a span, that is visited in place of the run.
+pub fn for_each_run(
+    reader: &Reader,
+    spans: &[Span],
+    budget: &mut Budget,
+    mut each: impl FnMut(&Column, Span, &mut Budget) -> Decoded<Option<Span>>,
+) -> Decoded {
+    let mut pending: Vec<_> = spans.iter().rev().copied().filter(|span| span.count() > 0).collect();
+    let mut runs = Vec::new();
+    while let Some(span) = pending.pop() {
+        let column = reader.column(span)?;
+        match &column.form {
+            Form::Mixed(mixed) => {
+                budget.charge(
+                    span.count().saturating_add(mixed.variants.count).saturating_mul(STEP),
+                )?;
+                let mut variants = mixed.split(reader, span.items())?;
+                mixed.tags(reader, span.items())?.try_for_each(|tag| {
+                    let variant = variants.get_mut(tag as usize).ok_or_else(|| mixed.bad_tag())?;
+                    extend(&mut runs, Span::item(variant.column, variant.start));
+                    variant.start = variant.start.saturating_add(1);
+                    Ok::<_, treepack_format::Error>(())
+                })?;
+            }
+            Form::Reference { positions, indices } => {
+                budget.charge(span.count().saturating_mul(STEP))?;
+                for index in span.items() {
+                    extend(&mut runs, reader.target(column.position, positions, indices, index)?);
+                }
+            }
+            _ => {
+                budget.charge(STEP)?;
+                runs.extend(each(&column, span, budget)?);
+            }
+        }
+        pending.extend(runs.drain(..).rev());
+    }
+    Ok(())
+}
+
+/// Appends `span`, as part of the last one if it goes on from that.
+fn extend(spans: &mut Vec<Span>, span: Span) {
+    match spans.last_mut() {
+        Some(last) if last.column == span.column && last.end == span.start => last.end = span.end,
+        _ => spans.push(span),
+    }
+}
+
+/// The column of the content, if `column` holds records or containers that a view opens.
+fn content(reader: &Reader, column: &Column) -> Result<Option<usize>> {
+    let Form::Custom { flavor, name, state, .. } = column.form else { return Ok(None) };
+    let is_leaf = || {
+        reader
+            .first_blob(name, BlobKind::Str)
+            .map(|name| matches!(name, b"Ragged" | b"numpy.objects"))
+    };
+    Ok((flavor.has_fields() || (flavor == Flavor::Container && !is_leaf()?)).then_some(state))
+}
+
+/// The keys, if it has any, and the values of a container.
+pub type Parts = (Option<Vec<Span>>, Vec<Span>);
+
+/// The parts of the one item of `span`, or `None` if it is a leaf.
+pub fn parts(frame: &Frame, span: Span) -> Decoded<Option<Parts>> {
+    let (reader, mut parts) = (&frame.reader(), None);
+    for_each_run(reader, &[span], &mut frame.budget(None), |column, span, _| {
+        let items = span.items();
+        let fields =
+            |links: &treepack_format::Links| links.iter(reader).collect::<Result<Vec<_>>>();
+        let row = |columns: &[usize]| {
+            columns.iter().map(|&column| Span::new(column, span.items())).collect()
+        };
+        parts = match &column.form {
+            Form::Sequence { inner, offsets, .. } => {
+                Some((None, vec![Span::new(*inner, offsets.load(reader, items)?.extent)]))
+            }
+            Form::Tuple(links) => Some((None, row(&fields(links)?))),
+            Form::Record(links) => {
+                let columns = fields(links)?;
+                let (keys, values) = columns.split_at(links.count / 2);
+                Some((Some(keys.iter().map(|&key| Span::item(key, 0)).collect()), row(values)))
+            }
+            Form::Map { keys, values, offsets } => {
+                let entries = offsets.load(reader, items)?.extent;
+                Some((
+                    Some(vec![Span::new(*keys, entries.clone())]),
+                    vec![Span::new(*values, entries)],
+                ))
+            }
+            _ => return Ok(content(reader, column)?.map(|state| Span::new(state, items))),
+        };
+        Ok(None)
+    })?;
+    // A length is only worth reporting if the items are there.
+    for span in parts.iter().flat_map(|(_, values): &Parts| values).filter(|span| span.count() > 1)
+    {
+        reader.column(*span)?;
+    }
+    Ok(parts)
+}
+
+/// The value under `key` of every item of `spans`.
+pub fn field(frame: &Frame, spans: &[Span], key: &Object) -> Decoded<Vec<Span>> {
+    let (py, reader, options) = (key.py(), &frame.reader(), Options::viewing());
+    let (mut found, mut rows) = (Vec::new(), 0);
+    let mut known = foldhash::HashMap::default();
+    let index_among = |keys: &[Object], row: usize| {
+        for (index, candidate) in keys.iter().enumerate() {
+            if candidate.eq(key)? {
+                return Ok(index);
+            }
+        }
+        let error = PyKeyError::new_err((key.clone().unbind(),));
+        error.add_note(py, format!("row {row} does not have it"))?;
+        Err(error)
+    };
+    for_each_run(reader, spans, &mut frame.budget(None), |column, span, budget| {
+        match &column.form {
+            Form::Record(links) => {
+                if !known.contains_key(&column.position) {
+                    budget.charge(links.count * STEP)?;
+                    let columns = links.iter(reader).collect::<Result<Vec<_>>>()?;
+                    let (keys, values) = columns.split_at(links.count / 2);
+                    let keys: Vec<_> = keys.iter().map(|&key| Span::item(key, 0)).collect();
+                    let keys = unpack_spans(py, frame, &keys, &options, budget)?;
+                    known.insert(column.position, values[index_among(&keys, rows)?]);
+                }
+                extend(&mut found, Span::new(known[&column.position], span.items()));
+            }
+            Form::Map { keys, values, offsets } => {
+                let ranges = offsets.load(reader, span.items())?;
+                let first = ranges.extent.start;
+                let keys = unpack_spans(
+                    py,
+                    frame,
+                    &[Span::new(*keys, ranges.extent.clone())],
+                    &options,
+                    budget,
+                )?;
+                for (range, row) in ranges.zip(rows..) {
+                    let range = range?;
+                    extend(
+                        &mut found,
+                        Span::item(*values, first + range.start + index_among(&keys[range], row)?),
+                    );
+                }
+            }
+            _ => {
+                let state = content(reader, column)?;
+                let state = state.ok_or_else(|| {
+                    PyTypeError::new_err(format!("row {rows} is not a dict or a record"))
+                })?;
+                return Ok(Some(Span::new(state, span.items())));
+            }
+        }
+        rows += span.count();
+        Ok(None)
+    })?;
+    Ok(found)
+}
