@@ -101,7 +101,7 @@ impl Gathering {
                 return false;
             }
             Some(Entry::Vacant(room)) => {
-                drop(room.insert((self.position, item - self.repeats.len())))
+                room.insert((self.position, item - self.repeats.len()));
             }
             None => {}
         }
@@ -163,7 +163,7 @@ impl<'py> Encoder<'py> {
 
     /// Arrays of another library, which `describe` knows.
     pub fn foreign_arrays(&mut self, job: Job, describe: &Object<'py>) -> PyResult<()> {
-        let mut groups: Vec<(ArrayStyle, StoredDtype, Vec<(usize, Foreign)>)> = Vec::new();
+        let mut groups: Vec<(ArrayStyle, StoredDtype, Vec<_>)> = Vec::new();
         let mut tags = Vec::with_capacity(job.count());
         for index in job.items() {
             self.culprit = index;

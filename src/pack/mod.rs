@@ -57,19 +57,19 @@ pub fn pack_into<'py>(
     let mut buffer = Source::writable(buffer).map_err(|error| {
         refusal(format!("pack_into needs a writable, contiguous buffer: {}", error.value(py)))
     })?;
-    let plain = Plan::plain(tree, &options)?;
-    let compressed = options.codec.map(|codec| plain.compressed(py, codec)).transpose()?;
-    let plan = compressed.as_ref().unwrap_or(&plain);
+    let uncompressed = Plan::plain(tree, &options)?;
+    let compressed = options.codec.map(|codec| uncompressed.compressed(py, codec)).transpose()?;
+    let plan = compressed.as_ref().unwrap_or(&uncompressed);
     let (size, mut out) = (plan.size(), buffer.destination());
     if size > out.len() {
         return Err(BufferTooSmallError::new_err((size, out.len())));
     }
     let out = out.take(size);
-    if plain.overlaps(&out.addresses()) {
+    if uncompressed.overlaps(&out.addresses()) {
         return Err(refusal("the buffer overlaps memory that the tree uses; pack into another"));
     }
     plan.write(py, out)?;
-    plain.release(py);
+    uncompressed.release(py);
     Ok(size)
 }
 

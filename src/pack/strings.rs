@@ -55,7 +55,7 @@ impl<'py> Encoder<'py> {
                 position
             }
             Entry::Vacant(room) => {
-                let (writer, start) = (&mut self.writer, self.writer.position());
+                let (start, writer) = (self.writer.position(), &mut self.writer);
                 let position = if let Some(text) = Text::of(name) {
                     text.encode(writer.blob());
                     writer.blobs(BlobKind::Str, &[writer.position() - start])

@@ -51,11 +51,11 @@ impl<'a> Destination<'a> {
 
     /// A new `bytes` object, all of which `fill` must write.
     #[inline]
-    pub fn new_bytes<'py>(
-        py: Python<'py>,
+    pub fn new_bytes(
+        py: Python<'_>,
         size: usize,
         fill: impl FnOnce(Destination) -> PyResult<()>,
-    ) -> PyResult<Object<'py>> {
+    ) -> PyResult<Object<'_>> {
         let (bytes, address) = uninitialised_bytes(py, size)?;
         let first = ptr::with_exposed_provenance_mut(address);
         // SAFETY: nobody else has the object yet.
@@ -201,6 +201,7 @@ pub fn checksum(py: Python, bytes: &[u8]) -> Hasher {
     parts.into_iter().fold(Hasher::new(), combine)
 }
 
+#[expect(clippy::needless_pass_by_value, reason = "made for `fold`")]
 fn combine(mut before: Hasher, after: Hasher) -> Hasher {
     before.combine(&after);
     before

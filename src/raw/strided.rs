@@ -21,7 +21,7 @@ impl Strided {
             match axes.last_mut() {
                 None if stride == run as isize => run *= length,
                 Some(inner) if inner.1.checked_mul(inner.0 as isize) == Some(stride) => {
-                    inner.0 *= length
+                    inner.0 *= length;
                 }
                 _ => axes.push((length, stride)),
             }
@@ -96,7 +96,11 @@ unsafe fn copy_runs(from: *const u8, stride: isize, to: *mut u8, run: usize, cou
     for index in 0..count {
         // SAFETY: the caller's promise.
         unsafe {
-            ptr::copy_nonoverlapping(from.offset(index as isize * stride), to.add(index * run), run)
+            ptr::copy_nonoverlapping(
+                from.offset(index as isize * stride),
+                to.add(index * run),
+                run,
+            );
         };
     }
 }

@@ -135,7 +135,7 @@ impl Visitor for Decoder<'_, '_> {
         self.made.try_reserve(items.len()).map_err(errors::out_of_memory)?;
         match &column.form {
             Form::Coded { codes, .. } => {
-                self.coded(column, &codes.load(&self.reader, items)?, children, start)?
+                self.coded(column, &codes.load(&self.reader, items)?, children, start)?;
             }
             Form::Sequence { kind, offsets, .. } => {
                 self.sequences(column, *kind, offsets.load(&self.reader, items)?, start)?;
@@ -143,11 +143,11 @@ impl Visitor for Decoder<'_, '_> {
             Form::Tuple(links) => self.tuples(items.len(), links.count, start)?,
             Form::Record(links) => self.records(column, items.len(), links.count / 2, start)?,
             Form::Map { offsets, .. } => {
-                self.maps(column, offsets.load(&self.reader, items)?, start)?
+                self.maps(column, offsets.load(&self.reader, items)?, start)?;
             }
             Form::Mixed(mixed) => self.mixed(mixed, visit, children, start)?,
             Form::Custom { flavor, name, .. } => {
-                self.customs(column, (*flavor, *name), visit, start, budget)?
+                self.customs(column, (*flavor, *name), visit, start, budget)?;
             }
             _ => return Ok(()),
         }

@@ -47,7 +47,7 @@ impl<'py> Options<'py> {
     ) -> PyResult<Self> {
         // A `torch.device` prints as its name.
         let is_host = |device: &Object| device.str().is_ok_and(|name| name == "cpu");
-        let max_size = max_size.map(|size| match size.extract() {
+        let max_size = max_size.map(|size| match size.extract::<usize>() {
             Ok(size) => Ok(size),
             Err(error) if error.is_instance_of::<PyTypeError>(size.py()) => Err(error),
             Err(_) if size.gt(0)? => Ok(usize::MAX),

@@ -41,7 +41,7 @@ impl Decoder<'_, '_> {
         {
             match arrays {
                 Some(mut arrays) if arrays.len() == span.count() => {
-                    self.uploaded.merge(span, &mut arrays)
+                    self.uploaded.merge(span, &mut arrays);
                 }
                 Some(_) => return Err(UnpackError::new_err("the upload lost arrays")),
                 None => {}
@@ -75,7 +75,7 @@ impl Survey<'_, '_> {
             Ok::<_, Fault>(shapes.append(PyTuple::new(py, shape)?)?)
         })?;
         let first = starts.iter().copied().min().unwrap_or(end);
-        starts.iter_mut().for_each(|start| *start -= first);
+        let starts: Vec<_> = starts.into_iter().map(|start| start - first).collect();
         budget.charge(end - first)?;
         let bytes = reader.data(first..end)?;
         let of_bytes = ArrayType::new(dtypes::to_numpy(py, &Dtype::Plain(Plain::UINT8))?, false);

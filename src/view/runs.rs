@@ -1,5 +1,7 @@
 //! Seeing through the storage form: which items of which columns some values really are.
 
+use std::collections::hash_map::Entry;
+
 use pyo3::exceptions::{PyKeyError, PyTypeError};
 use pyo3::prelude::*;
 use treepack_format::cost::Budget;
@@ -131,13 +133,13 @@ pub fn field(frame: &Frame, spans: &[Span], key: &Object) -> Decoded<Vec<Span>> 
     for_each_run(reader, spans, &mut frame.budget(None), |column, span, budget| {
         match &column.form {
             Form::Record(links) => {
-                if !known.contains_key(&column.position) {
+                if let Entry::Vacant(room) = known.entry(column.position) {
                     budget.charge(links.count * STEP)?;
                     let columns = links.iter(reader).collect::<Result<Vec<_>>>()?;
                     let (keys, values) = columns.split_at(links.count / 2);
                     let keys: Vec<_> = keys.iter().map(|&key| Span::item(key, 0)).collect();
                     let keys = unpack_spans(py, frame, &keys, &options, budget)?;
-                    known.insert(column.position, values[index_among(&keys, rows)?]);
+                    room.insert(values[index_among(&keys, rows)?]);
                 }
                 extend(&mut found, Span::new(known[&column.position], span.items()));
             }
