@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import os
 import weakref
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator
 from typing import Any
 
-from treepack import _native, _system, codec
-from treepack._view import View
+import numpy as np
+
+from treepack import _native, _system
 from treepack.errors import TreepackError
+from treepack.ragged import Ragged
 
 
 def share(tree: object) -> Shared:
@@ -32,9 +36,19 @@ def share(tree: object) -> Shared:
         seals = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
         fcntl.fcntl(file, fcntl.F_ADD_SEALS, seals)
         shared = Shared(os.dup(file.fileno()))
-    if not isinstance(shared._root, Sized):
-        raise TypeError(f"share needs a tree that has items, not {type(tree).__name__}")
+    if shared._values is None and not _has_rows(tree):
+        raise TypeError(
+            f"share needs a container, a NumPy array or a Ragged, not {type(tree).__name__}"
+        )
     return shared
+
+
+def _has_rows(leaf: object) -> bool:
+    return isinstance(leaf, Ragged) or (isinstance(leaf, np.ndarray) and leaf.ndim > 0)
+
+
+def _unpack(items: _native.Items, index: int | None) -> Any:
+    return items.unpack(index, False, "cpu", None, True, None, None)
 
 
 class Shared:
@@ -43,18 +57,37 @@ class Shared:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         weakref.finalize(self, os.close, descriptor).atexit = False
-        self._root: Any = codec.view(_native.map_file(f"/proc/self/fd/{descriptor}", False))
+        self._root = _native.Items(_native.map_file(f"/proc/self/fd/{descriptor}", False))
+        self._keys, self._values = self._root.parts(0) or (None, None)
+
+    @functools.cached_property
+    def _leaf(self) -> Any:
+        return _unpack(self._root, 0)
+
+    @functools.cached_property
+    def _rows_by_key(self) -> dict[Any, int]:
+        assert self._keys is not None
+        return {key: row for row, key in enumerate(_unpack(self._keys, None))}
 
     def __len__(self) -> int:
-        return len(self._root)
+        return len(self._leaf if self._values is None else self._values)
 
     def __getitem__(self, key: Any) -> Any:
-        item = self._root[key]
-        return item.unpack(trusted=True) if isinstance(item, View) else item
+        values = self._values
+        if values is None:
+            return self._leaf[key]
+        if self._keys is not None:
+            return _unpack(values, self._rows_by_key[key])
+        rows = range(len(values))
+        if isinstance(key, slice):
+            return [_unpack(values, row) for row in rows[key]]
+        if not -len(rows) <= operator.index(key) < len(rows):
+            raise IndexError(f"index {key} is out of range for {len(rows)} shared items")
+        return _unpack(values, rows[key])
 
     def __iter__(self) -> Iterator[Any]:
-        if isinstance(self._root, Mapping):
-            return iter(self._root)
+        if self._keys is not None:
+            return iter(self._rows_by_key)
         return map(self.__getitem__, range(len(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -70,7 +103,7 @@ class _Unreachable(Shared):
         self._why = why
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("_root", "_descriptor"):
+        if name in ("_descriptor", "_keys", "_values"):
             raise TreepackError(self._why)
         raise AttributeError(name)
 

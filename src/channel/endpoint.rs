@@ -59,11 +59,11 @@ fn truth(value: &Object) -> PyResult<bool> {
 }
 
 /// Fails on a device that cannot be used, while that does not yet cost a message.
-fn check_device<'py>(device: &Object<'py>, stream: Option<&Object<'py>>) -> PyResult<()> {
+fn check_device(options: &unpack::Options) -> PyResult<()> {
     static UPLOAD: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    if !device.eq("cpu")? {
+    if let Some(device) = &options.device {
         let upload = UPLOAD.import(device.py(), "treepack.cuda._upload", "upload")?;
-        upload.call1((PyList::empty(device.py()), device, stream))?;
+        upload.call1((PyList::empty(device.py()), device, &options.stream))?;
     }
     Ok(())
 }
@@ -115,13 +115,11 @@ impl Endpoint {
         stream: Option<Object<'py>>,
         trusted: bool,
         context: Option<Object<'py>>,
-        max_size: Option<usize>,
+        max_size: Option<&Object<'py>>,
     ) -> PyResult<Object<'py>> {
         let (endpoint, timeout) = (slf.get().endpoint()?, transfer::patience(block, timeout)?);
-        if let Some(device) = &device {
-            check_device(device, stream.as_ref())?;
-        }
-        let options = unpack::Options { copy, device, stream, trusted, context, max_size };
+        let options = unpack::Options::new(copy, device, stream, trusted, context, max_size)?;
+        check_device(&options)?;
         transfer::receive(slf, &endpoint, timeout, &options)?.ok_or_else(|| raise(Error::Ended))
     }
 

@@ -61,7 +61,7 @@ def test_a_dict_and_a_ragged():
 def test_what_cannot_be_shared():
     with pytest.raises(PackError):
         share([print])
-    with pytest.raises(TypeError, match="has items"):
+    with pytest.raises(TypeError, match="needs a container"):
         share(3)
 
 

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use crate::gate::Gate;
 use crate::lock::Lock;
+use crate::sys::HUGE_PAGE;
 
 /// The last byte is the version of this layout.
 pub const MAGIC: u64 = u64::from_le_bytes(*b"tpkchan\x01");
@@ -25,7 +26,7 @@ pub const FAULT_TEXT: usize = 8168;
 pub const TABLE_START: u64 = (size_of::<Header>() as u64).next_multiple_of(1 << 16);
 pub const DESCRIPTOR: u64 = size_of::<Block>() as u64;
 pub const PAYLOAD_START: u64 =
-    (TABLE_START + (MAX_BLOCKS + 1) * DESCRIPTOR).next_multiple_of(2 << 20);
+    (TABLE_START + (MAX_BLOCKS + 1) * DESCRIPTOR).next_multiple_of(HUGE_PAGE);
 
 /// A shared integer. Stores are ordered, so a process that dies leaves a prefix of its work.
 #[repr(transparent)]

@@ -51,6 +51,7 @@ impl<'a> Draft<'a> {
         let is_fresh = !block.charge.has(BACKED);
         if is_fresh {
             let file = &self.member.region.file;
+            sys::prefer_huge_pages(file, block.offset(), self.start, block.charged());
             if let Err(error) = sys::commit(file, block.offset(), block.charged()) {
                 self.member.discard(std::mem::take(&mut self.index));
                 return Err(error.into());

@@ -7,13 +7,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use memmap2::MmapRaw;
-
 use crate::fork::Registry;
 use crate::layout::{ATTACHED, BACKED, Role, Slot};
 use crate::lock::MAX_TICKET;
 use crate::locked::{Locked, Patience};
 use crate::region::Region;
+use crate::sys::Mapping;
 use crate::wait::Spinner;
 use crate::{Error, Result, sys};
 
@@ -52,7 +51,7 @@ pub struct Member {
     /// Replaced in a forked child, and zero in one for which there was no slot.
     seat: AtomicU64,
     /// Holds the ticket. Touched only with the registry locked, as is `endpoints`.
-    proof: Mutex<Option<MmapRaw>>,
+    proof: Mutex<Option<Mapping>>,
     pub endpoints: AtomicUsize,
     pub spinner: Spinner,
     /// Some of the blocks whose pages this process has already mapped for writing.
@@ -81,7 +80,7 @@ impl Member {
         Ok(member)
     }
 
-    pub fn sit(&self, seat: Option<Seat>, proof: Option<MmapRaw>) {
+    pub fn sit(&self, seat: Option<Seat>, proof: Option<Mapping>) {
         let packed = seat.map_or(0, |seat| u64::from(seat.ticket) << 32 | seat.slot as u64);
         self.seat.store(packed, Relaxed);
         if let Some(seat) = seat {

@@ -7,9 +7,8 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-use memmap2::MmapRaw;
-
 use crate::layout::{Block, DESCRIPTOR, Header, MAGIC, MAX_BLOCKS, PAYLOAD_START, TABLE_START};
+use crate::sys::{HUGE_PAGE, Mapping};
 use crate::{Result, sys};
 
 /// Payloads lie in segments that double in size. Each is mapped on first use and never moves, and
@@ -19,9 +18,9 @@ const SEGMENTS: usize = 32;
 
 pub struct Region {
     pub file: File,
-    control: MmapRaw,
+    control: Mapping,
     /// Not `OnceLock`s, which a fork could catch half initialised.
-    segments: [AtomicPtr<MmapRaw>; SEGMENTS],
+    segments: [AtomicPtr<Mapping>; SEGMENTS],
 }
 
 impl Region {
@@ -56,7 +55,11 @@ impl Region {
 
     /// The file must be a channel: see `identify`.
     pub fn map(file: File) -> Result<Self> {
-        Ok(Self { control: sys::map(&file, 0, PAYLOAD_START)?, file, segments: Default::default() })
+        Ok(Self {
+            control: Mapping::new(&file, 0, PAYLOAD_START)?,
+            file,
+            segments: Default::default(),
+        })
     }
 
     #[inline]
@@ -88,12 +91,12 @@ impl Region {
             mapping = self.map_segment(number, start, size)?;
         }
         // SAFETY: a stored mapping is freed only with `self`, is not at null, and is `size` long.
-        Ok(unsafe { NonNull::new_unchecked((*mapping).as_mut_ptr().add(within as usize)) })
+        Ok(unsafe { NonNull::new_unchecked((*mapping).as_ptr().add(within as usize)) })
     }
 
     #[cold]
-    fn map_segment(&self, number: usize, start: u64, size: u64) -> io::Result<*mut MmapRaw> {
-        let ours = Box::into_raw(Box::new(sys::map(&self.file, start, size)?));
+    fn map_segment(&self, number: usize, start: u64, size: u64) -> io::Result<*mut Mapping> {
+        let ours = Box::into_raw(Box::new(Mapping::new(&self.file, start, size)?));
         match self.segments[number].compare_exchange(ptr::null_mut(), ours, AcqRel, Acquire) {
             Ok(_) => Ok(ours),
             Err(theirs) => {
@@ -130,7 +133,7 @@ fn segment_of(offset: u64) -> (usize, u64, u64) {
 /// The first place from `extent` on where `size` bytes lie within one segment, and are aligned
 /// as far as a huge page.
 pub fn place_after(extent: u64, size: u64) -> u64 {
-    let mut offset = extent.next_multiple_of(size.min(2 << 20));
+    let mut offset = extent.next_multiple_of(size.min(HUGE_PAGE));
     loop {
         let (_, start, length) = segment_of(offset);
         if offset + size <= start + length {

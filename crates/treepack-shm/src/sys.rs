@@ -3,13 +3,15 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 
-use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
-use rustix::mm;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::time::{ClockId, clock_gettime};
+
+pub const HUGE_PAGE: u64 = 2 << 20;
 
 /// A file that ignores the size of `/dev/shm` and vanishes with its last user.
 pub fn anonymous_file() -> io::Result<File> {
@@ -28,19 +30,76 @@ pub fn reopen(file: &impl AsRawFd) -> io::Result<File> {
     File::options().read(true).write(true).open(path_of(file))
 }
 
-pub fn map(file: &File, offset: u64, length: u64) -> io::Result<MmapRaw> {
-    let mapping = MmapOptions::new().offset(offset).len(length as usize).map_raw(file)?;
-    // Dumping core would allocate every hole.
-    let _ = mapping.advise(Advice::DontDump);
-    Ok(mapping)
+/// A shared, writable mapping that starts on a huge page, as it must to be given any.
+pub struct Mapping {
+    start: *mut u8,
+    /// The start and length of the address space around it.
+    reserved: (*mut libc::c_void, usize),
+}
+
+// SAFETY: it only hands out an address, which belongs to no thread.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    pub fn new(file: &File, offset: u64, length: u64) -> io::Result<Self> {
+        let (length, room) = (length as usize, (length + HUGE_PAGE) as usize);
+        // SAFETY: a new, inaccessible mapping where the kernel chooses.
+        let base = unsafe {
+            mm::mmap_anonymous(ptr::null_mut(), room, ProtFlags::empty(), MapFlags::PRIVATE)?
+        };
+        let start = base.map_addr(|address| address.next_multiple_of(HUGE_PAGE as usize));
+        let mapping = Self { start: start.cast(), reserved: (base, room) };
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: it replaces part of the range just reserved, and nothing else.
+        unsafe {
+            mm::mmap(start, length, access, MapFlags::SHARED | MapFlags::FIXED, file, offset)?
+        };
+        // Dumping core would allocate every hole.
+        let _ = mapping.advise(Advice::LinuxDontDump);
+        Ok(mapping)
+    }
+
+    fn advise(&self, advice: Advice) -> io::Result<()> {
+        // SAFETY: the range is ours, and callers pass only advice that changes no contents.
+        Ok(unsafe { mm::madvise(self.reserved.0, self.reserved.1, advice) }?)
+    }
+
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.start
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range is ours, and whatever points into it borrows or owns `self`.
+        let _ = unsafe { mm::munmap(self.reserved.0, self.reserved.1) };
+    }
+}
+
+/// Tries to back a range, mapped at `start`, with huge pages: they are several times quicker to
+/// allocate, map and free. Shared memory seldom gets them unasked, but one small page in each
+/// can be collapsed into one.
+pub fn prefer_huge_pages(file: &File, offset: u64, start: NonNull<u8>, length: u64) {
+    const MADV_COLLAPSE: libc::c_int = 25;
+    for at in (0..length / HUGE_PAGE).map(|page| page * HUGE_PAGE) {
+        let page = start.as_ptr().wrapping_add(at as usize).cast();
+        // The last byte, so that the file reaches past the page.
+        if file.write_all_at(&[0], offset + at + HUGE_PAGE - 1).is_err()
+            // SAFETY: this advice changes no contents, and fails harmlessly on kernels before 6.1.
+            || unsafe { libc::madvise(page, HUGE_PAGE as usize, MADV_COLLAPSE) } != 0
+        {
+            return;
+        }
+    }
 }
 
 /// Backs a range with memory, so that touching it cannot raise SIGBUS. Extends the file.
 pub fn commit(file: &File, offset: u64, length: u64) -> io::Result<()> {
     // A signal undoes the whole call, so a long one might never finish under a profiler's timer.
-    const STEP: u64 = 2 << 20;
-    for start in (0..length).step_by(STEP as usize) {
-        let step = STEP.min(length - start);
+    for start in (0..length).step_by(HUGE_PAGE as usize) {
+        let step = HUGE_PAGE.min(length - start);
         rustix::io::retry_on_intr(|| {
             fs::fallocate(file, FallocateFlags::empty(), offset + start, step)
         })?;
@@ -58,7 +117,7 @@ pub fn punch(file: &File, offset: u64, length: u64) {
 /// Maps committed pages in one call, which costs far less than a fault for each.
 pub fn prefault(start: NonNull<u8>, length: usize) {
     // SAFETY: this advice changes no contents, and fails harmlessly on kernels before 5.14.
-    let _ = unsafe { mm::madvise(start.as_ptr().cast(), length, mm::Advice::LinuxPopulateWrite) };
+    let _ = unsafe { mm::madvise(start.as_ptr().cast(), length, Advice::LinuxPopulateWrite) };
 }
 
 pub fn random() -> io::Result<u64> {
@@ -81,9 +140,9 @@ pub fn hold_ticket(file: &File, ticket: u32) -> io::Result<File> {
 }
 
 /// A mapping to keep in place of `holder`: no stray `close` ends it and no child inherits it.
-pub fn bind_to_process(holder: &File) -> io::Result<MmapRaw> {
-    let mapping = map(holder, 0, 1)?;
-    mapping.advise(Advice::DontFork)?;
+pub fn bind_to_process(holder: &File) -> io::Result<Mapping> {
+    let mapping = Mapping::new(holder, 0, 1)?;
+    mapping.advise(Advice::LinuxDontFork)?;
     Ok(mapping)
 }
 
