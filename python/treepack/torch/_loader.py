@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch._utils import ExceptionWrapper
 from torch.utils.data import default_convert, get_worker_info
 
-from treepack._pool import BlockPool, Ticket
 from treepack.torch._batching import collate_field
+
+if TYPE_CHECKING:
+    from treepack._pool import Ticket
 
 
 def collate(
@@ -34,6 +36,9 @@ def collate(
 
 class _Collate:
     def __init__(self, fn: Callable[[Any], Any] | None, ragged: bool) -> None:
+        # Imported here, so that packing a tensor does not load shared memory.
+        from treepack._pool import BlockPool
+
         self._fn = fn
         self._ragged = ragged
         # A worker can have no workers, so a loader made inside one keeps its batches there.
@@ -74,15 +79,15 @@ class _Sent:
         self._ticket = ticket
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _receive, tuple(self._ticket)
+        return _receive, (self._ticket,)
 
     def __repr__(self) -> str:
         return "<a batch on its way out of a worker: treepack.torch.collate must be outermost>"
 
 
-def _receive(*fields: Any) -> Any:
+def _receive(ticket: Ticket) -> Any:
     try:
-        return Ticket(*fields).redeem(device="source")
+        return ticket.redeem(device="source")
     except Exception:
         # Raising here would lose the batch's turn and end the pin thread. The loader raises this
         # in order, as it does a worker's errors.
