@@ -9,13 +9,17 @@ use pyo3::types::PyMemoryView;
 use treepack_format::Flavor;
 
 use super::classes::Class;
-use super::encoder::{Branch, Encoder, Job};
+use super::encoder::{Branch, Encoder, Job, Open};
 use super::guard::CUSTOM_WEIGHT;
 use crate::errors::refusal;
 use crate::raw::{self, Array, Object, Source};
 use crate::registry::{self, EncodeHooks, Encodes};
 
 pub const CYCLE: &str = "the tree has a cycle: this value contains itself";
+
+/// A hook that returns more objects of its own type may never stop, and a column at a time they
+/// would fill the memory long before the depth limit. So past this many, one is followed first.
+const SCOUTED_FROM: usize = 256;
 
 #[derive(Default)]
 pub struct CustomState<'py> {
@@ -64,8 +68,21 @@ impl<'py> Encoder<'py> {
                 self.open_shared(job);
                 Ok(())
             }
+            Encodes::State(Flavor::Registered) if job.count() > SCOUTED_FROM && self.is_inside_own_type(job) => {
+                self.sort_by(job, |_, index| Ok(Class::Other((index > job.start).into())))
+            }
             Encodes::State(flavor) => self.states(job, flavor, &hooks),
         }
+    }
+
+    /// Whether the job's objects were made by the hook of their own type, and the first of them
+    /// has not yet been written alone.
+    fn is_inside_own_type(&self, job: Job) -> bool {
+        let class = self.items[job.start].get_type_ptr();
+        let is_alike = |open: &Open| self.items[open.job.start].get_type_ptr() == class;
+        let is_split = |open: &Open| matches!(open.branch, Branch::Mixed) && open.job.items() == (job.start - 1..job.end) && is_alike(open);
+        !self.open.last().is_some_and(is_split)
+            && self.open.iter().any(|open| matches!(open.branch, Branch::Custom { .. }) && is_alike(open))
     }
 
     /// Each shared object gets a column of its own, since one can hold another of the same job.

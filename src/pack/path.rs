@@ -2,6 +2,7 @@
 
 use foldhash::{HashSet, HashSetExt};
 use pyo3::prelude::*;
+use treepack_format::Flavor;
 
 use super::customs::CYCLE;
 use super::encoder::{Branch, Encoder, Open};
@@ -18,13 +19,18 @@ impl<'py> Encoder<'py> {
         for open in self.open.iter().rev() {
             let (parent, step) = self.climb(open, index);
             index = parent;
-            if let Branch::Custom { flavor, .. } = open.branch
-                && flavor.has_fields()
-                && below_is_entry
-                && let Some(step) = chain.iter_mut().rev().find_map(|link| link.1.as_mut())
-                && let Step::Entry(name) = step
-            {
-                *step = Step::Attribute(name.clone());
+            if let Branch::Custom { flavor, .. } = open.branch {
+                let mut steps = chain.iter_mut().rev().map(|link| &mut link.1);
+                if flavor == Flavor::Value {
+                    // How a built-in value is stored means nothing to the user.
+                    steps.for_each(|step| *step = None);
+                } else if below_is_entry
+                    && (flavor.has_fields() || is_namespace(&self.items[index]))
+                    && let Some(step) = steps.find_map(Option::as_mut)
+                    && let Step::Entry(name) = step
+                {
+                    *step = Step::Attribute(name.clone());
+                }
             }
             if !matches!(open.branch, Branch::Mixed | Branch::Shared | Branch::Replaced) {
                 below_is_entry = matches!(step, Some(Step::Entry(_)));
@@ -78,4 +84,8 @@ impl<'py> Encoder<'py> {
         };
         (open.job.start + item, step)
     }
+}
+
+fn is_namespace(object: &Object) -> bool {
+    object.get_type().fully_qualified_name().is_ok_and(|name| name == "types.SimpleNamespace")
 }
