@@ -19,6 +19,7 @@ def clean_device():
     """Each test starts with the default budget, and must leave no race or bad access behind."""
     yield
     cupy.cuda.runtime.deviceSynchronize()
+    cupy.get_default_memory_pool().free_all_blocks()
     treepack.cuda.configure()
     if STANDIN:
         faults = set(STANDIN.faults)

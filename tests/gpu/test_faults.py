@@ -145,6 +145,17 @@ def test_an_exception_midway_leaves_nothing_behind(count, call, where, error, mo
     assert_same(treepack.unpack(treepack.pack(tree)), host)
 
 
+def test_a_failure_to_make_the_views_waits_for_the_upload(host, monkeypatch):
+    frame, stream = treepack.pack(host), side_stream()
+    treepack.unpack(frame, device="cuda", stream=stream)
+    delay(stream)
+    with monkeypatch.context() as patch:
+        fail_at(patch, cupy, "ndarray", 1, KeyboardInterrupt())
+        with pytest.raises(KeyboardInterrupt):
+            treepack.unpack(frame, device="cuda", stream=stream)
+    assert stream.done
+
+
 @two_devices
 def test_a_failure_on_one_device_waits_for_the_other(monkeypatch):
     first = to_device(random(100 * KB))

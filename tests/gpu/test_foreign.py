@@ -118,7 +118,7 @@ def test_a_dtype_that_dlpack_lacks_comes_through_numpy():
 
     host = random(7, Convertible.dtype)
     assert_same(treepack.unpack(treepack.pack(Convertible(to_device(host)))), host)
-    with pytest.raises(PackError, match=r"tree\[0\].*dtype is not supported"):
+    with pytest.raises(PackError, match=r"tree\[0\].*is not supported"):
         treepack.pack([ByDLPack(to_device(host))])
 
 

@@ -1,20 +1,19 @@
-"""The GPU page and its example run as they are written."""
+"""The pages that use a GPU, and the example, run as they are written."""
 
-import re
-from pathlib import Path
+import os
+
+import pytest
 
 from gpu.device import run_python
+from support.pages import ROOT, blocks, pages, run
 
-ROOT = Path(__file__).parents[2]
 RUN_SCRIPT = "import runpy; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
 
 
-def test_the_page():
-    blocks = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/gpu.md").read_text(), re.M | re.S)
-    assert blocks
-    run_python(
-        "\n".join(["import gpu", *blocks, "assert not (gpu.STANDIN and gpu.STANDIN.faults)"])
-    )
+@pytest.mark.parametrize("page", pages(needing="gpu"))
+def test_pages(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
+    run(["import gpu", *blocks(page), "assert not (gpu.STANDIN and gpu.STANDIN.faults)"], tmp_path)
 
 
 def test_the_example(tmp_path):

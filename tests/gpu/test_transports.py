@@ -24,7 +24,7 @@ from gpu.device import (
     to_device,
 )
 from support.compare import assert_same
-from treepack import Channel, Ragged, UnpackError
+from treepack import Ragged, UnpackError
 from treepack.cuda import pack_async, pinned_buffer
 
 
@@ -153,7 +153,7 @@ def produce(channel):
 
 
 def test_a_channel_from_another_process(host):
-    channel = Channel()
+    channel = treepack.Channel()
     # CUDA does not survive a fork.
     child = multiprocessing.get_context("spawn").Process(target=produce, args=(channel,))
     child.start()
@@ -168,7 +168,7 @@ def test_a_channel_from_another_process(host):
 
 
 def test_a_channel_block_is_reused_only_after_its_upload(host):
-    channel, stream, received = Channel(), side_stream(), []
+    channel, stream, received = treepack.Channel(), side_stream(), []
     for byte in range(4):
         channel.put(to_device(filled(host, byte)))
         delay(stream)

@@ -92,7 +92,7 @@ class Machine:
     def free(self, start):
         self.wait_for_all()
         with self._lock:
-            self._allocations.remove(self.find(start))
+            del self._allocations[bisect.bisect(self._allocations, (start,))]
 
     def find(self, address):
         """The allocation that holds `address`, or None for pageable memory."""

@@ -15,11 +15,11 @@ const uint64_t GRAIN = 512;
 
 struct Range {
     uint64_t start, size;
+    uint8_t* marks;
 };
 
 Index thread_now, block_now, threads_in_block;
 const Range *first_range, *last_range;
-uint8_t** marks;
 std::jmp_buf stop;
 
 void touch(void* pointer, uint64_t size, Mark mark) {
@@ -30,7 +30,7 @@ void touch(void* pointer, uint64_t size, Mark mark) {
         std::longjmp(stop, OUT_OF_BOUNDS);
     }
     if (address % size) std::longjmp(stop, MISALIGNED);
-    marks[range - first_range][(address - range->start) / GRAIN] |= mark;
+    range->marks[(address - range->start) / GRAIN] |= mark;
 }
 
 }  // namespace
@@ -53,10 +53,9 @@ void __tsan_func_entry(void*) {}
 void __tsan_func_exit() {}
 
 int launch(uint64_t blocks, uint64_t threads, const long long* table, char* buffer,
-           uint64_t count, const Range* ranges, uint8_t** marks_of_ranges) {
+           uint64_t count, const Range* ranges) {
     first_range = ranges;
     last_range = ranges + count;
-    marks = marks_of_ranges;
     threads_in_block.x = threads;
     switch (setjmp(stop)) {
         case OUT_OF_BOUNDS: return OUT_OF_BOUNDS;

@@ -32,15 +32,17 @@ def _library():
 
 def gather(blocks, threads, table, buffer, memory):
     """Run the kernel within `memory`, a list of (start, size). Returns its fault and accesses."""
-    ranges = np.array(memory, np.uint64)
-    # One byte for each grain of each allocation: bit 0 if it was read, bit 1 if written.
-    touched = [np.zeros(-(-size // _GRAIN), np.uint8) for _, size in memory]
-    marks = np.array([each.ctypes.data for each in touched], np.uint64)
-    arguments = blocks, threads, table, buffer, len(memory), ranges.ctypes.data, marks.ctypes.data
+    starts, sizes = np.array(memory).T
+    # A byte for each grain, 1 if read and 2 if written, and a spare one after each allocation.
+    firsts = np.cumsum([0, *(-(-sizes // _GRAIN) + 1)])
+    marks = np.zeros(firsts[-1], np.uint8)
+    ranges = np.column_stack([starts, sizes, marks.ctypes.data + firsts[:-1]])
+    arguments = blocks, threads, table, buffer, len(ranges), ranges.ctypes.data
     fault = _library().launch(*map(ctypes.c_uint64, arguments))
     accesses = []
-    for (start, _), grains in zip(memory, touched, strict=True):
-        for bit, writes in (1, False), (2, True):
-            edges = np.flatnonzero(np.diff(grains & bit, prepend=0, append=0)) * _GRAIN + start
-            accesses += [Access(low, high, writes) for low, high in edges.reshape(-1, 2).tolist()]
+    for bit, writes in (1, False), (2, True):
+        edges = np.flatnonzero(np.diff(marks & bit, prepend=0))
+        owners = firsts.searchsorted(edges, "right") - 1
+        addresses = starts[owners] + (edges - firsts[owners]) * _GRAIN
+        accesses += [Access(low, high, writes) for low, high in addresses.reshape(-1, 2).tolist()]
     return _FAULTS[fault], accesses
