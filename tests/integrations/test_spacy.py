@@ -235,10 +235,14 @@ def test_what_else_cannot_be_kept_is_refused_by_name(doc, nlp):
 def test_a_span_left_behind_by_retokenizing_is_refused(nlp):
     doc = nlp.make_doc("a b c d")
     doc.spans["last"] = [doc[3:4]]
-    with doc.retokenize() as retokenizer:
-        retokenizer.merge(doc[0:3])
-    with pytest.raises(PackError, match="span 3:4 is outside"):
+    held = nlp.make_doc("a b c d")[2:4]
+    for each in doc, held.doc:
+        with each.retokenize() as retokenizer:
+            retokenizer.merge(each[0:3])
+    with pytest.raises(PackError, match="start 3 and end 4"):
         pack(doc)
+    with pytest.raises(PackError, match="span 2:4 is outside"):
+        pack(held)
 
 
 def test_docs_that_hold_each_other_are_a_cycle(nlp):

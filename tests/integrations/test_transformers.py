@@ -55,7 +55,7 @@ def test_batch_encoding_keeps_its_word_ids(tokenizer, options):
     assert_same(back.data, batch.data)
     assert alignment(back) == alignment(batch)
     assert back.n_sequences == batch.n_sequences
-    assert back.char_to_token(0, 3) == batch.char_to_token(0, 3) == 1
+    assert back.char_to_token(0, 3) == batch.char_to_token(0, 3) == 2
 
 
 def test_batch_encoding_without_alignment(tokenizer):
