@@ -285,6 +285,8 @@ def _describe_foreign(value: object) -> Any:
     fix = "call treepack.register with encode and decode hooks"
     if isinstance(value, datetime.tzinfo):
         fix = f"as a tzinfo, use datetime.timezone or zoneinfo.ZoneInfo, or {fix}"
+    elif cls.__module__ in ("treepack._view", "treepack.packed"):
+        fix = "call its .unpack() first"
     elif isinstance(value, Iterator | MappingView):
         fix = "convert it with list(...)"
     raise PackError(f"cannot pack an object of type {describe_class(cls)}: {fix}")

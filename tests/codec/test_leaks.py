@@ -29,8 +29,8 @@ RICH = SMALL | {
     "custom": [Box(KEY), datetime.date.min, object_array([KEY]), STRUCTURED, ARRAY[::2]],
 }
 FRAME, BUFFER = pack(RICH), bytearray(10_000)
-LOOP = [RICH]
-LOOP.append(LOOP)
+LOOP = object_array([RICH, None])
+LOOP[1] = LOOP
 DAMAGED = pack([RICH, "BROKEN"]).replace(b"BROKEN", b"\xff" * 6)
 UNDECODABLE = pack([RICH, Failing(2)])
 CALLS = {

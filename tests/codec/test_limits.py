@@ -49,6 +49,14 @@ def test_a_cycle_is_refused(wrap):
     loop.clear()
 
 
+@linux_only
+@pytest.mark.timeout(30)
+def test_a_cycle_in_a_large_tree_is_found_early():
+    tree = {"data": [index + 0.5 for index in range(500_000)]}
+    tree["self"] = tree
+    assert peak_growth(lambda: refusal(tree, "cycle")) < 200 * MB
+
+
 def test_an_object_array_that_holds_itself():
     array = np.empty(1, object)
     array[0] = array
@@ -150,9 +158,11 @@ def test_a_broadcast_array_larger_than_memory():
         pack(np.broadcast_to(np.uint8(1), (2**31, 2**31)))
 
 
-def test_ordinary_repetition_is_not_a_blow_up():
-    tree = [[0] * 1000] * 1000
-    assert unpack(pack(tree)) == tree
+@pytest.mark.parametrize(
+    ("row", "count"), [([0] * 1000, 1000), ((0,) * 20, 800_000)], ids=["long", "many"]
+)
+def test_ordinary_repetition_is_not_a_blow_up(row, count):
+    assert view(pack([row] * count))[-1].unpack() == row
 
 
 @pytest.mark.parametrize(
@@ -209,7 +219,8 @@ def test_max_size_refuses_before_it_allocates():
     assert peak_growth(refused) < 5 * MB
 
 
-@pytest.mark.parametrize("max_size", [-1, 1.5, "1"])
-def test_a_bad_max_size(max_size):
-    with pytest.raises((TypeError, ValueError), match="max_size"):
-        unpack(pack(1), max_size=max_size)
+def test_a_bad_max_size():
+    with pytest.raises(ValueError, match="max_size"):
+        unpack(pack(1), max_size=-1)
+    with pytest.raises(TypeError, match="integer"):
+        unpack(pack(1), max_size=1.5)

@@ -12,7 +12,7 @@ import pytest
 
 from support.roundtrip import refusal
 from support.strategies import Box, Pair, object_array
-from treepack import PackError, Ragged, TreepackError, pack, pack_into, pack_parts
+from treepack import Packed, PackError, Ragged, TreepackError, pack, pack_into, pack_parts, view
 
 BAD = object()
 
@@ -77,6 +77,11 @@ def test_numpy_subclasses():
     refusal(np.matrix([[1]]), "matrix is a subclass of numpy.ndarray")
     refusal(np.rec.array([(1, 2)]), "recarray is a subclass of numpy.ndarray")
     refusal(np.ma.array(np.matrix([[1]])), "matrix")
+
+
+def test_views_and_packed_trees_suggest_unpacking():
+    refusal(view(pack([1])), r"\.unpack\(\)")
+    refusal(Packed([1]), r"\.unpack\(\)")
 
 
 def test_an_unknown_tzinfo():

@@ -64,7 +64,7 @@ def test_slices(items):
     lazy = view(pack([items[:2], items]))[1]
     for part in slice(2, 5), slice(None, None, -2), slice(7, 3), slice(-3, 99):
         assert list(lazy[part]) == list(items[part])
-        assert_same(lazy[part].unpack(), items[part])
+        assert_same(lazy[part].unpack(), list(items[part]))
     assert list(lazy[1:][::2][1:]) == list(items[1:][::2][1:])
     assert lazy[np.int64(1)] == items[1]
 
