@@ -3,6 +3,8 @@
 #![deny(unsafe_code)]
 
 mod buffers;
+#[cfg(target_os = "linux")]
+mod channel;
 mod dtypes;
 mod errors;
 mod pack;
@@ -39,5 +41,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<pack::PendingFrame>()?;
     module.add_class::<raw::Memory>()?;
     module.add_class::<view::Items>()?;
+    #[cfg(target_os = "linux")]
+    channel::register(module)?;
     Ok(())
 }

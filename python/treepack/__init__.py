@@ -5,7 +5,9 @@ from types import ModuleType as _ModuleType
 
 from treepack import codec
 from treepack._native import __version__ as __version__
+from treepack._shared import share
 from treepack._view import View
+from treepack.channel import Channel
 from treepack.codec import pack, pack_into, pack_parts, unpack, view
 from treepack.errors import (
     BufferTooSmallError,
@@ -22,6 +24,7 @@ from treepack.registry import register
 
 __all__ = [
     "BufferTooSmallError",
+    "Channel",
     "PackError",
     "Packed",
     "PeerDiedError",
@@ -39,6 +42,7 @@ __all__ = [
     "read",
     "register",
     "save",
+    "share",
     "unpack",
     "view",
     "write",

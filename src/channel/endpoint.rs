@@ -42,13 +42,21 @@ impl Endpoint {
         }
     }
 
-    fn start(&self, py: Python, open: impl FnOnce() -> shm::Result<shm::Endpoint> + Send) -> PyResult<()> {
+    fn start(
+        &self,
+        py: Python,
+        open: impl FnOnce() -> shm::Result<shm::Endpoint> + Send,
+    ) -> PyResult<()> {
         let endpoint = py.detach(open).map_err(raise)?;
         *self.state() = State::Open(Arc::new(endpoint));
         Ok(())
     }
 
-    fn run<T: Send>(&self, py: Python, call: impl FnOnce(&shm::Endpoint) -> shm::Result<T> + Send) -> PyResult<T> {
+    fn run<T: Send>(
+        &self,
+        py: Python,
+        call: impl FnOnce(&shm::Endpoint) -> shm::Result<T> + Send,
+    ) -> PyResult<T> {
         let endpoint = self.endpoint()?;
         py.detach(|| call(&endpoint)).map_err(raise)
     }
@@ -104,7 +112,9 @@ impl Endpoint {
     /// `ProducerError` or `PeerDiedError` once for each producer that failed, and then `EOFError`
     /// if the stream has ended. The other options are those of `unpack`.
     #[pyo3(signature = (block=true, timeout=None, *, copy=false, device=None, stream=None, trusted=true, context=None, max_size=None))]
-    #[pyo3(text_signature = "($self, block=True, timeout=None, *, copy=False, device='cpu', stream=None, trusted=True, context=None, max_size=None)")]
+    #[pyo3(
+        text_signature = "($self, block=True, timeout=None, *, copy=False, device='cpu', stream=None, trusted=True, context=None, max_size=None)"
+    )]
     #[expect(clippy::too_many_arguments, reason = "the Python signature")]
     fn get<'py>(
         slf: &Bound<'py, Self>,
@@ -150,7 +160,8 @@ impl Endpoint {
         settings: (Option<u64>, Option<u64>, Option<u64>),
         defaults: (u64, u64),
     ) -> PyResult<()> {
-        let settings = Settings { capacity: settings.0, max_bytes: settings.1, producers: settings.2 };
+        let settings =
+            Settings { capacity: settings.0, max_bytes: settings.1, producers: settings.2 };
         self.start(py, move || match path {
             Some(path) => shm::Endpoint::open(&path, settings, defaults),
             None => shm::Endpoint::create(settings, defaults),
@@ -159,7 +170,13 @@ impl Endpoint {
 
     /// Opens channel `id`, which without a descriptor must be open in this process already.
     #[pyo3(name = "_attach")]
-    fn attach(&self, py: Python, id: u64, descriptor: Option<RawFd>, path: Option<PathBuf>) -> PyResult<()> {
+    fn attach(
+        &self,
+        py: Python,
+        id: u64,
+        descriptor: Option<RawFd>,
+        path: Option<PathBuf>,
+    ) -> PyResult<()> {
         self.start(py, || match descriptor {
             Some(descriptor) => shm::Endpoint::attach(descriptor, id, path),
             None => shm::Endpoint::find(id),

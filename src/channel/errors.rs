@@ -1,6 +1,8 @@
 //! The exceptions that the pool's errors become.
 
-use pyo3::exceptions::{PyEOFError, PyFileExistsError, PyMemoryError, PyPermissionError, PyValueError};
+use pyo3::exceptions::{
+    PyEOFError, PyFileExistsError, PyMemoryError, PyPermissionError, PyValueError,
+};
 use pyo3::import_exception;
 use pyo3::prelude::*;
 use treepack_shm::Error;
@@ -21,12 +23,15 @@ pub fn raise(error: Error) -> PyErr {
         Error::Closed | Error::Mismatch { .. } => PyValueError::new_err(text),
         Error::ProducerFailed(_) => ProducerError::new_err(text),
         Error::PeerDied(_) => PeerDiedError::new_err(text),
-        Error::TooLarge { .. } | Error::OverLimit { .. } | Error::NoSpace { .. } | Error::TooManyBlocks => {
-            PyMemoryError::new_err(text)
-        }
+        Error::TooLarge { .. }
+        | Error::OverLimit { .. }
+        | Error::NoSpace { .. }
+        | Error::TooManyBlocks => PyMemoryError::new_err(text),
         Error::Foreign(_) => PyFileExistsError::new_err(text),
         Error::NotPrivate(_) => PyPermissionError::new_err(text),
-        Error::Stalled | Error::TooManyMembers | Error::Gone | Error::Spent => TreepackError::new_err(text),
+        Error::Stalled | Error::TooManyMembers | Error::Gone | Error::Spent => {
+            TreepackError::new_err(text)
+        }
         Error::Os(error) => error.into(),
     }
 }

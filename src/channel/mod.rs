@@ -53,7 +53,9 @@ impl Producer {
 /// The block that `Endpoint._park` left in a pool that this process has open.
 #[pyfunction]
 fn redeem(py: Python, pool: u64, index: u64, stamp: u64) -> PyResult<Block> {
-    py.detach(|| shm::Endpoint::find(pool)?.redeem(Voucher { index, stamp })).map(Block).map_err(raise)
+    py.detach(|| shm::Endpoint::find(pool)?.redeem(Voucher { index, stamp }))
+        .map(Block)
+        .map_err(raise)
 }
 
 /// Tell every channel that this process is exiting in good order.

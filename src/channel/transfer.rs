@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use pyo3::exceptions::PyValueError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
-use pyo3::intern;
 use treepack_shm::{self as shm, Draft, Error, Lease, Wait};
 
 use super::errors::raise;
@@ -62,7 +62,12 @@ pub fn write<'a>(
 }
 
 #[inline]
-pub fn send(handle: &Object, endpoint: &shm::Endpoint, plan: &Plan, timeout: Option<Duration>) -> PyResult<()> {
+pub fn send(
+    handle: &Object,
+    endpoint: &shm::Endpoint,
+    plan: &Plan,
+    timeout: Option<Duration>,
+) -> PyResult<()> {
     let mut draft = write(handle, endpoint, plan, timeout)?;
     if !draft.publish_now().map_err(raise)? {
         let wait = Wait::new(timeout);

@@ -12,6 +12,8 @@ mod inflated;
 mod memory;
 mod objects;
 mod piece;
+#[cfg(target_os = "linux")]
+mod shared;
 mod strided;
 
 pub use arrays::{
@@ -30,5 +32,7 @@ pub use objects::{
     same_key, spread_values,
 };
 pub use piece::{Foreign, Piece};
+#[cfg(target_os = "linux")]
+pub use shared::Block;
 
 pub type Object<'py> = pyo3::Bound<'py, pyo3::PyAny>;

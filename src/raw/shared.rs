@@ -12,12 +12,23 @@ pub struct Block(pub Lease);
 
 #[pymethods]
 impl Block {
-    unsafe fn __getbuffer__(slf: &Bound<Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
+    unsafe fn __getbuffer__(
+        slf: &Bound<Self>,
+        view: *mut ffi::Py_buffer,
+        flags: c_int,
+    ) -> PyResult<()> {
         let bytes = slf.get().0.as_ptr();
         // SAFETY: Python passes a view to fill, which will hold `slf` and so the lease. A message
         // has one recipient, which may write to it.
         let status = unsafe {
-            ffi::PyBuffer_FillInfo(view, slf.as_ptr(), bytes.as_ptr().cast(), bytes.len() as isize, 0, flags)
+            ffi::PyBuffer_FillInfo(
+                view,
+                slf.as_ptr(),
+                bytes.as_ptr().cast(),
+                bytes.len() as isize,
+                0,
+                flags,
+            )
         };
         if status == 0 { Ok(()) } else { Err(PyErr::fetch(slf.py())) }
     }
