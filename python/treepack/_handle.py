@@ -7,18 +7,18 @@ import contextlib
 import functools
 import operator
 import os
-import sys
 import weakref
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from treepack import _native, _system
 from treepack.errors import TreepackError
 
-if sys.platform == "linux":
+if TYPE_CHECKING:
     from treepack._native import Endpoint
 else:
-    Endpoint = object
+    # It is compiled only for Linux.
+    Endpoint = getattr(_native, "Endpoint", object)
 
 DEFAULT_CAPACITY = 64 << 20
 _LARGEST = 1 << 62

@@ -1,7 +1,7 @@
 //! The exceptions that the pool's errors become.
 
 use pyo3::exceptions::{
-    PyEOFError, PyFileExistsError, PyMemoryError, PyPermissionError, PyValueError,
+    PyEOFError, PyFileExistsError, PyMemoryError, PyOSError, PyPermissionError, PyValueError,
 };
 use pyo3::import_exception;
 use pyo3::prelude::*;
@@ -32,6 +32,12 @@ pub fn raise(error: Error) -> PyErr {
         Error::Stalled | Error::TooManyMembers | Error::Gone | Error::Spent => {
             TreepackError::new_err(text)
         }
-        Error::Os(error) => error.into(),
+        Error::Os(error) => match error.raw_os_error() {
+            // With an errno, Python picks the subclass, and shows a file name once one is set.
+            Some(errno) => {
+                PyOSError::new_err((errno, text.replace(&format!(" (os error {errno})"), "")))
+            }
+            None => error.into(),
+        },
     }
 }
