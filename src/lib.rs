@@ -11,6 +11,7 @@ mod pack;
 #[allow(unsafe_code)]
 mod raw;
 mod registry;
+mod short;
 mod unpack;
 mod view;
 

@@ -110,7 +110,39 @@ impl Gathering {
 }
 
 impl<'py> Encoder<'py> {
+    /// Writes a column of the job's one array, if it is plain and cannot be tied.
     #[inline]
+    pub fn one_array(&mut self, job: &Job) -> Option<usize> {
+        let item = &self.items[job.start];
+        let array =
+            Array::of(item).filter(|_| !job.aliased && !job.unrelated && !raw::is_aliased(item))?;
+        let (dtype, (_, rank @ 1.., false)) =
+            (raw::plain_dtype(&array.dtype())?, array.signature())
+        else {
+            return None;
+        };
+        let mut piece = Piece::of_array(array, dtype.item_size(), None);
+        piece.offset = self.writer.reserve(piece.size());
+        if piece.size() >= LARGE_BUFFER {
+            self.arrays.buffers.push(piece.range());
+        }
+        let (style, mark) = (
+            ArrayStyle { library: Library::NumPy, device: None, flags: 0, rank },
+            self.sizes.len(),
+        );
+        array.append_shape(&mut self.sizes);
+        let (ends, trailing) = self.sizes[mark..].split_at(1);
+        let position = self.writer.arrays(
+            style,
+            DtypeField::Plain(dtype),
+            piece.offset,
+            Layout::Stacked { trailing, ends },
+        );
+        self.sizes.truncate(mark);
+        self.arrays.pieces.push(piece);
+        Some(position)
+    }
+
     pub fn numpy_arrays(&mut self, job: Job) -> PyResult<()> {
         let library = if job.scalars { Library::NumPyScalar } else { Library::NumPy };
         let mut arrays = self.items[job.items()].iter().filter_map(Array::of);

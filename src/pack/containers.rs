@@ -105,6 +105,9 @@ impl Encoder<'_> {
         if width > KEYS_PER_DICT * count {
             return false;
         }
+        if count == 1 {
+            return self.one_record(job, child, marks);
+        }
         self.items.extend(raw::entries(&first).map(|(key, _)| key).take_while(is_name));
         let keys = marks.items..self.items.len();
         if keys.len() != width || !raw::spread_values(&mut self.items, job.items(), keys.clone()) {
@@ -116,6 +119,25 @@ impl Encoder<'_> {
             self.links.push(position);
             let start = keys.end + field * count;
             self.jobs.push(child.of(start..start + count));
+        }
+        self.open(job, Branch::Record, marks);
+        true
+    }
+
+    /// As [`Encoder::records`], in one pass.
+    #[inline]
+    fn one_record(&mut self, job: Job, child: Job, marks: Marks) -> bool {
+        for (key, value) in raw::entries(&self.items[job.start].clone()) {
+            if !is_name(&key) {
+                self.items.truncate(marks.items);
+                self.links.truncate(marks.links);
+                self.jobs.truncate(marks.jobs);
+                return false;
+            }
+            let (position, index) = (self.name(&key), self.items.len());
+            self.links.push(position);
+            self.items.push(value);
+            self.jobs.push(child.of(index..index + 1));
         }
         self.open(job, Branch::Record, marks);
         true

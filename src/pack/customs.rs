@@ -68,7 +68,9 @@ impl<'py> Encoder<'py> {
                 self.open_shared(job);
                 Ok(())
             }
-            Encodes::State(Flavor::Registered) if job.count() > SCOUTED_FROM && self.is_inside_own_type(job) => {
+            Encodes::State(Flavor::Registered)
+                if job.count() > SCOUTED_FROM && self.is_inside_own_type(job) =>
+            {
                 self.sort_by(job, |_, index| Ok(Class::Other((index > job.start).into())))
             }
             Encodes::State(flavor) => self.states(job, flavor, &hooks),
@@ -80,9 +82,16 @@ impl<'py> Encoder<'py> {
     fn is_inside_own_type(&self, job: Job) -> bool {
         let class = self.items[job.start].get_type_ptr();
         let is_alike = |open: &Open| self.items[open.job.start].get_type_ptr() == class;
-        let is_split = |open: &Open| matches!(open.branch, Branch::Mixed) && open.job.items() == (job.start - 1..job.end) && is_alike(open);
+        let is_split = |open: &Open| {
+            matches!(open.branch, Branch::Mixed)
+                && open.job.items() == (job.start - 1..job.end)
+                && is_alike(open)
+        };
         !self.open.last().is_some_and(is_split)
-            && self.open.iter().any(|open| matches!(open.branch, Branch::Custom { .. }) && is_alike(open))
+            && self
+                .open
+                .iter()
+                .any(|open| matches!(open.branch, Branch::Custom { .. }) && is_alike(open))
     }
 
     /// Each shared object gets a column of its own, since one can hold another of the same job.

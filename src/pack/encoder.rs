@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use pyo3::prelude::*;
+use pyo3::types::PyBool;
 use treepack_format::{Flavor, MAX_DEPTH, SequenceKind, Writer};
 
 use super::arrays::ArrayState;
@@ -143,12 +144,31 @@ impl<'py> Encoder<'py> {
         while let Some(top) = self.open.last_mut() {
             if let Some(&job) = self.jobs.get(top.next) {
                 top.next += 1;
-                self.enter(job)?;
+                match (job.count() == 1).then(|| self.single(&job)).flatten() {
+                    Some(position) => self.links.push(position),
+                    None => self.enter(job)?,
+                }
             } else {
                 self.close();
             }
         }
         Ok(self.links[0])
+    }
+
+    /// A short cut that writes what [`Encoder::enter`] would, for one common value. A small
+    /// message is made of little else.
+    #[inline]
+    fn single(&mut self, job: &Job) -> Option<usize> {
+        let item = &self.items[job.start];
+        Some(match raw::kind(item) {
+            Kind::Str => self.one_string(job.start)?,
+            Kind::Int => self.writer.ints(&[raw::int_value(item)?.try_into().ok()?], false),
+            Kind::Float => self.writer.floats(&[raw::float_bits(item)?]),
+            Kind::Array => self.one_array(job)?,
+            Kind::None => self.writer.nones(1),
+            Kind::Bool => self.writer.bools(&[item.is(PyBool::new(self.py, true)).into()]),
+            _ => return None,
+        })
     }
 
     /// Either writes the job's column and pushes its link, or opens it.

@@ -62,19 +62,18 @@ impl<'py> Encoder<'py> {
             let item = sizes().partition_point(|&end| end <= offset);
             (item, offset - item.checked_sub(1).map_or(0, |before| sizes()[before]))
         };
+        let entry = |item: usize, entry: usize| {
+            let entry = raw::entries(&self.items[open.job.start + item]).nth(entry);
+            Step::Entry(
+                entry.map_or_else(|| self.py.Ellipsis().into_bound(self.py), |(key, _)| key),
+            )
+        };
         let (item, step) = match open.branch {
             Branch::Sequence(_) => (holder().0, Some(Step::Index(holder().1))),
             Branch::Tuple => (offset, Some(Step::Index(child))),
-            Branch::Record => {
-                (offset, Some(Step::Entry(self.items[open.marks.items + child].clone())))
-            }
-            Branch::Map => {
-                let (item, entry) = holder();
-                let entry = raw::entries(&self.items[open.job.start + item])
-                    .nth(entry)
-                    .filter(|_| child == 1);
-                (item, Some(entry.map_or(Step::Key, |(key, _)| Step::Entry(key))))
-            }
+            Branch::Record => (offset, Some(entry(offset, child))),
+            Branch::Map if child == 0 => (holder().0, Some(Step::Key)),
+            Branch::Map => (holder().0, Some(entry(holder().0, holder().1))),
             Branch::Mixed => {
                 let mut tagged = sizes().iter().enumerate().filter(|(_, tag)| **tag == child);
                 (tagged.nth(offset).map_or(0, |(item, _)| item), None)

@@ -12,6 +12,7 @@ use treepack_format::BlobKind;
 use super::encoder::{Encoder, Job};
 use super::guard::BYTES_PER_ITEM;
 use crate::raw::{self, Kind, Object, Piece, Source, Text};
+use crate::short::Short;
 
 /// A string this long is not copied into the structure, but from its object to the frame.
 const BORROWED_FROM: usize = 16 << 10;
@@ -23,6 +24,13 @@ const SHORT: usize = 256;
 /// Where each key and type name is written, and its size there.
 #[derive(Default)]
 pub struct Names<'py>(HashTable<(Object<'py>, usize, usize)>);
+
+/// A distinct string, and where on the stack it is first found.
+struct Word {
+    hash: u64,
+    short: Option<Short>,
+    index: usize,
+}
 
 /// Whether `key` can be the key of a record: [`raw::same_key`] compares it, and it is small.
 #[inline]
@@ -58,12 +66,12 @@ impl<'py> Encoder<'py> {
                 let (start, writer) = (self.writer.position(), &mut self.writer);
                 let position = if let Some(text) = Text::of(name) {
                     text.encode(writer.blob());
-                    writer.blobs(BlobKind::Str, &[writer.position() - start])
+                    writer.one_blob(BlobKind::Str, writer.position() - start)
                 } else if let Some(value) = raw::int_value(name) {
                     writer.ints(&[value as i64], false)
                 } else {
                     writer.blob().extend_from_slice(name.extract().unwrap_or_default());
-                    writer.blobs(BlobKind::Bytes, &[writer.position() - start])
+                    writer.one_blob(BlobKind::Bytes, writer.position() - start)
                 };
                 room.insert((name.clone(), position, position - start));
                 position
@@ -71,12 +79,23 @@ impl<'py> Encoder<'py> {
         }
     }
 
+    /// Writes a column of just the string at `index`, if it is short.
     #[inline]
+    pub fn one_string(&mut self, index: usize) -> Option<usize> {
+        let text = Text::of(&self.items[index]).filter(|text| text.bytes.len() < BYTES_PER_ITEM)?;
+        let start = self.writer.position();
+        text.encode(self.writer.blob());
+        Some(self.writer.one_blob(BlobKind::Str, self.writer.position() - start))
+    }
+
     pub fn strings(&mut self, job: Job) -> PyResult<()> {
         let mark = self.sizes.len();
         let position = match (job.count() >= CODED_FROM).then(|| self.vocabulary(job)).flatten() {
             Some(words) => {
-                let words = self.blobs(job, words.into_iter(), BlobKind::Str, |_| Ok(None))?;
+                let words =
+                    self.blobs(job, words.iter().map(|word| word.index), BlobKind::Str, |_| {
+                        Ok(None)
+                    })?;
                 self.writer.coded(words, &self.sizes[mark..])
             }
             None => self.blobs(job, job.items(), BlobKind::Str, |_| Ok(None))?,
@@ -134,31 +153,42 @@ impl<'py> Encoder<'py> {
         Ok(position)
     }
 
-    /// If enough strings repeat: pushes the code of each on `sizes`, and returns where each
-    /// distinct one is first found.
-    fn vocabulary(&mut self, job: Job) -> Option<Vec<usize>> {
+    /// If enough strings repeat: pushes the code of each on `sizes`, and returns the
+    /// distinct ones.
+    fn vocabulary(&mut self, job: Job) -> Option<Vec<Word>> {
         let (items, count, state) = (&self.items, job.count(), RandomState::default());
         // Strings that are all different should cost little, so a sample decides whether to go on.
         let sample = (count / 8).clamp(CODED_FROM, 2048);
-        let mut table: HashTable<(u64, Text, usize)> = HashTable::with_capacity(sample);
-        let mut words = Vec::new();
+        let mut table: HashTable<u32> = HashTable::with_capacity(2 * sample);
+        let mut words: Vec<Word> = Vec::with_capacity(sample);
+        let most = (count - count / 4).min(u32::MAX as usize);
+        self.sizes.reserve(count);
         for (seen, index) in job.items().enumerate() {
             let is_hopeless = seen == sample && seen - words.len() < sample / 16;
-            if is_hopeless || words.len() > count - count / 4 {
+            if is_hopeless || words.len() >= most {
                 return None;
             }
             let text = Text::of(&items[index])?;
-            let hash = if text.bytes.len() > SHORT {
-                raw::key_hash(&items[index])
-            } else {
-                state.hash_one(text.bytes)
+            let short = Short::of(text.bytes, text.width);
+            let hash = match short {
+                Some(short) => short.hash(&state),
+                None if text.bytes.len() > SHORT => raw::key_hash(&items[index]),
+                None => state.hash_one(text.bytes),
             };
-            let is_same = |entry: &(u64, Text, usize)| entry.0 == hash && entry.1.equals(text);
-            let entry = table.entry(hash, is_same, |entry| entry.0).or_insert_with(|| {
-                words.push(index);
-                (hash, text, words.len() - 1)
+            let is_same = |&code: &u32| {
+                let word = &words[code as usize];
+                word.hash == hash
+                    && word.short == short
+                    && (short.is_some()
+                        || Text::of(&items[word.index]).is_some_and(|word| word.equals(text)))
+            };
+            let code = table.find(hash, is_same).copied().unwrap_or_else(|| {
+                words.push(Word { hash, short, index });
+                *table
+                    .insert_unique(hash, words.len() as u32 - 1, |&code| words[code as usize].hash)
+                    .get()
             });
-            self.sizes.push(entry.get().2);
+            self.sizes.push(code as usize);
         }
         Some(words)
     }

@@ -112,7 +112,7 @@ pub fn float_bits(object: &Object) -> Option<i64> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Text<'a> {
     pub bytes: &'a [u8],
-    width: u8,
+    pub width: u8,
 }
 
 impl<'a> Text<'a> {

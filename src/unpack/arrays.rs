@@ -64,6 +64,25 @@ impl<'py> Decoder<'_, 'py> {
         Ok(())
     }
 
+    /// A view of `bytes`, if that is all there is to do.
+    #[inline]
+    pub fn plain_view(
+        &self,
+        dtype: Plain,
+        shape: &[usize],
+        bytes: &[u8],
+    ) -> PyResult<Option<Object<'py>>> {
+        let (frame, options) = (self.frame, self.options);
+        let is_plain = !frame.header.references && !options.copy && options.device.is_none();
+        let dtype = raw::numpy_dtype(self.py, dtype).filter(|_| is_plain);
+        let array_type = dtype
+            .map(|dtype| ArrayType::new(dtype.clone(), false))
+            .filter(|array_type| array_type.is_aligned(bytes));
+        array_type
+            .map(|array_type| array_type.view(frame.holder(bytes), bytes, shape, !options.viewing))
+            .transpose()
+    }
+
     /// Pushes the items of an array or custom column, if this read has built them all already.
     pub fn known(&mut self, column: &Column, visit: Visit) -> bool {
         let may_be_uploaded =

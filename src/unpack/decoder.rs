@@ -3,13 +3,13 @@
 use pyo3::prelude::*;
 use pyo3::types::PyBool;
 use treepack_format::cost::Budget;
-use treepack_format::{Column, Error, Form, Reader, Span, Visit, Visitor, Walk};
+use treepack_format::{Column, Error, Form, Reader, Role, Single, Span, Visit, Visitor, Walk};
 
 use super::built::Built;
 use super::customs::KnownHooks;
 use super::{Frame, Options};
 use crate::errors::{self, Step, UnpackError, unreadable};
-use crate::raw::{Object, PausedCollector};
+use crate::raw::{self, Object, PausedCollector};
 
 /// Boxed, to keep the results of hot loops small.
 pub struct Fault(Box<PyErr>);
@@ -102,6 +102,23 @@ impl Visitor for Decoder<'_, '_> {
     type Error = Fault;
 
     #[inline]
+    fn single(&mut self, value: Single, role: Role) -> Decoded<bool> {
+        let py = self.py;
+        let value = match value {
+            Single::Str(bytes) if role == Role::Key => self.ascii_key(bytes)?,
+            Single::Str(bytes) => raw::new_ascii(py, bytes)?,
+            Single::None => Some(py.None().into_bound(py)),
+            Single::Bool(truth) => Some(PyBool::new(py, truth).to_owned().into_any()),
+            Single::Int(value) => Some(raw::new_int(py, value, false)?),
+            Single::Float(bits) => Some(raw::new_float(py, f64::from_le_bytes(bits))?),
+            Single::Array { dtype, rank, ref dims, bytes } => {
+                self.plain_view(dtype, &dims[..rank.into()], bytes)?
+            }
+        };
+        Ok(value.map(|value| self.values.push(value)).is_some())
+    }
+
+    #[inline(never)]
     fn leaf(&mut self, column: &Column, visit: Visit, budget: &mut Budget) -> Decoded {
         let (py, reader, items) = (self.py, self.reader, visit.span.items());
         self.leaf_start = Some(self.values.len());

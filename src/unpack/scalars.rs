@@ -1,6 +1,5 @@
 //! Numbers, strings and bytes.
 
-use std::hash::BuildHasher;
 use std::sync::Mutex;
 
 use foldhash::fast::FixedState;
@@ -11,13 +10,15 @@ use treepack_format::{BlobKind, Blobs, Column, Error, IntSlice, Role, Visit, tex
 
 use super::decoder::{Decoded, Decoder};
 use crate::raw::{self, Object, Text};
+use crate::short::Short;
 
 /// Fewer ints are not searched for repeats.
 const SHARED_INTS_FROM: usize = 256;
-const CACHED_KEY_SIZE: usize = 32;
+const CACHED_KEYS: usize = 1024;
 
 /// Recent ASCII keys of records. One that is found here needs neither memory nor hashing.
-static KEYS: Mutex<[Option<Py<PyAny>>; 1024]> = Mutex::new([const { None }; 1024]);
+static KEYS: Mutex<[Option<CachedKey>; CACHED_KEYS]> = Mutex::new([const { None }; CACHED_KEYS]);
+type CachedKey = (Short, Py<PyAny>);
 
 impl<'py> Decoder<'_, 'py> {
     #[inline]
@@ -61,7 +62,10 @@ impl<'py> Decoder<'_, 'py> {
         for range in ranges {
             let bytes = &bytes[range?];
             let value = match blobs.kind {
-                BlobKind::Str if visit.role == Role::Key => self.key(bytes, column.position)?,
+                BlobKind::Str if visit.role == Role::Key => match self.ascii_key(bytes)? {
+                    Some(key) => key,
+                    None => self.text(bytes, column.position)?,
+                },
                 BlobKind::Str => self.text(bytes, column.position)?,
                 BlobKind::Bytes => raw::new_bytes(py, bytes)?,
                 BlobKind::ByteArray => {
@@ -111,22 +115,22 @@ impl<'py> Decoder<'_, 'py> {
         })
     }
 
+    /// `None` if it is not ASCII.
     #[inline]
-    fn key(&mut self, bytes: &[u8], at: usize) -> Decoded<Object<'py>> {
+    pub fn ascii_key(&self, bytes: &[u8]) -> PyResult<Option<Object<'py>>> {
         // The lock is held with the GIL and while no other code runs, so it is never contended.
-        let Some(mut keys) = KEYS.try_lock().ok().filter(|_| bytes.len() <= CACHED_KEY_SIZE) else {
-            return self.text(bytes, at);
+        let (Some(short), Ok(mut keys)) = (Short::of(bytes, 1), KEYS.try_lock()) else {
+            return raw::new_ascii(self.py, bytes);
         };
-        let slot = FixedState::default().hash_one(bytes) as usize % keys.len();
-        if let Some(known) = keys[slot].as_ref().map(|known| known.bind(self.py))
-            && Text::of(known).is_some_and(|text| text.bytes == bytes)
-        {
-            return Ok(known.clone());
+        let slot = &mut keys[short.hash(&FixedState::default()) as usize % CACHED_KEYS];
+        if let Some((_, known)) = slot.as_ref().filter(|known| known.0 == short) {
+            return Ok(Some(known.bind(self.py).clone()));
         }
-        let key = self.text(bytes, at)?;
-        if Text::of(&key).is_some_and(Text::is_ascii) {
-            keys[slot] = Some(key.clone().unbind());
-        }
+        let key = raw::new_ascii(self.py, bytes)?;
+        // From the string itself, as the frame may have changed.
+        *slot = key
+            .as_ref()
+            .and_then(|key| Some((Short::of(Text::of(key)?.bytes, 1)?, key.clone().unbind())));
         Ok(key)
     }
 }

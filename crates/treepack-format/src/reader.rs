@@ -15,7 +15,7 @@ pub trait Pager {
 pub struct Reader<'a> {
     pub header: &'a Header,
     /// The header and structure of a plain frame, where most reads end; empty if compressed.
-    structure: &'a [u8],
+    pub(crate) structure: &'a [u8],
     image: Image<'a>,
 }
 
@@ -36,6 +36,7 @@ impl<'a> Reader<'a> {
     }
 
     /// The bytes of `range`, counted from the start of the data section.
+    #[inline]
     pub fn data(&self, range: Range<usize>) -> Result<&'a [u8]> {
         let section = self.header.data();
         if range.start > range.end || range.end > section.len() {
@@ -62,6 +63,7 @@ impl<'a> Reader<'a> {
         self.image(range)
     }
 
+    #[inline]
     fn image(&self, range: Range<usize>) -> Result<&'a [u8]> {
         match self.image {
             Image::Plain(frame) => frame
@@ -86,13 +88,27 @@ impl Cursor {
 
     #[inline]
     pub fn byte(&mut self, reader: &Reader) -> Result<u8> {
-        let byte = reader.read(self.at, 1)?[0];
+        let byte = match reader.structure.get(self.at) {
+            Some(&byte) => byte,
+            None => reader.read_paged(self.at..self.at.saturating_add(1))?[0],
+        };
         self.at += 1;
         Ok(byte)
     }
 
     #[inline]
     pub fn varint(&mut self, reader: &Reader) -> Result<usize> {
+        match reader.structure.get(self.at) {
+            Some(&byte @ 0..0x80) => {
+                self.at += 1;
+                Ok(byte.into())
+            }
+            _ => self.long_varint(reader),
+        }
+    }
+
+    #[inline(never)]
+    fn long_varint(&mut self, reader: &Reader) -> Result<usize> {
         let origin = self.origin;
         read_varint(|| self.byte(reader))?
             .ok_or_else(|| Error::damaged("a varint is too long", origin))

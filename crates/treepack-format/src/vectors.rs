@@ -214,6 +214,7 @@ fn unsigned_width(bits: u64) -> u8 {
 }
 
 /// Writes `values`. With `as_u64`, those that read as negative stand for 2^63 and more.
+#[inline]
 pub(crate) fn write_ints<T: Copy>(
     out: &mut Vec<u8>,
     values: &[T],
@@ -241,11 +242,13 @@ pub(crate) fn write_ints<T: Copy>(
     write_values(out, code, values, widen);
 }
 
+#[inline]
 pub(crate) fn write_sizes(out: &mut Vec<u8>, sizes: &[usize]) {
     write_ints(out, sizes, false, |size| size as i64);
 }
 
 /// Writes adjacent ranges, given where each ends.
+#[inline]
 pub(crate) fn write_offsets(out: &mut Vec<u8>, ends: &[usize]) {
     let step = ends.first().copied().unwrap_or(0);
     if ends.windows(2).all(|pair| pair[1] - pair[0] == step) {
@@ -255,6 +258,7 @@ pub(crate) fn write_offsets(out: &mut Vec<u8>, ends: &[usize]) {
     write_values(out, unsigned_width(ends[ends.len() - 1] as u64), ends, |end| end as i64);
 }
 
+#[inline(never)]
 fn write_values<T: Copy>(out: &mut Vec<u8>, code: u8, values: &[T], widen: impl Fn(T) -> i64) {
     out.push(code);
     let wide = values.iter().map(|&value| widen(value));

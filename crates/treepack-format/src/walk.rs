@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 
 use crate::cost::{self, Budget};
-use crate::{Column, Error, Flavor, Form, Reader, Result, Span};
+use crate::{Column, Error, Flavor, Form, Reader, Result, Single, Span};
 
 pub const MAX_DEPTH: usize = 512;
 
@@ -37,6 +37,11 @@ pub trait Visitor {
         visit: Visit,
         budget: &mut Budget,
     ) -> Result<(), Self::Error>;
+
+    /// A quicker [`Visitor::leaf`]. Where this returns false, that is called after all.
+    fn single(&mut self, _value: Single, _role: Role) -> Result<bool, Self::Error> {
+        Ok(false)
+    }
 
     /// A column whose `children` have just been visited, in that order.
     fn branch(
@@ -103,7 +108,9 @@ impl Walk {
                     top.next += 1;
                     let depth = top.depth;
                     // A part of the tree must not depend on columns that hold nothing of it.
-                    if child.span.start != child.span.end {
+                    if child.span.start != child.span.end
+                        && !take_single(reader, child, budget, visitor)?
+                    {
                         self.enter(reader, child, depth, budget, visitor)?;
                     }
                 } else {
@@ -235,6 +242,27 @@ impl Walk {
         }
         Ok(())
     }
+}
+
+#[inline]
+fn take_single<V: Visitor>(
+    reader: &Reader,
+    visit: Visit,
+    budget: &mut Budget,
+    visitor: &mut V,
+) -> Result<bool, V::Error> {
+    if visit.span.end == 1
+        && visit.role != Role::Shared
+        && let Some((value, cost)) = reader.single(visit.span.column)
+    {
+        let mut charged = *budget;
+        charged.charge(cost::VISIT + cost)?;
+        if visitor.single(value, visit.role)? {
+            *budget = charged;
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// How many levels of the tree a column is: none if it only says where its items are.

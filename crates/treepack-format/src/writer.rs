@@ -87,10 +87,12 @@ impl Writer {
         offset
     }
 
+    #[inline]
     pub fn nones(&mut self, count: usize) -> usize {
         self.begin(kind::NONE, count, cost::each(count, cost::SLOT))
     }
 
+    #[inline]
     pub fn bools(&mut self, bits: &[i64]) -> usize {
         let position = self.begin(kind::BOOL, bits.len(), cost::each(bits.len(), cost::SLOT));
         write_ints(&mut self.bytes, bits, false, |bit| bit);
@@ -98,12 +100,14 @@ impl Writer {
     }
 
     /// With `as_u64`, the values that read as negative stand for 2^63 and more.
+    #[inline]
     pub fn ints(&mut self, values: &[i64], as_u64: bool) -> usize {
         let position = self.begin(kind::INT, values.len(), cost::each(values.len(), cost::NUMBER));
         write_ints(&mut self.bytes, values, as_u64, |value| value);
         position
     }
 
+    #[inline]
     pub fn floats(&mut self, bits: &[i64]) -> usize {
         let position = self.begin(kind::FLOAT, bits.len(), cost::each(bits.len(), cost::NUMBER));
         self.bytes.extend(bits.iter().flat_map(|bits| bits.to_le_bytes()));
@@ -116,6 +120,16 @@ impl Writer {
         let position = self.begin(kind as u8, ends.len(), cost::blobs(kind, ends.len(), size));
         write_varint(&mut self.bytes, size);
         write_offsets(&mut self.bytes, ends);
+        position
+    }
+
+    /// As [`Writer::blobs`], for one item of `size` bytes.
+    #[inline]
+    pub fn one_blob(&mut self, kind: BlobKind, size: usize) -> usize {
+        let Ok(short @ 0..0x80) = u8::try_from(size) else { return self.blobs(kind, &[size]) };
+        let position = self.position();
+        self.charge(cost::VISIT + cost::blobs(kind, 1, size));
+        self.bytes.extend_from_slice(&[kind as u8, 1, short, 0, short]);
         position
     }
 
@@ -140,7 +154,7 @@ impl Writer {
             Layout::Placed { starts, .. } => (starts.len(), 0),
         };
         let position = self.begin(kind::ARRAY, count, cost::arrays(count, style.rank.into(), 0));
-        self.bytes.extend([style.flags | stacked, style.library as u8]);
+        self.bytes.extend_from_slice(&[style.flags | stacked, style.library as u8]);
         write_varint(&mut self.bytes, style.device.map_or(0, |device| device as usize + 1));
         match dtype {
             DtypeField::Plain(plain) => self.bytes.push(plain.code()),

@@ -1,0 +1,43 @@
+//! Short strings as three words, which compare and hash with no loop and no call.
+
+use std::hash::{BuildHasher, Hasher};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Short {
+    /// Overlapping reads that cover every byte.
+    words: [u64; 3],
+    size: u8,
+    /// Of each character.
+    width: u8,
+}
+
+impl Short {
+    /// `None` if there are more than 24 bytes.
+    #[inline]
+    pub fn of(bytes: &[u8], width: u8) -> Option<Self> {
+        let size = bytes.len();
+        let word =
+            |at: usize| bytes[at..].first_chunk().map_or(0, |&word| u64::from_le_bytes(word));
+        let half = |at: usize| {
+            bytes[at..].first_chunk().map_or(0, |&half| u32::from_le_bytes(half).into())
+        };
+        let words = match size {
+            8..=24 => [word(0), word((size - 8) / 2), word(size - 8)],
+            4..8 => [half(0), 0, half(size - 4)],
+            1..4 => [bytes[0], bytes[size / 2], bytes[size - 1]].map(u64::from),
+            0 => [0; 3],
+            _ => return None,
+        };
+        Some(Self { words, size: size as u8, width })
+    }
+
+    #[inline]
+    pub fn hash(self, state: &impl BuildHasher) -> u64 {
+        let ([first, middle, last], mut hasher) = (self.words, state.build_hasher());
+        hasher.write_u64(first);
+        hasher.write_u64(last);
+        hasher.write_u64(middle);
+        hasher.write_u8(self.size);
+        hasher.finish()
+    }
+}
