@@ -143,7 +143,7 @@ def _collate_numbers(rows: Sequence[Any]) -> Ragged | None:
     if len(kinds) > 1 or not kinds <= _NUMBER_DTYPES.keys():
         return None
     try:
-        values = np.array(numbers, _NUMBER_DTYPES[kinds.pop()])
+        values: Any = np.array(numbers, _NUMBER_DTYPES[kinds.pop()])
     except OverflowError:
         return None
     return _ragged(torch.from_numpy(values), map(len, rows))
