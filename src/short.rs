@@ -2,7 +2,7 @@
 
 use std::hash::{BuildHasher, Hasher};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy)]
 pub struct Short {
     /// Overlapping reads that cover every byte.
     words: [u64; 3],
@@ -11,9 +11,19 @@ pub struct Short {
     width: u8,
 }
 
+impl PartialEq for Short {
+    /// The derived one reads the words back as vectors, which stalls when they were just stored.
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        let difference = |index: usize| self.words[index] ^ other.words[index];
+        difference(0) | difference(1) | difference(2) == 0
+            && (self.size, self.width) == (other.size, other.width)
+    }
+}
+
 impl Short {
     /// `None` if there are more than 24 bytes.
-    #[inline]
+    #[inline(always)]
     pub fn of(bytes: &[u8], width: u8) -> Option<Self> {
         let size = bytes.len();
         let word =

@@ -45,7 +45,7 @@ pub fn is_name(key: &Object) -> bool {
 
 impl<'py> Encoder<'py> {
     /// The position of a column that holds just `name`: a string, or what [`is_name`] accepts.
-    #[inline]
+    #[inline(always)]
     pub fn name(&mut self, name: &Object<'py>) -> usize {
         // An int is its own hash, and the table goes by the top bits.
         let hash = |name: &Object| raw::key_hash(name).wrapping_mul(0x9e37_79b9_7f4a_7c15);

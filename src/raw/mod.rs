@@ -9,6 +9,7 @@ mod build;
 mod copy;
 mod image;
 mod inflated;
+mod keys;
 mod memory;
 mod objects;
 mod piece;
@@ -26,6 +27,7 @@ pub use build::{
 pub use copy::{Destination, checksum, in_parallel};
 pub use image::Image;
 pub use inflated::Inflated;
+pub use keys::ascii_key;
 pub use memory::{Memory, Source};
 pub use objects::{
     Kind, Sequence, Text, dict_len, entries, float_bits, int_value, is_aliased, key_hash, kind,

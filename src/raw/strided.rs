@@ -90,7 +90,6 @@ impl Strided {
 ///
 /// # Safety
 /// The runs are valid for reads, and `to` has room for them.
-#[expect(clippy::inline_always)]
 #[inline(always)]
 unsafe fn copy_runs(from: *const u8, stride: isize, to: *mut u8, run: usize, count: usize) {
     for index in 0..count {

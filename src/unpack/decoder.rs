@@ -101,11 +101,11 @@ impl<'a, 'py> Decoder<'a, 'py> {
 impl Visitor for Decoder<'_, '_> {
     type Error = Fault;
 
-    #[inline]
+    #[inline(always)]
     fn single(&mut self, value: Single, role: Role) -> Decoded<bool> {
         let py = self.py;
         let value = match value {
-            Single::Str(bytes) if role == Role::Key => self.ascii_key(bytes)?,
+            Single::Str(bytes) if role == Role::Key => raw::ascii_key(py, bytes)?,
             Single::Str(bytes) => raw::new_ascii(py, bytes)?,
             Single::None => Some(py.None().into_bound(py)),
             Single::Bool(truth) => Some(PyBool::new(py, truth).to_owned().into_any()),

@@ -1,24 +1,15 @@
 //! Numbers, strings and bytes.
 
-use std::sync::Mutex;
-
-use foldhash::fast::FixedState;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyDict, PyInt};
 use treepack_format::{BlobKind, Blobs, Column, Error, IntSlice, Role, Visit, text};
 
 use super::decoder::{Decoded, Decoder};
-use crate::raw::{self, Object, Text};
-use crate::short::Short;
+use crate::raw::{self, Object};
 
 /// Fewer ints are not searched for repeats.
 const SHARED_INTS_FROM: usize = 256;
-const CACHED_KEYS: usize = 1024;
-
-/// Recent ASCII keys of records. One that is found here needs neither memory nor hashing.
-static KEYS: Mutex<[Option<CachedKey>; CACHED_KEYS]> = Mutex::new([const { None }; CACHED_KEYS]);
-type CachedKey = (Short, Py<PyAny>);
 
 impl<'py> Decoder<'_, 'py> {
     #[inline]
@@ -62,7 +53,7 @@ impl<'py> Decoder<'_, 'py> {
         for range in ranges {
             let bytes = &bytes[range?];
             let value = match blobs.kind {
-                BlobKind::Str if visit.role == Role::Key => match self.ascii_key(bytes)? {
+                BlobKind::Str if visit.role == Role::Key => match raw::ascii_key(py, bytes)? {
                     Some(key) => key,
                     None => self.text(bytes, column.position)?,
                 },
@@ -113,25 +104,6 @@ impl<'py> Decoder<'_, 'py> {
             );
             Ok(())
         })
-    }
-
-    /// `None` if it is not ASCII.
-    #[inline]
-    pub fn ascii_key(&self, bytes: &[u8]) -> PyResult<Option<Object<'py>>> {
-        // The lock is held with the GIL and while no other code runs, so it is never contended.
-        let (Some(short), Ok(mut keys)) = (Short::of(bytes, 1), KEYS.try_lock()) else {
-            return raw::new_ascii(self.py, bytes);
-        };
-        let slot = &mut keys[short.hash(&FixedState::default()) as usize % CACHED_KEYS];
-        if let Some((_, known)) = slot.as_ref().filter(|known| known.0 == short) {
-            return Ok(Some(known.bind(self.py).clone()));
-        }
-        let key = raw::new_ascii(self.py, bytes)?;
-        // From the string itself, as the frame may have changed.
-        *slot = key
-            .as_ref()
-            .and_then(|key| Some((Short::of(Text::of(key)?.bytes, 1)?, key.clone().unbind())));
-        Ok(key)
     }
 }
 

@@ -96,12 +96,16 @@ impl Cursor {
         Ok(byte)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn varint(&mut self, reader: &Reader) -> Result<usize> {
-        match reader.structure.get(self.at) {
-            Some(&byte @ 0..0x80) => {
+        match reader.structure.get(self.at..) {
+            Some(&[byte @ 0..0x80, ..]) => {
                 self.at += 1;
                 Ok(byte.into())
+            }
+            Some(&[low, high @ 0..0x80, ..]) => {
+                self.at += 2;
+                Ok(usize::from(low & 0x7f) | (usize::from(high) << 7))
             }
             _ => self.long_varint(reader),
         }
@@ -114,7 +118,7 @@ impl Cursor {
             .ok_or_else(|| Error::damaged("a varint is too long", origin))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn link(&mut self, reader: &Reader) -> Result<usize> {
         let distance = self.varint(reader)?;
         match self.origin.checked_sub(distance) {

@@ -28,7 +28,7 @@ pub enum Single<'a> {
 
 impl<'a> Reader<'a> {
     /// The only item of the column at `position`, and what it costs.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn single(&self, position: usize) -> Option<(Single<'a>, usize)> {
         let (before, column) = self.structure.split_at_checked(position)?;
         let &[kind, 1, ref fields @ ..] = column else { return None };
@@ -55,7 +55,7 @@ impl<'a> Reader<'a> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn single_array(&self, fields: Fields) -> Option<(Single<'a>, usize)> {
         const NUMPY: u8 = Library::NumPy as u8;
         let &[STACKED, NUMPY, 0, code, rank @ 1..=4, ref fields @ ..] = fields.0 else {
@@ -86,13 +86,13 @@ impl<'a> Reader<'a> {
 struct Fields<'a>(&'a [u8]);
 
 impl Fields<'_> {
-    #[inline]
+    #[inline(always)]
     fn byte(&mut self) -> Option<u8> {
         self.0.split_off_first().copied()
     }
 
     /// Only those below 2^63.
-    #[inline]
+    #[inline(always)]
     fn varint(&mut self) -> Option<usize> {
         let mut value = 0;
         for index in 0..9 {
@@ -106,7 +106,7 @@ impl Fields<'_> {
     }
 
     /// The varint of constant ints or offsets.
-    #[inline]
+    #[inline(always)]
     fn constant(&mut self) -> Option<usize> {
         self.byte().filter(|&code| code == 0).and_then(|_| self.varint())
     }

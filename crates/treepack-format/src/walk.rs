@@ -244,7 +244,7 @@ impl Walk {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn take_single<V: Visitor>(
     reader: &Reader,
     visit: Visit,
