@@ -7,6 +7,7 @@ mod buffers;
 mod channel;
 mod dtypes;
 mod errors;
+mod outline;
 mod pack;
 #[allow(unsafe_code)]
 mod raw;
@@ -39,6 +40,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(buffers::draft, module)?)?;
     module.add_function(wrap_pyfunction!(buffers::frame_length, module)?)?;
     module.add_function(wrap_pyfunction!(buffers::map_file, module)?)?;
+    module.add_class::<outline::Outline>()?;
     module.add_class::<pack::PendingFrame>()?;
     module.add_class::<raw::Memory>()?;
     module.add_class::<view::Items>()?;

@@ -10,7 +10,8 @@ import subprocess
 import sys
 import termios
 import time
-from importlib import metadata
+import pkgutil
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -26,10 +27,10 @@ READERS = [["inspect"], ["inspect", "--json"], ["verify"], ["convert"]]
 
 
 def test_the_module_and_the_script_are_one_command(tmp_path):
-    (script,) = metadata.entry_points(group="console_scripts", name="treepack")
-    assert script.load() is main
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert pkgutil.resolve_name(project["scripts"]["treepack"]) is main
     result = subprocess.run([*MODULE, "--version"], capture_output=True, text=True)
-    assert result.stdout == f"treepack {metadata.version('treepack')}\n"
+    assert result.stdout == f"treepack {treepack.__version__}\n"
     result = subprocess.run([*MODULE, "verify", "none"], capture_output=True, cwd=tmp_path)
     assert (result.returncode, result.stderr) == (2, b"treepack: none: No such file or directory\n")
 

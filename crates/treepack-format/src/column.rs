@@ -170,11 +170,7 @@ impl Blobs {
     }
 
     #[inline]
-    pub(crate) fn ranges<'a>(
-        &self,
-        reader: &Reader<'a>,
-        items: Range<usize>,
-    ) -> Result<Ranges<'a>> {
+    pub fn ranges<'a>(&self, reader: &Reader<'a>, items: Range<usize>) -> Result<Ranges<'a>> {
         let ranges = self.offsets.load(reader, items)?;
         if ranges.extent.end > self.size {
             return Err(Error::damaged("a string runs past its blob", self.at + self.size));

@@ -7,8 +7,8 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 
+from treepack import __version__
 from treepack.cli import _convert, _doctor, _inspect, _verify
 
 __all__ = ["main"]
@@ -34,19 +34,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        print("treepack", metadata.version("treepack"))
-        parser.exit()
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="treepack",
         description="Look inside, check and make treepack files.",
         epilog="Exit status: 0 if all is well, 1 for bad content, 2 if the work could not be done.",
     )
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action="version", version=f"treepack {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     modules = {"inspect": _inspect, "verify": _verify, "convert": _convert, "doctor": _doctor}
     for name, module in modules.items():

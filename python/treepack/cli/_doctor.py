@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _versions() -> Iterator[Finding]:
-    yield Finding("ok", "treepack", _version("treepack"))
+    yield Finding("ok", "treepack", treepack.__version__)
     yield Finding("ok", "Python", f"{platform.python_version()} on {platform.platform()}")
     yield Finding("ok", "NumPy", np.__version__)
 

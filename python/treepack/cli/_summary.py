@@ -37,15 +37,13 @@ class _Part(NamedTuple):
 
 def summarise(frame: memoryview, *, limit: int, depth: int) -> Node:
     """The root's node, with at most `limit` fields in a node and `depth` levels below it."""
-    columns = _native.Columns(frame)
-    # This also holds the whole frame to the limits on depth and size, before the rest relies on it.
-    columns.nbytes([columns.root])
-    return _Summary(columns, limit).node([columns.root], depth)
+    outline = _native.Outline(frame)
+    return _Summary(outline, limit).node([outline.root], depth)
 
 
 class _Summary:
-    def __init__(self, columns: _native.Columns, limit: int) -> None:
-        self._columns = columns
+    def __init__(self, outline: _native.Outline, limit: int) -> None:
+        self._outline = outline
         self._limit = limit
         self._shown: set[Span] = set()
 
@@ -59,7 +57,7 @@ class _Summary:
         if len(groups) == 1:
             return self._of_one_type(groups[0], depth)
         node = {"type": "mixed", "count": sum(map(_count, groups))}
-        node["nbytes"] = self._columns.nbytes(spans)
+        node["nbytes"] = self._outline.nbytes(spans)
         node["variants"] = [self._of_one_type(parts, depth) for parts in groups[: self._limit]]
         if len(groups) > self._limit:
             node["omitted"] = len(groups) - self._limit
@@ -73,23 +71,23 @@ class _Summary:
             span = pending.pop()
             if span[1] == span[2]:
                 continue
-            facts = self._columns.describe(span)
+            facts = self._outline.describe(span)
             if "type" in facts:
                 yield _Part(span, facts, span[2] - span[1], shared=False)
             pending += reversed(facts.get("variants", ()))
-            targets.update(dict(facts.get("targets", ())))
+            targets.update(facts.get("targets"))
         for span, uses in targets.items():
-            yield _Part(span, self._columns.describe(span), uses, shared=True)
+            yield _Part(span, self._outline.describe(span), uses, shared=True)
 
     def _of_one_type(self, parts: list[_Part], depth: int) -> Node:
         first = parts[0].facts
         node: Node = {"type": first["type"], "count": _count(parts)}
         # An array that is met again is stored, and counted, where it was first met.
         stored = [part.span for part in parts if not (part.shared and "dtype" in first)]
-        node["nbytes"] = self._columns.nbytes(stored)
+        node["nbytes"] = self._outline.nbytes(stored)
         if all(part.shared for part in parts):
             node["shared"] = True
-        if "length" in first:
+        if "length" in first and node["type"] != "int":
             node["length"] = _extent(part.facts["length"] for part in parts)
         if "dtype" in first:
             axes = zip(*(part.facts["shape"] for part in parts), strict=True)
@@ -114,7 +112,7 @@ class _Summary:
             return node
         if (flavor, name) == (_CONTAINER, "Ragged"):
             offsets = [part.span for part in self._parts(part.facts["extra"] for part in fresh)]
-            rows, lengths = self._columns.ragged(offsets)
+            rows, lengths = self._outline.ragged(offsets)
             node |= {"length": _extent([rows])} | ({"rows": _extent([lengths])} if rows[1] else {})
             return node | {"values": self.node(states, depth - 1)}
         if flavor in (_VALUE, _REGISTERED):
@@ -196,8 +194,11 @@ def _value(facts: dict[str, Any]) -> Node:
         return {"value": repr(value)}
     if not isinstance(value, bytes):
         return {"value": value}
+    is_whole = len(value) == facts["length"][0]
+    if facts["type"] == "int":
+        return {"value": int.from_bytes(value, "little", signed=True)} if is_whole else {}
     text = value.decode("utf-8" if facts["type"] == "str" else "ascii", "backslashreplace")
-    return {"value" if len(value) == facts["length"][0] else "start": text}
+    return {"value" if is_whole else "start": text}
 
 
 def _extent(ranges: Iterable[tuple[int, int]]) -> int | list[int]:
