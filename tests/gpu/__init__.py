@@ -18,6 +18,8 @@ def _choose():
     return "hardware"
 
 
+# Streams that share a queue in the hardware would wait for each other when a test holds one.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 _choice = os.environ.get("TREEPACK_TEST_GPU") or _choose()
 # The stand-in's state, or None on hardware.
 STANDIN = {"hardware": lambda: None, "standin": standin.install}[_choice]()

@@ -105,7 +105,7 @@ class Download:
         if np.count_nonzero(small) <= _chunks.FEW_ARRAYS:
             small.fill(False)
         spans = self._spans(rows[dense & ~small])
-        scattered = itertools.chain(
+        scattered: Iterator[Run | Box] = itertools.chain(
             _chunks.runs(self._holes, rows[small], self._slack, self._limit),
             self._boxes(rows[~dense]),
         )

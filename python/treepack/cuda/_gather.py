@@ -113,7 +113,7 @@ def copy_plainly(lane: Lane, part: Run | Box, destination: int) -> None:
         for offset, size, address in part.holes[:, [OFFSET, SIZE, ADDRESS]].tolist():
             lane.copy_to_host(destination + offset - part.offset, address, size)
     else:
-        memory = (ctypes.c_char * part.size).from_address(destination)
+        memory = memoryview((ctypes.c_char * part.size).from_address(destination))
         _fetch(lane, part.address, part.strides, np.ndarray(part.shape, np.uint8, memory))
 
 
