@@ -137,7 +137,7 @@ class TestVerify:
         assert (
             bare == "bare.tpk: ok (1 frame, 64 B, no checksum, so a changed value would not show)"
         )
-        assert "2 frames, 128 B, 1 with no checksum" in both
+        assert "2 frames, 192 B, 1 with no checksum" in both
         assert cli("verify", "--quiet", "checked.tpk") == (0, "", "")
 
     def test_every_file_is_checked_and_the_worst_sets_the_status(self, cli):

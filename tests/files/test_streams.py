@@ -150,7 +150,8 @@ def test_arrays_are_writable_aligned_and_independent():
 
 def test_iter_read_keeps_no_tree_alive():
     trees = treepack.iter_read(io.BytesIO(FRAMES[2] * 2))
-    assert weakref.ref(next(trees)["noise"])() is None
+    array = weakref.ref(next(trees)["noise"])
+    assert array() is None
 
 
 def test_every_cut_is_an_error_after_the_whole_frames():

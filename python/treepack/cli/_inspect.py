@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import argparse
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from treepack.cli import _frames, _terminal
-from treepack.cli._summary import Node, summarise
+from treepack.cli._render import lines
+from treepack.cli._summary import summarise
 from treepack.errors import UnpackError
 
 SUMMARY = "show a file's types, shapes and sizes, without loading its data or needing its classes"
 
 # Deeper than anyone reads, and well within Python's limit on recursion.
 _MAX_DEPTH = 100
-_LONGEST_TEXT = 60
-# Smaller sizes are left out of the tree, as clutter.
-_NOTABLE_BYTES = 1000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(report, indent=2))
     else:
-        for line in _heading(report), *_lines("", tree, ""):
+        for line in _heading(report), *lines(tree):
             print(_terminal.printable(line))
     return _terminal.report(path, damage) if damage else _terminal.OK
 
@@ -99,75 +97,3 @@ def _heading(report: dict[str, Any]) -> str:
         return f"{report['file']}: {frame}"
     whole = f"{report['frames']:,} frames, {_terminal.size(report['size'])}"
     return f"{report['file']}: {whole}; frame {report['frame']}: {frame}"
-
-
-def _lines(name: str, node: Node, indent: str) -> Iterator[str]:
-    label = _label(node)
-    # A chain of "list of list of int" takes one line.
-    while "items" in node:
-        node = node["items"]
-        label += f" of {_label(node)}"
-    size = f"  ({_terminal.size(node['nbytes'])})" if node["nbytes"] >= _NOTABLE_BYTES else ""
-    yield f"{indent}{name}{label}{size}"
-    for child_name, child in _children(node):
-        yield from _lines(child_name, child, indent + "  ")
-    if "omitted" in node:
-        yield f"{indent}  and {_terminal.counted(node['omitted'], 'more type')}"
-
-
-def _children(node: Node) -> Iterator[tuple[str, Node]]:
-    for field in node.get("fields", ()):
-        key = field["key"]
-        name = _label(key) if isinstance(key, dict) else _literal(key)
-        if field["count"] < node["count"] and not node.get("shared"):
-            name += f" (in {field['count']:,})"
-        yield f"{name}: ", field
-    if "keys" in node:
-        count = f"{node['values']['count']:,} {'more ' if 'fields' in node else ''}"
-        yield f"{count}x {_label(node['keys'])}: ", node["values"]
-    elif "values" in node:
-        yield "values: ", node["values"]
-    if "state" in node:
-        yield "state: ", node["state"]
-    if not _fits_one_line(node):
-        yield from ((f"{variant['count']:,} x ", variant) for variant in node.get("variants", ()))
-
-
-def _fits_one_line(node: Node) -> bool:
-    variants = node.get("variants", ())
-    nested = {"fields", "items", "values", "state"}
-    return 0 < len(variants) <= 3 and not any(nested & variant.keys() for variant in variants)
-
-
-def _label(node: Node) -> str:
-    kind: str = node["type"]
-    if _fits_one_line(node):
-        return " | ".join(map(_label, node["variants"]))
-    if "value" in node and kind != "None":
-        if kind in ("bool", "int", "float"):
-            return str(node["value"])
-        text = _literal(node["value"])
-        return {"str": text, "bytes": f"b{text}"}.get(kind, f"{kind} {text}")
-    if "dtype" in node:
-        shape = ", ".join(map(_extent, node["shape"]))
-        library = "" if kind == "numpy.ndarray" else f"{kind} "
-        kind = node["dtype"] if kind == "numpy.generic" else f"{library}{node['dtype']}[{shape}]"
-    elif "length" in node:
-        kind += f"[{_extent(node['length'])}]"
-    notes = [
-        _literal(node["start"]) if "start" in node else None,
-        f"with rows of {_extent(node['rows'])}" if "rows" in node else None,
-        f"from {node['device']}" if "device" in node else None,
-        "shared" if "shared" in node else None,
-    ]
-    return " ".join([kind, *filter(None, notes)])
-
-
-def _extent(extent: int | list[int]) -> str:
-    return str(extent) if isinstance(extent, int) else "{}..{}".format(*extent)
-
-
-def _literal(value: Any) -> str:
-    if not isinstance(value, str):
-        return str(value)
-    return f'"{value}"' if len(value) <= _LONGEST_TEXT else f'"{value[:_LONGEST_TEXT]}"...'

@@ -6,12 +6,14 @@ say about themselves, so the cost does not grow with the data, and no class is n
 
 from __future__ import annotations
 
+import codecs
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from treepack import _native
+from treepack.errors import UnpackError
 
 Node = dict[str, Any]
 # A column's position, and the start and the end of a run of its items.
@@ -20,7 +22,6 @@ Span = tuple[int, int, int]
 # Flavors of custom type, as in docs/format.md.
 _VALUE, _CONTAINER, _REGISTERED, _DATACLASS, _NAMED_TUPLE, _ENUM = range(6)
 _VALUES_WITH_ARRAYS = {"numpy.MaskedArray", "numpy.strings", "numpy.fields"}
-_SCALARS = {"None", "bool", "int", "float", "str", "bytes"}
 # A list up to this long is more likely a few different things than many of one.
 _SHORT_LIST = 8
 
@@ -85,7 +86,7 @@ class _Summary:
         # An array that is met again is stored, and counted, where it was first met.
         stored = [part.span for part in parts if not (part.shared and "dtype" in first)]
         node["nbytes"] = self._outline.nbytes(stored)
-        if all(part.shared for part in parts):
+        if all(map(self._is_met_again, parts)):
             node["shared"] = True
         if "length" in first and node["type"] != "int":
             node["length"] = _extent(part.facts["length"] for part in parts)
@@ -102,6 +103,10 @@ class _Summary:
         elif depth and node["type"] in ("list", "tuple", "set", "frozenset"):
             node |= self._items(parts, depth - 1)
         return node
+
+    def _is_met_again(self, part: _Part) -> bool:
+        """Objects that may be shared are reached by reference even when they are met once."""
+        return part.shared and ("dtype" in part.facts or part.uses > 1 or part.span in self._shown)
 
     def _custom(self, parts: list[_Part], node: Node, depth: int) -> Node:
         name, flavor = node["type"], parts[0].facts["flavor"]
@@ -133,11 +138,10 @@ class _Summary:
         spans = [span for part in parts for span in part.facts.get("fields", ())]
         spans += [part.facts["items"] for part in parts if "items" in part.facts]
         length = parts[0].facts["length"][1]
-        if _count(parts) == 1 and length <= min(_SHORT_LIST, self._limit):
-            is_ordered = parts[0].facts["type"] in ("list", "tuple")
-            if is_ordered and any(p.facts["type"] not in _SCALARS for p in self._parts(spans)):
-                return self._fields(enumerate([item] for item in _each(spans)), depth)
-        elif by_position and length <= self._limit:
+        is_ordered = parts[0].facts["type"] in ("list", "tuple")
+        if is_ordered and _count(parts) == 1 and 0 < length <= min(_SHORT_LIST, self._limit):
+            return self._fields(enumerate([item] for item in _each(spans)), depth)
+        if by_position and length <= self._limit:
             return self._fields(enumerate(spans[at::length] for at in range(length)), depth)
         return {"items": self.node(spans, depth)} if _size(spans) else {}
 
@@ -158,7 +162,7 @@ class _Summary:
                 keys.append((key_column, split, end))
                 values.append((value_column, split, end))
             for key_span, value_span in pairs:
-                key = self._key(key_span)
+                key = self._key(key_span, depth)
                 # Keys that cannot be shown in full may look alike, and still differ.
                 identity = repr(key_span if isinstance(key, dict) else key)
                 if identity in named or len(named) < self._limit:
@@ -177,10 +181,10 @@ class _Summary:
             return _size([keys])
         return self._limit if all(p.facts["type"] == "str" for p in self._parts([keys])) else 0
 
-    def _key(self, span: Span) -> Any:
+    def _key(self, span: Span, depth: int) -> Any:
         """The key itself if JSON can hold it, or else its node."""
-        node = self.node([span], 0)
-        if node["type"] in _SCALARS - {"bytes", "float"} and "value" in node:
+        node = self.node([span], min(depth, 1))
+        if node["type"] in ("None", "bool", "int", "str") and "value" in node:
             return node["value"]
         return node
 
@@ -197,7 +201,12 @@ def _value(facts: dict[str, Any]) -> Node:
     is_whole = len(value) == facts["length"][0]
     if facts["type"] == "int":
         return {"value": int.from_bytes(value, "little", signed=True)} if is_whole else {}
-    text = value.decode("utf-8" if facts["type"] == "str" else "ascii", "backslashreplace")
+    try:
+        encoding = "utf-8" if facts["type"] == "str" else "latin-1"
+        # The start of a string may end inside a character.
+        text = codecs.getincrementaldecoder(encoding)("surrogatepass").decode(value, is_whole)
+    except UnicodeDecodeError:
+        raise UnpackError("the frame is damaged: a string is not UTF-8") from None
     return {"value" if is_whole else "start": text}
 
 
