@@ -1,9 +1,11 @@
 """Small frames that try to demand huge memory or time. Each function returns one."""
 
+import dataclasses
 import itertools
 import sys
 
 from format.craft import Craft, blocks, compress, constant, seal, steps, table, varint
+from treepack import register
 
 DEMANDS = {}
 HUGE = 2**40
@@ -25,12 +27,11 @@ def void(size):
     return b"\x66" + varint(size)
 
 
-def structured(size, formats):
-    names = [str(index).encode() for index in range(len(formats))]
-    fields = [
-        varint(len(name)) + name + b"\0\0" + form for name, form in zip(names, formats, strict=True)
-    ]
-    return b"\x67\0" + varint(size) + varint(len(fields)) + b"".join(fields)
+def structured(size, formats, step=0):
+    description = b"\x67\0" + varint(size) + varint(len(formats))
+    for index, form in enumerate(formats):
+        description += b"\x04%04d\0" % index + varint(index * step) + form
+    return description
 
 
 def subarray(dims, base):
@@ -115,15 +116,37 @@ def one_blob_through_many_links(craft):
     return craft.tuple(*[craft.blobs("bytearray", [bytes(60_000)])] * 60_000)
 
 
-def doubled_pair(craft):
-    """A named tuple of 2^100 leaves, which references build in 100 steps."""
+def doubled_pair(craft, flavor=4, name="golden.Edge"):
+    """An object of 2^100 leaves, which references build in 100 steps."""
     level = nones(craft)
     for _ in range(100):
-        fields = record(craft, {craft.text("left"): level, craft.text("right"): level})
-        level = craft.references(craft.custom(4, "golden.Edge", fields))
+        fields = record(craft, {craft.text("source"): level, craft.text("target"): level})
+        level = craft.references(craft.custom(flavor, name, fields))
     return level
 
 
+@register(name="demands.Frozen")
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    source: object
+    target: object
+
+
+@demand
+def a_doubled_key_of_an_unknown_type(craft):
+    """A view gives its state, a tuple, in its place."""
+    level = nones(craft)
+    for _ in range(100):
+        level = craft.references(craft.custom(2, "unknown", craft.tuple(level, level)))
+    return record(craft, {level: nones(craft)})
+
+
+@demand
+def an_error_under_a_doubled_key(craft):
+    return record(craft, {doubled_pair(craft): craft.column("bool", 1, constant(2))})
+
+
+demand(lambda c: c.list(doubled_pair(c, 3, "demands.Frozen"), 1, type=SET), "a doubled dataclass")
 demand(lambda c: c.list(doubled_pair(c), 1, type=SET), "a doubled object in a set")
 demand(lambda c: record(c, {doubled_pair(c): nones(c)}), "a doubled object as a key")
 demand(lambda c: c.column("map", 1, doubled_pair(c), nones(c), steps(1)), "a doubled map key")
@@ -214,7 +237,7 @@ def a_mask_for_countless_items(craft):
 
 @demand
 def many_masks_of_a_wide_dtype(craft):
-    mask = structured(5000, [b"\x01"] * 5000)
+    mask = structured(5000, [b"\x01"] * 5000, step=1)
     return _masked(
         craft, craft.arrays(_WIDE, (0,), 50_000), craft.arrays(mask, (0,), 50_000), 50_000
     )
@@ -242,8 +265,17 @@ def _bomb(head, structure_size, data_size):
     return seal(blocks(pieces), structure_size, data_size, 48, codec="zstd")
 
 
-_IMAGE = 4 << 30
-_ARRAY = b"\x0a\x01\0\0\0\x06\x01\0" + constant(_IMAGE - 80) + constant(0)
-DEMANDS["a compressed array"] = lambda: _bomb(_ARRAY, 80, _IMAGE - 80)
-DEMANDS["compressed links"] = lambda: _bomb(b"\x0c\x01" + varint(_IMAGE - 99), _IMAGE - 48, 0)
-DEMANDS["compressed variants"] = lambda: _bomb(b"\x0f\x01" + varint(_IMAGE - 99), _IMAGE - 48, 0)
+_ARRAY = b"\x0a\x01\0\0\0\x06\x01\0" + constant((4 << 30) - 80) + constant(0)
+DEMANDS["a compressed array"] = lambda: _bomb(_ARRAY, 80, (4 << 30) - 80)
+
+
+def _many_links(kind, *fields):
+    """60 million links, which is few enough to inflate."""
+    craft = Craft()
+    nones(craft)
+    root = craft.column(kind, 1, 60_000_000, *fields, b"\x02" * 60_000_000)
+    return craft.frame(root, codec="zstd", cuts=range(0, 60_000_000, 4 << 20))
+
+
+DEMANDS["compressed links"] = lambda: _many_links("tuple")
+DEMANDS["compressed variants"] = lambda: _many_links("mixed", constant(0), constant(0))

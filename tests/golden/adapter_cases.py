@@ -43,7 +43,8 @@ def of_spacy():
         ents=["B-PERSON", "O", "B-GPE", "O"],
     )
     doc.cats, doc.tensor = {"NEWS": 0.75}, counting("f4", 4, 2)
-    doc.spans["key"] = SpanGroup(doc, "name", {"score": 1}, [Span(doc, 0, 2, "X", kb_id="Q1")])
+    spans = [Span(doc, 0, 2, "X", kb_id="Q1")]
+    doc.spans["key"] = SpanGroup(doc, name="name", attrs={"score": 1}, spans=spans)
     doc.user_data["own"] = doc[1]
     vectors = Vectors(data=counting("f4", 2, 3), keys=["cat", "dog"], name="pets")
     return [doc, doc[2], doc[1:3], doc.spans["key"], vectors]

@@ -16,7 +16,7 @@ from treepack.ragged import Ragged
 def assert_same(actual, expected, path="tree"):
     """Fail unless `actual` is indistinguishable from `expected`. Floats match bit for bit."""
     assert type(actual) is type(expected), f"{path}: {type(actual)} is not {type(expected)}"
-    if isinstance(expected, np.ndarray | np.generic):
+    if isinstance(expected, np.ndarray | np.generic) and expected is not np.ma.masked:
         _assert_same_array(actual, expected, path)
         return
     parts = _parts(expected)
@@ -75,7 +75,7 @@ def _identity(leaf):
         return struct.pack("d", leaf)
     if isinstance(leaf, complex):
         return struct.pack("dd", leaf.real, leaf.imag)
-    if isinstance(leaf, decimal.Decimal | datetime.datetime | datetime.time):
+    if isinstance(leaf, decimal.Decimal | datetime.datetime | datetime.time | np.ma.MaskedArray):
         return repr(leaf)
     return leaf
 

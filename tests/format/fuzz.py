@@ -1,0 +1,150 @@
+"""Feeds mutated frames to `unpack`, `view` and `iter_read`, under caps on memory and time.
+
+In tests/: `python -m format.fuzz --seconds 600 --seed 7`. A frame that fails is left in --findings,
+and so is one that ends the process. Name such files to run them again.
+"""
+
+import argparse
+import collections
+import contextlib
+import faulthandler
+import io
+import random
+import sys
+import time
+import traceback
+import warnings
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+import treepack
+from format.caps import cap_memory, time_cap
+from format.explore import explore
+from format.mutate import Seed, mutate
+from format.reader import read
+from golden.cases import CASES, DECODERS
+from support.compare import assert_same
+from treepack import PackError, UnpackError
+
+MAX_SIZE = 1 << 20
+REFUSED = object()
+GOOD = treepack.pack("good")
+
+
+def seeds():
+    """The golden trees, and each of their parts alone and in a list."""
+    trees = [case.expected() for case in CASES if case.possible and not case.options]
+    parts = [part for tree in trees if isinstance(tree, dict) for part in tree.values()]
+    # Many parts are arrays that differ only in dtype.
+    parts = [part for at, part in enumerate(parts) if type(part) is not np.ndarray or at % 3 == 0]
+    rows = [[{"part": part, "id": index} for index in range(2)] for part in parts]
+    return [Seed(treepack.pack(tree), DECODERS) for tree in trees + parts + rows]
+
+
+def check(frame):
+    """Returns whether `unpack` took the frame. Any exception is a finding."""
+    tree = _check_unpack(frame)
+    _check_view(frame, tree)
+    _check_iter_read(frame, tree)
+    return tree is not REFUSED
+
+
+def _check_unpack(frame):
+    try:
+        tree = treepack.unpack(frame, max_size=MAX_SIZE)
+    except UnpackError:
+        return REFUSED
+    assert_same(tree, read(frame, DECODERS))
+    assert_same(treepack.unpack(memoryview(b"\0" + frame)[1:], copy=True), tree)
+    with contextlib.suppress(PackError):
+        treepack.unpack(treepack.pack(tree))
+    return tree
+
+
+def _check_view(frame, tree):
+    def compare(path, leaf):
+        node = tree
+        for place in path:
+            if tree is REFUSED or (children := _children(node)) is None:
+                return
+            node = children[place]
+        if tree is not REFUSED:
+            assert_same(leaf, node)
+
+    with contextlib.suppress(*[UnpackError] * (tree is REFUSED)):
+        root = treepack.view(frame)
+        explore(root, 40, compare)
+        if isinstance(root, treepack.View):
+            root.verify()
+
+
+def _children(node):
+    """In the order of storage, where the built value keeps it."""
+    if isinstance(node, dict):
+        return list(node.values())
+    if type(node) in (list, tuple, collections.deque):
+        return node
+    return None
+
+
+def _check_iter_read(frame, tree):
+    found, stream = [], io.BytesIO(GOOD + frame + GOOD)
+    with contextlib.suppress(UnpackError):
+        found.extend(treepack.iter_read(stream, max_size=random.choice([MAX_SIZE] * 20 + [None])))
+    assert found[0] == "good"
+    if tree is not REFUSED:
+        assert_same(found[1], tree)
+        assert found[2:] == ["good"] or int.from_bytes(frame[8:16], "little") < len(frame)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("frames", nargs="*", type=Path)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--runs", type=int, default=sys.maxsize)
+    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--findings", type=Path, default=Path("../fuzz/artifacts/python"))
+    options = parser.parse_args()
+    faulthandler.enable()
+    warnings.simplefilter("error")
+    # The second reader makes no tensors, and torch would not fit under the cap.
+    sys.modules["torch"] = None
+    pool, generator, counts = seeds(), random.Random(options.seed), collections.Counter()
+    cap_memory(1 << 30)
+    for path in options.frames:
+        check(path.read_bytes())
+    options.findings.mkdir(parents=True, exist_ok=True)
+    latest, deadline = (
+        options.findings / f"latest-{options.seed}",
+        time.monotonic() + options.seconds,
+    )
+    with latest.open("wb", buffering=0) as file:
+        while not options.frames and counts.total() < options.runs and time.monotonic() < deadline:
+            frame = mutate(pool, generator)
+            file.seek(0)
+            file.truncate(file.write(frame))
+            counts[_outcome(frame, options.findings)] += 1
+    latest.unlink()
+    print(
+        f"{counts.total()} frames:", ", ".join(f"{n} {what}" for what, n in sorted(counts.items()))
+    )
+    return bool(counts["failed"])
+
+
+def _outcome(frame, findings):
+    try:
+        with time_cap(10):
+            return "read" if check(frame) else "refused"
+    except KeyboardInterrupt:
+        raise
+    except BaseException:  # A Rust panic is no `Exception`.
+        path = findings / f"{zlib.crc32(frame):08x}.tpk"
+        path.write_bytes(frame)
+        print(path, traceback.format_exc(), file=sys.stderr)
+        return "failed"
+
+
+if __name__ == "__main__":
+    sys.exit(main())
