@@ -15,6 +15,7 @@ from gpu.device import (
     assert_on_device,
     delay,
     filled,
+    hardware_only,
     is_pinned,
     overwrite,
     random,
@@ -214,6 +215,25 @@ def test_without_cupy_or_a_driver(setup, advice, tmp_path):
     values, *errors = run_python(setup + OPEN_WITHOUT_A_GPU, tmp_path / "tree").splitlines()
     assert values == "[0, 1, 2]"
     assert [advice in error for error in errors] == [True] * 3
+
+
+AFTER_A_FORK = """
+import os, numpy as np, treepack
+frame = treepack.pack(np.arange(3))
+treepack.unpack(frame, device="cuda")
+if not os.fork():
+    try:
+        treepack.unpack(frame, device="cuda")
+    except treepack.UnpackError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+@hardware_only
+def test_a_forked_child_is_told_why():
+    assert "not forked after using CUDA" in run_python(AFTER_A_FORK)
 
 
 HOST_WORK = """

@@ -19,6 +19,7 @@ from gpu.device import (
     overwrite,
     random,
     rows,
+    run_python,
     side_stream,
     to_device,
     two_devices,
@@ -167,6 +168,19 @@ def test_pack_does_not_wait_for_a_future_that_holds_the_budget(small_budget):
         frame = treepack.pack(array)
     assert future.result() == frame
     assert_same(treepack.unpack(frame), host)
+
+
+def test_a_future_is_finished_before_the_process_ends(tmp_path):
+    code = """
+import gpu.device, pathlib, treepack
+stream = gpu.device.side_stream()
+array = gpu.device.to_device(gpu.device.random(9))
+gpu.device.delay(stream)
+future = treepack.cuda.pack_async(array, stream=stream)
+future.add_done_callback(lambda done: pathlib.Path(sys.argv[1]).write_bytes(done.result()))
+"""
+    run_python(code, tmp_path / "tree")
+    assert_same(treepack.load(tmp_path / "tree"), random(9))
 
 
 def test_pack_async_of_a_host_tree(host):

@@ -81,6 +81,11 @@ def test_a_tree_of_empty_arrays():
     assert_on_device(treepack.unpack(treepack.pack(host), device="cuda"), host)
 
 
+def test_the_highest_rank():
+    host = np.ones((1,) * (64 if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else 32))
+    assert_on_device(treepack.unpack(treepack.pack(host), device="cuda"), host)
+
+
 def test_what_the_device_cannot_hold_stays_on_the_host():
     host = [
         np.array(["a", "bc"]),

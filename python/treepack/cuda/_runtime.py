@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,9 +21,8 @@ class CudaUsageError(TreepackError):
     """CUDA cannot be used as asked. `pack` and `unpack` raise it as their own kind of error."""
 
 
-@functools.cache
 def load_cupy() -> Any:
-    """The `cupy` module, once it is known to reach a GPU."""
+    """The `cupy` module, if it reaches a GPU. Not cached, since a fork changes the answer."""
     try:
         import cupy
     except ImportError as error:

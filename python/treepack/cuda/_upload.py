@@ -77,7 +77,10 @@ def _upload(
         # The views are made while the last copies run.
         for arena in arenas:
             for index in arena.batches:
-                arrays[index] = arena.views(index)
+                try:
+                    arrays[index] = arena.views(index)
+                except (OverflowError, RuntimeError, ValueError) as error:
+                    raise UnpackError(f"the device cannot hold an array: {error}") from error
     finally:
         pipeline.finish()
     return arrays
