@@ -18,6 +18,7 @@ Hook = Callable[[Any], Any]
 KINDS = {DATACLASS: "dataclass", NAMED_TUPLE: "named tuple", ENUM: "enum"}
 # Python spells out an unknown flag's value in decimal, which takes quadratic time.
 _FLAG_BITS = 4096
+_EVERYTHING = slice(None)
 _USE_HOOKS = "register the class with encode and decode hooks"
 
 
@@ -83,12 +84,16 @@ def _named_tuple_hooks(cls: Any) -> tuple[Hook, Hook]:
     names: tuple[str, ...] = cls._fields
     defaults = {name: _constant(v) for name, v in getattr(cls, "_field_defaults", {}).items()}
     has_dict, disposable = bool(cls.__dictoffset__), _disposable_attributes(cls)
+    as_tuple = tuple.__getitem__
 
     def encode(value: Any) -> dict[str, Any]:
         if has_dict:
             _refuse_attributes(cls, vars(value).keys() - disposable)
-        # Not `iter(value)`: a subclass may iterate over something else.
-        return dict(zip(names, tuple.__iter__(value), strict=True))
+        # As a plain tuple: a subclass may iterate over something else.
+        items = as_tuple(value, _EVERYTHING)
+        if len(items) != len(names):
+            raise PackError(f"this {describe_class(cls)} does not have one item for each field")
+        return dict(zip(names, items))  # noqa: B905 - `strict=` would double the time
 
     def decode(state: Any) -> Any:
         if type(state) is not dict or tuple(state) != names:
@@ -116,7 +121,7 @@ def _dataclass_hooks(cls: Any) -> tuple[Hook, Hook]:
     }
     has_dict = bool(cls.__dictoffset__)
     allowed = _disposable_attributes(cls) | set(names)
-    new = object.__new__
+    new, set_attribute = object.__new__, object.__setattr__
 
     # Storage is read and written directly, so no property or `__setattr__` converts a value twice.
     def encode_any(value: Any) -> dict[str, Any]:
@@ -150,7 +155,7 @@ def _dataclass_hooks(cls: Any) -> tuple[Hook, Hook]:
         if type(state) is not dict or tuple(state) != names:
             state = _complete(cls, state, names, defaults)
         value = new(cls)
-        value.__dict__.update(state)
+        set_attribute(value, "__dict__", state)
         return value
 
     return (encode_dict, decode_dict) if has_dict and not slots else (encode_any, decode_any)
