@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import ItemsView, Iterator, Mapping, Sequence, ValuesView
 from typing import TYPE_CHECKING, Any
 
 from treepack import _native
@@ -96,10 +96,11 @@ class _SequenceView(View, Sequence[Any]):
         return _enter(values, row % count)
 
     def __iter__(self) -> Iterator[Any]:
-        values = self._values
-        return (_enter(values, row) for row in range(len(values)))
+        return _each(self._values)
 
     def __eq__(self, other: object) -> bool:
+        if isinstance(other, set | frozenset):
+            return bool(self.unpack() == other)
         if not isinstance(other, list | tuple | _SequenceView):
             return NotImplemented
         return len(self) == len(other) and all(map(operator.eq, self, other))
@@ -134,6 +135,12 @@ class _MappingView(View, Mapping[Any, Any]):
     def __repr__(self) -> str:
         return f"<View of {len(self)} keys>"
 
+    def values(self) -> ValuesView[Any]:
+        return _Values(self)
+
+    def items(self) -> ItemsView[Any, Any]:
+        return _Items(self)
+
     def _row(self, key: Any) -> int:
         if self._rows_by_key is None:
             keys = self._keys.leaves()
@@ -141,10 +148,30 @@ class _MappingView(View, Mapping[Any, Any]):
                 self._rows_by_key = {known: row for row, known in enumerate(keys)}
             except TypeError:
                 # A key whose class is not known here is a dict of its fields, which has no hash.
-                if key in keys:
-                    return keys.index(key)
+                for row, known in enumerate(keys):
+                    if type(known) is type(key) and known == key:
+                        return row
                 raise KeyError(key) from None
         return self._rows_by_key[key]
+
+
+# Both go by row and not by key: two keys of unknown classes may have the same state.
+class _Values(ValuesView[Any]):
+    _mapping: _MappingView
+
+    def __iter__(self) -> Iterator[Any]:
+        return _each(self._mapping._values)
+
+
+class _Items(ItemsView[Any, Any]):
+    _mapping: _MappingView
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return zip(self._mapping, _each(self._mapping._values), strict=True)
+
+
+def _each(items: _native.Items) -> Iterator[Any]:
+    return (_enter(items, index) for index in range(len(items)))
 
 
 def _enter(items: _native.Items, index: int) -> Any:

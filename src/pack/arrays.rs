@@ -121,7 +121,8 @@ impl<'py> Encoder<'py> {
         else {
             return None;
         };
-        let mut piece = Piece::of_array(array, dtype.item_size(), None);
+        Piece::push_array(&mut self.arrays.pieces, array, None);
+        let piece = self.arrays.pieces.last_mut()?;
         piece.offset = self.writer.reserve(piece.size());
         if piece.size() >= LARGE_BUFFER {
             self.arrays.buffers.push(piece.range());
@@ -139,7 +140,6 @@ impl<'py> Encoder<'py> {
             Layout::Stacked { trailing, ends },
         );
         self.sizes.truncate(mark);
-        self.arrays.pieces.push(piece);
         Some(position)
     }
 
@@ -165,6 +165,7 @@ impl<'py> Encoder<'py> {
             self.arrays.ties.get_or_insert_default().reserve(job.count());
         }
         for (index, item) in job.items().zip(&self.items[job.items()]) {
+            raw::prefetch(&self.items, index + raw::AHEAD);
             // Hooks for the variants before this one have run since the arrays were sorted.
             let Some(array) = Array::of(item).filter(|array| {
                 let own = array.signature();
@@ -181,11 +182,7 @@ impl<'py> Encoder<'py> {
                 !job.scalars && job.depth > 0 && (job.aliased || raw::is_aliased(item));
             if column.admit(&mut self.arrays.ties, may_repeat.then(|| item.as_ptr().addr())) {
                 array.append_shape(&mut self.sizes);
-                self.arrays.pieces.push(Piece::of_array(
-                    array,
-                    column.dtype.item_size,
-                    column.dtype.mask.as_ref(),
-                ));
+                Piece::push_array(&mut self.arrays.pieces, array, column.dtype.mask.as_ref());
             }
         }
         let position = self.finish_arrays(&column, job.unrelated);

@@ -185,12 +185,14 @@ impl Encoder<'_> {
         let aliased = job.aliased || (aliased && job.depth > 0);
         let mut child =
             Job { depth: job.depth + 1, aliased, repeated: job.repeated, ..Job::default() };
-        if !job.counted && self.guard.is_watching(total + CONTAINER_WEIGHT * job.count()) {
+        let weight = if job.counted { 0 } else { total + CONTAINER_WEIGHT * job.count() };
+        if weight > 0 && self.guard.is_watching(weight) {
             for index in job.items() {
-                self.culprit = index;
-                let item = &self.items[index];
-                child.repeated |= self.guard.count(item, length(item) + CONTAINER_WEIGHT, &job)?;
+                child.repeated |=
+                    self.count(index, length(&self.items[index]) + CONTAINER_WEIGHT, &job)?;
             }
+        } else if !job.aliased && (job.count() == 1 || !aliased) {
+            self.guard.credit(weight);
         }
         Ok(child)
     }

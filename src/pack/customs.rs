@@ -132,7 +132,7 @@ impl<'py> Encoder<'py> {
         for index in job.items() {
             self.culprit = index;
             if is_watched {
-                child.repeated |= self.guard.count(&self.items[index], CUSTOM_WEIGHT, &job)?;
+                child.repeated |= self.count(index, CUSTOM_WEIGHT, &job)?;
             }
             let mut state = hooks.encode.call1((&self.items[index],))?;
             self.writer.charge(registry::cost_of(hooks.cost.as_ref(), &state)?);
@@ -164,7 +164,9 @@ impl<'py> Encoder<'py> {
                 known.clone()
             } else {
                 if item.is_exact_instance_of::<PyMemoryView>() {
-                    self.customs.copied.extend(Source::new(&item).map(|source| source.addresses()));
+                    // A strided one lies somewhere in the object that it views.
+                    let source = Source::new(&item).or_else(|_| Source::new(&item.getattr("obj")?));
+                    self.customs.copied.extend(source.map(|source| source.addresses()));
                 }
                 let replacement = encode.call1((&item,))?;
                 self.customs

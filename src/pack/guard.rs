@@ -24,6 +24,8 @@ pub struct Guard<'py> {
     total: usize,
     unique: usize,
     repeats: usize,
+    /// What the repeats weighed when a cycle was last looked for.
+    searched: usize,
     /// Holds each object, so that its address is not used again.
     seen: HashMap<usize, Object<'py>>,
 }
@@ -34,6 +36,19 @@ impl<'py> Guard<'py> {
     pub fn is_watching(&mut self, weight: usize) -> bool {
         self.total = self.total.saturating_add(weight);
         self.total > WATCHED_FROM
+    }
+
+    /// Counts `weight` that was not watched, but is known to be no repeat.
+    #[inline]
+    pub fn credit(&mut self, weight: usize) {
+        self.unique += weight;
+    }
+
+    /// True each time the repeats have doubled: they may come from a cycle.
+    pub fn suspects_cycle(&mut self) -> bool {
+        let has_doubled = self.repeats > 2 * self.searched;
+        self.searched = if has_doubled { self.repeats } else { self.searched };
+        has_doubled
     }
 
     /// Returns whether `item` is a repeat.

@@ -5,14 +5,37 @@ use pyo3::prelude::*;
 use treepack_format::Flavor;
 
 use super::customs::CYCLE;
-use super::encoder::{Branch, Encoder, Open};
+use super::encoder::{Branch, Encoder, Job, Open};
 use crate::errors::{self, PackError, Step, refusal};
 use crate::raw::{self, Object};
 
 impl<'py> Encoder<'py> {
+    /// Has the guard count the object at `index`, and returns whether it is a repeat.
+    pub fn count(&mut self, index: usize, weight: usize, job: &Job) -> PyResult<bool> {
+        self.culprit = index;
+        let is_repeat = self.guard.count(&self.items[index], weight, job)?;
+        if is_repeat && self.guard.suspects_cycle() && self.trace().1 {
+            return Err(refusal(CYCLE));
+        }
+        Ok(is_repeat)
+    }
+
     /// `error` as a `PackError` with the path to the culprit.
     #[cold]
-    pub fn locate(&self, mut error: PyErr) -> PyErr {
+    pub fn locate(&self, error: PyErr) -> PyErr {
+        // A cycle may first show as too much depth or too many repeats.
+        let (path, has_cycle) = self.trace();
+        let error = if has_cycle && error.is_instance_of::<PackError>(self.py) {
+            refusal(CYCLE)
+        } else {
+            error
+        };
+        errors::at_path::<PackError>(self.py, error, &path)
+    }
+
+    /// The path to the culprit, or as far as a value that is on it twice, and whether one is.
+    #[cold]
+    fn trace(&self) -> (Vec<Step<'py>>, bool) {
         // From the culprit up: each value, and the step down to it from the value before.
         let mut chain: Vec<(&Object, Option<Step>)> = vec![(&self.items[self.culprit], None)];
         let (mut index, mut below_is_entry) = (self.culprit, false);
@@ -40,16 +63,14 @@ impl<'py> Encoder<'py> {
                 chain.push((&self.items[index], None));
             }
         }
-        // A cycle shows as too much depth or too many repeats, and then it is on the path.
         let (mut path, mut seen) = (Vec::new(), HashSet::new());
         for (value, step) in chain.into_iter().rev() {
             path.extend(step);
-            if !seen.insert(value.as_ptr()) && error.is_instance_of::<PackError>(self.py) {
-                error = refusal(CYCLE);
-                break;
+            if !seen.insert(value.as_ptr()) {
+                return (path, true);
             }
         }
-        errors::at_path::<PackError>(self.py, error, &path)
+        (path, false)
     }
 
     /// Which item of `open` holds the item at `index` of its current child, and by which step.

@@ -118,14 +118,16 @@ impl<'py> Encoder<'py> {
     pub fn blobs(
         &mut self,
         job: Job,
-        indices: impl ExactSizeIterator<Item = usize>,
+        indices: impl ExactSizeIterator<Item = usize> + Clone,
         kind: BlobKind,
         convert: impl Fn(&Object<'py>) -> PyResult<Option<Object<'py>>>,
     ) -> PyResult<usize> {
         let (mark, start) = (self.sizes.len(), self.writer.position());
         self.sizes.reserve(indices.len());
+        let mut ahead = indices.clone().skip(raw::AHEAD);
         for index in indices {
             let (item, before) = (&self.items[index], self.writer.position());
+            raw::prefetch(&self.items, ahead.next().unwrap_or(index));
             let converted = convert(item)?;
             let content = converted.as_ref().unwrap_or(item);
             let borrowed = match Text::of(content) {
@@ -159,7 +161,7 @@ impl<'py> Encoder<'py> {
         let (items, count, state) = (&self.items, job.count(), RandomState::default());
         // Strings that are all different should cost little, so a sample decides whether to go on.
         let sample = (count / 8).clamp(CODED_FROM, 2048);
-        let mut table: HashTable<u32> = HashTable::with_capacity(2 * sample);
+        let mut table: HashTable<u32> = HashTable::with_capacity(sample);
         let mut words: Vec<Word> = Vec::with_capacity(sample);
         let most = (count - count / 4).min(u32::MAX as usize);
         self.sizes.reserve(count);
@@ -167,6 +169,11 @@ impl<'py> Encoder<'py> {
             let is_hopeless = seen == sample && seen - words.len() < sample / 16;
             if is_hopeless || words.len() >= most {
                 return None;
+            }
+            raw::prefetch(items, index + raw::AHEAD);
+            if seen == sample {
+                table
+                    .reserve(words.len() * (count / sample) / 4, |&code| words[code as usize].hash);
             }
             let text = Text::of(&items[index])?;
             let short = Short::of(text.bytes, text.width);

@@ -118,14 +118,23 @@ impl<'a, 'py> Array<'a, 'py> {
     }
 
     #[inline]
-    pub fn append_shape(self, out: &mut impl Extend<usize>) {
-        out.extend(self.shape().iter().copied());
+    pub fn append_shape(self, out: &mut Vec<usize>) {
+        match *self.shape() {
+            [length] => out.push(length),
+            ref shape => out.extend_from_slice(shape),
+        }
     }
 
     /// A hash of its dims after the first, if `other` has the same.
     pub fn common_trailing(self, other: Self) -> Option<u64> {
         let trailing = self.shape().get(1..);
         (trailing == other.shape().get(1..)).then(|| FixedState::default().hash_one(trailing))
+    }
+
+    #[inline]
+    pub(super) fn item_size(self) -> usize {
+        // SAFETY: an array holds a live dtype.
+        unsafe { npyffi::PyDataType_ELSIZE(self.0.py(), self.fields().descr) as usize }
     }
 
     #[inline]

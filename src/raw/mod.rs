@@ -30,8 +30,8 @@ pub use inflated::Inflated;
 pub use keys::ascii_key;
 pub use memory::{Memory, Source};
 pub use objects::{
-    Kind, Sequence, Text, dict_len, entries, float_bits, int_value, is_aliased, key_hash, kind,
-    same_key, spread_values,
+    AHEAD, Kind, Sequence, Text, dict_len, entries, float_bits, int_value, is_aliased, key_hash,
+    kind, prefetch, same_key, spread_values,
 };
 pub use piece::{Foreign, Piece};
 #[cfg(target_os = "linux")]

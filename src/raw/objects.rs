@@ -56,6 +56,26 @@ pub fn is_aliased(object: &Object) -> bool {
     unsafe { ffi::Py_REFCNT(object.as_ptr()) > 2 }
 }
 
+/// How many items ahead a loop should [`prefetch`].
+pub const AHEAD: usize = 16;
+
+/// Asks for the object at `index`, if there is one, so that a loop need not wait for it later.
+#[inline(always)]
+pub fn prefetch(items: &[Object], index: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(ahead) = items.get(index) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        let first = ahead.as_ptr().cast::<i8>();
+        // SAFETY: a hint never faults, and every x86-64 processor has SSE.
+        unsafe {
+            _mm_prefetch::<_MM_HINT_T0>(first);
+            _mm_prefetch::<_MM_HINT_T0>(first.wrapping_add(64));
+        }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (items, index);
+}
+
 /// The value of an exact `int`, if it is below 2^90 in magnitude.
 #[cfg(not(Py_3_15))]
 #[inline]
@@ -83,13 +103,9 @@ pub fn int_value(object: &Object) -> Option<i128> {
     };
     // Importing the module checked that a digit has 30 bits.
     let magnitude = match *digits {
-        [low] => i128::from(low),
-        [] => 0,
-        [low, high] => i128::from(low) | (i128::from(high) << 30),
-        [low, middle, high] => {
-            i128::from(low) | (i128::from(middle) << 30) | (i128::from(high) << 60)
-        }
-        _ => return None,
+        [only] => return Some(i128::from(if negative { -i64::from(only) } else { only.into() })),
+        [_, _, _, _, ..] => return None,
+        _ => digits.iter().rfold(0, |high, &digit| (high << 30) | i128::from(digit)),
     };
     Some(if negative { -magnitude } else { magnitude })
 }

@@ -4,7 +4,6 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::{ptr, slice};
 
-use numpy::PyArrayDescrMethods;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView};
@@ -41,21 +40,26 @@ enum Detail {
 }
 
 impl Piece {
-    #[inline]
-    pub fn of_array(array: Array, item_size: usize, mask: Option<&Arc<[u8]>>) -> Self {
-        let shape = array.shape();
-        // The caller's item size is stale if Python code has changed the dtype meanwhile.
-        let item_size = item_size.min(array.dtype().itemsize());
-        let strided =
-            if array.is_dense() { None } else { Strided::new(item_size, shape, array.strides()) };
-        Self {
-            offset: 0,
-            size: shape.iter().product::<usize>() * item_size,
-            address: array.address(),
-            owner: Some(array.0.clone().unbind()),
-            is_array: true,
-            detail: gathered(strided, mask),
-        }
+    /// Made in place: returning it would stall the loop over a long list of arrays.
+    #[inline(always)]
+    pub fn push_array(pieces: &mut Vec<Self>, array: Array, mask: Option<&Arc<[u8]>>) {
+        let (item_size, shape) = (array.item_size(), array.shape());
+        let size = match *shape {
+            [length] => length * item_size,
+            _ => shape.iter().product::<usize>() * item_size,
+        };
+        let detail = match mask {
+            None if array.is_dense() => None,
+            _ if array.is_dense() => gathered(None, mask),
+            _ => gathered(Strided::new(item_size, shape, array.strides()), mask),
+        };
+        pieces.reserve(1);
+        let owner = Some(array.0.clone().unbind());
+        let piece =
+            Self { offset: 0, size, address: array.address(), owner, is_array: true, detail };
+        pieces.spare_capacity_mut()[0].write(piece);
+        // SAFETY: one more piece was just written.
+        unsafe { pieces.set_len(pieces.len() + 1) };
     }
 
     /// The content of a `bytes` object or of an ASCII string, which never changes.
@@ -140,7 +144,7 @@ impl Piece {
             .filter(|_| self.is_array)
             .and_then(|owner| Array::of(owner.bind(py)));
         array.is_some_and(|array| {
-            let size = array.shape().iter().product::<usize>() * array.dtype().itemsize();
+            let size = array.shape().iter().product::<usize>() * array.item_size();
             array.address() != self.address || size != self.size
         })
     }

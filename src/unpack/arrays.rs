@@ -137,7 +137,7 @@ impl<'py> Decoder<'_, 'py> {
     }
 
     /// The array of `bytes`, a range of the data section.
-    #[inline]
+    #[inline(always)]
     pub fn array(
         &mut self,
         making: &Making<'py>,

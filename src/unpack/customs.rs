@@ -24,6 +24,9 @@ impl<'py> Decoder<'_, 'py> {
     ) -> Decoded {
         self.collector.resume();
         let (hooks, count) = (self.hooks(flavor, name)?, visit.span.count());
+        // A user's hook must never be given anything but what its `encode` returned.
+        let hooks = hooks.filter(|_| flavor != Flavor::Registered || !self.has_stand_in);
+        self.has_stand_in |= hooks.is_none() && visit.in_custom;
         let is_built_in = matches!(flavor, Flavor::Value | Flavor::Container);
         let may_be_target = self.frame.header.references
             && (!is_built_in || hooks.as_ref().is_some_and(|hooks| hooks.shared));

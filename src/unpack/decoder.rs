@@ -52,6 +52,8 @@ pub struct Decoder<'a, 'py> {
     pub built: Built<Object<'py>>,
     pub uploaded: Built<Object<'py>>,
     pub hooks: KnownHooks<'py>,
+    /// Whether a view has put a state in place of an unknown type, inside another custom type.
+    pub has_stand_in: bool,
     pub collector: PausedCollector<'py>,
 }
 
@@ -70,6 +72,7 @@ impl<'a, 'py> Decoder<'a, 'py> {
             built: Built::default(),
             uploaded: Built::default(),
             hooks: None,
+            has_stand_in: false,
             collector: PausedCollector::new(py),
         }
     }

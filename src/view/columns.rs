@@ -112,6 +112,11 @@ pub fn stack<'py>(
     let Some(Rows { column, library, dtype, shape, bytes }) = rows.filter(|_| are_like) else {
         return Ok(None);
     };
+    if bytes.is_none() {
+        // The caller copies the rows, and many of them may be one array.
+        budget
+            .charge(shape.iter().fold(dtype.item_size(), |size, &dim| size.saturating_mul(dim)))?;
+    }
     let options = Options::viewing();
     let mut decoder = Decoder::new(py, frame, &options);
     let making =

@@ -119,10 +119,11 @@ pub fn parts(frame: &Frame, span: Span) -> Decoded<Option<Parts>> {
 pub fn field(frame: &Frame, spans: &[Span], key: &Object) -> Decoded<Vec<Span>> {
     let (py, reader, options) = (key.py(), &frame.reader(), Options::viewing());
     let (mut found, mut rows) = (Vec::new(), 0);
+    let hash = key.hash()?;
     let mut known = foldhash::HashMap::default();
     let index_among = |keys: &[Object], row: usize| {
         for (index, candidate) in keys.iter().enumerate() {
-            if candidate.eq(key)? {
+            if candidate.hash().ok() == Some(hash) && candidate.eq(key)? {
                 return Ok(index);
             }
         }

@@ -94,7 +94,7 @@ impl IntSlice<'_> {
 
     /// # Panics
     /// If `index` is not below `count`.
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, index: usize) -> i64 {
         let bytes = self.bytes;
         match self.code {
@@ -115,14 +115,35 @@ impl IntSlice<'_> {
         self.get(index) as usize
     }
 
-    /// Calls `each` on every value, in a loop made for the width.
+    /// Calls `each` on every value. They are widened a block at a time, which vectorises, and
+    /// leaves one call of `each` to be inlined.
     #[inline]
     pub fn try_for_each<E>(&self, mut each: impl FnMut(i64) -> Result<(), E>) -> Result<(), E> {
+        let mut block = [0; 32];
+        for start in (0..self.count).step_by(block.len()) {
+            let block = &mut block[..(self.count - start).min(32)];
+            self.widen(start, block);
+            for &value in &*block {
+                each(value)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn widen(&self, start: usize, out: &mut [i64]) {
+        fn convert<const N: usize>(bytes: &[u8], out: &mut [i64], read: impl Fn([u8; N]) -> i64) {
+            out.iter_mut().zip(bytes.as_chunks().0).for_each(|(out, &value)| *out = read(value));
+        }
+        let bytes = &self.bytes[start * width(self.code)..];
         match self.code {
-            1 => self.bytes.iter().try_for_each(|&byte| each(byte.into())),
-            2 => (self.bytes.as_chunks().0.iter())
-                .try_for_each(|&pair| each(u16::from_le_bytes(pair).into())),
-            _ => (0..self.count).try_for_each(|index| each(self.get(index))),
+            CONSTANT => out.fill(self.constant),
+            1 => convert(bytes, out, |value| u8::from_le_bytes(value).into()),
+            2 => convert(bytes, out, |value| u16::from_le_bytes(value).into()),
+            4 => convert(bytes, out, |value| u32::from_le_bytes(value).into()),
+            0x81 => convert(bytes, out, |value| i8::from_le_bytes(value).into()),
+            0x82 => convert(bytes, out, |value| i16::from_le_bytes(value).into()),
+            0x84 => convert(bytes, out, |value| i32::from_le_bytes(value).into()),
+            _ => convert(bytes, out, i64::from_le_bytes),
         }
     }
 }
