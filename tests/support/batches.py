@@ -14,7 +14,9 @@ def assert_same_batch(actual, expected):
 
 def _without_tensors(tree):
     if isinstance(tree, torch.Tensor):
-        return type(tree), tree.dtype, tuple(tree.shape), tree.tolist()
+        # NumPy lacks bfloat16, which float32 holds exactly.
+        values = tree.float() if tree.dtype == torch.bfloat16 else tree
+        return type(tree), tree.dtype, values.numpy(force=True)
     if isinstance(tree, Ragged):
         return Ragged, _without_tensors(tree.values), tree.offsets
     if isinstance(tree, Mapping):
