@@ -50,7 +50,7 @@ impl<'py> Options<'py> {
         let max_size = max_size.map(|size| match size.extract::<usize>() {
             Ok(size) => Ok(size),
             Err(error) if error.is_instance_of::<PyTypeError>(size.py()) => {
-                Err(PyTypeError::new_err("max_size must be an int or None"))
+                Err(PyTypeError::new_err("max_size must be an integer or None"))
             }
             Err(_) if size.gt(0)? => Ok(usize::MAX),
             Err(_) => Err(PyValueError::new_err("max_size must not be negative")),
