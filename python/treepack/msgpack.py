@@ -242,7 +242,7 @@ def _is_size(value: Any) -> bool:
 def _dtype(description: Any) -> np.dtype[Any]:
     """The dtype of a `dtype.str`, or of a `dtype.descr` whose tuples have become lists."""
     if isinstance(description, str | bytes):
-        return np.dtype(description)
+        return np.dtype(_text(description))
     fields: dict[str, Any] = {"names": [], "titles": [], "formats": [], "offsets": []}
     offset = 0
     for label, kind, *shape in description:
@@ -250,7 +250,7 @@ def _dtype(description: Any) -> np.dtype[Any]:
         title, name = label if isinstance(label, list | tuple) else (None, label)
         # A field with no name is padding.
         if name:
-            fields["names"].append(name.decode() if isinstance(name, bytes) else name)
+            fields["names"].append(_text(name))
             fields["titles"].append(title)
             fields["formats"].append(dtype)
             fields["offsets"].append(offset)
@@ -258,4 +258,10 @@ def _dtype(description: Any) -> np.dtype[Any]:
     if description and not fields["names"]:
         return np.dtype(f"V{offset}")
     layout: Any = fields | {"itemsize": offset}
-    return np.dtype(layout)
+    structured: np.dtype[Any] = np.dtype(layout)
+    return structured
+
+
+def _text(name: str | bytes) -> str:
+    """Python 2 wrote names as bytes."""
+    return name.decode() if isinstance(name, bytes) else name

@@ -4,13 +4,13 @@ import dataclasses
 import io
 import os
 import pickle
+import pkgutil
 import pty
 import select
 import subprocess
 import sys
 import termios
 import time
-import pkgutil
 import tomllib
 from pathlib import Path
 

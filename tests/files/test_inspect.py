@@ -246,7 +246,9 @@ def test_damage_never_gives_a_traceback(cli):
     rng, statuses = np.random.default_rng(0), set()
     for _ in range(400):
         damaged = bytearray(frame)
-        damaged[48 + rng.integers(structure_size)] = rng.choice([rng.integers(18), rng.integers(256)])
+        damaged[48 + rng.integers(structure_size)] = rng.choice(
+            [rng.integers(18), rng.integers(256)]
+        )
         Path("a.tpk").write_bytes(damaged)
         status, _, err = cli("inspect", "a.tpk")
         statuses.add((status, err.count("\n")))

@@ -110,7 +110,7 @@ def _cuda() -> Iterator[Finding]:
     yield Finding("ok", "CuPy", cupy.__version__)
     driver, devices = _driver(cupy)
     yield driver
-    yield _nvrtc(cupy)
+    yield _nvrtc(cupy, devices)
     for device in range(devices):
         yield _gpu(cupy, device)
 
@@ -132,17 +132,22 @@ def _driver(cupy: ModuleType) -> tuple[Finding, int]:
     return Finding("ok", "CUDA driver", detail), devices
 
 
-def _nvrtc(cupy: ModuleType) -> Finding:
-    """Compile, since CuPy needs CUDA's headers as well as the library. No GPU is needed."""
+def _nvrtc(cupy: ModuleType, devices: int) -> Finding:
+    """Only compiling shows whether CUDA's headers are there too, and that takes a device."""
     try:
         nvrtc = importlib.import_module("cupy_backends.cuda.libs.nvrtc")
         version = "{}.{}".format(*nvrtc.getVersion())
-        if cupy.cuda.is_available():
+        if devices:
             cupy.RawKernel('extern "C" __global__ void probe() {}', "probe").compile()
     except Exception as error:
         suffix = "-cu12" if cupy.cuda.runtime.runtimeGetVersion() < 13000 else ""
         fix = f"pip install nvidia-cuda-nvrtc{suffix} nvidia-cuda-runtime{suffix}"
-        return Finding("missing", "NVRTC", f"small arrays will be slower: {_cause(error)}", fix)
+        return Finding(
+            "missing",
+            "NVRTC",
+            f"packing many small arrays is slower without it: {_cause(error)}",
+            fix,
+        )
     return Finding("ok", "NVRTC", version)
 
 
