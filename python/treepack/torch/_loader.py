@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch
 from torch._utils import ExceptionWrapper
 from torch.utils.data import default_convert, get_worker_info
 
+from treepack._pool import BlockPool, Ticket
 from treepack.torch._batching import collate_field
-
-if TYPE_CHECKING:
-    from treepack._pool import Ticket
 
 
 def collate(
@@ -36,9 +36,6 @@ def collate(
 
 class _Collate:
     def __init__(self, fn: Callable[[Any], Any] | None, ragged: bool) -> None:
-        # Imported here, so that packing a tensor does not load shared memory.
-        from treepack._pool import BlockPool
-
         self._fn = fn
         self._ragged = ragged
         # A worker can have no workers, so a loader made inside one keeps its batches there.
@@ -53,7 +50,10 @@ class _Collate:
             # An epoch that was left early never read the tickets that it had prefetched.
             self._pool.discard_orphans()
             self._swept_by = os.getpid()
-        return _Sent(self._pool.put(batch))
+        ticket = self._pool.put(batch)
+        # Looking for device arrays would slow small batches, and few workers can have any.
+        uses_gpu = torch.cuda.is_initialized() or "cupy" in sys.modules
+        return _Sent(ticket, "source" if uses_gpu else "cpu")
 
     def _batch(self, samples: Any) -> Any:
         if self._fn is not None:
@@ -73,21 +73,21 @@ class _Collate:
 class _Sent:
     """A batch that is in shared memory. Unpickling this gives the batch."""
 
-    __slots__ = ("_ticket",)
+    __slots__ = ("_arguments",)
 
-    def __init__(self, ticket: Ticket) -> None:
-        self._ticket = ticket
+    def __init__(self, ticket: Ticket, device: str) -> None:
+        self._arguments = ticket.content, device
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _receive, (self._ticket,)
+        return _receive, self._arguments
 
     def __repr__(self) -> str:
         return "<a batch on its way out of a worker: treepack.torch.collate must be outermost>"
 
 
-def _receive(ticket: Ticket) -> Any:
+def _receive(content: Any, device: str) -> Any:
     try:
-        return ticket.redeem(device="source")
+        return Ticket(content).redeem(device=device)
     except Exception:
         # Raising here would lose the batch's turn and end the pin thread. The loader raises this
         # in order, as it does a worker's errors.
