@@ -35,7 +35,7 @@ class Repeated:
         return self.samples[index % len(self.samples)]
 
 
-def race_loaders(race, samples, collate_fns, *, batches=100, **targets):
+def race_loaders(race, samples, collate_fns, *, batches=100, **options):
     """Seconds for each batch from one worker, once it is running."""
 
     def turn(collate_fn):
@@ -51,7 +51,7 @@ def race_loaders(race, samples, collate_fns, *, batches=100, **targets):
         return take
 
     calls = {name: turn(collate_fn) for name, collate_fn in collate_fns.items()}
-    race(calls, items=batches, **targets)
+    race(calls, items=batches, **options)
 
 
 def ragged_samples():
@@ -89,7 +89,13 @@ def test_loader_small_arrays(race, width):
         for _ in range(256)
     ]
     rivals = {"treepack": collate(stack_arrays), "stock DataLoader": stack_arrays}
-    race_loaders(race, samples, rivals, batches=300, must=1)
+    # The loader's own work is most of both times, so it takes many rounds to tell them apart.
+    race_loaders(race, samples, rivals, rounds=100, must=1)
+
+
+def test_loader_small_arrays_as_tensors(race):
+    samples = list(np.random.default_rng(0).random((256, 128), "f"))
+    race_loaders(race, samples, {"treepack": collate(), "stock DataLoader": None}, must=1)
 
 
 def test_100_parsed_docs(race, en_core_web_sm):  # noqa: F811

@@ -10,7 +10,6 @@ import pickle
 import signal
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_convert, get_worker_info
@@ -64,9 +63,9 @@ def test_small_batches():
 def test_batches_are_writable_and_cost_no_descriptors():
     samples = [[torch.zeros(2000)] * 4] * 800
     loader = Loader(samples, collate_fn=collate())
-    before = psutil.Process().num_fds()
+    before = len(os.listdir("/proc/self/fd"))
     batches = list(loader)
-    assert psutil.Process().num_fds() < before + 10
+    assert len(os.listdir("/proc/self/fd")) < before + 10
     for number, batch in enumerate(batches):
         batch[0] += number
     assert [batch[0].unique().item() for batch in batches] == list(range(200))

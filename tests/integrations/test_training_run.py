@@ -63,7 +63,6 @@ def test_batches_equal_the_stock_loader_s_and_nothing_grows(persistent):
         del batch
         if stop is None:
             footprints.append(footprint() | loader.collate_fn._pool.usage())
-    print(*footprints, sep="\n")
     first, *_, last = footprints
     assert last["descriptors"] <= first["descriptors"]
     assert last["private"] < 1.1 * first["private"] + 20 * MB
