@@ -12,7 +12,7 @@ use treepack_shm::{self as shm, Error, Settings};
 use super::errors::{TreepackError, raise};
 use super::{Invitation, Producer, transfer};
 use crate::pack::{self, Plan};
-use crate::raw::Object;
+use crate::raw::{COPIED_BELOW, Object};
 use crate::unpack;
 
 enum State {
@@ -221,7 +221,7 @@ impl Endpoint {
     ) -> PyResult<Object<'py>> {
         let (py, endpoint) = (slf.py(), slf.get().endpoint()?);
         let plan = Plan::build(tree, &pack::Options::new(checksum, compress, stream)?)?;
-        if plan.size() < transfer::COPIED_BELOW {
+        if plan.size() < COPIED_BELOW {
             return plan.to_bytes(py);
         }
         let draft = transfer::write(slf, &endpoint, &plan, None)?;

@@ -54,7 +54,7 @@ impl Producer {
 #[pyfunction]
 fn redeem(py: Python, pool: u64, index: u64, stamp: u64) -> PyResult<Block> {
     py.detach(|| shm::Endpoint::find(pool)?.redeem(Voucher { index, stamp }))
-        .map(Block)
+        .map(Block::from)
         .map_err(raise)
 }
 

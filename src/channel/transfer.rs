@@ -5,16 +5,12 @@ use std::time::Duration;
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyByteArray;
-use treepack_shm::{self as shm, Draft, Error, Lease, Wait};
+use treepack_shm::{self as shm, Draft, Error, Wait};
 
 use super::errors::raise;
 use crate::pack::Plan;
 use crate::raw::{Block, Object};
 use crate::unpack;
-
-/// A shorter frame is copied out of its block, so that scraps which are kept hold none.
-pub const COPIED_BELOW: usize = 4096;
 
 /// How long a call may wait, by the rules of `queue.Queue`. `None` is for ever.
 #[inline]
@@ -93,13 +89,5 @@ pub fn receive<'py>(
             outcome => outcome.map_err(raise)?,
         }
     };
-    unpack::unpack(&buffer_of(handle.py(), lease)?, options).map(Some)
-}
-
-#[inline]
-fn buffer_of(py: Python<'_>, lease: Lease) -> PyResult<Object<'_>> {
-    if lease.bytes().len() < COPIED_BELOW {
-        return Ok(PyByteArray::new(py, lease.bytes()).into_any());
-    }
-    Ok(Bound::new(py, Block(lease))?.into_any())
+    unpack::unpack(Bound::new(handle.py(), Block::from(lease))?.as_any(), options).map(Some)
 }

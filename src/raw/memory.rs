@@ -173,6 +173,11 @@ impl Source {
             let (address, owner) = (bytes.as_ptr().expose_provenance(), buffer.clone().unbind());
             return Ok(Self { address, size: bytes.len(), writable: false, owner });
         }
+        #[cfg(target_os = "linux")]
+        if let Ok(block) = buffer.cast_exact::<super::Block>() {
+            let super::Block { address, size, .. } = *block.get();
+            return Ok(Self { address, size, writable: true, owner: buffer.clone().unbind() });
+        }
         Self::of_memory(buffer.py(), Memory::of_export(Export::new(buffer, 0)?))
     }
 

@@ -35,6 +35,6 @@ pub use objects::{
 };
 pub use piece::{Foreign, Piece};
 #[cfg(target_os = "linux")]
-pub use shared::Block;
+pub use shared::{Block, COPIED_BELOW};
 
 pub type Object<'py> = pyo3::Bound<'py, pyo3::PyAny>;

@@ -45,7 +45,7 @@ impl Drop for Locked<'_> {
             header.needs_repair.raise(1);
         }
         let ended = header.ended.get() != 0;
-        let has_room = !self.is_full() && header.starved.get() == 0;
+        let has_room = self.is_worth_refilling() && header.starved.get() == 0;
         let wake_reader = header.readable.set(ended || header.busy.queued.get() != 0);
         let wake_writer = header.writable.set(ended || has_room);
         #[cfg(test)]

@@ -53,7 +53,8 @@ pub struct Member {
     /// Holds the ticket. Touched only with the registry locked, as is `endpoints`.
     proof: Mutex<Option<Mapping>>,
     pub endpoints: AtomicUsize,
-    pub spinner: Spinner,
+    pub for_messages: Spinner,
+    pub for_room: Spinner,
     /// Some of the blocks whose pages this process has already mapped for writing.
     written: [AtomicU64; 64],
 }
@@ -72,7 +73,8 @@ impl Member {
             seat: AtomicU64::new(0),
             proof: Mutex::new(None),
             endpoints: AtomicUsize::new(0),
-            spinner: Spinner::default(),
+            for_messages: Spinner::default(),
+            for_room: Spinner::default(),
             written: std::array::from_fn(|_| AtomicU64::new(0)),
         });
         member.sit(Some(seat), Some(proof));

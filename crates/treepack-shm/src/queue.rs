@@ -5,6 +5,7 @@ use crate::lock::MAX_TICKET;
 use crate::locked::Locked;
 use crate::{Error, Result, sys};
 
+const REFILL: u64 = 1 << 20;
 /// A parked block's stamp has its writer's ticket above this many bits of serial number.
 const SERIAL_BITS: u32 = 31;
 const _: () = assert!((MAX_TICKET as u64) << SERIAL_BITS < WRITING);
@@ -13,6 +14,14 @@ impl Locked<'_> {
     #[inline]
     pub fn is_full(&self) -> bool {
         self.header.busy.queued_bytes.get() >= self.header.capacity.get()
+    }
+
+    /// Writers of small messages are woken for many at a time, and do not follow the reader into
+    /// the lock for each. One that is owed less room than this finds it at the end of its slice.
+    #[inline]
+    pub fn is_worth_refilling(&self) -> bool {
+        let capacity = self.header.capacity.get();
+        self.header.busy.queued_bytes.get() < capacity - (capacity / 4).min(REFILL)
     }
 
     #[inline]

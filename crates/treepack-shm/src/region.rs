@@ -7,7 +7,9 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-use crate::layout::{Block, DESCRIPTOR, Header, MAGIC, MAX_BLOCKS, PAYLOAD_START, TABLE_START};
+use crate::layout::{
+    Block, DESCRIPTOR, Header, LISTED, MAGIC, MAX_BLOCKS, PAGE, PAYLOAD_START, TABLE_START,
+};
 use crate::sys::{HUGE_PAGE, Mapping};
 use crate::{Result, sys};
 
@@ -92,6 +94,18 @@ impl Region {
         }
         // SAFETY: a stored mapping is freed only with `self`, is not at null, and is `size` long.
         Ok(unsafe { NonNull::new_unchecked((*mapping).as_ptr().add(within as usize)) })
+    }
+
+    /// Starts fetching a queued message, and the descriptor after it, from another core's cache.
+    /// Needs no lock: if the queue moves on meanwhile, the wrong lines are fetched.
+    #[inline]
+    pub fn prefetch(&self, index: u64) {
+        let block = self.block(index);
+        let after = self.block(block.link.get() & !LISTED);
+        sys::prefetch(ptr::from_ref(after).cast(), DESCRIPTOR);
+        if let Ok(start) = self.payload(block) {
+            sys::prefetch(start.as_ptr(), block.length.get().min(PAGE));
+        }
     }
 
     #[cold]

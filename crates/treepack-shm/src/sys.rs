@@ -120,6 +120,18 @@ pub fn prefault(start: NonNull<u8>, length: usize) {
     let _ = unsafe { mm::madvise(start.as_ptr().cast(), length, Advice::LinuxPopulateWrite) };
 }
 
+#[inline]
+pub fn prefetch(start: *const u8, length: u64) {
+    #[cfg(target_arch = "x86_64")]
+    for at in (0..length as usize).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a hint, which never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(at).cast()) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (start, length);
+}
+
 pub fn random() -> io::Result<u64> {
     let mut bytes = [0; 8];
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;

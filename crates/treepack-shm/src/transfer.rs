@@ -21,7 +21,7 @@ impl Endpoint {
     #[inline]
     pub fn reserve_now(&self, length: usize) -> Result<Option<Draft<'_>>> {
         let seat = self.seat_as(Role::Putter)?;
-        if length >= QUICK_LENGTH || !self.header().writable.is_open() {
+        if length >= QUICK_LENGTH {
             return Ok(None);
         }
         let Ok(locked) = self.member.lock(Patience::Brief) else { return Ok(None) };
@@ -37,7 +37,7 @@ impl Endpoint {
         if needed > LARGEST_BLOCK || footprint(needed) > limit {
             return Err(Error::TooLarge { needed, limit });
         }
-        wait.slice(&self.header().writable, &self.member.spinner, Error::Full, |wait| {
+        wait.slice(&self.header().writable, &self.member.for_room, Error::Full, |wait| {
             loop {
                 let shortage = match self.allocate(length, seat, wait) {
                     Err(Error::Os(error))
@@ -111,14 +111,18 @@ impl Endpoint {
         }
         let Ok(locked) = self.member.lock(Patience::Brief) else { return Ok(None) };
         let index = locked.take(seat.slot)?;
+        let next = locked.header.busy.head.get();
         drop(locked);
+        if next != 0 {
+            self.member.region.prefetch(next);
+        }
         index.map(|index| Lease::new(&self.member, index)).transpose()
     }
 
     /// Queued messages come first, then each failed producer once a thread, then the end.
     pub fn receive(&self, wait: &mut Wait) -> Result<Option<Lease>> {
         let seat = self.seat_as(Role::Getter)?;
-        wait.slice(&self.header().readable, &self.member.spinner, Error::Empty, |_| {
+        wait.slice(&self.header().readable, &self.member.for_messages, Error::Empty, |_| {
             let locked = self.member.lock(Patience::Slice)?;
             if let Some(index) = locked.take(seat.slot)? {
                 drop(locked);

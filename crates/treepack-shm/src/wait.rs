@@ -1,7 +1,7 @@
 //! Waiting: a short spin, then sleep in slices between which the caller sees to its signals.
 
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
 
 use crate::gate::Gate;
@@ -12,6 +12,7 @@ const SLICE: Duration = Duration::from_millis(50);
 const STALL_GRACE: Duration = Duration::from_millis(200);
 /// Longer than a wake-up takes, or two processes that have both slept would never meet again.
 const SPIN: Duration = Duration::from_micros(50);
+const LONG_SLEEP: Duration = Duration::from_micros(500);
 const MOST_SKIPS: u32 = 256;
 
 /// The state of one blocking call across its slices.
@@ -59,16 +60,14 @@ impl Wait {
         timed_out: Error,
         mut attempt: impl FnMut(&mut Self) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        if self.may_block {
-            spinner.spin(gate);
-        }
+        let spun_in_vain = self.may_block && spinner.spin(gate);
         for is_first in [true, false] {
             match attempt(self) {
                 Err(Error::Stalled) => return self.outlast_stall(timed_out).map(|()| None),
                 Ok(None) if self.is_over() => return Err(timed_out),
                 Ok(None) if is_first => {
                     let left = self.deadline.map(|it| it.saturating_duration_since(Instant::now()));
-                    gate.sleep(left.map_or(SLICE, |left| left.min(SLICE)));
+                    spinner.sleep(gate, left.map_or(SLICE, |left| left.min(SLICE)), spun_in_vain);
                 }
                 outcome => return outcome,
             }
@@ -77,35 +76,50 @@ impl Wait {
     }
 }
 
-/// Spins while that pays. Each failure doubles the number of waits that go without, so an idle
-/// channel, a single core or more processes than cores cost almost no spinning.
+/// Spins while that pays.
+///
+/// After a long sleep it does not, so an idle channel or more processes than cores cost no
+/// spinning. A spin that fails just before a short sleep may have kept the peer off its core, and
+/// each such failure doubles the number of waits that go without.
 #[derive(Default)]
 pub struct Spinner {
+    slept_long: AtomicBool,
     penalty: AtomicU32,
     skips: AtomicU32,
 }
 
 impl Spinner {
-    fn spin(&self, gate: &Gate) {
-        if gate.is_open() {
-            return;
+    /// Returns whether it spun in vain.
+    fn spin(&self, gate: &Gate) -> bool {
+        if gate.is_open() || self.slept_long.load(Relaxed) {
+            return false;
         }
         if let Some(skips) = self.skips.load(Relaxed).checked_sub(1) {
             self.skips.store(skips, Relaxed);
-            return;
+            return false;
         }
-        let penalty = self.penalty.load(Relaxed);
         let start = Instant::now();
         while start.elapsed() < SPIN {
             for _ in 0..16 {
                 if gate.is_open() {
-                    self.penalty.store(penalty / 2, Relaxed);
-                    return;
+                    self.penalty.store(self.penalty.load(Relaxed) / 2, Relaxed);
+                    return false;
                 }
                 std::hint::spin_loop();
             }
         }
-        self.skips.store(penalty, Relaxed);
-        self.penalty.store((penalty * 2 + 1).min(MOST_SKIPS), Relaxed);
+        true
+    }
+
+    fn sleep(&self, gate: &Gate, timeout: Duration, spun_in_vain: bool) {
+        let start = Instant::now();
+        gate.sleep(timeout);
+        let was_long = start.elapsed() > LONG_SLEEP;
+        self.slept_long.store(was_long, Relaxed);
+        if spun_in_vain && !was_long {
+            let penalty = self.penalty.load(Relaxed);
+            self.skips.store(penalty, Relaxed);
+            self.penalty.store((penalty * 2 + 1).min(MOST_SKIPS), Relaxed);
+        }
     }
 }
