@@ -15,7 +15,7 @@ use super::classes::Class;
 use super::encoder::{Encoder, Job};
 use crate::dtypes::{self, NumPyDtype};
 use crate::errors::refusal;
-use crate::raw::{self, Array, Foreign, Kind, Object, Piece};
+use crate::raw::{self, Array, Foreign, Image, Kind, Object, Piece};
 
 #[derive(Clone)]
 struct StoredDtype {
@@ -55,11 +55,10 @@ pub struct ArrayState<'py> {
 }
 
 impl ArrayState<'_> {
-    pub fn new() -> Self {
-        let mut pieces = Vec::with_capacity(16);
-        pieces.push(Piece::empty());
+    #[inline]
+    pub fn new(py: Python) -> Self {
         Self {
-            pieces,
+            pieces: Image::spare_data(py),
             buffers: Vec::new(),
             has_holes: false,
             ran_python: false,

@@ -6,7 +6,7 @@ use treepack_format::SequenceKind;
 use super::classes::content_signature;
 use super::encoder::{Branch, Encoder, Job, Marks};
 use super::guard::CONTAINER_WEIGHT;
-use super::strings::is_name;
+use super::names::is_name;
 use crate::raw::{self, Kind, Object, Sequence};
 
 /// Longer tuples are taken to be sequences, and not rows.
@@ -115,7 +115,7 @@ impl Encoder<'_> {
             return false;
         }
         for (field, key) in keys.clone().enumerate() {
-            let position = self.name(&self.items[key].clone());
+            let position = self.names.position(&mut self.writer, self.items[key].clone());
             self.links.push(position);
             let start = keys.end + field * count;
             self.jobs.push(child.of(start..start + count));
@@ -134,7 +134,7 @@ impl Encoder<'_> {
                 self.jobs.truncate(marks.jobs);
                 return false;
             }
-            let (position, index) = (self.name(&key), self.items.len());
+            let (position, index) = (self.names.position(&mut self.writer, key), self.items.len());
             self.links.push(position);
             self.items.push(value);
             self.jobs.push(child.of(index..index + 1));

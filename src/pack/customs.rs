@@ -147,7 +147,7 @@ impl<'py> Encoder<'py> {
         for start in (marks.items..self.items.len()).step_by(job.count()) {
             self.jobs.push(child.of(start..start + job.count()));
         }
-        let name = self.name(&hooks.name.str()?.into_any());
+        let name = self.names.position(&mut self.writer, hooks.name.str()?.into_any());
         self.open(job, Branch::Custom { flavor, name }, marks);
         Ok(())
     }

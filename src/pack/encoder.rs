@@ -1,6 +1,7 @@
 //! The walk over a tree. It takes a column of objects at a time, children before parents, and
 //! keeps its own stacks, so that depth costs nothing on the thread's.
 
+use std::mem::take;
 use std::ops::Range;
 
 use pyo3::prelude::*;
@@ -10,9 +11,16 @@ use treepack_format::{Flavor, MAX_DEPTH, SequenceKind, Writer};
 use super::arrays::ArrayState;
 use super::customs::CustomState;
 use super::guard::Guard;
-use super::strings::Names;
+use super::names::Names;
 use crate::errors::refusal;
-use crate::raw::{self, Kind, Object, Piece};
+use crate::raw::{self, Image, Kind, Object, Piece, Spare};
+
+static ITEMS: Spare<usize> = Spare::new();
+static SIZES: Spare<usize> = Spare::new();
+static LINKS: Spare<usize> = Spare::new();
+static JOBS: Spare<Job> = Spare::new();
+static OPEN: Spare<Open> = Spare::new();
+static NUMBERS: Spare<i64> = Spare::new();
 
 /// Some adjacent objects on the stack, to be written as one column.
 #[derive(Debug, Clone, Copy, Default)]
@@ -118,20 +126,19 @@ pub struct Encoder<'py> {
 
 impl<'py> Encoder<'py> {
     pub fn new(py: Python<'py>) -> Self {
-        // Enough for a small message, and small enough for the allocator's quickest path.
         Self {
             py,
-            writer: Writer::new(Vec::with_capacity(1000)),
-            items: Vec::with_capacity(100),
-            sizes: Vec::with_capacity(90),
-            links: Vec::with_capacity(80),
-            jobs: Vec::with_capacity(30),
-            open: Vec::with_capacity(8),
-            numbers: Vec::new(),
+            writer: Writer::new(Image::spare_head(py)),
+            items: ITEMS.take(py),
+            sizes: SIZES.take(py),
+            links: LINKS.take(py),
+            jobs: JOBS.take(py),
+            open: OPEN.take(py),
+            numbers: NUMBERS.take(py),
             culprit: 0,
             gaps: Vec::new(),
-            names: Names::default(),
-            arrays: ArrayState::new(),
+            names: Names::new(py),
+            arrays: ArrayState::new(py),
             customs: CustomState::default(),
             guard: Guard::default(),
         }
@@ -152,7 +159,15 @@ impl<'py> Encoder<'py> {
                 self.close();
             }
         }
-        Ok(self.links[0])
+        let (py, root) = (self.py, self.links[0]);
+        ITEMS.give(py, take(&mut self.items));
+        SIZES.give(py, take(&mut self.sizes));
+        LINKS.give(py, take(&mut self.links));
+        JOBS.give(py, take(&mut self.jobs));
+        OPEN.give(py, take(&mut self.open));
+        NUMBERS.give(py, take(&mut self.numbers));
+        self.names.release(py);
+        Ok(root)
     }
 
     /// A short cut that writes what [`Encoder::enter`] would, for one common value. A small

@@ -6,6 +6,7 @@ mod containers;
 mod customs;
 mod encoder;
 mod guard;
+mod names;
 mod numbers;
 mod path;
 mod plan;
@@ -34,10 +35,7 @@ pub fn pack<'py>(
     compress: Option<&str>,
     stream: Option<Object<'py>>,
 ) -> PyResult<Object<'py>> {
-    let plan = Plan::build(tree, &Options::new(checksum, compress, stream)?)?;
-    let frame = plan.to_bytes(tree.py());
-    plan.release(tree.py());
-    frame
+    Plan::build(tree, &Options::new(checksum, compress, stream)?)?.to_bytes(tree.py())
 }
 
 /// Pack `tree` at the start of a writable buffer, and return the frame's size.
@@ -69,7 +67,6 @@ pub fn pack_into<'py>(
         return Err(refusal("the buffer overlaps memory that the tree uses; pack into another"));
     }
     plan.write(py, out)?;
-    uncompressed.release(py);
     Ok(size)
 }
 

@@ -243,12 +243,6 @@ impl Plan {
         Ok(self.with_image(header, image))
     }
 
-    /// Quicker than a drop.
-    #[inline]
-    pub fn release(self, py: Python) {
-        self.image.release(py);
-    }
-
     fn with_image(&self, header: Header, image: Image) -> Self {
         let (copied, buffers) = (Vec::new(), Vec::new());
         Self {

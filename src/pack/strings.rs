@@ -1,10 +1,9 @@
-//! Columns of strings and bytes, and the keys and names that a frame stores once.
+//! Columns of strings and bytes.
 
 use std::hash::BuildHasher;
 
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
-use hashbrown::hash_table::Entry;
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes};
 use treepack_format::BlobKind;
@@ -18,12 +17,8 @@ use crate::short::Short;
 const BORROWED_FROM: usize = 16 << 10;
 /// Fewer strings are not searched for repeats.
 const CODED_FROM: usize = 16;
-/// Longer strings are not keys of records, and use the hash that Python caches.
+/// Longer strings use the hash that Python caches.
 const SHORT: usize = 256;
-
-/// Where each key and type name is written, and its size there.
-#[derive(Default)]
-pub struct Names<'py>(HashTable<(Object<'py>, usize, usize)>);
 
 /// A distinct string, and where on the stack it is first found.
 struct Word {
@@ -32,53 +27,7 @@ struct Word {
     index: usize,
 }
 
-/// Whether `key` can be the key of a record: [`raw::same_key`] compares it, and it is small.
-#[inline]
-pub fn is_name(key: &Object) -> bool {
-    match raw::kind(key) {
-        Kind::Str => Text::of(key).is_some_and(|text| text.bytes.len() <= SHORT),
-        Kind::Int => raw::int_value(key).is_some_and(|value| i64::try_from(value).is_ok()),
-        Kind::Bytes => key.extract::<&[u8]>().is_ok_and(|bytes| bytes.len() <= SHORT),
-        _ => false,
-    }
-}
-
 impl<'py> Encoder<'py> {
-    /// The position of a column that holds just `name`: a string, or what [`is_name`] accepts.
-    #[inline(always)]
-    pub fn name(&mut self, name: &Object<'py>) -> usize {
-        // An int is its own hash, and the table goes by the top bits.
-        let hash = |name: &Object| raw::key_hash(name).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        if self.names.0.is_empty() {
-            self.names.0.reserve(28, |entry| hash(&entry.0));
-        }
-        match self.names.0.entry(
-            hash(name),
-            |entry| raw::same_key(&entry.0, name),
-            |entry| hash(&entry.0),
-        ) {
-            Entry::Occupied(known) => {
-                let &(_, position, size) = known.get();
-                self.writer.reuse_blob(size);
-                position
-            }
-            Entry::Vacant(room) => {
-                let (start, writer) = (self.writer.position(), &mut self.writer);
-                let position = if let Some(text) = Text::of(name) {
-                    text.encode(writer.blob());
-                    writer.one_blob(BlobKind::Str, writer.position() - start)
-                } else if let Some(value) = raw::int_value(name) {
-                    writer.ints(&[value as i64], false)
-                } else {
-                    writer.blob().extend_from_slice(name.extract().unwrap_or_default());
-                    writer.one_blob(BlobKind::Bytes, writer.position() - start)
-                };
-                room.insert((name.clone(), position, position - start));
-                position
-            }
-        }
-    }
-
     /// Writes a column of just the string at `index`, if it is short.
     #[inline]
     pub fn one_string(&mut self, index: usize) -> Option<usize> {

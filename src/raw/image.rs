@@ -1,17 +1,36 @@
 //! A frame that is laid out but not yet written: pieces in order, with zeros between them.
 
+use std::mem::take;
+
 use crc32fast::Hasher;
 use pyo3::prelude::*;
 
-use super::{Destination, Piece};
+use super::{Destination, Piece, Spare};
+
+static HEAD: Spare<u8> = Spare::new();
+static PIECES: Spare<Piece> = Spare::new();
 
 pub struct Image {
     pieces: Vec<Piece>,
     /// What the pieces with no owner point into.
-    _head: Vec<u8>,
+    head: Vec<u8>,
 }
 
 impl Image {
+    /// An empty `head` for [`Image::new`].
+    #[inline]
+    pub fn spare_head(py: Python) -> Vec<u8> {
+        HEAD.take(py)
+    }
+
+    /// A `data` for [`Image::new`], with just the spare piece.
+    #[inline]
+    pub fn spare_data(py: Python) -> Vec<Piece> {
+        let mut pieces = PIECES.take(py);
+        pieces.push(Piece::unowned(0, &[]));
+        pieces
+    }
+
     /// `head` is the start of the frame less `gaps`, which have their offsets in the frame. The
     /// offsets of `data` count from `data_start`, and its first piece is spare.
     pub fn new(head: Vec<u8>, gaps: Vec<Piece>, mut data: Vec<Piece>, data_start: usize) -> Self {
@@ -29,12 +48,12 @@ impl Image {
         if !front.is_empty() {
             data.splice(..0, front);
         }
-        Self { pieces: data, _head: head }
+        Self { pieces: data, head }
     }
 
     /// `pieces` are in order, and do not overlap.
     pub fn of_pieces(pieces: Vec<Piece>) -> Self {
-        Self { pieces, _head: Vec::new() }
+        Self { pieces, head: Vec::new() }
     }
 
     pub fn pieces(&self) -> &[Piece] {
@@ -70,11 +89,14 @@ impl Image {
         }
         out.zero();
     }
+}
 
-    /// Quicker than a drop.
-    pub fn release(self, py: Python) {
-        for piece in self.pieces {
-            piece.release(py);
-        }
+impl Drop for Image {
+    fn drop(&mut self) {
+        Python::try_attach(|py| {
+            self.pieces.drain(..).for_each(|piece| piece.release(py));
+            PIECES.give(py, take(&mut self.pieces));
+            HEAD.give(py, take(&mut self.head));
+        });
     }
 }

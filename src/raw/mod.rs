@@ -15,6 +15,7 @@ mod objects;
 mod piece;
 #[cfg(target_os = "linux")]
 mod shared;
+mod spare;
 mod strided;
 
 pub use arrays::{
@@ -36,5 +37,6 @@ pub use objects::{
 pub use piece::{Foreign, Piece};
 #[cfg(target_os = "linux")]
 pub use shared::{Block, COPIED_BELOW};
+pub use spare::Spare;
 
 pub type Object<'py> = pyo3::Bound<'py, pyo3::PyAny>;

@@ -129,10 +129,11 @@ pub fn float_bits(object: &Object) -> Option<i64> {
 pub struct Text<'a> {
     pub bytes: &'a [u8],
     pub width: u8,
+    known_ascii: Option<bool>,
 }
 
 impl<'a> Text<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn of(object: &'a Object) -> Option<Self> {
         let string = object.as_ptr();
         // SAFETY: it is a string, and once ready its characters stay put for as long as it lives.
@@ -143,10 +144,15 @@ impl<'a> Text<'a> {
                 return None;
             }
             let width = ffi::PyUnicode_KIND(string) as u8;
+            #[cfg(not(Py_3_14))]
+            let known_ascii = Some(ffi::PyUnicode_IS_ASCII(string) != 0);
+            #[cfg(Py_3_14)]
+            let known_ascii = None;
             let size = ffi::PyUnicode_GET_LENGTH(string) as usize * usize::from(width);
             Some(Self {
                 bytes: slice::from_raw_parts(ffi::PyUnicode_DATA(string).cast(), size),
                 width,
+                known_ascii,
             })
         }
     }
@@ -159,14 +165,17 @@ impl<'a> Text<'a> {
 
     #[inline]
     pub fn is_ascii(self) -> bool {
-        self.width == 1 && self.bytes.is_ascii()
+        self.known_ascii.unwrap_or_else(|| self.width == 1 && self.bytes.is_ascii())
     }
 
     /// Appends it as UTF-8. CPython's own encoder would cache a copy inside the string.
-    #[inline]
+    #[inline(always)]
     pub fn encode(self, out: &mut Vec<u8>) {
+        if self.is_ascii() { out.extend_from_slice(self.bytes) } else { self.transcode(out) }
+    }
+
+    fn transcode(self, out: &mut Vec<u8>) {
         match self.width {
-            _ if self.is_ascii() => out.extend_from_slice(self.bytes),
             1 => text::encode(self.bytes, out),
             // SAFETY: the bytes are aligned characters of this width.
             2 => text::encode(unsafe { self.bytes.align_to::<u16>() }.1, out),
@@ -330,6 +339,13 @@ pub fn same_key(left: &Object, right: &Object) -> bool {
 pub fn key_hash(key: &Object) -> u64 {
     if !matches!(kind(key), Kind::Str | Kind::Int | Kind::Bytes) {
         return 0;
+    }
+    if kind(key) == Kind::Str {
+        // SAFETY: every string starts with these fields.
+        let cached = unsafe { (*key.as_ptr().cast::<ffi::PyASCIIObject>()).hash };
+        if cached != -1 {
+            return cached as u64;
+        }
     }
     // SAFETY: these types hash without failing or running code.
     unsafe { ffi::PyObject_Hash(key.as_ptr()) as u64 }

@@ -87,10 +87,6 @@ impl Piece {
         Self { offset, size: bytes.len(), address, owner: None, is_array: false, detail: None }
     }
 
-    pub fn empty() -> Self {
-        Self::unowned(0, &[])
-    }
-
     #[inline]
     pub fn size(&self) -> usize {
         self.size

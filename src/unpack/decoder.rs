@@ -1,5 +1,7 @@
 //! The visitor that builds Python objects, on a stack, as a walk passes through a frame.
 
+use std::mem::take;
+
 use pyo3::prelude::*;
 use pyo3::types::PyBool;
 use treepack_format::cost::Budget;
@@ -9,7 +11,10 @@ use super::built::Built;
 use super::customs::KnownHooks;
 use super::{Frame, Options};
 use crate::errors::{self, Step, UnpackError, unreadable};
-use crate::raw::{self, Object, PausedCollector};
+use crate::raw::{self, Object, PausedCollector, Spare};
+
+static VALUES: Spare<usize> = Spare::new();
+static MADE: Spare<usize> = Spare::new();
 
 /// Boxed, to keep the results of hot loops small.
 pub struct Fault(Box<PyErr>);
@@ -65,8 +70,8 @@ impl<'a, 'py> Decoder<'a, 'py> {
             frame,
             reader: frame.reader(),
             options,
-            values: Vec::with_capacity(64),
-            made: Vec::new(),
+            values: VALUES.take(py),
+            made: MADE.take(py),
             leaf_start: None,
             points: Vec::new(),
             built: Built::default(),
@@ -98,6 +103,13 @@ impl<'a, 'py> Decoder<'a, 'py> {
     pub fn replace(&mut self, start: usize) {
         self.values.truncate(start);
         self.values.append(&mut self.made);
+    }
+}
+
+impl Drop for Decoder<'_, '_> {
+    fn drop(&mut self) {
+        VALUES.give(self.py, take(&mut self.values));
+        MADE.give(self.py, take(&mut self.made));
     }
 }
 

@@ -102,7 +102,7 @@ pub fn unpack_spans<'py>(
 ) -> PyResult<Vec<Object<'py>>> {
     let mut decoder = Decoder::new(py, frame, options);
     decoder.run(spans, budget)?;
-    Ok(decoder.values)
+    Ok(decoder.values.drain(..).collect())
 }
 
 /// Checks all of a frame that can be checked without its classes and libraries.
