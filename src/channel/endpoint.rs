@@ -102,7 +102,6 @@ impl Endpoint {
         let (endpoint, timeout) = (slf.get().endpoint()?, transfer::patience(block, timeout)?);
         let plan = Plan::build(tree, &pack::Options::new(checksum, compress, stream)?)?;
         let outcome = transfer::send(slf, &endpoint, &plan, timeout);
-        plan.release(slf.py());
         outcome
     }
 
