@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import functools
 import io
 import os
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -26,6 +28,9 @@ _ONE_WRITE = 64 << 10
 # A header is believed up to this length. Past it, the buffer grows by _GROWTH as bytes arrive.
 _BELIEVED = 16 << 20
 _GROWTH = 16
+# A file that is being saved is sent on to the disk in steps of this size.
+_WRITEBACK = 8 << 20
+_SYNC_FILE_RANGE_WRITE = 2
 
 
 def save(
@@ -220,7 +225,7 @@ def _replacing(path: str) -> Iterator[Callable[[memoryview], None]]:
     # A private file must not be readable while it is a draft either.
     opener = functools.partial(os.open, mode=0o666 if mode is None else mode)
     try:
-        with open(draft, "xb", buffering=0, opener=opener) as file:
+        with _EagerFile(draft, "xb", opener=opener) as file:
             yield _writer(file)
             if mode is not None:
                 os.chmod(draft, mode)
@@ -233,6 +238,28 @@ def _replacing(path: str) -> Iterator[Callable[[memoryview], None]]:
             raise OSError(error.errno, error.strerror, path) from None
         raise
     _sync_folder(folder)
+
+
+class _EagerFile(io.FileIO):
+    """A new file that the disk starts on while it is being written, so that its sync is short."""
+
+    _written = 0
+
+    def write(self, data: Any, /) -> int:
+        start = self._written // _WRITEBACK * _WRITEBACK
+        count = super().write(data)
+        self._written += count
+        end = self._written // _WRITEBACK * _WRITEBACK
+        if sys.platform == "linux" and end > start:
+            # Only a hint: fsync reports any failure.
+            span = ctypes.c_int64(start), ctypes.c_int64(end - start)
+            _libc().sync_file_range(self.fileno(), *span, _SYNC_FILE_RANGE_WRITE)
+        return count
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def _sync_folder(folder: str) -> None:

@@ -69,6 +69,8 @@ def test_one_record_of_a_2_gb_file(race, folder):
     assert path.stat().st_size > 2 * 10**9
     assert np.array_equal(treepack.view(path)[-1]["tokens"], records[-1]["tokens"])
     del records
+    # Warm the cache.
+    np.memmap(path, mode="r")[::4096].sum()
 
     def open_and_read_one():
         return treepack.view(path)[int(rng.integers(len(spans)))].unpack()["tokens"].sum()
