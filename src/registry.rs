@@ -11,6 +11,9 @@ const MODULE: &str = "treepack.registry";
 const ARRAY: u8 = 6;
 const REPLACE: u8 = 7;
 
+/// A column of an enum calls its hook once for each of this many members.
+pub const KNOWN_MEMBERS: usize = 32;
+
 /// What the result of an `encode` hook is.
 #[derive(Clone, Copy)]
 pub enum Encodes {

@@ -101,8 +101,7 @@ impl Endpoint {
     ) -> PyResult<()> {
         let (endpoint, timeout) = (slf.get().endpoint()?, transfer::patience(block, timeout)?);
         let plan = Plan::build(tree, &pack::Options::new(checksum, compress, stream)?)?;
-        let outcome = transfer::send(slf, &endpoint, &plan, timeout);
-        outcome
+        transfer::send(slf, &endpoint, &plan, timeout)
     }
 
     /// Take the oldest message. Its arrays are writable views into shared memory.

@@ -13,7 +13,7 @@ use super::encoder::{Branch, Encoder, Job, Open};
 use super::guard::CUSTOM_WEIGHT;
 use crate::errors::refusal;
 use crate::raw::{self, Array, Object, Source};
-use crate::registry::{self, EncodeHooks, Encodes};
+use crate::registry::{self, EncodeHooks, Encodes, KNOWN_MEMBERS};
 
 pub const CYCLE: &str = "the tree has a cycle: this value contains itself";
 
@@ -125,6 +125,7 @@ impl<'py> Encoder<'py> {
     fn states(&mut self, job: Job, flavor: Flavor, hooks: &EncodeHooks<'py>) -> PyResult<()> {
         self.reach(job.depth + 1)?;
         let (marks, mut extras) = (self.marks(), Vec::new());
+        let mut members: Vec<(_, Object)> = Vec::new();
         // What a hook returns may be held anywhere.
         let mut child =
             Job { depth: job.depth + 1, aliased: true, repeated: job.repeated, ..Job::default() };
@@ -134,7 +135,15 @@ impl<'py> Encoder<'py> {
             if is_watched {
                 child.repeated |= self.count(index, CUSTOM_WEIGHT, &job)?;
             }
+            let address = self.items[index].as_ptr();
+            if let Some((_, state)) = members.iter().find(|member| member.0 == address) {
+                self.items.push(state.clone());
+                continue;
+            }
             let mut state = hooks.encode.call1((&self.items[index],))?;
+            if flavor == Flavor::Enum && members.len() < KNOWN_MEMBERS {
+                members.push((address, state.clone()));
+            }
             self.writer.charge(registry::cost_of(hooks.cost.as_ref(), &state)?);
             if flavor == Flavor::Container {
                 let (content, extra): (Object, Object) = state.extract()?;

@@ -55,10 +55,13 @@ impl Strided {
         let (length, stride) = axes[0];
         while size > 0 {
             let mut count = length - index[0];
+            if size < count * run {
+                count = size / run;
+            }
             let mut copied = count * run;
             // SAFETY: `from` is the run at `index`, and the `count` runs from there are in its row.
             unsafe {
-                if within > 0 || size < copied {
+                if within > 0 || count == 0 {
                     (count, copied) = (1, size.min(run - within));
                     ptr::copy_nonoverlapping(from.add(within), to, copied);
                     within = 0;

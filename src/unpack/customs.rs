@@ -8,7 +8,7 @@ use treepack_format::{BlobKind, Column, Error, Flavor, Role, Visit};
 
 use super::decoder::{Decoded, Decoder};
 use crate::errors::UnpackError;
-use crate::registry::{self, DecodeHooks};
+use crate::registry::{self, DecodeHooks, KNOWN_MEMBERS};
 
 /// By flavor and the position of the name. A type that a view does not know has `None`.
 pub type KnownHooks<'py> = Option<HashMap<(Flavor, usize), Option<DecodeHooks<'py>>>>;
@@ -41,11 +41,19 @@ impl<'py> Decoder<'_, 'py> {
             return Ok(());
         }
         let (states, extras) = self.values[start..].split_at(count);
+        let mut members: Vec<usize> = Vec::new();
         for (index, state) in states.iter().enumerate() {
             let Some(hooks) = &hooks else {
                 self.made.push(state.clone());
                 continue;
             };
+            if let Some(&known) = members.iter().find(|&&known| states[known].is(state)) {
+                self.made.push(self.made[known].clone());
+                continue;
+            }
+            if flavor == Flavor::Enum && members.len() < KNOWN_MEMBERS {
+                members.push(index);
+            }
             self.made.push(if let Some(extra) = extras.get(index) {
                 let pair = PyTuple::new(self.py, [state, extra])?;
                 budget.charge(registry::cost_of(hooks.cost.as_ref(), &pair)?)?;

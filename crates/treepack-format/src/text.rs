@@ -11,35 +11,40 @@ const HIGH_BITS: u64 = 0x8080_8080_8080_8080;
 
 /// Appends `points`, none of which is above `0x10FFFF`, to `out`.
 pub fn encode<T: Copy + Into<u32>>(points: &[T], out: &mut Vec<u8>) {
-    // In pieces, so that room for the worst case is never much more than is used.
-    for mut rest in points.chunks(4096) {
-        out.reserve(rest.len() * 4 + BLOCK);
-        while !rest.is_empty() {
-            if let Some(block) = rest.first_chunk::<BLOCK>() {
-                let clamped = block.map(|point| point.into().min(0xff) as u8);
-                let ascii = ascii_prefix(clamped);
-                out.extend_from_slice(&clamped);
-                out.truncate(out.len() - (BLOCK - ascii));
-                rest = &rest[ascii..];
-                if ascii == BLOCK {
-                    continue;
-                }
+    // Through a small buffer, where a write needs no check of the room.
+    let mut buffer = [0; 256 + BLOCK];
+    for piece in points.chunks(64) {
+        let (mut size, (blocks, rest)) = (0, piece.as_chunks::<BLOCK>());
+        for block in blocks {
+            let block = block.map(Into::into);
+            if block.iter().fold(0, |bits, point| bits | point) < 0x80 {
+                buffer[size % 256..][..BLOCK].copy_from_slice(&block.map(|point| point as u8));
+                size += BLOCK;
+            } else {
+                size = block.iter().fold(size, |size, &point| encode_one(point, &mut buffer, size));
             }
-            encode_one(rest[0].into(), out);
-            rest = &rest[1..];
         }
+        size = rest.iter().fold(size, |size, &point| encode_one(point.into(), &mut buffer, size));
+        out.extend_from_slice(&buffer[..size]);
     }
 }
 
-#[inline]
-fn encode_one(point: u32, out: &mut Vec<u8>) {
-    let tail = |shift: u32| 0x80 | ((point >> shift) & 0x3f) as u8;
-    match point {
-        0..0x80 => out.push(point as u8),
-        0x80..0x800 => out.extend_from_slice(&[0xc0 | (point >> 6) as u8, tail(0)]),
-        0x800..0x1_0000 => out.extend_from_slice(&[0xe0 | (point >> 12) as u8, tail(6), tail(0)]),
-        _ => out.extend_from_slice(&[0xf0 | (point >> 18) as u8, tail(12), tail(6), tail(0)]),
-    }
+/// Writes at `at`, which is below 256, and returns where it ends. It has no branch to mispredict.
+#[inline(always)]
+fn encode_one(point: u32, buffer: &mut [u8; 256 + BLOCK], at: usize) -> usize {
+    /// By the number of bytes after the first: their markers, and the bits that are the point's.
+    const FORMS: [(u32, u32); 4] =
+        [(0, 0), (0x80c0, 0x3f1f), (0x80_80e0, 0x3f_3f0f), (0x8080_80f0, 0x3f3f_3f07)];
+    let extra =
+        usize::from(point >= 0x80) + usize::from(point >= 0x800) + usize::from(point >= 0x1_0000);
+    let groups = (point >> 18)
+        | ((point >> 4) & 0x3f00)
+        | ((point << 10) & 0x3f_0000)
+        | ((point << 24) & 0x3f00_0000);
+    let (markers, bits) = FORMS[extra];
+    let bytes = if extra == 0 { point } else { ((groups >> (24 - 8 * extra)) & bits) | markers };
+    buffer[at % 256..][..4].copy_from_slice(&bytes.to_le_bytes());
+    at + extra + 1
 }
 
 /// Replaces `points` with those of `bytes`. Returns them all or-ed together, which tells how wide
@@ -59,15 +64,29 @@ pub fn decode(mut bytes: &[u8], points: &mut Vec<u32>) -> Option<u32> {
                 continue;
             }
         }
-        let point = decode_one(&mut bytes)?;
-        widest |= point;
-        points.push(point);
+        loop {
+            let point = decode_one(&mut bytes)?;
+            widest |= point;
+            points.push(point);
+            if bytes.first().is_none_or(u8::is_ascii) {
+                break;
+            }
+        }
     }
     Some(widest)
 }
 
-#[inline]
+#[inline(always)]
 fn decode_one(bytes: &mut &[u8]) -> Option<u32> {
+    // Chinese, Japanese and Korean take three bytes a character.
+    if let &[first @ 0xe1..0xf0, second @ 0x80..0xc0, third @ 0x80..0xc0, ref rest @ ..] = *bytes {
+        *bytes = rest;
+        return Some(
+            (u32::from(first & 0x0f) << 12)
+                | (u32::from(second & 0x3f) << 6)
+                | u32::from(third & 0x3f),
+        );
+    }
     let first = u32::from(*bytes.split_off_first()?);
     let mut extend = |point: u32| {
         let byte = u32::from(*bytes.split_off_first()?);
