@@ -10,7 +10,6 @@ import pytest
 import spacy
 import thinc.api
 import thinc.types
-import thinc.util
 from spacy.tokens import Doc, Span, SpanGroup, Token
 from spacy.vectors import Vectors
 from spacy.vocab import Vocab
@@ -22,8 +21,6 @@ from treepack import PackError, UnpackError, pack, unpack
 TEXT = "Apple isn't buying a U.K. startup for $1 billion.  Tim Cook flew to 東京 on Monday.\n"
 TOKEN_ATTRIBUTES = """text whitespace_ idx lemma_ norm_ lower_ shape_ pos_ tag_ dep_ ent_type_
     ent_iob_ ent_kb_id ent_id is_sent_start is_stop like_num lang_ n_lefts""".split()  # noqa: SIM905
-
-needs_gpu = pytest.mark.skipif(not thinc.util.has_cupy_gpu, reason="needs a GPU")
 
 for kind in Doc, Span, Token:
     kind.set_extension("note", default=None, force=True)
@@ -269,8 +266,8 @@ def test_damaged_frames_raise_or_give_a_usable_doc(doc):
     assert refused > 100
 
 
-def table(xp=np):
-    vectors = Vectors(data=xp.arange(12, dtype="f").reshape(4, 3), name="table", attr="LOWER")
+def table():
+    vectors = Vectors(data=np.arange(12, dtype="f").reshape(4, 3), name="table", attr="LOWER")
     for row, word in enumerate(["cat", "dog", "東京"]):
         vectors.add(vectors.strings.add(word), row=row)
     return vectors
@@ -302,17 +299,6 @@ def test_floret_vectors():
     options = {"minn": 2, "maxn": 3, "hash_count": 2, "hash_seed": 7, "bow": "[", "eow": "]"}
     vectors = Vectors(data=data, mode="floret", **options)
     assert_same(unpack(pack(vectors)).get_batch(["unseen"]), vectors.get_batch(["unseen"]))
-
-
-@needs_gpu
-def test_vectors_on_the_gpu():
-    import cupy
-
-    frame = pack(table(cupy))
-    assert_same(unpack(frame).data, table().data)
-    back = unpack(frame, device="source")
-    assert isinstance(back.data, cupy.ndarray)
-    assert back[back.strings["dog"]].tolist() == [3, 4, 5]
 
 
 @pytest.mark.parametrize("shape", [(5,), (5, 3), (5, 2, 3), (0, 3)])

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
-import torch
 from torch._utils import ExceptionWrapper
 from torch.utils.data import default_convert, get_worker_info
 
@@ -40,24 +38,21 @@ class _Collate:
         self._ragged = ragged
         # A worker can have no workers, so a loader made inside one keeps its batches there.
         self._pool = BlockPool() if get_worker_info() is None else None
-        self._swept_by = 0
+        self._swept = False
 
     def __call__(self, samples: Any) -> Any:
-        batch = self._batch(samples)
+        batch = self._batch(samples) if self._fn is None else self._fn(samples)
         if self._pool is None or get_worker_info() is None:
             return batch
-        if self._swept_by != os.getpid():
+        if not self._swept:
             # An epoch that was left early never read the tickets that it had prefetched.
             self._pool.discard_orphans()
-            self._swept_by = os.getpid()
+            self._swept = True
         ticket = self._pool.put(batch)
-        # Looking for device arrays would slow small batches, and few workers can have any.
-        uses_gpu = torch.cuda.is_initialized() or "cupy" in sys.modules
-        return _Sent(ticket, "source" if uses_gpu else "cpu")
+        # Looking for device arrays slows a small batch. Packing one would have loaded this module.
+        return _Sent(ticket, "source" if "treepack.cuda" in sys.modules else "cpu")
 
     def _batch(self, samples: Any) -> Any:
-        if self._fn is not None:
-            return self._fn(samples)
         if type(samples) is not list:
             # With `batch_size=None` the loader passes each sample alone.
             return default_convert(samples)
