@@ -10,11 +10,14 @@ use treepack_format::dtype::{
 use crate::errors::{UnpackError, refusal};
 use crate::raw::{self, Object};
 
+/// Nested dtypes can share their parts, and so stand for exponentially many fields.
+const MAX_FIELDS: usize = 1 << 18;
+
 pub type NumPyDtype<'py> = Bound<'py, PyArrayDescr>;
 
 /// The format's dtype for one that holds no objects.
 pub fn from_numpy(dtype: &NumPyDtype) -> PyResult<Dtype> {
-    let converted = convert(dtype, 0)?;
+    let converted = convert(dtype, 0, &mut 0)?;
     // NumPy has dtypes that no description gives back, such as fields laid over an integer.
     if dtype.has_fields() && !to_numpy(dtype.py(), &converted)?.eq(dtype)? {
         return Err(unsupported(dtype));
@@ -22,7 +25,8 @@ pub fn from_numpy(dtype: &NumPyDtype) -> PyResult<Dtype> {
     Ok(converted)
 }
 
-fn convert(dtype: &NumPyDtype, nesting: usize) -> PyResult<Dtype> {
+/// `count` is of the fields so far, nested ones included.
+fn convert(dtype: &NumPyDtype, nesting: usize, count: &mut usize) -> PyResult<Dtype> {
     if let Some(plain) = raw::plain_dtype(dtype) {
         return Ok(Dtype::Plain(plain));
     }
@@ -41,13 +45,13 @@ fn convert(dtype: &NumPyDtype, nesting: usize) -> PyResult<Dtype> {
     Ok(match (module.as_str(), name.as_str()) {
         ("numpy", "void") if dtype.has_subarray() => Dtype::Subarray {
             shape: dtype.shape(),
-            base: Box::new(convert(&dtype.base(), nesting + 1)?),
+            base: Box::new(convert(&dtype.base(), nesting + 1, count)?),
         },
         ("numpy", "void" | "record") if dtype.has_fields() => Dtype::Structured {
             aligned: dtype.is_aligned_struct(),
             record: name == "record",
             item_size: size,
-            fields: fields(dtype, nesting)?,
+            fields: fields(dtype, nesting, count)?,
         },
         _ if dtype.has_fields() => return Err(unsupported(dtype)),
         ("numpy", "void") => Dtype::Void(size),
@@ -78,7 +82,7 @@ fn convert(dtype: &NumPyDtype, nesting: usize) -> PyResult<Dtype> {
     })
 }
 
-fn fields(dtype: &NumPyDtype, nesting: usize) -> PyResult<Vec<Field>> {
+fn fields(dtype: &NumPyDtype, nesting: usize, count: &mut usize) -> PyResult<Vec<Field>> {
     let text = |text: &Object| {
         let text = text.cast_exact::<PyString>().ok().and_then(|text| text.extract().ok());
         text.ok_or_else(|| refusal("the names and titles of a dtype's fields must be valid str"))
@@ -86,6 +90,10 @@ fn fields(dtype: &NumPyDtype, nesting: usize) -> PyResult<Vec<Field>> {
     let by_name = dtype.getattr("fields")?;
     let field = |name: PyResult<Object>| {
         let name = name?;
+        *count += 1;
+        if *count > MAX_FIELDS {
+            return Err(refusal(format!("the dtype has more than {MAX_FIELDS} fields")));
+        }
         let entry = by_name.get_item(&name)?;
         Ok(Field {
             name: text(&name)?,
@@ -97,7 +105,7 @@ fn fields(dtype: &NumPyDtype, nesting: usize) -> PyResult<Vec<Field>> {
                 .map(text)
                 .transpose()?,
             offset: entry.get_item(1)?.extract()?,
-            dtype: convert(entry.get_item(0)?.cast()?, nesting + 1)?,
+            dtype: convert(entry.get_item(0)?.cast()?, nesting + 1, count)?,
         })
     };
     dtype.getattr("names")?.try_iter()?.map(field).collect()

@@ -27,6 +27,14 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
             "treepack needs a CPython whose ints have 30-bit digits",
         ));
     }
+    if py
+        .import("sys")?
+        .getattr("flags")?
+        .getattr("gil")
+        .is_ok_and(|gil| gil.eq(0).unwrap_or(false))
+    {
+        return Err(PyImportError::new_err("treepack needs the GIL: run without PYTHON_GIL=0"));
+    }
     raw::import_numpy(py)?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("HEADER_SIZE", treepack_format::HEADER_SIZE)?;

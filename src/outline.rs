@@ -56,7 +56,7 @@ impl Outline {
     /// Walks the whole structure once, so that what follows is within the limits on depth and size.
     #[new]
     fn new(buffer: &Object) -> PyResult<Self> {
-        let outline = Self { frame: Frame::open(buffer, None)? };
+        let outline = Self { frame: Frame::open_shared(buffer)? };
         outline.nbytes(vec![outline.root()])?;
         Ok(outline)
     }

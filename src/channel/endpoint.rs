@@ -100,8 +100,8 @@ impl Endpoint {
         stream: Option<Object<'py>>,
     ) -> PyResult<()> {
         let (endpoint, timeout) = (slf.get().endpoint()?, transfer::patience(block, timeout)?);
-        let plan = Plan::build(tree, &pack::Options::new(checksum, compress, stream)?)?;
-        transfer::send(slf, &endpoint, &plan, timeout)
+        let mut plan = Plan::build(tree, &pack::Options::new(checksum, compress, stream)?)?;
+        transfer::send(slf, &endpoint, &mut plan, timeout)
     }
 
     /// Take the oldest message. Its arrays are writable views into shared memory.
@@ -218,11 +218,11 @@ impl Endpoint {
         stream: Option<Object<'py>>,
     ) -> PyResult<Object<'py>> {
         let (py, endpoint) = (slf.py(), slf.get().endpoint()?);
-        let plan = Plan::build(tree, &pack::Options::new(checksum, compress, stream)?)?;
+        let mut plan = Plan::build(tree, &pack::Options::new(checksum, compress, stream)?)?;
         if plan.size() < COPIED_BELOW {
             return plan.to_bytes(py);
         }
-        let draft = transfer::write(slf, &endpoint, &plan, None)?;
+        let draft = transfer::write(slf, &endpoint, &mut plan, None)?;
         let voucher = py.detach(|| draft.park()).map_err(raise)?;
         Ok((endpoint.id(), voucher.index, voucher.stamp).into_pyobject(py)?.into_any())
     }

@@ -43,13 +43,15 @@ fn wait_for<T: Send>(
 pub fn write<'a>(
     handle: &Object,
     endpoint: &'a shm::Endpoint,
-    plan: &Plan,
+    plan: &mut Plan,
     timeout: Option<Duration>,
 ) -> PyResult<Draft<'a>> {
     let size = plan.size();
     let mut draft = if let Some(draft) = endpoint.reserve_now(size).map_err(raise)? {
         draft
     } else {
+        // Other threads and signal handlers run meanwhile.
+        plan.may_be_stale = true;
         let mut wait = Wait::new(timeout);
         wait_for(handle, || endpoint.reserve(size, &mut wait))?.map_err(raise)?
     };
@@ -61,7 +63,7 @@ pub fn write<'a>(
 pub fn send(
     handle: &Object,
     endpoint: &shm::Endpoint,
-    plan: &Plan,
+    plan: &mut Plan,
     timeout: Option<Duration>,
 ) -> PyResult<()> {
     let mut draft = write(handle, endpoint, plan, timeout)?;

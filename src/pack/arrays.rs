@@ -44,8 +44,6 @@ pub struct ArrayState<'py> {
     /// The large buffers in it.
     pub buffers: Vec<Range<usize>>,
     pub has_holes: bool,
-    /// Whether a dtype was converted, which calls Python.
-    pub ran_python: bool,
     // Pieces and `held` keep every address in these tables from being used again.
     ties: Option<HashMap<usize, Target>>,
     foreign_ties: Option<HashMap<Likeness, Target>>,
@@ -61,7 +59,6 @@ impl ArrayState<'_> {
             pieces: Image::spare_data(py),
             buffers: Vec::new(),
             has_holes: false,
-            ran_python: false,
             ties: None,
             foreign_ties: None,
             dtypes: None,
@@ -265,7 +262,7 @@ impl<'py> Encoder<'py> {
         if let Some(known) = self.arrays.dtypes.get_or_insert_default().get(&address) {
             return Ok(known.clone());
         }
-        self.arrays.ran_python = true;
+        self.ran_python = true;
         let stored = match dtypes::from_numpy(dtype)? {
             Dtype::Plain(plain) => plain.into(),
             described => {

@@ -7,12 +7,14 @@ use super::classes::content_signature;
 use super::encoder::{Branch, Encoder, Job, Marks};
 use super::guard::CONTAINER_WEIGHT;
 use super::names::is_name;
+use crate::errors::out_of_memory;
 use crate::raw::{self, Kind, Object, Sequence};
 
 /// Longer tuples are taken to be sequences, and not rows.
 const MAX_TUPLE_WIDTH: usize = 16;
 /// A column for each key pays when there are few keys, or many dicts.
 const KEYS_PER_DICT: usize = 32;
+const HUGE: usize = 1 << 22;
 
 impl Encoder<'_> {
     pub fn sequences(&mut self, job: Job, kind: SequenceKind) -> PyResult<()> {
@@ -57,6 +59,7 @@ impl Encoder<'_> {
     pub fn sets(&mut self, job: Job, kind: SequenceKind) -> PyResult<()> {
         let marks = self.marks();
         let child = self.measure(job, |set| set.len().unwrap_or(0))?;
+        self.ran_python = true;
         // Making an iterator can start a collection, whose destructors can change any set.
         for (index, end) in job.items().zip(marks.sizes..) {
             self.culprit = index;
@@ -193,6 +196,12 @@ impl Encoder<'_> {
             }
         } else if !job.aliased && (job.count() == 1 || !aliased) {
             self.guard.credit(weight);
+        }
+        // Repeats can pass the guard and still be more than the memory holds.
+        if total >= HUGE {
+            self.items.try_reserve(2 * total).map_err(out_of_memory)?;
+            self.numbers.clear();
+            self.numbers.try_reserve(total).map_err(out_of_memory)?;
         }
         Ok(child)
     }

@@ -116,6 +116,9 @@ pub struct Encoder<'py> {
     pub numbers: Vec<i64>,
     /// The index in `items` of the object that an error now would be about.
     pub culprit: usize,
+    /// Whether Python code may have run besides hooks: on 3.11, any new container can start a
+    /// collection, and so destructors.
+    pub ran_python: bool,
     /// Long strings, which go from their objects straight to the frame.
     pub gaps: Vec<Piece>,
     pub names: Names<'py>,
@@ -136,6 +139,7 @@ impl<'py> Encoder<'py> {
             open: OPEN.take(py),
             numbers: NUMBERS.take(py),
             culprit: 0,
+            ran_python: false,
             gaps: Vec::new(),
             names: Names::new(py),
             arrays: ArrayState::new(py),

@@ -32,7 +32,10 @@ impl Encoder<'_> {
             {
                 self.writer.ints(numbers, true)
             }
-            _ if job.sorted => self.blobs(job, job.items(), BlobKind::BigInt, twos_complement)?,
+            _ if job.sorted => {
+                self.ran_python = true;
+                self.blobs(job, job.items(), BlobKind::BigInt, twos_complement)?
+            }
             _ => return self.sort(job),
         };
         self.links.push(position);

@@ -14,7 +14,7 @@ impl<'py> Encoder<'py> {
     pub fn count(&mut self, index: usize, weight: usize, job: &Job) -> PyResult<bool> {
         self.culprit = index;
         let is_repeat = self.guard.count(&self.items[index], weight, job)?;
-        if is_repeat && self.guard.suspects_cycle() && self.trace().1 {
+        if is_repeat && self.guard.suspects_cycle() && self.trace(|_| false).1 {
             return Err(refusal(CYCLE));
         }
         Ok(is_repeat)
@@ -24,7 +24,7 @@ impl<'py> Encoder<'py> {
     #[cold]
     pub fn locate(&self, error: PyErr) -> PyErr {
         // A cycle may first show as too much depth or too many repeats.
-        let (path, has_cycle) = self.trace();
+        let (path, has_cycle) = self.trace(is_namespace);
         let error = if has_cycle && error.is_instance_of::<PackError>(self.py) {
             refusal(CYCLE)
         } else {
@@ -34,8 +34,9 @@ impl<'py> Encoder<'py> {
     }
 
     /// The path to the culprit, or as far as a value that is on it twice, and whether one is.
+    /// It runs no Python code, unless `names_attributes` does.
     #[cold]
-    fn trace(&self) -> (Vec<Step<'py>>, bool) {
+    fn trace(&self, names_attributes: fn(&Object) -> bool) -> (Vec<Step<'py>>, bool) {
         // From the culprit up: each value, and the step down to it from the value before.
         let mut chain: Vec<(&Object, Option<Step>)> = vec![(&self.items[self.culprit], None)];
         let (mut index, mut below_is_entry) = (self.culprit, false);
@@ -48,7 +49,7 @@ impl<'py> Encoder<'py> {
                     // How a built-in value is stored means nothing to the user.
                     steps.for_each(|step| *step = None);
                 } else if below_is_entry
-                    && (flavor.has_fields() || is_namespace(&self.items[index]))
+                    && (flavor.has_fields() || names_attributes(&self.items[index]))
                     && let Some(step) = steps.find_map(Option::as_mut)
                     && let Step::Entry(name) = step
                 {

@@ -15,8 +15,10 @@ use crate::raw::{self, Destination, Image, Memory, Object, Piece, Source};
 
 /// A smaller array is cheaper to copy than to pass on as a part of its own.
 const BORROWED_FROM: usize = 32 << 10;
-/// Far beyond any memory or disk, and far below where offsets overflow.
+/// A broadcast array can claim any size. This is far below where offsets overflow.
 const MAX_FRAME: usize = 1 << 56;
+/// Past this, the list of blocks alone would strain the memory.
+const MAX_COMPRESSED: usize = 1 << 41;
 
 pub struct Options<'py> {
     pub checksum: bool,
@@ -83,7 +85,7 @@ impl Plan {
             image: Image::new(head, encoder.gaps, encoder.arrays.pieces, header.data().start),
             header,
             has_holes: encoder.arrays.has_holes,
-            may_be_stale: encoder.customs.ran_hooks() || encoder.arrays.ran_python,
+            may_be_stale: encoder.customs.ran_hooks() || encoder.ran_python,
             stream: options.stream.clone().map(Bound::unbind),
             copied: encoder.customs.copied,
             buffers: encoder.arrays.buffers,
@@ -215,6 +217,9 @@ impl Plan {
     }
 
     pub fn compressed(&self, py: Python, codec: Codec) -> PyResult<Self> {
+        if self.size() > MAX_COMPRESSED {
+            return Err(PyMemoryError::new_err("a frame of more than 2 TiB cannot be compressed"));
+        }
         if self.has_holes {
             let mut frame = Source::of_memory(py, Memory::allocate(self.size(), true)?)?;
             self.stage(py, 0, &mut frame.destination())?;
@@ -264,6 +269,7 @@ impl Plan {
         if self.has_holes {
             let (table, owners) = self.holes(py, start..start + out.len())?;
             if !owners.is_empty() {
+                self.check(py, start..start + out.len())?;
                 let download = DOWNLOAD.import(py, "treepack.cuda._download", "download")?;
                 download.call1((table, owners, out.lend(py)?, &self.stream))?;
             }
@@ -274,7 +280,7 @@ impl Plan {
     #[inline]
     fn check(&self, py: Python, range: Range<usize>) -> PyResult<()> {
         if self.may_be_stale && self.pieces_in(range).any(|piece| piece.has_moved(py)) {
-            return Err(refusal("an array was resized while the tree was being packed"));
+            return Err(refusal("an array was resized or moved while the tree was being packed"));
         }
         Ok(())
     }

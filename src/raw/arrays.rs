@@ -32,6 +32,11 @@ pub fn import_numpy(py: Python) -> PyResult<()> {
         built_in.by_number[dtype.num() as usize].get_or_insert(plain);
         built_in.by_code.push(dtype.unbind());
     }
+    // On Windows, C's `int` and `long` are two dtypes that NumPy calls equal.
+    for (code, name) in [("i", "int32"), ("l", "int32"), ("I", "uint32"), ("L", "uint32")] {
+        let known = &mut built_in.by_number[PyArrayDescr::new(py, code)?.num() as usize];
+        *known = known.or(Plain::named(name, false));
+    }
     BUILT_IN.get_or_init(py, || built_in);
     // SAFETY: NumPy is imported.
     let class = unsafe { npyffi::get_type_object(py, NpyTypes::PyArray_Type) };

@@ -38,8 +38,9 @@ impl Inflated {
         &self.image
     }
 
-    /// Inflates every compressed block, on several threads.
-    pub fn inflate_all(&self, py: Python, frame: &[u8]) -> Result<()> {
+    /// Inflates every compressed block, on several threads. The GIL is released only if nothing
+    /// else can reach the image: a child forked meanwhile would wait for ever on a block in hand.
+    pub fn inflate_all(&self, py: Python, frame: &[u8], is_private: bool) -> Result<()> {
         let compressed: Vec<_> =
             (0..self.blocks.len()).filter(|&index| !self.blocks[index].is_raw()).collect();
         // A few blocks take less time than starting a thread.
@@ -47,9 +48,8 @@ impl Inflated {
             return compressed.into_iter().try_for_each(|index| self.inflate(frame, index));
         }
         advise_huge_pages(self.image.addresses().start, self.image.addresses().len());
-        py.detach(|| in_parallel(compressed, |index| self.inflate(frame, index)))
-            .into_iter()
-            .collect()
+        let inflate = || in_parallel(compressed, |index| self.inflate(frame, index));
+        if is_private { py.detach(inflate) } else { inflate() }.into_iter().collect()
     }
 
     /// # Panics

@@ -187,9 +187,14 @@ impl Source {
         let array = buffer.cast::<PyUntypedArray>().ok();
         let export = Export::new(buffer, if array.is_some() { 0 } else { ffi::PyBUF_FORMAT })?;
         let format = export.0.format;
+        // The names of fields stand between colons.
         // SAFETY: a format is null or a C string.
         let holds_objects = (!format.is_null()
-            && unsafe { CStr::from_ptr(format) }.to_bytes().ends_with(b"O"))
+            && unsafe { CStr::from_ptr(format) }
+                .to_bytes()
+                .split(|&byte| byte == b':')
+                .step_by(2)
+                .any(|codes| codes.contains(&b'O')))
             || array.is_some_and(|array| array.dtype().has_object());
         if holds_objects {
             return Err(PyTypeError::new_err("the buffer holds objects, not bytes"));

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::{ptr, slice};
 
 use pyo3::exceptions::PyValueError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView};
 use treepack_format::{ArrayStyle, Library, MAX_RANK};
@@ -19,10 +20,21 @@ pub struct Piece {
     address: usize,
     /// Keeps the memory alive. With none, the detail or the image around the piece does.
     owner: Option<Py<PyAny>>,
-    /// Whether the owner is the NumPy array itself.
-    is_array: bool,
+    hold: Hold,
     /// `None` for adjacent host bytes, the common case.
     detail: Option<Box<Detail>>,
+}
+
+/// How the owner holds the memory. Python code can take it from all but the first.
+#[derive(Clone, Copy)]
+enum Hold {
+    Firm,
+    /// The owner is the NumPy array.
+    Array,
+    /// The owner is the storage of a tensor on the host.
+    Storage,
+    /// The owner is a tensor on a device.
+    Tensor,
 }
 
 enum Detail {
@@ -56,7 +68,7 @@ impl Piece {
         pieces.reserve(1);
         let owner = Some(array.0.clone().unbind());
         let piece =
-            Self { offset: 0, size, address: array.address(), owner, is_array: true, detail };
+            Self { offset: 0, size, address: array.address(), owner, hold: Hold::Array, detail };
         pieces.spare_capacity_mut()[0].write(piece);
         // SAFETY: one more piece was just written.
         unsafe { pieces.set_len(pieces.len() + 1) };
@@ -84,7 +96,7 @@ impl Piece {
     #[inline]
     pub(super) fn unowned(offset: usize, bytes: &[u8]) -> Self {
         let address = bytes.as_ptr().expose_provenance();
-        Self { offset, size: bytes.len(), address, owner: None, is_array: false, detail: None }
+        Self { offset, size: bytes.len(), address, owner: None, hold: Hold::Firm, detail: None }
     }
 
     #[inline]
@@ -125,24 +137,37 @@ impl Piece {
     }
 
     pub fn overlaps(&self, addresses: &Range<usize>) -> bool {
-        let own = match self.detail.as_deref() {
-            Some(Detail::Gathered { strided: Some(strided), .. }) => strided.extent(self.address),
-            _ => self.address..self.address + self.size,
-        };
+        let own = self.extent();
         self.size > 0 && own.start < addresses.end && addresses.start < own.end
     }
 
-    /// Whether the array was given other memory, as `resize(refcheck=False)` does.
+    /// Whether the array was given other memory, as by NumPy's `resize(refcheck=False)`, or by
+    /// torch's `resize_` and `share_memory_`.
     pub fn has_moved(&self, py: Python) -> bool {
-        let array = self
-            .owner
-            .as_ref()
-            .filter(|_| self.is_array)
-            .and_then(|owner| Array::of(owner.bind(py)));
-        array.is_some_and(|array| {
-            let size = array.shape().iter().product::<usize>() * array.item_size();
-            array.address() != self.address || size != self.size
-        })
+        let Some(owner) = self.owner.as_ref().map(|owner| owner.bind(py)) else { return false };
+        let ask =
+            |method| owner.call_method0(method).and_then(|number| number.extract::<usize>()).ok();
+        match self.hold {
+            Hold::Firm => false,
+            Hold::Array => Array::of(owner).is_none_or(|array| {
+                let size = array.shape().iter().product::<usize>() * array.item_size();
+                array.address() != self.address || size != self.size
+            }),
+            Hold::Storage => {
+                let storage = ask(intern!(py, "data_ptr")).zip(ask(intern!(py, "nbytes")));
+                let own = self.extent();
+                storage.is_none_or(|(start, size)| own.start < start || own.end > start + size)
+            }
+            Hold::Tensor => ask(intern!(py, "data_ptr")) != Some(self.address),
+        }
+    }
+
+    /// The addresses that it is read from.
+    fn extent(&self) -> Range<usize> {
+        match self.detail.as_deref() {
+            Some(Detail::Gathered { strided: Some(strided), .. }) => strided.extent(self.address),
+            _ => self.address..self.address + self.size,
+        }
     }
 
     /// Quicker than a drop, which must ask whether the thread holds the GIL.
@@ -241,8 +266,13 @@ impl<'py> Foreign<'py> {
                 dense: strided.is_none(),
             })),
         };
+        let hold = match (self.style.library, self.style.device) {
+            (Library::Torch, None) if size > 0 => Hold::Storage,
+            (Library::Torch, Some(_)) if size > 0 => Hold::Tensor,
+            _ => Hold::Firm,
+        };
         let owner = Some(self.owner.clone().unbind());
-        Piece { offset: 0, size, address: self.address, owner, is_array: false, detail }
+        Piece { offset: 0, size, address: self.address, owner, hold, detail }
     }
 
     fn strided(&self, item_size: usize) -> Option<Strided> {

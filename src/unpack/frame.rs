@@ -13,6 +13,8 @@ pub struct Frame {
     source: Source,
     pub header: Header,
     inflated: Option<Box<Inflated>>,
+    /// Whether only the call that opened it can reach it.
+    is_private: bool,
 }
 
 impl Frame {
@@ -21,13 +23,18 @@ impl Frame {
     pub fn open(buffer: &Object, max_size: Option<usize>) -> PyResult<Self> {
         let source = Source::new(buffer)?;
         let header = Header::parse(source.bytes()).map_err(unreadable)?;
-        let mut frame = Self { source, header, inflated: None };
+        let mut frame = Self { source, header, inflated: None, is_private: true };
         if let Some(codec) = header.codec {
             let blocks = blocks::read_index(&header, frame.bytes()).map_err(unreadable)?;
             frame.budget(max_size).charge(blocks::inflated_size(&blocks)).map_err(unreadable)?;
             frame.inflated = Some(Box::new(Inflated::new(buffer.py(), codec, blocks)?));
         }
         Ok(frame)
+    }
+
+    /// For a frame that a Python object will hold.
+    pub fn open_shared(buffer: &Object) -> PyResult<Self> {
+        Ok(Self { is_private: false, ..Self::open(buffer, None)? })
     }
 
     /// What comes before a full read: checks the checksum, and inflates every block.
@@ -39,7 +46,7 @@ impl Frame {
         }
         self.inflated
             .as_ref()
-            .map_or(Ok(()), |inflated| inflated.inflate_all(py, self.bytes()))
+            .map_or(Ok(()), |inflated| inflated.inflate_all(py, self.bytes(), self.is_private))
             .map_err(unreadable)
     }
 

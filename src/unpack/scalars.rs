@@ -6,6 +6,7 @@ use pyo3::types::{PyByteArray, PyDict, PyInt};
 use treepack_format::{BlobKind, Blobs, Column, Error, IntSlice, Role, Visit, text};
 
 use super::decoder::{Decoded, Decoder};
+use crate::errors::out_of_memory;
 use crate::raw::{self, Object};
 
 /// Fewer ints are not searched for repeats.
@@ -78,6 +79,8 @@ impl<'py> Decoder<'_, 'py> {
         if let Some(ascii) = raw::new_ascii(self.py, bytes)? {
             return Ok(ascii);
         }
+        self.points.clear();
+        self.points.try_reserve(bytes.len()).map_err(out_of_memory)?;
         let widest = text::decode(bytes, &mut self.points)
             .ok_or_else(|| Error::damaged(text::INVALID, at))?;
         Ok(raw::new_text(self.py, &self.points, widest)?)

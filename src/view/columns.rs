@@ -8,6 +8,7 @@ use treepack_format::{ArrayStyle, Column, Error, Form, Library, SequenceKind, Sp
 
 use super::runs::for_each_run;
 use crate::dtypes;
+use crate::errors::{UnpackError, out_of_memory};
 use crate::raw::{ArrayType, Object};
 use crate::unpack::{Decoded, Decoder, Frame, Options};
 
@@ -32,6 +33,7 @@ pub fn numbers<'py>(
             return Ok(None);
         }
         budget.charge(span.count().saturating_mul(8))?;
+        bytes.try_reserve(span.count() * 8).map_err(out_of_memory)?;
         match &column.form {
             Form::Bool(bits) => bits.load(reader, span.items())?.try_for_each(|bit| {
                 bytes.push(column.truth(bit)?.into());
@@ -112,6 +114,11 @@ pub fn stack<'py>(
     let Some(Rows { column, library, dtype, shape, bytes }) = rows.filter(|_| are_like) else {
         return Ok(None);
     };
+    let bound =
+        shape.iter().try_fold(dtype.item_size().max(1), |size, &dim| size.checked_mul(dim.max(1)));
+    if bound.is_none_or(|bound| isize::try_from(bound).is_err()) {
+        return Err(UnpackError::new_err("the rows are too many for one array").into());
+    }
     if bytes.is_none() {
         // The caller copies the rows, and many of them may be one array.
         budget
@@ -123,6 +130,8 @@ pub fn stack<'py>(
         decoder.making(&column, ArrayStyle { library, device: None, flags: 0, rank: 1 }, &dtype)?;
     let values =
         bytes.map(|bytes| decoder.array(&making, &shape, bytes, &mut budget)).transpose()?;
+    // It pauses the collector, and a large copy lets other threads run.
+    drop(decoder);
     Ok(Some((values, vector(py, Plain::INT64, &offsets)?)))
 }
 

@@ -27,7 +27,7 @@ impl Items {
     /// The one value that is the tree.
     #[new]
     fn new(buffer: &Object) -> PyResult<Self> {
-        let frame = Frame::open(buffer, None)?;
+        let frame = Frame::open_shared(buffer)?;
         Ok(Self { spans: vec![frame.reader().root()], ends: vec![1], frame: Arc::new(frame) })
     }
 

@@ -95,7 +95,7 @@ impl Walk {
         self.open.clear();
         self.pending.clear();
         self.heights = None;
-        for &span in roots {
+        for &span in roots.iter().filter(|span| span.start != span.end) {
             self.enter(
                 reader,
                 Visit { span, role: Role::Value, in_custom: false },
