@@ -11,7 +11,7 @@ use treepack_format::Header;
 use crate::errors::unreadable;
 use crate::raw::{Memory, Object, Source};
 
-/// Zeroed, aligned memory that takes no room until it is touched.
+/// Zeroed, aligned memory. If large, it takes no room until it is touched.
 #[pyfunction]
 pub fn allocate(size: usize) -> PyResult<Memory> {
     Memory::allocate(size, true)

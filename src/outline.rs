@@ -14,7 +14,7 @@ use treepack_format::{
 use crate::dtypes;
 use crate::errors::unreadable;
 use crate::raw::Object;
-use crate::unpack::Frame;
+use crate::unpack::{Fault, Frame};
 
 /// The most bytes of a string that are handed over.
 const PREVIEW: usize = 200;
@@ -24,27 +24,6 @@ type Run = (usize, usize, usize);
 /// The least and the greatest of some numbers.
 type Extent = (usize, usize);
 const NO_EXTENT: Extent = (usize::MAX, 0);
-
-/// Lets `?` take the errors of both the format and Python.
-struct Failure(PyErr);
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self(unreadable(error))
-    }
-}
-
-impl From<PyErr> for Failure {
-    fn from(error: PyErr) -> Self {
-        Self(error)
-    }
-}
-
-impl From<Failure> for PyErr {
-    fn from(failure: Failure) -> Self {
-        failure.0
-    }
-}
 
 #[pyclass(module = "treepack._native", frozen)]
 pub struct Outline {
@@ -76,14 +55,14 @@ impl Outline {
     }
 
     /// The type of the items of `run`, their lengths or shapes, and the runs that they hold.
-    fn describe<'py>(&self, py: Python<'py>, run: Run) -> Result<Bound<'py, PyDict>, Failure> {
+    fn describe<'py>(&self, py: Python<'py>, run: Run) -> Result<Bound<'py, PyDict>, Fault> {
         let facts = Facts { reader: self.frame.reader(), span: span(run), dict: PyDict::new(py) };
         facts.of_column()?;
         Ok(facts.dict)
     }
 
     /// For `runs` of the offsets of `Ragged`s: how many rows they have, and how long those are.
-    fn ragged(&self, runs: Vec<Run>) -> Result<(Extent, Extent), Failure> {
+    fn ragged(&self, runs: Vec<Run>) -> Result<(Extent, Extent), Fault> {
         let (reader, mut budget) = (self.frame.reader(), self.frame.budget(None));
         let (mut rows, mut lengths) = (NO_EXTENT, NO_EXTENT);
         for span in runs.into_iter().map(span) {
@@ -114,22 +93,22 @@ struct Facts<'a, 'py> {
 }
 
 impl<'py> Facts<'_, 'py> {
-    fn set(&self, name: &str, value: impl IntoPyObject<'py>) -> Result<(), Failure> {
+    fn set(&self, name: &str, value: impl IntoPyObject<'py>) -> Result<(), Fault> {
         Ok(self.dict.set_item(name, value)?)
     }
 
     /// A run has a value to show only if it is one item.
-    fn scalar(&self, kind: &str, first: impl IntoPyObject<'py>) -> Result<(), Failure> {
+    fn scalar(&self, kind: &str, first: impl IntoPyObject<'py>) -> Result<(), Fault> {
         self.set("type", kind)?;
         if self.span.count() == 1 { self.set("value", first) } else { Ok(()) }
     }
 
-    fn container(&self, kind: &str, length: Extent) -> Result<(), Failure> {
+    fn container(&self, kind: &str, length: Extent) -> Result<(), Fault> {
         self.set("type", kind)?;
         self.set("length", length)
     }
 
-    fn of_column(&self) -> Result<(), Failure> {
+    fn of_column(&self) -> Result<(), Fault> {
         let (reader, items) = (&self.reader, self.span.items());
         let column = reader.column(self.span)?;
         if items.is_empty() {
@@ -212,7 +191,7 @@ impl<'py> Facts<'_, 'py> {
         Ok(links.iter(&self.reader).collect::<Result<Vec<_>, _>>()?.into_iter())
     }
 
-    fn blobs(&self, blobs: &Blobs, length: Extent, first: usize) -> Result<(), Failure> {
+    fn blobs(&self, blobs: &Blobs, length: Extent, first: usize) -> Result<(), Fault> {
         let kind = match blobs.kind {
             BlobKind::BigInt => "int",
             BlobKind::Str => "str",
@@ -227,7 +206,7 @@ impl<'py> Facts<'_, 'py> {
         self.set("value", PyBytes::new(self.dict.py(), &bytes[..bytes.len().min(PREVIEW)]))
     }
 
-    fn arrays(&self, arrays: &Arrays) -> Result<(), Failure> {
+    fn arrays(&self, arrays: &Arrays) -> Result<(), Fault> {
         let dtype = arrays.dtype(&self.reader)?;
         let mut extents = vec![NO_EXTENT; arrays.style.rank.into()];
         arrays.try_for_each(&self.reader, self.span.items(), dtype.item_size(), |shape, _| {

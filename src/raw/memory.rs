@@ -17,6 +17,9 @@ use super::{Destination, Object};
 /// From this size up, the faults of fresh 4 KiB pages cost more than filling them.
 const HUGE_PAGES_FROM: usize = 4 << 20;
 
+/// Below this, a map would cost a system call, a whole page, and one of the few that a process gets.
+const MAPPED_FROM: usize = 128 << 10;
+
 /// A run of bytes, and what keeps it valid. It is the base of unpacked arrays.
 #[pyclass(frozen, module = "treepack._native")]
 pub struct Memory {
@@ -29,8 +32,13 @@ pub struct Memory {
 enum Keeper {
     Export(#[expect(dead_code, reason = "held for its drop")] Export),
     Map(#[expect(dead_code, reason = "held for its drop")] MmapRaw),
+    Heap(#[expect(dead_code, reason = "held for its drop")] Vec<Line>),
     Object(Option<Py<PyAny>>),
 }
+
+#[derive(Clone)]
+#[repr(C, align(64))]
+struct Line([u8; 64]);
 
 /// Boxed, because an exporter may point into it.
 struct Export(Box<ffi::Py_buffer>);
@@ -97,8 +105,13 @@ impl Memory {
 }
 
 impl Memory {
-    /// Zeroed memory that takes no room until it is touched.
+    /// Zeroed, aligned memory. If large, it takes no room until it is touched.
     pub fn allocate(size: usize, huge_pages: bool) -> PyResult<Self> {
+        if size < MAPPED_FROM {
+            let mut lines = vec![Line([0; 64]); size.div_ceil(64)];
+            let address = lines.as_mut_ptr().expose_provenance();
+            return Ok(Self { address, size, writable: true, keeper: Keeper::Heap(lines) });
+        }
         let map = MmapOptions::new().len(size).no_reserve_swap().map_anon();
         let map =
             map.map_err(|_| PyMemoryError::new_err(format!("cannot allocate {size} bytes")))?;
