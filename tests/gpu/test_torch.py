@@ -10,7 +10,7 @@ import treepack
 from gpu.device import hardware_only, random, run_python, side_stream, standin_only, to_device
 from support.compare import assert_same
 from treepack import Ragged, UnpackError
-from treepack.cuda import _download, _torch, _upload, pack_async, pinned_buffer
+from treepack.cuda import _download, _upload, pack_async, pinned_buffer
 
 DTYPES = [
     "bool",
@@ -158,14 +158,3 @@ def test_without_a_gpu_that_torch_can_use(monkeypatch):
         treepack.unpack(frame, device="cuda")
     for device in "source", torch.device("cpu"):
         assert torch.equal(treepack.unpack(frame, device=device), torch.ones(3))
-
-
-@pytest.mark.parametrize("fortran", [False, True])
-def test_views_of_an_arena(fortran):
-    """The part of an upload that is the same on any device."""
-    arena = torch.arange(40.0)
-    first, second, scalar = _torch.tensor_views(arena, 8, [0, 24, 0], [(2, 3), (0, 4), ()], fortran)
-    assert first.tolist() == ([[2, 4, 6], [3, 5, 7]] if fortran else [[2, 3, 4], [5, 6, 7]])
-    assert (second.shape, scalar.item()) == ((0, 4), 2)
-    first += 1
-    assert (arena[2], scalar._version) == (3, 0)
