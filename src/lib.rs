@@ -7,6 +7,7 @@ mod buffers;
 mod channel;
 mod dtypes;
 mod errors;
+mod key_work;
 mod outline;
 mod pack;
 #[allow(unsafe_code)]

@@ -130,7 +130,7 @@ class _MappingView(View, Mapping[Any, Any]):
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._keys.leaves())
+        return iter(self._keys.keys())
 
     def __repr__(self) -> str:
         return f"<View of {len(self)} keys>"
@@ -143,7 +143,7 @@ class _MappingView(View, Mapping[Any, Any]):
 
     def _row(self, key: Any) -> int:
         if self._rows_by_key is None:
-            keys = self._keys.leaves()
+            keys = self._keys.keys()
             try:
                 self._rows_by_key = {known: row for row, known in enumerate(keys)}
             except TypeError:

@@ -8,6 +8,7 @@ use super::encoder::{Branch, Encoder, Job, Marks};
 use super::guard::CONTAINER_WEIGHT;
 use super::names::is_name;
 use crate::errors::out_of_memory;
+use crate::key_work;
 use crate::raw::{self, Kind, Object, Sequence};
 
 /// Longer tuples are taken to be sequences, and not rows.
@@ -63,9 +64,11 @@ impl Encoder<'_> {
         // Making an iterator can start a collection, whose destructors can change any set.
         for (index, end) in job.items().zip(marks.sizes..) {
             self.culprit = index;
+            let start = self.items.len();
             for member in self.items[index].try_iter()? {
                 self.items.push(member?);
             }
+            self.writer.charge(key_work::of(&self.items[start..])?);
             self.sizes[end] = self.items.len() - marks.items;
         }
         self.open_sequence(job, kind, child, marks);
@@ -93,6 +96,13 @@ impl Encoder<'_> {
             }
         }
         self.items.append(&mut values);
+        // Only now, since a key's own `__hash__` can change any dict.
+        let mut start = marks.items;
+        for (index, &end) in job.items().zip(&self.sizes[marks.sizes..]) {
+            self.culprit = index;
+            self.writer.charge(key_work::of(&self.items[start..marks.items + end])?);
+            start = marks.items + end;
+        }
         let middle = marks.items + total;
         self.jobs.push(child.of(marks.items..middle));
         self.jobs.push(Job { unrelated: true, ..child.of(middle..middle + total) });

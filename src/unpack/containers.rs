@@ -4,11 +4,12 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyFrozenSet, PySet};
 use smallvec::SmallVec;
+use treepack_format::cost::Budget;
 use treepack_format::{Column, Error, Mixed, Ranges, SequenceKind, Visit};
 
 use super::decoder::{Decoded, Decoder, Fault, changed};
 use crate::errors::unreadable;
-use crate::raw;
+use crate::{key_work, raw};
 
 impl Decoder<'_, '_> {
     pub fn sequences(
@@ -17,6 +18,7 @@ impl Decoder<'_, '_> {
         kind: SequenceKind,
         ranges: Ranges,
         start: usize,
+        budget: &mut Budget,
     ) -> Decoded {
         let (py, mut members) = (self.py, self.values.drain(start..));
         if members.len() != ranges.extent.len() {
@@ -28,6 +30,7 @@ impl Decoder<'_, '_> {
                 SequenceKind::List => raw::new_list(py, &mut members, count)?,
                 SequenceKind::Tuple => raw::new_tuple(py, &mut members, count)?,
                 SequenceKind::Set | SequenceKind::FrozenSet => {
+                    key_work::charge(&members.as_slice()[..count], 1, budget)?;
                     let members = members.by_ref().take(count);
                     let set = match kind {
                         SequenceKind::Set => PySet::new(py, members).map(Bound::into_any),
@@ -58,8 +61,10 @@ impl Decoder<'_, '_> {
         count: usize,
         width: usize,
         start: usize,
+        budget: &mut Budget,
     ) -> Decoded {
         let (py, (keys, fields)) = (self.py, self.values[start..].split_at(width));
+        key_work::charge(keys, count, budget)?;
         let fill = |dict: &raw::Object, row: usize| {
             let mut entries = keys.iter().zip(fields.iter().skip(row).step_by(count));
             entries
@@ -83,7 +88,13 @@ impl Decoder<'_, '_> {
         Ok(())
     }
 
-    pub fn maps(&mut self, column: &Column, ranges: Ranges, start: usize) -> Decoded {
+    pub fn maps(
+        &mut self,
+        column: &Column,
+        ranges: Ranges,
+        start: usize,
+        budget: &mut Budget,
+    ) -> Decoded {
         let entries = &self.values[start..];
         let (keys, values) = entries.split_at(entries.len() / 2);
         if keys.len() != ranges.extent.len() {
@@ -91,6 +102,7 @@ impl Decoder<'_, '_> {
         }
         for range in ranges {
             let (range, dict) = (range?, raw::new_dict(self.py)?);
+            key_work::charge(&keys[range.clone()], 1, budget)?;
             for (key, value) in keys[range.clone()].iter().zip(&values[range.clone()]) {
                 raw::set_entry(&dict, key, value)
                     .map_err(|error| bad_key(self.py, column, error))?;

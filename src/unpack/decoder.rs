@@ -11,6 +11,7 @@ use super::built::Built;
 use super::customs::KnownHooks;
 use super::{Frame, Options};
 use crate::errors::{self, Step, UnpackError, unreadable};
+use crate::key_work;
 use crate::raw::{self, Object, PausedCollector, Spare};
 
 static VALUES: Spare<usize> = Spare::new();
@@ -170,12 +171,14 @@ impl Visitor for Decoder<'_, '_> {
                 self.coded(column, &codes.load(&self.reader, items)?, children, start)?;
             }
             Form::Sequence { kind, offsets, .. } => {
-                self.sequences(column, *kind, offsets.load(&self.reader, items)?, start)?;
+                self.sequences(column, *kind, offsets.load(&self.reader, items)?, start, budget)?;
             }
             Form::Tuple(links) => self.tuples(items.len(), links.count, start)?,
-            Form::Record(links) => self.records(column, items.len(), links.count / 2, start)?,
+            Form::Record(links) => {
+                self.records(column, items.len(), links.count / 2, start, budget)?
+            }
             Form::Map { offsets, .. } => {
-                self.maps(column, offsets.load(&self.reader, items)?, start)?;
+                self.maps(column, offsets.load(&self.reader, items)?, start, budget)?;
             }
             Form::Mixed(mixed) => self.mixed(mixed, visit, children, start)?,
             Form::Custom { flavor, name, .. } => {
@@ -225,7 +228,7 @@ pub fn locate(py: Python, frame: &Frame, walk: &Walk, offset: usize, error: PyEr
             .run(&reader, &[span], &mut budget, &mut decoder)
             .ok()
             .and_then(|()| decoder.values.pop());
-        key.unwrap_or_else(|| py.Ellipsis().into_bound(py))
+        key.filter(key_work::is_brief).unwrap_or_else(|| py.Ellipsis().into_bound(py))
     };
     let step = |step| match step {
         treepack_format::Step::Index(index) => Step::Index(index),

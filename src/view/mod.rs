@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 use treepack_format::Span;
 
 use crate::errors::unreadable;
+use crate::key_work;
 use crate::raw::Object;
 use crate::unpack::{self, Frame, Options};
 
@@ -49,6 +50,13 @@ impl Items {
     /// Every value, as a view gives leaves.
     fn leaves<'py>(&self, py: Python<'py>) -> PyResult<Vec<Object<'py>>> {
         self.read(py, &self.spans, &Options::viewing())
+    }
+
+    /// As `leaves`, for values that will be hashed.
+    fn keys<'py>(&self, py: Python<'py>) -> PyResult<Vec<Object<'py>>> {
+        let keys = self.leaves(py)?;
+        key_work::charge(&keys, 1, &mut self.frame.budget(None))?;
+        Ok(keys)
     }
 
     /// The value at `index`, or with no index a list of them all.

@@ -40,9 +40,10 @@ def facts(value):
     for kind, describe in FACTS.items():
         if isinstance(value, kind):
             parts = describe(value)
-            return type(value), [*map(facts, parts)] if type(parts) in (list, tuple) else facts(
-                parts
-            )
+            return type(value).__name__, [*map(facts, parts)] if type(parts) in (
+                list,
+                tuple,
+            ) else facts(parts)
     return value
 
 

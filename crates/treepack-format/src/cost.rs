@@ -84,6 +84,10 @@ impl Budget {
         if self.spent > self.limit { Err(Error::TooLarge { limit: self.limit }) } else { Ok(()) }
     }
 
+    pub fn left(&self) -> usize {
+        self.limit.saturating_sub(self.spent)
+    }
+
     pub fn spent(&self) -> usize {
         self.spent
     }

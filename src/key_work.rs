@@ -1,0 +1,178 @@
+//! The work of putting keys into a dict or a set, which counts against `max_size` as memory does.
+//!
+//! Python hashes tuples and long ints anew each time, with no salt, so a small frame could ask for
+//! hours of hashing or of comparing keys that collide. The writer and the reader count alike. A
+//! unit is a few nanoseconds.
+
+use foldhash::HashMap;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PySlice, PyString, PyTuple};
+use treepack_format::Flavor;
+use treepack_format::cost::Budget;
+
+use crate::errors::{refusal, unreadable};
+use crate::raw::{self, Kind, Object};
+use crate::registry::{EncodeHooks, Encodes};
+
+/// A key, or a member or field of one.
+const PART: usize = 2;
+/// Python code may hash or compare an object of a class that the core does not know.
+const OBJECT: usize = 32;
+/// A key is weighed no further than this: a dataclass that hashes by its own rule can hold itself.
+const HEAVIEST: usize = 1 << 28;
+/// No frame is lengthened to pay for more than this in one container.
+const MOST_WRITTEN: usize = 1 << 36;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Use {
+    /// Strings and frozensets remember their hash.
+    Hash,
+    Compare,
+}
+
+/// Charges for `times` containers of these `keys`, before they are built.
+#[inline]
+pub fn charge(keys: &[Object], times: usize, budget: &mut Budget) -> PyResult<()> {
+    if keys.iter().all(is_simple) {
+        return Ok(());
+    }
+    let work = Scale::default().work(keys, budget.left() / times)?;
+    budget.charge(work.saturating_mul(times)).map_err(unreadable)
+}
+
+/// What [`charge`] will take for one container of these `keys`.
+#[inline]
+pub fn of(keys: &[Object]) -> PyResult<usize> {
+    if keys.iter().all(is_simple) {
+        return Ok(0);
+    }
+    match Scale::default().work(keys, MOST_WRITTEN)? {
+        work @ ..=MOST_WRITTEN => Ok(work),
+        _ => Err(refusal("these keys would take too long to hash and compare: store a list")),
+    }
+}
+
+/// Whether the text of `key` is short enough to make for a message.
+pub fn is_brief(key: &Object) -> bool {
+    Scale::default().weigh(key, Use::Compare, 1 << 12).is_ok_and(|weight| weight <= 1 << 12)
+        && key.hash().is_ok()
+}
+
+/// Whether it hashes at once or with a salt, and few others of its kind can share its hash.
+#[inline]
+fn is_simple(key: &Object) -> bool {
+    match raw::kind(key) {
+        Kind::Str | Kind::Bytes | Kind::Float | Kind::Bool | Kind::None => true,
+        Kind::Int => raw::int_value(key).is_some_and(|value| value.unsigned_abs() >> 64 == 0),
+        _ => false,
+    }
+}
+
+/// The keys met so far that have one hash.
+struct Collided {
+    first: usize,
+    count: usize,
+    heaviest: usize,
+}
+
+#[derive(Default)]
+struct Scale<'py> {
+    pending: Vec<Object<'py>>,
+    /// By the address of a class: the fields that its hash may read.
+    fields: HashMap<usize, Vec<Bound<'py, PyString>>>,
+}
+
+impl<'py> Scale<'py> {
+    /// Stops as soon as the result is over `limit`.
+    #[inline(never)]
+    fn work(&mut self, keys: &[Object<'py>], limit: usize) -> PyResult<usize> {
+        let (mut work, mut hashes) = (0_usize, HashMap::default());
+        hashes.reserve(keys.len());
+        for (index, key) in keys.iter().enumerate().filter(|(_, key)| !is_simple(key)) {
+            work = work.saturating_add(self.weigh(key, Use::Hash, limit - work)?);
+            if work > limit {
+                break;
+            }
+            // Building the container is what reports a key with no hash.
+            let Ok(hash) = key.hash() else { continue };
+            let same =
+                hashes.entry(hash).or_insert(Collided { first: index, count: 0, heaviest: 0 });
+            if same.count == 1 {
+                same.heaviest = self.weigh(&keys[same.first], Use::Compare, limit)?;
+            }
+            if same.count > 0 {
+                let weight = same.heaviest.max(self.weigh(key, Use::Compare, limit)?);
+                // Comparing frozensets, or a long int with a `Decimal`, can take quadratic time.
+                let comparison = weight.saturating_mul(1 + weight / 64);
+                work = work.saturating_add(comparison.saturating_mul(same.count));
+                same.heaviest = weight;
+            }
+            same.count += 1;
+            if work > limit {
+                break;
+            }
+        }
+        Ok(work)
+    }
+
+    /// The size of what Python looks at in `key`, or `usize::MAX` once that is over `limit`.
+    fn weigh(&mut self, key: &Object<'py>, purpose: Use, limit: usize) -> PyResult<usize> {
+        let mut weight = PART;
+        self.pending.clear();
+        self.pending.push(key.clone());
+        while let Some(part) = self.pending.pop() {
+            weight += self.open(&part, purpose)?;
+            if weight > limit.min(HEAVIEST) {
+                return Ok(usize::MAX);
+            }
+        }
+        Ok(weight)
+    }
+
+    /// Leaves the parts of `object` pending, and returns its weight without them.
+    fn open(&mut self, object: &Object<'py>, purpose: Use) -> PyResult<usize> {
+        let (py, before) = (object.py(), self.pending.len());
+        let own = match raw::kind(object) {
+            Kind::Str | Kind::Bytes if purpose == Use::Compare => object.len()? / 16,
+            Kind::FrozenSet if purpose == Use::Compare => {
+                object.try_iter()?.try_for_each(|member| member.map(|it| self.pending.push(it)))?;
+                1
+            }
+            Kind::Int if raw::int_value(object).is_none() => {
+                object.call_method0(intern!(py, "bit_length"))?.extract::<usize>()? / 32
+            }
+            Kind::Tuple | Kind::Other if object.is_instance_of::<PyTuple>() => {
+                self.pending.extend(object.cast::<PyTuple>()?.iter());
+                1
+            }
+            Kind::Other if object.is_exact_instance_of::<PySlice>() => {
+                for name in ["start", "stop", "step"] {
+                    self.pending.push(object.getattr(name)?);
+                }
+                OBJECT
+            }
+            Kind::Other => {
+                let class = object.get_type().into_any();
+                let names = (self.fields.entry(class.as_ptr() as usize))
+                    .or_insert_with(|| hashed_fields(&class).unwrap_or_default());
+                let values = names.iter().filter_map(|name| object.getattr(name).ok());
+                self.pending.extend(values);
+                OBJECT
+            }
+            _ => 0,
+        };
+        Ok(own + PART * (self.pending.len() - before))
+    }
+}
+
+/// The field names of a dataclass that is stored by value. Any other class answers for its own hash.
+fn hashed_fields<'py>(class: &Object<'py>) -> PyResult<Vec<Bound<'py, PyString>>> {
+    let (py, hooks) = (class.py(), EncodeHooks::for_class(class)?);
+    let by_identity = class.getattr("__hash__")?.is(py.get_type::<PyAny>().getattr("__hash__")?);
+    if by_identity || hooks.shared || !matches!(hooks.encodes, Encodes::State(Flavor::Dataclass)) {
+        return Ok(Vec::new());
+    }
+    let fields = py.import("dataclasses")?.call_method1("fields", (class,))?;
+    fields.try_iter()?.map(|field| Ok(field?.getattr("name")?.cast_into()?)).collect()
+}
