@@ -17,10 +17,11 @@ from treepack.errors import (
     TreepackError,
     UnpackError,
 )
-from treepack.files import iter_read, load, read, save, write
+from treepack.files import load, save
 from treepack.packed import Packed
 from treepack.ragged import Ragged
 from treepack.registry import register
+from treepack.streams import iter_read, read, write
 
 __all__ = [
     "BufferTooSmallError",

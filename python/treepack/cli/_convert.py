@@ -7,7 +7,7 @@ import errno
 import os
 from collections.abc import Callable
 
-from treepack import _native, files
+from treepack import _native, files, streams
 from treepack.cli import _sources, _terminal
 
 SUMMARY = "make a treepack file from msgpack (srsly, spaCy), .npy, .npz or safetensors"
@@ -68,8 +68,8 @@ def _counting(
     put: Callable[[memoryview], None], count: Callable[[int], object]
 ) -> Callable[[memoryview], None]:
     def put_and_count(data: memoryview) -> None:
-        for start in range(0, len(data), files._CHUNK):
-            with data[start : start + files._CHUNK] as chunk:
+        for start in range(0, len(data), streams._CHUNK):
+            with data[start : start + streams._CHUNK] as chunk:
                 put(chunk)
                 count(len(chunk))
 
