@@ -8,6 +8,7 @@ times measured some other way, and `race.figure(...)` records any other number. 
 is marked in the table and does not fail the run, since timings depend on the machine.
 """
 
+import gc
 import itertools
 import statistics
 import time
@@ -48,25 +49,36 @@ class Race:
 
         Shared cores drift, so every call gets one turn in each round: pytest-benchmark times the
         first, and the rest run between its rounds. It allows one use in a test.
+
+        Each turn starts with a call that is not timed. Otherwise a call would pay for the one
+        before it, and a virtual machine's host takes back large pages that lie free for a second.
         """
+        # The collector must not charge a peer for scanning pytest's own objects.
+        gc.collect()
+        gc.freeze()
+        self._request.addfinalizer(gc.unfreeze)
         for call in calls.values():
             call()
         once = {name: _seconds(call, 1) for name, call in calls.items()}
         repeats = {name: max(1, int(TURN_SECONDS / seconds)) for name, seconds in once.items()}
-        fitting = int(RACE_SECONDS / sum(once[name] * repeats[name] for name in calls))
+        fitting = int(RACE_SECONDS / sum(once[name] * (repeats[name] + 1) for name in calls))
         first, *rest = calls
         turns = {name: [] for name in rest}
+
+        def warm_up():
+            calls[first]()
 
         def first_turn():
             _seconds(calls[first], repeats[first])
 
         def other_turns():
             for name in rest:
+                calls[name]()
                 turns[name].append(_seconds(calls[name], repeats[name]))
 
         benchmark = self._request.getfixturevalue("benchmark")
         rounds = rounds or min(MAX_ROUNDS, max(MIN_ROUNDS, fitting))
-        benchmark.pedantic(first_turn, teardown=other_turns, rounds=rounds)
+        benchmark.pedantic(first_turn, setup=warm_up, teardown=other_turns, rounds=rounds)
         medians = {first: benchmark.stats["median"] / repeats[first] / items}
         medians |= {name: statistics.median(turns[name]) / items for name in rest}
         benchmark.extra_info.update(calls_per_round=repeats[first], median_seconds=medians)
