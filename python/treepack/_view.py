@@ -7,11 +7,16 @@ import os
 from collections.abc import ItemsView, Iterator, Mapping, Sequence, ValuesView
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from treepack import _native
 from treepack.ragged import Ragged
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
+
+# What one row counts against the frame's limit, besides its bytes.
+_ROW_SIZE = 64
 
 
 def view(buffer_or_path: ReadableBuffer | str | os.PathLike[str]) -> Any:
@@ -193,8 +198,30 @@ def _stack(items: _native.Items) -> Ragged | None:
 
 
 def _to_ragged(items: _native.Items) -> Ragged:
-    nested = items.nested()
-    if nested is not None:
-        return Ragged(_to_ragged(nested[0]), nested[1])
+    levels, size = [], 0
+    while (nested := items.nested()) is not None:
+        items, offsets = nested
+        levels.append(offsets)
+        size += offsets.nbytes
+        items.check_size(size)
     ragged = _stack(items)
-    return Ragged.from_arrays(items.leaves()) if ragged is None else ragged
+    if ragged is None:
+        ragged = _gather(items)
+    for offsets in reversed(levels):
+        ragged = Ragged(ragged, offsets)
+    return ragged
+
+
+def _gather(items: _native.Items) -> Ragged:
+    """A copy of rows of any form. References let a small frame repeat one without end."""
+    rows = items.leaves()
+    pending, size = rows.copy(), 0
+    while pending:
+        row = pending.pop()
+        if isinstance(row, list | tuple | Ragged):
+            size += _ROW_SIZE * len(row)
+            pending += [row.values] if isinstance(row, Ragged) else row
+        elif isinstance(row, np.ndarray):
+            size += row.nbytes
+        items.check_size(size)
+    return Ragged.from_arrays(rows)

@@ -118,6 +118,11 @@ impl Items {
         Ok(nested.map(|(members, offsets)| (self.of(vec![members]), offsets)))
     }
 
+    /// Refuses to spend `size` bytes if that is over the frame's default limit.
+    fn check_size(&self, size: usize) -> PyResult<()> {
+        self.frame.budget(None).charge(size).map_err(unreadable)
+    }
+
     /// Checks the whole frame.
     fn verify(&self, py: Python) -> PyResult<()> {
         unpack::verify_frame(py, &self.frame)

@@ -28,7 +28,7 @@ pub fn for_each_run(
         match &column.form {
             Form::Mixed(mixed) => {
                 budget.charge(
-                    span.count().saturating_add(mixed.variants.count).saturating_mul(STEP),
+                    span.count().saturating_add(4 * mixed.variants.count).saturating_mul(STEP),
                 )?;
                 let mut variants = mixed.split(reader, span.items())?;
                 mixed.tags(reader, span.items())?.try_for_each(|tag| {
@@ -79,10 +79,12 @@ pub type Parts = (Option<Vec<Span>>, Vec<Span>);
 /// The parts of the one item of `span`, or `None` if it is a leaf.
 pub fn parts(frame: &Frame, span: Span) -> Decoded<Option<Parts>> {
     let (reader, mut parts) = (&frame.reader(), None);
-    for_each_run(reader, &[span], &mut frame.budget(None), |column, span, _| {
+    for_each_run(reader, &[span], &mut frame.budget(None), |column, span, budget| {
         let items = span.items();
-        let fields =
-            |links: &treepack_format::Links| links.iter(reader).collect::<Result<Vec<_>>>();
+        let mut fields = |links: &treepack_format::Links| {
+            budget.charge(links.count.saturating_mul(4 * STEP))?;
+            links.iter(reader).collect::<Result<Vec<_>>>()
+        };
         let row = |columns: &[usize]| {
             columns.iter().map(|&column| Span::new(column, span.items())).collect()
         };
@@ -135,7 +137,7 @@ pub fn field(frame: &Frame, spans: &[Span], key: &Object) -> Decoded<Vec<Span>> 
         match &column.form {
             Form::Record(links) => {
                 if let Entry::Vacant(room) = known.entry(column.position) {
-                    budget.charge(links.count * STEP)?;
+                    budget.charge(links.count.saturating_mul(4 * STEP))?;
                     let columns = links.iter(reader).collect::<Result<Vec<_>>>()?;
                     let (keys, values) = columns.split_at(links.count / 2);
                     let keys: Vec<_> = keys.iter().map(|&key| Span::item(key, 0)).collect();

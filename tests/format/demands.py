@@ -225,6 +225,21 @@ demand(
 )
 
 
+@demand
+def many_long_levels_of_lists(craft):
+    level = craft.arrays(UINT8, (0,), 2_000_000)
+    for _ in range(500):
+        level = craft.list(level, 1, 2_000_000)
+    return craft.list(level, 2_000_000)
+
+
+demand(
+    lambda c: c.list(c.tuple(c.arrays(UINT8, (100_000,), 50_000), n=50_000), 50_000),
+    "overlapping arrays in tuples",
+    _DATA,
+)
+
+
 def _masked(craft, data, mask, n=1):
     state = craft.tuple(data, mask, nones(craft, n), FREE_ITEMS["bools"](craft, n), n=n)
     return craft.list(craft.custom(0, "numpy.MaskedArray", state, n=n), n)

@@ -7,8 +7,8 @@ use std::rc::Rc;
 
 use treepack_format::cost::Budget;
 use treepack_format::{
-    ArrayStyle, BlobKind, Codec, Column, Error, Flavor, Form, HEADER_SIZE, Header, Pager, Reader,
-    Result, Role, SequenceKind, Span, Visit, Visitor, Walk, blocks, text,
+    ArrayStyle, BlobKind, Codec, Column, Error, Flavor, Form, HEADER_SIZE, Header, Library, Pager,
+    Reader, Result, Role, SequenceKind, Single, Span, Visit, Visitor, Walk, blocks, text,
 };
 
 #[derive(Debug, Hash)]
@@ -74,14 +74,26 @@ impl Pager for Inflated {
 
 /// The items of `span`. Arrays are copied, and charged for.
 pub fn read(reader: &Reader, span: Span, budget: &mut Budget) -> Result<Vec<Tree>> {
-    let mut builder = Builder { reader, stack: Vec::new(), shared: HashMap::new() };
-    Walk::default().run(reader, &[span], budget, &mut builder)?;
-    assert_eq!(builder.stack.len(), span.count());
-    Ok(builder.stack)
+    let run = |short_cut, budget: &mut Budget| {
+        let (stack, shared) = (Vec::new(), HashMap::new());
+        let mut builder = Builder { reader, short_cut, copied: 0, stack, shared };
+        Walk::default().run(reader, &[span], budget, &mut builder)?;
+        assert_eq!(builder.stack.len(), span.count());
+        Ok((builder.stack, budget.spent() + builder.copied))
+    };
+    let mut spare = *budget;
+    let general: Result<_> = run(false, budget);
+    if !matches!(general, Err(Error::TooLarge { .. })) {
+        assert!(run(true, &mut spare) == general, "the short cut differs in value or cost");
+    }
+    general.map(|(trees, _)| trees)
 }
 
 struct Builder<'r, 'a> {
     reader: &'r Reader<'a>,
+    short_cut: bool,
+    /// The bytes of the arrays that took the short cut, which has no budget to charge.
+    copied: usize,
     stack: Vec<Tree>,
     shared: HashMap<Span, Tree>,
 }
@@ -97,6 +109,27 @@ impl Builder<'_, '_> {
 
 impl Visitor for Builder<'_, '_> {
     type Error = Error;
+
+    fn single(&mut self, value: Single, _: Role) -> Result<bool> {
+        if !self.short_cut {
+            return Ok(false);
+        }
+        let value = match value {
+            Single::None => Value::None,
+            Single::Bool(truth) => Value::Bool(truth),
+            Single::Int(int) => Value::Int(int.into()),
+            Single::Float(bits) => Value::Float(i64::from_le_bytes(bits)),
+            Single::Str(bytes) => Value::Blob(BlobKind::Str, checked(BlobKind::Str, bytes)?),
+            Single::Array { dtype, rank, dims, bytes } => {
+                self.copied += bytes.len();
+                let style = ArrayStyle { library: Library::NumPy, device: None, flags: 0, rank };
+                let shape = dims[..rank.into()].to_vec();
+                Value::Array { style, dtype: vec![dtype.code()], shape, bytes: bytes.to_vec() }
+            }
+        };
+        self.stack.push(value.into());
+        Ok(true)
+    }
 
     fn leaf(&mut self, column: &Column, visit: Visit, budget: &mut Budget) -> Result<()> {
         let (reader, items) = (self.reader, visit.span.items());
