@@ -103,7 +103,11 @@ impl<'a, 'py> Decoder<'a, 'py> {
     #[inline]
     pub fn replace(&mut self, start: usize) {
         self.values.truncate(start);
-        self.values.append(&mut self.made);
+        match self.made.len() {
+            // Not worth a call of `memcpy`.
+            1 => self.values.extend(self.made.pop()),
+            _ => self.values.append(&mut self.made),
+        }
     }
 }
 
@@ -175,7 +179,7 @@ impl Visitor for Decoder<'_, '_> {
             }
             Form::Tuple(links) => self.tuples(items.len(), links.count, start)?,
             Form::Record(links) => {
-                self.records(column, items.len(), links.count / 2, start, budget)?
+                self.records(column, items.len(), links.count / 2, start, budget)?;
             }
             Form::Map { offsets, .. } => {
                 self.maps(column, offsets.load(&self.reader, items)?, start, budget)?;

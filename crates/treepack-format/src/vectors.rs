@@ -235,7 +235,7 @@ fn unsigned_width(bits: u64) -> u8 {
 }
 
 /// Writes `values`. With `as_u64`, those that read as negative stand for 2^63 and more.
-#[inline]
+#[inline(always)]
 pub(crate) fn write_ints<T: Copy>(
     out: &mut Vec<u8>,
     values: &[T],
@@ -269,7 +269,7 @@ pub(crate) fn write_sizes(out: &mut Vec<u8>, sizes: &[usize]) {
 }
 
 /// Writes adjacent ranges, given where each ends.
-#[inline]
+#[inline(always)]
 pub(crate) fn write_offsets(out: &mut Vec<u8>, ends: &[usize]) {
     let step = ends.first().copied().unwrap_or(0);
     if ends.windows(2).all(|pair| pair[1] - pair[0] == step) {

@@ -104,15 +104,20 @@ impl Walk {
                 visitor,
             )?;
             while let Some(top) = self.open.last_mut() {
-                if let Some(&child) = self.pending.get(top.next) {
+                let mut unvisited = None;
+                for child in &self.pending[top.next..] {
                     top.next += 1;
-                    let depth = top.depth;
                     // A part of the tree must not depend on columns that hold nothing of it.
                     if child.span.start != child.span.end
                         && !take_single(reader, child, budget, visitor)?
                     {
-                        self.enter(reader, child, depth, budget, visitor)?;
+                        unvisited = Some(*child);
+                        break;
                     }
+                }
+                if let Some(child) = unvisited {
+                    let depth = top.depth;
+                    self.enter(reader, child, depth, budget, visitor)?;
                 } else {
                     let result =
                         visitor.branch(&top.column, top.visit, &self.pending[top.first..], budget);
@@ -205,12 +210,12 @@ impl Walk {
             }
             Form::Tuple(links) | Form::Record(links) => {
                 let keys = if matches!(column.form, Form::Record(_)) { links.count / 2 } else { 0 };
-                for (index, link) in links.iter(reader).enumerate() {
-                    self.pending.push(if index < keys {
-                        child(Span::item(link?, 0), Role::Key)
-                    } else {
-                        value(link?, items.clone())
-                    });
+                let mut links = links.iter(reader);
+                for link in links.by_ref().take(keys) {
+                    self.pending.push(child(Span::new(link?, 0..1), Role::Key));
+                }
+                for link in links {
+                    self.pending.push(value(link?, items.clone()));
                 }
             }
             Form::Map { keys, values, offsets } => {
@@ -247,7 +252,7 @@ impl Walk {
 #[inline(always)]
 fn take_single<V: Visitor>(
     reader: &Reader,
-    visit: Visit,
+    visit: &Visit,
     budget: &mut Budget,
     visitor: &mut V,
 ) -> Result<bool, V::Error> {

@@ -142,6 +142,7 @@ impl Writer {
         position
     }
 
+    #[inline]
     pub fn arrays(
         &mut self,
         style: ArrayStyle,
@@ -291,12 +292,16 @@ impl Writer {
         (header, self.bytes)
     }
 
-    #[inline]
+    #[inline(always)]
     fn begin(&mut self, kind: u8, count: usize, cost: usize) -> usize {
         let position = self.position();
         self.charge(cost.saturating_add(cost::VISIT));
-        self.bytes.push(kind);
-        write_varint(&mut self.bytes, count);
+        if count < 0x80 {
+            self.bytes.extend_from_slice(&[kind, count as u8]);
+        } else {
+            self.bytes.push(kind);
+            write_varint(&mut self.bytes, count);
+        }
         position
     }
 
