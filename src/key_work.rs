@@ -7,7 +7,7 @@
 use foldhash::HashMap;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PySlice, PyString, PyTuple};
+use pyo3::types::{PyList, PySlice, PyString, PyTuple};
 use treepack_format::Flavor;
 use treepack_format::cost::Budget;
 
@@ -137,6 +137,15 @@ impl<'py> Scale<'py> {
             Kind::Str | Kind::Bytes if purpose == Use::Compare => object.len()? / 16,
             Kind::FrozenSet if purpose == Use::Compare => {
                 object.try_iter()?.try_for_each(|member| member.map(|it| self.pending.push(it)))?;
+                1
+            }
+            // A view gives the fields of an unknown class in its place, and compares them.
+            Kind::Dict => {
+                self.pending.extend(raw::entries(object).map(|(_, value)| value));
+                1
+            }
+            Kind::List => {
+                self.pending.extend(object.cast::<PyList>()?.iter());
                 1
             }
             Kind::Int if raw::int_value(object).is_none() => {

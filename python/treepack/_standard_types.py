@@ -22,6 +22,8 @@ from treepack.errors import PackError, UnpackError
 
 # Making a range divides its bounds, which takes quadratic time.
 _RANGE_BITS = 4096
+# Even an empty deque has room for 64 items.
+_DEQUE_BLOCK = 512
 # No dots and no leading slash, so a key cannot lead out of the time zone database.
 _ZONE_KEY = re.compile(r"[A-Za-z][\w+-]{0,63}(/[A-Za-z][\w+-]{0,63}){0,3}", re.ASCII)
 # The caller's context could change the exponent's letter, or turn bad text into NaN.
@@ -271,6 +273,6 @@ TYPES: dict[type, BuiltIn] = {
     OrderedDict: _dict_with_attributes(OrderedDict),
     Counter: _dict_with_attributes(Counter),
     defaultdict: BuiltIn(CONTAINER, "defaultdict", _encode_defaultdict, _decode_defaultdict),
-    deque: BuiltIn(CONTAINER, "deque", _encode_deque, _decode_deque),
+    deque: BuiltIn(CONTAINER, "deque", _encode_deque, _decode_deque, cost=lambda _: _DEQUE_BLOCK),
     SimpleNamespace: BuiltIn(CONTAINER, "SimpleNamespace", _encode_namespace, _decode_namespace),
 }

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treepack import _native
+from treepack.errors import UnpackError
 from treepack.ragged import Ragged
 
 if TYPE_CHECKING:
@@ -153,10 +154,7 @@ class _MappingView(View, Mapping[Any, Any]):
                 self._rows_by_key = {known: row for row, known in enumerate(keys)}
             except TypeError:
                 # A key whose class is not known here is a dict of its fields, which has no hash.
-                for row, known in enumerate(keys):
-                    if type(known) is type(key) and known == key:
-                        return row
-                raise KeyError(key) from None
+                return _scan(keys, key)
         return self._rows_by_key[key]
 
 
@@ -173,6 +171,16 @@ class _Items(ItemsView[Any, Any]):
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         return zip(self._mapping, _each(self._mapping._values), strict=True)
+
+
+def _scan(keys: list[Any], key: Any) -> int:
+    try:
+        for row, known in enumerate(keys):
+            if type(known) is type(key) and known == key:
+                return row
+    except (TypeError, ValueError) as error:
+        raise UnpackError("a key in the frame can be neither hashed nor compared") from error
+    raise KeyError(key) from None
 
 
 def _each(items: _native.Items) -> Iterator[Any]:

@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use treepack_format::cost::Budget;
 use treepack_format::{BlobKind, Column, Flavor, Form, Reader, Result, Span};
 
+use crate::key_work;
 use crate::raw::Object;
 use crate::unpack::{Decoded, Frame, Options, unpack_spans};
 
@@ -123,7 +124,8 @@ pub fn field(frame: &Frame, spans: &[Span], key: &Object) -> Decoded<Vec<Span>> 
     let (mut found, mut rows) = (Vec::new(), 0);
     let hash = key.hash()?;
     let mut known = foldhash::HashMap::default();
-    let index_among = |keys: &[Object], row: usize| {
+    let index_among = |keys: &[Object], row: usize, budget: &mut Budget| {
+        key_work::charge(keys, 1, budget)?;
         for (index, candidate) in keys.iter().enumerate() {
             if candidate.hash().ok() == Some(hash) && candidate.eq(key)? {
                 return Ok(index);
@@ -142,7 +144,7 @@ pub fn field(frame: &Frame, spans: &[Span], key: &Object) -> Decoded<Vec<Span>> 
                     let (keys, values) = columns.split_at(links.count / 2);
                     let keys: Vec<_> = keys.iter().map(|&key| Span::item(key, 0)).collect();
                     let keys = unpack_spans(py, frame, &keys, &options, budget)?;
-                    room.insert(values[index_among(&keys, rows)?]);
+                    room.insert(values[index_among(&keys, rows, budget)?]);
                 }
                 extend(&mut found, Span::new(known[&column.position], span.items()));
             }
@@ -160,7 +162,10 @@ pub fn field(frame: &Frame, spans: &[Span], key: &Object) -> Decoded<Vec<Span>> 
                     let range = range?;
                     extend(
                         &mut found,
-                        Span::item(*values, first + range.start + index_among(&keys[range], row)?),
+                        Span::item(
+                            *values,
+                            first + range.start + index_among(&keys[range], row, budget)?,
+                        ),
                     );
                 }
             }

@@ -147,8 +147,10 @@ def an_error_under_a_doubled_key(craft):
 
 
 demand(lambda c: c.list(doubled_pair(c, 3, "demands.Frozen"), 1, type=SET), "a doubled dataclass")
+demand(lambda c: record(c, {doubled_pair(c, 3, "unknown"): nones(c)}), "a doubled unknown record")
 demand(lambda c: c.list(doubled_pair(c), 1, type=SET), "a doubled object in a set")
 demand(lambda c: record(c, {doubled_pair(c): nones(c)}), "a doubled object as a key")
+demand(lambda c: c.list(record(c, {doubled_pair(c): nones(c)}), 1), "a doubled key in a row")
 demand(lambda c: c.column("map", 1, doubled_pair(c), nones(c), steps(1)), "a doubled map key")
 for _flavor, _name in [(0, "Decimal"), (0, "numpy.str_"), (5, "golden.Split"), (3, "golden.Point")]:
     demand(

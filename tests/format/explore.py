@@ -35,4 +35,6 @@ def _use_as_rows(rows, first):
         assert len(rows.to_ragged()) == len(rows)
     if isinstance(first, Mapping) and first:
         with contextlib.suppress(*_WRONG_SHAPE):
+            rows.column("id")
+        with contextlib.suppress(*_WRONG_SHAPE):
             assert len(rows.column(next(iter(first)))) == len(rows)
