@@ -46,7 +46,9 @@ def test_both_directions(peer, name):
     (their_dumps, their_loads), tree = PEERS[peer], TREES[name]
     assert dumps(tree) == their_dumps(tree)
     assert_same(loads(their_dumps(tree)), tree)
-    assert_same(their_loads(dumps(tree)), tree)
+    # From version 3, srsly refuses keys that are not text, even in its own output.
+    if (peer, name) != ("srsly", "keys") or srsly.__version__ < "3":
+        assert_same(their_loads(dumps(tree)), tree)
 
 
 @pytest.mark.parametrize("peer", PEERS)

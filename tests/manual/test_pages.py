@@ -7,6 +7,8 @@ import pytest
 
 from support.pages import ROOT, blocks, pages, run
 
+_LINK = re.compile(r"\]\(([\w./-]*)(?:#([\w-]+))?\)")
+
 
 @pytest.mark.parametrize("page", pages(needing="nothing"))
 def test_examples_run(page, tmp_path):
@@ -23,7 +25,7 @@ def test_a_failing_example_is_noticed(tmp_path):
 def test_links_lead_to_files_and_headings():
     broken = []
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", _prose(page)):
+        for file, anchor in _LINK.findall(re.sub(r"`[^`\n]*`", "", _prose(page))):
             target = page.parent / file if file else page
             if not target.exists() or (anchor and anchor not in _anchors(target)):
                 broken.append(f"{page.name}: {file}#{anchor}")
