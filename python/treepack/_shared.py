@@ -23,19 +23,16 @@ def share(tree: object) -> Shared:
     serves as a map-style dataset that workers do not duplicate. Linux only.
     """
     _system.require_linux("share")
-    import fcntl
-
     plan = _native.Plan(tree)
     # Past a cgroup's limit the kernel would kill the process rather than fail the write.
     if plan.size > _system.memory_limit():
         raise MemoryError(f"the tree takes {plan.size} bytes, which is more than the memory here")
-    flags = os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING
-    with open(os.memfd_create("treepack-share", flags), "wb") as file:
-        plan.write_to(file.write)
-        file.flush()
-        seals = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-        fcntl.fcntl(file, fcntl.F_ADD_SEALS, seals)
-        shared = Shared(os.dup(file.fileno()))
+
+    def fill(descriptor: int) -> None:
+        with open(descriptor, "wb", closefd=False) as file:
+            plan.write_to(file.write)
+
+    shared = Shared(_native.sealed_file(fill))
     if shared._values is None and not _has_rows(tree):
         raise TypeError(
             f"share needs a container, a NumPy array or a Ragged, not {type(tree).__name__}"

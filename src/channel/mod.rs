@@ -2,6 +2,7 @@
 
 mod endpoint;
 mod errors;
+mod sealed;
 mod transfer;
 
 use std::os::fd::{AsRawFd, RawFd};
@@ -18,6 +19,7 @@ pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<Block>()?;
     module.add_class::<Invitation>()?;
     module.add_class::<Producer>()?;
+    module.add_function(wrap_pyfunction!(sealed::sealed_file, module)?)?;
     module.add_function(wrap_pyfunction!(redeem, module)?)?;
     module.add_function(wrap_pyfunction!(prepare_to_exit, module)?)
 }
