@@ -1,0 +1,121 @@
+"""Code that runs in the middle of a call without being a hook: destructors, threads and forks."""
+
+import contextlib
+import gc
+import multiprocessing
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from support.memory import MB, linux_only
+from treepack import Channel, PackError, pack, register, unpack, view
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="allocating no longer starts a collection")
+@pytest.mark.parametrize("rest", [[{1}, {2}] * 20, [2**100] * 40], ids=["sets", "long ints"])
+def test_a_destructor_that_resizes_an_array_already_planned(rest):
+    class Garbage:
+        def __del__(self):
+            array.resize(1, refcheck=False)
+
+    array, thresholds = np.ones(MB), gc.get_threshold()
+    tree = [array, rest]
+    gc.collect()
+    garbage = Garbage()
+    garbage.cycle = garbage
+    del garbage
+    try:
+        gc.set_threshold(1)
+        result = pack(tree)
+    except PackError as error:
+        assert "resized" in str(error)
+    else:
+        # Free lists can spare every allocation, and then the array is still whole.
+        assert (unpack(result)[0] == 1).all()
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@linux_only
+def test_an_array_resized_while_put_waits():
+    class Interrupted(Channel):
+        def _while_waiting(self):
+            array.resize(1, refcheck=False)
+            self.get()
+
+    array = np.ones(MB)
+    with Interrupted(capacity=1) as channel:
+        channel.put("first")
+        with pytest.raises(PackError, match="resized"):
+            channel.put(array)
+        assert channel.qsize() == 0
+
+
+def test_looking_for_a_cycle_calls_no_metaclass():
+    class Meddler(type):
+        def __getattribute__(cls, name):
+            if name == "__module__" and encoded:
+                numbers.clear()
+            return super().__getattribute__(name)
+
+    class Holder(metaclass=Meddler):
+        pass
+
+    def encode(_):
+        encoded.append(True)
+        return {"twice": [numbers, numbers]}
+
+    encoded, numbers = [], [0.5] * 600_000
+    register(Holder, encode=encode, decode=dict)
+    frame = pack(Holder())
+    encoded.clear()
+    assert unpack(frame) == {"twice": [[0.5] * 600_000] * 2}
+
+
+@contextlib.contextmanager
+def watching_the_collector():
+    """Yields a set of what `gc.isenabled` has said on another thread."""
+    seen, done, interval = {True}, threading.Event(), sys.getswitchinterval()
+
+    def watch():
+        while not done.is_set():
+            seen.add(gc.isenabled())
+
+    thread = threading.Thread(target=watch)
+    sys.setswitchinterval(1e-5)
+    thread.start()
+    try:
+        yield seen
+    finally:
+        done.set()
+        thread.join()
+        sys.setswitchinterval(interval)
+
+
+def test_no_thread_sees_the_collector_paused_for_a_long_ragged():
+    rows = view(pack(list(np.zeros((600_000, 1), "u1"))))
+    with watching_the_collector() as seen:
+        for _ in range(3):
+            rows.to_ragged()
+    assert seen == {True}
+
+
+@linux_only
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_fork_while_another_thread_inflates_a_view():
+    array = np.random.default_rng(0).integers(0, 4, 4 * MB)
+    lazy = view(pack([array], compress="zstd"))
+    thread = threading.Thread(target=lazy.verify)
+    thread.start()
+    time.sleep(0.005)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(not np.array_equal(lazy[0], array))
+    )
+    child.start()
+    child.join(30)
+    child.kill()
+    thread.join()
+    assert child.exitcode == 0
