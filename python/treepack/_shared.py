@@ -51,6 +51,9 @@ def _unpack(items: _native.Items, index: int | None) -> Any:
 class Shared:
     """A tree in shared memory, which lasts while any process has a handle or one of its arrays."""
 
+    _keys: _native.Items | None
+    _values: _native.Items | None
+
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         weakref.finalize(self, os.close, descriptor).atexit = False
@@ -81,6 +84,9 @@ class Shared:
         if not -len(rows) <= operator.index(key) < len(rows):
             raise IndexError(f"index {key} is out of range for {len(rows)} shared items")
         return _unpack(values, rows[key])
+
+    def __contains__(self, key: object) -> bool:
+        return key in (iter(self) if self._keys is None else self._rows_by_key)
 
     def __iter__(self) -> Iterator[Any]:
         if self._keys is not None:

@@ -194,7 +194,7 @@ impl Endpoint {
 
     #[pyo3(name = "_invite")]
     fn invite(&self, py: Python) -> PyResult<Invitation> {
-        self.run(py, shm::Endpoint::invite).map(Invitation)
+        self.run(py, shm::Endpoint::invite).map(Invitation::new)
     }
 
     #[pyo3(name = "_arrive_as_guest")]
@@ -222,7 +222,7 @@ impl Endpoint {
         if plan.size() < COPIED_BELOW {
             return plan.to_bytes(py);
         }
-        let draft = transfer::write(slf, &endpoint, &mut plan, None)?;
+        let draft = transfer::write(slf, &endpoint, &mut plan, None, &mut None)?;
         let voucher = py.detach(|| draft.park()).map_err(raise)?;
         Ok((endpoint.id(), voucher.index, voucher.stamp).into_pyobject(py)?.into_any())
     }

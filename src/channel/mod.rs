@@ -6,6 +6,8 @@ mod sealed;
 mod transfer;
 
 use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, PoisonError};
 
 use pyo3::prelude::*;
@@ -27,6 +29,25 @@ pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
 /// Stands in for a process being launched. Keep it until that has inherited the descriptor.
 #[pyclass(frozen, module = "treepack._native")]
 struct Invitation(shm::Invitation);
+
+static INVITATIONS: AtomicUsize = AtomicUsize::new(0);
+
+impl Invitation {
+    fn new(invitation: shm::Invitation) -> Self {
+        INVITATIONS.fetch_add(1, Relaxed);
+        Self(invitation)
+    }
+
+    fn any_exist() -> bool {
+        INVITATIONS.load(Relaxed) != 0
+    }
+}
+
+impl Drop for Invitation {
+    fn drop(&mut self) {
+        INVITATIONS.fetch_sub(1, Relaxed);
+    }
+}
 
 #[pymethods]
 impl Invitation {

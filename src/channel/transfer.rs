@@ -7,6 +7,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use treepack_shm::{self as shm, Draft, Error, Wait};
 
+use super::Invitation;
 use super::errors::raise;
 use crate::pack::Plan;
 use crate::raw::{Block, Object};
@@ -34,17 +35,23 @@ fn wait_for<T: Send>(
             return Ok(outcome);
         }
         py.check_signals()?;
-        handle.call_method0(intern!(py, "_while_waiting"))?;
+        // Only when needed: a daemon thread that runs Python code under Rust frames while the
+        // interpreter exits can abort the process.
+        if Invitation::any_exist() {
+            handle.call_method0(intern!(py, "_while_waiting"))?;
+        }
     }
 }
 
-/// A block that holds the frame, and that nobody else can see yet.
+/// A block that holds the frame, and that nobody else can see yet. The clock is read, and `wait`
+/// set, only if that takes waiting.
 #[inline]
 pub fn write<'a>(
     handle: &Object,
     endpoint: &'a shm::Endpoint,
     plan: &mut Plan,
     timeout: Option<Duration>,
+    wait: &mut Option<Wait>,
 ) -> PyResult<Draft<'a>> {
     let size = plan.size();
     let mut draft = if let Some(draft) = endpoint.reserve_now(size).map_err(raise)? {
@@ -52,8 +59,8 @@ pub fn write<'a>(
     } else {
         // Other threads and signal handlers run meanwhile.
         plan.may_be_stale = true;
-        let mut wait = Wait::new(timeout);
-        wait_for(handle, || endpoint.reserve(size, &mut wait))?.map_err(raise)?
+        let wait = wait.insert(Wait::new(timeout));
+        wait_for(handle, || endpoint.reserve(size, wait))?.map_err(raise)?
     };
     plan.write(handle.py(), draft.bytes_mut().into())?;
     Ok(draft)
@@ -66,10 +73,11 @@ pub fn send(
     plan: &mut Plan,
     timeout: Option<Duration>,
 ) -> PyResult<()> {
-    let mut draft = write(handle, endpoint, plan, timeout)?;
+    let mut wait = None;
+    let mut draft = write(handle, endpoint, plan, timeout, &mut wait)?;
     if !draft.publish_now().map_err(raise)? {
-        let wait = Wait::new(timeout);
-        wait_for(handle, || draft.publish(&wait))?.map_err(raise)?;
+        let mut wait = wait.unwrap_or_else(|| Wait::new(timeout));
+        wait_for(handle, || draft.publish(&mut wait))?.map_err(raise)?;
     }
     Ok(())
 }

@@ -11,6 +11,7 @@ import queue
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import faster_fifo
@@ -128,6 +129,9 @@ def running(*calls):
             process.kill()
         for process in processes:
             process.join()
+            # What torch leaves when it is killed between making a file and unlinking it.
+            for file in Path("/dev/shm").glob(f"torch_{process.pid}_*"):
+                file.unlink()
 
 
 def seconds_per_message(link, tree, pairs, use):

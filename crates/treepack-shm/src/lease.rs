@@ -90,7 +90,7 @@ impl<'a> Draft<'a> {
     }
 
     /// One slice of waiting to queue the message. `None` means "call again".
-    pub fn publish(&mut self, wait: &Wait) -> Result<Option<()>> {
+    pub fn publish(&mut self, wait: &mut Wait) -> Result<Option<()>> {
         if self.publish_now()? {
             return Ok(Some(()));
         }

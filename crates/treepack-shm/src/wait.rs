@@ -19,6 +19,8 @@ const MOST_SKIPS: u32 = 256;
 pub struct Wait {
     deadline: Option<Instant>,
     may_block: bool,
+    /// When a stall was first met past the deadline, which writing alone may have used up.
+    overdue_since: Option<Instant>,
     /// Since when memory has been short with nothing on its way to being freed.
     pub(crate) hopeless_since: Option<Instant>,
 }
@@ -28,6 +30,7 @@ impl Wait {
         Self {
             deadline: timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
             may_block: timeout != Some(Duration::ZERO),
+            overdue_since: None,
             hopeless_since: None,
         }
     }
@@ -45,11 +48,13 @@ impl Wait {
     }
 
     /// What to do about a stalled lock: go on, or fail with `timed_out`.
-    pub(crate) fn outlast_stall(&self, timed_out: Error) -> Result<()> {
-        match self.deadline {
-            Some(deadline) if deadline.elapsed() >= STALL_GRACE => Err(timed_out),
-            _ => Ok(()),
+    pub(crate) fn outlast_stall(&mut self, timed_out: Error) -> Result<()> {
+        if self.is_over()
+            && self.overdue_since.get_or_insert_with(Instant::now).elapsed() >= STALL_GRACE
+        {
+            return Err(timed_out);
         }
+        Ok(())
     }
 
     /// Runs `attempt` before and after at most one sleep. `None` means "call again".
