@@ -81,6 +81,7 @@ def _flag_hooks(cls: type[enum.Flag]) -> tuple[Hook, Hook]:
 
 
 def _named_tuple_hooks(cls: Any) -> tuple[Hook, Hook]:
+    _refuse_native_bases(cls, tuple)
     names: tuple[str, ...] = cls._fields
     defaults = {name: _constant(v) for name, v in getattr(cls, "_field_defaults", {}).items()}
     has_dict, disposable = bool(cls.__dictoffset__), _disposable_attributes(cls)
@@ -104,7 +105,7 @@ def _named_tuple_hooks(cls: Any) -> tuple[Hook, Hook]:
 
 
 def _dataclass_hooks(cls: Any) -> tuple[Hook, Hook]:
-    _refuse_native_bases(cls)
+    _refuse_native_bases(cls, object)
     fields = dataclasses.fields(cls)
     names = tuple(field.name for field in fields)
     defaults: dict[str, Callable[[], Any]] = {}
@@ -183,11 +184,12 @@ def _refuse_attributes(cls: type, extra: Iterable[Any]) -> None:
         )
 
 
-def _refuse_native_bases(cls: type) -> None:
+def _refuse_native_bases(cls: type, expected: type) -> None:
+    """A base that is written in C keeps a state of its own, which is in no field."""
     for base in cls.__mro__[:-1]:
-        if isinstance(vars(base).get("__new__"), BuiltinFunctionType):
+        if base is not expected and isinstance(vars(base).get("__new__"), BuiltinFunctionType):
             raise PackError(
-                f"dataclass {describe_class(cls)} is also a {describe_class(base)}, and that part "
+                f"{describe_class(cls)} is also a {describe_class(base)}, and that part "
                 f"would be lost: {_USE_HOOKS}"
             )
 

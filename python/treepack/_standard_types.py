@@ -206,12 +206,13 @@ def _encode_defaultdict(mapping: defaultdict[Any, Any]) -> Any:
     factory = mapping.default_factory
     if factory is None:
         return dict(mapping), None
-    if _FACTORIES.get(getattr(factory, "__name__", "")) is not factory:
+    name = getattr(factory, "__name__", "")
+    if _FACTORIES.get(name) is not factory:
         raise PackError(
             f"a defaultdict's factory must be a builtin type such as list or int, not {factory!r}: "
             "convert it with dict(...)"
         )
-    return dict(mapping), factory.__name__
+    return dict(mapping), name
 
 
 def _decode_defaultdict(content: Any, factory: Any) -> defaultdict[Any, Any]:

@@ -169,6 +169,10 @@ def test_named_tuples():
     refusal(value, "'note'")
 
 
+def test_a_named_tuple_of_the_wrong_length_is_refused():
+    refusal(tuple.__new__(StrangerRow, (1, 2)), "one item for each field")
+
+
 def test_named_tuple_fields_are_matched_by_name():
     frame = pack(register(collections.namedtuple("Row", "a b"))(1, 2))
     newer = register(collections.namedtuple("Row", "b a c", defaults=[3]))

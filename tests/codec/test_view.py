@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import dataclasses
 import datetime
 import enum
@@ -117,6 +118,23 @@ def test_records_are_read_without_their_class():
 
 def test_an_enum_is_read_without_its_class():
     assert view(pack([enum.Enum("Unknown", "RED").RED]))[0] == "RED"
+
+
+def test_keys_that_look_alike_without_their_classes_keep_their_values():
+    one, other = enum.Enum("One", "A"), enum.Enum("Other", "A")
+    lazy = view(pack({one.A: 1, other.A: 2}))
+    assert (list(lazy.items()), list(lazy.values())) == ([("A", 1), ("A", 2)], [1, 2])
+
+
+def test_a_hook_never_sees_a_stand_in_for_an_unknown_class():
+    class Outer:
+        pass
+
+    seen = []
+    register(Outer, encode=lambda _: [Unregistered(1, [])], decode=seen.append)
+    with contextlib.suppress(UnpackError):
+        view(pack([Outer()]))[0]
+    assert seen == []
 
 
 def test_a_subtree_takes_the_options_of_unpack():
@@ -254,13 +272,14 @@ def test_damage_is_found_where_it_is_touched():
             touch()
 
 
-def test_the_checksum_is_checked_by_verify():
+def test_the_checksum_is_checked_by_verify_and_by_a_full_read():
     frame = pack({"a": np.full(8, 0xAB, "u1"), "b": 1}, checksum=True)
     view(frame).verify()
     lazy = view(frame.replace(b"\xab" * 8, b"\xac" * 8))
     assert lazy["b"] == 1
-    with pytest.raises(UnpackError, match="checksum"):
-        lazy.verify()
+    for full_read in lazy.verify, lazy.unpack:
+        with pytest.raises(UnpackError, match="checksum"):
+            full_read()
 
 
 @linux_only
