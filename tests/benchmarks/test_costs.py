@@ -40,7 +40,7 @@ def test_view_one_record(race):
 def test_memory_on_weights(race):
     tree = build("weights")
     frame = treepack.pack(tree)
-    packing = peak_growth(partial(treepack.pack, tree))
+    packing = peak_growth(partial(treepack.pack, tree), huge_pages=True)
     race.figure("peak of pack against the frame", packing / len(frame), "x", at_most=1.05)
     unpacking = peak_growth(partial(treepack.unpack, frame))
     race.figure("peak of unpack", unpacking / MB, " MB", at_most=1)

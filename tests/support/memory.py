@@ -8,21 +8,30 @@ from pathlib import Path
 import pytest
 
 MB = 10**6
+_PR_SET_THP_DISABLE = 41
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
-def peak_growth(call):
-    """How many bytes the process grows by, at its largest, while `call` runs."""
+def peak_growth(call, *, huge_pages=False):
+    """How many bytes the process grows by, at its largest, while `call` runs.
+
+    With `huge_pages`, the kernel may at any moment fill in 2 MiB of a heap that nobody asked for.
+    """
+    libc = ctypes.CDLL(None)
     gc.collect()
-    # Freed memory that the allocator has kept would hide the growth.
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = _peak()
-    result = call()
-    growth = _peak() - before
-    del result
-    return growth
+    libc.prctl(_PR_SET_THP_DISABLE, not huge_pages, 0, 0, 0)
+    try:
+        # Freed memory that the allocator has kept would hide the growth.
+        libc.malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        before = _peak()
+        result = call()
+        growth = _peak() - before
+        del result
+        return growth
+    finally:
+        libc.prctl(_PR_SET_THP_DISABLE, 0, 0, 0, 0)
 
 
 def _peak():
