@@ -67,6 +67,11 @@ def _nested_dtypes(dtypes: Iterable[np.dtype[Any]]) -> Iterator[np.dtype[Any]]:
     raise ValueError(f"the dtype has more than {_MAX_FIELDS} fields")
 
 
+def count_dtypes(dtypes: Iterable[np.dtype[Any]]) -> int:
+    """How many these are, with all their fields at any depth."""
+    return sum(1 for _ in _nested_dtypes(dtypes))
+
+
 def _encode_objects(array: NDArray[Any]) -> Any:
     _refuse_metadata(array.dtype)
     return array.ravel().tolist(), (array.shape, _is_fortran(array))
@@ -184,7 +189,7 @@ def _checked_fields(state: Any) -> tuple[Any, ...]:
 
 def _fields_cost(state: Any) -> int:
     shape, _, layout, arrays = _checked_fields(state)
-    fields = sum(1 for _ in _nested_dtypes(array.dtype for array in arrays))
+    fields = count_dtypes(array.dtype for array in arrays)
     size: int = math.prod(shape) * (layout[3] + fields)
     return size + _FIELD_COST * fields
 
@@ -233,7 +238,7 @@ def _masked_array_cost(state: Any) -> int:
     cost = fill.nbytes if isinstance(fill, np.ndarray) else 0
     if isinstance(data, np.ndarray) and isinstance(mask, np.ndarray) and data.dtype.names:
         # NumPy makes a mask of its own for a structured array, before it takes ours.
-        cost += mask.nbytes + _FIELD_COST * sum(1 for _ in _nested_dtypes([data.dtype]))
+        cost += mask.nbytes + _FIELD_COST * count_dtypes([data.dtype])
     return cost
 
 

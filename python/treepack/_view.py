@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treepack import _native
+from treepack._array_types import count_dtypes
 from treepack.errors import UnpackError
 from treepack.ragged import Ragged
 
@@ -202,7 +203,7 @@ def _stack(items: _native.Items) -> Ragged | None:
     if stack is None:
         return None
     values, offsets = stack
-    return Ragged.from_arrays(items.leaves()) if values is None else Ragged(values, offsets)
+    return _gather(items) if values is None else Ragged(values, offsets)
 
 
 def _to_ragged(items: _native.Items) -> Ragged:
@@ -231,5 +232,8 @@ def _gather(items: _native.Items) -> Ragged:
             pending += [row.values] if isinstance(row, Ragged) else row
         elif isinstance(row, np.ndarray):
             size += row.nbytes
+            if row.dtype.names:
+                # NumPy goes through the fields anew for each row that it joins.
+                size += _ROW_SIZE * count_dtypes([row.dtype])
         items.check_size(size)
     return Ragged.from_arrays(rows)

@@ -220,7 +220,7 @@ impl<'py> ArrayType<'py> {
         let data = ptr::with_exposed_provenance_mut(bytes.as_ptr().addr());
         // SAFETY: the array covers just `bytes`, and its base keeps them alive.
         unsafe {
-            let array = self.create(shape, data, flags)?;
+            let array = self.create(&self.dtype, shape, data, flags)?;
             (*array.as_ptr().cast::<PyArrayObject>()).fields.base =
                 source.owner().clone_ref(py).into_ptr();
             Ok(array)
@@ -236,11 +236,22 @@ impl<'py> ArrayType<'py> {
         // Left to allocate, NumPy would widen strings of no characters.
         let data =
             if self.item_size == 0 { ptr::dangling_mut::<u128>().cast() } else { ptr::null_mut() };
-        // SAFETY: the new array has that many bytes, and nobody else has it yet.
+        // NumPy walks every field for each array that it allocates, and a small frame can hold many
+        // arrays of a wide dtype. So those are allocated as plain items of the same size.
+        let py = self.dtype.py();
+        let plain = (self.dtype.has_fields() && self.item_size != 0)
+            .then(|| PyArrayDescr::new(py, format!("V{}", self.item_size)))
+            .transpose()?;
+        // SAFETY: the new array has that many bytes, and nobody else has it yet. The two dtypes
+        // have one size and no pointers, and NumPy's allocations are aligned for any dtype.
         unsafe {
-            let array = self.create(shape, data, 0)?;
+            let array = self.create(plain.as_ref().unwrap_or(&self.dtype), shape, data, 0)?;
             let fields = &raw mut (*array.as_ptr().cast::<PyArrayObject>()).fields;
-            Destination::new((*fields).data.cast(), bytes.len(), None).copy_from(array.py(), bytes);
+            if plain.is_some() {
+                let dtype = self.dtype.clone().into_dtype_ptr();
+                ffi::Py_DECREF(ptr::replace(&raw mut (*fields).descr, dtype).cast());
+            }
+            Destination::new((*fields).data.cast(), bytes.len(), None).copy_from(py, bytes);
             (*fields).flags &= !npyffi::NPY_ARRAY_WRITEABLE;
             (*fields).flags |= if writable { npyffi::NPY_ARRAY_WRITEABLE } else { 0 };
             Ok(array)
@@ -255,14 +266,20 @@ impl<'py> ArrayType<'py> {
     /// # Safety
     /// `data` is null, or outlives the array and is as large.
     #[inline]
-    unsafe fn create(&self, shape: &[usize], data: *mut u8, flags: c_int) -> PyResult<Object<'py>> {
-        let py = self.dtype.py();
+    unsafe fn create(
+        &self,
+        dtype: &Bound<'py, PyArrayDescr>,
+        shape: &[usize],
+        data: *mut u8,
+        flags: c_int,
+    ) -> PyResult<Object<'py>> {
+        let py = dtype.py();
         // SAFETY: NumPy checks the rank and the dims, only reads them, and takes over the dtype.
         unsafe {
             let array = PY_ARRAY_API.PyArray_NewFromDescr(
                 py,
                 array_class(),
-                self.dtype.clone().into_dtype_ptr(),
+                dtype.clone().into_dtype_ptr(),
                 shape.len() as c_int,
                 shape.as_ptr().cast_mut().cast(),
                 ptr::null_mut(),

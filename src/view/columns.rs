@@ -88,6 +88,9 @@ pub fn stack<'py>(
         budget.charge(
             span.count().saturating_mul(16).saturating_add(arrays.description(reader)?.len()),
         )?;
+        // Once for the run, since a dtype can have thousands of fields.
+        are_like &=
+            rows.as_ref().is_none_or(|rows| rows.library == style.library && rows.dtype == dtype);
         arrays.try_for_each(reader, span.items(), dtype.item_size(), |shape, bytes| {
             let Some((&length, trailing)) = shape.split_first().filter(|_| are_like) else {
                 are_like = false;
@@ -100,9 +103,7 @@ pub fn stack<'py>(
                 shape: [&[0], trailing].concat(),
                 bytes: Some(bytes.start..bytes.start),
             });
-            are_like = rows.library == style.library
-                && rows.dtype == dtype
-                && rows.shape[1..] == *trailing;
+            are_like = rows.shape[1..] == *trailing;
             rows.shape[0] = rows.shape[0].saturating_add(length);
             let is_next = |before: &Range<usize>| before.end == bytes.start && !style.is_fortran();
             rows.bytes = rows.bytes.take().filter(is_next).map(|before| before.start..bytes.end);

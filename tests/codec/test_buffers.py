@@ -187,8 +187,8 @@ def test_pack_into_refuses_a_read_only_buffer():
 
 @pytest.mark.parametrize(
     "source",
-    [lambda a: a, lambda a: a[:10], lambda a: a[::-3], lambda a: np.ma.array(a)],
-    ids=["whole", "start", "reversed", "masked"],
+    [lambda a: a, lambda a: a[:10], lambda a: a[::-3], np.ma.array, lambda a: a.data[::2]],
+    ids=["whole", "start", "reversed", "masked", "strided memoryview"],
 )
 def test_a_destination_that_overlaps_a_source_is_refused(source):
     buffer = bytearray(pack(np.arange(1000)) + bytes(10_000))
@@ -235,3 +235,11 @@ def test_a_large_tree_is_copied_once_to_pack_and_never_to_unpack():
     assert peak_growth(lambda: pack(tree)) < 1.05 * len(frame)
     assert peak_growth(lambda: pack_parts(tree)) < 3 * MB
     assert peak_growth(lambda: unpack(frame)) < MB
+
+
+@pytest.mark.parametrize("align", [False, True])
+def test_copies_of_structured_arrays_own_their_memory(align):
+    array = np.arange(6).astype(np.dtype("i1,f8", align=align)).reshape(2, 3).T
+    result = unpack(pack(array), copy=True)
+    assert_same(result, array)
+    assert result.flags.owndata and result.flags.aligned and result.flags.f_contiguous

@@ -218,6 +218,14 @@ for _name, _dtype in {
 demand(lambda c: c.list(c.arrays(void(2**31 - 1), (0,), 1000), 1000), "no items of a huge size")
 demand(lambda c: c.arrays(structured(0, [subarray([2**20] * 3, void(0))]), (1,)), "a huge subarray")
 demand(lambda c: c.tuple(*[c.arrays(_WIDE, (0,))] * 50_000), "a wide dtype through many links")
+demand(
+    lambda c: c.list(c.arrays(_WIDE, (1,), 200_000), 200_000), "many arrays of a wide dtype", _DATA
+)
+demand(
+    lambda c: c.list(c.arrays(_WIDE, (), 100_000, 3), 100_000),
+    "many scalars of a wide dtype",
+    _DATA,
+)
 demand(lambda c: c.list(c.arrays(UINT8, (100_000,), 10**5), 10**5), "overlapping arrays", _DATA)
 demand(lambda c: c.list(c.arrays(void(100_000), (), 10**5, 3), 10**5), "overlapping voids", _DATA)
 demand(
