@@ -52,7 +52,9 @@ def test_ten_times_the_items(race, workload):
     trips = {f"x{n}": partial(round_trip, build(workload, scale=n)) for n in (1, 10)}
     small, large = race.time(trips).values()
     race.figure("time for each item", large / 10 / small, "x", at_most=1.5)
-    small, large = map(peak_growth, trips.values())
+    # Ten small results are held, or they would fit in the room that CPython's allocator has spare.
+    small = peak_growth(lambda: [trips["x1"]() for _ in range(10)])
+    large = peak_growth(trips["x10"])
     # Below this, pages are too coarse a measure.
-    if small > MB:
-        race.figure("memory for each item", large / 10 / small, "x", at_most=1.5)
+    if small > 10 * MB:
+        race.figure("memory for each item", large / small, "x", at_most=1.5)
