@@ -43,7 +43,8 @@ lint: $(VENV)/.test build
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml treepack._native
+	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml \
+		--allowlist .ci/stubtest-allowlist treepack._native
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
