@@ -40,7 +40,10 @@ def _fields(shape, fortran, layout, arrays):
 
 def _masked(data, mask, fill_value, hard_mask):
     mask = np.ma.nomask if mask is None else mask
-    return np.ma.MaskedArray(data, mask, fill_value=fill_value, hard_mask=hard_mask)
+    array = np.ma.MaskedArray(data, mask, hard_mask=hard_mask)
+    # Every public way to set it casts.
+    array._fill_value = fill_value
+    return array
 
 
 def _with_attributes(container, attributes):

@@ -51,6 +51,13 @@ def test_a_frame_of_many_blocks(compress):
     assert_readers_agree(tree, compress=compress, checksum=True)
 
 
+def test_a_fill_value_is_not_cast_to_the_dtype_of_its_array():
+    array = np.ma.array([1, 2], "i1", mask=[0, 1])
+    # Reading it makes NumPy store its default, which an int8 cannot hold.
+    assert array.fill_value == 999999
+    assert_readers_agree(array)
+
+
 def test_every_type_of_ml_dtypes():
     kinds = [kind for kind in vars(ml_dtypes).values() if isinstance(kind, type)]
     kinds = [kind for kind in kinds if issubclass(kind, np.generic)]
