@@ -11,6 +11,7 @@ from spacy.vectors import Vectors
 from transformers.modeling_outputs import BaseModelOutput
 
 from golden.cases import case, counting
+from treepack import Ragged
 
 ADAPTER_CASES = []
 
@@ -68,4 +69,36 @@ def of_transformers():
         transformers.BatchEncoding({"input_ids": [encoding.ids]}, [encoding], n_sequences=1),
         transformers.BatchFeature({"pixel_values": counting("f4", 1, 2, 2)}),
         BaseModelOutput(last_hidden_state=torch.ones(1, 2)),
+    ]
+
+
+@case(ADAPTER_CASES, "adapters/torch_state_dict")
+def of_a_state_dict():
+    model = torch.nn.BatchNorm1d(2)
+    rows = Ragged(torch.arange(5), [0, 2, 5])
+    return {
+        "state": model.state_dict(),
+        "transposed": torch.arange(6).reshape(2, 3).T,
+        "rows": rows,
+    }
+
+
+@case(ADAPTER_CASES, "adapters/spacy_own_parts")
+def of_own_parts():
+    doc = Doc(English().vocab, words=["a", "rose", "is"])
+    group = SpanGroup(doc, name="name", spans=[doc[0:2]])
+    doc.user_data["parts"] = {"span": doc[1:3], "group": group}
+    floret = Vectors(data=counting("f4", 4, 2), mode="floret", minn=2, maxn=3, hash_count=2)
+    return [doc, floret, Vectors(shape=(3, 2), name="not full")]
+
+
+@case(ADAPTER_CASES, "adapters/transformers_pairs")
+def of_pairs():
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1, "b": 2}, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.enable_truncation(4)
+    encoding = tokenizer.encode("a b a", "b b c")
+    return [
+        transformers.BatchEncoding({"input_ids": [encoding.ids]}, [encoding], n_sequences=2),
+        transformers.BatchEncoding({"input_ids": torch.tensor([[1, 2]])}),
     ]

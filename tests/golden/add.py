@@ -1,6 +1,9 @@
-"""Writes the frame of each new case, and never replaces one. In tests/: `python -m golden.add`."""
+"""Writes the file of each new case, and never replaces one. In tests/: `python -m golden.add`."""
+
+import pickle
 
 import treepack
+from golden import pickle_cases
 from golden.cases import CASES
 
 
@@ -17,3 +20,7 @@ if __name__ == "__main__":
         if not case.path.exists():
             add(case)
             print("added", case.path)
+    for name, (make, protocol) in pickle_cases.PICKLES.items():
+        if not (path := pickle_cases.FOLDER / f"{name}.pickle").exists():
+            path.write_bytes(pickle.dumps(make(), protocol))
+            print("added", path)

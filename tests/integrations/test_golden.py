@@ -1,7 +1,9 @@
 """The adapters' golden frames still read as their expected values."""
 
 import dataclasses
+import pickle
 
+import numpy as np
 import pytest
 import thinc.types
 import torch
@@ -11,12 +13,15 @@ from spacy.vectors import Vectors
 from tokenizers import Encoding
 
 import treepack
+from golden import pickle_cases
 from golden.adapter_cases import ADAPTER_CASES
 from golden.cases import FOLDER
+from golden.surface import HEAVY_MODULES, breaks, describe, releases
 from support.compare import assert_same
 
 FACTS = {
     torch.Tensor: lambda it: (it.dtype, it.shape, it.requires_grad, _raw(it)),
+    treepack.Ragged: lambda it: (it.values, it.offsets),
     Doc: lambda it: (it.to_json(), it.lang_, it.tensor, it.user_data),
     Token: lambda it: (it.i, it.doc.text),
     Span: lambda it: (it.start, it.end, it.label_, it.kb_id_, it.doc.text),
@@ -25,21 +30,21 @@ FACTS = {
     thinc.types.Ragged | thinc.types.Padded: dataclasses.asdict,
     transformers.BatchEncoding: lambda it: (it.data, it.encodings, it.n_sequences),
     transformers.BatchFeature: lambda it: it.data,
-    Encoding: lambda it: (it.ids, it.tokens, it.offsets, it.word_ids),
+    Encoding: lambda it: (it.ids, it.tokens, it.offsets, it.word_ids, it.sequence_ids),
     dict: lambda it: list(it.items()),
     list | tuple: list,
 }
 
 
 def _raw(tensor):
-    return tensor.detach().reshape(-1).view(torch.uint8).tolist()
+    return tensor.detach().contiguous().reshape(-1).view(torch.uint8).tolist()
 
 
 def facts(value):
     """`value` as plain data, with the type of each part."""
-    for kind, describe in FACTS.items():
+    for kind, facts_of in FACTS.items():
         if isinstance(value, kind):
-            parts = describe(value)
+            parts = facts_of(value)
             return type(value).__name__, [*map(facts, parts)] if type(parts) in (
                 list,
                 tuple,
@@ -61,3 +66,17 @@ def test_shared_objects_are_one():
 
 def test_every_frame_has_a_case():
     assert sorted(FOLDER.glob("adapters/*.tpk")) == sorted(case.path for case in ADAPTER_CASES)
+
+
+def test_pickled_collates():
+    collates = pickle.loads((pickle_cases.FOLDER / "collates.pickle").read_bytes())
+    samples = [np.arange(2), np.arange(2)]
+    assert collates["default"](samples).tolist() == [[0, 1], [0, 1]]
+    assert collates["ragged"](samples).lengths.tolist() == [2, 2]
+    assert collates["function"](samples) == 2
+
+
+@pytest.mark.parametrize("release", releases())
+@pytest.mark.parametrize("module", sorted(HEAVY_MODULES))
+def test_nothing_that_was_released_goes_or_changes(release, module):
+    assert breaks(releases()[release][module], describe(module)) == []

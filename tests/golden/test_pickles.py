@@ -1,0 +1,37 @@
+"""What a release pickled still loads."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import treepack
+from golden.pickle_cases import FOLDER, PICKLES, errors, ragged, tree
+from support.compare import assert_same
+
+
+def load(name):
+    return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_packed(protocol):
+    packed = load(f"packed_{protocol}")
+    assert type(packed) is treepack.Packed
+    assert_same(packed.unpack(), tree())
+
+
+@pytest.mark.skipif(np.__version__ < "2", reason="it holds the pickle of a NumPy 2 array")
+def test_ragged():
+    assert_same(load("ragged"), ragged())
+
+
+def test_errors():
+    def facts(error):
+        return type(error), str(error), vars(error)
+
+    assert list(map(facts, load("errors"))) == list(map(facts, errors()))
+
+
+def test_every_pickle_has_a_case():
+    assert {path.stem for path in FOLDER.iterdir()} == PICKLES.keys()

@@ -1,0 +1,45 @@
+"""A program written against any release keeps working."""
+
+import sys
+
+import pytest
+
+from golden.surface import HEAVY_MODULES, breaks, describe, releases
+
+
+@pytest.mark.parametrize(
+    ("section", "released"),
+    [
+        pytest.param(section, entries, id=f"{release}: {section}")
+        for release, sections in releases().items()
+        for section, entries in sections.items()
+        if section not in HEAVY_MODULES
+    ],
+)
+def test_nothing_that_was_released_goes_or_changes(section, released):
+    if sys.platform != "linux" and (
+        "shared" in section or section in ("treepack", "treepack.channel")
+    ):
+        pytest.skip("it holds shared memory, which needs Linux")
+    assert breaks(released, describe(section)) == []
+
+
+TREE, FLAG = ["tree", "POSITIONAL_OR_KEYWORD", None], ["flag", "KEYWORD_ONLY", "False"]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "is_kept"),
+    [
+        ([TREE, FLAG], True),
+        ([TREE, ["extra", "KEYWORD_ONLY", "None"], FLAG], True),
+        ([TREE], False),
+        ([TREE, ["flag", "KEYWORD_ONLY", "True"]], False),
+        ([["value", *TREE[1:]], FLAG], False),
+        ([["first", "POSITIONAL_OR_KEYWORD", "0"], TREE, FLAG], False),
+        ([TREE, FLAG, ["needed", "KEYWORD_ONLY", None]], False),
+    ],
+)
+def test_the_check_tells_an_addition_from_a_break(parameters, is_kept):
+    released = {"pack": {"parameters": [TREE, FLAG]}}
+    assert (breaks(released, {"pack": {"parameters": parameters}}) == []) == is_kept
+    assert breaks(released, {}) == ["pack is gone"]
