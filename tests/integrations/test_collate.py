@@ -134,3 +134,53 @@ def test_bad_arguments():
         collate([np.ones(1)])
     with pytest.raises(ValueError, match="ragged=True"):
         collate(list, ragged=True)
+
+
+@pytest.mark.parametrize("lengths", [(2, 2), (2, 1), (0, 2), (1,)])
+@pytest.mark.parametrize(
+    "item", ["word", b"raw", None, [1, 2], ("a", 1), {"a": 1}, torch.ones(2)], ids=repr
+)
+def test_under_ragged_a_list_of_anything_but_numbers_stays_as_it_is(item, lengths):
+    rows = [[item] * length for length in lengths]
+    assert_same_batch(collate(ragged=True)([{"w": row} for row in rows]), {"w": rows})
+    assert_same_batch(collate(ragged=True)([(row,) for row in rows]), [rows])
+
+
+def test_under_ragged_a_sample_that_is_a_list():
+    assert collate(ragged=True)([["a", "b"], ["c", "d"]]) == [["a", "b"], ["c", "d"]]
+    tokens, labels = collate(ragged=True)([[np.arange(2), 0], [np.arange(3), 1]])
+    assert (tokens.lengths.tolist(), labels.tolist()) == ([2, 3], [0, 1])
+
+
+@libraries
+@pytest.mark.parametrize(
+    "empty", [[], (), np.array([]), torch.tensor([], dtype=torch.int64)], ids=repr
+)
+def test_under_ragged_an_empty_row_takes_the_others_dtype_and_shape(library, empty):
+    boxes = library.ones((2, 4), dtype=library.float32)
+    for rows, offsets in ([boxes, empty], [0, 2, 2]), ([empty, boxes], [0, 0, 2]):
+        batch = collate(ragged=True)([{"b": row} for row in rows])
+        assert_same_batch(batch["b"], Ragged(torch.ones(2, 4), offsets))
+    assert collate(ragged=True)([{"b": empty}, {"b": boxes[:0]}])["b"].values.shape == (0, 4)
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype"),
+    [
+        ([[1], [0.5, 2]], torch.float64),
+        ([[True], [2]], torch.int64),
+        ([[2**63], [1]], torch.uint64),
+        ([[np.float32(0.5)], []], torch.float32),
+        ([[1, 2], np.array([3], "i2")], torch.int64),
+        ([np.array([1], "i4"), np.array([2**40, 1])], torch.int64),
+        ([np.array([2**40 + 1]), np.array([0.5], "f4")], torch.float64),
+    ],
+)
+def test_under_ragged_numbers_of_several_types_are_one_ragged(rows, dtype):
+    batch = collate(ragged=True)([{"a": row} for row in rows])["a"]
+    assert batch.values.dtype == dtype
+    assert [row.tolist() for row in batch] == [list(row) for row in rows]
+
+
+def test_under_ragged_no_number_is_rounded():
+    assert collate(ragged=True)([[2**60 + 1], [0.5]]) == [[2**60 + 1], [0.5]]

@@ -1,5 +1,6 @@
 """`collate` in real DataLoader workers."""
 
+import collections
 import dataclasses
 import functools
 import gc
@@ -224,3 +225,51 @@ def test_a_worker_s_cuda_tensors_arrive_on_the_device():
     [(on_device, on_host)] = loader
     assert (on_device.is_cuda, on_host.is_cuda) == (True, False)
     assert on_device.tolist() == [0, 1, 2, 3]
+
+
+class Batched:
+    def __init__(self, container):
+        self.container = container
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return np.full(2, index), index
+
+    def __getitems__(self, indices):
+        return self.container(map(self.__getitem__, indices))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("batch_size", [2, None])
+@pytest.mark.parametrize("container", [tuple, list, collections.deque])
+def test_whatever_holds_the_samples_they_arrive_as_from_the_stock_loader(
+    container, batch_size, workers
+):
+    ours = DataLoader(Batched(container), batch_size, num_workers=workers, collate_fn=collate())
+    assert_same_batch(list(ours), list(DataLoader(Batched(container), batch_size)))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("fn", [None, default_convert])
+def test_what_works_in_a_batch_works_alone(fn):
+    table = np.array([(1, 2), (3, 4)], "u1,i4")
+    odd = [np.arange(3)[::-1], np.arange(3, dtype=">i4"), table["f1"], np.broadcast_to(1, 2)]
+    others = {"when": np.zeros(1, "M8[s]"), "day": np.datetime64(0, "D"), "text": np.bytes_(b"a")}
+    (sample,) = DataLoader([{"x": odd, **others}], None, collate_fn=collate(fn))
+    assert [type(tensor) for tensor in sample["x"]] == [torch.Tensor] * 4
+    assert [tensor.tolist() for tensor in sample.pop("x")] == [array.tolist() for array in odd]
+    assert_same_batch(sample, others)
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+@pytest.mark.parametrize("size", [3, 100_000])
+@pytest.mark.parametrize("make_fn", [lambda: collate(default_convert), lambda: None])
+def test_writing_to_a_sample_of_a_shared_dataset(make_fn, size):
+    dataset = treepack.share([{"x": np.zeros(size)}])
+    for sample in DataLoader(dataset, None, collate_fn=make_fn()):
+        sample["x"] += 1
+        assert sample["x"].sum() == size
+    stored = os.pread(dataset._descriptor, 10**6, 0)
+    assert not treepack.unpack(stored)[0]["x"].any()

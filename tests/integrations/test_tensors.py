@@ -260,3 +260,10 @@ def test_ragged_is_pinned_and_moved():
     back = unpack(pack(pinned.to("cuda", non_blocking=True)), device="source")
     assert back.values.is_cuda
     assert [row.tolist() for row in back] == [[1, 1], [0]]
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+def test_a_buffer_comes_back_as_a_tensor(persistent):
+    module = torch.nn.Module()
+    module.scale = torch.nn.Buffer(torch.ones(2), persistent=persistent)
+    assert torch.equal(unpack(pack(dict(module.named_buffers())))["scale"], torch.ones(2))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
 import itertools
 from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
@@ -20,6 +22,20 @@ _ARRAYS = frozenset({np.ndarray, np.memmap})
 # The NumPy dtypes that torch has, by character: all numbers but the long doubles.
 _TENSOR_DTYPES = "?bBhHiIlLqQefdFD"
 _TORCH_HANDLERS = default_collate.__module__
+
+
+def collate_samples(samples: Sequence[Any], ragged: bool) -> Any:
+    """A batch. A sample that is a list, such as `[image, label]`, may be its fields."""
+    if ragged and all(map(_lists_fields, samples)) and len(set(map(len, samples))) == 1:
+        return _transpose(samples, ragged)
+    return collate_field(samples, ragged)
+
+
+def _lists_fields(sample: Any) -> bool:
+    if type(sample) is not list or all(isinstance(item, _NUMBERS) for item in sample):
+        return False
+    kinds = set(map(type, sample))
+    return len(kinds) > 1 or issubclass(kinds.pop(), np.ndarray | torch.Tensor)
 
 
 def collate_field(samples: Sequence[Any], ragged: bool) -> Any:
@@ -43,6 +59,8 @@ def collate_field(samples: Sequence[Any], ragged: bool) -> Any:
         return _collate_mappings(samples, ragged)
     if all_are(Sequence) and not any(issubclass(each, str | bytes) for each in kinds):
         return _collate_sequences(samples, ragged)
+    if ragged and all_are((torch.Tensor, np.ndarray, list, tuple)):
+        return _collate_rows(samples)
     return _as_list(samples)
 
 
@@ -66,7 +84,7 @@ def _collate_arrays(arrays: Sequence[Any], ragged: bool) -> Any:
     if _like_rows(shapes):
         values = np.concatenate(arrays, dtype=first.dtype.newbyteorder("="))
         return _ragged(torch.from_numpy(values), map(len, arrays))
-    return _as_list(arrays)
+    return _collate_rows(arrays) if ragged else _as_list(arrays)
 
 
 def _collate_tensors(samples: Sequence[Any], ragged: bool) -> Any:
@@ -80,7 +98,42 @@ def _collate_tensors(samples: Sequence[Any], ragged: bool) -> Any:
         return torch.stack(tensors)
     if _like_rows(distinct) and len({tensor.dtype for tensor in tensors}) == 1:
         return _ragged(torch.cat(tensors), (shape[0] for shape in shapes))
-    return tensors
+    return _collate_rows(tensors) if ragged else tensors
+
+
+def _collate_rows(samples: Sequence[Any]) -> Any:
+    """Arrays of several dtypes, or beside lists. An empty row says nothing of dtype or shape."""
+    rows = [_row(sample) for sample in samples]
+    if all(isinstance(row, torch.Tensor) and row.ndim for row in rows):
+        arrays = [
+            row for row, it in zip(rows, samples, strict=True) if not isinstance(it, Sequence)
+        ]
+        telling = [row for row in rows if len(row)] or [max(arrays, key=torch.Tensor.dim)]
+        if _like_rows({row.shape for row in telling}) and (dtype := _common_dtype(telling)):
+            return _ragged(torch.cat([row.to(dtype) for row in telling]), map(len, rows))
+    return _as_list(samples)
+
+
+def _row(sample: Any) -> Any:
+    if not isinstance(sample, list | tuple):
+        return _convert(sample)
+    values = _numbers(sample, promote=True)
+    return sample if values is None else torch.from_numpy(values)
+
+
+def _common_dtype(tensors: list[Any]) -> Any:
+    """One that holds every value, if there is one."""
+    dtypes = {tensor.dtype for tensor in tensors}
+    try:
+        common = functools.reduce(torch.promote_types, dtypes)
+    except RuntimeError:
+        return None
+    for dtype in common, torch.float64 if common.is_floating_point else common:
+        if all(
+            it.is_floating_point() or torch.equal(it.to(dtype).to(it.dtype), it) for it in tensors
+        ):
+            return dtype
+    return None
 
 
 def _stacks(shapes: set[tuple[int, ...]], ragged: bool) -> bool:
@@ -105,16 +158,19 @@ def _collate_mappings(samples: Sequence[Any], ragged: bool) -> Any:
 
 
 def _collate_sequences(samples: Sequence[Any], ragged: bool) -> Any:
-    first = samples[0]
     even = len(set(map(len, samples))) == 1
-    if not even or (ragged and isinstance(first, list)):
-        numbers = _collate_numbers(samples)
-        if numbers is not None:
-            return numbers
-    if not even:
+    # Under `ragged`, only a tuple is taken for fields, so that equal lengths change nothing.
+    if even and (not ragged or all(isinstance(sample, tuple) for sample in samples)):
+        return _transpose(samples, ragged)
+    values = _numbers(list(itertools.chain.from_iterable(samples)), promote=ragged)
+    if values is None:
         return _as_list(samples)
+    return _ragged(torch.from_numpy(values), map(len, samples))
+
+
+def _transpose(samples: Sequence[Any], ragged: bool) -> Any:
     fields = [collate_field(field, ragged) for field in zip(*samples, strict=True)]
-    return _like(first, fields)
+    return _like(samples[0], fields)
 
 
 def _like(sample: Any, fields: Any) -> Any:
@@ -136,17 +192,28 @@ def _like(sample: Any, fields: Any) -> Any:
     return batch
 
 
-def _collate_numbers(rows: Sequence[Any]) -> Ragged | None:
-    """Lists of Python numbers of one type, as a tokenizer gives them."""
-    numbers = list(itertools.chain.from_iterable(rows))
+def _numbers(numbers: Sequence[Any], *, promote: bool) -> Any:
+    """Python numbers of one type as an array. With `promote`, any that one dtype holds exactly."""
     kinds = set(map(type, numbers)) or {int}
-    if len(kinds) > 1 or not kinds <= _NUMBER_DTYPES.keys():
+    if len(kinds) == 1 and kinds <= _NUMBER_DTYPES.keys():
+        dtypes: list[Any] = [_NUMBER_DTYPES[next(iter(kinds))]]
+    elif promote and all(issubclass(kind, _NUMBERS) for kind in kinds):
+        dtypes = [np.result_type(*(_NUMBER_DTYPES.get(kind, kind) for kind in kinds))]
+    else:
         return None
-    try:
-        values: Any = np.array(numbers, _NUMBER_DTYPES[kinds.pop()])
-    except OverflowError:
-        return None
-    return _ragged(torch.from_numpy(values), map(len, rows))
+    if promote and kinds <= {int, bool} and min(numbers, default=0) >= 0:
+        dtypes.append(np.uint64)
+    for dtype in dtypes:
+        with contextlib.suppress(OverflowError):
+            if np.dtype(dtype).char in _TENSOR_DTYPES:
+                values = np.array(numbers, dtype)
+                return values if len(kinds) == 1 or _holds_ints(values, numbers) else None
+    return None
+
+
+def _holds_ints(values: Any, numbers: Sequence[Any]) -> bool:
+    pairs = zip(values.tolist(), numbers, strict=True)
+    return all(held == int(given) for held, given in pairs if isinstance(given, int | np.integer))
 
 
 def _as_list(samples: Sequence[Any]) -> list[Any]:
@@ -162,3 +229,27 @@ def _convert(sample: Any) -> Any:
     if kind is dict:
         return {key: _convert(value) for key, value in sample.items()}
     return kind(map(_convert, sample)) if kind in (list, tuple) else sample
+
+
+def convert_sample(sample: Any) -> Any:
+    """What torch's `default_convert` gives, for every array that a batch would take too."""
+    if type(sample) in _ARRAYS:
+        return torch.from_numpy(sample) if _can_be_shared(sample) else _convert(sample)
+    if isinstance(sample, np.generic) and sample.dtype.char in _TENSOR_DTYPES:
+        return torch.from_numpy(np.array(sample))
+    if isinstance(sample, Mapping):
+        return _like(sample, {key: convert_sample(value) for key, value in sample.items()})
+    if isinstance(sample, Sequence) and not isinstance(sample, str | bytes):
+        return _like(sample, list(map(convert_sample, sample)))
+    return sample
+
+
+def _can_be_shared(array: Any) -> bool:
+    dtype, flags = array.dtype, array.flags
+    return (
+        dtype.char in _TENSOR_DTYPES
+        and dtype.isnative
+        and flags.writeable
+        and flags.aligned
+        and all(stride >= 0 and stride % dtype.itemsize == 0 for stride in array.strides)
+    )

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
+import numpy as np
+import torch
 from torch._utils import ExceptionWrapper
 from torch.utils.data import default_convert, get_worker_info
+from torch.utils.data._utils.fetch import _BaseDatasetFetcher
 
 from treepack._pool import BlockPool, Ticket
-from treepack.torch._batching import collate_field
+from treepack.torch._batching import collate_samples, convert_sample
 
 
 def collate(
@@ -21,7 +24,7 @@ def collate(
 
     The batch is what `fn(samples)` returns. With no `fn`, a field is stacked as torch stacks it
     where its shapes agree, is a `Ragged` where only the first axis differs, and is a list
-    otherwise. `ragged=True` gives `Ragged` for equal lengths too.
+    otherwise. `ragged=True` treats rows of equal lengths as it does those that differ.
 
     Give the result to the loader as it is: in a worker it returns a ticket, not the batch.
     """
@@ -41,7 +44,7 @@ class _Collate:
         self._swept = False
 
     def __call__(self, samples: Any) -> Any:
-        batch = self._batch(samples) if self._fn is None else self._fn(samples)
+        batch = self._batch(samples)
         if self._pool is None or get_worker_info() is None:
             return batch
         if not self._swept:
@@ -53,16 +56,33 @@ class _Collate:
         return _Sent(ticket, "source" if "treepack.cuda" in sys.modules else "cpu")
 
     def _batch(self, samples: Any) -> Any:
+        if self._fn is not None:
+            return convert_sample(samples) if self._fn is default_convert else self._fn(samples)
         if type(samples) is not list:
-            # With `batch_size=None` the loader passes each sample alone.
-            return default_convert(samples)
-        return collate_field(samples, self._ragged) if samples else samples
+            if not (isinstance(samples, Sequence | np.ndarray | torch.Tensor) and _is_batching()):
+                return convert_sample(samples)
+            samples = list(samples)
+        return collate_samples(samples, self._ragged) if samples else samples
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if get_spawning_popen() is not None:
             return super().__reduce_ex__(protocol)
         # Not on its way to a child process: a checkpoint or another machine needs its own pool.
         return _Collate, (self._fn, self._ragged)
+
+
+def _is_batching() -> bool:
+    """Whether the calling loader has a batch size.
+
+    A tuple is one sample under `batch_size=None`, and a batch if it comes from `__getitems__`.
+    The loader does not say which to its `collate_fn`, so its fetcher is found on the stack.
+    """
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        caller = frame.f_locals.get("self") if frame.f_code.co_name == "fetch" else None
+        if isinstance(caller, _BaseDatasetFetcher):
+            return bool(caller.auto_collation)
+    return False
 
 
 class _Sent:

@@ -116,6 +116,9 @@ def _refuse_annotations(tensor: Any) -> None:
         raise TypeError("cannot pack a tensor with named dimensions: pack tensor.rename(None)")
     # Libraries keep private notes on parameters, which are no part of their value.
     public = [name for name in tensor.__dict__ if not name.startswith("_")]
+    if tensor.__dict__.get("_is_buffer"):
+        # `torch.nn.Buffer` is a plain tensor, with a note for the module that it is given to.
+        public = [name for name in public if name != "persistent"]
     if public:
         raise TypeError(
             f"cannot pack a tensor with the attribute {public[0]!r}: "
