@@ -23,6 +23,7 @@ except ImportError as error:
 __all__ = ["dumps", "loads"]
 
 _MAX_BYTES = 2**32 - 1
+_BUILTINS = (tuple, list, dict, str, bytes, bytearray, float, int)
 
 
 def loads(data: Any) -> Any:
@@ -45,6 +46,8 @@ def dumps(tree: Any, *, stream: Any = None) -> bytes:
     staged: dict[int, Any] = {}
 
     def encode(value: Any) -> Any:
+        if isinstance(value, _BUILTINS):
+            return _as_builtin(value, tree)
         try:
             if not _is_foreign_array(value):
                 return _encode(value)
@@ -66,7 +69,7 @@ def dumps(tree: Any, *, stream: Any = None) -> bytes:
 
 def _serialise(tree: Any, encode: Callable[[Any], Any]) -> bytes:
     try:
-        document: bytes = msgpack.packb(tree, default=encode)
+        document: bytes = msgpack.packb(tree, default=encode, strict_types=True)
     except UnicodeEncodeError as error:
         cause = "msgpack cannot hold a string with surrogates"
         raise PackError(cause, _path_to(error.object, tree)) from None
@@ -74,6 +77,29 @@ def _serialise(tree: Any, encode: Callable[[Any], Any]) -> bytes:
         cause = f"the tree has a cycle, or is too deep or too large for msgpack ({error})"
         raise PackError(cause) from None
     return document
+
+
+def _as_builtin(value: Any, tree: Any) -> Any:
+    """A tuple or a subclass, as msgpack would write it if it were not told to be strict.
+
+    Left to itself it takes the `ExtType` of any other copy of msgpack, such as srsly's, for a list.
+    """
+    if isinstance(value, tuple | list):
+        is_extension = getattr(value, "_fields", None) == ("code", "data") and any(
+            base.__name__ == "ExtType" for base in type(value).__mro__
+        )
+        return msgpack.ExtType(*value) if is_extension else list(value)
+    if isinstance(value, dict):
+        return dict(value.items())
+    if isinstance(value, int):
+        if not -(2**63) <= value < 2**64:
+            raise PackError(
+                "msgpack cannot hold an int of more than 64 bits", _path_to(value, tree)
+            )
+        return int.__int__(value)
+    if isinstance(value, float):
+        return float.__float__(value)
+    return str.__str__(value) if isinstance(value, str) else bytes(memoryview(value))
 
 
 def _is_foreign_array(value: Any) -> bool:
@@ -91,7 +117,7 @@ def _to_host(arrays: list[Any], tree: Any, stream: Any) -> list[Any]:
         raise PackError(error.cause, _path_to(next(culprits, tree), tree)) from None
 
 
-def _encode(value: Any) -> dict[bytes, Any]:
+def _encode(value: Any) -> Any:
     if isinstance(value, np.ma.MaskedArray):
         raise PackError("msgpack would lose this array's mask; store its data and mask apart")
     if isinstance(value, np.ndarray):
@@ -100,8 +126,8 @@ def _encode(value: Any) -> dict[bytes, Any]:
         return {b"nd": False, b"type": _describe(value.dtype), b"data": value.tobytes()}
     if isinstance(value, complex):
         return {b"complex": True, b"data": repr(value)}
-    if isinstance(value, int):
-        raise PackError("msgpack cannot hold an int of more than 64 bits")
+    if type(value).__name__ == "Timestamp" and hasattr(value, "to_unix_nano"):
+        return msgpack.Timestamp(value.seconds, value.nanoseconds)
     raise PackError(f"msgpack has no form for {type(value).__name__}; treepack.pack may have")
 
 
@@ -157,7 +183,7 @@ def _documents(file: IO[bytes], size: int, **options: Any) -> Iterator[Any]:
         max_buffer_size=size,
         read_size=min(size, 1 << 20),
         strict_map_key=False,
-        object_pairs_hook=_decode_pairs,
+        object_pairs_hook=_decode_distinct_pairs,
         **options,
     )
     while unpacker.tell() < size:
@@ -188,14 +214,24 @@ def _parsing() -> Iterator[None]:
 
 
 def _decode_pairs(pairs: list[tuple[Any, Any]]) -> Any:
+    return _decode(_fields(pairs))
+
+
+def _decode_distinct_pairs(pairs: list[tuple[Any, Any]]) -> Any:
+    fields = _fields(pairs)
+    if len(fields) < len(pairs):
+        raise UnpackError("a msgpack map has equal keys, and the value of one would be lost")
+    return _decode(fields)
+
+
+def _fields(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     try:
-        fields = dict(pairs)
+        return dict(pairs)
     except TypeError:
         try:
-            fields = {_frozen(key): value for key, value in pairs}
+            return {_frozen(key): value for key, value in pairs}
         except (TypeError, RecursionError):
             raise UnpackError("a msgpack map has a map or an array as a key") from None
-    return _decode(fields)
 
 
 def _frozen(value: Any) -> Any:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
+import json
+import re
 from collections import OrderedDict
 from typing import Any
 
@@ -17,14 +19,18 @@ __all__: list[str] = []
 
 # The one module that a frame can have imported. It needs torch, which tokenizers do not.
 _COMMON_OUTPUTS = "transformers.modeling_outputs"
+# From tokenizers 1.0 an `Encoding` has these alone, and no alignment.
+_PLAIN_FIELDS = ("ids", "type_ids", "attention_mask")
+_HAS_ALIGNMENT = hasattr(Encoding, "__setstate__")
+# The ranges of a pair come in the order of a salted hash. A quote inside a token is escaped.
+_SWAPPED_RANGES = re.compile(rb'(?<="sequence_ranges":\{)("1":\{[^}]*\}),("0":\{[^}]*\})')
 
 
 def _encode_encoding(batch: Any) -> dict[str, Any]:
     encodings = batch.encodings
     return {
         "data": batch.data,
-        # An `Encoding` has no setters: its own JSON is the only way to rebuild one.
-        "encodings": None if encodings is None else [row.__getstate__() for row in encodings],
+        "encodings": None if encodings is None else list(map(_to_json, encodings)),
         # A batch that has been through pickle has lost this attribute.
         "n_sequences": getattr(batch, "n_sequences", None),
     }
@@ -36,7 +42,27 @@ def _decode_encoding(state: dict[str, Any]) -> Any:
     return BatchEncoding(state["data"], encodings, n_sequences=state["n_sequences"])
 
 
+def _to_json(encoding: Any) -> bytes:
+    """An `Encoding` has no setters: its own JSON is the only way to rebuild one."""
+    if _HAS_ALIGNMENT:
+        return _SWAPPED_RANGES.sub(rb"\2,\1", encoding.__getstate__())
+    count = len(encoding)
+    no_alignment = {
+        "tokens": [""] * count,
+        "words": [None] * count,
+        "offsets": [[0, 0]] * count,
+        "special_tokens_mask": [0] * count,
+        "overflowing": [],
+        "sequence_ranges": {},
+    }
+    fields = {name: getattr(encoding, name) for name in _PLAIN_FIELDS}
+    return json.dumps(fields | no_alignment, separators=(",", ":")).encode()
+
+
 def _from_json(stored: bytes) -> Any:
+    if not _HAS_ALIGNMENT:
+        fields = json.loads(stored)
+        return Encoding._unpickle(*(fields[name] for name in _PLAIN_FIELDS))
     encoding = Encoding()
     encoding.__setstate__(stored)
     return encoding

@@ -1,5 +1,6 @@
 """Both directions, against the real msgpack-numpy and srsly."""
 
+import collections
 import contextlib
 import functools
 import pickle
@@ -204,3 +205,19 @@ treepack.msgpack.dumps(1)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "pip install 'treepack[msgpack]'" in result.stderr.splitlines()[-1]
+
+
+def test_the_extensions_of_another_copy_of_msgpack():
+    class Derived(srsly.msgpack.ExtType):
+        pass
+
+    expected = msgpack.packb({"a": [msgpack.ExtType(5, b"x")]})
+    for kind in msgpack.ExtType, srsly.msgpack.ExtType, Derived:
+        assert dumps({"a": [kind(5, b"x")]}) == expected
+
+
+def test_subclasses_of_builtins_are_written_as_msgpack_writes_them():
+    values = [(1,), [1], {"a": 1}, "a", b"a", bytearray(b"a"), 0.5, 2**63, -1]
+    tree = [type("Derived", (type(value),), {})(value) for value in values]
+    tree += [np.float64(0.5), np.str_("a"), collections.namedtuple("ExtType", "a b")(1, 2)]
+    assert dumps(tree) == msgpack.packb(tree)

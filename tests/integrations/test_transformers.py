@@ -123,3 +123,12 @@ def test_a_new_process_loads_the_adapter_but_no_model_s_module(tokenizer, config
     loaded, refusal = output.splitlines()
     assert loaded == f"{batch.word_ids()} BaseModelOutput"
     assert "import transformers.models.bert.modeling_bert" in refusal
+
+
+def test_a_batch_packs_to_the_same_bytes_every_time(tokenizer):
+    def encode():
+        pair = ['"sequence_ranges":{"1":{},"0":{}}'] * 2
+        return tokenizer(TEXTS, pair, max_length=12, truncation=True)
+
+    assert len({pack(encode()) for _ in range(20)}) == 1
+    assert alignment(unpack(pack(encode()))) == alignment(encode())
