@@ -23,23 +23,20 @@ pub fn draft(py: Python, size: usize) -> PyResult<Memory> {
     Memory::draft(py, size)
 }
 
-/// A private map of a file, which holds no descriptor.
+/// A private map of a file, or a copy of a small one. It holds no descriptor.
 #[pyfunction]
 pub fn map_file(path: &Object, writable: bool) -> PyResult<Memory> {
     let name: PathBuf = path.extract()?;
     let map = || {
         let file = File::open(name)?;
-        if file.metadata()?.is_dir() {
-            return Err(io::ErrorKind::IsADirectory.into());
-        }
-        Memory::map(&file, writable)
+        Memory::of_file(&file, 0..file.metadata()?.len() as usize, writable)
     };
-    path.py().detach(map).map_err(|error: io::Error| match error.raw_os_error() {
-        Some(code) => {
-            let text = path.py().import("os").and_then(|os| os.call_method1("strerror", (code,)));
-            PyOSError::new_err((code, text.ok().map(Bound::unbind), path.clone().unbind()))
+    path.py().detach(map).or_else(|error: io::Error| match error.raw_os_error() {
+        Some(code) if error.kind() != io::ErrorKind::OutOfMemory => {
+            let text = path.py().import("os")?.call_method1("strerror", (code,))?;
+            Err(PyOSError::new_err((code, text.unbind(), path.clone().unbind())))
         }
-        None => io::Error::new(error.kind(), format!("{error}: {path}")).into(),
+        _ => Err(error.into()),
     })
 }
 
@@ -51,8 +48,7 @@ pub fn copy(destination: &Object, source: &Object) -> PyResult<()> {
     if own.len() != other.len() || (own.start < other.end && other.start < own.end) {
         return Err(PyValueError::new_err("the buffers differ in size, or overlap"));
     }
-    to.destination().copy_from(source.py(), from.bytes());
-    Ok(())
+    to.destination().copy_from(source.py(), from.bytes())
 }
 
 /// The length of the frame that starts with `header`.

@@ -7,11 +7,13 @@ use treepack_format::dtype::{
     Dtype, Field, LongDouble, MAX_ITEM_SIZE, MAX_NESTING, Plain, TIME_UNITS,
 };
 
-use crate::errors::{UnpackError, refusal};
+use crate::errors::{UnpackError, caused_by, out_of_memory, refusal, text_of, tolerate};
 use crate::raw::{self, Object};
 
 /// Nested dtypes can share their parts, and so stand for exponentially many fields.
 const MAX_FIELDS: usize = 1 << 18;
+
+const ROOM_PER_FIELD: usize = 1024;
 
 pub type NumPyDtype<'py> = Bound<'py, PyArrayDescr>;
 
@@ -41,7 +43,7 @@ fn convert(dtype: &NumPyDtype, nesting: usize, count: &mut usize) -> PyResult<Dt
         )));
     }
     let (class, size, big_endian) = (dtype.typeobj(), dtype.itemsize(), dtype.byteorder() == b'>');
-    let (module, name) = (class.module()?.to_string(), class.name()?.to_string());
+    let (module, name) = (text_of(class.module()?.as_any())?, text_of(class.name()?.as_any())?);
     Ok(match (module.as_str(), name.as_str()) {
         ("numpy", "void") if dtype.has_subarray() => Dtype::Subarray {
             shape: dtype.shape(),
@@ -84,8 +86,10 @@ fn convert(dtype: &NumPyDtype, nesting: usize, count: &mut usize) -> PyResult<Dt
 
 fn fields(dtype: &NumPyDtype, nesting: usize, count: &mut usize) -> PyResult<Vec<Field>> {
     let text = |text: &Object| {
-        let text = text.cast_exact::<PyString>().ok().and_then(|text| text.extract().ok());
-        text.ok_or_else(|| refusal("the names and titles of a dtype's fields must be valid str"))
+        let is_str = text.is_exact_instance_of::<PyString>();
+        tolerate(text.py(), text.extract())?
+            .filter(|_| is_str)
+            .ok_or_else(|| refusal("the names and titles of a dtype's fields must be valid str"))
     };
     let by_name = dtype.getattr("fields")?;
     let field = |name: PyResult<Object>| {
@@ -94,12 +98,14 @@ fn fields(dtype: &NumPyDtype, nesting: usize, count: &mut usize) -> PyResult<Vec
         if *count > MAX_FIELDS {
             return Err(refusal(format!("the dtype has more than {MAX_FIELDS} fields")));
         }
+        if count.is_multiple_of(256) {
+            // The conversions to come cannot all report a lack of memory.
+            raw::check_headroom(*count * ROOM_PER_FIELD).map_err(out_of_memory)?;
+        }
         let entry = by_name.get_item(&name)?;
         Ok(Field {
             name: text(&name)?,
-            title: entry
-                .get_item(2)
-                .ok()
+            title: tolerate(dtype.py(), entry.get_item(2))?
                 .filter(|title| !title.is_none())
                 .as_ref()
                 .map(text)
@@ -121,7 +127,8 @@ pub fn to_numpy<'py>(py: Python<'py>, dtype: &Dtype) -> PyResult<NumPyDtype<'py>
     let built = build(py, dtype)?;
     if built.itemsize() != dtype.item_size() || built.has_object() {
         return Err(UnpackError::new_err(format!(
-            "this NumPy lays out the dtype {built} differently"
+            "this NumPy lays out the dtype {} differently",
+            text_of(&built)?
         )));
     }
     Ok(built)
@@ -167,6 +174,9 @@ fn build<'py>(py: Python<'py>, dtype: &Dtype) -> PyResult<NumPyDtype<'py>> {
             PyArrayDescr::new(py, (to_numpy(py, base)?, PyTuple::new(py, shape)?))
         }
         Dtype::Structured { aligned, record, item_size, ref fields } => {
+            if fields.len() >= 256 {
+                raw::check_headroom(fields.len() * ROOM_PER_FIELD).map_err(out_of_memory)?;
+            }
             let formats = fields.iter().map(|field| to_numpy(py, &field.dtype));
             let layout = PyDict::new(py);
             layout.set_item("formats", formats.collect::<PyResult<Vec<_>>>()?)?;
@@ -202,14 +212,12 @@ fn long_double(py: Python) -> PyResult<LongDouble> {
 }
 
 fn unsupported(dtype: &NumPyDtype) -> PyErr {
-    refusal(format!("the dtype {dtype} is not supported"))
+    let explain = |name| refusal(format!("the dtype {name} is not supported"));
+    text_of(dtype).map_or_else(|urgent| urgent, explain)
 }
 
 fn lacks_ml_dtypes(py: Python, plain: Plain, cause: PyErr) -> PyErr {
     let name = plain.name();
-    let error = UnpackError::new_err(format!(
-        "the dtype {name} needs the ml_dtypes package; install or upgrade it"
-    ));
-    error.set_cause(py, Some(cause));
-    error
+    let lack = format!("the dtype {name} needs the ml_dtypes package; install or upgrade it");
+    caused_by(py, cause, |_| UnpackError::new_err(lack))
 }

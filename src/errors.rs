@@ -1,12 +1,13 @@
 //! Raising the package's errors, with the path to the value that they are about.
 
-use std::collections::TryReserveError;
 use std::fmt::Write;
 
 use pyo3::exceptions::{PyException, PyMemoryError};
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use pyo3::{PyTypeInfo, import_exception, intern};
+use treepack_format::Error;
+use treepack_format::grow::NoMemory;
 
 use crate::raw::Object;
 
@@ -17,6 +18,38 @@ import_exception!(treepack.errors, BufferTooSmallError);
 /// A longer path loses its middle.
 const SHOWN_STEPS: usize = 48;
 const SHOWN_KEY_LENGTH: usize = 200;
+
+/// A `PyErr` in a box, to keep the results of hot loops small.
+pub struct Fault(Box<PyErr>);
+
+pub type Done<T = ()> = Result<T, Fault>;
+
+impl From<PyErr> for Fault {
+    #[cold]
+    fn from(error: PyErr) -> Self {
+        Self(Box::new(error))
+    }
+}
+
+impl From<Error> for Fault {
+    #[cold]
+    fn from(error: Error) -> Self {
+        unreadable(error).into()
+    }
+}
+
+impl From<NoMemory> for Fault {
+    #[cold]
+    fn from(error: NoMemory) -> Self {
+        out_of_memory(error).into()
+    }
+}
+
+impl From<Fault> for PyErr {
+    fn from(fault: Fault) -> Self {
+        *fault.0
+    }
+}
 
 /// One step from a container down to a value in it.
 pub enum Step<'py> {
@@ -33,32 +66,80 @@ pub fn refusal(cause: impl Into<String>) -> PyErr {
 
 #[cold]
 #[expect(clippy::needless_pass_by_value, reason = "made for `map_err`")]
-pub fn unreadable(error: treepack_format::Error) -> PyErr {
-    UnpackError::new_err(error.to_string())
+pub fn unreadable(error: Error) -> PyErr {
+    match error {
+        Error::OutOfMemory => out_of_memory(()),
+        _ => UnpackError::new_err(error.to_string()),
+    }
 }
 
 #[cold]
-pub fn out_of_memory(_: TryReserveError) -> PyErr {
+pub fn out_of_memory<E>(_: E) -> PyErr {
     PyMemoryError::new_err(())
 }
 
-/// `error` as an `E` about the value at `path`. Interrupts and lack of memory stay what they are.
-#[cold]
-pub fn at_path<E: PyTypeInfo>(py: Python, error: PyErr, path: &[Step]) -> PyErr {
-    if !error.is_instance_of::<PyException>(py) || error.is_instance_of::<PyMemoryError>(py) {
-        return error;
-    }
-    let ours = error.is_instance_of::<PackError>(py) || error.is_instance_of::<UnpackError>(py);
-    let cause = match error.value(py).getattr(intern!(py, "cause")) {
-        Ok(cause) if ours => cause.to_string(),
-        _ => error.to_string(),
-    };
-    let located = PyErr::new::<E, _>((cause, show(path)));
-    located.set_cause(py, if ours { error.cause(py) } else { Some(error) });
-    located
+/// Whether `error` is an interrupt, an exit or a lack of memory. Those are never about the tree or
+/// the frame, so nothing may drop or wrap one.
+pub fn is_urgent(py: Python, error: &PyErr) -> bool {
+    !error.is_instance_of::<PyException>(py) || error.is_instance_of::<PyMemoryError>(py)
 }
 
-fn show(path: &[Step]) -> String {
+/// `None` in place of an error that is not urgent.
+pub fn tolerate<T>(py: Python, result: PyResult<T>) -> PyResult<Option<T>> {
+    match result {
+        Err(error) if is_urgent(py, &error) => Err(error),
+        _ => Ok(result.ok()),
+    }
+}
+
+/// `str(object)`. Formatting an object with `{}` would swallow a pending interrupt.
+pub fn text_of(object: &Object) -> PyResult<String> {
+    let text = tolerate(object.py(), object.str())?;
+    Ok(text.map_or_else(|| "?".into(), |text| text.to_string_lossy().into_owned()))
+}
+
+/// What `explain` makes of `cause`, unless that is urgent.
+#[cold]
+pub fn caused_by(py: Python, cause: PyErr, explain: impl FnOnce(String) -> PyErr) -> PyErr {
+    if is_urgent(py, &cause) {
+        return cause;
+    }
+    text_of(cause.value(py)).map(explain).map_or_else(
+        |urgent| urgent,
+        |error| {
+            error.set_cause(py, Some(cause));
+            error
+        },
+    )
+}
+
+/// `error` as an `E` about the value at `path`, unless it is urgent or finding that is interrupted.
+#[cold]
+pub fn at_path<'py, E: PyTypeInfo>(
+    py: Python<'py>,
+    error: PyErr,
+    path: impl FnOnce() -> PyResult<Vec<Step<'py>>>,
+) -> PyErr {
+    if is_urgent(py, &error) {
+        return error;
+    }
+    let locate = || {
+        let value = error.value(py);
+        let ours = value.is_instance_of::<PackError>() || value.is_instance_of::<UnpackError>();
+        let cause = match ours.then(|| value.getattr_opt(intern!(py, "cause"))).transpose()? {
+            Some(Some(cause)) => text_of(&cause)?,
+            _ => {
+                format!("{}: {}", text_of(value.get_type().qualname()?.as_any())?, text_of(value)?)
+            }
+        };
+        let located = PyErr::new::<E, _>((cause, show(&path()?)?));
+        located.set_cause(py, if ours { error.cause(py) } else { Some(error) });
+        Ok(located)
+    };
+    locate().unwrap_or_else(|urgent| urgent)
+}
+
+fn show(path: &[Step]) -> PyResult<String> {
     let mut text = String::from("tree");
     let hidden = SHOWN_STEPS / 2..path.len().saturating_sub(SHOWN_STEPS / 2);
     for (index, step) in path.iter().enumerate() {
@@ -68,24 +149,24 @@ fn show(path: &[Step]) -> String {
             }
             Step::Index(index) => write!(text, "[{index}]"),
             Step::Entry(key) => match key.cast_exact::<PyString>() {
-                Ok(key) => write!(text, "[{:?}]", shorten(&key.to_string_lossy())),
-                Err(_) => write!(
-                    text,
-                    "[{}]",
-                    key.repr().map_or("?".into(), |key| shorten(&key.to_string_lossy()))
-                ),
+                Ok(key) => write!(text, "[{:?}]", shorten(key)),
+                Err(_) => match tolerate(key.py(), key.repr())? {
+                    Some(key) => write!(text, "[{}]", shorten(&key)),
+                    None => write!(text, "[?]"),
+                },
             },
             Step::Attribute(name) => match name.cast_exact::<PyString>() {
-                Ok(name) => write!(text, ".{}", shorten(&name.to_string_lossy()).escape_debug()),
+                Ok(name) => write!(text, ".{}", shorten(name).escape_debug()),
                 Err(_) => write!(text, ".?"),
             },
             Step::Key => write!(text, ".keys()"),
         };
     }
-    text
+    Ok(text)
 }
 
-fn shorten(text: &str) -> String {
+fn shorten(text: &Bound<PyString>) -> String {
+    let text = text.to_string_lossy();
     match text.char_indices().nth(SHOWN_KEY_LENGTH) {
         Some((end, _)) => format!("{}...", &text[..end]),
         None => text.into(),

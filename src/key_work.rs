@@ -4,15 +4,18 @@
 //! hours of hashing or of comparing keys that collide. The writer and the reader count alike. A
 //! unit is a few nanoseconds.
 
+use std::collections::hash_map::Entry;
+
 use foldhash::HashMap;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PySlice, PyString, PyTuple};
 use treepack_format::Flavor;
 use treepack_format::cost::Budget;
+use treepack_format::grow::Grow;
 
-use crate::errors::{refusal, unreadable};
-use crate::raw::{self, Kind, Object};
+use crate::errors::{out_of_memory, refusal, tolerate, unreadable};
+use crate::raw::{self, Kind, Object, Pulse};
 use crate::registry::{EncodeHooks, Encodes};
 
 /// A key, or a member or field of one.
@@ -33,30 +36,30 @@ enum Use {
 
 /// Charges for `times` containers of these `keys`, before they are built.
 #[inline]
-pub fn charge(keys: &[Object], times: usize, budget: &mut Budget) -> PyResult<()> {
+pub fn charge(keys: &[Object], times: usize, budget: &mut Budget, pulse: &Pulse) -> PyResult<()> {
     if keys.iter().all(is_simple) {
         return Ok(());
     }
-    let work = Scale::default().work(keys, budget.left() / times)?;
+    let work = Scale::default().work(keys, budget.left() / times, pulse)?;
     budget.charge(work.saturating_mul(times)).map_err(unreadable)
 }
 
 /// What [`charge`] will take for one container of these `keys`.
 #[inline]
-pub fn of(keys: &[Object]) -> PyResult<usize> {
+pub fn of(keys: &[Object], pulse: &Pulse) -> PyResult<usize> {
     if keys.iter().all(is_simple) {
         return Ok(0);
     }
-    match Scale::default().work(keys, MOST_WRITTEN)? {
+    match Scale::default().work(keys, MOST_WRITTEN, pulse)? {
         work @ ..=MOST_WRITTEN => Ok(work),
         _ => Err(refusal("these keys would take too long to hash and compare: store a list")),
     }
 }
 
 /// Whether the text of `key` is short enough to make for a message.
-pub fn is_brief(key: &Object) -> bool {
-    Scale::default().weigh(key, Use::Compare, 1 << 12).is_ok_and(|weight| weight <= 1 << 12)
-        && key.hash().is_ok()
+pub fn is_brief(key: &Object) -> PyResult<bool> {
+    let weight = tolerate(key.py(), Scale::default().weigh(key, Use::Compare, 1 << 12))?;
+    Ok(weight.is_some_and(|weight| weight <= 1 << 12) && tolerate(key.py(), key.hash())?.is_some())
 }
 
 /// Whether it hashes at once or with a salt, and few others of its kind can share its hash.
@@ -86,16 +89,17 @@ struct Scale<'py> {
 impl<'py> Scale<'py> {
     /// Stops as soon as the result is over `limit`.
     #[inline(never)]
-    fn work(&mut self, keys: &[Object<'py>], limit: usize) -> PyResult<usize> {
+    fn work(&mut self, keys: &[Object<'py>], limit: usize, pulse: &Pulse) -> PyResult<usize> {
         let (mut work, mut hashes) = (0_usize, HashMap::default());
-        hashes.reserve(keys.len());
+        hashes.try_reserve(keys.len()).map_err(out_of_memory)?;
         for (index, key) in keys.iter().enumerate().filter(|(_, key)| !is_simple(key)) {
+            pulse.tick(1)?;
             work = work.saturating_add(self.weigh(key, Use::Hash, limit - work)?);
             if work > limit {
                 break;
             }
             // Building the container is what reports a key with no hash.
-            let Ok(hash) = key.hash() else { continue };
+            let Some(hash) = tolerate(key.py(), key.hash())? else { continue };
             let same =
                 hashes.entry(hash).or_insert(Collided { first: index, count: 0, heaviest: 0 });
             if same.count == 1 {
@@ -133,6 +137,11 @@ impl<'py> Scale<'py> {
     /// Leaves the parts of `object` pending, and returns its weight without them.
     fn open(&mut self, object: &Object<'py>, purpose: Use) -> PyResult<usize> {
         let (py, before) = (object.py(), self.pending.len());
+        let members = match raw::kind(object) {
+            Kind::FrozenSet | Kind::Dict | Kind::List | Kind::Tuple => object.len()?,
+            _ => object.cast::<PyTuple>().map_or(0, PyTupleMethods::len),
+        };
+        self.pending.room(members).map_err(out_of_memory)?;
         let own = match raw::kind(object) {
             Kind::Str | Kind::Bytes if purpose == Use::Compare => object.len()? / 16,
             Kind::FrozenSet if purpose == Use::Compare => {
@@ -163,10 +172,15 @@ impl<'py> Scale<'py> {
             }
             Kind::Other => {
                 let class = object.get_type().into_any();
-                let names = (self.fields.entry(class.as_ptr() as usize))
-                    .or_insert_with(|| hashed_fields(&class).unwrap_or_default());
-                let values = names.iter().filter_map(|name| object.getattr(name).ok());
-                self.pending.extend(values);
+                let names = match self.fields.entry(class.as_ptr() as usize) {
+                    Entry::Occupied(known) => known.into_mut(),
+                    Entry::Vacant(room) => {
+                        room.insert(tolerate(py, hashed_fields(&class))?.unwrap_or_default())
+                    }
+                };
+                for name in &*names {
+                    self.pending.extend(tolerate(py, object.getattr(name))?);
+                }
                 OBJECT
             }
             _ => 0,

@@ -5,6 +5,8 @@
 mod buffers;
 #[cfg(target_os = "linux")]
 mod channel;
+#[cfg(target_os = "linux")]
+mod descriptors;
 mod dtypes;
 mod errors;
 mod key_work;
@@ -28,15 +30,13 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
             "treepack needs a CPython whose ints have 30-bit digits",
         ));
     }
-    if py
-        .import("sys")?
-        .getattr("flags")?
-        .getattr("gil")
-        .is_ok_and(|gil| gil.eq(0).unwrap_or(false))
-    {
+    let gil = py.import("sys")?.getattr("flags")?.getattr_opt("gil")?;
+    if gil.map(|gil| gil.eq(0)).transpose()? == Some(true) {
         return Err(PyImportError::new_err("treepack needs the GIL: run without PYTHON_GIL=0"));
     }
     raw::import_numpy(py)?;
+    // An interrupt in the import that a first error makes would be a panic.
+    py.import("treepack.errors")?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("HEADER_SIZE", treepack_format::HEADER_SIZE)?;
     module.add_function(wrap_pyfunction!(pack::pack, module)?)?;

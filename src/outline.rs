@@ -12,9 +12,9 @@ use treepack_format::{
 };
 
 use crate::dtypes;
-use crate::errors::unreadable;
+use crate::errors::{Fault, text_of, tolerate, unreadable};
 use crate::raw::Object;
-use crate::unpack::{Fault, Frame};
+use crate::unpack::Frame;
 
 /// The most bytes of a string that are handed over.
 const PREVIEW: usize = 200;
@@ -35,7 +35,7 @@ impl Outline {
     /// Walks the whole structure once, so that what follows is within the limits on depth and size.
     #[new]
     fn new(buffer: &Object) -> PyResult<Self> {
-        let outline = Self { frame: Frame::open_shared(buffer)? };
+        let outline = Self { frame: Frame::open(buffer, None)? };
         outline.nbytes(vec![outline.root()])?;
         Ok(outline)
     }
@@ -188,7 +188,7 @@ impl<'py> Facts<'_, 'py> {
     }
 
     fn linked(&self, links: &Links) -> Result<std::vec::IntoIter<usize>, Error> {
-        Ok(links.iter(&self.reader).collect::<Result<Vec<_>, _>>()?.into_iter())
+        Ok(links.load(&self.reader)?.into_iter())
     }
 
     fn blobs(&self, blobs: &Blobs, length: Extent, first: usize) -> Result<(), Fault> {
@@ -222,7 +222,7 @@ impl<'py> Facts<'_, 'py> {
         self.set("type", kind)?;
         self.set("shape", extents)?;
         self.set("device", arrays.style.device.map(|device| format!("cuda:{device}")))?;
-        self.set("dtype", dtype_name(self.dict.py(), &dtype))
+        self.set("dtype", dtype_name(self.dict.py(), &dtype)?)
     }
 }
 
@@ -263,13 +263,15 @@ impl Visitor for Scale<'_, '_> {
 }
 
 /// Plain dtypes have their names without `ml_dtypes`.
-fn dtype_name(py: Python, dtype: &Dtype) -> String {
-    match dtype {
+fn dtype_name(py: Python, dtype: &Dtype) -> PyResult<String> {
+    Ok(match dtype {
         Dtype::Plain(plain) if plain.is_big_endian() => format!(">{}", plain.name()),
         Dtype::Plain(plain) => plain.name().into(),
-        _ => dtypes::to_numpy(py, dtype)
-            .map_or_else(|_| format!("|V{}", dtype.item_size()), |dtype| dtype.to_string()),
-    }
+        _ => match tolerate(py, dtypes::to_numpy(py, dtype))? {
+            Some(dtype) => text_of(&dtype)?,
+            None => format!("|V{}", dtype.item_size()),
+        },
+    })
 }
 
 fn sequence_name(kind: SequenceKind) -> &'static str {

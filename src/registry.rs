@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use treepack_format::Flavor;
 
-use crate::errors::refusal;
+use crate::errors::{refusal, tolerate};
 use crate::raw::Object;
 
 const MODULE: &str = "treepack.registry";
@@ -72,16 +72,18 @@ impl<'py> DecodeHooks<'py> {
         name: &Object<'py>,
         trusted: bool,
         context: Option<&Object<'py>>,
+        is_lazy: bool,
     ) -> PyResult<Self> {
         static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let lookup = LOOKUP.import(name.py(), MODULE, "decoder_for")?;
         let (decode, shared, cost) =
-            lookup.call1((flavor as u8, name, trusted, context))?.extract()?;
+            lookup.call1((flavor as u8, name, trusted, context, is_lazy))?.extract()?;
         Ok(Self { decode, shared, cost })
     }
 }
 
 /// What a `cost` hook says of `state`. Anything absurd is more than any limit allows.
 pub fn cost_of(hook: Option<&Object>, state: &Object) -> PyResult<usize> {
-    hook.map_or(Ok(0), |hook| Ok(hook.call1((state,))?.extract().unwrap_or(usize::MAX)))
+    let Some(hook) = hook else { return Ok(0) };
+    Ok(tolerate(hook.py(), hook.call1((state,))?.extract())?.unwrap_or(usize::MAX))
 }

@@ -4,7 +4,7 @@
 
 #![no_main]
 
-use treepack_format::{HEADER_SIZE, Header};
+use treepack_format::{Extensions, HEADER_SIZE, Header};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((&distance, structure)) = input.split_last() else { return };
@@ -16,9 +16,11 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         checksum: false,
         codec: None,
         references: true,
+        extensions: Extensions::ALL,
+        legend_size: 64,
     };
-    header.fit(header.data().end, 0);
-    let mut frame = [&header.to_bytes(), structure].concat();
+    header.fit(header.stored_data().end, 0);
+    let mut frame = [&header.to_bytes(), &Extensions::ALL.legend()[..], structure].concat();
     frame.extend((0..=u8::MAX).cycle().take(header.length - frame.len()));
     treepack_fuzz::check_frame(&frame);
 });

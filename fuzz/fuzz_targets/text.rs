@@ -12,6 +12,6 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let text: Option<String> = points.iter().map(|&point| char::from_u32(point)).collect();
     assert_eq!(text.as_deref(), str::from_utf8(bytes).ok());
     let mut again = Vec::new();
-    encode(&points, &mut again);
+    encode(&points, |piece| again.extend_from_slice(piece));
     assert_eq!(again, bytes);
 });

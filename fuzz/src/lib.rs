@@ -5,7 +5,7 @@ mod model;
 
 use model::{Inflated, Value, read};
 use treepack_format::cost::Budget;
-use treepack_format::{Error, Form, Header, Reader, Span, Walk, verify};
+use treepack_format::{Bookmarks, Error, Form, Header, Reader, Span, Walk, verify};
 
 /// Small, to keep runs quick. The reader does not act on the limit until it is reached.
 const LIMIT: usize = 1 << 18;
@@ -27,7 +27,7 @@ pub fn check_frame(frame: &[u8]) {
 /// A frame verifies exactly if it reads, and a lazy read gives what the full one gave.
 fn check_tree(reader: &Reader) {
     let mut walk = Walk::default();
-    let verified = verify(reader, &mut walk, &mut Budget::new(LIMIT));
+    let verified = verify(reader, &mut walk, &mut Budget::new(LIMIT), |_| Ok::<_, Error>(()));
     if verified.is_err() {
         for offset in [0, 1, 200] {
             walk.trail(reader, offset);
@@ -42,6 +42,8 @@ fn check_tree(reader: &Reader) {
     if let (Value::Sequence(_, items), Form::Sequence { inner, .. }) =
         (&*tree.value, reader.column(reader.root()).unwrap().form)
     {
+        let bookmarks = Bookmarks::default();
+        let reader = &reader.with_bookmarks(Some(&bookmarks));
         for (index, item) in items.iter().enumerate().rev().step_by(items.len() / 8 + 1) {
             let alone = read(reader, Span::item(inner, index), &mut Budget::new(2 * LIMIT));
             assert!(alone.unwrap()[0] == *item, "item {index} differs when read alone");

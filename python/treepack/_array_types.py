@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treepack._hooks import CONTAINER, VALUE, BuiltIn, cost_per_character, damaged, parts
+from treepack._hooks import CONTAINER, VALUE, BuiltIn, Decoder, cost_per_character, damaged, parts
 from treepack.errors import PackError, UnpackError
 from treepack.ragged import Ragged
 
@@ -21,6 +21,7 @@ _MAX_RANK = 64
 _MAX_DTYPE_DEPTH = 32
 _MAX_FIELDS = 1 << 16
 _FIELD_COST = 256
+_LONG_RAGGED = 1024
 _MISSING_VALUE_TYPES = (type(None), str, float, np.float32, np.float64)
 _MASKED_ATTRIBUTES = frozenset(vars(np.ma.MaskedArray([0], mask=[False])))
 # A masked array copies these from the memmap under it.
@@ -300,6 +301,14 @@ def _decode_ragged(values: Any, offsets: Any) -> Ragged:
     return ragged
 
 
+def _decode_ragged_lazily(values: Any, offsets: Any) -> Ragged:
+    """So that taking one row of a view or a shared tree does not read every offset."""
+    if type(offsets) is not np.ndarray or offsets.ndim != 1 or len(offsets) < _LONG_RAGGED:
+        return _decode_ragged(values, offsets)
+    return _decode_ragged(values, offsets[[0, -1]])._with_unchecked(offsets)
+
+
+LAZY_RAGGED = Decoder(_decode_ragged_lazily, True, _ragged_cost)
 OBJECTS = BuiltIn(CONTAINER, "numpy.objects", _encode_objects, _decode_objects, shared=True)
 STRINGS = BuiltIn(VALUE, "numpy.strings", _encode_strings, _decode_strings, True, _strings_cost)
 FIELDS = BuiltIn(VALUE, "numpy.fields", _encode_fields, _decode_fields, True, _fields_cost)

@@ -61,13 +61,14 @@ class Handle(Endpoint):
 
     def __reduce__(self) -> tuple[Any, ...]:
         identity, descriptor, path = self._address()
+        origin = _system.OpenFile.of(descriptor)
         _drop_delivered_invitations()
         if (popen := _system.launching()) is None:
-            return _reopen, (type(self), identity, _system.OpenFile.of(descriptor), path)
+            return _reopen, (type(self), identity, origin, path)
         invitation = self._invite()
         _invitations.setdefault(popen, []).append(invitation)
         passed = _system.passed_at_launch(invitation.fileno())
-        return _arrive, (type(self), identity, passed, invitation.ticket, path)
+        return _arrive, (type(self), identity, origin, path, passed, invitation.ticket)
 
 
 def _positive(name: str, value: int | None) -> int | None:
@@ -79,10 +80,17 @@ def _positive(name: str, value: int | None) -> int | None:
 
 
 def _arrive(
-    cls: type[Handle], identity: int, passed: Any, ticket: int, path: Path | None
+    cls: type[Handle],
+    identity: int,
+    origin: _system.OpenFile,
+    path: Path | None,
+    passed: _system.Passed,
+    ticket: int,
 ) -> Handle:
+    if (descriptor := passed.claim()) is None:
+        return _reopen(cls, identity, origin, path)
     _install_hooks()
-    handle, descriptor = cls.__new__(cls), passed.detach()
+    handle = cls.__new__(cls)
     try:
         handle._attach(identity, descriptor, path)
         handle._arrive_as_guest(ticket)

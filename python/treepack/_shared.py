@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import io
 import operator
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,11 @@ import numpy as np
 from treepack import _native, _system
 from treepack.errors import TreepackError
 from treepack.ragged import Ragged
+from treepack.streams import _writer
+
+# By the inode of the file. A handle that reaches a process twice is one handle there.
+# Not a `WeakValueDictionary`, whose callback would swallow an interrupt.
+_open: dict[tuple[int, int], weakref.ref[Shared]] = {}
 
 
 def share(tree: object) -> Shared:
@@ -27,12 +33,10 @@ def share(tree: object) -> Shared:
     # Past a cgroup's limit the kernel would kill the process rather than fail the write.
     if plan.size > _system.memory_limit():
         raise MemoryError(f"the tree takes {plan.size} bytes, which is more than the memory here")
-
-    def fill(descriptor: int) -> None:
-        with open(descriptor, "wb", closefd=False) as file:
-            plan.write_to(file.write)
-
-    shared = Shared(_native.sealed_file(fill))
+    with io.FileIO("treepack-share", "r+b", opener=_native.memory_file) as file:
+        plan.write_to(_writer(file))
+        _native.seal(file.fileno())
+        shared = _handle_of(file.fileno())
     if shared._values is None and not _has_rows(tree):
         raise TypeError(
             f"share needs a container, a NumPy array or a Ragged, not {type(tree).__name__}"
@@ -44,30 +48,30 @@ def _has_rows(leaf: object) -> bool:
     return isinstance(leaf, Ragged) or (isinstance(leaf, np.ndarray) and leaf.ndim > 0)
 
 
-def _unpack(items: _native.Items, index: int | None) -> Any:
-    return items.unpack(index, False, "cpu", None, True, None, None)
+def _handle_of(descriptor: int) -> Shared:
+    """`descriptor` stays the caller's."""
+    root = _native.Items.of_sealed(descriptor)
+    keys, values = root.parts(0) or (None, None)
+    shared = (Shared if keys is None else _SharedMapping)(root, keys, values)
+    for inode, handle in list(_open.items()):
+        if handle() is None:
+            _open.pop(inode, None)
+    _open[_system.OpenFile.of(descriptor).inode] = weakref.ref(shared)
+    return shared
 
 
 class Shared:
     """A tree in shared memory, which lasts while any process has a handle or one of its arrays."""
 
-    _keys: _native.Items | None
-    _values: _native.Items | None
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor).atexit = False
-        self._root = _native.Items(_native.map_file(f"/proc/self/fd/{descriptor}", False))
-        self._keys, self._values = self._root.parts(0) or (None, None)
+    def __init__(
+        self, root: _native.Items, keys: _native.Items | None, values: _native.Items | None
+    ) -> None:
+        self._root, self._keys, self._values = root, keys, values
+        self._descriptor = root.fileno()
 
     @functools.cached_property
     def _leaf(self) -> Any:
-        return _unpack(self._root, 0)
-
-    @functools.cached_property
-    def _rows_by_key(self) -> dict[Any, int]:
-        assert self._keys is not None
-        return {key: row for row, key in enumerate(_unpack(self._keys, None))}
+        return self._root.shared(0)
 
     def __len__(self) -> int:
         return len(self._leaf if self._values is None else self._values)
@@ -76,27 +80,47 @@ class Shared:
         values = self._values
         if values is None:
             return self._leaf[key]
-        if self._keys is not None:
-            return _unpack(values, self._rows_by_key[key])
         rows = range(len(values))
         if isinstance(key, slice):
-            return [_unpack(values, row) for row in rows[key]]
+            return list(map(values.shared, rows[key]))
         if not -len(rows) <= operator.index(key) < len(rows):
             raise IndexError(f"index {key} is out of range for {len(rows)} shared items")
-        return _unpack(values, rows[key])
+        return values.shared(rows[key])
 
     def __contains__(self, key: object) -> bool:
-        return key in (iter(self) if self._keys is None else self._rows_by_key)
+        return key in iter(self)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._keys is not None:
-            return iter(self._rows_by_key)
         return map(self.__getitem__, range(len(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
+        origin = _system.OpenFile.of(self._descriptor)
         if _system.launching() is None:
-            return _reopen, (_system.OpenFile.of(self._descriptor),)
-        return _arrive, (_system.passed_at_launch(self._descriptor),)
+            return _reopen, (origin,)
+        return _reopen, (origin, _system.passed_at_launch(self._descriptor))
+
+
+class _SharedMapping(Shared, Mapping[Any, Any]):
+    _keys: _native.Items
+    _values: _native.Items
+    # A handle can be a key, such as that of a cache.
+    __hash__ = object.__hash__
+
+    @functools.cached_property
+    def _rows_by_key(self) -> dict[Any, int]:
+        return {key: row for row, key in enumerate(self._keys.shared(None))}
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._values.shared(self._rows_by_key[key])
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._rows_by_key
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._rows_by_key)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or super().__eq__(other)
 
 
 class _Unreachable(Shared):
@@ -106,19 +130,24 @@ class _Unreachable(Shared):
         self._why = why
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("_descriptor", "_keys", "_values"):
+        if name in ("_descriptor", "_values", "get", "items", "keys", "values"):
             raise TreepackError(self._why)
         raise AttributeError(name)
 
 
-def _arrive(passed: Any) -> Shared:
-    descriptor = passed.detach()
-    os.set_inheritable(descriptor, False)
-    return Shared(descriptor)
-
-
-def _reopen(origin: _system.OpenFile) -> Shared:
+def _reopen(origin: _system.OpenFile, passed: Any = None) -> Shared:
     try:
-        return Shared(origin.locate())
+        if passed is not None and (inherited := passed.claim()) is not None:
+            with io.FileIO(inherited):
+                return _handle_of(inherited)
+        handle = _open.get(origin.inode)
+        if handle and (known := handle()) is not None:
+            return known
+        found = origin.locate()
+        try:
+            with io.FileIO(f"/proc/self/fd/{found}") as file:
+                return _handle_of(file.fileno())
+        finally:
+            os.close(found)
     except OSError as error:
         return _Unreachable(origin.explain("shared tree", error))

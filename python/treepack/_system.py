@@ -49,11 +49,34 @@ def launching() -> Any:
     return get_spawning_popen()
 
 
-def passed_at_launch(descriptor: int) -> Any:
-    """While `launching`: an object whose `detach()` gives the child its copy of `descriptor`."""
+class Passed(NamedTuple):
+    """A descriptor on its way to a process that is being launched."""
+
+    duplicate: Any
+    launcher: int
+    token: bytes
+
+    def claim(self) -> int | None:
+        """The child's copy, which the caller then owns. It is given once, and only to the child."""
+        if self.launcher == os.getpid() or self.token in _claimed:
+            return None
+        _claimed.add(self.token)
+        descriptor: int = self.duplicate.detach()
+        return descriptor
+
+
+_claimed: set[bytes] = set()
+
+
+def passed_at_launch(descriptor: int) -> Passed:
+    """To be called while `launching`."""
     from multiprocessing.reduction import DupFd
 
-    return DupFd(descriptor)
+    # A launch fails if it is asked to pass one descriptor twice.
+    passed: dict[int, Passed] = vars(launching()).setdefault("_treepack_passed", {})
+    if descriptor not in passed:
+        passed[descriptor] = Passed(DupFd(descriptor), os.getpid(), os.urandom(8))
+    return passed[descriptor]
 
 
 class OpenFile(NamedTuple):
@@ -79,9 +102,15 @@ class OpenFile(NamedTuple):
         return found
 
     def explain(self, what: str, error: Exception) -> str:
+        need = "be on this machine, and keep it open until it is unpickled"
+        if isinstance(error, PermissionError):
+            need = (
+                "belong to this user. Linux also hides the files of one that has called setuid, "
+                f"so pass the {what} as an argument of Process, or let a fork inherit it"
+            )
         return (
             f"cannot reach the {what} through process {self.pid}, which pickled it ({error}). "
-            "That process must be on this machine, and keep it open until it is unpickled"
+            f"That process must {need}"
         )
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from treepack import _native
+from treepack import _mapping, _native
 from treepack._array_types import count_dtypes
 from treepack.errors import UnpackError
 from treepack.ragged import Ragged
@@ -21,15 +21,23 @@ if TYPE_CHECKING:
 _ROW_SIZE = 64
 
 
-def view(buffer_or_path: ReadableBuffer | str | os.PathLike[str]) -> Any:
+def view(
+    buffer_or_path: ReadableBuffer | str | os.PathLike[str], *, max_size: int | None = None
+) -> Any:
     """Open a frame, or map a file, and read only what is touched.
 
     Containers and records give a `View`, and leaves give their value. Arrays are read-only NumPy
     arrays, whatever library they came from. A type that is not registered gives its state.
+    `max_size` bounds the memory of each step, as it does that of `unpack`.
     """
-    if isinstance(buffer_or_path, str | os.PathLike):
-        buffer_or_path = _native.map_file(buffer_or_path, False)
-    return _enter(_native.Items(buffer_or_path), 0)
+    if not isinstance(buffer_or_path, str | os.PathLike):
+        return _enter(_native.Items(buffer_or_path, max_size), 0)
+    path = os.fsdecode(buffer_or_path)
+    try:
+        return _enter(_native.Items(_mapping.only_frame(path, writable=False), max_size), 0)
+    except UnpackError as error:
+        error.add_note(f"in the file {path!r}")
+        raise
 
 
 class View:

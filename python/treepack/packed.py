@@ -29,9 +29,9 @@ class Packed:
         """The tree. Takes the options of `treepack.unpack`."""
         return codec.unpack(self._frame, **options)
 
-    def view(self) -> Any:
+    def view(self, *, max_size: int | None = None) -> Any:
         """A lazy view of the tree, as `treepack.view` gives."""
-        return codec.view(self._frame)
+        return codec.view(self._frame, max_size=max_size)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         if int(protocol) >= 5:

@@ -147,9 +147,11 @@ def encoder_for_array(array: NDArray[Any]) -> Encoder:
     raise PackError(f"arrays of dtype {array.dtype} cannot be packed: convert them with astype")
 
 
-def decoder_for(flavor: int, name: str, trusted: bool, context: Any) -> Decoder:
+def decoder_for(flavor: int, name: str, trusted: bool, context: Any, is_lazy: bool) -> Decoder:
     """How to rebuild the type that a frame names."""
     if flavor in (VALUE, CONTAINER):
+        if is_lazy and (flavor, name) == (CONTAINER, "Ragged"):
+            return _array_types.LAZY_RAGGED
         if decoder := _DECODERS.get((flavor, name)):
             return decoder
         raise UnpackError(

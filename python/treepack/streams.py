@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import functools
 import io
@@ -44,9 +45,19 @@ def write(
         size = len(frame)
     else:
         size = plan.write_to(put)
-    if isinstance(file, io.IOBase) and not file.seekable():
-        file.flush()
+    if isinstance(file, io.IOBase) and not _is_stored(file):
+        # An upload to a cloud store can neither seek nor flush.
+        with contextlib.suppress(io.UnsupportedOperation, NotImplementedError):
+            file.flush()
     return size
+
+
+def _is_stored(file: Any) -> bool:
+    """Whether `file` can seek. gzip always says so, so the stream under it is asked."""
+    try:
+        return bool(file.seekable()) and (not hasattr(file, "fileobj") or _is_stored(file.fileobj))
+    except (AttributeError, io.UnsupportedOperation, NotImplementedError):
+        return False
 
 
 def read(

@@ -9,7 +9,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyList, PyTuple};
 use treepack_shm::{self as shm, Error, Settings};
 
-use super::errors::{TreepackError, raise};
+use super::errors::{self, TreepackError, raise};
 use super::{Invitation, Producer, transfer};
 use crate::pack::{self, Plan};
 use crate::raw::{COPIED_BELOW, Object};
@@ -47,6 +47,7 @@ impl Endpoint {
         py: Python,
         open: impl FnOnce() -> shm::Result<shm::Endpoint> + Send,
     ) -> PyResult<()> {
+        errors::import(py)?;
         let endpoint = py.detach(open).map_err(raise)?;
         *self.state() = State::Open(Arc::new(endpoint));
         Ok(())

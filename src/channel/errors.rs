@@ -13,6 +13,11 @@ import_exception!(treepack.errors, TreepackError);
 import_exception!(treepack.errors, ProducerError);
 import_exception!(treepack.errors, PeerDiedError);
 
+/// An interrupt in the import that a first use makes would be a panic.
+pub fn import(py: Python) -> PyResult<()> {
+    py.import("queue").map(drop)
+}
+
 #[cold]
 pub fn raise(error: Error) -> PyErr {
     let text = error.to_string();
@@ -32,7 +37,7 @@ pub fn raise(error: Error) -> PyErr {
         Error::Stalled | Error::TooManyMembers | Error::Gone | Error::Spent => {
             TreepackError::new_err(text)
         }
-        Error::Os(error) => match error.raw_os_error() {
+        Error::Os(error) | Error::LeftOut(error) => match error.raw_os_error() {
             // With an errno, Python picks the subclass, and shows a file name once one is set.
             Some(errno) => {
                 PyOSError::new_err((errno, text.replace(&format!(" (os error {errno})"), "")))

@@ -2,7 +2,6 @@
 
 mod endpoint;
 mod errors;
-mod sealed;
 mod transfer;
 
 use std::os::fd::{AsRawFd, RawFd};
@@ -13,6 +12,7 @@ use std::sync::{Mutex, PoisonError};
 use pyo3::prelude::*;
 use treepack_shm::{self as shm, Voucher};
 
+use crate::descriptors;
 use crate::raw::Block;
 use errors::raise;
 
@@ -21,7 +21,9 @@ pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<Block>()?;
     module.add_class::<Invitation>()?;
     module.add_class::<Producer>()?;
-    module.add_function(wrap_pyfunction!(sealed::sealed_file, module)?)?;
+    module.add_function(wrap_pyfunction!(descriptors::memory_file, module)?)?;
+    module.add_function(wrap_pyfunction!(descriptors::nameless_file, module)?)?;
+    module.add_function(wrap_pyfunction!(descriptors::seal, module)?)?;
     module.add_function(wrap_pyfunction!(redeem, module)?)?;
     module.add_function(wrap_pyfunction!(prepare_to_exit, module)?)
 }

@@ -9,19 +9,20 @@ use foldhash::HashMap;
 use numpy::PyArrayDescrMethods;
 use pyo3::prelude::*;
 use treepack_format::dtype::{Dtype, Plain};
+use treepack_format::grow::{self, Grow};
 use treepack_format::{ArrayStyle, BlobKind, DtypeField, LARGE_BUFFER, Layout, Library};
 
 use super::classes::Class;
 use super::encoder::{Encoder, Job};
 use crate::dtypes::{self, NumPyDtype};
-use crate::errors::refusal;
+use crate::errors::{Done, out_of_memory, refusal, text_of};
 use crate::raw::{self, Array, Foreign, Image, Kind, Object, Piece};
 
 #[derive(Clone)]
 struct StoredDtype {
     field: DtypeField,
     item_size: usize,
-    mask: Option<Arc<[u8]>>,
+    mask: Option<Arc<Vec<u8>>>,
 }
 
 impl From<Plain> for StoredDtype {
@@ -88,20 +89,19 @@ impl Gathering {
         &mut self,
         ties: &mut Option<HashMap<K, Target>>,
         key: Option<K>,
-    ) -> bool {
+    ) -> Done<bool> {
         let item = self.count;
         self.count += 1;
-        match key.map(|key| ties.get_or_insert_default().entry(key)) {
-            Some(Entry::Occupied(known)) => {
-                self.repeats.push((item, *known.get()));
-                return false;
-            }
-            Some(Entry::Vacant(room)) => {
+        let Some(key) = key else { return Ok(true) };
+        let ties = ties.get_or_insert_default();
+        ties.try_reserve(1).map_err(out_of_memory)?;
+        match ties.entry(key) {
+            Entry::Occupied(known) => self.repeats.add((item, *known.get())).map(|()| Ok(false))?,
+            Entry::Vacant(room) => {
                 room.insert((self.position, item - self.repeats.len()));
+                Ok(true)
             }
-            None => {}
         }
-        true
     }
 }
 
@@ -117,6 +117,11 @@ impl<'py> Encoder<'py> {
         else {
             return None;
         };
+        // Without room, the general way says so.
+        (self.arrays.pieces.room(1).and(self.sizes.room(rank.into()))).ok()?;
+        if array.size() >= LARGE_BUFFER {
+            self.arrays.buffers.room(1).ok()?;
+        }
         Piece::push_array(&mut self.arrays.pieces, array, None);
         let piece = self.arrays.pieces.last_mut()?;
         piece.offset = self.writer.reserve(piece.size());
@@ -139,7 +144,7 @@ impl<'py> Encoder<'py> {
         Some(position)
     }
 
-    pub fn numpy_arrays(&mut self, job: Job) -> PyResult<()> {
+    pub fn numpy_arrays(&mut self, job: Job) -> Done {
         let library = if job.scalars { Library::NumPyScalar } else { Library::NumPy };
         let mut arrays = self.items[job.items()].iter().filter_map(Array::of);
         let Some(first) = arrays.next() else { return Ok(()) };
@@ -148,20 +153,24 @@ impl<'py> Encoder<'py> {
             return self.sort(job);
         }
         let Some(dtype) = self.stored_dtype(&dtype)? else {
-            self.open_shared(job);
-            return Ok(());
+            return self.open_shared(job);
         };
         let (_, rank, fortran) = signature;
         let flags = if fortran { ArrayStyle::FORTRAN } else { 0 };
         let mut column =
             self.begin_arrays(ArrayStyle { library, device: None, flags, rank }, dtype);
-        self.arrays.pieces.reserve(job.count());
-        self.sizes.reserve(job.count() * usize::from(rank));
+        self.arrays.pieces.room(job.count())?;
+        self.sizes.room(job.count() * usize::from(rank))?;
         if job.aliased && !job.scalars {
-            self.arrays.ties.get_or_insert_default().reserve(job.count());
+            self.arrays
+                .ties
+                .get_or_insert_default()
+                .try_reserve(job.count())
+                .map_err(out_of_memory)?;
         }
         for (index, item) in job.items().zip(&self.items[job.items()]) {
             raw::prefetch(&self.items, index + raw::AHEAD);
+            self.pulse.tick(2)?;
             // Hooks for the variants before this one have run since the arrays were sorted.
             let Some(array) = Array::of(item).filter(|array| {
                 let own = array.signature();
@@ -172,26 +181,28 @@ impl<'py> Encoder<'py> {
                 self.culprit = index;
                 return Err(refusal(
                     "the array's shape or dtype changed while it was being packed",
-                ));
+                )
+                .into());
             };
             let may_repeat =
                 !job.scalars && job.depth > 0 && (job.aliased || raw::is_aliased(item));
-            if column.admit(&mut self.arrays.ties, may_repeat.then(|| item.as_ptr().addr())) {
+            if column.admit(&mut self.arrays.ties, may_repeat.then(|| item.as_ptr().addr()))? {
                 array.append_shape(&mut self.sizes);
                 Piece::push_array(&mut self.arrays.pieces, array, column.dtype.mask.as_ref());
             }
         }
-        let position = self.finish_arrays(&column, job.unrelated);
-        self.links.push(position);
+        let position = self.finish_arrays(&column, job.unrelated)?;
+        self.links.add(position)?;
         Ok(())
     }
 
     /// Arrays of another library, which `describe` knows.
-    pub fn foreign_arrays(&mut self, job: Job, describe: &Object<'py>) -> PyResult<()> {
+    pub fn foreign_arrays(&mut self, job: Job, describe: &Object<'py>) -> Done {
         let mut groups: Vec<(ArrayStyle, StoredDtype, Vec<_>)> = Vec::new();
-        let mut tags = Vec::with_capacity(job.count());
+        let mut tags = Vec::new();
         for index in job.items() {
             self.culprit = index;
+            self.pulse.tick(16)?;
             let array = Foreign::new(&describe.call1((&self.items[index],))?)?;
             let (dtype, mut style) = (self.foreign_dtype(&array)?, array.style);
             style.flags |= if array.is_fortran(dtype.item_size) { ArrayStyle::FORTRAN } else { 0 };
@@ -201,18 +212,19 @@ impl<'py> Encoder<'py> {
                 groups.push((style, dtype, Vec::new()));
                 groups.len() - 1
             });
-            groups[tag].2.push((index, array));
-            tags.push(tag);
+            groups[tag].2.add((index, array))?;
+            tags.add(tag)?;
         }
         let mut variants = Vec::new();
         for (style, dtype, arrays) in groups {
             let mut column = self.begin_arrays(style, dtype);
             for (index, array) in arrays {
+                self.pulse.tick(4)?;
                 let piece = array.piece(column.dtype.item_size, column.dtype.mask.as_ref());
                 let mut address = array.address();
                 if piece.size() == 0 {
                     address = self.items[index].as_ptr().addr();
-                    self.arrays.held.push(self.items[index].clone());
+                    self.arrays.held.add(self.items[index].clone())?;
                 }
                 let likeness = Likeness(
                     style,
@@ -221,22 +233,23 @@ impl<'py> Encoder<'py> {
                     array.shape.clone(),
                     array.strides,
                 );
-                if column.admit(&mut self.arrays.foreign_ties, Some(likeness)) {
+                if column.admit(&mut self.arrays.foreign_ties, Some(likeness))? {
+                    self.sizes.room(array.shape.len())?;
                     self.sizes.extend(array.shape);
                     self.arrays.has_holes |= piece.hole().is_some();
-                    self.arrays.pieces.push(piece);
+                    self.arrays.pieces.add(piece)?;
                 }
             }
-            variants.push(self.finish_arrays(&column, job.unrelated));
+            variants.push(self.finish_arrays(&column, job.unrelated)?);
         }
         let position =
             if let [only] = variants[..] { only } else { self.writer.mixed(&tags, &variants) };
-        self.links.push(position);
+        self.links.add(position)?;
         Ok(())
     }
 
     #[inline]
-    pub fn array_class(&mut self, index: usize) -> PyResult<Class> {
+    pub fn array_class(&mut self, index: usize) -> Done<Class> {
         let Some(array) = Array::of(&self.items[index]) else { return Ok(Class::Of(Kind::Other)) };
         let ((_, rank, fortran), dtype) = (array.signature(), array.dtype());
         let dtype = self.stored_dtype(&dtype)?;
@@ -249,7 +262,7 @@ impl<'py> Encoder<'py> {
 
     /// `None` if the items are not their bytes, but objects or variable strings.
     #[inline]
-    fn stored_dtype(&mut self, dtype: &NumPyDtype<'py>) -> PyResult<Option<StoredDtype>> {
+    fn stored_dtype(&mut self, dtype: &NumPyDtype<'py>) -> Done<Option<StoredDtype>> {
         match raw::plain_dtype(dtype) {
             Some(plain) => Ok(Some(plain.into())),
             None if dtype.has_object() => Ok(None),
@@ -257,7 +270,7 @@ impl<'py> Encoder<'py> {
         }
     }
 
-    fn unusual_dtype(&mut self, dtype: &NumPyDtype<'py>) -> PyResult<StoredDtype> {
+    fn unusual_dtype(&mut self, dtype: &NumPyDtype<'py>) -> Done<StoredDtype> {
         let address = dtype.as_ptr().addr();
         if let Some(known) = self.arrays.dtypes.get_or_insert_default().get(&address) {
             return Ok(known.clone());
@@ -268,37 +281,44 @@ impl<'py> Encoder<'py> {
             described => {
                 let mut description = Vec::new();
                 described.describe(&mut description);
-                let known = self.arrays.descriptions.get_or_insert_default().entry(description);
-                let write = |description: &Vec<u8>| {
-                    let size = description.len();
-                    self.writer.blob().extend(description);
-                    let field = DtypeField::Described {
-                        position: self.writer.blobs(BlobKind::Bytes, &[size]),
-                        size,
-                    };
-                    StoredDtype {
-                        field,
-                        item_size: described.item_size(),
-                        mask: described.value_mask().map(Arc::from),
+                let known = self.arrays.descriptions.get_or_insert_default();
+                known.try_reserve(1).map_err(out_of_memory)?;
+                match known.entry(description) {
+                    Entry::Occupied(known) => known.get().clone(),
+                    Entry::Vacant(room) => {
+                        let size = room.key().len();
+                        self.writer.append(room.key());
+                        let position = self.writer.blobs(BlobKind::Bytes, &[size]);
+                        let stored = StoredDtype {
+                            field: DtypeField::Described { position, size },
+                            item_size: described.item_size(),
+                            mask: described.value_mask()?.map(Arc::new),
+                        };
+                        room.insert(stored).clone()
                     }
-                };
-                known.or_insert_with_key(write).clone()
+                }
             }
         };
-        self.arrays.held.push(dtype.clone().into_any());
-        self.arrays.dtypes.get_or_insert_default().insert(address, stored.clone());
+        self.arrays.held.add(dtype.clone().into_any())?;
+        let known = self.arrays.dtypes.get_or_insert_default();
+        known.try_reserve(1).map_err(out_of_memory)?;
+        known.insert(address, stored.clone());
+        self.pulse.tick(64)?;
         Ok(stored)
     }
 
-    fn foreign_dtype(&mut self, array: &Foreign<'py>) -> PyResult<StoredDtype> {
+    fn foreign_dtype(&mut self, array: &Foreign<'py>) -> Done<StoredDtype> {
         let stored = match array.dtype.extract::<&str>() {
             Ok(name) => Plain::named(name, false).map(StoredDtype::from),
-            Err(_) => self.stored_dtype(array.dtype.cast()?)?,
+            Err(_) => self.stored_dtype(array.dtype.cast().map_err(PyErr::from)?)?,
         };
         // Padding would have to be zeroed on the device.
-        stored.filter(|stored| stored.mask.is_none() || array.style.device.is_none()).ok_or_else(
-            || refusal(format!("the dtype {} is not supported in this kind of array", array.dtype)),
-        )
+        if let Some(stored) = stored.filter(|it| it.mask.is_none() || array.style.device.is_none())
+        {
+            return Ok(stored);
+        }
+        let name = text_of(&array.dtype)?;
+        Err(refusal(format!("the dtype {name} is not supported in this kind of array")).into())
     }
 
     #[inline]
@@ -309,50 +329,49 @@ impl<'py> Encoder<'py> {
     }
 
     #[inline]
-    fn finish_arrays(&mut self, column: &Gathering, unrelated: bool) -> usize {
+    fn finish_arrays(&mut self, column: &Gathering, unrelated: bool) -> Done<usize> {
         if column.repeats.len() < column.count {
-            self.place_arrays(column, unrelated);
+            self.place_arrays(column, unrelated)?;
         }
         self.sizes.truncate(column.sizes);
         if column.repeats.is_empty() {
-            return column.position;
+            return Ok(column.position);
         }
-        let mut tags = vec![0; column.count];
+        let mut tags = grow::filled(0, column.count)?;
         for &(item, _) in &column.repeats {
             tags[item] = 1;
             self.writer.reuse_array(column.style.rank, column.dtype.field);
         }
-        let (positions, indices): (Vec<_>, Vec<_>) =
-            column.repeats.iter().map(|repeat| repeat.1).unzip();
+        let positions = grow::collect(column.repeats.iter().map(|(_, target)| target.0))?;
+        let indices = grow::collect(column.repeats.iter().map(|(_, target)| target.1))?;
         let references = self.writer.references(&positions, &indices);
-        if positions.len() == column.count {
+        Ok(if positions.len() == column.count {
             references
         } else {
             self.writer.mixed(&tags, &[column.position, references])
-        }
+        })
     }
 
     /// Gives each new array its offset, and writes their column.
     #[inline]
-    fn place_arrays(&mut self, column: &Gathering, unrelated: bool) {
+    fn place_arrays(&mut self, column: &Gathering, unrelated: bool) -> Done {
         let (pieces, buffers) =
             (&mut self.arrays.pieces[column.pieces..], &mut self.arrays.buffers);
         let (rank, dims_end) = (usize::from(column.style.rank), self.sizes.len());
+        self.sizes.room(pieces.len())?;
         self.sizes.resize(dims_end + pieces.len(), 0);
         let (dims, places) = self.sizes[column.sizes..].split_at_mut(dims_end - column.sizes);
         let keeps_apart = unrelated && pieces.iter().any(|piece| piece.size() >= LARGE_BUFFER);
         let stackable = rank > 0 && !column.style.is_fortran() && !keeps_apart;
         let mut note = |offset: usize, size: usize| {
-            if size >= LARGE_BUFFER {
-                buffers.push(offset..offset + size);
-            }
+            if size >= LARGE_BUFFER { buffers.add(offset..offset + size) } else { Ok(()) }
         };
         let (base, layout);
         if let Some(size) =
             stackable.then(|| stack(dims, rank, column.dtype.item_size, places)).flatten()
         {
             base = self.writer.reserve(size);
-            note(base, size);
+            note(base, size)?;
             let mut offset = base;
             for piece in pieces {
                 (piece.offset, offset) = (offset, offset + piece.size());
@@ -363,12 +382,13 @@ impl<'py> Encoder<'py> {
             for (index, (piece, start)) in pieces.iter_mut().zip(&mut *places).enumerate() {
                 piece.offset =
                     if index == 0 { base } else { self.writer.reserve_item(piece.size()) };
-                note(piece.offset, piece.size());
+                note(piece.offset, piece.size())?;
                 *start = piece.offset - base;
             }
             layout = Layout::Placed { dims, starts: places };
         }
         self.writer.arrays(column.style, column.dtype.field, base, layout);
+        Ok(())
     }
 }
 

@@ -7,8 +7,10 @@ use foldhash::fast::FixedState;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 use treepack_format::DtypeField;
+use treepack_format::grow::Grow;
 
 use super::encoder::{Branch, Encoder, Job};
+use crate::errors::{Done, out_of_memory};
 use crate::raw::{self, Array, Kind, Object, Sequence};
 
 /// How many shapes of dict, and of list, get a variant of their own. The rest share one.
@@ -47,14 +49,14 @@ struct Tags {
 }
 
 impl Tags {
-    #[inline]
-    fn count(&mut self, class: Class) -> usize {
+    #[inline(always)]
+    fn count(&mut self, class: Class) -> Done<usize> {
         let tag = match class {
             Class::Of(kind) => self.of_kind(kind),
-            _ => self.find(class),
+            _ => self.find(class)?,
         };
         self.counts[tag] += 1;
-        tag
+        Ok(tag)
     }
 
     #[inline]
@@ -66,47 +68,54 @@ impl Tags {
         self.of_kind[kind as usize] - 1
     }
 
-    fn find(&mut self, class: Class) -> usize {
+    fn find(&mut self, class: Class) -> Done<usize> {
         let known = match &self.many {
             Some(many) => many.get(&class).copied(),
             None => self.few.iter().find(|entry| entry.0 == class).map(|entry| entry.1),
         };
         if let Some(tag) = known {
-            return tag;
+            return Ok(tag);
         }
         if let Class::Shaped(kind, _) = class {
             if self.shapes == MAX_SHAPES {
-                return self.of_kind(kind);
+                return Ok(self.of_kind(kind));
             }
             self.shapes += 1;
         }
         let tag = self.counts.len();
+        // With room for those of the kinds.
+        self.counts
+            .try_reserve(1 + if tag < 16 { 0 } else { self.of_kind.len() })
+            .map_err(out_of_memory)?;
         self.counts.push(0);
         if self.few.len() < SCANNED_CLASSES {
             self.few.push((class, tag));
         } else {
-            self.many.get_or_insert_with(|| self.few.iter().copied().collect()).insert(class, tag);
+            let many = self.many.get_or_insert_with(|| self.few.iter().copied().collect());
+            many.try_reserve(1).map_err(out_of_memory)?;
+            many.insert(class, tag);
         }
-        tag
+        Ok(tag)
     }
 }
 
 impl Encoder<'_> {
     /// Writes the job as a mixed column, with a variant for each class.
-    pub fn sort(&mut self, job: Job) -> PyResult<()> {
+    pub fn sort(&mut self, job: Job) -> Done {
         self.sort_by(job, Self::class_of)
     }
 
     pub fn sort_by(
         &mut self,
         job: Job,
-        class_of: impl Fn(&mut Self, usize) -> PyResult<Class>,
-    ) -> PyResult<()> {
+        class_of: impl Fn(&mut Self, usize) -> Done<Class>,
+    ) -> Done {
         let (marks, job) = (self.marks(), Job { sorted: true, ..job });
         let mut tags = Tags::default();
-        self.sizes.reserve(job.count());
+        self.sizes.room(job.count())?;
         for index in job.items() {
-            let tag = tags.count(class_of(self, index)?);
+            let tag = tags.count(class_of(self, index)?)?;
+            self.pulse.tick(1)?;
             self.sizes.push(tag);
         }
         if tags.counts.len() == 1 {
@@ -115,29 +124,21 @@ impl Encoder<'_> {
         }
         let (mut next, mut start) = (tags.counts, 0);
         for next in &mut next {
-            self.jobs.push(job.of(job.start + start..job.start + start + *next));
+            self.jobs.add(job.of(job.start + start..job.start + start + *next))?;
             (*next, start) = (start, start + *next);
         }
-        // The objects move and are not copied, which would make them look shared.
-        self.items.resize(marks.items + job.count(), self.py.None().into_bound(self.py));
-        let (below, sorted) = self.items.split_at_mut(marks.items);
-        let (unsorted, next) = (&mut below[job.items()], next.as_mut_slice());
-        for (item, &tag) in unsorted.iter_mut().zip(&self.sizes[marks.sizes..]) {
-            std::mem::swap(item, &mut sorted[next[tag]]);
-            next[tag] += 1;
-        }
-        unsorted.swap_with_slice(sorted);
-        self.items.truncate(marks.items);
+        let (items, tags) = (&mut self.items[job.items()], &self.sizes[marks.sizes..]);
+        raw::sort_by_tag(items, tags, &mut next, &mut self.numbers)?;
         self.open(job, Branch::Mixed, marks);
         Ok(())
     }
 
     #[inline]
-    fn class_of(&mut self, index: usize) -> PyResult<Class> {
+    fn class_of(&mut self, index: usize) -> Done<Class> {
         let item = &self.items[index];
         Ok(match raw::kind(item) {
+            Kind::Int if raw::small_int(item).is_some() => Class::Of(Kind::Int),
             Kind::Int => match raw::int_value(item) {
-                Some(value) if i64::try_from(value).is_ok() => Class::Of(Kind::Int),
                 Some(value) if u64::try_from(value).is_ok() => Class::Unsigned,
                 _ => Class::BigInt,
             },

@@ -7,11 +7,12 @@ use numpy::PyArrayDescrMethods;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 use treepack_format::Flavor;
+use treepack_format::grow::Grow;
 
 use super::classes::Class;
 use super::encoder::{Branch, Encoder, Job, Open};
 use super::guard::CUSTOM_WEIGHT;
-use crate::errors::refusal;
+use crate::errors::{Done, out_of_memory, refusal, tolerate};
 use crate::raw::{self, Array, Object, Source};
 use crate::registry::{self, EncodeHooks, Encodes, KNOWN_MEMBERS};
 
@@ -56,7 +57,7 @@ impl CustomState<'_> {
 
 impl<'py> Encoder<'py> {
     /// The job's objects are all of one type, which is not built in.
-    pub fn others(&mut self, job: Job) -> PyResult<()> {
+    pub fn others(&mut self, job: Job) -> Done {
         if raw::is_numpy_scalar(&self.items[job.start]) && self.scalars(job)? {
             return Ok(());
         }
@@ -64,10 +65,7 @@ impl<'py> Encoder<'py> {
         match hooks.encodes {
             Encodes::Array => self.foreign_arrays(job, &hooks.encode),
             Encodes::Replacement => self.replace(job, &hooks.encode),
-            Encodes::State(_) if hooks.shared => {
-                self.open_shared(job);
-                Ok(())
-            }
+            Encodes::State(_) if hooks.shared => self.open_shared(job),
             Encodes::State(Flavor::Registered)
                 if job.count() > SCOUTED_FROM && self.is_inside_own_type(job) =>
             {
@@ -95,21 +93,24 @@ impl<'py> Encoder<'py> {
     }
 
     /// Each shared object gets a column of its own, since one can hold another of the same job.
-    pub fn open_shared(&mut self, job: Job) {
+    pub fn open_shared(&mut self, job: Job) -> Done {
+        self.jobs.room(job.count())?;
         let marks = self.marks();
         self.jobs.extend(job.items().map(|index| Job { target: true, ..job.of(index..index + 1) }));
         self.open(job, Branch::Shared, marks);
+        Ok(())
     }
 
     /// Links to the column of the job's one object, which is written first if it is new.
-    pub fn target(&mut self, job: Job) -> PyResult<()> {
+    pub fn target(&mut self, job: Job) -> Done {
         let object = &self.items[job.start];
         let targets = self.customs.targets.get_or_insert_default();
         if let Some(&(_, written)) = targets.get(&object.as_ptr().addr()) {
             let Written { position, height } = written.ok_or_else(|| refusal(CYCLE))?;
-            self.links.push(position);
+            self.links.add(position)?;
             return self.reach(job.depth + height);
         }
+        targets.try_reserve(1).map_err(out_of_memory)?;
         targets.insert(object.as_ptr().addr(), (object.clone(), None));
         let hooks = if Array::of(object).is_some() {
             EncodeHooks::for_array(object)?
@@ -118,13 +119,14 @@ impl<'py> Encoder<'py> {
         };
         match hooks.encodes {
             Encodes::State(flavor) => self.states(job, flavor, &hooks),
-            _ => Err(refusal("the object's type changed while it was being packed")),
+            _ => Err(refusal("the object's type changed while it was being packed").into()),
         }
     }
 
-    fn states(&mut self, job: Job, flavor: Flavor, hooks: &EncodeHooks<'py>) -> PyResult<()> {
+    fn states(&mut self, job: Job, flavor: Flavor, hooks: &EncodeHooks<'py>) -> Done {
         self.reach(job.depth + 1)?;
         let (marks, mut extras) = (self.marks(), Vec::new());
+        self.items.room(job.count() * (1 + usize::from(flavor == Flavor::Container)))?;
         let mut members: Vec<(_, Object)> = Vec::new();
         // What a hook returns may be held anywhere.
         let mut child =
@@ -132,6 +134,7 @@ impl<'py> Encoder<'py> {
         let is_watched = self.guard.is_watching(CUSTOM_WEIGHT * job.count());
         for index in job.items() {
             self.culprit = index;
+            self.pulse.tick(CUSTOM_WEIGHT)?;
             if is_watched {
                 child.repeated |= self.count(index, CUSTOM_WEIGHT, &job)?;
             }
@@ -147,25 +150,26 @@ impl<'py> Encoder<'py> {
             self.writer.charge(registry::cost_of(hooks.cost.as_ref(), &state)?);
             if flavor == Flavor::Container {
                 let (content, extra): (Object, Object) = state.extract()?;
-                extras.push(extra);
+                extras.add(extra)?;
                 state = content;
             }
             self.items.push(state);
         }
         self.items.append(&mut extras);
         for start in (marks.items..self.items.len()).step_by(job.count()) {
-            self.jobs.push(child.of(start..start + job.count()));
+            self.jobs.add(child.of(start..start + job.count()))?;
         }
-        let name = self.names.position(&mut self.writer, hooks.name.str()?.into_any());
+        let name = self.names.position(&mut self.writer, hooks.name.str()?.into_any())?;
         self.open(job, Branch::Custom { flavor, name }, marks);
         Ok(())
     }
 
     /// An object met again gets the same replacement, so that it counts as a repeat.
-    fn replace(&mut self, job: Job, encode: &Object<'py>) -> PyResult<()> {
+    fn replace(&mut self, job: Job, encode: &Object<'py>) -> Done {
         let marks = self.marks();
         for index in job.items() {
             self.culprit = index;
+            self.pulse.tick(CUSTOM_WEIGHT)?;
             let item = self.items[index].clone();
             let address = item.as_ptr().addr();
             let known = self.customs.replacements.get_or_insert_default().get(&address);
@@ -174,38 +178,43 @@ impl<'py> Encoder<'py> {
             } else {
                 if item.is_exact_instance_of::<PyMemoryView>() {
                     // A strided one lies somewhere in the object that it views.
-                    let source = Source::new(&item).or_else(|_| Source::new(&item.getattr("obj")?));
-                    self.customs.copied.extend(source.map(|source| source.addresses()));
+                    for buffer in [item.clone(), item.getattr("obj")?] {
+                        if let Some(source) = tolerate(self.py, Source::new(&buffer))? {
+                            self.customs.copied.add(source.addresses())?;
+                            break;
+                        }
+                    }
                 }
                 let replacement = encode.call1((&item,))?;
-                self.customs
-                    .replacements
-                    .get_or_insert_default()
-                    .insert(address, (item, replacement.clone()));
+                let known = self.customs.replacements.get_or_insert_default();
+                known.try_reserve(1).map_err(out_of_memory)?;
+                known.insert(address, (item, replacement.clone()));
                 replacement
             };
-            self.items.push(replacement);
+            self.items.add(replacement)?;
         }
-        self.jobs.push(Job {
+        self.jobs.add(Job {
             aliased: true,
             sorted: false,
             ..job.of(marks.items..self.items.len())
-        });
+        })?;
         self.open(job, Branch::Replaced, marks);
         Ok(())
     }
 
     /// Takes on the job, unless none of its NumPy scalars is just the bytes of its dtype.
-    fn scalars(&mut self, job: Job) -> PyResult<bool> {
+    fn scalars(&mut self, job: Job) -> Done<bool> {
         let marks = self.marks();
+        self.items.room(job.count())?;
         for index in job.items() {
             self.culprit = index;
             let array = plain_scalar(&self.items[index])?;
             self.items.extend(array);
+            self.pulse.tick(4)?;
         }
         let arrays = marks.items..self.items.len();
         if arrays.len() == job.count() {
-            self.jobs.push(Job { scalars: true, sorted: false, ..job.of(arrays) });
+            self.jobs.add(Job { scalars: true, sorted: false, ..job.of(arrays) })?;
             self.open(job, Branch::Replaced, marks);
         } else if !arrays.is_empty() {
             self.items.truncate(marks.items);
@@ -226,6 +235,7 @@ impl<'py> Encoder<'py> {
             return Ok(hooks.clone());
         }
         let hooks = EncodeHooks::for_class(&class)?;
+        known.try_reserve(1).map_err(out_of_memory)?;
         known.insert(class.as_ptr().addr(), (class, hooks.clone()));
         Ok(hooks)
     }

@@ -6,14 +6,15 @@ use std::ops::Range;
 
 use pyo3::prelude::*;
 use pyo3::types::PyBool;
-use treepack_format::{Flavor, MAX_DEPTH, SequenceKind, Writer};
+use treepack_format::grow::{self, Grow};
+use treepack_format::{BlobKind, Flavor, MAX_DEPTH, SequenceKind, Writer};
 
 use super::arrays::ArrayState;
 use super::customs::CustomState;
 use super::guard::Guard;
 use super::names::Names;
-use crate::errors::refusal;
-use crate::raw::{self, Image, Kind, Object, Piece, Spare};
+use crate::errors::{Done, refusal};
+use crate::raw::{self, Image, Kind, Object, Piece, Pulse, Spare};
 
 static ITEMS: Spare<usize> = Spare::new();
 static SIZES: Spare<usize> = Spare::new();
@@ -125,6 +126,7 @@ pub struct Encoder<'py> {
     pub arrays: ArrayState<'py>,
     pub customs: CustomState<'py>,
     pub guard: Guard<'py>,
+    pub pulse: Pulse<'py>,
 }
 
 impl<'py> Encoder<'py> {
@@ -145,22 +147,24 @@ impl<'py> Encoder<'py> {
             arrays: ArrayState::new(py),
             customs: CustomState::default(),
             guard: Guard::default(),
+            pulse: Pulse::new(py),
         }
     }
 
     /// Writes the columns of `tree`, and returns the position of the root.
-    pub fn run(&mut self, tree: &Object<'py>) -> PyResult<usize> {
+    pub fn run(&mut self, tree: &Object<'py>) -> Done<usize> {
         self.items.push(tree.clone());
         self.enter(Job::default().of(0..1))?;
         while let Some(top) = self.open.last_mut() {
             if let Some(&job) = self.jobs.get(top.next) {
                 top.next += 1;
+                self.pulse.tick(1)?;
                 match (job.count() == 1).then(|| self.single(&job)).flatten() {
-                    Some(position) => self.links.push(position),
+                    Some(position) => self.links.add(position)?,
                     None => self.enter(job)?,
                 }
             } else {
-                self.close();
+                self.close()?;
             }
         }
         let (py, root) = (self.py, self.links[0]);
@@ -181,7 +185,7 @@ impl<'py> Encoder<'py> {
         let item = &self.items[job.start];
         Some(match raw::kind(item) {
             Kind::Str => self.one_string(job.start)?,
-            Kind::Int => self.writer.ints(&[raw::int_value(item)?.try_into().ok()?], false),
+            Kind::Int => self.writer.ints(&[raw::small_int(item)?], false),
             Kind::Float => self.writer.floats(&[raw::float_bits(item)?]),
             Kind::Array => self.one_array(job)?,
             Kind::None => self.writer.nones(1),
@@ -191,25 +195,33 @@ impl<'py> Encoder<'py> {
     }
 
     /// Either writes the job's column and pushes its link, or opens it.
-    pub fn enter(&mut self, job: Job) -> PyResult<()> {
+    pub fn enter(&mut self, job: Job) -> Done {
         self.culprit = job.start;
-        let Some((first, rest)) = self.items[job.items()].split_first() else {
-            self.links.push(self.writer.nones(0));
-            return Ok(());
+        self.open.room(1)?;
+        let Some(first) = self.items[job.items()].first() else {
+            return Ok(self.links.add(self.writer.nones(0))?);
         };
         let class = first.get_type_ptr();
-        if rest.iter().any(|item| item.get_type_ptr() != class) {
+        let mut is_uniform = true;
+        for part in self.pulse.parts(job.start + 1..job.end) {
+            is_uniform = self.items[part?].iter().all(|item| item.get_type_ptr() == class);
+            if !is_uniform {
+                break;
+            }
+        }
+        if !is_uniform {
             return self.sort(job);
         }
         match raw::kind(first) {
             _ if job.target => self.target(job),
             Kind::None => {
-                self.links.push(self.writer.nones(job.count()));
+                self.links.add(self.writer.nones(job.count()))?;
                 Ok(())
             }
             Kind::Bool | Kind::Int | Kind::Float => self.numbers(job),
-            Kind::Str => self.strings(job),
-            Kind::Bytes | Kind::ByteArray => self.byte_strings(job),
+            Kind::Str => self.strings(job, BlobKind::Str),
+            Kind::Bytes => self.strings(job, BlobKind::Bytes),
+            Kind::ByteArray => self.strings(job, BlobKind::ByteArray),
             Kind::List => self.sequences(job, SequenceKind::List),
             Kind::Tuple => self.sequences(job, SequenceKind::Tuple),
             Kind::Set => self.sets(job, SequenceKind::Set),
@@ -245,11 +257,12 @@ impl<'py> Encoder<'py> {
 
     /// Notes that the tree reaches `depth` below the open column.
     #[inline]
-    pub fn reach(&mut self, depth: usize) -> PyResult<()> {
+    pub fn reach(&mut self, depth: usize) -> Done {
         if depth > MAX_DEPTH {
             return Err(refusal(format!(
                 "the tree nests too deep: the depth limit is {MAX_DEPTH} levels"
-            )));
+            ))
+            .into());
         }
         if let Some(top) = self.open.last_mut() {
             top.deepest = top.deepest.max(depth);
@@ -257,8 +270,8 @@ impl<'py> Encoder<'py> {
         Ok(())
     }
 
-    fn close(&mut self) {
-        let Some(Open { job, branch, marks, deepest, .. }) = self.open.pop() else { return };
+    fn close(&mut self) -> Done {
+        let Some(Open { job, branch, marks, deepest, .. }) = self.open.pop() else { return Ok(()) };
         let (links, sizes) = (&self.links[marks.links..], &self.sizes[marks.sizes..]);
         let position = match branch {
             Branch::Sequence(kind) => self.writer.sequences(kind, links[0], sizes),
@@ -269,7 +282,7 @@ impl<'py> Encoder<'py> {
             Branch::Custom { flavor, name } => {
                 self.writer.customs(job.count(), flavor, name, links)
             }
-            Branch::Shared => self.writer.references(links, &vec![0; links.len()]),
+            Branch::Shared => self.writer.references(links, &grow::filled(0, links.len())?),
             Branch::Replaced => links[0],
         };
         if job.target {
@@ -278,10 +291,10 @@ impl<'py> Encoder<'py> {
         if let Some(parent) = self.open.last_mut() {
             parent.deepest = parent.deepest.max(deepest);
         }
-        self.items.truncate(marks.items);
+        self.pulse.truncate(&mut self.items, marks.items)?;
         self.sizes.truncate(marks.sizes);
         self.links.truncate(marks.links);
         self.jobs.truncate(marks.jobs);
-        self.links.push(position);
+        Ok(self.links.add(position)?)
     }
 }

@@ -2,10 +2,9 @@
 //! few lists that hold each other twice can stand for more than any memory.
 
 use foldhash::HashMap;
-use pyo3::prelude::*;
 
 use super::encoder::Job;
-use crate::errors::refusal;
+use crate::errors::{Done, out_of_memory, refusal};
 use crate::raw::{self, Object};
 
 /// Weights are in items. A tree lighter than this is never looked at.
@@ -52,7 +51,8 @@ impl<'py> Guard<'py> {
     }
 
     /// Returns whether `item` is a repeat.
-    pub fn count(&mut self, item: &Object<'py>, weight: usize, job: &Job) -> PyResult<bool> {
+    pub fn count(&mut self, item: &Object<'py>, weight: usize, job: &Job) -> Done<bool> {
+        self.seen.try_reserve(1).map_err(out_of_memory)?;
         let may_repeat = job.aliased || raw::is_aliased(item);
         if !may_repeat || self.seen.insert(item.as_ptr().addr(), item.clone()).is_none() {
             // Below a repeat, what looks new is a state that a hook has made again.
@@ -65,7 +65,8 @@ impl<'py> Guard<'py> {
                 "the tree would blow up: it holds the same containers or long strings many times \
                  over, and they are written by value; store them once, or as an array or a type \
                  registered with shared=True",
-            ));
+            )
+            .into());
         }
         Ok(true)
     }

@@ -11,6 +11,7 @@ mod numbers;
 mod path;
 mod plan;
 mod strings;
+mod vocabulary;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -19,8 +20,11 @@ use treepack_format::Codec;
 
 pub use plan::{Options, Plan};
 
-use crate::errors::{BufferTooSmallError, refusal};
+use crate::errors::{BufferTooSmallError, caused_by, refusal};
 use crate::raw::{Object, Source};
+
+/// The most that `writev` and `sendmsg` take.
+const MAX_PARTS: usize = 1024;
 
 /// Pack `tree` into one self-delimiting frame.
 ///
@@ -53,7 +57,9 @@ pub fn pack_into<'py>(
 ) -> PyResult<usize> {
     let (py, options) = (tree.py(), Options::new(checksum, compress, stream)?);
     let mut buffer = Source::writable(buffer).map_err(|error| {
-        refusal(format!("pack_into needs a writable, contiguous buffer: {}", error.value(py)))
+        caused_by(py, error, |why| {
+            refusal(format!("pack_into needs a writable, contiguous buffer: {why}"))
+        })
     })?;
     let uncompressed = Plan::plain(tree, &options)?;
     let compressed = options.codec.map(|codec| uncompressed.compressed(py, codec)).transpose()?;
@@ -70,7 +76,7 @@ pub fn pack_into<'py>(
     Ok(size)
 }
 
-/// Pack `tree` as memoryviews whose concatenation is the frame, for `writev` or ZeroMQ.
+/// Pack `tree` as at most 1,024 memoryviews whose concatenation is the frame, for `writev` or ZeroMQ.
 ///
 /// Large arrays are borrowed, not copied: leave them unchanged until the parts are sent. The
 /// options are those of `pack`.
@@ -84,7 +90,7 @@ pub fn pack_parts<'py>(
 ) -> PyResult<Bound<'py, PyList>> {
     let parts = PyList::empty(tree.py());
     let plan = Plan::build(tree, &Options::new(checksum, compress, stream)?)?;
-    plan.for_each_part(tree.py(), usize::MAX, |part| parts.append(part))?;
+    plan.for_each_part(tree.py(), usize::MAX, MAX_PARTS, |part| parts.append(part))?;
     Ok(parts)
 }
 
@@ -117,8 +123,7 @@ impl PendingFrame {
     }
 
     fn holes<'py>(&self, py: Python<'py>) -> PyResult<(Object<'py>, Bound<'py, PyList>)> {
-        let (table, owners) = self.plain.holes(py, 0..self.size())?;
-        Ok((table.into_any(), owners))
+        self.plain.holes(py, 0..self.size())
     }
 
     fn fill(&self, buffer: &Object) -> PyResult<()> {
@@ -126,8 +131,7 @@ impl PendingFrame {
     }
 
     fn seal(&self, buffer: &Object) -> PyResult<()> {
-        self.plain.seal(buffer.py(), &mut self.room(buffer)?);
-        Ok(())
+        self.plain.seal(buffer.py(), &mut self.room(buffer)?)
     }
 
     #[pyo3(signature = (image=None))]
@@ -135,7 +139,8 @@ impl PendingFrame {
         let staged = image
             .map(|image| self.room(image))
             .transpose()?
-            .map(|image| self.plain.staged_in(py, &image));
+            .map(|image| self.plain.staged_in(py, &image))
+            .transpose()?;
         let plain = staged.as_ref().unwrap_or(&self.plain);
         self.codec
             .map(|codec| plain.compressed(py, codec))
@@ -151,7 +156,7 @@ impl PendingFrame {
         let plan = compressed.as_ref().unwrap_or(&self.plain);
         // Host bytes should stay in the cache on their way, and device bytes come in few transfers.
         let window = if plan.has_holes() { 64 << 20 } else { 1 << 20 };
-        plan.for_each_part(py, window, |part| callback.call1((part,)).map(drop))?;
+        plan.for_each_part(py, window, usize::MAX, |part| callback.call1((part,)).map(drop))?;
         Ok(plan.size())
     }
 }

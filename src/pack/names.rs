@@ -2,8 +2,10 @@
 
 use hashbrown::HashTable;
 use pyo3::prelude::*;
+use treepack_format::grow::Grow;
 use treepack_format::{BlobKind, Writer};
 
+use crate::errors::{Done, out_of_memory};
 use crate::raw::{self, Kind, Object, Spare, Text};
 
 /// Longer strings are not keys of records.
@@ -59,39 +61,41 @@ impl<'py> Names<'py> {
 
     /// The position of a column that holds just `name`: a string, or what [`is_name`] accepts.
     #[inline(always)]
-    pub fn position(&mut self, writer: &mut Writer, name: Object<'py>) -> usize {
+    pub fn position(&mut self, writer: &mut Writer, name: Object<'py>) -> Done<usize> {
         // An int is its own hash, and the top bits are used.
         let hash = raw::key_hash(&name).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let bit = 1 << (hash >> 58);
         if self.seen & bit != 0
-            && let Some(known) = self.find(&name, hash)
+            && let Some(known) = self.find(&name, hash)?
         {
             writer.reuse_blob(known.size);
-            return known.position;
+            return Ok(known.position);
         }
         self.seen |= bit;
         let start = writer.position();
         let position = match Text::of(&name) {
             Some(text) => {
-                text.encode(writer.blob());
+                text.encode(|bytes| writer.append(bytes));
                 writer.one_blob(BlobKind::Str, writer.position() - start)
             }
             None => write_unusual(writer, &name),
         };
-        self.entries.push(Name { object: name, hash, position, size: position - start });
-        position
+        self.entries.add(Name { object: name, hash, position, size: position - start })?;
+        Ok(position)
     }
 
-    fn find(&mut self, name: &Object, hash: u64) -> Option<&Name<'py>> {
+    fn find(&mut self, name: &Object, hash: u64) -> Done<Option<&Name<'py>>> {
         let names = &self.entries;
         let is_same = |known: &Name| known.hash == hash && raw::same_key(&known.object, name);
         if names.len() <= SCANNED {
-            return names.iter().find(|known| is_same(known));
+            return Ok(names.iter().find(|known| is_same(known)));
         }
+        let more = names.len() - self.table.len();
+        self.table.try_reserve(more, |&index| names[index].hash).map_err(out_of_memory)?;
         for (index, known) in names.iter().enumerate().skip(self.table.len()) {
             self.table.insert_unique(known.hash, index, |&index| names[index].hash);
         }
-        self.table.find(hash, |&index| is_same(&names[index])).map(|&index| &names[index])
+        Ok(self.table.find(hash, |&index| is_same(&names[index])).map(|&index| &names[index]))
     }
 }
 
@@ -100,6 +104,6 @@ fn write_unusual(writer: &mut Writer, name: &Object) -> usize {
         return writer.ints(&[value as i64], false);
     }
     let bytes: &[u8] = name.extract().unwrap_or_default();
-    writer.blob().extend_from_slice(bytes);
+    writer.append(bytes);
     writer.one_blob(BlobKind::Bytes, bytes.len())
 }

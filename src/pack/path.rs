@@ -6,16 +6,16 @@ use treepack_format::Flavor;
 
 use super::customs::CYCLE;
 use super::encoder::{Branch, Encoder, Job, Open};
-use crate::errors::{self, PackError, Step, refusal};
+use crate::errors::{self, Done, PackError, Step, refusal};
 use crate::raw::{self, Object};
 
 impl<'py> Encoder<'py> {
     /// Has the guard count the object at `index`, and returns whether it is a repeat.
-    pub fn count(&mut self, index: usize, weight: usize, job: &Job) -> PyResult<bool> {
+    pub fn count(&mut self, index: usize, weight: usize, job: &Job) -> Done<bool> {
         self.culprit = index;
         let is_repeat = self.guard.count(&self.items[index], weight, job)?;
-        if is_repeat && self.guard.suspects_cycle() && self.trace(|_| false).1 {
-            return Err(refusal(CYCLE));
+        if is_repeat && self.guard.suspects_cycle() && self.trace(|_| Ok(false))?.1 {
+            return Err(refusal(CYCLE).into());
         }
         Ok(is_repeat)
     }
@@ -23,20 +23,29 @@ impl<'py> Encoder<'py> {
     /// `error` as a `PackError` with the path to the culprit.
     #[cold]
     pub fn locate(&self, error: PyErr) -> PyErr {
+        if self.pulse.has_raised() || errors::is_urgent(self.py, &error) {
+            return error;
+        }
         // A cycle may first show as too much depth or too many repeats.
-        let (path, has_cycle) = self.trace(is_namespace);
+        let (path, has_cycle) = match self.trace(is_namespace) {
+            Ok(trace) => trace,
+            Err(urgent) => return urgent,
+        };
         let error = if has_cycle && error.is_instance_of::<PackError>(self.py) {
             refusal(CYCLE)
         } else {
             error
         };
-        errors::at_path::<PackError>(self.py, error, &path)
+        errors::at_path::<PackError>(self.py, error, || Ok(path))
     }
 
     /// The path to the culprit, or as far as a value that is on it twice, and whether one is.
     /// It runs no Python code, unless `names_attributes` does.
     #[cold]
-    fn trace(&self, names_attributes: fn(&Object) -> bool) -> (Vec<Step<'py>>, bool) {
+    fn trace(
+        &self,
+        names_attributes: fn(&Object) -> PyResult<bool>,
+    ) -> PyResult<(Vec<Step<'py>>, bool)> {
         // From the culprit up: each value, and the step down to it from the value before.
         let mut chain: Vec<(&Object, Option<Step>)> = vec![(&self.items[self.culprit], None)];
         let (mut index, mut below_is_entry) = (self.culprit, false);
@@ -49,7 +58,7 @@ impl<'py> Encoder<'py> {
                     // How a built-in value is stored means nothing to the user.
                     steps.for_each(|step| *step = None);
                 } else if below_is_entry
-                    && (flavor.has_fields() || names_attributes(&self.items[index]))
+                    && (flavor.has_fields() || names_attributes(&self.items[index])?)
                     && let Some(step) = steps.find_map(Option::as_mut)
                     && let Step::Entry(name) = step
                 {
@@ -68,10 +77,10 @@ impl<'py> Encoder<'py> {
         for (value, step) in chain.into_iter().rev() {
             path.extend(step);
             if !seen.insert(value.as_ptr()) {
-                return (path, true);
+                return Ok((path, true));
             }
         }
-        (path, false)
+        Ok((path, false))
     }
 
     /// Which item of `open` holds the item at `index` of its current child, and by which step.
@@ -107,6 +116,6 @@ impl<'py> Encoder<'py> {
     }
 }
 
-fn is_namespace(object: &Object) -> bool {
-    object.get_type().fully_qualified_name().is_ok_and(|name| name == "types.SimpleNamespace")
+fn is_namespace(object: &Object) -> PyResult<bool> {
+    Ok(object.get_type().is(object.py().import("types")?.getattr("SimpleNamespace")?))
 }

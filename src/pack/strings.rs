@@ -1,31 +1,22 @@
 //! Columns of strings and bytes.
 
-use std::hash::BuildHasher;
+use std::mem::take;
 
-use foldhash::fast::RandomState;
-use hashbrown::HashTable;
 use pyo3::prelude::*;
-use pyo3::types::{PyByteArray, PyBytes};
+use pyo3::types::PyByteArray;
 use treepack_format::BlobKind;
+use treepack_format::grow::Grow;
 
 use super::encoder::{Encoder, Job};
 use super::guard::BYTES_PER_ITEM;
-use crate::raw::{self, Kind, Object, Piece, Source, Text};
-use crate::short::Short;
+use crate::errors::{Done, out_of_memory};
+use crate::raw::{AHEAD, Object, Piece, Source, Text, Texts, prefetch};
 
 /// A string this long is not copied into the structure, but from its object to the frame.
 const BORROWED_FROM: usize = 16 << 10;
-/// Fewer strings are not searched for repeats.
-const CODED_FROM: usize = 16;
-/// Longer strings use the hash that Python caches.
-const SHORT: usize = 256;
-
-/// A distinct string, and where on the stack it is first found.
-struct Word {
-    hash: u64,
-    short: Option<Short>,
-    index: usize,
-}
+/// Once the structure takes this much, so are all strings that are longer than a note of them.
+const HELD_AT_MOST: usize = 2 << 20;
+const NOTE_SIZE: usize = 64;
 
 impl<'py> Encoder<'py> {
     /// Writes a column of just the string at `index`, if it is short.
@@ -33,33 +24,22 @@ impl<'py> Encoder<'py> {
     pub fn one_string(&mut self, index: usize) -> Option<usize> {
         let text = Text::of(&self.items[index]).filter(|text| text.bytes.len() < BYTES_PER_ITEM)?;
         let start = self.writer.position();
-        text.encode(self.writer.blob());
+        text.encode(|bytes| self.writer.append(bytes));
         Some(self.writer.one_blob(BlobKind::Str, self.writer.position() - start))
     }
 
-    pub fn strings(&mut self, job: Job) -> PyResult<()> {
+    pub fn strings(&mut self, job: Job, kind: BlobKind) -> Done {
         let mark = self.sizes.len();
-        let position = match (job.count() >= CODED_FROM).then(|| self.vocabulary(job)).flatten() {
-            Some(words) => {
-                let words =
-                    self.blobs(job, words.iter().map(|word| word.index), BlobKind::Str, |_| {
-                        Ok(None)
-                    })?;
-                self.writer.coded(words, &self.sizes[mark..])
-            }
-            None => self.blobs(job, job.items(), BlobKind::Str, |_| Ok(None))?,
+        let words = if kind == BlobKind::ByteArray { None } else { self.vocabulary(job, kind)? };
+        let position = if let Some(words) = words {
+            let words = self.blobs(job, words.iter().map(|word| word.index), kind, |_| Ok(None))?;
+            self.writer.coded(kind, words, &self.sizes[mark..])
+        } else {
+            self.sizes.truncate(mark);
+            self.blobs(job, job.items(), kind, |_| Ok(None))?
         };
         self.sizes.truncate(mark);
-        self.links.push(position);
-        Ok(())
-    }
-
-    pub fn byte_strings(&mut self, job: Job) -> PyResult<()> {
-        let is_bytes = raw::kind(&self.items[job.start]) == Kind::Bytes;
-        let kind = if is_bytes { BlobKind::Bytes } else { BlobKind::ByteArray };
-        let position = self.blobs(job, job.items(), kind, |_| Ok(None))?;
-        self.links.push(position);
-        Ok(())
+        Ok(self.links.add(position)?)
     }
 
     /// Writes the objects at `indices`, or what `convert` gives in place of each.
@@ -70,99 +50,78 @@ impl<'py> Encoder<'py> {
         indices: impl ExactSizeIterator<Item = usize> + Clone,
         kind: BlobKind,
         convert: impl Fn(&Object<'py>) -> PyResult<Option<Object<'py>>>,
-    ) -> PyResult<usize> {
+    ) -> Done<usize> {
         let (mark, start) = (self.sizes.len(), self.writer.position());
-        self.sizes.reserve(indices.len());
-        let mut ahead = indices.clone().skip(raw::AHEAD);
+        self.sizes.room(indices.len())?;
+        let (mut ahead, mut borrowed) = (indices.clone().skip(AHEAD), Texts::default());
+        let mut before = start;
         for index in indices {
-            let (item, before) = (&self.items[index], self.writer.position());
-            raw::prefetch(&self.items, ahead.next().unwrap_or(index));
+            let item = &self.items[index];
+            prefetch(&self.items, ahead.next().unwrap_or(index));
             let converted = convert(item)?;
             let content = converted.as_ref().unwrap_or(item);
-            let borrowed = match Text::of(content) {
-                Some(text) if text.bytes.len() < BORROWED_FROM || !text.is_ascii() => {
-                    text.encode(self.writer.blob());
-                    None
-                }
-                _ => append_or_borrow(content, self.writer.blob())?,
+            let is_held = |size: usize| {
+                size < BORROWED_FROM
+                    && borrowed.is_empty()
+                    && (self.writer.held() < HELD_AT_MOST
+                        || before - start + size < NOTE_SIZE * (self.sizes.len() - mark + 1))
             };
-            if let Some(mut piece) = borrowed {
-                piece.offset = before;
-                self.writer.leave_gap(piece.size());
-                self.gaps.push(piece);
+            match Text::stored(content) {
+                Some(text) if is_held(text.bytes.len()) => {
+                    text.encode(|bytes| self.writer.append(bytes));
+                }
+                _ => self.borrow(&content.clone(), &mut borrowed)?,
             }
-            let end = self.writer.position();
+            let end = self.writer.position() + borrowed.size();
             self.sizes.push(end - start);
             let weight = (end - before) / BYTES_PER_ITEM;
             if weight > 0 && self.guard.is_watching(weight) {
                 self.culprit = index;
-                self.guard.count(item, weight, &job)?;
+                self.guard.count(&self.items[index], weight, &job)?;
             }
+            self.pulse.tick(1 + weight)?;
+            before = end;
         }
+        self.flush(&mut borrowed)?;
         let position = self.writer.blobs(kind, &self.sizes[mark..]);
         self.sizes.truncate(mark);
         Ok(position)
     }
 
-    /// If enough strings repeat: pushes the code of each on `sizes`, and returns the
-    /// distinct ones.
-    fn vocabulary(&mut self, job: Job) -> Option<Vec<Word>> {
-        let (items, count, state) = (&self.items, job.count(), RandomState::default());
-        // Strings that are all different should cost little, so a sample decides whether to go on.
-        let sample = (count / 8).clamp(CODED_FROM, 2048);
-        let mut table: HashTable<u32> = HashTable::with_capacity(sample);
-        let mut words: Vec<Word> = Vec::with_capacity(sample);
-        let most = (count - count / 4).min(u32::MAX as usize);
-        self.sizes.reserve(count);
-        for (seen, index) in job.items().enumerate() {
-            let is_hopeless = seen == sample && seen - words.len() < sample / 16;
-            if is_hopeless || words.len() >= most {
-                return None;
+    /// Leaves a gap for `content`, by itself or among the strings `borrowed` just before it.
+    #[inline(never)]
+    fn borrow(&mut self, content: &Object, borrowed: &mut Texts) -> Done {
+        if let Ok(array) = content.cast_exact::<PyByteArray>() {
+            let least = if self.writer.held() < HELD_AT_MOST { BORROWED_FROM } else { 512 };
+            if array.len() < least {
+                self.writer.append(&array.to_vec());
+                return Ok(());
             }
-            raw::prefetch(items, index + raw::AHEAD);
-            if seen == sample {
-                table
-                    .reserve(words.len() * (count / sample) / 4, |&code| words[code as usize].hash);
-            }
-            let text = Text::of(&items[index])?;
-            let short = Short::of(text.bytes, text.width);
-            let hash = match short {
-                Some(short) => short.hash(&state),
-                None if text.bytes.len() > SHORT => raw::key_hash(&items[index]),
-                None => state.hash_one(text.bytes),
-            };
-            let is_same = |&code: &u32| {
-                let word = &words[code as usize];
-                word.hash == hash
-                    && word.short == short
-                    && (short.is_some()
-                        || Text::of(&items[word.index]).is_some_and(|word| word.equals(text)))
-            };
-            let code = table.find(hash, is_same).copied().unwrap_or_else(|| {
-                words.push(Word { hash, short, index });
-                *table
-                    .insert_unique(hash, words.len() as u32 - 1, |&code| words[code as usize].hash)
-                    .get()
-            });
-            self.sizes.push(code as usize);
+            return self.leave_gap(Piece::of_source(self.py, &Source::new(content)?));
         }
-        Some(words)
+        if let Some(piece) = Piece::of_immutable(content).filter(|it| it.size() >= BORROWED_FROM) {
+            self.flush(borrowed)?;
+            return self.leave_gap(piece);
+        }
+        let mut rest = Some(0);
+        while let Some(start) = rest {
+            rest = borrowed.add(content, start).map_err(out_of_memory)?;
+            if borrowed.is_full() {
+                self.flush(borrowed)?;
+                self.pulse.tick(64)?;
+            }
+        }
+        Ok(())
     }
-}
 
-/// Appends short bytes or a short bytearray to `blob`. Returns a long one, or a long ASCII string.
-fn append_or_borrow(content: &Object, blob: &mut Vec<u8>) -> PyResult<Option<Piece>> {
-    if let Ok(array) = content.cast_exact::<PyByteArray>() {
-        if array.len() >= BORROWED_FROM {
-            return Ok(Some(Piece::of_source(content.py(), &Source::new(content)?)));
-        }
-        blob.extend(array.to_vec());
-    } else if let Ok(bytes) = content.cast_exact::<PyBytes>()
-        && bytes.as_bytes().len() < BORROWED_FROM
-    {
-        blob.extend_from_slice(bytes.as_bytes());
-    } else {
-        return Ok(Piece::of_immutable(content));
+    #[inline]
+    fn flush(&mut self, borrowed: &mut Texts) -> Done {
+        if borrowed.is_empty() { Ok(()) } else { self.leave_gap(Piece::of_texts(take(borrowed))) }
     }
-    Ok(None)
+
+    fn leave_gap(&mut self, mut piece: Piece) -> Done {
+        piece.offset = self.writer.position();
+        self.writer.leave_gap(piece.size());
+        Ok(self.gaps.add(piece)?)
+    }
 }

@@ -136,6 +136,15 @@ impl<'a, 'py> Array<'a, 'py> {
         (trailing == other.shape().get(1..)).then(|| FixedState::default().hash_one(trailing))
     }
 
+    /// In bytes.
+    #[inline]
+    pub fn size(self) -> usize {
+        match *self.shape() {
+            [length] => length * self.item_size(),
+            ref shape => shape.iter().product::<usize>() * self.item_size(),
+        }
+    }
+
     #[inline]
     pub(super) fn item_size(self) -> usize {
         // SAFETY: an array holds a live dtype.
@@ -251,7 +260,7 @@ impl<'py> ArrayType<'py> {
                 let dtype = self.dtype.clone().into_dtype_ptr();
                 ffi::Py_DECREF(ptr::replace(&raw mut (*fields).descr, dtype).cast());
             }
-            Destination::new((*fields).data.cast(), bytes.len(), None).copy_from(py, bytes);
+            Destination::new((*fields).data.cast(), bytes.len(), None).copy_from(py, bytes)?;
             (*fields).flags &= !npyffi::NPY_ARRAY_WRITEABLE;
             (*fields).flags |= if writable { npyffi::NPY_ARRAY_WRITEABLE } else { 0 };
             Ok(array)

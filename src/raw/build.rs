@@ -6,7 +6,7 @@ use std::{ptr, slice};
 use pyo3::ffi;
 use pyo3::prelude::*;
 
-use super::Object;
+use super::{Object, Pulse};
 
 /// With `as_u64`, a value that reads as negative stands for 2^63 or more.
 #[inline]
@@ -140,27 +140,24 @@ pub fn set_entry(dict: &Object, key: &Object, value: &Object) -> PyResult<()> {
     }
 }
 
-/// Keeps the cyclic collector from scanning a tree again and again while it is being built.
-pub struct PausedCollector<'py>(Option<Python<'py>>);
-
-impl<'py> PausedCollector<'py> {
-    pub fn new(py: Python<'py>) -> Self {
-        // SAFETY: the GIL is held.
-        Self((unsafe { ffi::PyGC_Disable() } != 0).then_some(py))
-    }
-
-    /// To be called before any other code or thread can run, so that none sees the pause.
-    #[inline]
-    pub fn resume(&mut self) {
-        if self.0.take().is_some() {
-            // SAFETY: the GIL is held.
-            unsafe { ffi::PyGC_Enable() };
+/// A set or a frozenset of `members`.
+pub fn new_set<'py>(
+    members: &[Object<'py>],
+    frozen: bool,
+    py: Python<'py>,
+    pulse: &Pulse,
+) -> PyResult<Object<'py>> {
+    // SAFETY: the calls return a new reference or an error, and a frozenset may be filled for as
+    // long as nobody else has it, which `PySet_Add` checks.
+    unsafe {
+        let new = if frozen { ffi::PyFrozenSet_New } else { ffi::PySet_New };
+        let set = Bound::from_owned_ptr_or_err(py, new(ptr::null_mut()))?;
+        for member in members {
+            pulse.tick(1)?;
+            if ffi::PySet_Add(set.as_ptr(), member.as_ptr()) != 0 {
+                return Err(PyErr::fetch(py));
+            }
         }
-    }
-}
-
-impl Drop for PausedCollector<'_> {
-    fn drop(&mut self) {
-        self.resume();
+        Ok(set)
     }
 }

@@ -2,25 +2,21 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{ptr, slice, thread};
+use std::{ptr, slice};
 
 use crc32fast::Hasher;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 
 use super::memory::uninitialised_bytes;
-use super::{Memory, Object};
+use super::{Memory, Object, in_parallel};
 
 /// One huge page, so that no two threads fault on the same one.
 const CHUNK: usize = 2 << 20;
 /// Below this, a thread costs more to start than it saves, and the GIL is not worth retaking.
-const PARALLEL_FROM: usize = 4 << 20;
+pub const PARALLEL_FROM: usize = 4 << 20;
 /// Past the size of a core's share of the cache, it is faster to write around it.
 const STREAMING_FROM: usize = 16 << 20;
-/// More threads than this only compete for the same memory channels.
-const MAX_THREADS: usize = 8;
 
 /// Bytes to be written.
 pub struct Destination<'a> {
@@ -93,12 +89,13 @@ impl<'a> Destination<'a> {
 
     /// # Panics
     /// If the sizes differ.
-    pub fn copy_from(self, py: Python, bytes: &[u8]) {
+    pub fn copy_from(self, py: Python, bytes: &[u8]) -> PyResult<()> {
         assert_eq!(self.size, bytes.len());
         self.fill_with(py, false, |at, mut part| {
             // SAFETY: the part is as long as what is left of the bytes, or shorter.
             unsafe { part.write(bytes[at..].as_ptr()) };
-        });
+        })
+        .map(drop)
     }
 
     /// Has `fill` write each part, given the part's offset. With `hash`, returns the CRC of it all.
@@ -108,7 +105,7 @@ impl<'a> Destination<'a> {
         py: Python,
         hash: bool,
         fill: impl Fn(usize, Destination) + Sync,
-    ) -> Option<Hasher> {
+    ) -> PyResult<Option<Hasher>> {
         // A checksum reads each part back, which is quick only while that is in the cache.
         self.streaming = self.size >= STREAMING_FROM && !hash;
         let fill_part = |(at, mut part): (usize, Destination)| {
@@ -131,14 +128,15 @@ impl<'a> Destination<'a> {
             Some(hasher)
         };
         if self.size < PARALLEL_FROM {
-            return fill_part((0, self));
+            return Ok(fill_part((0, self)));
         }
-        let (mut parts, size) = (Vec::new(), self.size);
-        while self.size > 0 {
+        let size = self.size;
+        let parts = std::iter::from_fn(|| {
             let room = CHUNK - self.first.addr() % CHUNK;
-            parts.push((size - self.size, self.take(room.min(self.size))));
-        }
-        py.detach(|| in_parallel(parts, fill_part)).into_iter().flatten().reduce(combine)
+            (self.size > 0).then(|| (size - self.size, self.take(room.min(self.size))))
+        });
+        let hashers = in_parallel(py, parts, |part| Ok(fill_part(part)))?;
+        Ok(hashers.into_iter().flatten().reduce(combine))
     }
 
     #[inline]
@@ -168,53 +166,22 @@ impl<'a> Destination<'a> {
     }
 }
 
-/// Maps `jobs` in order, on threads that end with the call: a pool would hang after `fork`.
-pub fn in_parallel<J: Send, R: Send>(jobs: Vec<J>, work: impl Fn(J) -> R + Sync) -> Vec<R> {
-    let threads = cores().min(jobs.len());
-    let mut results: Vec<Option<R>> = jobs.iter().map(|_| None).collect();
-    let queue = Mutex::new(jobs.into_iter().zip(&mut results));
-    let drain = || {
-        while let Some((job, result)) = queue.lock().ok().and_then(|mut queue| queue.next()) {
-            *result = Some(work(job));
-        }
-    };
-    thread::scope(|scope| {
-        for _ in 1..threads {
-            // A thread that cannot start leaves its share to the others.
-            let _ = thread::Builder::new().spawn_scoped(scope, drain);
-        }
-        drain();
-    });
-    results.into_iter().flatten().collect()
-}
-
-pub fn checksum(py: Python, bytes: &[u8]) -> Hasher {
+pub fn checksum(py: Python, bytes: &[u8]) -> PyResult<Hasher> {
     let hash = |bytes| {
         let mut hasher = Hasher::new();
         hasher.update(bytes);
-        hasher
+        Ok(hasher)
     };
     if bytes.len() < PARALLEL_FROM {
         return hash(bytes);
     }
-    let parts = py.detach(|| in_parallel(bytes.chunks(CHUNK).collect(), hash));
-    parts.into_iter().fold(Hasher::new(), combine)
+    Ok(in_parallel(py, bytes.chunks(CHUNK), hash)?.into_iter().fold(Hasher::new(), combine))
 }
 
 #[expect(clippy::needless_pass_by_value, reason = "made for `fold`")]
 fn combine(mut before: Hasher, after: Hasher) -> Hasher {
     before.combine(&after);
     before
-}
-
-fn cores() -> usize {
-    // Asking reads several files. A lock here could be inherited, held, by a forked child.
-    static CORES: AtomicUsize = AtomicUsize::new(0);
-    if CORES.load(Ordering::Relaxed) == 0 {
-        let cores = thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
-        CORES.store(cores, Ordering::Relaxed);
-    }
-    CORES.load(Ordering::Relaxed)
 }
 
 /// # Safety

@@ -4,6 +4,8 @@ use std::mem::take;
 
 use crc32fast::Hasher;
 use pyo3::prelude::*;
+use treepack_format::Header;
+use treepack_format::grow::{Grow, NoMemory};
 
 use super::{Destination, Piece, Spare};
 
@@ -31,24 +33,34 @@ impl Image {
         pieces
     }
 
-    /// `head` is the start of the frame less `gaps`, which have their offsets in the frame. The
-    /// offsets of `data` count from `data_start`, and its first piece is spare.
-    pub fn new(head: Vec<u8>, gaps: Vec<Piece>, mut data: Vec<Piece>, data_start: usize) -> Self {
+    /// `head` is the start of the frame less `gaps`, whose offsets are positions. Those of `data`
+    /// count from the start of that section, and its first piece is spare.
+    pub fn new(
+        header: &Header,
+        head: Vec<u8>,
+        gaps: Vec<Piece>,
+        mut data: Vec<Piece>,
+    ) -> Result<Self, NoMemory> {
+        let data_start = header.stored_data().start;
         for piece in &mut data {
             piece.offset += data_start;
         }
         let (mut front, mut at, mut rest) = (Vec::new(), 0, head.as_slice());
-        for gap in gaps {
+        for mut gap in gaps {
+            gap.offset += header.legend_size;
             let (before, after) = rest.split_at(gap.offset - at);
-            front.push(Piece::unowned(at, before));
+            if !before.is_empty() {
+                front.add(Piece::unowned(at, before))?;
+            }
             (at, rest) = (gap.range().end, after);
-            front.push(gap);
+            front.add(gap)?;
         }
         data[0] = Piece::unowned(at, rest);
         if !front.is_empty() {
+            data.room(front.len())?;
             data.splice(..0, front);
         }
-        Self { pieces: data, head }
+        Ok(Self { pieces: data, head })
     }
 
     /// `pieces` are in order, and do not overlap.
@@ -69,7 +81,13 @@ impl Image {
     /// Fills `out` with the bytes from `start` on, but for device bytes. When large, this releases
     /// the GIL. With `hash`, returns the CRC of what `out` then holds.
     #[inline]
-    pub fn fill(&self, py: Python, start: usize, out: Destination, hash: bool) -> Option<Hasher> {
+    pub fn fill(
+        &self,
+        py: Python,
+        start: usize,
+        out: Destination,
+        hash: bool,
+    ) -> PyResult<Option<Hasher>> {
         out.fill_with(py, hash, |at, part| self.fill_here(start + at, part))
     }
 

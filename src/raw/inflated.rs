@@ -1,32 +1,55 @@
 //! The image of a compressed frame, each block of which is inflated when it is first read.
 
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::{ptr, slice};
 
 use pyo3::prelude::*;
 use treepack_format::blocks::Block;
-use treepack_format::{Codec, Result};
+use treepack_format::{Codec, Error, Result, grow};
 
 use super::memory::advise_huge_pages;
 use super::{Memory, Source, in_parallel};
+use crate::errors::{out_of_memory, unreadable};
+
+/// How much a lazy reader keeps inflated, besides the most that one of its reads has needed.
+const KEPT: usize = 16 << 20;
 
 pub struct Inflated {
     codec: Codec,
-    blocks: Vec<Block>,
+    blocks: Arc<Vec<Block>>,
     done: Vec<OnceLock<Result<()>>>,
     image: Source,
+    /// The bytes inflated so far, those before the last read, and the most that one read took.
+    total: AtomicUsize,
+    before: AtomicUsize,
+    most: AtomicUsize,
 }
 
 impl Inflated {
     /// # Panics
     /// If the blocks are not adjacent, as those of a checked index are.
-    pub fn new(py: Python, codec: Codec, blocks: Vec<Block>) -> PyResult<Self> {
+    pub fn new(py: Python, codec: Codec, blocks: Arc<Vec<Block>>) -> PyResult<Self> {
         assert!(blocks.iter().all(|block| !block.image.is_empty()));
         assert!(blocks.windows(2).all(|pair| pair[0].image.end == pair[1].image.start));
         let size = blocks.last().map_or(0, |block| block.image.end);
         let image = Source::of_memory(py, Memory::allocate(size, false)?)?;
-        Ok(Self { codec, done: blocks.iter().map(|_| OnceLock::new()).collect(), blocks, image })
+        let done = grow::filled(OnceLock::new(), blocks.len()).map_err(out_of_memory)?;
+        let [total, before, most] = [0; 3].map(AtomicUsize::new);
+        Ok(Self { codec, blocks, done, image, total, before, most })
+    }
+
+    pub fn afresh(&self, py: Python) -> PyResult<Self> {
+        Self::new(py, self.codec, self.blocks.clone())
+    }
+
+    /// Asked before each lazy read: whether to start again with nothing inflated.
+    pub fn is_spent(&self) -> bool {
+        let total = self.total.load(Relaxed);
+        let last = total - self.before.swap(total, Relaxed);
+        total == usize::MAX || total > KEPT + self.most.fetch_max(last, Relaxed).max(last)
     }
 
     pub fn blocks(&self) -> &[Block] {
@@ -38,18 +61,17 @@ impl Inflated {
         &self.image
     }
 
-    /// Inflates every compressed block, on several threads. The GIL is released only if nothing
-    /// else can reach the image: a child forked meanwhile would wait for ever on a block in hand.
-    pub fn inflate_all(&self, py: Python, frame: &[u8], is_private: bool) -> Result<()> {
-        let compressed: Vec<_> =
-            (0..self.blocks.len()).filter(|&index| !self.blocks[index].is_raw()).collect();
+    /// Inflates every compressed block, on several threads. Nothing else can reach the image, or a
+    /// child forked meanwhile would wait for ever on a block in hand.
+    pub fn inflate_all(&mut self, py: Python, frame: &[u8]) -> PyResult<()> {
+        let mut compressed = (0..self.blocks.len()).filter(|&index| !self.blocks[index].is_raw());
+        let inflate = |index| self.inflate(frame, index).map_err(unreadable);
         // A few blocks take less time than starting a thread.
-        if compressed.len() <= 4 {
-            return compressed.into_iter().try_for_each(|index| self.inflate(frame, index));
+        if compressed.clone().count() <= 4 {
+            return compressed.try_for_each(inflate);
         }
         advise_huge_pages(self.image.addresses().start, self.image.addresses().len());
-        let inflate = || in_parallel(compressed, |index| self.inflate(frame, index));
-        if is_private { py.detach(inflate) } else { inflate() }.into_iter().collect()
+        in_parallel(py, compressed, inflate).map(drop)
     }
 
     /// # Panics
@@ -77,7 +99,11 @@ impl Inflated {
             let image = unsafe {
                 slice::from_raw_parts_mut(self.first_of(&block.image), block.image.len())
             };
-            block.inflate(self.codec, frame, image)
+            let result = block.inflate(self.codec, frame, image);
+            // A lack of memory must not be remembered as the block's own fault.
+            let size = if result == Err(Error::OutOfMemory) { usize::MAX } else { image.len() };
+            let _ = self.total.fetch_update(Relaxed, Relaxed, |it| Some(it.saturating_add(size)));
+            result
         };
         self.done[index].get_or_init(inflate).clone()
     }

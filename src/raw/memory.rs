@@ -3,6 +3,8 @@
 use std::ffi::{CStr, c_int};
 use std::fs::File;
 use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{io, ptr, slice};
 
 use memmap2::{MmapOptions, MmapRaw};
@@ -11,6 +13,7 @@ use pyo3::exceptions::{PyMemoryError, PyTypeError};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView};
+use treepack_format::grow::{self, NoMemory};
 
 use super::{Destination, Object};
 
@@ -19,6 +22,18 @@ const HUGE_PAGES_FROM: usize = 4 << 20;
 
 /// Below this, a map would cost a system call, a whole page, and one of the few that a process gets.
 const MAPPED_FROM: usize = 128 << 10;
+/// Half of the maps that Linux gives a process. Past this, only large files get one.
+const MANY_FILE_MAPS: usize = 32 << 10;
+
+static FILE_MAPS: AtomicUsize = AtomicUsize::new(0);
+
+struct FileMap(#[expect(dead_code, reason = "held for its drop")] MmapRaw);
+
+impl Drop for FileMap {
+    fn drop(&mut self) {
+        FILE_MAPS.fetch_sub(1, Relaxed);
+    }
+}
 
 /// A run of bytes, and what keeps it valid. It is the base of unpacked arrays.
 #[pyclass(frozen, module = "treepack._native")]
@@ -32,6 +47,7 @@ pub struct Memory {
 enum Keeper {
     Export(#[expect(dead_code, reason = "held for its drop")] Export),
     Map(#[expect(dead_code, reason = "held for its drop")] MmapRaw),
+    File(#[expect(dead_code, reason = "held for its drop")] FileMap),
     Heap(#[expect(dead_code, reason = "held for its drop")] Vec<Line>),
     Object(Option<Py<PyAny>>),
 }
@@ -107,35 +123,54 @@ impl Memory {
 impl Memory {
     /// Zeroed, aligned memory. If large, it takes no room until it is touched.
     pub fn allocate(size: usize, huge_pages: bool) -> PyResult<Self> {
-        if size < MAPPED_FROM {
-            let mut lines = vec![Line([0; 64]); size.div_ceil(64)];
-            let address = lines.as_mut_ptr().expose_provenance();
-            return Ok(Self { address, size, writable: true, keeper: Keeper::Heap(lines) });
-        }
-        let map = MmapOptions::new().len(size).no_reserve_swap().map_anon();
-        let map =
-            map.map_err(|_| PyMemoryError::new_err(format!("cannot allocate {size} bytes")))?;
-        let memory = Self::of_map(map.into(), true);
+        let memory = Self::zeroed(size)
+            .map_err(|_| PyMemoryError::new_err(format!("cannot allocate {size} bytes")))?;
         if huge_pages {
             advise_huge_pages(memory.address, size);
         }
         Ok(memory)
     }
 
-    /// A private map of `file`: writes never reach the file.
-    pub fn map(file: &File, writable: bool) -> io::Result<Self> {
+    /// Some of `file`, in memory whose changes reach no file and no other process.
+    pub fn of_file(file: &File, part: Range<usize>, writable: bool) -> io::Result<Self> {
+        let is_crowded = FILE_MAPS.load(Relaxed) >= MANY_FILE_MAPS;
+        if part.len() < if is_crowded { 64 << 20 } else { MAPPED_FROM } {
+            let memory = Self::zeroed(part.len()).map_err(|_| io::ErrorKind::OutOfMemory)?;
+            let first = ptr::with_exposed_provenance_mut(memory.address);
+            // SAFETY: the memory is new and has that size.
+            let bytes = unsafe { slice::from_raw_parts_mut(first, memory.size) };
+            #[cfg(unix)]
+            std::os::unix::fs::FileExt::read_exact_at(file, bytes, part.start as u64)?;
+            #[cfg(not(unix))]
+            io::Read::read_exact(&mut { file }, bytes)?;
+            return Ok(Self { writable, ..memory });
+        }
         let mut options = MmapOptions::new();
-        options.no_reserve_swap();
+        options.offset(part.start as u64).len(part.len()).no_reserve_swap();
+        // Even a read-only array gets pages that can be written, since torch ignores NumPy's flag.
+        // Only strict overcommit refuses those.
         // SAFETY: frames are read as memory that may change. Like every map, this one faults if
         // the file is cut short, which is why `save` replaces files and never rewrites them.
-        let map: MmapRaw = unsafe {
-            if writable {
-                options.map_copy(file)?.into()
-            } else {
-                options.map_copy_read_only(file)?.into()
-            }
+        let map: MmapRaw = match unsafe { options.map_copy(file) } {
+            // SAFETY: as above.
+            Err(_) if !writable => unsafe { options.map_copy_read_only(file) }?.into(),
+            map => map?.into(),
         };
-        Ok(Self::of_map(map, writable))
+        FILE_MAPS.fetch_add(1, Relaxed);
+        let (address, size) = (map.as_mut_ptr().expose_provenance(), map.len());
+        Ok(Self { address, size, writable, keeper: Keeper::File(FileMap(map)) })
+    }
+
+    fn zeroed(size: usize) -> Result<Self, NoMemory> {
+        let (address, keeper) = if size < MAPPED_FROM {
+            let mut lines = grow::filled(Line([0; 64]), size.div_ceil(64))?;
+            (lines.as_mut_ptr().expose_provenance(), Keeper::Heap(lines))
+        } else {
+            let map = MmapOptions::new().len(size).no_reserve_swap().map_anon();
+            let map = MmapRaw::from(map.map_err(grow::no_memory)?);
+            (map.as_mut_ptr().expose_provenance(), Keeper::Map(map))
+        };
+        Ok(Self { address, size, writable: true, keeper })
     }
 
     /// A writable buffer over a new `bytes` object, whose content is not yet set.
@@ -157,11 +192,6 @@ impl Memory {
         let keeper = Keeper::Object(owner.map(|owner| owner.clone_ref(py)));
         let memory = Self { address: bytes.start, size: bytes.len(), writable, keeper };
         PyMemoryView::from(Bound::new(py, memory)?.as_any())
-    }
-
-    fn of_map(map: MmapRaw, writable: bool) -> Self {
-        let address = map.as_mut_ptr().expose_provenance();
-        Self { address, size: map.len(), writable, keeper: Keeper::Map(map) }
     }
 
     fn of_export(export: Export) -> Self {
@@ -221,6 +251,10 @@ impl Source {
     pub fn of_memory(py: Python, memory: Memory) -> PyResult<Self> {
         let Memory { address, size, writable, .. } = memory;
         Ok(Self { address, size, writable, owner: Py::new(py, memory)?.into_any() })
+    }
+
+    pub fn clone_ref(&self, py: Python) -> Self {
+        Self { owner: self.owner.clone_ref(py), ..*self }
     }
 
     #[inline]

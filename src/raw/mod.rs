@@ -12,31 +12,39 @@ mod inflated;
 mod keys;
 mod memory;
 mod objects;
+mod parallel;
 mod piece;
+mod pulse;
+mod reserve;
 #[cfg(target_os = "linux")]
 mod shared;
 mod spare;
 mod strided;
+mod texts;
 
 pub use arrays::{
     Array, ArrayType, import_numpy, is_numpy_scalar, numpy_dtype, plain_dtype, scalar_to_array,
 };
 pub use build::{
-    PausedCollector, copy_dict, new_ascii, new_bytes, new_dict, new_float, new_int, new_list,
-    new_text, new_tuple, set_entry,
+    copy_dict, new_ascii, new_bytes, new_dict, new_float, new_int, new_list, new_set, new_text,
+    new_tuple, set_entry,
 };
-pub use copy::{Destination, checksum, in_parallel};
+pub use copy::{Destination, PARALLEL_FROM, checksum};
 pub use image::Image;
 pub use inflated::Inflated;
 pub use keys::ascii_key;
 pub use memory::{Memory, Source};
 pub use objects::{
     AHEAD, Kind, Sequence, Text, dict_len, entries, float_bits, int_value, is_aliased, key_hash,
-    kind, prefetch, same_key, spread_values,
+    kind, prefetch, same_key, small_int, sort_by_tag, spread_values,
 };
+pub use parallel::in_parallel;
 pub use piece::{Foreign, Piece};
+pub use pulse::Pulse;
+pub use reserve::{check_headroom, check_memory};
 #[cfg(target_os = "linux")]
-pub use shared::{Block, COPIED_BELOW};
+pub use shared::{Block, COPIED_BELOW, duplicate};
 pub use spare::Spare;
+pub use texts::Texts;
 
 pub type Object<'py> = pyo3::Bound<'py, pyo3::PyAny>;

@@ -1,14 +1,17 @@
 //! Reading CPython's built-in objects in place. Nothing here runs Python code or allocates an
-//! object, so what is borrowed from a container stays valid until the function returns.
+//! object while it has borrowed from a container.
 
 use std::ops::Range;
 use std::{ptr, slice};
 
 use pyo3::ffi;
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use treepack_format::grow::Grow;
 use treepack_format::text;
 
-use super::{Object, arrays};
+use super::{Object, Pulse, arrays};
+use crate::errors::Done;
 
 /// An object's exact type.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -76,10 +79,10 @@ pub fn prefetch(items: &[Object], index: usize) {
     let _ = (items, index);
 }
 
-/// The value of an exact `int`, if it is below 2^90 in magnitude.
+/// The digits of an exact `int`, and whether it is negative.
 #[cfg(not(Py_3_15))]
-#[inline]
-pub fn int_value(object: &Object) -> Option<i128> {
+#[inline(always)]
+fn digits<'a>(object: &'a Object) -> Option<(&'a [u32], bool)> {
     /// A call for each number would take as long as all the rest of packing it.
     #[repr(C)]
     struct Long {
@@ -92,15 +95,22 @@ pub fn int_value(object: &Object) -> Option<i128> {
     }
     let long = object.as_ptr().cast::<Long>();
     // SAFETY: this is the layout of an int in CPython 3.11 to 3.14, and ints are immutable.
-    let (digits, negative) = unsafe {
+    unsafe {
         let size = (*long).size;
         let (count, negative) = if cfg!(Py_3_12) {
             (size as usize >> 3, size & 3 == 2)
         } else {
             (size.unsigned_abs(), size < 0)
         };
-        (slice::from_raw_parts((&raw const (*long).digits).cast::<u32>(), count), negative)
-    };
+        Some((slice::from_raw_parts((&raw const (*long).digits).cast::<u32>(), count), negative))
+    }
+}
+
+/// The value of an exact `int`, if it is below 2^90 in magnitude.
+#[cfg(not(Py_3_15))]
+#[inline]
+pub fn int_value(object: &Object) -> Option<i128> {
+    let (digits, negative) = digits(object)?;
     // Importing the module checked that a digit has 30 bits.
     let magnitude = match *digits {
         [only] => return Some(i128::from(if negative { -i64::from(only) } else { only.into() })),
@@ -115,6 +125,16 @@ pub fn int_value(object: &Object) -> Option<i128> {
     (kind(object) == Kind::Int).then(|| object.extract().ok()).flatten()
 }
 
+/// The value of an exact `int`, if it fits.
+#[inline(always)]
+pub fn small_int(object: &Object) -> Option<i64> {
+    #[cfg(not(Py_3_15))]
+    if let Some((&[digit], false)) = digits(object) {
+        return Some(digit.into());
+    }
+    int_value(object)?.try_into().ok()
+}
+
 /// The bits of an exact `float`.
 #[inline]
 pub fn float_bits(object: &Object) -> Option<i64> {
@@ -124,12 +144,12 @@ pub fn float_bits(object: &Object) -> Option<i64> {
     })
 }
 
-/// The characters of an exact `str`. Equal strings have the same width and the same bytes.
+/// The characters of an exact `str`, or the content of `bytes`. Equal strings have the same width and the same bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Text<'a> {
     pub bytes: &'a [u8],
     pub width: u8,
-    known_ascii: Option<bool>,
+    known_plain: Option<bool>,
 }
 
 impl<'a> Text<'a> {
@@ -145,16 +165,29 @@ impl<'a> Text<'a> {
             }
             let width = ffi::PyUnicode_KIND(string) as u8;
             #[cfg(not(Py_3_14))]
-            let known_ascii = Some(ffi::PyUnicode_IS_ASCII(string) != 0);
+            let known_plain = Some(ffi::PyUnicode_IS_ASCII(string) != 0);
             #[cfg(Py_3_14)]
-            let known_ascii = None;
+            let known_plain = None;
             let size = ffi::PyUnicode_GET_LENGTH(string) as usize * usize::from(width);
             Some(Self {
                 bytes: slice::from_raw_parts(ffi::PyUnicode_DATA(string).cast(), size),
                 width,
-                known_ascii,
+                known_plain,
             })
         }
+    }
+
+    /// Of an exact `str` or `bytes`.
+    #[inline(always)]
+    pub fn stored(object: &'a Object) -> Option<Self> {
+        Self::of(object)
+            .or_else(|| Some(Self::new(object.cast_exact::<PyBytes>().ok()?.as_bytes(), 0)))
+    }
+
+    /// Characters of `width` bytes. With 0, bytes that are stored as they are.
+    #[inline(always)]
+    pub(super) fn new(bytes: &'a [u8], width: u8) -> Self {
+        Self { bytes, width: width.max(1), known_plain: Some(width == 0) }
     }
 
     /// As `==`, and at once for one string met again, however long.
@@ -163,25 +196,39 @@ impl<'a> Text<'a> {
         ptr::eq(self.bytes, other.bytes) || self == other
     }
 
+    /// Whether it is stored as the bytes that it has.
     #[inline]
-    pub fn is_ascii(self) -> bool {
-        self.known_ascii.unwrap_or_else(|| self.width == 1 && self.bytes.is_ascii())
+    pub fn is_plain(self) -> bool {
+        self.known_plain.unwrap_or_else(|| self.width == 1 && self.bytes.is_ascii())
     }
 
-    /// Appends it as UTF-8. CPython's own encoder would cache a copy inside the string.
+    /// Passes it to `out` as UTF-8. CPython's own encoder would cache a copy inside the string.
     #[inline(always)]
-    pub fn encode(self, out: &mut Vec<u8>) {
-        if self.is_ascii() { out.extend_from_slice(self.bytes) } else { self.transcode(out) }
+    pub fn encode(self, mut out: impl FnMut(&[u8])) {
+        if self.is_plain() { out(self.bytes) } else { self.transcode(out) }
     }
 
-    fn transcode(self, out: &mut Vec<u8>) {
+    #[inline(never)]
+    fn transcode(self, out: impl FnMut(&[u8])) {
         match self.width {
             1 => text::encode(self.bytes, out),
-            // SAFETY: the bytes are aligned characters of this width.
-            2 => text::encode(unsafe { self.bytes.align_to::<u16>() }.1, out),
-            // SAFETY: as above.
-            _ => text::encode(unsafe { self.bytes.align_to::<u32>() }.1, out),
+            2 => text::encode(self.points::<u16>(), out),
+            _ => text::encode(self.points::<u32>(), out),
         }
+    }
+
+    pub fn encoded_size(self) -> usize {
+        match self.width {
+            _ if self.is_plain() => self.bytes.len(),
+            1 => text::encoded_size(self.bytes),
+            2 => text::encoded_size(self.points::<u16>()),
+            _ => text::encoded_size(self.points::<u32>()),
+        }
+    }
+
+    fn points<T: Into<u32>>(self) -> &'a [T] {
+        // SAFETY: it is only asked for unsigned integers, of which any bytes are valid.
+        unsafe { self.bytes.align_to() }.1
     }
 }
 
@@ -209,24 +256,26 @@ impl<'a, 'py> Sequence<'a, 'py> {
         unsafe { self.items() }.get(index).cloned()
     }
 
+    /// # Panics
+    /// If it does not have that `part`, here and below.
     #[inline]
-    pub fn append_items(self, out: &mut Vec<Object<'py>>) {
+    pub fn append_items(self, part: Range<usize>, out: &mut Vec<Object<'py>>) {
         // SAFETY: taking references runs no code.
-        out.extend_from_slice(unsafe { self.items() });
+        out.extend_from_slice(&unsafe { self.items() }[part]);
     }
 
     /// Appends the items, and returns whether they all were ints that fit.
     #[inline]
-    pub fn append_ints(self, out: &mut Vec<i64>) -> bool {
+    pub fn append_ints(self, part: Range<usize>, out: &mut Vec<i64>) -> bool {
         // SAFETY: reading a number runs no code.
-        append_all(unsafe { self.items() }, out, |item| i64::try_from(int_value(item)?).ok())
+        append_all(&unsafe { self.items() }[part], out, small_int)
     }
 
     /// Appends the bits of the items, and returns whether they all were floats.
     #[inline]
-    pub fn append_floats(self, out: &mut Vec<i64>) -> bool {
+    pub fn append_floats(self, part: Range<usize>, out: &mut Vec<i64>) -> bool {
         // SAFETY: reading a number runs no code.
-        append_all(unsafe { self.items() }, out, float_bits)
+        append_all(&unsafe { self.items() }[part], out, float_bits)
     }
 
     /// # Safety
@@ -291,36 +340,93 @@ pub fn entries<'py>(dict: &Object<'py>) -> impl Iterator<Item = (Object<'py>, Ob
 
 /// If every dict in `stack[dicts]` has just the keys in `stack[keys]`, in that order, pushes their
 /// values: first all those of the first key, and so on.
-pub fn spread_values(stack: &mut Vec<Object>, dicts: Range<usize>, keys: Range<usize>) -> bool {
+pub fn spread_values(
+    stack: &mut Vec<Object>,
+    dicts: Range<usize>,
+    keys: Range<usize>,
+    pulse: &Pulse,
+) -> Done<bool> {
     let (rows, width) = (dicts.len(), keys.len());
-    if stack[dicts.clone()].iter().any(|dict| dict_len(dict) != width) {
-        return false;
-    }
-    stack.reserve(rows * width);
+    stack.room(rows * width)?;
     let spare = stack.spare_capacity_mut().as_mut_ptr().cast::<*mut ffi::PyObject>();
-    for (row, dict) in stack[dicts].iter().enumerate() {
-        let mut position = 0;
-        for (field, expected) in stack[keys.clone()].iter().enumerate() {
-            let (mut key, mut value) = (ptr::null_mut(), ptr::null_mut());
-            // SAFETY: the call lends a live key and value, and the slot is in the reserved room.
-            unsafe {
-                if ffi::PyDict_Next(dict.as_ptr(), &raw mut position, &raw mut key, &raw mut value)
-                    == 0
-                    || (key != expected.as_ptr()
-                        && !same_key(&Borrowed::from_ptr(dict.py(), key), expected))
-                {
-                    return false;
+    let slot = |row: usize, field: usize| spare.wrapping_add(field * rows + row);
+    // The slots before this row and field each hold a reference.
+    let mut filled = (0, 0);
+    let mut fill = || {
+        for (row, dict) in stack[dicts.clone()].iter().enumerate() {
+            pulse.tick(1 + width)?;
+            let mut position = 0;
+            if dict_len(dict) != width {
+                return Ok(false);
+            }
+            for (field, expected) in stack[keys.clone()].iter().enumerate() {
+                let (mut key, mut value) = (ptr::null_mut(), ptr::null_mut());
+                // SAFETY: the call lends a live key and value, and the slot is in the reserved room.
+                unsafe {
+                    if ffi::PyDict_Next(
+                        dict.as_ptr(),
+                        &raw mut position,
+                        &raw mut key,
+                        &raw mut value,
+                    ) == 0
+                        || (key != expected.as_ptr()
+                            && !same_key(&Borrowed::from_ptr(dict.py(), key), expected))
+                    {
+                        filled.1 = field;
+                        return Ok(false);
+                    }
+                    ffi::Py_INCREF(value);
+                    slot(row, field).write(value);
                 }
-                spare.add(field * rows + row).write(value);
+            }
+            filled.0 += 1;
+        }
+        Ok(true)
+    };
+    let outcome = fill();
+    if let Ok(true) = outcome {
+        // SAFETY: every reserved slot holds a reference, as a `Bound` does.
+        unsafe { stack.set_len(stack.len() + rows * width) };
+    } else {
+        for field in 0..width {
+            for row in 0..filled.0 + usize::from(field < filled.1) {
+                // SAFETY: the slot holds a reference, which nothing else will give up.
+                unsafe { ffi::Py_DECREF(*slot(row, field)) };
             }
         }
     }
-    // SAFETY: every reserved slot holds a live object, and now a reference to it as a `Bound` does.
-    unsafe {
-        (0..rows * width).for_each(|slot| ffi::Py_INCREF(*spare.add(slot)));
-        stack.set_len(stack.len() + rows * width);
+    outcome
+}
+
+/// Orders `items` by their `tags`, keeping the order of equals. `next` has where each tag starts.
+///
+/// The objects move and are not copied, which would make them look shared.
+///
+/// # Panics
+/// If `next` is not so. `items` is then as it was.
+pub fn sort_by_tag(
+    items: &mut [Object],
+    tags: &[usize],
+    next: &mut [usize],
+    spare: &mut Vec<i64>,
+) -> Done {
+    spare.clear();
+    spare.room(items.len())?;
+    spare.resize(items.len(), 0);
+    for (item, &tag) in items.iter().zip(&tags[..items.len()]) {
+        assert!(
+            std::mem::replace(&mut spare[next[tag]], item.as_ptr().expose_provenance() as i64) == 0
+        );
+        next[tag] += 1;
     }
-    true
+    for (item, &address) in items.iter_mut().zip(&*spare) {
+        // SAFETY: each of the slots took one item, so every reference is still held just once.
+        unsafe {
+            let object = ptr::with_exposed_provenance_mut(address as usize);
+            ptr::write(item, Bound::from_owned_ptr(item.py(), object));
+        }
+    }
+    Ok(())
 }
 
 /// Whether both are equal strings, equal bytes or equal ints of a few digits.

@@ -7,11 +7,12 @@ use std::{ptr, slice};
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyMemoryView};
+use pyo3::types::PyMemoryView;
 use treepack_format::{ArrayStyle, Library, MAX_RANK};
 
 use super::strided::Strided;
-use super::{Array, Destination, Memory, Object, Source, Text};
+use super::{Array, Destination, Memory, Object, Source, Text, Texts};
+use crate::errors::tolerate;
 
 pub struct Piece {
     /// Where it goes.
@@ -41,31 +42,31 @@ enum Detail {
     /// Bytes of an item where `mask` is zero are padding, and are stored as zero.
     Gathered {
         strided: Option<Strided>,
-        mask: Option<Arc<[u8]>>,
+        mask: Option<Arc<Vec<u8>>>,
     },
     Device {
         device: u32,
         library: Library,
         dense: bool,
     },
+    Texts(Texts),
     Owned(#[expect(dead_code, reason = "held for its drop")] Vec<u8>),
 }
 
 impl Piece {
     /// Made in place: returning it would stall the loop over a long list of arrays.
+    ///
+    /// # Panics
+    /// If `pieces` has no room for it.
     #[inline(always)]
-    pub fn push_array(pieces: &mut Vec<Self>, array: Array, mask: Option<&Arc<[u8]>>) {
+    pub fn push_array(pieces: &mut Vec<Self>, array: Array, mask: Option<&Arc<Vec<u8>>>) {
         let (item_size, shape) = (array.item_size(), array.shape());
-        let size = match *shape {
-            [length] => length * item_size,
-            _ => shape.iter().product::<usize>() * item_size,
-        };
+        let size = array.size();
         let detail = match mask {
             None if array.is_dense() => None,
             _ if array.is_dense() => gathered(None, mask),
             _ => gathered(Strided::new(item_size, shape, array.strides()), mask),
         };
-        pieces.reserve(1);
         let owner = Some(array.0.clone().unbind());
         let piece =
             Self { offset: 0, size, address: array.address(), owner, hold: Hold::Array, detail };
@@ -76,11 +77,13 @@ impl Piece {
 
     /// The content of a `bytes` object or of an ASCII string, which never changes.
     pub fn of_immutable(object: &Object) -> Option<Self> {
-        let bytes = match Text::of(object) {
-            Some(text) => text.is_ascii().then_some(text.bytes)?,
-            None => object.cast_exact::<PyBytes>().ok()?.as_bytes(),
-        };
+        let bytes = Text::stored(object).filter(|text| text.is_plain())?.bytes;
         Some(Self { owner: Some(object.clone().unbind()), ..Self::unowned(0, bytes) })
+    }
+
+    pub fn of_texts(texts: Texts) -> Self {
+        let size = texts.size();
+        Self { size, detail: Some(Box::new(Detail::Texts(texts))), ..Self::unowned(0, &[]) }
     }
 
     pub fn of_source(py: Python, source: &Source) -> Self {
@@ -143,29 +146,29 @@ impl Piece {
 
     /// Whether the array was given other memory, as by NumPy's `resize(refcheck=False)`, or by
     /// torch's `resize_` and `share_memory_`.
-    pub fn has_moved(&self, py: Python) -> bool {
-        let Some(owner) = self.owner.as_ref().map(|owner| owner.bind(py)) else { return false };
+    pub fn has_moved(&self, py: Python) -> PyResult<bool> {
+        let Some(owner) = self.owner.as_ref().map(|owner| owner.bind(py)) else { return Ok(false) };
         let ask =
-            |method| owner.call_method0(method).and_then(|number| number.extract::<usize>()).ok();
-        match self.hold {
+            |method| tolerate(py, owner.call_method0(method).and_then(|it| it.extract::<usize>()));
+        Ok(match self.hold {
             Hold::Firm => false,
-            Hold::Array => Array::of(owner).is_none_or(|array| {
-                let size = array.shape().iter().product::<usize>() * array.item_size();
-                array.address() != self.address || size != self.size
-            }),
+            Hold::Array => Array::of(owner)
+                .is_none_or(|array| array.address() != self.address || array.size() != self.size),
             Hold::Storage => {
-                let storage = ask(intern!(py, "data_ptr")).zip(ask(intern!(py, "nbytes")));
+                let storage = ask(intern!(py, "data_ptr"))?.zip(ask(intern!(py, "nbytes"))?);
                 let own = self.extent();
                 storage.is_none_or(|(start, size)| own.start < start || own.end > start + size)
             }
-            Hold::Tensor => ask(intern!(py, "data_ptr")) != Some(self.address),
-        }
+            Hold::Tensor => ask(intern!(py, "data_ptr"))? != Some(self.address),
+        })
     }
 
     /// The addresses that it is read from.
     fn extent(&self) -> Range<usize> {
         match self.detail.as_deref() {
             Some(Detail::Gathered { strided: Some(strided), .. }) => strided.extent(self.address),
+            // No writable buffer is a part of a string.
+            Some(Detail::Texts(_)) => 0..0,
             _ => self.address..self.address + self.size,
         }
     }
@@ -175,6 +178,8 @@ impl Piece {
     pub(super) fn release(self, py: Python) {
         if let Some(owner) = self.owner {
             owner.drop_ref(py);
+        } else if let Some(Detail::Texts(texts)) = self.detail.map(|detail| *detail) {
+            texts.release(py);
         }
     }
 
@@ -189,6 +194,7 @@ impl Piece {
             match self.detail.as_deref() {
                 None | Some(Detail::Owned(_)) => out.write(first.add(skip)),
                 Some(Detail::Device { .. }) => {}
+                Some(Detail::Texts(texts)) => texts.write(skip, out),
                 Some(Detail::Gathered { strided, mask }) => {
                     let (to, size) = (out.as_mut_ptr(), out.len());
                     match strided {
@@ -207,7 +213,7 @@ impl Piece {
 }
 
 #[inline]
-fn gathered(strided: Option<Strided>, mask: Option<&Arc<[u8]>>) -> Option<Box<Detail>> {
+fn gathered(strided: Option<Strided>, mask: Option<&Arc<Vec<u8>>>) -> Option<Box<Detail>> {
     (strided.is_some() || mask.is_some())
         .then(|| Box::new(Detail::Gathered { strided, mask: mask.cloned() }))
 }
@@ -254,7 +260,7 @@ impl<'py> Foreign<'py> {
         }
     }
 
-    pub fn piece(&self, item_size: usize, mask: Option<&Arc<[u8]>>) -> Piece {
+    pub fn piece(&self, item_size: usize, mask: Option<&Arc<Vec<u8>>>) -> Piece {
         let strided = self.strided(item_size).filter(|_| !self.is_fortran(item_size));
         let size = self.shape.iter().product::<usize>().saturating_mul(item_size);
         let detail = match self.style.device {

@@ -2,6 +2,9 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
+use std::fs::File;
+use std::io;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::NonNull;
 
 use pyo3::ffi;
@@ -78,4 +81,13 @@ impl Block {
             unsafe { ffi::PyBuffer_FillInfo(view, slf.as_ptr(), first, size as isize, 0, flags) };
         if status == 0 { Ok(()) } else { Err(PyErr::fetch(slf.py())) }
     }
+}
+
+/// A descriptor of our own for the file that `descriptor` has open.
+pub fn duplicate(descriptor: RawFd) -> io::Result<File> {
+    if descriptor < 0 {
+        return Err(rustix::io::Errno::BADF.into());
+    }
+    // SAFETY: it is borrowed for one call, which fails cleanly if it is not open.
+    Ok(unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned()?.into())
 }

@@ -9,14 +9,15 @@ use treepack_format::cost::Budget;
 use treepack_format::dtype::{Dtype, Plain};
 use treepack_format::{ArrayStyle, Arrays, Column, Error, Form, LARGE_BUFFER, Library, Visit};
 
-use super::decoder::{Decoded, Decoder, changed};
+use super::decoder::{Decoder, changed};
 use super::upload::moves;
 use crate::dtypes;
+use crate::errors::{Done, Fault};
 use crate::raw::{self, ArrayType, Object};
 
 /// How the items of one column become NumPy arrays.
 pub struct Making<'py> {
-    array_type: ArrayType<'py>,
+    pub array_type: ArrayType<'py>,
     pub item_size: usize,
     copy: bool,
     writable: bool,
@@ -30,7 +31,7 @@ impl<'py> Decoder<'_, 'py> {
         arrays: &Arrays,
         visit: Visit,
         budget: &mut Budget,
-    ) -> Decoded {
+    ) -> Done {
         let remembers = self.frame.header.references;
         if (remembers || self.options.device.is_some()) && self.known(column, visit) {
             return Ok(());
@@ -41,13 +42,14 @@ impl<'py> Decoder<'_, 'py> {
         arrays.try_for_each(&reader, visit.span.items(), making.item_size, |shape, bytes| {
             let array = self.array(&making, shape, bytes, budget)?;
             self.values.push(array);
-            Ok::<_, super::Fault>(())
+            Ok::<_, Fault>(self.pulse.tick(4)?)
         })?;
         match (arrays.style.library, dtype) {
             (Library::NumPyScalar, _) => {
                 let no_index = PyTuple::empty(self.py);
                 for value in &mut self.values[start..] {
                     *value = value.get_item(&no_index)?;
+                    self.pulse.tick(4)?;
                 }
             }
             (Library::Torch, Dtype::Plain(plain)) if !self.options.viewing => {
@@ -59,7 +61,7 @@ impl<'py> Decoder<'_, 'py> {
             _ => {}
         }
         if remembers {
-            self.built.merge(visit.span, &mut self.values[start..]);
+            self.built.merge(visit.span, &mut self.values[start..])?;
         }
         Ok(())
     }
@@ -78,8 +80,9 @@ impl<'py> Decoder<'_, 'py> {
         let array_type = dtype
             .map(|dtype| ArrayType::new(dtype.clone(), false))
             .filter(|array_type| array_type.is_aligned(bytes));
-        array_type
-            .map(|array_type| array_type.view(frame.holder(bytes), bytes, shape, !options.viewing))
+        let writable = frame.is_writable() && !options.viewing;
+        (array_type.zip(frame.holder(bytes, writable)))
+            .map(|(array_type, holder)| array_type.view(holder, bytes, shape, writable))
             .transpose()
     }
 
@@ -97,7 +100,7 @@ impl<'py> Decoder<'_, 'py> {
         column: &Column,
         style: ArrayStyle,
         dtype: &Dtype,
-    ) -> Decoded<Making<'py>> {
+    ) -> Done<Making<'py>> {
         let (options, py) = (self.options, self.py);
         let (mut copy, mut writable) =
             (options.copy, options.copy || (self.frame.is_writable() && !options.viewing));
@@ -130,7 +133,7 @@ impl<'py> Decoder<'_, 'py> {
             _ => dtype,
         };
         if !matches!(stored, Dtype::Plain(plain) if raw::numpy_dtype(py, *plain).is_some()) {
-            self.collector.resume();
+            self.pulse.resume_collector();
         }
         let array_type = ArrayType::new(dtypes::to_numpy(py, stored)?, style.is_fortran());
         Ok(Making { array_type, item_size: dtype.item_size(), copy, writable })
@@ -144,19 +147,31 @@ impl<'py> Decoder<'_, 'py> {
         shape: &[usize],
         bytes: Range<usize>,
         budget: &mut Budget,
-    ) -> Decoded<Object<'py>> {
+    ) -> Done<Object<'py>> {
         let bytes = self.reader.data(bytes)?;
-        if !making.copy && making.array_type.is_aligned(bytes) {
-            return Ok(making.array_type.view(
-                self.frame.holder(bytes),
-                bytes,
-                shape,
-                making.writable,
-            )?);
+        if !making.copy
+            && making.array_type.is_aligned(bytes)
+            && let Some(holder) = self.frame.holder(bytes, making.writable)
+        {
+            return Ok(making.array_type.view(holder, bytes, shape, making.writable)?);
         }
+        self.copy(making, shape, bytes, budget)
+    }
+
+    fn copy(
+        &self,
+        making: &Making<'py>,
+        shape: &[usize],
+        bytes: &[u8],
+        budget: &mut Budget,
+    ) -> Done<Object<'py>> {
         budget.charge(bytes.len())?;
+        if let Some(map) = self.frame.remap(self.py, bytes)? {
+            return Ok(making.array_type.view(&map, map.bytes(), shape, making.writable)?);
+        }
+        self.pulse.tick(bytes.len() / 64)?;
         if bytes.len() >= LARGE_BUFFER {
-            self.collector.resume();
+            self.pulse.resume_collector();
         }
         Ok(making.array_type.copy(bytes, shape, making.writable)?)
     }
@@ -164,13 +179,14 @@ impl<'py> Decoder<'_, 'py> {
     /// Replaces the arrays from `start` up with tensors on their memory.
     fn tensors(&mut self, start: usize, dtype: Plain, style: ArrayStyle) -> PyResult<()> {
         static WRAP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        self.collector.resume();
+        self.pulse.resume_collector();
         let wrap = WRAP
             .import(self.py, "treepack.torch._tensors", "wrap")
             .map_err(|error| super::lacks_torch(self.py, error))?;
-        let arrays = PyList::new(self.py, self.values.drain(start..))?;
+        let count = self.values.len() - start;
+        let arrays = raw::new_list(self.py, &mut self.values.drain(start..), count)?;
         let tensors = wrap.call1((arrays, dtype.name(), style.flags & ArrayStyle::AUTOGRAD))?;
-        self.values.extend(tensors.cast::<PyList>()?.iter());
+        self.values.extend(tensors.cast::<PyList>()?.iter().take(count));
         Ok(())
     }
 }

@@ -3,6 +3,9 @@
 use std::collections::BTreeMap;
 
 use treepack_format::Span;
+use treepack_format::grow::{self, NoMemory};
+
+use crate::raw::check_memory;
 
 /// Runs of items, by their column and first index. No two overlap.
 pub struct Built<T>(BTreeMap<(usize, usize), Vec<T>>);
@@ -14,7 +17,7 @@ impl<T> Default for Built<T> {
 }
 
 impl<T: Clone> Built<T> {
-    /// Appends the items of `span` to `out`, if they are all here.
+    /// Appends the items of `span` to `out`, which has room for them, if they are all here.
     #[inline]
     pub fn append_to(&self, span: Span, out: &mut Vec<T>) -> bool {
         let (start, mut at) = (out.len(), span.start);
@@ -31,18 +34,21 @@ impl<T: Clone> Built<T> {
     }
 
     /// Keeps `items`, those of `span`, and swaps any that were built before for the earlier one.
-    pub fn merge(&mut self, span: Span, items: &mut [T]) {
+    pub fn merge(&mut self, span: Span, items: &mut [T]) -> Result<(), NoMemory> {
+        check_memory()?;
         let last = self.0.range((span.column, 0)..(span.column, span.end)).next_back();
         if last.is_none_or(|(&(_, start), run)| start + run.len() <= span.start) {
-            self.0.insert((span.column, span.start), items.to_vec());
-            return;
+            self.0.insert((span.column, span.start), grow::collect(items.iter().cloned())?);
+            return Ok(());
         }
         for (index, item) in span.items().zip(items) {
+            check_memory()?;
             match self.run_from(span.column, index) {
                 Some(run) => item.clone_from(&run[0]),
                 None => drop(self.0.insert((span.column, index), vec![item.clone()])),
             }
         }
+        Ok(())
     }
 
     /// What is left of the run that has item `index`, from that item on.

@@ -2,13 +2,13 @@
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyFrozenSet, PySet};
 use smallvec::SmallVec;
 use treepack_format::cost::Budget;
+use treepack_format::grow::Grow;
 use treepack_format::{Column, Error, Mixed, Ranges, SequenceKind, Visit};
 
-use super::decoder::{Decoded, Decoder, Fault, changed};
-use crate::errors::unreadable;
+use super::decoder::{Decoder, changed};
+use crate::errors::{Done, Fault, out_of_memory, unreadable};
 use crate::{key_work, raw};
 
 impl Decoder<'_, '_> {
@@ -19,24 +19,23 @@ impl Decoder<'_, '_> {
         ranges: Ranges,
         start: usize,
         budget: &mut Budget,
-    ) -> Decoded {
+    ) -> Done {
         let (py, mut members) = (self.py, self.values.drain(start..));
         if members.len() != ranges.extent.len() {
             return Err(changed(column).into());
         }
         for range in ranges {
             let count = range?.len();
+            self.pulse.tick(1 + count / 8)?;
             self.made.push(match kind {
                 SequenceKind::List => raw::new_list(py, &mut members, count)?,
                 SequenceKind::Tuple => raw::new_tuple(py, &mut members, count)?,
                 SequenceKind::Set | SequenceKind::FrozenSet => {
-                    key_work::charge(&members.as_slice()[..count], 1, budget)?;
-                    let members = members.by_ref().take(count);
-                    let set = match kind {
-                        SequenceKind::Set => PySet::new(py, members).map(Bound::into_any),
-                        _ => PyFrozenSet::new(py, members).map(Bound::into_any),
-                    };
+                    key_work::charge(&members.as_slice()[..count], 1, budget, &self.pulse)?;
+                    let frozen = kind == SequenceKind::FrozenSet;
+                    let set = raw::new_set(&members.as_slice()[..count], frozen, py, &self.pulse);
                     let set = set.map_err(|error| bad_key(py, column, error))?;
+                    members.by_ref().take(count).for_each(drop);
                     distinct(column, set.len()?, count)?;
                     set
                 }
@@ -45,9 +44,10 @@ impl Decoder<'_, '_> {
         Ok(())
     }
 
-    pub fn tuples(&mut self, count: usize, width: usize, start: usize) -> Decoded {
+    pub fn tuples(&mut self, count: usize, width: usize, start: usize) -> Done {
         let fields = &self.values[start..];
         for row in 0..count {
+            self.pulse.tick(1 + width)?;
             let mut members = (0..width).map(|field| fields[field * count + row].clone());
             self.made.push(raw::new_tuple(self.py, &mut members, width)?);
         }
@@ -62,9 +62,9 @@ impl Decoder<'_, '_> {
         width: usize,
         start: usize,
         budget: &mut Budget,
-    ) -> Decoded {
+    ) -> Done {
         let (py, (keys, fields)) = (self.py, self.values[start..].split_at(width));
-        key_work::charge(keys, count, budget)?;
+        key_work::charge(keys, count, budget, &self.pulse)?;
         let fill = |dict: &raw::Object, row: usize| {
             let mut entries = keys.iter().zip(fields.iter().skip(row).step_by(count));
             entries
@@ -80,6 +80,7 @@ impl Decoder<'_, '_> {
             let (template, none) = (raw::new_dict(py)?, py.None().into_bound(py));
             keys.iter().try_for_each(|key| raw::set_entry(&template, key, &none))?;
             for row in 1..count {
+                self.pulse.tick(1 + width)?;
                 let dict = raw::copy_dict(&template)?;
                 fill(&dict, row)?;
                 self.made.push(dict);
@@ -94,7 +95,7 @@ impl Decoder<'_, '_> {
         ranges: Ranges,
         start: usize,
         budget: &mut Budget,
-    ) -> Decoded {
+    ) -> Done {
         let entries = &self.values[start..];
         let (keys, values) = entries.split_at(entries.len() / 2);
         if keys.len() != ranges.extent.len() {
@@ -102,8 +103,10 @@ impl Decoder<'_, '_> {
         }
         for range in ranges {
             let (range, dict) = (range?, raw::new_dict(self.py)?);
-            key_work::charge(&keys[range.clone()], 1, budget)?;
+            key_work::charge(&keys[range.clone()], 1, budget, &self.pulse)?;
+            self.pulse.tick(1)?;
             for (key, value) in keys[range.clone()].iter().zip(&values[range.clone()]) {
+                self.pulse.tick(2)?;
                 raw::set_entry(&dict, key, value)
                     .map_err(|error| bad_key(self.py, column, error))?;
             }
@@ -113,26 +116,24 @@ impl Decoder<'_, '_> {
         Ok(())
     }
 
-    pub fn mixed(
-        &mut self,
-        mixed: &Mixed,
-        visit: Visit,
-        variants: &[Visit],
-        start: usize,
-    ) -> Decoded {
+    pub fn mixed(&mut self, mixed: &Mixed, visit: Visit, variants: &[Visit], start: usize) -> Done {
         let mut end = 0;
         let cursor = |variant: &Visit| {
             end += variant.span.count();
             end - variant.span.count()..end
         };
-        let mut cursors: SmallVec<[_; 8]> = variants.iter().map(cursor).collect();
-        let mut sorted: Vec<_> = self.values.drain(start..).map(Some).collect();
+        let mut cursors = SmallVec::<[_; 8]>::new();
+        cursors.try_reserve(variants.len()).map_err(out_of_memory)?;
+        cursors.extend(variants.iter().map(cursor));
+        let mut sorted = Vec::new();
+        sorted.room(self.values.len() - start)?;
+        sorted.extend(self.values.drain(start..).map(Some));
         let cursors = cursors.as_mut_slice();
         mixed.tags(&self.reader, visit.span.items())?.try_for_each(|tag| {
             let item =
                 cursors.get_mut(tag as usize).and_then(|cursor| sorted[cursor.next()?].take());
             self.made.push(item.ok_or_else(|| mixed.bad_tag())?);
-            Ok(())
+            Ok(self.pulse.tick(1)?)
         })
     }
 }

@@ -2,12 +2,12 @@
 
 use foldhash::HashMap;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
 use treepack_format::cost::Budget;
 use treepack_format::{BlobKind, Column, Error, Flavor, Role, Visit};
 
-use super::decoder::{Decoded, Decoder};
-use crate::errors::UnpackError;
+use super::decoder::Decoder;
+use crate::errors::{Done, UnpackError, out_of_memory};
+use crate::raw;
 use crate::registry::{self, DecodeHooks, KNOWN_MEMBERS};
 
 /// By flavor and the position of the name. A type that a view does not know has `None`.
@@ -21,8 +21,8 @@ impl<'py> Decoder<'_, 'py> {
         visit: Visit,
         start: usize,
         budget: &mut Budget,
-    ) -> Decoded {
-        self.collector.resume();
+    ) -> Done {
+        self.pulse.resume_collector();
         let (hooks, count) = (self.hooks(flavor, name)?, visit.span.count());
         // A user's hook must never be given anything but what its `encode` returned.
         let hooks = hooks.filter(|_| flavor != Flavor::Registered || !self.has_stand_in);
@@ -43,6 +43,7 @@ impl<'py> Decoder<'_, 'py> {
         let (states, extras) = self.values[start..].split_at(count);
         let mut members: Vec<usize> = Vec::new();
         for (index, state) in states.iter().enumerate() {
+            self.pulse.tick(16)?;
             let Some(hooks) = &hooks else {
                 self.made.push(state.clone());
                 continue;
@@ -55,33 +56,40 @@ impl<'py> Decoder<'_, 'py> {
                 members.push(index);
             }
             self.made.push(if let Some(extra) = extras.get(index) {
-                let pair = PyTuple::new(self.py, [state, extra])?;
+                let pair = raw::new_tuple(self.py, &mut [state, extra].into_iter().cloned(), 2)?;
                 budget.charge(registry::cost_of(hooks.cost.as_ref(), &pair)?)?;
-                hooks.decode.call1(pair)?
+                hooks.decode.call1((state, extra))?
             } else {
                 budget.charge(registry::cost_of(hooks.cost.as_ref(), state)?)?;
                 hooks.decode.call1((state,))?
             });
         }
         if may_be_target {
-            self.built.merge(visit.span, &mut self.made);
+            self.built.merge(visit.span, &mut self.made)?;
         }
         Ok(())
     }
 
-    fn hooks(&mut self, flavor: Flavor, position: usize) -> Decoded<Option<DecodeHooks<'py>>> {
+    fn hooks(&mut self, flavor: Flavor, position: usize) -> Done<Option<DecodeHooks<'py>>> {
         if let Some(known) = self.hooks.get_or_insert_default().get(&(flavor, position)) {
             return Ok(known.clone());
         }
         let name = self.text(self.reader.first_blob(position, BlobKind::Str)?, position)?;
         let options = self.options;
         let is_optional = options.viewing && !matches!(flavor, Flavor::Value | Flavor::Container);
-        let hooks =
-            match DecodeHooks::named(flavor, &name, options.trusted, options.context.as_ref()) {
-                Err(error) if is_optional && error.is_instance_of::<UnpackError>(self.py) => None,
-                found => Some(found?),
-            };
-        self.hooks.get_or_insert_default().insert((flavor, position), hooks.clone());
+        let hooks = match DecodeHooks::named(
+            flavor,
+            &name,
+            options.trusted,
+            options.context.as_ref(),
+            options.is_lazy,
+        ) {
+            Err(error) if is_optional && error.is_instance_of::<UnpackError>(self.py) => None,
+            found => Some(found?),
+        };
+        let known = self.hooks.get_or_insert_default();
+        known.try_reserve(1).map_err(out_of_memory)?;
+        known.insert((flavor, position), hooks.clone());
         Ok(hooks)
     }
 }

@@ -5,42 +5,18 @@ use std::mem::take;
 use pyo3::prelude::*;
 use pyo3::types::PyBool;
 use treepack_format::cost::Budget;
+use treepack_format::grow::Grow;
 use treepack_format::{Column, Error, Form, Reader, Role, Single, Span, Visit, Visitor, Walk};
 
 use super::built::Built;
 use super::customs::KnownHooks;
 use super::{Frame, Options};
-use crate::errors::{self, Step, UnpackError, unreadable};
+use crate::errors::{self, Done, Fault, Step, UnpackError};
 use crate::key_work;
-use crate::raw::{self, Object, PausedCollector, Spare};
+use crate::raw::{self, Object, Pulse, Spare};
 
 static VALUES: Spare<usize> = Spare::new();
 static MADE: Spare<usize> = Spare::new();
-
-/// Boxed, to keep the results of hot loops small.
-pub struct Fault(Box<PyErr>);
-
-pub type Decoded<T = ()> = Result<T, Fault>;
-
-impl From<PyErr> for Fault {
-    #[cold]
-    fn from(error: PyErr) -> Self {
-        Self(Box::new(error))
-    }
-}
-
-impl From<Error> for Fault {
-    #[cold]
-    fn from(error: Error) -> Self {
-        unreadable(error).into()
-    }
-}
-
-impl From<Fault> for PyErr {
-    fn from(fault: Fault) -> Self {
-        *fault.0
-    }
-}
 
 pub struct Decoder<'a, 'py> {
     pub py: Python<'py>,
@@ -60,12 +36,14 @@ pub struct Decoder<'a, 'py> {
     pub hooks: KnownHooks<'py>,
     /// Whether a view has put a state in place of an unknown type, inside another custom type.
     pub has_stand_in: bool,
-    pub collector: PausedCollector<'py>,
+    pub pulse: Pulse<'py>,
 }
 
 impl<'a, 'py> Decoder<'a, 'py> {
     #[inline]
     pub fn new(py: Python<'py>, frame: &'a Frame, options: &'a Options<'py>) -> Self {
+        let pulse = Pulse::new(py);
+        pulse.pause_collector();
         Self {
             py,
             frame,
@@ -79,7 +57,7 @@ impl<'a, 'py> Decoder<'a, 'py> {
             uploaded: Built::default(),
             hooks: None,
             has_stand_in: false,
-            collector: PausedCollector::new(py),
+            pulse,
         }
     }
 
@@ -88,26 +66,37 @@ impl<'a, 'py> Decoder<'a, 'py> {
     pub fn run(&mut self, roots: &[Span], budget: &mut Budget) -> PyResult<()> {
         let (reader, mut walk) = (self.reader, Walk::new());
         if self.options.device.is_some() {
-            self.collector.resume();
+            self.pulse.resume_collector();
             self.upload(roots, &mut walk, *budget)?;
         }
-        let result = walk.run(&reader, roots, budget, self);
-        self.collector.resume();
-        result.map_err(|fault| {
+        let result = walk.run(&reader, roots, budget, self).map_err(|fault| {
             let offset = self.leaf_start.map_or(self.made.len(), |start| self.values.len() - start);
-            locate(self.py, self.frame, &walk, offset, fault.into())
+            // First, or the collector would scan it all just before it is freed.
+            self.made.clear();
+            self.values.clear();
+            (fault.into(), offset)
+        });
+        self.pulse.resume_collector();
+        result.map_err(|(error, offset)| {
+            if self.pulse.has_raised() {
+                error
+            } else {
+                locate(self.py, self.frame, &walk, offset, error)
+            }
         })
     }
 
     /// Replaces the values from `start` up with those that were made from them.
     #[inline]
-    pub fn replace(&mut self, start: usize) {
-        self.values.truncate(start);
+    pub fn replace(&mut self, start: usize) -> Done {
+        self.pulse.truncate(&mut self.values, start)?;
+        self.values.room(self.made.len())?;
         match self.made.len() {
             // Not worth a call of `memcpy`.
             1 => self.values.extend(self.made.pop()),
             _ => self.values.append(&mut self.made),
         }
+        Ok(())
     }
 }
 
@@ -122,7 +111,7 @@ impl Visitor for Decoder<'_, '_> {
     type Error = Fault;
 
     #[inline(always)]
-    fn single(&mut self, value: Single, role: Role) -> Decoded<bool> {
+    fn single(&mut self, value: Single, role: Role) -> Done<bool> {
         let py = self.py;
         let value = match value {
             Single::Str(bytes) if role == Role::Key => raw::ascii_key(py, bytes)?,
@@ -135,18 +124,19 @@ impl Visitor for Decoder<'_, '_> {
                 self.plain_view(dtype, &dims[..rank.into()], bytes)?
             }
         };
-        Ok(value.map(|value| self.values.push(value)).is_some())
+        Ok(value.map(|value| self.values.add(value)).transpose()?.is_some())
     }
 
     #[inline(never)]
-    fn leaf(&mut self, column: &Column, visit: Visit, budget: &mut Budget) -> Decoded {
+    fn leaf(&mut self, column: &Column, visit: Visit, budget: &mut Budget) -> Done {
         let (py, reader, items) = (self.py, self.reader, visit.span.items());
         self.leaf_start = Some(self.values.len());
-        self.reserve(items.len())?;
+        self.values.room(items.len())?;
+        self.pulse.tick(4)?;
         match &column.form {
             Form::Bool(bits) => bits.load(&reader, items)?.try_for_each(|bit| {
                 self.values.push(PyBool::new(py, column.truth(bit)?).to_owned().into_any());
-                Ok::<_, Error>(())
+                Ok::<_, Fault>(self.pulse.tick(1)?)
             })?,
             Form::Int(ints) => self.ints(&ints.load(&reader, items)?)?,
             Form::Float { at } => self.floats(reader.floats(*at, items)?)?,
@@ -165,11 +155,12 @@ impl Visitor for Decoder<'_, '_> {
         visit: Visit,
         children: &[Visit],
         budget: &mut Budget,
-    ) -> Decoded {
+    ) -> Done {
         let start =
             self.values.len() - children.iter().map(|child| child.span.count()).sum::<usize>();
         let items = visit.span.items();
-        self.made.try_reserve(items.len()).map_err(errors::out_of_memory)?;
+        self.made.room(items.len())?;
+        self.pulse.tick(children.len())?;
         match &column.form {
             Form::Coded { codes, .. } => {
                 self.coded(column, &codes.load(&self.reader, items)?, children, start)?;
@@ -184,18 +175,19 @@ impl Visitor for Decoder<'_, '_> {
             Form::Map { offsets, .. } => {
                 self.maps(column, offsets.load(&self.reader, items)?, start, budget)?;
             }
+            Form::Mixed(mixed) if mixed.is_picked(&self.reader, items.len()) => return Ok(()),
             Form::Mixed(mixed) => self.mixed(mixed, visit, children, start)?,
             Form::Custom { flavor, name, .. } => {
                 self.customs(column, (*flavor, *name), visit, start, budget)?;
             }
             _ => return Ok(()),
         }
-        self.replace(start);
-        Ok(())
+        self.replace(start)
     }
 
-    fn again(&mut self, target: Visit, budget: &mut Budget) -> Decoded {
+    fn again(&mut self, target: Visit, budget: &mut Budget) -> Done {
         let column = self.reader.column(target.span)?;
+        self.values.room(1)?;
         if self.known(&column, target) {
             return Ok(());
         }
@@ -204,14 +196,6 @@ impl Visitor for Decoder<'_, '_> {
             Form::Arrays(_) => self.leaf(&column, target, budget),
             _ => Err(changed(&column).into()),
         }
-    }
-}
-
-impl Decoder<'_, '_> {
-    /// A large `max_size` can let a frame ask for more than there is.
-    #[inline]
-    fn reserve(&mut self, count: usize) -> PyResult<()> {
-        self.values.try_reserve(count).map_err(errors::out_of_memory)
     }
 }
 
@@ -228,18 +212,22 @@ pub fn locate(py: Python, frame: &Frame, walk: &Walk, offset: usize, error: PyEr
     let mut budget = Budget::new(1 << 20);
     let mut key = |span| {
         let mut decoder = Decoder::new(py, frame, &options);
-        let key = Walk::new()
-            .run(&reader, &[span], &mut budget, &mut decoder)
-            .ok()
-            .and_then(|()| decoder.values.pop());
-        key.filter(key_work::is_brief).unwrap_or_else(|| py.Ellipsis().into_bound(py))
+        let walked = Walk::new().run(&reader, &[span], &mut budget, &mut decoder);
+        decoder.pulse.resume_collector();
+        match errors::tolerate(py, walked.map_err(PyErr::from))?.and_then(|()| decoder.values.pop())
+        {
+            Some(key) if key_work::is_brief(&key)? => Ok::<_, PyErr>(key),
+            _ => Ok(py.Ellipsis().into_bound(py)),
+        }
     };
-    let step = |step| match step {
-        treepack_format::Step::Index(index) => Step::Index(index),
-        treepack_format::Step::Entry(span) => Step::Entry(key(span)),
-        treepack_format::Step::Attribute(span) => Step::Attribute(key(span)),
-        treepack_format::Step::Key => Step::Key,
+    let step = |step| {
+        Ok(match step {
+            treepack_format::Step::Index(index) => Step::Index(index),
+            treepack_format::Step::Entry(span) => Step::Entry(key(span)?),
+            treepack_format::Step::Attribute(span) => Step::Attribute(key(span)?),
+            treepack_format::Step::Key => Step::Key,
+        })
     };
-    let path: Vec<_> = walk.trail(&reader, offset).into_iter().map(step).collect();
-    errors::at_path::<UnpackError>(py, error, &path)
+    let path = || walk.trail(&reader, offset).into_iter().map(step).collect();
+    errors::at_path::<UnpackError>(py, error, path)
 }

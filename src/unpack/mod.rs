@@ -9,19 +9,20 @@ mod frame;
 mod scalars;
 mod upload;
 
-use pyo3::exceptions::{PyImportError, PyTypeError, PyValueError};
+use pyo3::exceptions::{PyImportError, PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use treepack_format::cost::Budget;
-use treepack_format::{Span, Walk};
+use treepack_format::{Span, Walk, grow};
 
-pub use decoder::{Decoded, Decoder, Fault};
+pub use decoder::Decoder;
 pub use frame::Frame;
 
-use crate::errors::{UnpackError, unreadable};
-use crate::raw::Object;
+use crate::errors::{Done, Fault, UnpackError, text_of};
+use crate::raw::{Object, Pulse};
 
 #[derive(Default)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent options")]
 pub struct Options<'py> {
     pub copy: bool,
     /// `None` for the host.
@@ -32,6 +33,8 @@ pub struct Options<'py> {
     pub max_size: Option<usize>,
     /// As a view gives leaves: arrays are read-only NumPy ones, and unknown types are their state.
     pub viewing: bool,
+    /// Whether a type may leave checks that take long until its parts are used.
+    pub is_lazy: bool,
 }
 
 impl<'py> Options<'py> {
@@ -46,47 +49,56 @@ impl<'py> Options<'py> {
         max_size: Option<&Object<'py>>,
     ) -> PyResult<Self> {
         // A `torch.device` prints as its name.
-        let is_host = |device: &Object| device.str().is_ok_and(|name| name == "cpu");
-        let max_size = max_size.map(|size| match size.extract::<usize>() {
-            Ok(size) => Ok(size),
-            Err(error) if error.is_instance_of::<PyTypeError>(size.py()) => {
-                Err(PyTypeError::new_err("max_size must be an integer or None"))
-            }
-            Err(_) if size.gt(0)? => Ok(usize::MAX),
-            Err(_) => Err(PyValueError::new_err("max_size must not be negative")),
-        });
-        let device = device.filter(|device| !is_host(device));
+        let is_host = device.as_ref().map(|device| text_of(device).map(|name| name == "cpu"));
+        let device = is_host.transpose()?.and_then(|is_host| device.filter(|_| !is_host));
+        let max_size = limit(max_size)?;
         Ok(Self {
             copy,
             device,
             stream,
             trusted,
             context,
-            max_size: max_size.transpose()?,
+            max_size,
             viewing: false,
+            is_lazy: false,
         })
     }
 
     pub fn viewing() -> Self {
-        Self { viewing: true, ..Self::default() }
+        Self { viewing: true, is_lazy: true, ..Self::default() }
+    }
+}
+
+/// Reads a `max_size` argument.
+#[inline]
+pub fn limit(max_size: Option<&Object>) -> PyResult<Option<usize>> {
+    let Some(size) = max_size else { return Ok(None) };
+    match size.extract::<usize>() {
+        Err(error) if error.is_instance_of::<PyTypeError>(size.py()) => {
+            Err(PyTypeError::new_err("max_size must be an integer or None"))
+        }
+        Err(error) if error.is_instance_of::<PyOverflowError>(size.py()) => {
+            let negative = || PyValueError::new_err("max_size must not be negative");
+            size.gt(0)?.then_some(Some(usize::MAX)).ok_or_else(negative)
+        }
+        size => size.map(Some),
     }
 }
 
 #[inline]
 pub fn unpack<'py>(buffer: &Object<'py>, options: &Options<'py>) -> PyResult<Object<'py>> {
-    unpack_root(buffer.py(), &Frame::open(buffer, options.max_size)?, options)
+    unpack_root(buffer.py(), &mut Frame::open(buffer, options.max_size)?, options)
 }
 
 /// A full read of a frame.
 #[inline]
 pub fn unpack_root<'py>(
     py: Python<'py>,
-    frame: &Frame,
+    frame: &mut Frame,
     options: &Options<'py>,
 ) -> PyResult<Object<'py>> {
     let mut budget = frame.budget(options.max_size);
-    budget.charge(frame.inflated_size()).map_err(unreadable)?;
-    frame.load(py)?;
+    frame.load(py, &mut budget)?;
     let mut decoder = Decoder::new(py, frame, options);
     decoder.run(&[decoder.reader.root()], &mut budget)?;
     Ok(decoder.values.swap_remove(0))
@@ -99,18 +111,26 @@ pub fn unpack_spans<'py>(
     spans: &[Span],
     options: &Options<'py>,
     budget: &mut Budget,
-) -> PyResult<Vec<Object<'py>>> {
+) -> Done<Vec<Object<'py>>> {
     let mut decoder = Decoder::new(py, frame, options);
     decoder.run(spans, budget)?;
-    Ok(decoder.values.drain(..).collect())
+    Ok(grow::collect(decoder.values.drain(..))?)
 }
 
 /// Checks all of a frame that can be checked without its classes and libraries.
 pub fn verify_frame(py: Python, frame: &Frame) -> PyResult<()> {
-    frame.load(py)?;
-    let mut walk = Walk::new();
-    treepack_format::verify(&frame.reader(), &mut walk, &mut frame.budget(None))
-        .map_err(|error| decoder::locate(py, frame, &walk, 0, unreadable(error)))
+    frame.check_blocks(py)?;
+    let (mut walk, pulse) = (Walk::new(), Pulse::new(py));
+    let progress = |work| pulse.tick(work).map_err(Fault::from);
+    treepack_format::verify(&frame.reader(), &mut walk, &mut frame.budget(None), progress).map_err(
+        |fault| {
+            if pulse.has_raised() {
+                fault.into()
+            } else {
+                decoder::locate(py, frame, &walk, 0, fault.into())
+            }
+        },
+    )
 }
 
 #[pyfunction]

@@ -2,19 +2,20 @@
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyList, PyString, PyTuple};
+use pyo3::types::{PyList, PyString};
 use treepack_format::cost::Budget;
 use treepack_format::dtype::{Dtype, Plain};
+use treepack_format::grow::{self, Grow};
 use treepack_format::{
     ArrayStyle, Arrays, Column, Error, Form, Library, Span, Visit, Visitor, Walk,
 };
 
 use super::Frame;
 use super::built::Built;
-use super::decoder::{Decoded, Decoder, Fault, locate};
+use super::decoder::{Decoder, locate};
 use crate::dtypes;
-use crate::errors::UnpackError;
-use crate::raw::{ArrayType, Object};
+use crate::errors::{Done, Fault, UnpackError, out_of_memory};
+use crate::raw::{self, ArrayType, Object};
 
 /// Inside a custom type, only what came from a device goes to one.
 pub fn moves(style: ArrayStyle, visit: Visit) -> bool {
@@ -36,12 +37,11 @@ impl Decoder<'_, '_> {
             .map_err(|fault| locate(py, self.frame, walk, 0, fault.into()))?;
         let upload = UPLOAD.import(py, "treepack.cuda._upload", "upload")?;
         let results = upload.call1((survey.batches, &self.options.device, &self.options.stream))?;
-        for (span, arrays) in
-            survey.spans.into_iter().zip(results.extract::<Vec<Option<Vec<Object>>>>()?)
-        {
-            match arrays {
+        for (span, arrays) in survey.spans.into_iter().zip(results.cast::<PyList>()?) {
+            let arrays = arrays.cast::<PyList>().ok().map(grow::collect::<Object>);
+            match arrays.transpose().map_err(out_of_memory)? {
                 Some(mut arrays) if arrays.len() == span.count() => {
-                    self.uploaded.merge(span, &mut arrays);
+                    self.uploaded.merge(span, &mut arrays).map_err(out_of_memory)?;
                 }
                 Some(_) => return Err(UnpackError::new_err("the upload lost arrays")),
                 None => {}
@@ -59,27 +59,31 @@ struct Survey<'a, 'py> {
 }
 
 impl Survey<'_, '_> {
-    fn add(
-        &mut self,
-        column: &Column,
-        arrays: &Arrays,
-        span: Span,
-        budget: &mut Budget,
-    ) -> Decoded {
+    fn add(&mut self, column: &Column, arrays: &Arrays, span: Span, budget: &mut Budget) -> Done {
         let (py, reader, style) = (self.batches.py(), self.frame.reader(), arrays.style);
         let dtype = arrays.dtype(&reader)?;
         let (shapes, mut starts, mut end) = (PyList::empty(py), Vec::new(), 0);
         arrays.try_for_each(&reader, span.items(), dtype.item_size(), |shape, bytes| {
-            starts.push(bytes.start);
+            starts.add(bytes.start)?;
             end = end.max(bytes.end);
-            Ok::<_, Fault>(shapes.append(PyTuple::new(py, shape)?)?)
+            Ok::<_, Fault>(shapes.append(raw::new_tuple(
+                py,
+                &mut ints(py, shape)?.into_iter(),
+                shape.len(),
+            )?)?)
         })?;
         let first = starts.iter().copied().min().unwrap_or(end);
-        let starts: Vec<_> = starts.into_iter().map(|start| start - first).collect();
+        for start in &mut starts {
+            *start -= first;
+        }
+        let starts = raw::new_list(py, &mut ints(py, &starts)?.into_iter(), starts.len())?;
         budget.charge(end - first)?;
         let bytes = reader.data(first..end)?;
         let of_bytes = ArrayType::new(dtypes::to_numpy(py, &Dtype::Plain(Plain::UINT8))?, false);
-        let data = of_bytes.view(self.frame.holder(bytes), bytes, &[bytes.len()], false)?;
+        let data = match self.frame.holder(bytes, false) {
+            Some(holder) => of_bytes.view(holder, bytes, &[bytes.len()], false)?,
+            None => of_bytes.copy(bytes, &[bytes.len()], false)?,
+        };
         let dtype = match (style.library, &dtype) {
             (Library::Torch, Dtype::Plain(plain)) if !plain.is_big_endian() => {
                 PyString::new(py, plain.name()).into_any()
@@ -95,7 +99,7 @@ impl Survey<'_, '_> {
         };
         let (flags, device) =
             (style.flags & ArrayStyle::AUTOGRAD, style.device.map_or(-1, i64::from));
-        self.spans.push(span);
+        self.spans.add(span)?;
         Ok(self.batches.append((
             data,
             dtype,
@@ -109,25 +113,29 @@ impl Survey<'_, '_> {
     }
 }
 
+fn ints<'py>(py: Python<'py>, sizes: &[usize]) -> Done<Vec<Object<'py>>> {
+    grow::try_collect(sizes.iter().map(|&size| Ok(raw::new_int(py, size as i64, false)?)))
+}
+
 impl Visitor for Survey<'_, '_> {
     type Error = Fault;
 
-    fn leaf(&mut self, column: &Column, visit: Visit, budget: &mut Budget) -> Decoded {
+    fn leaf(&mut self, column: &Column, visit: Visit, budget: &mut Budget) -> Done {
         if let Form::Arrays(arrays) = &column.form
             && moves(arrays.style, visit)
             && !self.seen.append_to(visit.span, &mut Vec::new())
         {
-            self.seen.merge(visit.span, &mut vec![(); visit.span.count()]);
+            self.seen.merge(visit.span, &mut vec![(); visit.span.count()])?;
             self.add(column, arrays, visit.span, budget)?;
         }
         Ok(())
     }
 
-    fn branch(&mut self, _: &Column, _: Visit, _: &[Visit], _: &mut Budget) -> Decoded {
+    fn branch(&mut self, _: &Column, _: Visit, _: &[Visit], _: &mut Budget) -> Done {
         Ok(())
     }
 
-    fn again(&mut self, target: Visit, budget: &mut Budget) -> Decoded {
+    fn again(&mut self, target: Visit, budget: &mut Budget) -> Done {
         self.leaf(&self.frame.reader().column(target.span)?, target, budget)
     }
 }

@@ -4,24 +4,21 @@ use std::ops::Range;
 
 use pyo3::prelude::*;
 use treepack_format::dtype::{Dtype, Plain};
+use treepack_format::grow::Grow;
 use treepack_format::{ArrayStyle, Column, Error, Form, Library, SequenceKind, Span};
 
 use super::runs::for_each_run;
 use crate::dtypes;
-use crate::errors::{UnpackError, out_of_memory};
-use crate::raw::{ArrayType, Object};
-use crate::unpack::{Decoded, Decoder, Frame, Options};
+use crate::errors::{Done, UnpackError};
+use crate::raw::{ArrayType, Memory, Object, Pulse, Source};
+use crate::unpack::{Decoder, Frame, Options};
 
 /// The values as a bool, int64, uint64 or float64 array, if one of those holds them all exactly.
-pub fn numbers<'py>(
-    py: Python<'py>,
-    frame: &Frame,
-    spans: &[Span],
-) -> Decoded<Option<Object<'py>>> {
+pub fn numbers<'py>(py: Python<'py>, frame: &Frame, spans: &[Span]) -> Done<Option<Object<'py>>> {
     let (reader, mut bytes) = (&frame.reader(), Vec::new());
     let (mut name, mut is_uniform) = (None, true);
     let (mut any_negative, mut any_unsigned) = (false, false);
-    for_each_run(reader, spans, &mut frame.budget(None), |column, span, budget| {
+    for_each_run(py, reader, spans, &mut frame.budget(None), |column, span, budget| {
         let own = match column.form {
             Form::Bool(_) => Some("bool"),
             Form::Int(_) => Some("int64"),
@@ -33,7 +30,7 @@ pub fn numbers<'py>(
             return Ok(None);
         }
         budget.charge(span.count().saturating_mul(8))?;
-        bytes.try_reserve(span.count() * 8).map_err(out_of_memory)?;
+        bytes.room(span.count() * 8)?;
         match &column.form {
             Form::Bool(bits) => bits.load(reader, span.items())?.try_for_each(|bit| {
                 bytes.push(column.truth(bit)?.into());
@@ -66,31 +63,37 @@ struct Rows {
     dtype: Dtype,
     /// The shape of them all as one array.
     shape: Vec<usize>,
-    /// Its bytes, if they are adjacent and in C order.
-    bytes: Option<Range<usize>>,
+    /// Where its bytes are, if all are in C order.
+    bytes: Option<Vec<Range<usize>>>,
 }
 
-/// If the values are like arrays: all their rows as one array if they are stored so, and offsets.
+/// If the values are like arrays: all their rows as one array unless some are in Fortran order,
+/// and offsets.
 pub fn stack<'py>(
     py: Python<'py>,
     frame: &Frame,
     spans: &[Span],
-) -> Decoded<Option<(Option<Object<'py>>, Object<'py>)>> {
+) -> Done<Option<(Option<Object<'py>>, Object<'py>)>> {
     let (reader, mut budget) = (&frame.reader(), frame.budget(None));
     let (mut rows, mut offsets, mut are_like) =
         (None::<Rows>, 0_usize.to_le_bytes().to_vec(), true);
-    for_each_run(reader, spans, &mut budget, |column, span, budget| {
+    let mut last: Option<(usize, Dtype)> = None;
+    for_each_run(py, reader, spans, &mut budget, |column, span, budget| {
         let Form::Arrays(arrays) = &column.form else {
             are_like = false;
             return Ok(None);
         };
-        let (dtype, style) = (arrays.dtype(reader)?, arrays.style);
-        budget.charge(
-            span.count().saturating_mul(16).saturating_add(arrays.description(reader)?.len()),
-        )?;
-        // Once for the run, since a dtype can have thousands of fields.
-        are_like &=
-            rows.as_ref().is_none_or(|rows| rows.library == style.library && rows.dtype == dtype);
+        budget.charge(span.count().saturating_mul(16))?;
+        // Rows in another order come one by one, mostly from one column.
+        if last.as_ref().is_none_or(|&(position, _)| position != column.position) {
+            budget.charge(arrays.description(reader)?.len())?;
+            let dtype = arrays.dtype(reader)?;
+            let is_like = |rows: &Rows| rows.library == arrays.style.library && rows.dtype == dtype;
+            are_like &= rows.as_ref().is_none_or(is_like);
+            last = Some((column.position, dtype));
+        }
+        let (Some((_, dtype)), style) = (&last, arrays.style) else { return Ok(None) };
+        offsets.room(span.count() * 8)?;
         arrays.try_for_each(reader, span.items(), dtype.item_size(), |shape, bytes| {
             let Some((&length, trailing)) = shape.split_first().filter(|_| are_like) else {
                 are_like = false;
@@ -101,12 +104,18 @@ pub fn stack<'py>(
                 library: style.library,
                 dtype: dtype.clone(),
                 shape: [&[0], trailing].concat(),
-                bytes: Some(bytes.start..bytes.start),
+                bytes: Some(Vec::new()),
             });
             are_like = rows.shape[1..] == *trailing;
             rows.shape[0] = rows.shape[0].saturating_add(length);
-            let is_next = |before: &Range<usize>| before.end == bytes.start && !style.is_fortran();
-            rows.bytes = rows.bytes.take().filter(is_next).map(|before| before.start..bytes.end);
+            match rows.bytes.as_mut() {
+                _ if style.is_fortran() => rows.bytes = None,
+                Some(ranges) => match ranges.last_mut() {
+                    Some(last) if last.end == bytes.start => last.end = bytes.end,
+                    _ => ranges.add(bytes)?,
+                },
+                None => {}
+            }
             offsets.extend(rows.shape[0].to_le_bytes());
             Ok(())
         })?;
@@ -120,47 +129,61 @@ pub fn stack<'py>(
     if bound.is_none_or(|bound| isize::try_from(bound).is_err()) {
         return Err(UnpackError::new_err("the rows are too many for one array").into());
     }
-    if bytes.is_none() {
-        // The caller copies the rows, and many of them may be one array.
-        budget
-            .charge(shape.iter().fold(dtype.item_size(), |size, &dim| size.saturating_mul(dim)))?;
+    let size = shape.iter().product::<usize>() * dtype.item_size();
+    if bytes.as_ref().is_none_or(|ranges| ranges.len() > 1) {
+        // The rows are copied, and many of them may be one array.
+        budget.charge(size)?;
     }
     let options = Options::viewing();
     let mut decoder = Decoder::new(py, frame, &options);
     let making =
         decoder.making(&column, ArrayStyle { library, device: None, flags: 0, rank: 1 }, &dtype)?;
-    let values =
-        bytes.map(|bytes| decoder.array(&making, &shape, bytes, &mut budget)).transpose()?;
+    let values = match bytes.as_deref() {
+        Some([range]) => Some(decoder.array(&making, &shape, range.clone(), &mut budget)?),
+        Some(ranges) => {
+            decoder.pulse.resume_collector();
+            let (mut joined, pulse) =
+                (Source::of_memory(py, Memory::allocate(size, true)?)?, Pulse::new(py));
+            let mut out = joined.destination();
+            for range in ranges {
+                out.take(range.len()).copy_from(py, reader.data(range.clone())?)?;
+                pulse.tick(1 + range.len() / 64)?;
+            }
+            Some(making.array_type.view(&joined, joined.bytes(), &shape, true)?)
+        }
+        None => None,
+    };
     // It pauses the collector, and a large copy lets other threads run.
     drop(decoder);
     Ok(Some((values, vector(py, Plain::INT64, &offsets)?)))
 }
 
-/// If the values are adjacent lists or tuples: all their members, and offsets.
+/// If the values are lists or tuples: all their members, and offsets.
 pub fn nested<'py>(
     py: Python<'py>,
     frame: &Frame,
     spans: &[Span],
-) -> Decoded<Option<(Span, Object<'py>)>> {
-    let (reader, mut budget, mut runs) = (&frame.reader(), frame.budget(None), Vec::new());
-    for_each_run(reader, spans, &mut budget, |column, span, _| {
-        if runs.len() < 2 {
-            runs.push((column.form, span));
+) -> Done<Option<(Vec<Span>, Object<'py>)>> {
+    let (reader, mut members, mut are_lists) = (&frame.reader(), Vec::new(), !spans.is_empty());
+    let (mut ends, mut total) = (0_usize.to_le_bytes().to_vec(), 0_usize);
+    for_each_run(py, reader, spans, &mut frame.budget(None), |column, span, budget| {
+        let Form::Sequence { kind: SequenceKind::List | SequenceKind::Tuple, inner, offsets } =
+            column.form
+        else {
+            are_lists = false;
+            return Ok(None);
+        };
+        let ranges = offsets.load(reader, span.items())?;
+        budget.charge(span.count().saturating_add(ranges.extent.len()).saturating_mul(8))?;
+        ends.room(span.count() * 8)?;
+        members.add(Span::new(inner, ranges.extent.clone()))?;
+        for range in ranges {
+            total += range?.len();
+            ends.extend(total.to_le_bytes());
         }
         Ok(None)
     })?;
-    let [(Form::Sequence { kind: SequenceKind::List | SequenceKind::Tuple, inner, offsets }, span)] =
-        runs[..]
-    else {
-        return Ok(None);
-    };
-    budget.charge(span.count().saturating_mul(8))?;
-    let (ranges, mut ends) = (offsets.load(reader, span.items())?, 0_usize.to_le_bytes().to_vec());
-    let members = Span::new(inner, ranges.extent.clone());
-    for range in ranges {
-        ends.extend(range?.end.to_le_bytes());
-    }
-    Ok(Some((members, vector(py, Plain::INT64, &ends)?)))
+    Ok(are_lists.then(|| vector(py, Plain::INT64, &ends)).transpose()?.map(|ends| (members, ends)))
 }
 
 fn vector<'py>(py: Python<'py>, plain: Plain, bytes: &[u8]) -> PyResult<Object<'py>> {

@@ -1,5 +1,8 @@
 """What the codec costs beside a plain copy, and how that grows with the tree."""
 
+import gc
+import signal
+import time
 from functools import partial
 
 import numpy as np
@@ -7,6 +10,7 @@ import pytest
 
 import treepack
 from benchmarks.workloads import MAIN, build
+from support.large_trees import LARGE_TREES
 from support.memory import MB, linux_only, peak_growth
 
 
@@ -58,3 +62,31 @@ def test_ten_times_the_items(race, workload):
     # Below this, pages are too coarse a measure.
     if small > 10 * MB:
         race.figure("memory for each item", large / small, "x", at_most=1.5)
+
+
+@pytest.mark.timeout(method="thread")
+@pytest.mark.parametrize("name", ["records", "strings", "one dict", "mixed", "arrays", "weights"])
+def test_longest_wait_for_a_signal_handler(race, name, tmp_path):
+    tree = [np.ones(10**8) for _ in range(3)] if name == "weights" else LARGE_TREES[name](3_000_000)
+    frame = treepack.pack(tree)
+    calls = {
+        "pack": lambda: treepack.pack(tree),
+        "unpack": lambda: treepack.unpack(frame, copy=name == "weights"),
+        "save": lambda: treepack.save(tree, tmp_path / "tree.tpk"),
+    }
+    previous = signal.signal(signal.SIGALRM, lambda *_: beats.append(time.perf_counter()))
+    gc.collect()
+    gc.disable()
+    try:
+        for what, call in calls.items():
+            beats = [time.perf_counter()]
+            signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+            result = call()
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            waits = np.diff([*beats, time.perf_counter()])
+            del result
+            race.figure(f"{what}, of {waits.sum():.1f} s", waits.max(), " s", at_most=0.15)
+    finally:
+        gc.enable()
+        signal.signal(signal.SIGALRM, previous)
+    (tmp_path / "tree.tpk").unlink()

@@ -2,9 +2,11 @@
 
 import concurrent.futures
 import contextlib
+import errno
 import multiprocessing
 import os
 import queue
+import resource
 import signal
 import threading
 import time
@@ -13,6 +15,7 @@ import pytest
 
 from channel import workers
 from channel.workers import FORK, LONG, die, filled, join, kill, start, until
+from support.programs import run_function
 from treepack import Channel, PeerDiedError, ProducerError
 
 KILLED = -signal.SIGKILL
@@ -296,3 +299,20 @@ class TestWaiting:
             time.sleep(0.1)
             getattr(channel, action)()
             assert [type(future.exception()) for future in futures] == [error] * 3
+
+
+def fork_with_no_descriptor_free():
+    channel = Channel()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    if not os.fork():
+        try:
+            channel.put(1)
+        except OSError as error:
+            print(error.errno == errno.EMFILE, error, flush=True)
+        os._exit(0)
+    os.wait()
+
+
+def test_a_fork_with_no_descriptor_free_names_the_cause():
+    said = run_function(fork_with_no_descriptor_free)
+    assert said.startswith("True") and "when it was forked: Too many open files" in said

@@ -1,7 +1,11 @@
+import copy
+import ctypes
 import dataclasses
 import gc
 import os
 import pickle
+import traceback
+from collections.abc import Mapping
 
 import numpy as np
 import pytest
@@ -110,3 +114,83 @@ def test_workers_do_not_duplicate_it():
     join(*processes)
     assert [result[0] for result in results] == [total] * 4
     assert max(result[1] for result in results) < 0.05 * size
+
+
+def test_a_shared_dict_is_a_mapping():
+    tree = {"w1": 1, "b2": 2}
+    shared = share(tree)
+    assert isinstance(shared, Mapping) and not isinstance(share([1]), Mapping)
+    assert dict(shared) == {**shared} == shared == tree
+    assert (shared.get("w1"), shared.get("other"), list(shared.items())) == (
+        1,
+        None,
+        [*tree.items()],
+    )
+    assert {shared: 1}[pickle.loads(pickle.dumps(shared))] == 1
+
+
+@pytest.mark.parametrize("size", [3, 1_000_000])
+def test_a_write_that_ignores_the_read_only_flag_reaches_no_other_process(size):
+    shared = share([np.zeros(size)])
+    join(start(lambda: ctypes.memset(shared[0].ctypes.data, 1, 8), context=FORK))
+    assert not shared[0].any()
+
+
+class Wrapped:
+    """Pickles its content apart, as the wrappers around cloudpickle do."""
+
+    def __init__(self, content):
+        self.content = content
+
+    def __reduce__(self):
+        return pickle.loads, (pickle.dumps(copy.deepcopy(self.content)),)
+
+
+def send_items(handles, channels):
+    values = [handle[0] for handle in handles]
+    del handles[1:]
+    gc.collect()
+    channels[-1].put([*values, handles[0][0]])
+
+
+def test_a_handle_that_is_pickled_several_times_for_one_launch(context):
+    if context is FORK:
+        pytest.skip("a fork pickles nothing")
+    shared, channel = share([7]), Channel()
+    handles, channels = [shared, Wrapped(shared), Wrapped(shared)], [Wrapped(channel), channel]
+    process = start(send_items, handles, channels, context=context)
+    assert channel.get(timeout=LONG) == [7] * 4
+    join(process)
+    assert shared[0] == 7
+
+
+def share_as_another_user():
+    share([0])
+    os.setgid(65534)
+    os.setuid(65534)
+    shared = share([np.arange(100_000)])
+    assert pickle.loads(pickle.dumps(shared))[0][5] == 5
+    # The child does not have this one, and may not look into its parent.
+    receiver, sender = FORK.Pipe()
+
+    def use():
+        with pytest.raises(TreepackError, match="setuid"):
+            receiver.recv()[0]
+
+    process, later = start(use, context=FORK), share([1])
+    sender.send(later)
+    join(process)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can change user")
+def test_after_setuid():
+    FORK.Pipe()
+    join(start(int, context=FORK))
+    if not (child := os.fork()):
+        try:
+            share_as_another_user()
+            os._exit(0)
+        finally:
+            traceback.print_exc()
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0

@@ -148,9 +148,9 @@ def test_a_tree_that_would_blow_up_is_refused(wrap, depth):
 
 
 @pytest.mark.timeout(30)
-def test_one_large_blob_a_million_times_is_refused():
-    tree = [b"x" * MB] * MB
-    refusal(tree, "shared|repeat|too large")
+def test_one_large_blob_a_million_times_is_stored_once_or_refused():
+    assert len(pack([b"x" * MB] * MB)) < 2 * MB
+    refusal([bytearray(MB)] * MB, "shared|repeat|too large")
 
 
 def test_a_broadcast_array_larger_than_memory():

@@ -183,3 +183,36 @@ def test_a_missing_library_is_named_with_the_fix(cli, monkeypatch, name, library
     monkeypatch.setitem(sys.modules, library, None)
     line = f"treepack: source: reading it needs {library}: pip install 'treepack[convert]'\n"
     assert cli("convert", "source", "out.tpk") == (2, "", line)
+
+
+def test_npz_keys_that_look_like_member_names(cli):
+    tree = {"a": np.arange(2), "a.npy": np.arange(3)}
+    np.savez("a.npz", **tree)
+    assert cli("convert", "a.npz", "a.tpk").status == 0
+    assert_same(treepack.load("a.tpk"), tree)
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+@pytest.mark.parametrize("source", ["twice.npz", "trailing.npz", "keys.msgpack"])
+def test_a_value_that_would_be_lost_is_refused(cli, source):
+    array = io.BytesIO()
+    np.save(array, 1)
+    for name, contents in {
+        "twice": [array.getvalue()] * 2,
+        "trailing": [array.getvalue() * 2],
+    }.items():
+        with zipfile.ZipFile(f"{name}.npz", "w") as archive:
+            for content in contents:
+                archive.writestr("a.npy", content)
+    Path("keys.msgpack").write_bytes(msgpack.Packer().pack_map_pairs([(1, "int"), (True, "bool")]))
+    status, _, error = cli("convert", source, "a.tpk")
+    assert status == 1 and "would be lost" in error
+
+
+@pytest.mark.parametrize("save", [np.save, np.savez])
+def test_a_dtype_of_many_fields(cli, save):
+    array = np.ones(2, [(f"field number {index}", "f4") for index in range(900)])
+    with open("wide", "wb") as file:
+        save(file, array)
+    assert cli("convert", "wide", "a.tpk").status == 0
+    assert_same(treepack.load("a.tpk"), array if save is np.save else {"arr_0": array})

@@ -1,3 +1,4 @@
+import ctypes
 import dataclasses
 import errno
 import gc
@@ -117,6 +118,44 @@ def test_save_makes_no_second_copy(path, shape, checksum):
     assert np.array_equal(treepack.load(path), tree)
 
 
+@linux_only
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: n.to_bytes(3000, "big"),
+        lambda n: f"{n:01000}",
+        lambda n: f"東{n}" * 200,
+        lambda n: bytearray(3000),
+    ],
+    ids=["bytes", "str", "wide str", "bytearray"],
+)
+def test_nor_of_strings(path, make):
+    tree = list(map(make, range(100 * MB // len(make(50_000)) // 2)))
+    assert peak_growth(lambda: treepack.save(tree, path)) < 0.3 * path.stat().st_size
+    assert treepack.load(path) == tree
+
+
+@linux_only
+@pytest.mark.parametrize("open_tree", [treepack.load, treepack.view])
+def test_more_small_files_than_a_process_has_maps(path, open_tree):
+    treepack.save(np.arange(3), path)
+    process = psutil.Process()
+    before = len(process.memory_maps(grouped=False))
+    kept = [open_tree(path) for _ in range(70_000)]
+    assert len(process.memory_maps(grouped=False)) < before + 1000
+    assert kept[-1].tolist() == [0, 1, 2]
+    assert kept[-1].flags.writeable == (open_tree is treepack.load)
+
+
+@linux_only
+@pytest.mark.parametrize("size", [3, 1_000_000])
+def test_a_write_that_ignores_the_read_only_flag_reaches_no_file(path, size):
+    treepack.save(np.zeros(size), path)
+    array = treepack.view(path)
+    ctypes.memset(array.ctypes.data, 1, 8)
+    assert not treepack.view(path).any()
+
+
 class TestTheOldFileSurvives:
     @pytest.fixture(autouse=True)
     def old(self, path):
@@ -162,8 +201,7 @@ resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))
 treepack.save(numpy.ones(10**6), sys.argv[1])
 """
         assert subprocess.run([sys.executable, "-c", script, path]).returncode == -signal.SIGXFSZ
-        (draft,) = path.parent.glob(".tree.tpk.*.tmp")
-        assert draft.stat().st_size == 10**6
+        assert os.listdir(path.parent) == [path.name] or sys.platform != "linux"
 
 
 def test_the_data_is_synced_before_the_rename_and_the_folder_after(path, monkeypatch):
@@ -189,6 +227,30 @@ def test_permissions_are_those_that_open_would_leave(path):
             assert stat.S_IMODE(path.stat().st_mode) == mode
     finally:
         os.umask(mask)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_the_owner_and_group_are_kept(path):
+    treepack.save(1, path)
+    os.chown(path, 1234, 5678)
+    path.chmod(0o2750)
+    treepack.save(2, path)
+    status = path.stat()
+    assert (status.st_uid, status.st_gid, stat.S_IMODE(status.st_mode)) == (1234, 5678, 0o2750)
+
+
+@pytest.mark.parametrize("refused", [["chmod", "chown"], ["chmod", "chown", "nameless_file"]])
+def test_a_mount_that_refuses_what_is_not_needed(path, monkeypatch, refused):
+    def refuse(*arguments, **options):
+        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+    treepack.save(1, path)
+    for name in refused:
+        monkeypatch.setattr(
+            os if hasattr(os, name) else treepack._native, name, refuse, raising=False
+        )
+    treepack.save(2, path)
+    assert (treepack.load(path), os.listdir(path.parent)) == (2, [path.name])
 
 
 def test_a_link_stays_a_link(path):
@@ -238,10 +300,11 @@ def test_swapped_arguments_and_frames_in_place_of_paths_are_named(path):
         (lambda frame: frame + b"\0" * 100, "100 bytes that are not a frame"),
     ],
 )
-def test_load_names_the_cause_and_the_file(path, content, cause):
+@pytest.mark.parametrize("open_tree", [treepack.load, treepack.view])
+def test_the_cause_and_the_file_are_named(path, open_tree, content, cause):
     path.write_bytes(content(treepack.pack(sample())))
     with pytest.raises(treepack.UnpackError) as raised:
-        treepack.load(path)
+        open_tree(path)
     assert str(path) in raised.value.__notes__[0]
     raised.value.__notes__.clear()
     raised.match(cause)

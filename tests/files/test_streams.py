@@ -244,3 +244,49 @@ def test_what_is_no_binary_stream_is_refused_with_the_fix(tmp_path, call):
     for path in tmp_path / "log", "log":
         with pytest.raises(TypeError, match=r"for a path, use open\(path"):
             call(path)
+
+
+@pytest.mark.parametrize("method", ["flush", "seekable"])
+def test_an_upload_that_cannot_flush(method):
+    class Upload(io.BufferedIOBase):
+        def write(self, data):
+            return sent.write(data)
+
+        def close(self):
+            pass
+
+    def unsupported(self):
+        raise io.UnsupportedOperation(method)
+
+    sent = io.BytesIO()
+    setattr(Upload, method, unsupported)
+    treepack.write(sample(), Upload())
+    assert sent.getvalue() == treepack.pack(sample())
+
+
+def test_gzip_over_a_socket_delivers_each_frame_as_it_is_sent():
+    left, right = socket.socketpair()
+    right.settimeout(5)
+    with (
+        left,
+        right,
+        left.makefile("wb") as sending,
+        right.makefile("rb", buffering=0) as receiving,
+        gzip.open(sending, "wb") as out,
+        gzip.open(receiving, "rb") as source,
+    ):
+        for seed in range(3):
+            treepack.write(sample(seed), out)
+            assert_same(treepack.read(source), sample(seed))
+
+
+@pytest.mark.parametrize("checksum", [False, True])
+@pytest.mark.parametrize("count", [500, 511, 512, 1500])
+def test_parts_fit_one_call_of_writev(tmp_path, count, checksum):
+    tree = [np.full(40_001 + index % 7, index % 251, "u1").reshape(1, -1) for index in range(count)]
+    tree.append(np.ones(MB))
+    parts = treepack.pack_parts(tree, checksum=checksum)
+    with open(tmp_path / "tree.tpk", "wb") as file:
+        os.writev(file.fileno(), parts)
+    assert_same(treepack.load(tmp_path / "tree.tpk"), tree)
+    assert any(np.shares_memory(part, tree[-1]) for part in parts)

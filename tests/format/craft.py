@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from format.reader import CHECKSUM, HEADER, KINDS, LZ4, REFERENCES, ZSTD
+from format.reader import CHECKSUM, CODED_BYTES, HEADER, KINDS, LZ4, REFERENCES, ZSTD
 
 CODES = {name: code for code, name in KINDS.items()}
 
@@ -82,14 +82,18 @@ class Craft:
         described = [0, self.blobs("bytes", [dtype])]
         return self.column("array", n, 0, library, 0, *described, len(shape), 0, dims, constant(0))
 
-    def frame(self, root, checksum=False, codec=None, cuts=()):
-        """With a `codec`, the image is cut into blocks at the positions in `cuts`."""
+    def frame(self, root, checksum=False, codec=None, cuts=(), legend=False):
+        """With a `codec`, the image is cut into blocks at the positions in `cuts`.
+
+        With a `legend`, the frame has every feature that needs one.
+        """
         body = bytes(self.structure) + bytes(-(HEADER.size + len(self.structure)) % 64) + self.data
         if codec:
             edges = sorted({0, len(body), *(cut % len(body) for cut in cuts)})
             images = [body[start:end] for start, end in itertools.pairwise(edges)]
-            body = blocks([(len(image), compress(image, codec)) for image in images])
-        return seal(body, len(self.structure), len(self.data), root.position, checksum, codec)
+            body = blocks([(len(image), compress(image, codec)) for image in images], legend)
+        sizes = len(self.structure), len(self.data)
+        return seal(body, *sizes, root.position, checksum, codec, legend)
 
 
 def compress(image, codec):
@@ -97,10 +101,10 @@ def compress(image, codec):
     return packed if len(packed) < len(image) else image
 
 
-def blocks(pieces):
+def blocks(pieces, legend=False):
     """The index and blocks of a compressed frame, from pairs of image size and stored bytes."""
     index, stored = struct.pack("<Q", len(pieces)), bytearray()
-    start, image_end = HEADER.size + 8 + 24 * len(pieces), HEADER.size
+    start, image_end = HEADER.size + 64 * legend + 8 + 24 * len(pieces), HEADER.size
     for size, block in pieces:
         if size == len(block):
             stored += bytes((image_end - start - len(stored)) % 64)
@@ -110,11 +114,13 @@ def blocks(pieces):
     return index + stored
 
 
-def seal(body, structure_size, data_size, root, checksum=False, codec=None):
+def seal(body, structure_size, data_size, root, checksum=False, codec=None, legend=False):
+    body = b"\x03any".ljust(64, b"\0") * legend + body
     body += bytes(-(HEADER.size + len(body) + 4 * checksum) % 64)
     if checksum:
         body += struct.pack("<I", zlib.crc32(body))
     features = REFERENCES | CHECKSUM * checksum | {None: 0, "lz4": LZ4, "zstd": ZSTD}[codec]
+    features |= CODED_BYTES * legend
     sizes = HEADER.size + len(body), structure_size, data_size, root
     return with_header_crc(HEADER.pack(b"\x89TPK", 1, *sizes, features, 0) + body)
 

@@ -66,7 +66,7 @@ def mutate(seeds, random):
     _write(craft, seed, victims, written, random)
     codec = random.choice([None] * 6 + ["lz4", "zstd"])
     cuts = [random.randrange(4096) for _ in range(random.randrange(4))]
-    frame = craft.frame(written[-1], random.random() < 0.1, codec, cuts)
+    frame = craft.frame(written[-1], random.random() < 0.1, codec, cuts, random.random() < 0.5)
     if victims and random.random() < 0.9:
         return frame
     end = random.choice([44, 128, len(frame)])

@@ -26,7 +26,7 @@ BLOBS = {
     "bytes": bytes,
     "bytearray": bytearray,
 }
-CHECKSUM, LZ4, ZSTD, REFERENCES = 1, 2, 4, 8
+CHECKSUM, LZ4, ZSTD, REFERENCES, CODED_BYTES = 1, 2, 4, 8, 16
 HEADER = struct.Struct("<4sIQQQQII")
 
 
@@ -43,13 +43,16 @@ class Reader:
         magic, version, length, structure, data, root, features, crc = HEADER.unpack_from(frame)
         check(magic == b"\x89TPK" and version == 1 and crc == zlib.crc32(frame[:44]))
         check(length % 64 == 0 and 0 < length <= len(frame))
-        check(features < 16 and features & (LZ4 | ZSTD) != LZ4 | ZSTD)
+        check(features < 32 and features & (LZ4 | ZSTD) != LZ4 | ZSTD)
         frame = frame[:length]
         if features & CHECKSUM:
             frame, trailer = frame[:-4], frame[-4:]
             check(zlib.crc32(frame[48:]) == int.from_bytes(trailer, "little"))
+        legend = -(-(1 + frame[48]) // 64) * 64 if features > 15 else 0
         if features & (LZ4 | ZSTD):
-            frame = _decompress(frame, "lz4_raw" if features & LZ4 else "zstd")
+            frame = _decompress(frame, legend, "lz4_raw" if features & LZ4 else "zstd")
+        else:
+            frame = frame[:48] + frame[48 + legend :]
         data_start = -(-(48 + structure) // 64) * 64
         self.structure = frame[: 48 + structure]
         self.data = frame[data_start : data_start + data]
@@ -87,7 +90,8 @@ class Reader:
             case "float":
                 return struct.unpack_from("<d", column.doubles, 8 * i)[0]
             case "coded":
-                check(self._column(column.words).kind == "str")
+                kinds = ("str", "bytes") if self.features & CODED_BYTES else ("str",)
+                check(self._column(column.words).kind in kinds)
                 return item(column.words, column.codes[i])
             case "sequence":
                 items = [item(column.inner, j) for j in column.offsets[i]]
@@ -208,11 +212,11 @@ def _distinct(container, items):
     return built
 
 
-def _decompress(frame, codec):
+def _decompress(frame, legend, codec):
     """The frame as it would be without compression."""
-    (count,) = struct.unpack_from("<Q", frame, 48)
-    image, free = bytearray(frame[:48]), 56 + 24 * count
-    for end, start, size in struct.iter_unpack("<QQQ", frame[56:free]):
+    (count,) = struct.unpack_from("<Q", frame, 48 + legend)
+    image, free = bytearray(frame[:48]), 56 + legend + 24 * count
+    for end, start, size in struct.iter_unpack("<QQQ", frame[56 + legend : free]):
         plain_size = end - len(image)
         check(plain_size > 0 and free <= start and start + size <= len(frame))
         block, free = frame[start : start + size], start + size

@@ -302,3 +302,10 @@ def compressible():
 @case(CASES, compress="zstd")
 def several_blocks():
     return {"before": 1, "zeros": np.zeros(600_000, "u1"), "after": counting("i4", 3)}
+
+
+@case(CASES, "coded_bytes")
+@case(CASES, "coded_bytes_zstd_checksum", compress="zstd", checksum=True)
+def repeated_bytes():
+    tied = counting("i4", 3)
+    return {"blobs": [bytes([index % 3]) * 100 for index in range(20)], "tied": [tied, tied]}

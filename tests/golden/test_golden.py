@@ -86,4 +86,4 @@ def test_the_frames_cover_the_format():
     # The adapters' frames have the one dtype that is torch's alone.
     plain = {code for code, name in PLAIN.items() if code < 17 or hasattr(ml_dtypes, name)}
     assert codes == plain | set(range(96, 104))
-    assert {reader.features for reader in readers} >= {0, 1, 2, 4, 8}
+    assert {reader.features for reader in readers} >= {0, 1, 2, 4, 8, 8 | 16}

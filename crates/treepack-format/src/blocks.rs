@@ -2,6 +2,9 @@
 
 use std::ops::Range;
 
+use zstd::zstd_safe::{self, CCtx, DCtx};
+
+use crate::grow::{self, Grow, NoMemory};
 use crate::{Codec, Error, FRAME_ALIGNMENT, HEADER_SIZE, Header, Result};
 
 /// Small enough that a lazy read inflates little, large enough to compress well.
@@ -31,7 +34,7 @@ impl Block {
                 Some(stored.len())
             }
             Codec::Lz4 => lz4_flex::block::decompress_into(stored, image).ok(),
-            Codec::Zstd => zstd::bulk::decompress_to_buffer(stored, image).ok(),
+            Codec::Zstd => DCtx::try_create().ok_or(NoMemory)?.decompress(image, stored).ok(),
         };
         if size == Some(image.len()) {
             return Ok(());
@@ -43,12 +46,13 @@ impl Block {
 /// Reads and checks the index of a compressed frame.
 pub fn read_index(header: &Header, frame: &[u8]) -> Result<Vec<Block>> {
     let invalid = || Error::damaged("the index of compressed blocks is invalid", HEADER_SIZE);
-    let (words, _) = frame.get(header.body()).ok_or_else(invalid)?.as_chunks();
+    let index = HEADER_SIZE + header.legend_size..header.body().end;
+    let (words, _) = frame.get(index).ok_or_else(invalid)?.as_chunks();
     let (&count, entries) = words.split_first().ok_or_else(invalid)?;
     let entries =
         entries.as_chunks::<3>().0.get(..usize::from_le_bytes(count)).ok_or_else(invalid)?;
-    let (mut image_at, mut stored_at) = (HEADER_SIZE, index_end(entries.len()));
-    let mut blocks = Vec::with_capacity(entries.len());
+    let (mut image_at, mut stored_at) = (HEADER_SIZE, index_end(header, entries.len()));
+    let mut blocks = Vec::new();
     for entry in entries {
         let [image_end, start, size] = entry.map(usize::from_le_bytes);
         let block = Block { image: image_at..image_end, stored: start..start.saturating_add(size) };
@@ -65,7 +69,7 @@ pub fn read_index(header: &Header, frame: &[u8]) -> Result<Vec<Block>> {
             return Err(invalid());
         }
         (image_at, stored_at) = (image_end, block.stored.end);
-        blocks.push(block);
+        blocks.add(block)?;
     }
     if image_at == header.data().end { Ok(blocks) } else { Err(invalid()) }
 }
@@ -80,68 +84,79 @@ pub struct Cut {
 
 /// Cuts the image into blocks that do not straddle the edge of any of `buffers`, which are sorted
 /// ranges of the data section. So a buffer that does not shrink stays in one raw piece.
-pub fn cut(header: &Header, buffers: &[Range<usize>]) -> Vec<Cut> {
+pub fn cut(header: &Header, buffers: &[Range<usize>]) -> Result<Vec<Cut>> {
     let data = header.data();
     let edges = buffers.iter().flat_map(|buffer| [buffer.start, buffer.end]);
     let mut cuts = Vec::new();
     let mut at = HEADER_SIZE;
     for edge in [0].into_iter().chain(edges).chain([data.len()]) {
         let end = data.start + edge;
+        cuts.room((end - at).div_ceil(BLOCK_SIZE))?;
         cuts.extend((at..end).step_by(BLOCK_SIZE).map(|start| Cut {
             image: start..end.min(start + BLOCK_SIZE),
             continues: start != at,
         }));
         at = end;
     }
-    cuts
+    Ok(cuts)
 }
 
 /// The compressed form of `image`, unless that saves too little to be worth inflating.
-pub fn deflate(codec: Codec, image: &[u8]) -> Option<Vec<u8>> {
-    let mut stored = match codec {
-        Codec::Lz4 => lz4_flex::block::compress(image),
-        Codec::Zstd => zstd::bulk::compress(image, ZSTD_LEVEL).ok()?,
-    };
-    (stored.len() < image.len() - image.len() / 64).then(|| {
+pub fn deflate(codec: Codec, image: &[u8]) -> Result<Option<Vec<u8>>> {
+    let mut stored = Vec::new();
+    // Given room for any result, both fail only for lack of memory.
+    match codec {
+        Codec::Lz4 => {
+            stored = grow::filled(0, lz4_flex::block::get_maximum_output_size(image.len()))?;
+            let size = lz4_flex::block::compress_into(image, &mut stored);
+            stored.truncate(size.map_err(grow::no_memory)?);
+        }
+        Codec::Zstd => {
+            stored.room(zstd_safe::compress_bound(image.len()))?;
+            let mut context = CCtx::try_create().ok_or(NoMemory)?;
+            context.compress(&mut stored, image, ZSTD_LEVEL).map_err(grow::no_memory)?;
+        }
+    }
+    Ok((stored.len() < image.len() - image.len() / 64).then(|| {
         stored.shrink_to_fit();
         stored
-    })
+    }))
 }
 
 /// Lays out a compressed frame, given the stored size of each cut and what a read of the plain
-/// frame costs. Returns its header, the bytes of that and the index, and each cut's position.
+/// frame costs. Returns its header, the bytes up to the end of the index, and each cut's position.
 pub fn lay_out(
     mut header: Header,
     codec: Codec,
     cuts: &[Cut],
     sizes: &[usize],
     cost: usize,
-) -> (Header, Vec<u8>, Vec<usize>) {
+) -> Result<(Header, Vec<u8>, Vec<usize>)> {
     let is_raw = |index: usize| sizes[index] == cuts[index].image.len();
     let joins = |index: usize| cuts[index].continues && is_raw(index) && is_raw(index - 1);
     let count = (0..cuts.len()).filter(|&index| !joins(index)).count();
-    let mut blocks: Vec<Block> = Vec::with_capacity(count);
-    let mut positions = Vec::with_capacity(cuts.len());
-    let mut at = index_end(count);
+    let (mut blocks, mut positions) = (Vec::<Block>::new(), Vec::new());
+    let mut at = index_end(&header, count);
     for (index, cut) in cuts.iter().enumerate() {
         if is_raw(index) {
             at += cut.image.start.wrapping_sub(at) % FRAME_ALIGNMENT;
         }
-        positions.push(at);
+        positions.add(at)?;
         let stored = at..at + sizes[index];
         at = stored.end;
         match blocks.last_mut() {
             Some(last) if joins(index) => (last.image.end, last.stored.end) = (cut.image.end, at),
-            _ => blocks.push(Block { image: cut.image.clone(), stored }),
+            _ => blocks.add(Block { image: cut.image.clone(), stored })?,
         }
     }
     header.codec = Some(codec);
     header.fit(at, cost.saturating_add(inflated_size(&blocks)));
     let entries =
         blocks.iter().flat_map(|block| [block.image.end, block.stored.start, block.stored.len()]);
-    let mut head = header.to_bytes().to_vec();
+    let mut head = [&header.to_bytes(), &header.extensions.legend()[..]].concat();
+    head.room(COUNT_SIZE + count * ENTRY_SIZE)?;
     head.extend([count].into_iter().chain(entries).flat_map(usize::to_le_bytes));
-    (header, head, positions)
+    Ok((header, head, positions))
 }
 
 /// The memory that inflating all of `blocks` takes.
@@ -149,6 +164,6 @@ pub fn inflated_size(blocks: &[Block]) -> usize {
     blocks.iter().filter(|block| !block.is_raw()).map(|block| block.image.len()).sum()
 }
 
-fn index_end(count: usize) -> usize {
-    HEADER_SIZE + COUNT_SIZE + count * ENTRY_SIZE
+fn index_end(header: &Header, count: usize) -> usize {
+    HEADER_SIZE + header.legend_size + COUNT_SIZE + count * ENTRY_SIZE
 }

@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use crate::reader::Cursor;
-use crate::{Arrays, Error, HEADER_SIZE, Ints, Links, Mixed, Offsets, Ranges, Reader, Result};
+use crate::{
+    Arrays, Error, Extensions, HEADER_SIZE, Ints, Links, Mixed, Offsets, Ranges, Reader, Result,
+};
 
 pub(crate) mod kind {
     pub const NONE: u8 = 1;
@@ -246,8 +248,10 @@ impl<'a> Reader<'a> {
             kind::BYTE_ARRAY => Form::Blobs(self.blobs(cursor, BlobKind::ByteArray, count)?),
             kind::CODED => {
                 let words = fields.link(self)?;
-                if self.read(words, 1)? != [kind::STR] {
-                    return Err(fields.damaged("coded words are not strings"));
+                match self.read(words, 1)? {
+                    [kind::STR] => {}
+                    [kind::BYTES] if self.header.extensions.has(Extensions::CODED_BYTES) => {}
+                    _ => return Err(fields.damaged("coded words are not strings")),
                 }
                 Form::Coded { words, codes: Ints::parse(fields, self, count)? }
             }

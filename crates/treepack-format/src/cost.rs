@@ -88,6 +88,10 @@ impl Budget {
         self.limit.saturating_sub(self.spent)
     }
 
+    pub fn is_exceeded(&self) -> bool {
+        self.spent > self.limit
+    }
+
     pub fn spent(&self) -> usize {
         self.spent
     }

@@ -1,7 +1,8 @@
 //! The item types of arrays, by the format's own codes.
 
+use crate::grow::Grow;
 use crate::reader::{read_varint, write_varint};
-use crate::{Error, MAX_RANK, Result};
+use crate::{Error, MAX_RANK, Result, grow};
 
 const BIG_ENDIAN: u8 = 0x80;
 pub const MAX_NESTING: usize = 32;
@@ -143,13 +144,13 @@ impl Dtype {
     }
 
     /// If items have padding: a mask of their size, zero on the padding and all ones elsewhere.
-    pub fn value_mask(&self) -> Option<Vec<u8>> {
+    pub fn value_mask(&self) -> Result<Option<Vec<u8>>> {
         if !matches!(self, Self::Structured { .. } | Self::LongDouble { .. }) {
-            return None;
+            return Ok(None);
         }
-        let mut mask = vec![0; self.item_size()];
+        let mut mask = grow::filled(0, self.item_size())?;
         self.mark(&mut mask);
-        mask.contains(&0).then_some(mask)
+        Ok(mask.contains(&0).then_some(mask))
     }
 
     fn mark(&self, mask: &mut [u8]) {
@@ -255,9 +256,10 @@ impl Parser<'_> {
             VOID => Dtype::Void(self.number()?),
             STRUCTURED => {
                 let (flags, item_size) = (self.byte_below(4)?, self.number()?);
-                let fields = (0..self.number()?)
-                    .map(|_| self.field(item_size, nesting))
-                    .collect::<Result<_>>()?;
+                let mut fields = Vec::new();
+                for _ in 0..self.number()? {
+                    fields.add(self.field(item_size, nesting)?)?;
+                }
                 Dtype::Structured {
                     aligned: flags & 1 != 0,
                     record: flags & 2 != 0,
@@ -292,7 +294,7 @@ impl Parser<'_> {
     fn text(&mut self) -> Result<String> {
         let size = self.number()?;
         let bytes = self.rest.split_off(..size).ok_or_else(|| self.invalid())?;
-        String::from_utf8(bytes.to_vec()).map_err(|_| self.invalid())
+        String::from_utf8(grow::collect(bytes.iter().copied())?).map_err(|_| self.invalid())
     }
 
     fn number(&mut self) -> Result<usize> {

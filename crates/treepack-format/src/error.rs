@@ -1,6 +1,7 @@
-//! Why a frame cannot be read.
+//! Why a frame cannot be read or written.
 
 use crate::MAX_DEPTH;
+use crate::grow::NoMemory;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -28,6 +29,14 @@ pub enum Error {
          pass a larger max_size if you trust it"
     )]
     TooLarge { limit: usize },
+    #[error("out of memory")]
+    OutOfMemory,
+}
+
+impl From<NoMemory> for Error {
+    fn from(_: NoMemory) -> Self {
+        Self::OutOfMemory
+    }
 }
 
 impl Error {

@@ -22,6 +22,39 @@ const LZ4: u32 = 2;
 const ZSTD: u32 = 4;
 const REFERENCES: u32 = 8;
 
+/// The features that came after the first release. A frame that has any names them in a *legend*.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Extensions(u32);
+
+impl Extensions {
+    pub const NONE: Self = Self(0);
+    pub const CODED_BYTES: Self = Self(16);
+    pub const ALL: Self = Self(16);
+    const NAMES: [(Self, &str); 1] = [(Self::CODED_BYTES, "coded bytes")];
+
+    #[inline]
+    pub fn has(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
+
+    pub(crate) fn insert(&mut self, other: Self) {
+        self.0 |= other.0;
+    }
+
+    /// Empty if there are none.
+    #[inline]
+    pub fn legend(self) -> Vec<u8> {
+        let mut legend = Vec::new();
+        for (_, name) in Self::NAMES.iter().filter(|(extension, _)| self.has(*extension)) {
+            legend.extend(if legend.is_empty() { &[0][..] } else { b", " });
+            legend.extend(name.bytes());
+            legend[0] = (legend.len() - 1) as u8;
+        }
+        legend.resize(legend.len().next_multiple_of(FRAME_ALIGNMENT), 0);
+        legend
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Codec {
     Lz4,
@@ -37,6 +70,9 @@ pub struct Header {
     pub checksum: bool,
     pub codec: Option<Codec>,
     pub references: bool,
+    pub extensions: Extensions,
+    /// The legend lies between the header and the structure, and positions do not count it.
+    pub legend_size: usize,
 }
 
 impl Header {
@@ -53,10 +89,11 @@ impl Header {
             return Err(Error::NewerVersion(version));
         }
         let features = u32_at(&fields, 40);
-        let unknown = features & !(CHECKSUM | LZ4 | ZSTD | REFERENCES);
+        let unknown = features & !(CHECKSUM | LZ4 | ZSTD | REFERENCES | Extensions::ALL.0);
         if unknown != 0 {
             return Err(newer_feature(unknown, bytes));
         }
+        let extensions = features & Extensions::ALL.0;
         let header = Self {
             length: length(fields)?,
             structure_size: size_at(&fields, 16),
@@ -70,12 +107,19 @@ impl Header {
                 _ => return Err(Error::damaged("it names two compression codecs", 40)),
             },
             references: features & REFERENCES != 0,
+            extensions: Extensions(extensions),
+            legend_size: match bytes.get(HEADER_SIZE) {
+                Some(&size) if extensions != 0 => {
+                    (usize::from(size) + 1).next_multiple_of(FRAME_ALIGNMENT)
+                }
+                _ => 0,
+            },
         };
         if version == 0 {
             return Err(Error::damaged("there is no format version 0", 4));
         }
         if header.structure_size.max(header.data_size) > MAX_SIZE
-            || (header.codec.is_none() && header.data().end > header.body().end)
+            || (header.codec.is_none() && header.stored_data().end > header.body().end)
         {
             return Err(Error::damaged("its sections do not fit its length", 16));
         }
@@ -92,6 +136,7 @@ impl Header {
             Some(Codec::Zstd) => ZSTD,
         };
         let features = codec
+            | self.extensions.0
             | (u32::from(self.checksum) * CHECKSUM)
             | (u32::from(self.references) * REFERENCES);
         let mut bytes = [0; HEADER_SIZE];
@@ -114,6 +159,11 @@ impl Header {
     pub fn data(&self) -> Range<usize> {
         let start = self.structure().end.next_multiple_of(FRAME_ALIGNMENT);
         start..start + self.data_size
+    }
+
+    /// Where the data lies in a frame that is not compressed.
+    pub fn stored_data(&self) -> Range<usize> {
+        self.data().start + self.legend_size..self.data().end + self.legend_size
     }
 
     /// The stored bytes between the header and the checksum, or the frame's end.

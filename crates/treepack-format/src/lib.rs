@@ -15,8 +15,10 @@ mod column;
 pub mod cost;
 pub mod dtype;
 mod error;
+pub mod grow;
 mod header;
 mod mixed;
+mod out;
 mod reader;
 mod single;
 pub mod text;
@@ -29,8 +31,10 @@ mod writer;
 pub use arrays::{ArrayStyle, Arrays, Library, MAX_RANK, Placement, Shape};
 pub use column::{BlobKind, Blobs, Column, Flavor, Form, SequenceKind, Span};
 pub use error::{Error, Result};
-pub use header::{CHECKSUM_SIZE, Codec, FRAME_ALIGNMENT, HEADER_SIZE, Header, LARGE_BUFFER};
-pub use mixed::Mixed;
+pub use header::{
+    CHECKSUM_SIZE, Codec, Extensions, FRAME_ALIGNMENT, HEADER_SIZE, Header, LARGE_BUFFER,
+};
+pub use mixed::{Bookmarks, Mixed};
 pub use reader::{Links, Pager, Reader};
 pub use single::Single;
 pub use trail::Step;

@@ -1,14 +1,19 @@
 //! Mixed columns: finding which items of which variants a range of items is.
 
+use std::collections::hash_map::Entry;
 use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
 
-use smallvec::{SmallVec, smallvec};
+use foldhash::HashMap;
+use smallvec::SmallVec;
 
+use crate::cost::{self, Budget};
+use crate::grow::{self, Grow, NoMemory, no_memory};
 use crate::reader::Cursor;
 use crate::{Error, IntSlice, Ints, Links, Reader, Result, Span};
 
 /// There is a row of ranks every this many items per variant.
-pub(crate) const BLOCK_PER_VARIANT: usize = 64;
+const BLOCK_PER_VARIANT: usize = 64;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Mixed {
@@ -16,6 +21,17 @@ pub struct Mixed {
     ranks: Ints,
     pub variants: Links,
     origin: usize,
+}
+
+/// Where a reader last was in each mixed column, so that the next item takes one step to find.
+#[derive(Debug, Default)]
+pub struct Bookmarks(Mutex<HashMap<usize, Bookmark>>);
+
+#[derive(Debug)]
+struct Bookmark {
+    /// An item, and the next item of each variant from there on.
+    at: usize,
+    next: Vec<Span>,
 }
 
 impl Mixed {
@@ -41,8 +57,9 @@ impl Mixed {
     pub fn split(&self, reader: &Reader, items: Range<usize>) -> Result<SmallVec<[Span; 8]>> {
         let variants = self.variants.count;
         let block = variants * BLOCK_PER_VARIANT;
-        let mut ranks: SmallVec<[usize; 8]> = smallvec![0; variants];
-        let mut spans = SmallVec::with_capacity(variants);
+        let (mut ranks, mut spans) = (SmallVec::<[usize; 8]>::new(), SmallVec::new());
+        ranks.try_reserve(variants).and(spans.try_reserve(variants)).map_err(no_memory)?;
+        ranks.resize(variants, 0);
         let first_block = if items.is_empty() { 0 } else { items.start / block };
         if first_block > 0 {
             let row = self.row(reader, first_block)?;
@@ -71,6 +88,74 @@ impl Mixed {
         Ok(spans)
     }
 
+    /// Whether a walk visits `count` items one by one, and not a variant at a time.
+    #[inline]
+    pub fn is_picked(&self, reader: &Reader, count: usize) -> bool {
+        reader.bookmarks.is_some() && count < self.variants.count
+    }
+
+    /// Calls `each` with the item of a variant that each of `items` is, in order.
+    pub fn pick(
+        &self,
+        reader: &Reader,
+        items: Range<usize>,
+        budget: &mut Budget,
+        mut each: impl FnMut(Span) -> Result<(), NoMemory>,
+    ) -> Result<()> {
+        let own = Bookmarks::default();
+        let bookmarks = reader.bookmarks.unwrap_or(&own).0.lock();
+        let mut bookmarks = bookmarks.unwrap_or_else(PoisonError::into_inner);
+        bookmarks.try_reserve(1).map_err(no_memory)?;
+        let bookmark = match bookmarks.entry(self.origin) {
+            Entry::Occupied(known) if known.get().next.len() == self.variants.count => {
+                known.into_mut()
+            }
+            entry => {
+                budget.charge(cost::mixed(0, self.variants.count))?;
+                let firsts =
+                    self.variants.iter(reader).map(|link| link.map(|it| Span::item(it, 0)));
+                entry.insert_entry(Bookmark { at: 0, next: grow::try_collect(firsts)? }).into_mut()
+            }
+        };
+        let picked = items.into_iter().try_for_each(|index| {
+            self.seek(reader, bookmark, index, budget)?;
+            let item = bookmark.next.get(self.tags.size(reader, index)?);
+            Ok(each(*item.ok_or_else(|| self.bad_tag())?)?)
+        });
+        if picked.is_err() {
+            bookmarks.remove(&self.origin);
+        }
+        picked
+    }
+
+    #[inline]
+    fn seek(
+        &self,
+        reader: &Reader,
+        mark: &mut Bookmark,
+        to: usize,
+        budget: &mut Budget,
+    ) -> Result<()> {
+        let size = self.variants.count * BLOCK_PER_VARIANT;
+        if mark.at / size != to / size {
+            let row = (to >= size).then(|| self.row(reader, to / size)).transpose()?;
+            for (tag, next) in mark.next.iter_mut().enumerate() {
+                *next = Span::item(next.column, row.map_or(0, |row| row.size(tag)));
+            }
+            mark.at = to - to % size;
+            budget.charge(mark.next.len())?;
+        }
+        let (between, step) = if mark.at <= to { (mark.at..to, 1) } else { (to..mark.at, -1) };
+        budget.charge(between.len())?;
+        mark.at = to;
+        self.tags(reader, between)?.try_for_each(|tag| {
+            let next = mark.next.get_mut(tag as usize).ok_or_else(|| self.bad_tag())?;
+            let rank = next.start.checked_add_signed(step).ok_or_else(|| self.bad_ranks())?;
+            *next = Span::item(next.column, rank);
+            Ok(())
+        })
+    }
+
     pub fn bad_tag(&self) -> Error {
         Error::damaged("a tag names no variant", self.origin)
     }
@@ -91,4 +176,22 @@ impl Mixed {
             Ok(())
         })
     }
+}
+
+/// The rows of ranks that go with `tags`.
+pub(crate) fn ranks(tags: &[usize], variants: usize) -> Result<Vec<usize>, NoMemory> {
+    let mut ranks = Vec::new();
+    for block in tags[..tags.len().saturating_sub(1)].chunks_exact(variants * BLOCK_PER_VARIANT) {
+        let start = ranks.len();
+        ranks.room(variants)?;
+        match start.checked_sub(variants) {
+            Some(last) => ranks.extend_from_within(last..),
+            None => ranks.resize(variants, 0),
+        }
+        let counts = &mut ranks[start..];
+        for &tag in block {
+            counts[tag] += 1;
+        }
+    }
+    Ok(ranks)
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Error, HEADER_SIZE, Header, Result};
+use crate::{Bookmarks, Error, HEADER_SIZE, Header, Result};
 
 /// Gives the image of a compressed frame, inflating the blocks that are asked for.
 pub trait Pager {
@@ -17,6 +17,7 @@ pub struct Reader<'a> {
     /// The header and structure of a plain frame, where most reads end; empty if compressed.
     pub(crate) structure: &'a [u8],
     image: Image<'a>,
+    pub(crate) bookmarks: Option<&'a Bookmarks>,
 }
 
 #[derive(Clone, Copy)]
@@ -27,12 +28,19 @@ enum Image<'a> {
 
 impl<'a> Reader<'a> {
     pub fn plain(header: &'a Header, frame: &'a [u8]) -> Self {
+        let frame = frame.get(header.legend_size..).unwrap_or_default();
         let structure = frame.get(..header.structure().end).unwrap_or_default();
-        Self { header, structure, image: Image::Plain(frame) }
+        Self { header, structure, image: Image::Plain(frame), bookmarks: None }
     }
 
     pub fn paged(header: &'a Header, pager: &'a dyn Pager) -> Self {
-        Self { header, structure: &[], image: Image::Paged(pager) }
+        Self { header, structure: &[], image: Image::Paged(pager), bookmarks: None }
+    }
+
+    /// For reading a few items at a time: the reader then remembers where it was in mixed columns.
+    #[must_use]
+    pub fn with_bookmarks(self, bookmarks: Option<&'a Bookmarks>) -> Self {
+        Self { bookmarks, ..self }
     }
 
     /// The bytes of `range`, counted from the start of the data section.
@@ -154,6 +162,10 @@ pub struct Links {
 }
 
 impl Links {
+    pub fn load(&self, reader: &Reader) -> Result<Vec<usize>> {
+        crate::grow::try_collect(self.iter(reader))
+    }
+
     /// The positions of the linked columns.
     pub fn iter<'r>(&self, reader: &'r Reader) -> impl Iterator<Item = Result<usize>> + 'r {
         let mut cursor = self.cursor;

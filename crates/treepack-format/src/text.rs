@@ -9,8 +9,20 @@ pub const INVALID: &str = "a string is not valid UTF-8";
 const BLOCK: usize = 8;
 const HIGH_BITS: u64 = 0x8080_8080_8080_8080;
 
-/// Appends `points`, none of which is above `0x10FFFF`, to `out`.
-pub fn encode<T: Copy + Into<u32>>(points: &[T], out: &mut Vec<u8>) {
+/// How many bytes [`encode`] gives.
+pub fn encoded_size<T: Copy + Into<u32>>(points: &[T]) -> usize {
+    // Narrow sums vectorise better.
+    let of_piece = |piece: &[T]| piece.iter().map(|&point| extra_bytes(point.into())).sum::<u16>();
+    points.len() + points.chunks(4096).map(|piece| usize::from(of_piece(piece))).sum::<usize>()
+}
+
+#[inline(always)]
+fn extra_bytes(point: u32) -> u16 {
+    u16::from(point >= 0x80) + u16::from(point >= 0x800) + u16::from(point >= 0x1_0000)
+}
+
+/// Passes `points`, none of which is above `0x10FFFF`, to `out` in pieces.
+pub fn encode<T: Copy + Into<u32>>(points: &[T], mut out: impl FnMut(&[u8])) {
     // Through a small buffer, where a write needs no check of the room.
     let mut buffer = [0; 256 + BLOCK];
     for piece in points.chunks(64) {
@@ -25,7 +37,7 @@ pub fn encode<T: Copy + Into<u32>>(points: &[T], out: &mut Vec<u8>) {
             }
         }
         size = rest.iter().fold(size, |size, &point| encode_one(point.into(), &mut buffer, size));
-        out.extend_from_slice(&buffer[..size]);
+        out(&buffer[..size]);
     }
 }
 
@@ -35,8 +47,7 @@ fn encode_one(point: u32, buffer: &mut [u8; 256 + BLOCK], at: usize) -> usize {
     /// By the number of bytes after the first: their markers, and the bits that are the point's.
     const FORMS: [(u32, u32); 4] =
         [(0, 0), (0x80c0, 0x3f1f), (0x80_80e0, 0x3f_3f0f), (0x8080_80f0, 0x3f3f_3f07)];
-    let extra =
-        usize::from(point >= 0x80) + usize::from(point >= 0x800) + usize::from(point >= 0x1_0000);
+    let extra = usize::from(extra_bytes(point));
     let groups = (point >> 18)
         | ((point >> 4) & 0x3f00)
         | ((point << 10) & 0x3f_0000)
@@ -47,10 +58,18 @@ fn encode_one(point: u32, buffer: &mut [u8; 256 + BLOCK], at: usize) -> usize {
     at + extra + 1
 }
 
-/// Replaces `points` with those of `bytes`. Returns them all or-ed together, which tells how wide
+/// `bytes` in pieces of about `size`, which is 4 or more, with no character cut in two.
+pub fn pieces(mut bytes: &[u8], size: usize) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let starts_character = |at: &usize| bytes.get(*at).is_none_or(|byte| byte & 0xc0 != 0x80);
+        let end = (size..size + 3).find(starts_character).unwrap_or(size + 3);
+        bytes.split_off(..end.min(bytes.len())).filter(|piece| !piece.is_empty())
+    })
+}
+
+/// Appends the points of `bytes` to `points`. Returns them all or-ed together, which tells how wide
 /// the widest is, or `None` if the bytes are not valid.
 pub fn decode(mut bytes: &[u8], points: &mut Vec<u32>) -> Option<u32> {
-    points.clear();
     points.reserve(bytes.len());
     let mut widest = 0;
     while !bytes.is_empty() {

@@ -67,6 +67,7 @@ impl Walk {
                 let key = Span::item(keys.column, keys.start + offset);
                 (holder(offsets)?.0, Some(if child == 0 { Step::Key } else { Step::Entry(key) }))
             }
+            Form::Mixed(mixed) if mixed.is_picked(reader, items.len()) => (child, None),
             Form::Mixed(mixed) => {
                 let tags = mixed.tags(reader, items.clone()).ok()?;
                 ((0..tags.count).filter(|&item| tags.size(item) == child).nth(offset)?, None)

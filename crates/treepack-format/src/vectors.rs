@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use crate::reader::{Cursor, write_varint};
+use crate::out::Out;
+use crate::reader::Cursor;
 use crate::{Error, Reader, Result};
 
 const CONSTANT: u8 = 0;
@@ -237,7 +238,7 @@ fn unsigned_width(bits: u64) -> u8 {
 /// Writes `values`. With `as_u64`, those that read as negative stand for 2^63 and more.
 #[inline(always)]
 pub(crate) fn write_ints<T: Copy>(
-    out: &mut Vec<u8>,
+    out: &mut Out,
     values: &[T],
     as_u64: bool,
     widen: impl Fn(T) -> i64,
@@ -252,8 +253,8 @@ pub(crate) fn write_ints<T: Copy>(
         magnitude |= value ^ (value << 1);
     }
     if differing == 0 && !(as_u64 && first < 0) {
-        out.push(CONSTANT);
-        return write_varint(out, ((first << 1) ^ (first >> 63)) as usize);
+        out.put(&[CONSTANT]);
+        return out.varint(((first << 1) ^ (first >> 63)) as usize);
     }
     let code = if bits >= 0 || as_u64 {
         unsigned_width(bits as u64)
@@ -264,29 +265,29 @@ pub(crate) fn write_ints<T: Copy>(
 }
 
 #[inline]
-pub(crate) fn write_sizes(out: &mut Vec<u8>, sizes: &[usize]) {
+pub(crate) fn write_sizes(out: &mut Out, sizes: &[usize]) {
     write_ints(out, sizes, false, |size| size as i64);
 }
 
 /// Writes adjacent ranges, given where each ends.
 #[inline(always)]
-pub(crate) fn write_offsets(out: &mut Vec<u8>, ends: &[usize]) {
+pub(crate) fn write_offsets(out: &mut Out, ends: &[usize]) {
     let step = ends.first().copied().unwrap_or(0);
     if ends.windows(2).all(|pair| pair[1] - pair[0] == step) {
-        out.push(CONSTANT);
-        return write_varint(out, step);
+        out.put(&[CONSTANT]);
+        return out.varint(step);
     }
     write_values(out, unsigned_width(ends[ends.len() - 1] as u64), ends, |end| end as i64);
 }
 
 #[inline(never)]
-fn write_values<T: Copy>(out: &mut Vec<u8>, code: u8, values: &[T], widen: impl Fn(T) -> i64) {
-    out.push(code);
+fn write_values<T: Copy>(out: &mut Out, code: u8, values: &[T], widen: impl Fn(T) -> i64) {
+    out.put(&[code]);
     let wide = values.iter().map(|&value| widen(value));
     match width(code) {
-        1 => out.extend(wide.map(|value| value as u8)),
-        2 => out.extend(wide.flat_map(|value| (value as u16).to_le_bytes())),
-        4 => out.extend(wide.flat_map(|value| (value as u32).to_le_bytes())),
-        _ => out.extend(wide.flat_map(i64::to_le_bytes)),
+        1 => out.put_each(wide.map(|value| [value as u8])),
+        2 => out.put_each(wide.map(|value| (value as u16).to_le_bytes())),
+        4 => out.put_each(wide.map(|value| (value as u32).to_le_bytes())),
+        _ => out.put_each(wide.map(i64::to_le_bytes)),
     }
 }

@@ -5,32 +5,46 @@ use crate::{BlobKind, Column, Error, Form, Reader, Result, Span, Visit, Visitor,
 
 /// Reads every column under the root, and checks it as far as is possible without Python: the
 /// checksum, that keys are distinct and that custom states make sense are left to the caller.
-pub fn verify(reader: &Reader, walk: &mut Walk, budget: &mut Budget) -> Result<()> {
-    walk.run(reader, &[reader.root()], budget, &mut Verifier { reader, points: Vec::new() })
+///
+/// `progress` hears of the work done, in units of about one item, and can stop the check.
+pub fn verify<E: From<Error>>(
+    reader: &Reader,
+    walk: &mut Walk,
+    budget: &mut Budget,
+    progress: impl Fn(usize) -> Result<(), E>,
+) -> Result<(), E> {
+    let mut verifier = Verifier { reader, points: Vec::new(), progress };
+    walk.run(reader, &[reader.root()], budget, &mut verifier)
 }
 
-struct Verifier<'r, 'a> {
+struct Verifier<'r, 'a, P> {
     reader: &'r Reader<'a>,
     points: Vec<u32>,
+    progress: P,
 }
 
-impl Verifier<'_, '_> {
-    fn text(&mut self, bytes: &[u8], at: usize) -> Result<()> {
-        if bytes.is_ascii() || text::decode(bytes, &mut self.points).is_some() {
-            return Ok(());
+impl<E: From<Error>, P: Fn(usize) -> Result<(), E>> Verifier<'_, '_, P> {
+    fn text(&mut self, bytes: &[u8], at: usize) -> Result<(), E> {
+        for piece in text::pieces(bytes, 4096) {
+            self.points.clear();
+            if !piece.is_ascii() && text::decode(piece, &mut self.points).is_none() {
+                return Err(Error::damaged(text::INVALID, at).into());
+            }
+            (self.progress)(1 + piece.len() / 64)?;
         }
-        Err(Error::damaged(text::INVALID, at))
+        Ok(())
     }
 }
 
-impl Visitor for Verifier<'_, '_> {
-    type Error = Error;
+impl<E: From<Error>, P: Fn(usize) -> Result<(), E>> Visitor for Verifier<'_, '_, P> {
+    type Error = E;
 
-    fn leaf(&mut self, column: &Column, visit: Visit, _: &mut Budget) -> Result<()> {
+    fn leaf(&mut self, column: &Column, visit: Visit, _: &mut Budget) -> Result<(), E> {
+        (self.progress)(1)?;
         let (reader, items) = (self.reader, visit.span.items());
         match &column.form {
             Form::Bool(ints) => {
-                ints.load(reader, items)?.try_for_each(|bit| column.truth(bit).map(drop))
+                Ok(ints.load(reader, items)?.try_for_each(|bit| column.truth(bit).map(drop))?)
             }
             Form::Blobs(blobs) => {
                 let (bytes, mut ranges) = blobs.load(reader, items)?;
@@ -40,17 +54,25 @@ impl Visitor for Verifier<'_, '_> {
                 })
             }
             Form::Arrays(arrays) => {
-                arrays.try_for_each(reader, items, arrays.dtype(reader)?.item_size(), |_, _| Ok(()))
+                arrays.try_for_each(reader, items, arrays.dtype(reader)?.item_size(), |_, _| {
+                    (self.progress)(1)
+                })
             }
             _ => Ok(()),
         }
     }
 
-    fn branch(&mut self, column: &Column, visit: Visit, _: &[Visit], _: &mut Budget) -> Result<()> {
+    fn branch(
+        &mut self,
+        column: &Column,
+        visit: Visit,
+        _: &[Visit],
+        _: &mut Budget,
+    ) -> Result<(), E> {
         let (reader, items) = (self.reader, visit.span.items());
         match &column.form {
             Form::Sequence { offsets, .. } | Form::Map { offsets, .. } => {
-                offsets.load(reader, items)?.try_for_each(|range| range.map(drop))
+                Ok(offsets.load(reader, items)?.try_for_each(|range| range.map(drop))?)
             }
             Form::Coded { words, codes } => {
                 let mut highest = 0;
@@ -58,14 +80,14 @@ impl Visitor for Verifier<'_, '_> {
                     highest = highest.max(code as usize);
                     Ok::<_, Error>(())
                 })?;
-                reader.column(Span::item(*words, highest)).map(drop)
+                Ok(reader.column(Span::item(*words, highest)).map(drop)?)
             }
             Form::Custom { name, .. } => self.text(reader.first_blob(*name, BlobKind::Str)?, *name),
             _ => Ok(()),
         }
     }
 
-    fn again(&mut self, _: Visit, _: &mut Budget) -> Result<()> {
+    fn again(&mut self, _: Visit, _: &mut Budget) -> Result<(), E> {
         Ok(())
     }
 }

@@ -3,6 +3,7 @@
 use foldhash::HashMap;
 
 use crate::cost::{self, Budget};
+use crate::grow::{self, Grow, no_memory};
 use crate::{Column, Error, Flavor, Form, Reader, Result, Single, Span};
 
 pub const MAX_DEPTH: usize = 512;
@@ -43,7 +44,8 @@ pub trait Visitor {
         Ok(false)
     }
 
-    /// A column whose `children` have just been visited, in that order.
+    /// A column whose `children` have just been visited, in that order. Those of a reference
+    /// column, and of a mixed one that [`Mixed::is_picked`](crate::Mixed::is_picked), are its items.
     fn branch(
         &mut self,
         column: &Column,
@@ -125,7 +127,7 @@ impl Walk {
                     self.pending.truncate(top.first);
                     self.open.truncate(self.open.len() - 1);
                     result?;
-                    self.finished(visit, height);
+                    self.finished(visit, height)?;
                 }
             }
         }
@@ -148,7 +150,7 @@ impl Walk {
             if depth + height > MAX_DEPTH {
                 return Err(Error::TooDeep.into());
             }
-            self.finished(visit, height);
+            self.finished(visit, height)?;
             return visitor.again(visit, budget);
         }
         let column = reader.column(visit.span)?;
@@ -162,7 +164,7 @@ impl Walk {
         {
             visitor.leaf(&column, visit, budget)?;
             if visit.role == Role::Shared {
-                self.finished(visit, 0);
+                self.finished(visit, 0)?;
             }
             return Ok(());
         }
@@ -171,22 +173,32 @@ impl Walk {
             return Err(Error::TooDeep.into());
         }
         let first = self.pending.len();
-        self.push_children(reader, &column, visit)?;
-        self.open.push(Open { column, visit, first, next: first, depth, height: 0 });
-        Ok(())
+        self.push_children(reader, &column, visit, budget)?;
+        let open = Open { column, visit, first, next: first, depth, height: 0 };
+        Ok(self.open.add(open).map_err(Error::from)?)
     }
 
-    fn finished(&mut self, visit: Visit, height: usize) {
+    fn finished(&mut self, visit: Visit, height: usize) -> Result<()> {
         if visit.role == Role::Shared {
-            self.heights.get_or_insert_default().insert(visit.span, height);
+            let heights = self.heights.get_or_insert_default();
+            heights.try_reserve(1).map_err(no_memory)?;
+            heights.insert(visit.span, height);
         }
         if let Some(parent) = self.open.last_mut() {
             parent.height = parent.height.max(height);
         }
+        Ok(())
     }
 
-    fn push_children(&mut self, reader: &Reader, column: &Column, visit: Visit) -> Result<()> {
+    fn push_children(
+        &mut self,
+        reader: &Reader,
+        column: &Column,
+        visit: Visit,
+        budget: &mut Budget,
+    ) -> Result<()> {
         let items = visit.span.items();
+        self.pending.room(2)?;
         let child = |span, role| Visit { span, role, in_custom: visit.in_custom };
         let value = |position, items| child(Span::new(position, items), Role::Value);
         match &column.form {
@@ -197,9 +209,10 @@ impl Walk {
                 } else {
                     // A few items of a long column must not cost its whole vocabulary.
                     let codes = codes.load(reader, items)?;
-                    let mut used: Vec<_> = (0..codes.count).map(|item| codes.size(item)).collect();
+                    let mut used = grow::collect((0..codes.count).map(|item| codes.size(item)))?;
                     used.sort_unstable();
                     used.dedup();
+                    self.pending.room(used.len())?;
                     self.pending.extend(
                         used.iter().map(|&code| child(Span::item(*words, code), Role::Value)),
                     );
@@ -210,6 +223,7 @@ impl Walk {
             }
             Form::Tuple(links) | Form::Record(links) => {
                 let keys = if matches!(column.form, Form::Record(_)) { links.count / 2 } else { 0 };
+                self.pending.room(links.count)?;
                 let mut links = links.iter(reader);
                 for link in links.by_ref().take(keys) {
                     self.pending.push(child(Span::new(link?, 0..1), Role::Key));
@@ -222,7 +236,13 @@ impl Walk {
                 let entries = offsets.load(reader, items)?.extent;
                 self.pending.extend([value(*keys, entries.clone()), value(*values, entries)]);
             }
+            Form::Mixed(mixed) if mixed.is_picked(reader, items.len()) => {
+                mixed.pick(reader, items, budget, |item| {
+                    self.pending.add(child(item, Role::Value))
+                })?;
+            }
             Form::Mixed(mixed) => {
+                self.pending.room(mixed.variants.count)?;
                 let used = mixed.split(reader, items)?.into_iter();
                 self.pending.extend(used.map(|span| child(span, Role::Value)));
             }
@@ -240,7 +260,7 @@ impl Walk {
             Form::Reference { positions, indices } => {
                 for index in items {
                     let target = reader.target(column.position, positions, indices, index)?;
-                    self.pending.push(child(target, Role::Shared));
+                    self.pending.add(child(target, Role::Shared))?;
                 }
             }
             _ => {}
@@ -261,8 +281,7 @@ fn take_single<V: Visitor>(
         && let Some((value, cost)) = reader.single(visit.span.column)
     {
         let mut charged = *budget;
-        charged.charge(cost::VISIT + cost)?;
-        if visitor.single(value, visit.role)? {
+        if charged.charge(cost::VISIT + cost).is_ok() && visitor.single(value, visit.role)? {
             *budget = charged;
             return Ok(true);
         }
@@ -295,6 +314,7 @@ fn cost_of(reader: &Reader, column: &Column, span: Span) -> Result<usize> {
         Form::Map { offsets, .. } => {
             cost::dicts(count, offsets.load(reader, span.items())?.extent.len())
         }
+        Form::Mixed(mixed) if mixed.is_picked(reader, count) => cost::mixed(count, 0),
         Form::Mixed(mixed) => cost::mixed(count, mixed.variants.count),
         Form::Custom { name, .. } => cost::each(count, cost::CUSTOM)
             .saturating_add(reader.first_blob(*name, crate::BlobKind::Str)?.len()),

@@ -1,17 +1,16 @@
 //! Writing a frame's structure and laying out its data. Children are written before their parents.
 
-use smallvec::{SmallVec, smallvec};
-
 use crate::arrays::{BUFFER_ALIGNMENT, DESCRIBED, STACKED};
 use crate::column::kind;
-use crate::cost;
 use crate::dtype::Plain;
-use crate::mixed::BLOCK_PER_VARIANT;
-use crate::reader::write_varint;
+use crate::mixed;
+use crate::out::Out;
 use crate::vectors::{write_ints, write_offsets, write_sizes};
 use crate::{
-    ArrayStyle, BlobKind, FRAME_ALIGNMENT, Flavor, HEADER_SIZE, Header, LARGE_BUFFER, SequenceKind,
+    ArrayStyle, BlobKind, Extensions, FRAME_ALIGNMENT, Flavor, HEADER_SIZE, Header, LARGE_BUFFER,
+    Result, SequenceKind,
 };
+use crate::{cost, grow};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum DtypeField {
@@ -34,36 +33,42 @@ pub enum Layout<'a> {
 /// Each method that writes a column returns its position, for its parent to link to.
 #[derive(Debug)]
 pub struct Writer {
-    /// The header's room and the structure, less the gaps that [`Writer::leave_gap`] made.
-    bytes: Vec<u8>,
-    gaps: usize,
+    /// The header's room and the structure.
+    out: Out,
     data_size: usize,
     cost: usize,
     references: bool,
+    extensions: Extensions,
 }
 
 impl Writer {
     /// Starts a frame in `bytes`, whose capacity is reused.
-    pub fn new(mut bytes: Vec<u8>) -> Self {
-        bytes.clear();
-        bytes.resize(HEADER_SIZE, 0);
-        Self { bytes, gaps: 0, data_size: 0, cost: 0, references: false }
+    pub fn new(bytes: Vec<u8>) -> Self {
+        let mut out = Out::new(bytes);
+        out.put(&[0; HEADER_SIZE]);
+        Self { out, data_size: 0, cost: 0, references: false, extensions: Extensions::NONE }
     }
 
     #[inline]
     pub fn position(&self) -> usize {
-        self.bytes.len() + self.gaps
+        self.out.position()
     }
 
-    /// Where the items of a blob are appended, just before [`Writer::blobs`].
+    /// How much memory the structure takes so far.
     #[inline]
-    pub fn blob(&mut self) -> &mut Vec<u8> {
-        &mut self.bytes
+    pub fn held(&self) -> usize {
+        self.out.held()
+    }
+
+    /// Appends to a blob, which [`Writer::blobs`] then closes.
+    #[inline(always)]
+    pub fn append(&mut self, bytes: &[u8]) {
+        self.out.put(bytes);
     }
 
     /// Appends `size` bytes to a blob without holding them: the caller puts them in the frame.
     pub fn leave_gap(&mut self, size: usize) {
-        self.gaps += size;
+        self.out.skip(size);
     }
 
     /// Makes room for a buffer in the data section, and returns its offset there.
@@ -95,7 +100,7 @@ impl Writer {
     #[inline]
     pub fn bools(&mut self, bits: &[i64]) -> usize {
         let position = self.begin(kind::BOOL, bits.len(), cost::each(bits.len(), cost::SLOT));
-        write_ints(&mut self.bytes, bits, false, |bit| bit);
+        write_ints(&mut self.out, bits, false, |bit| bit);
         position
     }
 
@@ -103,14 +108,14 @@ impl Writer {
     #[inline]
     pub fn ints(&mut self, values: &[i64], as_u64: bool) -> usize {
         let position = self.begin(kind::INT, values.len(), cost::each(values.len(), cost::NUMBER));
-        write_ints(&mut self.bytes, values, as_u64, |value| value);
+        write_ints(&mut self.out, values, as_u64, |value| value);
         position
     }
 
     #[inline]
     pub fn floats(&mut self, bits: &[i64]) -> usize {
         let position = self.begin(kind::FLOAT, bits.len(), cost::each(bits.len(), cost::NUMBER));
-        self.bytes.extend(bits.iter().flat_map(|bits| bits.to_le_bytes()));
+        self.out.put_each(bits.iter().map(|bits| bits.to_le_bytes()));
         position
     }
 
@@ -118,8 +123,8 @@ impl Writer {
     pub fn blobs(&mut self, kind: BlobKind, ends: &[usize]) -> usize {
         let size = ends.last().copied().unwrap_or(0);
         let position = self.begin(kind as u8, ends.len(), cost::blobs(kind, ends.len(), size));
-        write_varint(&mut self.bytes, size);
-        write_offsets(&mut self.bytes, ends);
+        self.out.varint(size);
+        write_offsets(&mut self.out, ends);
         position
     }
 
@@ -129,16 +134,20 @@ impl Writer {
         let Ok(short @ 0..0x80) = u8::try_from(size) else { return self.blobs(kind, &[size]) };
         let position = self.position();
         self.charge(cost::VISIT + cost::blobs(kind, 1, size));
-        self.bytes.extend_from_slice(&[kind as u8, 1, short, 0, short]);
+        self.out.put(&[kind as u8, 1, short, 0, short]);
         position
     }
 
-    pub fn coded(&mut self, words: usize, codes: &[usize]) -> usize {
+    /// `words` is a column of `kind`: strings or bytes.
+    pub fn coded(&mut self, kind: BlobKind, words: usize, codes: &[usize]) -> usize {
+        if kind != BlobKind::Str {
+            self.extensions.insert(Extensions::CODED_BYTES);
+        }
         // A read of part of the column may visit a word for each item.
         let cost = cost::each(codes.len(), cost::SLOT + cost::VISIT);
         let position = self.begin(kind::CODED, codes.len(), cost);
         self.link(position, words);
-        write_sizes(&mut self.bytes, codes);
+        write_sizes(&mut self.out, codes);
         position
     }
 
@@ -155,26 +164,26 @@ impl Writer {
             Layout::Placed { starts, .. } => (starts.len(), 0),
         };
         let position = self.begin(kind::ARRAY, count, cost::arrays(count, style.rank.into(), 0));
-        self.bytes.extend_from_slice(&[style.flags | stacked, style.library as u8]);
-        write_varint(&mut self.bytes, style.device.map_or(0, |device| device as usize + 1));
+        self.out.put(&[style.flags | stacked, style.library as u8]);
+        self.out.varint(style.device.map_or(0, |device| device as usize + 1));
         match dtype {
-            DtypeField::Plain(plain) => self.bytes.push(plain.code()),
+            DtypeField::Plain(plain) => self.out.put(&[plain.code()]),
             DtypeField::Described { position: description, size } => {
                 self.charge(cost::arrays(0, 0, size));
-                self.bytes.push(DESCRIBED);
+                self.out.put(&[DESCRIBED]);
                 self.link(position, description);
             }
         }
-        self.bytes.push(style.rank);
-        write_varint(&mut self.bytes, base);
+        self.out.put(&[style.rank]);
+        self.out.varint(base);
         match layout {
             Layout::Stacked { trailing, ends } => {
-                write_sizes(&mut self.bytes, trailing);
-                write_offsets(&mut self.bytes, ends);
+                write_sizes(&mut self.out, trailing);
+                write_offsets(&mut self.out, ends);
             }
             Layout::Placed { dims, starts } => {
-                write_sizes(&mut self.bytes, dims);
-                write_sizes(&mut self.bytes, starts);
+                write_sizes(&mut self.out, dims);
+                write_sizes(&mut self.out, starts);
             }
         }
         position
@@ -183,22 +192,22 @@ impl Writer {
     pub fn sequences(&mut self, kind: SequenceKind, inner: usize, ends: &[usize]) -> usize {
         let cost = cost::sequences(kind, ends.len(), ends.last().copied().unwrap_or(0));
         let position = self.begin(kind::SEQUENCE, ends.len(), cost);
-        self.bytes.push(kind as u8);
+        self.out.put(&[kind as u8]);
         self.link(position, inner);
-        write_offsets(&mut self.bytes, ends);
+        write_offsets(&mut self.out, ends);
         position
     }
 
     pub fn tuples(&mut self, count: usize, fields: &[usize]) -> usize {
         let position = self.begin(kind::TUPLE, count, cost::tuples(count, fields.len()));
-        write_varint(&mut self.bytes, fields.len());
+        self.out.varint(fields.len());
         self.links(position, fields)
     }
 
     /// `links` is the key columns, then as many value columns.
     pub fn records(&mut self, count: usize, links: &[usize]) -> usize {
         let position = self.begin(kind::RECORD, count, cost::records(count, links.len() / 2));
-        write_varint(&mut self.bytes, links.len() / 2);
+        self.out.varint(links.len() / 2);
         self.links(position, links)
     }
 
@@ -206,26 +215,19 @@ impl Writer {
         let cost = cost::dicts(ends.len(), ends.last().copied().unwrap_or(0));
         let position = self.begin(kind::MAP, ends.len(), cost);
         self.links(position, &[keys, values]);
-        write_offsets(&mut self.bytes, ends);
+        write_offsets(&mut self.out, ends);
         position
     }
 
     /// Each tag is an index into `variants`.
     pub fn mixed(&mut self, tags: &[usize], variants: &[usize]) -> usize {
         let position = self.begin(kind::MIXED, tags.len(), cost::mixed(tags.len(), variants.len()));
-        write_varint(&mut self.bytes, variants.len());
-        write_sizes(&mut self.bytes, tags);
-        let mut counts: SmallVec<[usize; 8]> = smallvec![0; variants.len()];
-        let mut ranks = Vec::new();
-        let before_last = &tags[..tags.len().saturating_sub(1)];
-        for block in before_last.chunks_exact(variants.len() * BLOCK_PER_VARIANT) {
-            let counts = counts.as_mut_slice();
-            for &tag in block {
-                counts[tag] += 1;
-            }
-            ranks.extend_from_slice(counts);
+        self.out.varint(variants.len());
+        write_sizes(&mut self.out, tags);
+        match mixed::ranks(tags, variants.len()) {
+            Ok(ranks) => write_sizes(&mut self.out, &ranks),
+            Err(grow::NoMemory) => self.out.fail(),
         }
-        write_sizes(&mut self.bytes, &ranks);
         self.links(position, variants)
     }
 
@@ -238,7 +240,7 @@ impl Writer {
         states: &[usize],
     ) -> usize {
         let position = self.begin(kind::CUSTOM, count, cost::each(count, cost::CUSTOM));
-        self.bytes.push(flavor as u8);
+        self.out.put(&[flavor as u8]);
         self.link(position, name);
         self.links(position, states)
     }
@@ -247,8 +249,8 @@ impl Writer {
         self.references = true;
         let count = positions.len();
         let position = self.begin(kind::REFERENCE, count, cost::each(count, cost::REFERENCE));
-        write_sizes(&mut self.bytes, positions);
-        write_sizes(&mut self.bytes, indices);
+        write_sizes(&mut self.out, positions);
+        write_sizes(&mut self.out, indices);
         position
     }
 
@@ -276,8 +278,9 @@ impl Writer {
         self.cost.saturating_add(self.data_size)
     }
 
-    /// Returns the header, and the bytes of the header and structure less the gaps.
-    pub fn finish(mut self, root: usize, checksum: bool) -> (Header, Vec<u8>) {
+    /// Returns the header, and the bytes of the header, legend and structure less the gaps.
+    pub fn finish(self, root: usize, checksum: bool) -> Result<(Header, Vec<u8>)> {
+        let legend = self.extensions.legend();
         let mut header = Header {
             length: 0,
             structure_size: self.position() - HEADER_SIZE,
@@ -286,10 +289,17 @@ impl Writer {
             checksum,
             codec: None,
             references: self.references,
+            extensions: self.extensions,
+            legend_size: legend.len(),
         };
-        header.fit(header.data().end, self.cost());
-        self.bytes[..HEADER_SIZE].copy_from_slice(&header.to_bytes());
-        (header, self.bytes)
+        header.fit(header.stored_data().end, self.cost());
+        let mut bytes = self.out.finish()?;
+        bytes[..HEADER_SIZE].copy_from_slice(&header.to_bytes());
+        if !legend.is_empty() {
+            bytes.try_reserve_exact(legend.len()).map_err(grow::no_memory)?;
+            bytes.splice(HEADER_SIZE..HEADER_SIZE, legend);
+        }
+        Ok((header, bytes))
     }
 
     #[inline(always)]
@@ -297,17 +307,17 @@ impl Writer {
         let position = self.position();
         self.charge(cost.saturating_add(cost::VISIT));
         if count < 0x80 {
-            self.bytes.extend_from_slice(&[kind, count as u8]);
+            self.out.put(&[kind, count as u8]);
         } else {
-            self.bytes.push(kind);
-            write_varint(&mut self.bytes, count);
+            self.out.put(&[kind]);
+            self.out.varint(count);
         }
         position
     }
 
     #[inline]
     fn link(&mut self, from: usize, to: usize) {
-        write_varint(&mut self.bytes, from - to);
+        self.out.varint(from - to);
     }
 
     fn links(&mut self, from: usize, targets: &[usize]) -> usize {

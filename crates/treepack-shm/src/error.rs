@@ -37,6 +37,8 @@ pub enum Error {
     TooManyBlocks,
     #[error("the channel has no room for another process: it takes {MAX_MEMBERS} at once")]
     TooManyMembers,
+    #[error("this process could not join the channel when it was forked: {0}")]
+    LeftOut(io::Error),
     #[error("{} is not a channel of this version of treepack, and was left as it is", .0.display())]
     Foreign(PathBuf),
     #[error("{} belongs to another user, or others may write to it", .0.display())]

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
 use crate::layout::{ATTACHED, FORKED, LEAVING, LEFT, PINNED, Role};
 use crate::locked::Patience;
 use crate::member::{Member, Seat};
-use crate::{named, sys};
+use crate::{Result, named, sys};
 
 static MEMBERS: Mutex<Vec<Weak<Member>>> = Mutex::new(Vec::new());
 
@@ -60,7 +60,7 @@ pub fn prepare_to_exit() {
 
 struct Bequest {
     member: Arc<Member>,
-    seat: Option<(Seat, File)>,
+    seat: Result<(Seat, File)>,
 }
 
 thread_local! {
@@ -77,15 +77,18 @@ extern "C" fn before_fork() {
 }
 
 fn bequeath(member: Arc<Member>) -> Bequest {
-    let Ok(parent) = member.seat() else { return Bequest { member, seat: None } };
-    let seat = Seat::claim(&member.region, Patience::Slice).ok();
+    let parent = match member.seat() {
+        Ok(parent) => parent,
+        Err(cause) => return Bequest { member, seat: Err(cause) },
+    };
+    let seat = Seat::claim(&member.region, Patience::Slice);
     let heir = seat.as_ref().map_or(PINNED, |(seat, _)| seat.slot);
     for (_, block) in member.region.blocks() {
         if block.is_held_by(parent.slot) && block.stamp.get() == 0 {
             block.hold(heir);
         }
     }
-    if let Some((seat, _)) = seat
+    if let Ok((seat, _)) = seat
         && member.endpoints.load(Relaxed) != 0
     {
         member.slot(seat).flags.set(ATTACHED | FORKED);
@@ -100,15 +103,18 @@ extern "C" fn in_parent() {
 extern "C" fn in_child() {
     let Ok(Some((bequests, _registry))) = FORKING.try_with(RefCell::take) else { return };
     for Bequest { member, seat } in bequests {
-        let Some((seat, holder)) = seat else {
-            member.sit(None, None);
-            continue;
+        let (seat, holder) = match seat {
+            Ok(claimed) => claimed,
+            Err(cause) => {
+                member.sit(Err(cause), None);
+                continue;
+            }
         };
         let proof = sys::bind_to_process(&holder).ok();
         if proof.is_none() {
             // The descriptor holds the ticket too, if less safely.
             std::mem::forget(holder);
         }
-        member.sit(Some(seat), proof);
+        member.sit(Ok(seat), proof);
     }
 }

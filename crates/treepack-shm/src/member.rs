@@ -19,6 +19,18 @@ use crate::{Error, Result, sys};
 /// Free blocks keep this much memory, or twice the capacity if that is more.
 const IDLE_BUDGET: u64 = 256 << 20;
 
+/// Above every `errno`, and below every packed seat.
+const STALLED: u64 = 1 << 31;
+
+#[cold]
+fn left_out(cause: u64) -> Error {
+    match cause {
+        0 => Error::TooManyMembers,
+        STALLED => Error::Stalled,
+        errno => Error::LeftOut(std::io::Error::from_raw_os_error(errno as i32)),
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Seat {
     pub ticket: u32,
@@ -48,7 +60,8 @@ impl Seat {
 pub struct Member {
     pub region: Region,
     pub name: Option<PathBuf>,
-    /// Replaced in a forked child, and zero in one for which there was no slot.
+    /// Replaced in a forked child. In one that got no seat, the top half is zero and the rest is
+    /// the `errno` of the cause, if that had one.
     seat: AtomicU64,
     /// Holds the ticket. Touched only with the registry locked, as is `endpoints`.
     proof: Mutex<Option<Mapping>>,
@@ -77,15 +90,23 @@ impl Member {
             for_room: Spinner::default(),
             written: std::array::from_fn(|_| AtomicU64::new(0)),
         });
-        member.sit(Some(seat), Some(proof));
+        member.sit(Ok(seat), Some(proof));
         registry.add(&member);
         Ok(member)
     }
 
-    pub fn sit(&self, seat: Option<Seat>, proof: Option<Mapping>) {
-        let packed = seat.map_or(0, |seat| u64::from(seat.ticket) << 32 | seat.slot as u64);
+    pub fn sit(&self, seat: Result<Seat>, proof: Option<Mapping>) {
+        let taken = seat.as_ref().ok().copied();
+        let packed = match seat {
+            Ok(seat) => u64::from(seat.ticket) << 32 | seat.slot as u64,
+            Err(Error::Os(error) | Error::LeftOut(error)) => {
+                error.raw_os_error().unwrap_or(0) as u64
+            }
+            Err(Error::Stalled) => STALLED,
+            Err(_) => 0,
+        };
         self.seat.store(packed, Relaxed);
-        if let Some(seat) = seat {
+        if let Some(seat) = taken {
             self.slot(seat).pid.set(std::process::id().into());
         }
         let mut ours = self.proof.lock().unwrap_or_else(PoisonError::into_inner);
@@ -96,7 +117,7 @@ impl Member {
     #[inline]
     pub fn seat(&self) -> Result<Seat> {
         match self.seat.load(Relaxed) {
-            0 => Err(Error::TooManyMembers),
+            cause @ 0..=STALLED => Err(left_out(cause)),
             packed => Ok(Seat { ticket: (packed >> 32) as u32, slot: packed as u32 as usize }),
         }
     }

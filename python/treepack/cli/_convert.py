@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import argparse
 import errno
+import io
 import os
 from collections.abc import Callable
 
-from treepack import _native, files, streams
+from treepack import _native, _replacing, streams
 from treepack.cli import _sources, _terminal
 
 SUMMARY = "make a treepack file from msgpack (srsly, spaCy), .npy, .npz or safetensors"
@@ -41,21 +42,23 @@ def run(arguments: argparse.Namespace) -> int:
 def _convert(arguments: argparse.Namespace) -> tuple[_sources.Source, int, int]:
     source = _sources.open_source(arguments.source, keep_metadata=arguments.metadata)
     _check_free(arguments)
-    frames = written = 0
     total = os.path.getsize(arguments.source)
-    with (
-        _terminal.progress(arguments.destination, total) as bar,
-        files._replacing(arguments.destination) as put,
-    ):
+
+    def write(file: io.FileIO) -> tuple[int, int]:
+        frames = written = 0
+        put = _counting(streams._writer(file), bar.update)
         for tree in source.trees:
             plan = _native.Plan(tree, checksum=arguments.checksum, compress=arguments.compress)
             # Until the last tree is read, the source's size is the best guess at the total.
-            bar.total = total = max(total, written + plan.size)
-            written += plan.write_to(_counting(put, bar.update))
+            bar.total = max(total, written + plan.size)
+            written += plan.write_to(put)
             frames += 1
         # The work may have taken long enough for someone else to take the name.
         _check_free(arguments)
-    return source, frames, written
+        return frames, written
+
+    with _terminal.progress(arguments.destination, total) as bar:
+        return source, *_replacing.replace(arguments.destination, write)
 
 
 def _check_free(arguments: argparse.Namespace) -> None:

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from treepack import _native, files
+from treepack import _mapping, _native
 from treepack.cli._sniff import sniff
 from treepack.errors import UnpackError
 
@@ -32,7 +32,7 @@ class Frame(NamedTuple):
 
 def open_file(path: str) -> memoryview:
     """The content of a treepack file. Any other file is refused, with what it seems to be."""
-    content = files._map(path, writable=False)
+    content = _mapping.content(path, writable=False)
     found = sniff(content)
     if found.name == "treepack":
         return content

@@ -14,11 +14,13 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from treepack import files
+from treepack import _mapping
 from treepack.cli._sniff import MSGPACK_CONTAINERS, sniff
 from treepack.errors import TreepackError, UnpackError
 
 _FORMATS = "not msgpack, .npy, .npz or safetensors"
+# NumPy's own limit is reached by a dtype of a few hundred fields.
+_MAX_HEADER = 16 << 20
 # What safetensors cannot give as NumPy arrays itself, with the names that ml_dtypes has for them.
 _FLOAT8 = {
     "F8_E4M3": "float8_e4m3fn",
@@ -37,7 +39,7 @@ class Source(NamedTuple):
 
 
 def open_source(path: str, *, keep_metadata: bool) -> Source:
-    found = sniff(files._map(path, writable=False))
+    found = sniff(_mapping.content(path, writable=False))
     match found.name:
         case "npy":
             return Source(".npy", _npy(path))
@@ -69,7 +71,9 @@ def _reading(what: str) -> Iterator[None]:
     except (TreepackError, ImportError, MemoryError, PermissionError):
         raise
     except Exception as error:
-        if "allow_pickle" in str(error) or "Python objects" in str(error):
+        if "Header info length" in str(error):
+            raise UnpackError(f"{what} has a header of over {_MAX_HEADER} bytes") from None
+        if "Object arrays" in str(error) or "Python objects" in str(error):
             cause = "holds an object array, which is a pickle, and treepack never unpickles"
             raise UnpackError(f"{what} {cause}") from None
         raise UnpackError(f"{what} is truncated or damaged ({error})") from None
@@ -77,7 +81,7 @@ def _reading(what: str) -> Iterator[None]:
 
 def _npy(path: str) -> Iterator[Any]:
     with _reading("the .npy file"):
-        array = np.load(path, mmap_mode="r", allow_pickle=False)
+        array = np.load(path, mmap_mode="r", allow_pickle=False, max_header_size=_MAX_HEADER)
     # Repeated np.save calls on one open file make this, and np.load sees only the first.
     if extra := Path(path).stat().st_size - array.offset - array.nbytes:
         raise UnpackError(f"{extra} bytes follow the .npy array, and would be lost")
@@ -85,13 +89,19 @@ def _npy(path: str) -> Iterator[Any]:
 
 
 def _npz(path: str) -> Iterator[Any]:
-    with _reading("the .npz file"):
-        with zipfile.ZipFile(path) as archive:
-            others = [name for name in archive.namelist() if not name.endswith(".npy")]
-        if others:
-            raise UnpackError(f"{_FORMATS}: it is a zip archive that holds {others[0]}")
-        with np.load(path, allow_pickle=False) as arrays:
-            tree = dict(arrays)
+    # Member by member: asked for the key "a.npy", `np.load` gives the member of that name.
+    tree = {}
+    with _reading("the .npz file"), zipfile.ZipFile(path) as archive:
+        for name in archive.namelist():
+            if not name.endswith(".npy"):
+                raise UnpackError(f"{_FORMATS}: it is a zip archive that holds {name}")
+        for member in archive.infolist():
+            if (key := member.filename.removesuffix(".npy")) in tree:
+                raise UnpackError(f"it holds two arrays named {key!r}, and one would be lost")
+            with archive.open(member) as file:
+                tree[key] = np.lib.format.read_array(file, max_header_size=_MAX_HEADER)
+                if file.read(1):
+                    raise UnpackError(f"bytes follow the array {key!r}, and would be lost")
     yield tree
 
 

@@ -33,6 +33,8 @@ def describe_cupy(array: Any) -> Description:
 def describe_foreign(foreign: Any) -> Description:
     try:
         array, producer = _borrow(foreign)
+    except MemoryError:
+        raise
     except Exception:
         # The protocols lack some dtypes, and JAX does not export an array of several devices.
         # Only a library that speaks in NumPy's dtypes can be trusted to convert exactly.

@@ -32,6 +32,8 @@ def kernel_for(device: int) -> Any:
     try:
         kernel = load_cupy().RawKernel(source, "gather")
         kernel.compile()
+    except MemoryError:
+        raise
     # A broken toolchain raises anything from ImportError to CuPy's CompileException.
     except Exception as error:
         warn_once(

@@ -13,13 +13,14 @@ use crate::{seeded, strategies};
 const CODECS: [Codec; 2] = [Codec::Lz4, Codec::Zstd];
 
 fn compress(plain: &Frame, codec: Codec, buffers: &[std::ops::Range<usize>]) -> (Header, Vec<u8>) {
-    let cuts = blocks::cut(&plain.header, buffers);
-    let images = cuts.iter().map(|cut| &plain.bytes[cut.image.clone()]);
-    let stored: Vec<_> =
-        images.map(|image| blocks::deflate(codec, image).unwrap_or(image.to_vec())).collect();
+    let cuts = blocks::cut(&plain.header, buffers).unwrap();
+    let images = cuts.iter().map(|cut| &plain.bytes[plain.header.legend_size..][cut.image.clone()]);
+    let stored: Vec<_> = images
+        .map(|image| blocks::deflate(codec, image).unwrap().unwrap_or(image.to_vec()))
+        .collect();
     let sizes: Vec<_> = stored.iter().map(Vec::len).collect();
     let (header, mut frame, positions) =
-        blocks::lay_out(plain.header, codec, &cuts, &sizes, plain.cost);
+        blocks::lay_out(plain.header, codec, &cuts, &sizes, plain.cost).unwrap();
     for (block, position) in stored.iter().zip(positions) {
         assert!(position >= frame.len());
         frame.resize(position, 0);
@@ -104,7 +105,7 @@ fn a_wild_number_anywhere_in_the_index_is_refused() {
 #[test]
 fn a_block_must_inflate_to_its_exact_size() {
     for codec in CODECS {
-        let stored = blocks::deflate(codec, &[5; 1000]).unwrap();
+        let stored = blocks::deflate(codec, &[5; 1000]).unwrap().unwrap();
         for size in [999, 1000, 1001] {
             let block = Block { image: 0..size, stored: 0..stored.len() };
             assert_eq!(block.inflate(codec, &stored, &mut vec![0; size]).is_ok(), size == 1000);

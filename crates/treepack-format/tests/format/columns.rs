@@ -6,8 +6,8 @@ use proptest::sample::Index;
 use treepack_format::cost::{Budget, default_limit};
 use treepack_format::dtype::Plain;
 use treepack_format::{
-    ArrayStyle, BlobKind, DtypeField, Error, Header, Layout, Library, Reader, Result, SequenceKind,
-    Span, Step, Walk, Writer, verify,
+    ArrayStyle, BlobKind, Bookmarks, DtypeField, Error, Header, Layout, Library, Reader, Result,
+    SequenceKind, Span, Step, Walk, Writer, verify,
 };
 
 use crate::encode::{Forms, Frame, encode, finish, write_blobs};
@@ -23,7 +23,12 @@ fn read_root(frame: &Frame, items: std::ops::Range<usize>) -> Result<Vec<Tree>> 
 
 fn verify_frame(frame: &[u8], walk: &mut Walk) -> Result<()> {
     let header = Header::parse(frame)?;
-    verify(&Reader::plain(&header, frame), walk, &mut Budget::new(default_limit(header.length)))
+    verify(
+        &Reader::plain(&header, frame),
+        walk,
+        &mut Budget::new(default_limit(header.length)),
+        |_| Ok(()),
+    )
 }
 
 fn assert_round_trip(trees: &[Tree], forms: Forms, ends: [Index; 2]) {
@@ -34,6 +39,12 @@ fn assert_round_trip(trees: &[Tree], forms: Forms, ends: [Index; 2]) {
     let part = one.min(other)..one.max(other) + 1;
     assert_eq!(read_root(&frame, part.clone()).unwrap(), trees[part]);
     assert!(read_root(&frame, 0..trees.len() + 1).is_err());
+    let bookmarks = Bookmarks::default();
+    let reader = Reader::plain(&frame.header, &frame.bytes).with_bookmarks(Some(&bookmarks));
+    for index in [one, other, one / 2, one] {
+        let item = read(&reader, Span::item(frame.header.root, index), &mut Budget::new(1 << 30));
+        assert_eq!(item.unwrap(), trees[index..=index]);
+    }
 }
 
 proptest! {
@@ -74,12 +85,12 @@ proptest! {
         let Frame { header, mut bytes, .. } =
             encode(&[Value::Sequence(SequenceKind::List, trees).into()], forms);
         for (at, byte) in changes {
-            bytes[header.structure()][at.index(header.structure_size)] = byte;
+            bytes[header.legend_size..][header.structure()][at.index(header.structure_size)] = byte;
         }
         let (reader, budget) = (Reader::plain(&header, &bytes), Budget::new(1 << 22));
         let built = read(&reader, reader.root(), &mut { budget });
         if !matches!(built, Err(Error::TooLarge { .. })) {
-            let verified = verify(&reader, &mut Walk::default(), &mut { budget });
+            let verified = verify(&reader, &mut Walk::default(), &mut { budget }, |_| Ok::<_, Error>(()));
             prop_assert_eq!(verified.is_ok(), built.is_ok());
         }
     }
@@ -156,7 +167,7 @@ fn the_trail_leads_to_the_item_that_failed() {
 fn a_negative_code_is_refused_and_leaves_no_trail() {
     let mut writer = Writer::new(Vec::new());
     let words = write_blobs(&mut writer, BlobKind::Str, &[b"a", b"b"]);
-    let root = writer.coded(words, &[usize::MAX]);
+    let root = writer.coded(BlobKind::Str, words, &[usize::MAX]);
     let (frame, mut walk) = (finish(writer, root, &[]), Walk::default());
     assert!(verify_frame(&frame.bytes, &mut walk).is_err());
     assert_eq!(walk.trail(&Reader::plain(&frame.header, &frame.bytes), 1), []);
@@ -168,7 +179,7 @@ fn a_negative_rank_is_refused_by_a_lazy_read() {
     let nones = writer.nones(65);
     let root = writer.position();
     // 65 items of one variant. Every tag is 0, and every rank is -1.
-    writer.blob().extend([15, 65, 1, 0, 0, 0, 1, (root - nones) as u8]);
+    writer.append(&[15, 65, 1, 0, 0, 0, 1, (root - nones) as u8]);
     let frame = Frame { cost: 1 << 20, ..finish(writer, root, &[]) };
     assert!(matches!(read_root(&frame, 64..65), Err(Error::Damaged { .. })));
 }

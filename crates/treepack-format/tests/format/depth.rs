@@ -23,7 +23,7 @@ fn verify_on_a_small_stack(write: impl FnOnce(&mut Writer, usize) -> usize) -> R
     let frame = finish(writer, root, &[]);
     let run = move || {
         let reader = Reader::plain(&frame.header, &frame.bytes);
-        verify(&reader, &mut Walk::default(), &mut Budget::new(1 << 26))
+        verify(&reader, &mut Walk::default(), &mut Budget::new(1 << 26), |_| Ok(()))
     };
     std::thread::Builder::new().stack_size(64 << 10).spawn(run).unwrap().join().unwrap()
 }

@@ -68,9 +68,9 @@ fn nesting_is_limited() {
 #[test]
 fn the_value_mask_is_zero_on_padding() {
     let x87 = |big_endian| Dtype::LongDouble { form: LongDouble::X87, complex: false, big_endian };
-    assert_eq!(x87(false).value_mask().unwrap(), [&[0xff; 10][..], &[0; 6]].concat());
-    assert_eq!(x87(true).value_mask().unwrap(), [&[0; 6][..], &[0xff; 10]].concat());
+    assert_eq!(x87(false).value_mask().unwrap().unwrap(), [&[0xff; 10][..], &[0; 6]].concat());
+    assert_eq!(x87(true).value_mask().unwrap().unwrap(), [&[0; 6][..], &[0xff; 10]].concat());
     let pair = Dtype::Subarray { shape: vec![2], base: holding(Dtype::Void(1), 1, 2).into() };
-    assert_eq!(holding(pair, 0, 5).value_mask().unwrap(), [0, 0xff, 0, 0xff, 0]);
-    assert_eq!(holding(Dtype::Void(3), 0, 3).value_mask(), None);
+    assert_eq!(holding(pair, 0, 5).value_mask().unwrap().unwrap(), [0, 0xff, 0, 0xff, 0]);
+    assert_eq!(holding(Dtype::Void(3), 0, 3).value_mask().unwrap(), None);
 }

@@ -32,15 +32,15 @@ pub fn encode(trees: &[Tree], forms: Forms) -> Frame {
 
 pub fn finish(writer: Writer, root: usize, data: &[u8]) -> Frame {
     let cost = writer.cost();
-    let (header, mut bytes) = writer.finish(root, false);
-    bytes.resize(header.data().start, 0);
+    let (header, mut bytes) = writer.finish(root, false).unwrap();
+    bytes.resize(header.stored_data().start, 0);
     bytes.extend(data);
     bytes.resize(header.length, 0);
     Frame { header, bytes, cost }
 }
 
 pub fn write_blobs(writer: &mut Writer, kind: BlobKind, items: &[&[u8]]) -> usize {
-    writer.blob().extend(items.concat());
+    writer.append(&items.concat());
     writer.blobs(kind, &ends(items.iter().map(|item| item.len())))
 }
 
@@ -120,12 +120,12 @@ impl Encoder {
             Value::Float(_) => self.writer.floats(&each!(trees, Value::Float(bits) => *bits)),
             Value::Blob(kind, _) => {
                 let items = each!(trees, Value::Blob(_, bytes) => &bytes[..]);
-                if !tight || *kind != BlobKind::Str {
+                if !tight || !matches!(kind, BlobKind::Str | BlobKind::Bytes) {
                     return write_blobs(&mut self.writer, *kind, &items);
                 }
                 let (words, codes) = distinct(items.into_iter());
                 let words = write_blobs(&mut self.writer, *kind, &words);
-                self.writer.coded(words, &codes)
+                self.writer.coded(*kind, words, &codes)
             }
             Value::Array { .. } => self.arrays(trees),
             Value::Sequence(kind, _) => {

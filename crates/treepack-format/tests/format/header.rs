@@ -1,7 +1,7 @@
 //! The header: damage, truncation and frames from the future are told apart.
 
 use proptest::prelude::*;
-use treepack_format::{Codec, Error, HEADER_SIZE, Header};
+use treepack_format::{Codec, Error, Extensions, HEADER_SIZE, Header};
 
 use crate::seeded;
 
@@ -13,6 +13,8 @@ const HEADER: Header = Header {
     checksum: true,
     codec: None,
     references: false,
+    extensions: Extensions::NONE,
+    legend_size: 0,
 };
 
 fn frame(header: &Header) -> Vec<u8> {
@@ -73,10 +75,10 @@ fn a_newer_frame_is_named_and_can_be_skipped() {
     assert_eq!(Header::parse(&newer), Err(Error::NewerVersion(2)));
     assert_eq!(Header::frame_length(&newer), Ok(128));
 
-    let mut featured = patched(40, &[0x10]);
-    assert_eq!(Header::parse(&featured), Err(Error::NewerFeature("with flags 0x10".into())));
+    let mut featured = patched(41, &[0x10]);
+    assert_eq!(Header::parse(&featured), Err(Error::NewerFeature("with flags 0x1000".into())));
     featured[48..55].copy_from_slice(b"\x06sparse");
-    let named = Error::NewerFeature("\"sparse\" (flags 0x10)".into());
+    let named = Error::NewerFeature("\"sparse\" (flags 0x1000)".into());
     assert_eq!(Header::parse(&featured), Err(named));
 }
 

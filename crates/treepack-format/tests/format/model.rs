@@ -217,6 +217,7 @@ impl Visitor for Builder<'_, '_> {
                 };
                 offsets.load(reader, items)?.map(|range| Ok(map(range?).into())).collect()
             }
+            Form::Mixed(mixed) if mixed.is_picked(reader, count) => Ok(parts.concat()),
             Form::Mixed(mixed) => {
                 let tags = mixed.tags(reader, items)?;
                 let mut variants: Vec<_> = parts.into_iter().map(Vec::into_iter).collect();

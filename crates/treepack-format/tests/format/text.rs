@@ -2,19 +2,21 @@
 
 use proptest::collection::vec;
 use proptest::prelude::*;
-use treepack_format::text::{decode, encode};
+use treepack_format::text::{decode, encode, encoded_size, pieces};
 
 use crate::seeded;
 
 fn encoded<T: Copy + Into<u32>>(points: &[T]) -> Vec<u8> {
     let mut bytes = Vec::new();
-    encode(points, &mut bytes);
+    encode(points, |piece| bytes.extend_from_slice(piece));
+    assert_eq!(encoded_size(points), bytes.len());
     bytes
 }
 
 fn decoded(bytes: &[u8]) -> Option<Vec<u32>> {
-    let mut points = vec![7];
-    let widest = decode(bytes, &mut points)?;
+    let mut points = Vec::new();
+    let widest =
+        pieces(bytes, 21).try_fold(0, |bits, piece| Some(bits | decode(piece, &mut points)?))?;
     assert_eq!(widest >> 7, points.iter().fold(0, |all, point| all | point) >> 7);
     Some(points)
 }

@@ -1,0 +1,54 @@
+//! Vectors that grow with the input. Where `push` would end the process, these return an error.
+
+/// Memory ran out.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct NoMemory;
+
+pub trait Grow<T> {
+    /// Makes room for `count` more items, which can then be pushed.
+    fn room(&mut self, count: usize) -> Result<(), NoMemory>;
+
+    fn add(&mut self, item: T) -> Result<(), NoMemory>;
+}
+
+impl<T> Grow<T> for Vec<T> {
+    #[inline(always)]
+    fn room(&mut self, count: usize) -> Result<(), NoMemory> {
+        #[cold]
+        #[inline(never)]
+        fn grow<T>(vector: &mut Vec<T>, count: usize) -> Result<(), NoMemory> {
+            vector.try_reserve(count).map_err(|_| NoMemory)
+        }
+        if self.capacity() - self.len() >= count { Ok(()) } else { grow(self, count) }
+    }
+
+    #[inline(always)]
+    fn add(&mut self, item: T) -> Result<(), NoMemory> {
+        self.room(1).map(|()| self.push(item))
+    }
+}
+
+pub fn collect<T>(items: impl IntoIterator<Item = T>) -> Result<Vec<T>, NoMemory> {
+    try_collect(items.into_iter().map(Ok))
+}
+
+pub fn try_collect<T, E: From<NoMemory>>(
+    mut items: impl Iterator<Item = Result<T, E>>,
+) -> Result<Vec<T>, E> {
+    let mut vector = Vec::new();
+    vector.room(items.size_hint().0)?;
+    items.try_for_each(|item| Ok::<_, E>(vector.add(item?)?))?;
+    Ok(vector)
+}
+
+pub fn filled<T: Clone>(item: T, count: usize) -> Result<Vec<T>, NoMemory> {
+    let mut vector = Vec::new();
+    vector.room(count)?;
+    vector.resize(count, item);
+    Ok(vector)
+}
+
+/// For `map_err`, on the `try_reserve` of any other collection.
+pub fn no_memory<E>(_: E) -> NoMemory {
+    NoMemory
+}

@@ -1,0 +1,33 @@
+//! Linux's files without a name. Pythons built for an old glibc, as conda's are, lack some of
+//! these calls, and an `opener` in Python could leak its descriptor to an interrupt.
+
+use std::io;
+use std::os::fd::{IntoRawFd, RawFd};
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
+
+use crate::raw;
+
+/// An `opener` for `io.FileIO`, which gives a new file in `folder` that can be linked there later.
+#[pyfunction]
+pub fn nameless_file(py: Python, folder: PathBuf, flags: i32, mode: u32) -> io::Result<RawFd> {
+    let _ = flags;
+    let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+    Ok(py.detach(move || fs::open(folder, flags, Mode::from_bits_truncate(mode)))?.into_raw_fd())
+}
+
+/// Likewise, for a new file in memory.
+#[pyfunction]
+pub fn memory_file(name: &str, flags: i32) -> io::Result<RawFd> {
+    let _ = flags;
+    Ok(fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?.into_raw_fd())
+}
+
+/// Makes such a file unchangeable.
+#[pyfunction]
+pub fn seal(descriptor: RawFd) -> io::Result<()> {
+    let seals = SealFlags::WRITE | SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
+    Ok(fs::fcntl_add_seals(raw::duplicate(descriptor)?, seals)?)
+}

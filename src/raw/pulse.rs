@@ -1,0 +1,123 @@
+//! What a long call does now and then: run Python's signal handlers, and look at the memory left.
+
+use std::cell::Cell;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use pyo3::ffi;
+use pyo3::prelude::*;
+
+use super::reserve::check_memory;
+use crate::errors::out_of_memory;
+
+/// Work is counted in items. The clock is read after this many.
+const STRIDE: usize = 2048;
+/// A shorter call runs no handler, and so no Python code that it does not call itself.
+pub(super) const INTERVAL: Duration = Duration::from_millis(25);
+
+pub struct Pulse<'py> {
+    py: Python<'py>,
+    work: Cell<usize>,
+    last: Cell<Option<Instant>>,
+    has_run_handlers: Cell<bool>,
+    has_raised: Cell<bool>,
+    is_collector_paused: Cell<bool>,
+}
+
+impl<'py> Pulse<'py> {
+    #[inline]
+    pub fn new(py: Python<'py>) -> Self {
+        Self {
+            py,
+            work: Cell::new(0),
+            last: Cell::new(None),
+            has_run_handlers: Cell::new(false),
+            has_raised: Cell::new(false),
+            is_collector_paused: Cell::new(false),
+        }
+    }
+
+    /// Counts `work` items as done. Any Python code may run in here.
+    #[inline(always)]
+    pub fn tick(&self, work: usize) -> PyResult<()> {
+        self.work.set(self.work.get() + work);
+        if self.work.get() < STRIDE { Ok(()) } else { self.beat() }
+    }
+
+    /// `items` in parts, with a [`Pulse::tick`] before each, for loops too tight to tick themselves.
+    #[inline(always)]
+    pub fn parts(&self, mut items: Range<usize>) -> impl Iterator<Item = PyResult<Range<usize>>> {
+        std::iter::from_fn(move || {
+            let part = items.start..items.end.min(items.start + STRIDE);
+            items.start = part.end;
+            (!part.is_empty()).then(|| self.tick(part.len()).map(|()| part))
+        })
+    }
+
+    /// As `truncate`. Letting go of millions of objects takes a while too.
+    #[inline(always)]
+    pub fn truncate<T>(&self, items: &mut Vec<T>, length: usize) -> PyResult<()> {
+        while items.len() > length + STRIDE {
+            items.truncate(items.len() - STRIDE);
+            self.tick(STRIDE)?;
+        }
+        items.truncate(length);
+        Ok(())
+    }
+
+    pub fn has_run_handlers(&self) -> bool {
+        self.has_run_handlers.get()
+    }
+
+    /// Whether a handler raised. Its exception is not about the tree, and is passed on as it is.
+    pub fn has_raised(&self) -> bool {
+        self.has_raised.get()
+    }
+
+    /// Keeps the cyclic collector from scanning a tree again and again while it is being built.
+    #[inline]
+    pub fn pause_collector(&self) {
+        // SAFETY: the GIL is held.
+        self.is_collector_paused.set(unsafe { ffi::PyGC_Disable() } != 0);
+    }
+
+    /// To be called before any other code or thread can run, so that none sees the pause.
+    #[inline]
+    pub fn resume_collector(&self) {
+        if self.is_collector_paused.take() {
+            // SAFETY: the GIL is held.
+            unsafe { ffi::PyGC_Enable() };
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn beat(&self) -> PyResult<()> {
+        self.work.set(0);
+        check_memory().map_err(out_of_memory)?;
+        let now = Instant::now();
+        let last = self.last.get().unwrap_or(now);
+        if now - last < INTERVAL {
+            self.last.set(Some(last));
+            return Ok(());
+        }
+        self.last.set(Some(now));
+        self.has_run_handlers.set(true);
+        let was_paused = self.is_collector_paused.get();
+        self.resume_collector();
+        // SAFETY: the GIL is held.
+        self.has_raised.set(unsafe { ffi::PyErr_CheckSignals() } != 0);
+        // Before the exception is made, which would otherwise start a scan of all that was built.
+        if was_paused {
+            self.pause_collector();
+        }
+        if self.has_raised() { Err(PyErr::fetch(self.py)) } else { Ok(()) }
+    }
+}
+
+impl Drop for Pulse<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.resume_collector();
+    }
+}

@@ -1,0 +1,61 @@
+//! Reading items that are not in the order stored, such as those of a slice with a step.
+
+use pyo3::prelude::*;
+use treepack_format::Span;
+use treepack_format::grow::{self, Grow};
+
+use crate::errors::Done;
+use crate::raw::Object;
+use crate::unpack::{Frame, Options, unpack_spans};
+
+/// The items of `spans`, in that order.
+///
+/// Each visit to a column costs as much as some items, so neighbours are read together. If the rest
+/// is still over the limit, so are the items between them: that costs no more than a full read.
+pub fn read<'py>(
+    py: Python<'py>,
+    frame: &Frame,
+    spans: &[Span],
+    options: &Options<'py>,
+) -> Done<Vec<Object<'py>>> {
+    let mut budget = frame.budget(options.max_size);
+    if spans.len() < 2 {
+        return unpack_spans(py, frame, spans, options, &mut budget);
+    }
+    let mut runs = grow::collect(spans.iter().copied())?;
+    runs.sort_unstable();
+    join(&mut runs, |last, next| next.start <= last.end);
+    let values = match unpack_spans(py, frame, &runs, options, &mut budget) {
+        Err(_) if budget.is_exceeded() && join(&mut runs, |_, _| true) => {
+            unpack_spans(py, frame, &runs, options, &mut frame.budget(options.max_size))?
+        }
+        values => values?,
+    };
+    let mut end = 0;
+    let starts = grow::collect(runs.iter().map(|run| {
+        end += run.count();
+        end - run.count()
+    }))?;
+    let (mut picked, mut budget) = (Vec::new(), frame.budget(options.max_size));
+    for span in spans {
+        let run =
+            runs.partition_point(|run| (run.column, run.start) <= (span.column, span.start)) - 1;
+        budget.charge(span.count().saturating_mul(size_of::<Object>()))?;
+        picked.room(span.count())?;
+        picked.extend_from_slice(
+            &values[starts[run] + span.start - runs[run].start..][..span.count()],
+        );
+    }
+    Ok(picked)
+}
+
+/// Makes one of the sorted runs of a column that `belong` together. Returns whether any did.
+fn join(runs: &mut Vec<Span>, belong: impl Fn(&Span, &Span) -> bool) -> bool {
+    let before = runs.len();
+    runs.dedup_by(|next, last| {
+        let joins = next.column == last.column && belong(last, next);
+        last.end = if joins { last.end.max(next.end) } else { last.end };
+        joins
+    });
+    runs.len() < before
+}
