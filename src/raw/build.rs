@@ -161,3 +161,18 @@ pub fn new_set<'py>(
         Ok(set)
     }
 }
+
+pub fn new_bytearray<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Object<'py>> {
+    // SAFETY: the first call returns a new reference or an error, and the second makes the room.
+    unsafe {
+        // Made at its size, one that finds no memory is freed half built, and CPython complains.
+        let array = ffi::PyByteArray_FromStringAndSize(ptr::null(), 0);
+        let owned = Bound::from_owned_ptr_or_err(py, array)?;
+        if ffi::PyByteArray_Resize(array, bytes.len() as isize) != 0 {
+            return Err(PyErr::fetch(py));
+        }
+        let room = ffi::PyByteArray_AsString(array).cast::<u8>();
+        room.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        Ok(owned)
+    }
+}

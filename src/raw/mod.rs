@@ -26,8 +26,8 @@ pub use arrays::{
     Array, ArrayType, import_numpy, is_numpy_scalar, numpy_dtype, plain_dtype, scalar_to_array,
 };
 pub use build::{
-    copy_dict, new_ascii, new_bytes, new_dict, new_float, new_int, new_list, new_set, new_text,
-    new_tuple, set_entry,
+    copy_dict, new_ascii, new_bytearray, new_bytes, new_dict, new_float, new_int, new_list,
+    new_set, new_text, new_tuple, set_entry,
 };
 pub use copy::{Destination, PARALLEL_FROM, checksum};
 pub use image::Image;

@@ -2,7 +2,7 @@
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyByteArray, PyDict, PyInt};
+use pyo3::types::{PyDict, PyInt};
 use treepack_format::grow::Grow;
 use treepack_format::{BlobKind, Blobs, Column, Error, IntSlice, Role, Visit, grow, text};
 
@@ -68,13 +68,7 @@ impl<'py> Decoder<'_, 'py> {
                     Destination::new_bytes(py, bytes.len(), |out| out.copy_from(py, bytes))?
                 }
                 BlobKind::Bytes => raw::new_bytes(py, bytes)?,
-                BlobKind::ByteArray => {
-                    let copy = |room: &mut [u8]| {
-                        room.copy_from_slice(bytes);
-                        Ok(())
-                    };
-                    PyByteArray::new_with(py, bytes.len(), copy)?.into_any()
-                }
+                BlobKind::ByteArray => raw::new_bytearray(py, bytes)?,
                 BlobKind::BigInt => big_int(py, bytes)?,
             };
             self.values.push(value);

@@ -86,7 +86,9 @@ def test_no_interrupt_is_lost_or_leaks():
 
 def test_real_sigints_from_another_process():
     script = """
-import treepack
+import signal, treepack
+# A shell starts its background jobs with the signal ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 frame = treepack.pack([1])
 while True:
     try:
