@@ -68,7 +68,7 @@ class Handle(Endpoint):
         invitation = self._invite()
         _invitations.setdefault(popen, []).append(invitation)
         passed = _system.passed_at_launch(invitation.fileno())
-        return _arrive, (type(self), identity, origin, path, passed, invitation.ticket)
+        return _arrive, (type(self), identity, origin, path, passed, invitation.serial)
 
 
 def _positive(name: str, value: int | None) -> int | None:
@@ -85,7 +85,7 @@ def _arrive(
     origin: _system.OpenFile,
     path: Path | None,
     passed: _system.Passed,
-    ticket: int,
+    serial: int,
 ) -> Handle:
     if (descriptor := passed.claim()) is None:
         return _reopen(cls, identity, origin, path)
@@ -93,7 +93,7 @@ def _arrive(
     handle = cls.__new__(cls)
     try:
         handle._attach(identity, descriptor, path)
-        handle._arrive_as_guest(ticket)
+        handle._arrive_invited(serial)
     finally:
         os.close(descriptor)
     return handle
@@ -114,7 +114,7 @@ def _reopen(
             finally:
                 os.close(descriptor)
         if origin.pid != os.getpid():
-            handle._arrive_as_guest(None)
+            handle._arrive_invited(None)
     except (OSError, TreepackError) as error:
         handle._give_up(origin.explain("channel", error))
     return handle
@@ -154,4 +154,4 @@ def _start_worker(_: object) -> None:
     for argument in (*getattr(process, "_args", ()), *getattr(process, "_kwargs", {}).values()):
         if isinstance(argument, Handle):
             with contextlib.suppress(ValueError, TreepackError):
-                argument._arrive_as_guest(None)
+                argument._arrive_invited(None)

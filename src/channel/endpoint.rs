@@ -198,9 +198,9 @@ impl Endpoint {
         self.run(py, shm::Endpoint::invite).map(Invitation::new)
     }
 
-    #[pyo3(name = "_arrive_as_guest")]
-    fn arrive_as_guest(&self, invitation: Option<u32>) -> PyResult<()> {
-        self.endpoint()?.arrive_as_guest(invitation).map_err(raise)
+    #[pyo3(name = "_arrive_invited")]
+    fn arrive_invited(&self, invitation: Option<u32>) -> PyResult<()> {
+        self.endpoint()?.arrive_invited(invitation).map_err(raise)
     }
 
     #[pyo3(name = "_begin_producing")]
@@ -224,8 +224,8 @@ impl Endpoint {
             return plan.to_bytes(py);
         }
         let draft = transfer::write(slf, &endpoint, &mut plan, None, &mut None)?;
-        let voucher = py.detach(|| draft.park()).map_err(raise)?;
-        Ok((endpoint.id(), voucher.index, voucher.stamp).into_pyobject(py)?.into_any())
+        let ticket = py.detach(|| draft.park()).map_err(raise)?;
+        Ok((endpoint.id(), ticket.index, ticket.stamp).into_pyobject(py)?.into_any())
     }
 
     #[pyo3(name = "_discard_orphans")]

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, PoisonError};
 
 use pyo3::prelude::*;
-use treepack_shm::{self as shm, Voucher};
+use treepack_shm::{self as shm, Ticket};
 
 use crate::descriptors;
 use crate::raw::Block;
@@ -58,8 +58,8 @@ impl Invitation {
     }
 
     #[getter]
-    fn ticket(&self) -> u32 {
-        self.0.ticket()
+    fn serial(&self) -> u32 {
+        self.0.serial()
     }
 }
 
@@ -78,7 +78,7 @@ impl Producer {
 /// The block that `Endpoint._park` left in a pool that this process has open.
 #[pyfunction]
 fn redeem(py: Python, pool: u64, index: u64, stamp: u64) -> PyResult<Block> {
-    py.detach(|| shm::Endpoint::find(pool)?.redeem(Voucher { index, stamp }))
+    py.detach(|| shm::Endpoint::find(pool)?.redeem(Ticket { index, stamp }))
         .map(Block::from)
         .map_err(raise)
 }

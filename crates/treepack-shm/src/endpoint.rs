@@ -10,9 +10,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use crate::fork::Registry;
 use crate::layout::{ATTACHED, DIED, Header, Role, TOOK_PART};
 use crate::locked::Patience;
-use crate::member::{Invitation, Member, Seat};
+use crate::member::{Invitation, Member, Membership};
 use crate::region::Region;
-use crate::{Error, Result, Usage, named, sys};
+use crate::{Error, Result, Usage, sys};
 
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Settings {
@@ -27,7 +27,7 @@ pub struct Settings {
 /// One handle on a channel, for any number of threads. A forked child may go on using it.
 pub struct Endpoint {
     pub(crate) member: Arc<Member>,
-    /// For each role, the ticket under which this endpoint took it, which a child does not share.
+    /// For each role, the serial under which this endpoint took it, which a child does not share.
     roles: [AtomicU32; 3],
     closed: AtomicBool,
 }
@@ -48,8 +48,8 @@ impl Endpoint {
         let region = Region::create(file, capacity, settings.max_bytes.unwrap_or(max_bytes))?;
         region.header().producers.set(settings.producers.unwrap_or(0));
         let mut registry = Registry::lock();
-        let member = Member::join(&mut registry, region, name)?;
-        member.region.header().peers.creator.set(member.seat()?.ticket.into());
+        let member = registry.join(region, name)?;
+        member.region.header().peers.creator.set(member.membership()?.serial.into());
         Self::new(&registry, member)
     }
 
@@ -69,12 +69,12 @@ impl Endpoint {
         if Region::identify(&file)? != Some(id) {
             return Err(Error::Gone);
         }
-        let member = Member::join(&mut registry, Region::map(file)?, name)?;
+        let member = registry.join(Region::map(file)?, name)?;
         Self::new(&registry, member)
     }
 
     pub(crate) fn new(_: &Registry, member: Arc<Member>) -> Result<Self> {
-        member.slot(member.seat()?).flags.raise(ATTACHED);
+        member.slot(member.membership()?).flags.raise(ATTACHED);
         member.endpoints.fetch_add(1, Relaxed);
         Ok(Self { member, roles: Default::default(), closed: AtomicBool::new(false) })
     }
@@ -112,66 +112,66 @@ impl Endpoint {
     }
 
     #[inline]
-    pub(crate) fn seat(&self) -> Result<Seat> {
-        if self.closed.load(Relaxed) { Err(Error::Closed) } else { self.member.seat() }
+    pub(crate) fn membership(&self) -> Result<Membership> {
+        if self.closed.load(Relaxed) { Err(Error::Closed) } else { self.member.membership() }
     }
 
     #[inline]
-    pub(crate) fn seat_as(&self, role: Role) -> Result<Seat> {
-        let seat = self.seat()?;
-        if self.roles[role as usize].load(Relaxed) != seat.ticket {
-            self.take_role(role, seat);
+    pub(crate) fn join_as(&self, role: Role) -> Result<Membership> {
+        let membership = self.membership()?;
+        if self.roles[role as usize].load(Relaxed) != membership.serial {
+            self.take_role(role, membership);
         }
-        Ok(seat)
+        Ok(membership)
     }
 
     #[cold]
-    fn take_role(&self, role: Role, seat: Seat) {
-        if self.roles[role as usize].swap(seat.ticket, Relaxed) != seat.ticket {
-            self.member.slot(seat).roles[role as usize].increment();
+    fn take_role(&self, role: Role, membership: Membership) {
+        if self.roles[role as usize].swap(membership.serial, Relaxed) != membership.serial {
+            self.member.slot(membership).roles[role as usize].increment();
         }
         if let Role::Getter = role {
             self.header().peers.consumer_gone.set(0);
-            self.take_part(seat);
+            self.take_part(membership);
         }
     }
 
     /// Returns whether this endpoint had the role.
-    pub(crate) fn drop_role(&self, role: Role, seat: Seat) -> bool {
-        let had = self.roles[role as usize].swap(0, Relaxed) == seat.ticket;
+    pub(crate) fn drop_role(&self, role: Role, membership: Membership) -> bool {
+        let had = self.roles[role as usize].swap(0, Relaxed) == membership.serial;
         if had {
-            self.member.slot(seat).roles[role as usize].decrement();
+            self.member.slot(membership).roles[role as usize].decrement();
         }
         had
     }
 
-    pub(crate) fn take_part(&self, seat: Seat) {
-        self.member.slot(seat).flags.raise(TOOK_PART);
-        self.drop_role(Role::Guest, seat);
+    pub(crate) fn take_part(&self, membership: Membership) {
+        self.member.slot(membership).flags.raise(TOOK_PART);
+        self.drop_role(Role::Invited, membership);
     }
 
     pub fn invite(&self) -> Result<Invitation> {
-        self.seat()?;
+        self.membership()?;
         let _no_forks = Registry::lock();
         Invitation::new(&self.member)
     }
 
     /// Says that this handle was passed here on purpose, so it may be a declared producer's, and
-    /// relieves the invitation with that ticket. Its descriptor must still be open.
-    pub fn arrive_as_guest(&self, invitation: Option<u32>) -> Result<()> {
-        self.seat_as(Role::Guest)?;
+    /// relieves the invitation with that serial. Its descriptor must still be open.
+    pub fn arrive_invited(&self, invitation: Option<u32>) -> Result<()> {
+        self.join_as(Role::Invited)?;
         let mut slots = self.header().peers.slots.iter();
-        let stand_in = invitation.and_then(|it| slots.find(|slot| slot.ticket.get() == it.into()));
+        let stand_in = invitation.and_then(|it| slots.find(|slot| slot.serial.get() == it.into()));
         if let Some(slot) = stand_in {
             slot.flags.set(0);
-            slot.roles[Role::Guest as usize].set(0);
+            slot.roles[Role::Invited as usize].set(0);
         }
         Ok(())
     }
 
     /// Ends the stream for everyone. What is queued can still be received.
     pub fn shut_down(&self) -> Result<()> {
-        self.seat()?;
+        self.membership()?;
         let locked = self.member.lock(Patience::Long)?;
         locked.sweep();
         locked.header.ended.set(1);
@@ -179,7 +179,7 @@ impl Endpoint {
     }
 
     pub fn queued(&self) -> Result<u64> {
-        self.seat()?;
+        self.membership()?;
         // The lock matters only in that taking it repairs the count after a crash.
         let _locked = self.member.lock(Patience::Slice);
         Ok(self.header().busy.queued.get())
@@ -187,7 +187,7 @@ impl Endpoint {
 
     /// What the pool holds once the dead are cleared away.
     pub fn usage(&self) -> Result<Usage> {
-        self.seat()?;
+        self.membership()?;
         self.member.lock(Patience::Long)?.sweep();
         self.member.trim();
         Ok(self.member.lock(Patience::Long)?.usage())
@@ -195,7 +195,7 @@ impl Endpoint {
 
     /// Closes after a failure: if this was the last consumer, waiting writers are told.
     pub fn abandon(&self) {
-        if self.seat().is_ok_and(|seat| self.drop_role(Role::Getter, seat)) {
+        if self.membership().is_ok_and(|membership| self.drop_role(Role::Getter, membership)) {
             self.header().peers.consumer_gone.raise(DIED);
         }
         self.close();
@@ -208,16 +208,16 @@ impl Endpoint {
         }
         let _registry = Registry::lock();
         let is_last = self.member.endpoints.fetch_sub(1, Relaxed) == 1;
-        let Ok(seat) = self.member.seat() else { return };
-        self.drop_role(Role::Putter, seat);
-        self.drop_role(Role::Getter, seat);
-        if self.drop_role(Role::Guest, seat) {
-            self.member.slot(seat).flags.raise(TOOK_PART);
-            self.header().peers.absent_guests.increment();
+        let Ok(membership) = self.member.membership() else { return };
+        self.drop_role(Role::Putter, membership);
+        self.drop_role(Role::Getter, membership);
+        if self.drop_role(Role::Invited, membership) {
+            self.member.slot(membership).flags.raise(TOOK_PART);
+            self.header().peers.absent_invited.increment();
         }
         if is_last {
-            self.member.slot(seat).flags.lower(ATTACHED);
-            named::remove_if_deserted(&self.member);
+            self.member.slot(membership).flags.lower(ATTACHED);
+            self.member.remove_if_deserted();
         }
     }
 }
@@ -232,9 +232,9 @@ impl Drop for Endpoint {
     fn drop(&mut self) {
         self.close();
         // A thread that raced with `close` may have taken a role since.
-        if let Ok(seat) = self.member.seat() {
-            self.drop_role(Role::Putter, seat);
-            self.drop_role(Role::Getter, seat);
+        if let Ok(membership) = self.member.membership() {
+            self.drop_role(Role::Putter, membership);
+            self.drop_role(Role::Getter, membership);
         }
     }
 }

@@ -21,7 +21,7 @@ impl Locked<'_> {
 
     pub fn record_fault(&self, source: u64, text: &str) {
         let count = self.header.peers.fault_count.get();
-        // A sweep that was cut short meets the same dead ticket again.
+        // A sweep that was cut short meets the same dead serial again.
         let is_repeat = !matches!(source, RAISED | ABSENT)
             && count != 0
             && self.fault(count - 1).source.get() == source;

@@ -6,17 +6,19 @@
 
 use std::cell::RefCell;
 use std::fs::File;
+use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
 
 use crate::layout::{ATTACHED, FORKED, LEAVING, LEFT, PINNED, Role};
 use crate::locked::Patience;
-use crate::member::{Member, Seat};
-use crate::{Result, named, sys};
+use crate::member::{Member, Membership};
+use crate::region::Region;
+use crate::{Result, sys};
 
 static MEMBERS: Mutex<Vec<Weak<Member>>> = Mutex::new(Vec::new());
 
-/// While this exists no thread can fork, so no child can inherit a ticket being made.
+/// While this exists no thread can fork, so no child can inherit a serial being made.
 pub struct Registry(MutexGuard<'static, Vec<Weak<Member>>>);
 
 impl Registry {
@@ -29,9 +31,11 @@ impl Registry {
         Self(MEMBERS.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    pub fn add(&mut self, member: &Arc<Member>) {
+    pub fn join(&mut self, region: Region, name: Option<PathBuf>) -> Result<Arc<Member>> {
+        let member = Member::new(region, name)?;
         self.0.retain(|member| member.strong_count() != 0);
-        self.0.push(Arc::downgrade(member));
+        self.0.push(Arc::downgrade(&member));
+        Ok(member)
     }
 
     fn members(&self) -> impl Iterator<Item = Arc<Member>> {
@@ -39,7 +43,8 @@ impl Registry {
     }
 
     pub fn find(&self, id: u64) -> Option<Arc<Member>> {
-        self.members().find(|member| member.region.header().id.get() == id && member.seat().is_ok())
+        self.members()
+            .find(|member| member.region.header().id.get() == id && member.membership().is_ok())
     }
 }
 
@@ -48,52 +53,52 @@ impl Registry {
 pub fn prepare_to_exit() {
     let registry = Registry::lock();
     for member in registry.members() {
-        let Ok(seat) = member.seat() else { continue };
-        let slot = member.slot(seat);
+        let Ok(membership) = member.membership() else { continue };
+        let slot = member.slot(membership);
         slot.flags.raise(LEAVING);
         if slot.plays(Role::Getter) {
             member.region.header().peers.consumer_gone.raise(LEFT);
         }
-        named::remove_if_deserted(&member);
+        member.remove_if_deserted();
     }
 }
 
-struct Bequest {
+struct ChildMembership {
     member: Arc<Member>,
-    seat: Result<(Seat, File)>,
+    membership: Result<(Membership, File)>,
 }
 
 thread_local! {
-    static FORKING: RefCell<Option<(Vec<Bequest>, Registry)>> = const { RefCell::new(None) };
+    static FORKING: RefCell<Option<(Vec<ChildMembership>, Registry)>> = const { RefCell::new(None) };
 }
 
 extern "C" fn before_fork() {
     // This fails only for a thread that forks while it is being torn down.
     let _ = FORKING.try_with(|forking| {
         let registry = Registry(MEMBERS.lock().unwrap_or_else(PoisonError::into_inner));
-        let bequests = registry.members().map(bequeath).collect();
-        forking.replace(Some((bequests, registry)));
+        let children = registry.members().map(admit_child).collect();
+        forking.replace(Some((children, registry)));
     });
 }
 
-fn bequeath(member: Arc<Member>) -> Bequest {
-    let parent = match member.seat() {
+fn admit_child(member: Arc<Member>) -> ChildMembership {
+    let parent = match member.membership() {
         Ok(parent) => parent,
-        Err(cause) => return Bequest { member, seat: Err(cause) },
+        Err(cause) => return ChildMembership { member, membership: Err(cause) },
     };
-    let seat = Seat::claim(&member.region, Patience::Slice);
-    let heir = seat.as_ref().map_or(PINNED, |(seat, _)| seat.slot);
+    let membership = Membership::claim(&member.region, Patience::Slice);
+    let child = membership.as_ref().map_or(PINNED, |(membership, _)| membership.slot);
     for (_, block) in member.region.blocks() {
         if block.is_held_by(parent.slot) && block.stamp.get() == 0 {
-            block.hold(heir);
+            block.hold(child);
         }
     }
-    if let Ok((seat, _)) = seat
+    if let Ok((membership, _)) = membership
         && member.endpoints.load(Relaxed) != 0
     {
-        member.slot(seat).flags.set(ATTACHED | FORKED);
+        member.slot(membership).flags.set(ATTACHED | FORKED);
     }
-    Bequest { member, seat }
+    ChildMembership { member, membership }
 }
 
 extern "C" fn in_parent() {
@@ -101,20 +106,20 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
-    let Ok(Some((bequests, _registry))) = FORKING.try_with(RefCell::take) else { return };
-    for Bequest { member, seat } in bequests {
-        let (seat, holder) = match seat {
+    let Ok(Some((children, _registry))) = FORKING.try_with(RefCell::take) else { return };
+    for ChildMembership { member, membership } in children {
+        let (membership, holder) = match membership {
             Ok(claimed) => claimed,
             Err(cause) => {
-                member.sit(Err(cause), None);
+                member.take_up(Err(cause), None);
                 continue;
             }
         };
         let proof = sys::bind_to_process(&holder).ok();
         if proof.is_none() {
-            // The descriptor holds the ticket too, if less safely.
+            // The descriptor holds the serial too, if less safely.
             std::mem::forget(holder);
         }
-        member.sit(Ok(seat), proof);
+        member.take_up(Ok(membership), proof);
     }
 }

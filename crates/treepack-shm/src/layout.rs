@@ -120,7 +120,7 @@ pub struct Header {
 #[repr(C, align(64))]
 pub struct Busy {
     pub lock: Lock,
-    pub serial: Field,
+    pub sequence: Field,
     pub head: Field,
     pub tail: Field,
     pub queued: Field,
@@ -140,7 +140,7 @@ pub struct Class {
 
 /// `Block::stamp` of a block that is being filled or emptied.
 pub const WRITING: u64 = 1 << 62;
-/// Marks the `Block::stamp` of a block that waits for its voucher, outside the queue.
+/// Marks the `Block::stamp` of a block that waits for its ticket, outside the queue.
 pub const PARKED: u64 = 1 << 63;
 
 /// A block is in use while it has a holder, is queued or is parked.
@@ -207,15 +207,15 @@ impl Block {
 
 #[repr(C)]
 pub struct Peers {
-    pub tickets: Field,
+    pub serials: Field,
     /// Set when the channel's name is removed, after which nobody new may come in by it.
     pub unnamed: Field,
     pub last_sweep: Field,
     /// `LEFT` or `DIED`, if a consumer has gone without closing since the last one came.
     pub consumer_gone: Field,
     pub creator: Field,
-    /// Guests that went without producing or consuming, and other members that did.
-    pub absent_guests: Field,
+    /// Invited members that went without producing or consuming, and other members that did.
+    pub absent_invited: Field,
     pub absent_others: Field,
     /// Since when an absent producer has been suspected, and how many have been given up on.
     pub suspected_since: Field,
@@ -241,7 +241,7 @@ pub const TOOK_PART: u64 = 8;
 #[repr(C)]
 pub struct Slot {
     /// Zero if the slot is free.
-    pub ticket: Field,
+    pub serial: Field,
     /// Only for messages.
     pub pid: Field,
     pub flags: Field,
@@ -259,7 +259,7 @@ pub enum Role {
     Putter,
     Getter,
     /// Was handed the channel on purpose, and has not yet declared itself or received.
-    Guest,
+    Invited,
 }
 
 impl Slot {
@@ -278,7 +278,7 @@ impl Slot {
 
 #[repr(C)]
 pub struct Fault {
-    /// The ticket that died, or `RAISED`, or `ABSENT`.
+    /// The serial that died, or `RAISED`, or `ABSENT`.
     pub source: Field,
     pub length: Field,
     pub text: [AtomicU8; FAULT_TEXT],

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::layout::BACKED;
 use crate::locked::Patience;
-use crate::member::{Member, Seat};
+use crate::member::{Member, Membership};
 use crate::wait::Wait;
 use crate::{Error, Result, sys};
 
@@ -16,8 +16,8 @@ const PREFAULT_FROM: usize = 32 << 10;
 ///
 /// It belongs to the process that reserved it: a forked child must not use its copy.
 pub struct Draft<'a> {
-    member: &'a Member,
-    seat: Seat,
+    member: &'a Arc<Member>,
+    membership: Membership,
     /// Zero once the block has passed on.
     index: u64,
     start: NonNull<u8>,
@@ -29,17 +29,22 @@ unsafe impl Send for Draft<'_> {}
 
 /// Redeems one parked block, once.
 #[derive(Debug, Clone, Copy)]
-pub struct Voucher {
+pub struct Ticket {
     pub index: u64,
     pub stamp: u64,
 }
 
 impl<'a> Draft<'a> {
     #[inline]
-    pub(crate) fn new(member: &'a Member, seat: Seat, index: u64, length: usize) -> Result<Self> {
+    pub(crate) fn new(
+        member: &'a Arc<Member>,
+        membership: Membership,
+        index: u64,
+        length: usize,
+    ) -> Result<Self> {
         let block = member.region.block(index);
         // Made first, so that a failure to map frees the block.
-        let mut draft = Self { member, seat, index, start: NonNull::dangling(), length };
+        let mut draft = Self { member, membership, index, start: NonNull::dangling(), length };
         draft.start = member.region.payload(block)?;
         block.length.set(length as u64);
         Ok(draft)
@@ -59,7 +64,7 @@ impl<'a> Draft<'a> {
             block.charge.raise(BACKED);
         }
         if self.length >= PREFAULT_FROM
-            && (!self.member.revisits(self.index, self.seat) || is_fresh)
+            && (!self.member.revisits(self.index, self.membership) || is_fresh)
         {
             sys::prefault(self.start, self.length);
         }
@@ -75,6 +80,11 @@ impl<'a> Draft<'a> {
         unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), length) }
     }
 
+    /// Keeps the addresses of [`Draft::bytes_mut`] mapped, whatever becomes of the block.
+    pub fn mapping(&self) -> Arc<dyn Send + Sync> {
+        self.member.clone()
+    }
+
     /// Queues the message. Returns false if the lock stayed busy; `publish` then waits for it.
     #[inline]
     pub fn publish_now(&mut self) -> Result<bool> {
@@ -85,7 +95,7 @@ impl<'a> Draft<'a> {
         if locked.header.ended.get() != 0 {
             return Err(Error::Ended);
         }
-        locked.publish(std::mem::take(&mut self.index), self.seat.slot);
+        locked.publish(std::mem::take(&mut self.index), self.membership.slot);
         Ok(true)
     }
 
@@ -98,20 +108,23 @@ impl<'a> Draft<'a> {
     }
 
     /// Keeps the message outside the queue, even past this process's end, for `Endpoint::redeem`.
-    pub fn park(mut self) -> Result<Voucher> {
+    pub fn park(mut self) -> Result<Ticket> {
         if self.index == 0 {
             return Err(Error::Spent);
         }
         let locked = self.member.lock(Patience::Long)?;
         let index = std::mem::take(&mut self.index);
-        Ok(Voucher { index, stamp: locked.park(index, self.seat.slot, self.seat.ticket) })
+        Ok(Ticket {
+            index,
+            stamp: locked.park(index, self.membership.slot, self.membership.serial),
+        })
     }
 }
 
 impl Drop for Draft<'_> {
     #[inline]
     fn drop(&mut self) {
-        if self.index != 0 && self.member.seat().ok() == Some(self.seat) {
+        if self.index != 0 && self.member.membership().ok() == Some(self.membership) {
             self.member.release(self.index);
         }
     }

@@ -7,7 +7,7 @@
 //! - **Derived state** is the queue order, the free lists and the counters. It changes under one
 //!   lock, and whoever takes that lock from a dead owner rebuilds it from the facts.
 //!
-//! A process is alive while it holds a kernel lock on the byte of the file that its *ticket*
+//! A process is alive while it holds a kernel lock on the byte of the file that its *serial number*
 //! numbers. Nothing depends on process IDs, a server or a background thread.
 //!
 //! The operating system shows only in `sys`, `futex`, `fork` and `named`.
@@ -41,7 +41,7 @@ mod wait;
 pub use endpoint::{Endpoint, Settings};
 pub use error::{Error, Result};
 pub use fork::prepare_to_exit;
-pub use lease::{Draft, Lease, Voucher};
+pub use lease::{Draft, Lease, Ticket};
 pub use member::Invitation;
 pub use producer::Producer;
 pub use repair::Usage;

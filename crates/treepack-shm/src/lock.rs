@@ -7,10 +7,10 @@ use crate::futex::{Futex, LOCK_SPINS};
 
 /// How long a contender sleeps before it asks whether the owner lives.
 pub const PROBE_AFTER: Duration = Duration::from_millis(10);
-pub const MAX_TICKET: u32 = u32::MAX >> 1;
+pub const MAX_SERIAL: u32 = u32::MAX >> 1;
 const CONTENDED: u32 = 1 << 31;
 
-/// Zero, or the owner's ticket and whether anyone may be asleep.
+/// Zero, or the owner's serial and whether anyone may be asleep.
 #[repr(transparent)]
 pub struct Lock(pub Futex);
 
@@ -26,25 +26,25 @@ impl Lock {
     #[inline]
     pub fn acquire(
         &self,
-        ticket: u32,
+        serial: u32,
         probes: u32,
         is_alive: impl Fn(u32) -> bool,
     ) -> Option<Acquired> {
-        if self.replace(0, ticket) {
+        if self.replace(0, serial) {
             return Some(Acquired::Released);
         }
-        self.contend(ticket, probes, is_alive)
+        self.contend(serial, probes, is_alive)
     }
 
     fn contend(
         &self,
-        ticket: u32,
+        serial: u32,
         mut probes: u32,
         is_alive: impl Fn(u32) -> bool,
     ) -> Option<Acquired> {
         for _ in 0..LOCK_SPINS {
             std::hint::spin_loop();
-            if self.0.load(Relaxed) == 0 && self.replace(0, ticket) {
+            if self.0.load(Relaxed) == 0 && self.replace(0, serial) {
                 return Some(Acquired::Released);
             }
         }
@@ -52,7 +52,7 @@ impl Lock {
             let word = self.0.load(Relaxed);
             if word == 0 {
                 // Others may still sleep, and only the flag makes the next release wake one.
-                if self.replace(0, ticket | CONTENDED) {
+                if self.replace(0, serial | CONTENDED) {
                     return Some(Acquired::Released);
                 }
                 continue;
@@ -64,9 +64,9 @@ impl Lock {
             {
                 continue;
             }
-            // Tickets are never reused, so a dead one in the word is still that same owner.
-            if !is_alive(word & MAX_TICKET) {
-                if self.replace(flagged, ticket | CONTENDED) {
+            // Serials are never reused, so a dead one in the word is still that same owner.
+            if !is_alive(word & MAX_SERIAL) {
+                if self.replace(flagged, serial | CONTENDED) {
                     return Some(Acquired::Abandoned);
                 }
             } else if probes <= 1 {
@@ -78,7 +78,7 @@ impl Lock {
     }
 
     /// Acquires what `release` released. A dead owner's stores are ordered by the kernel, which
-    /// drops its ticket only after it has stopped running.
+    /// drops its serial only after it has stopped running.
     fn replace(&self, old: u32, new: u32) -> bool {
         self.0.compare_exchange(old, new, Acquire, Relaxed).is_ok()
     }

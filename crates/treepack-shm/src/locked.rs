@@ -23,10 +23,10 @@ pub struct Locked<'a> {
 
 impl<'a> Locked<'a> {
     #[inline]
-    pub fn acquire(region: &'a Region, ticket: u32, patience: Patience) -> Result<Self> {
+    pub fn acquire(region: &'a Region, serial: u32, patience: Patience) -> Result<Self> {
         let header = region.header();
         let is_alive = |owner| sys::is_held(&region.file, owner);
-        let Some(acquired) = header.busy.lock.acquire(ticket, patience as u32, is_alive) else {
+        let Some(acquired) = header.busy.lock.acquire(serial, patience as u32, is_alive) else {
             return Err(Error::Stalled);
         };
         let locked = Self { region, header };

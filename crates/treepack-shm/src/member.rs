@@ -7,9 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use crate::fork::Registry;
 use crate::layout::{ATTACHED, BACKED, Role, Slot};
-use crate::lock::MAX_TICKET;
+use crate::lock::MAX_SERIAL;
 use crate::locked::{Locked, Patience};
 use crate::region::Region;
 use crate::sys::Mapping;
@@ -19,7 +18,7 @@ use crate::{Error, Result, sys};
 /// Free blocks keep this much memory, or twice the capacity if that is more.
 const IDLE_BUDGET: u64 = 256 << 20;
 
-/// Above every `errno`, and below every packed seat.
+/// Above every `errno`, and below every packed membership.
 const STALLED: u64 = 1 << 31;
 
 #[cold]
@@ -32,38 +31,38 @@ fn left_out(cause: u64) -> Error {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Seat {
-    pub ticket: u32,
+pub struct Membership {
+    pub serial: u32,
     pub slot: usize,
 }
 
-impl Seat {
-    /// A new ticket and slot, which live as long as the returned description.
+impl Membership {
+    /// A new serial and slot, which live as long as the returned description.
     pub fn claim(region: &Region, patience: Patience) -> Result<(Self, File)> {
         let peers = &region.header().peers;
-        let ticket = u32::try_from(peers.tickets.increment()).ok().filter(|&t| t <= MAX_TICKET);
-        let ticket = ticket.ok_or(Error::TooManyMembers)?;
-        let holder = sys::hold_ticket(&region.file, ticket)?;
+        let serial = u32::try_from(peers.serials.increment()).ok().filter(|&t| t <= MAX_SERIAL);
+        let serial = serial.ok_or(Error::TooManyMembers)?;
+        let holder = sys::hold_serial(&region.file, serial)?;
         let vacancy = || {
             (peers.slots.iter())
-                .position(|slot| slot.ticket.get() == 0 && slot.ticket.replace(0, ticket.into()))
+                .position(|slot| slot.serial.get() == 0 && slot.serial.replace(0, serial.into()))
         };
         let mut slot = vacancy();
         if slot.is_none() {
-            Locked::acquire(region, ticket, patience)?.sweep();
+            Locked::acquire(region, serial, patience)?.sweep();
             slot = vacancy();
         }
-        Ok((Self { ticket, slot: slot.ok_or(Error::TooManyMembers)? }, holder))
+        Ok((Self { serial, slot: slot.ok_or(Error::TooManyMembers)? }, holder))
     }
 }
 
 pub struct Member {
     pub region: Region,
     pub name: Option<PathBuf>,
-    /// Replaced in a forked child. In one that got no seat, the top half is zero and the rest is
+    /// Replaced in a forked child. In one that got no membership, the top half is zero and the rest is
     /// the `errno` of the cause, if that had one.
-    seat: AtomicU64,
-    /// Holds the ticket. Touched only with the registry locked, as is `endpoints`.
+    membership: AtomicU64,
+    /// Holds the serial. Touched only with the registry locked, as is `endpoints`.
     proof: Mutex<Option<Mapping>>,
     pub endpoints: AtomicUsize,
     pub for_messages: Spinner,
@@ -73,41 +72,37 @@ pub struct Member {
 }
 
 impl Member {
-    pub fn join(
-        registry: &mut Registry,
-        region: Region,
-        name: Option<PathBuf>,
-    ) -> Result<Arc<Self>> {
-        let (seat, holder) = Seat::claim(&region, Patience::Long)?;
+    /// To be called with the registry locked, so that no child inherits the new serial number.
+    pub fn new(region: Region, name: Option<PathBuf>) -> Result<Arc<Self>> {
+        let (membership, holder) = Membership::claim(&region, Patience::Long)?;
         let proof = sys::bind_to_process(&holder)?;
         let member = Arc::new(Self {
             region,
             name,
-            seat: AtomicU64::new(0),
+            membership: AtomicU64::new(0),
             proof: Mutex::new(None),
             endpoints: AtomicUsize::new(0),
             for_messages: Spinner::default(),
             for_room: Spinner::default(),
             written: std::array::from_fn(|_| AtomicU64::new(0)),
         });
-        member.sit(Ok(seat), Some(proof));
-        registry.add(&member);
+        member.take_up(Ok(membership), Some(proof));
         Ok(member)
     }
 
-    pub fn sit(&self, seat: Result<Seat>, proof: Option<Mapping>) {
-        let taken = seat.as_ref().ok().copied();
-        let packed = match seat {
-            Ok(seat) => u64::from(seat.ticket) << 32 | seat.slot as u64,
+    pub fn take_up(&self, membership: Result<Membership>, proof: Option<Mapping>) {
+        let taken = membership.as_ref().ok().copied();
+        let packed = match membership {
+            Ok(membership) => u64::from(membership.serial) << 32 | membership.slot as u64,
             Err(Error::Os(error) | Error::LeftOut(error)) => {
                 error.raw_os_error().unwrap_or(0) as u64
             }
             Err(Error::Stalled) => STALLED,
             Err(_) => 0,
         };
-        self.seat.store(packed, Relaxed);
-        if let Some(seat) = taken {
-            self.slot(seat).pid.set(std::process::id().into());
+        self.membership.store(packed, Relaxed);
+        if let Some(membership) = taken {
+            self.slot(membership).pid.set(std::process::id().into());
         }
         let mut ours = self.proof.lock().unwrap_or_else(PoisonError::into_inner);
         // Any old proof is the parent's: it is not mapped here, and its address may be reused.
@@ -115,20 +110,22 @@ impl Member {
     }
 
     #[inline]
-    pub fn seat(&self) -> Result<Seat> {
-        match self.seat.load(Relaxed) {
+    pub fn membership(&self) -> Result<Membership> {
+        match self.membership.load(Relaxed) {
             cause @ 0..=STALLED => Err(left_out(cause)),
-            packed => Ok(Seat { ticket: (packed >> 32) as u32, slot: packed as u32 as usize }),
+            packed => {
+                Ok(Membership { serial: (packed >> 32) as u32, slot: packed as u32 as usize })
+            }
         }
     }
 
-    pub fn slot(&self, seat: Seat) -> &Slot {
-        &self.region.header().peers.slots[seat.slot]
+    pub fn slot(&self, membership: Membership) -> &Slot {
+        &self.region.header().peers.slots[membership.slot]
     }
 
     #[inline]
     pub fn lock(&self, patience: Patience) -> Result<Locked<'_>> {
-        Locked::acquire(&self.region, self.seat()?.ticket, patience)
+        Locked::acquire(&self.region, self.membership()?.serial, patience)
     }
 
     /// Lets go of a block. It cannot fail, and waits only briefly.
@@ -142,14 +139,14 @@ impl Member {
     /// Returns whether too much memory is now idle.
     #[inline]
     fn let_go(&self, index: u64, refund: u64) -> bool {
-        let Ok(seat) = self.seat() else { return false };
+        let Ok(membership) = self.membership() else { return false };
         let (header, block) = (self.region.header(), self.region.block(index));
         let is_stalled = header.needs_repair.get() != 0;
         let locked = (!is_stalled).then(|| self.lock(Patience::Brief).ok()).flatten();
         if refund != 0 {
             block.charge.set(0);
         }
-        block.let_go(seat.slot);
+        block.let_go(membership.slot);
         let Some(locked) = locked else {
             header.needs_repair.raise(1);
             return false;
@@ -173,7 +170,7 @@ impl Member {
 
     /// Gives one idle block's memory back, if there is one.
     pub fn evict_one(&self) -> bool {
-        let victim = || self.lock(Patience::Brief).ok()?.evict(self.seat().ok()?.slot);
+        let victim = || self.lock(Patience::Brief).ok()?.evict(self.membership().ok()?.slot);
         victim().map(|index| self.discard(index)).is_some()
     }
 
@@ -186,8 +183,8 @@ impl Member {
     }
 
     /// Notes that this process writes to a block, and returns whether it is known to have before.
-    pub fn revisits(&self, index: u64, seat: Seat) -> bool {
-        let mark = u64::from(seat.ticket) << 32 | index;
+    pub fn revisits(&self, index: u64, membership: Membership) -> bool {
+        let mark = u64::from(membership.serial) << 32 | index;
         self.written[index as usize % self.written.len()].swap(mark, Relaxed) == mark
     }
 }
@@ -198,19 +195,19 @@ impl Member {
 /// Let the process inherit the descriptor, then drop this.
 pub struct Invitation {
     holder: File,
-    ticket: u32,
+    serial: u32,
 }
 
 impl Invitation {
     pub(crate) fn new(member: &Member) -> Result<Self> {
-        let (seat, holder) = Seat::claim(&member.region, Patience::Long)?;
-        member.slot(seat).roles[Role::Guest as usize].set(1);
-        member.slot(seat).flags.set(ATTACHED);
-        Ok(Self { holder, ticket: seat.ticket })
+        let (membership, holder) = Membership::claim(&member.region, Patience::Long)?;
+        member.slot(membership).roles[Role::Invited as usize].set(1);
+        member.slot(membership).flags.set(ATTACHED);
+        Ok(Self { holder, serial: membership.serial })
     }
 
-    pub fn ticket(&self) -> u32 {
-        self.ticket
+    pub fn serial(&self) -> u32 {
+        self.serial
     }
 }
 

@@ -62,7 +62,7 @@ fn join(file: File, path: &Path) -> Result<Option<Endpoint>> {
     let mut registry = Registry::lock();
     let member = match registry.find(id) {
         Some(member) => member,
-        None => Member::join(&mut registry, Region::map(file)?, Some(path.into()))?,
+        None => registry.join(Region::map(file)?, Some(path.into()))?,
     };
     let locked = member.lock(Patience::Long)?;
     if is_deserted(&locked) {
@@ -72,13 +72,15 @@ fn join(file: File, path: &Path) -> Result<Option<Endpoint>> {
     Endpoint::new(&registry, member.clone()).map(Some)
 }
 
-pub fn remove_if_deserted(member: &Member) {
-    if let Some(path) = &member.name
-        && let Ok(locked) = member.lock(Patience::Slice)
-        && is_deserted(&locked)
-    {
-        // A file that stays is replaced by whoever opens it next.
-        let _ = remove(&locked, path);
+impl Member {
+    pub fn remove_if_deserted(&self) {
+        if let Some(path) = &self.name
+            && let Ok(locked) = self.lock(Patience::Slice)
+            && is_deserted(&locked)
+        {
+            // A file that stays is replaced by whoever opens it next.
+            let _ = remove(&locked, path);
+        }
     }
 }
 

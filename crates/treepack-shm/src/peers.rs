@@ -10,7 +10,7 @@ const ABSENCE_MS: u64 = 200;
 
 impl Locked<'_> {
     pub fn members(&self) -> impl Iterator<Item = &Slot> {
-        self.header.peers.slots.iter().filter(|slot| slot.ticket.get() != 0)
+        self.header.peers.slots.iter().filter(|slot| slot.serial.get() != 0)
     }
 
     fn present(&self) -> impl Iterator<Item = &Slot> {
@@ -32,8 +32,8 @@ impl Locked<'_> {
         let peers = &self.header.peers;
         peers.last_sweep.set(sys::now_ms());
         for (number, slot) in peers.slots.iter().enumerate() {
-            let ticket = slot.ticket.get();
-            if ticket != 0 && !sys::is_held(&self.region.file, ticket as u32) {
+            let serial = slot.serial.get();
+            if serial != 0 && !sys::is_held(&self.region.file, serial as u32) {
                 self.note_departure(slot);
                 self.vacate(number, slot);
             }
@@ -53,9 +53,9 @@ impl Locked<'_> {
         let died = slot.flags.get() & (ATTACHED | LEAVING) == ATTACHED;
         if slot.is_producing() || (died && slot.plays(Role::Putter)) {
             let text = format!("a producer (pid {}) ended without finishing", slot.pid.get());
-            self.record_fault(slot.ticket.get(), &text);
-        } else if slot.plays(Role::Guest) {
-            peers.absent_guests.increment();
+            self.record_fault(slot.serial.get(), &text);
+        } else if slot.plays(Role::Invited) {
+            peers.absent_invited.increment();
         } else if !slot.flags.has(TOOK_PART) && (died || slot.flags.has(FORKED)) {
             peers.absent_others.increment();
         }
@@ -77,28 +77,28 @@ impl Locked<'_> {
             // Also when it was not held: the process may have let go without the lock, then died.
             self.free_if_unused(index);
         }
-        slot.ticket.set(0);
+        slot.serial.set(0);
     }
 
     /// Reports declared producers that have not begun, once a process that may have been one has
     /// gone and no other is in sight.
     pub fn write_off_absent_producers(&self) {
         let peers = &self.header.peers;
-        let (guests, others) = (peers.absent_guests.get(), peers.absent_others.get());
+        let (invited, others) = (peers.absent_invited.get(), peers.absent_others.get());
         let wanted = self.header.producers.get();
-        if wanted == 0 || guests + others == 0 {
+        if wanted == 0 || invited + others == 0 {
             return;
         }
         let entered: u64 = peers.slots.iter().map(|slot| slot.entered.get()).sum();
         let owed = wanted.saturating_sub(entered + peers.written_off.get());
         let only_consumers =
             self.present().all(|slot| slot.plays(Role::Getter) && !slot.is_producing());
-        let absent = if self.present().any(|slot| slot.plays(Role::Guest)) {
+        let absent = if self.present().any(|slot| slot.plays(Role::Invited)) {
             0
         } else if only_consumers {
-            owed.min(guests + others)
+            owed.min(invited + others)
         } else {
-            owed.min(guests)
+            owed.min(invited)
         };
         let (now, since) = (sys::now_ms(), peers.suspected_since.get());
         if absent == 0 {
@@ -112,8 +112,8 @@ impl Locked<'_> {
             );
             self.record_fault(ABSENT, &text);
             peers.written_off.add(absent);
-            peers.absent_guests.set(0);
-            peers.absent_others.set(others.saturating_sub(absent.saturating_sub(guests)));
+            peers.absent_invited.set(0);
+            peers.absent_others.set(others.saturating_sub(absent.saturating_sub(invited)));
             peers.suspected_since.set(0);
             self.sweep();
         }
@@ -132,8 +132,8 @@ impl Locked<'_> {
         if forever && peers.consumer_gone.has(LEFT) {
             return Some("the channel is full and its last consumer has exited");
         }
-        let someone_went = peers.absent_guests.get() != 0
-            || self.present().all(|slot| slot.ticket.get() != peers.creator.get());
+        let someone_went = peers.absent_invited.get() != 0
+            || self.present().all(|slot| slot.serial.get() != peers.creator.get());
         let only_writers =
             self.present().all(|slot| slot.plays(Role::Putter) || slot.is_producing());
         (forever && !is_named && someone_went && only_writers)

@@ -125,7 +125,7 @@ impl Locked<'_> {
     fn use_first(&self, list: &Field, slot: usize) -> u64 {
         let index = self.take_first(list, slot);
         let class = self.region.block(index).class();
-        self.header.classes[class].last_used.set(self.header.busy.serial.get());
+        self.header.classes[class].last_used.set(self.header.busy.sequence.get());
         index
     }
 

@@ -4,25 +4,25 @@ use std::sync::Arc;
 
 use crate::layout::{RAISED, Role};
 use crate::locked::Patience;
-use crate::member::Seat;
+use crate::member::Membership;
 use crate::{Endpoint, Error, Result};
 
 /// Counts as one of the channel's producers. Dropping it unfinished is a failure.
 pub struct Producer {
     endpoint: Arc<Endpoint>,
     /// `None` once settled.
-    seat: Option<Seat>,
+    membership: Option<Membership>,
 }
 
 impl Producer {
     pub fn begin(endpoint: Arc<Endpoint>) -> Result<Self> {
-        let seat = endpoint.seat()?;
+        let membership = endpoint.membership()?;
         if endpoint.header().ended.get() != 0 {
             return Err(Error::Ended);
         }
-        endpoint.member.slot(seat).entered.increment();
-        endpoint.take_part(seat);
-        Ok(Self { endpoint, seat: Some(seat) })
+        endpoint.member.slot(membership).entered.increment();
+        endpoint.take_part(membership);
+        Ok(Self { endpoint, membership: Some(membership) })
     }
 
     /// Consumers get `failure`, if any, after the messages that are queued.
@@ -33,14 +33,18 @@ impl Producer {
     fn settle(&mut self, failure: Option<&str>) -> Result<()> {
         let member = &self.endpoint.member;
         // A forked child's copy is not the producer.
-        let Some(seat) = self.seat.take().filter(|&seat| member.seat().ok() == Some(seat)) else {
+        let Some(membership) = self
+            .membership
+            .take()
+            .filter(|&membership| member.membership().ok() == Some(membership))
+        else {
             return Ok(());
         };
         if let Some(text) = failure {
             member.lock(Patience::Long)?.record_fault(RAISED, text);
         }
-        self.endpoint.drop_role(Role::Putter, seat);
-        member.slot(seat).settled.increment();
+        self.endpoint.drop_role(Role::Putter, membership);
+        member.slot(membership).settled.increment();
         // Without the lock, the next periodic sweep ends the stream instead.
         if let Ok(locked) = member.lock(Patience::Brief) {
             locked.sweep();

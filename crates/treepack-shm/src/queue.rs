@@ -1,14 +1,14 @@
 //! The order of published blocks, and blocks parked outside it.
 
 use crate::layout::{PARKED, WRITING};
-use crate::lock::MAX_TICKET;
+use crate::lock::MAX_SERIAL;
 use crate::locked::Locked;
 use crate::{Error, Result, sys};
 
 const REFILL: u64 = 1 << 20;
-/// A parked block's stamp has its writer's ticket above this many bits of serial number.
-const SERIAL_BITS: u32 = 31;
-const _: () = assert!((MAX_TICKET as u64) << SERIAL_BITS < WRITING);
+/// A parked block's stamp has its writer's serial above this many bits of a running count.
+const COUNT_BITS: u32 = 31;
+const _: () = assert!((MAX_SERIAL as u64) << COUNT_BITS < WRITING);
 
 impl Locked<'_> {
     #[inline]
@@ -25,15 +25,15 @@ impl Locked<'_> {
     }
 
     #[inline]
-    fn next_serial(&self) -> u64 {
-        self.header.busy.serial.add(1);
-        self.header.busy.serial.get()
+    fn next_in_sequence(&self) -> u64 {
+        self.header.busy.sequence.add(1);
+        self.header.busy.sequence.get()
     }
 
     #[inline]
     pub fn publish(&self, index: u64, slot: usize) {
         let block = self.region.block(index);
-        block.stamp.set(self.next_serial());
+        block.stamp.set(self.next_in_sequence());
         block.let_go(slot);
         self.append(index);
     }
@@ -72,9 +72,9 @@ impl Locked<'_> {
     }
 
     /// Keeps a written block for whoever brings the returned stamp.
-    pub fn park(&self, index: u64, slot: usize, ticket: u32) -> u64 {
-        let serial = self.next_serial() % (1 << SERIAL_BITS);
-        let stamp = PARKED | u64::from(ticket) << SERIAL_BITS | serial;
+    pub fn park(&self, index: u64, slot: usize, writer: u32) -> u64 {
+        let count = self.next_in_sequence() % (1 << COUNT_BITS);
+        let stamp = PARKED | u64::from(writer) << COUNT_BITS | count;
         let block = self.region.block(index);
         block.stamp.set(stamp);
         block.let_go(slot);
@@ -99,7 +99,7 @@ impl Locked<'_> {
     pub fn discard_orphans(&self) -> usize {
         let mut count = 0;
         for (index, block) in self.region.blocks().filter(|(_, block)| block.stamp.has(PARKED)) {
-            let writer = (block.stamp.get() >> SERIAL_BITS) as u32 & MAX_TICKET;
+            let writer = (block.stamp.get() >> COUNT_BITS) as u32 & MAX_SERIAL;
             if !sys::is_held(&self.region.file, writer) {
                 block.stamp.set(0);
                 self.free_if_unused(index);

@@ -144,10 +144,10 @@ pub fn now_ms() -> u64 {
     time.tv_sec as u64 * 1000 + time.tv_nsec as u64 / 1_000_000
 }
 
-/// Opens a description that holds `ticket` until its last descriptor and mapping are gone.
-pub fn hold_ticket(file: &File, ticket: u32) -> io::Result<File> {
+/// Opens a description that holds `serial` until its last descriptor and mapping are gone.
+pub fn hold_serial(file: &File, serial: u32) -> io::Result<File> {
     let holder = reopen(file)?;
-    lock_byte(&holder, libc::F_OFD_SETLK, ticket)?;
+    lock_byte(&holder, libc::F_OFD_SETLK, serial)?;
     Ok(holder)
 }
 
@@ -159,8 +159,8 @@ pub fn bind_to_process(holder: &File) -> io::Result<Mapping> {
 }
 
 /// When in doubt the answer is yes, since the dead lose their blocks.
-pub fn is_held(file: &File, ticket: u32) -> bool {
-    !matches!(lock_byte(file, libc::F_OFD_GETLK, ticket), Ok(libc::F_UNLCK))
+pub fn is_held(file: &File, serial: u32) -> bool {
+    !matches!(lock_byte(file, libc::F_OFD_GETLK, serial), Ok(libc::F_UNLCK))
 }
 
 fn lock_byte(file: &File, command: libc::c_int, byte: u32) -> io::Result<libc::c_int> {

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use crate::layout::Role;
 use crate::locked::{Locked, Patience};
-use crate::member::Seat;
+use crate::member::Membership;
 use crate::pool::{LARGEST_BLOCK, footprint};
-use crate::{Draft, Endpoint, Error, Lease, Result, Voucher, Wait};
+use crate::{Draft, Endpoint, Error, Lease, Result, Ticket, Wait};
 
 /// Larger messages take long enough to write that the blocking form's extra work is free.
 const QUICK_LENGTH: usize = 32 << 10;
@@ -20,26 +20,27 @@ const MEMORY_GRACE: Duration = Duration::from_secs(1);
 impl Endpoint {
     #[inline]
     pub fn reserve_now(&self, length: usize) -> Result<Option<Draft<'_>>> {
-        let seat = self.seat_as(Role::Putter)?;
+        let membership = self.join_as(Role::Putter)?;
         if length >= QUICK_LENGTH {
             return Ok(None);
         }
         let Ok(locked) = self.member.lock(Patience::Brief) else { return Ok(None) };
-        let index = if locked.is_full() { None } else { locked.reuse(length as u64, seat.slot) };
+        let index =
+            if locked.is_full() { None } else { locked.reuse(length as u64, membership.slot) };
         drop(locked);
-        index.map(|index| Draft::new(&self.member, seat, index, length)).transpose()
+        index.map(|index| Draft::new(&self.member, membership, index, length)).transpose()
     }
 
     /// Any length is admitted while the queue is under its capacity.
     pub fn reserve(&self, length: usize, wait: &mut Wait) -> Result<Option<Draft<'_>>> {
-        let seat = self.seat_as(Role::Putter)?;
+        let membership = self.join_as(Role::Putter)?;
         let (needed, limit) = (length as u64, self.header().max_bytes.get());
         if needed > LARGEST_BLOCK || footprint(needed) > limit {
             return Err(Error::TooLarge { needed, limit });
         }
         wait.slice(&self.header().writable, &self.member.for_room, Error::Full, |wait| {
             loop {
-                let shortage = match self.allocate(length, seat, wait) {
+                let shortage = match self.allocate(length, membership, wait) {
                     Err(Error::Os(error))
                         if matches!(
                             error.kind(),
@@ -59,7 +60,12 @@ impl Endpoint {
     }
 
     /// `None` if the queue is at its capacity.
-    fn allocate(&self, length: usize, seat: Seat, wait: &Wait) -> Result<Option<Draft<'_>>> {
+    fn allocate(
+        &self,
+        length: usize,
+        membership: Membership,
+        wait: &Wait,
+    ) -> Result<Option<Draft<'_>>> {
         let locked = self.member.lock(Patience::Slice)?;
         if locked.header.ended.get() != 0 {
             return Err(Error::Ended);
@@ -68,9 +74,9 @@ impl Endpoint {
             locked.sweep_if_due();
             return self.check_consumers(&locked, wait).map(|()| None);
         }
-        let index = locked.allocate(length as u64, seat.slot)?;
+        let index = locked.allocate(length as u64, membership.slot)?;
         drop(locked);
-        Draft::new(&self.member, seat, index, length)?.backed().map(Some)
+        Draft::new(&self.member, membership, index, length)?.backed().map(Some)
     }
 
     /// Decides whether memory is worth waiting for, and fails with `shortage` if not.
@@ -105,12 +111,12 @@ impl Endpoint {
 
     #[inline]
     pub fn receive_now(&self) -> Result<Option<Lease>> {
-        let seat = self.seat_as(Role::Getter)?;
+        let membership = self.join_as(Role::Getter)?;
         if !self.header().readable.is_open() {
             return Ok(None);
         }
         let Ok(locked) = self.member.lock(Patience::Brief) else { return Ok(None) };
-        let index = locked.take(seat.slot)?;
+        let index = locked.take(membership.slot)?;
         let next = locked.header.busy.head.get();
         drop(locked);
         if next != 0 {
@@ -121,10 +127,10 @@ impl Endpoint {
 
     /// Queued messages come first, then each failed producer once a thread, then the end.
     pub fn receive(&self, wait: &mut Wait) -> Result<Option<Lease>> {
-        let seat = self.seat_as(Role::Getter)?;
+        let membership = self.join_as(Role::Getter)?;
         wait.slice(&self.header().readable, &self.member.for_messages, Error::Empty, |_| {
             let locked = self.member.lock(Patience::Slice)?;
-            if let Some(index) = locked.take(seat.slot)? {
+            if let Some(index) = locked.take(membership.slot)? {
                 drop(locked);
                 return Lease::new(&self.member, index).map(Some);
             }
@@ -139,15 +145,15 @@ impl Endpoint {
         })
     }
 
-    pub fn redeem(&self, voucher: Voucher) -> Result<Lease> {
-        let slot = self.seat()?.slot;
-        self.member.lock(Patience::Long)?.unpark(voucher.index, voucher.stamp, slot)?;
-        Lease::new(&self.member, voucher.index)
+    pub fn redeem(&self, ticket: Ticket) -> Result<Lease> {
+        let slot = self.membership()?.slot;
+        self.member.lock(Patience::Long)?.unpark(ticket.index, ticket.stamp, slot)?;
+        Lease::new(&self.member, ticket.index)
     }
 
     /// Frees the parked blocks of processes that have gone, and counts them.
     pub fn discard_orphans(&self) -> Result<usize> {
-        self.seat()?;
+        self.membership()?;
         let count = self.member.lock(Patience::Long)?.discard_orphans();
         self.member.trim();
         Ok(count)

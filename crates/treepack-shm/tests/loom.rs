@@ -37,8 +37,8 @@ mod futex {
         word: AtomicU32,
         kernel: Mutex<()>,
         sleepers: Condvar,
-        /// A wait on a word that holds this ticket times out.
-        pub dead_ticket: Option<u32>,
+        /// A wait on a word that holds this serial times out.
+        pub dead_serial: Option<u32>,
     }
 
     impl Futex {
@@ -48,7 +48,7 @@ mod futex {
             if self.word.fetch_or(0, Relaxed) != expected {
                 return true;
             }
-            if self.dead_ticket == Some(expected & crate::lock::MAX_TICKET) {
+            if self.dead_serial == Some(expected & crate::lock::MAX_SERIAL) {
                 return false;
             }
             drop(self.sleepers.wait(kernel).unwrap());
@@ -81,14 +81,14 @@ struct Queue {
 impl Queue {
     fn new() -> Arc<Self> {
         let mut word = Futex::default();
-        word.dead_ticket = Some(DEAD);
+        word.dead_serial = Some(DEAD);
         let readable = Gate(Futex::default());
         Arc::new(Self { lock: Lock(word), readable, count: UnsafeCell::new(0) })
     }
 
     /// Locks and unlocks as `Locked` does.
-    fn locked<T>(&self, ticket: u32, change: impl FnOnce(&mut u32) -> T) -> (Acquired, T) {
-        let acquired = self.lock.acquire(ticket, 1, |owner| owner != DEAD).unwrap();
+    fn locked<T>(&self, serial: u32, change: impl FnOnce(&mut u32) -> T) -> (Acquired, T) {
+        let acquired = self.lock.acquire(serial, 1, |owner| owner != DEAD).unwrap();
         let (result, open) = self.count.with_mut(|count| {
             // SAFETY: the lock is held, and loom fails the test if that does not exclude others.
             let count = unsafe { &mut *count };
@@ -102,13 +102,13 @@ impl Queue {
         (acquired, result)
     }
 
-    fn put(&self, ticket: u32) -> Acquired {
-        self.locked(ticket, |count| *count += 1).0
+    fn put(&self, serial: u32) -> Acquired {
+        self.locked(serial, |count| *count += 1).0
     }
 
-    fn get(&self, ticket: u32) {
+    fn get(&self, serial: u32) {
         let take = |count: &mut u32| std::mem::replace(count, count.saturating_sub(1)) != 0;
-        while !self.locked(ticket, take).1 {
+        while !self.locked(serial, take).1 {
             self.readable.sleep(Duration::MAX);
         }
     }
@@ -132,7 +132,7 @@ fn spawn<T: 'static>(
 fn the_lock_excludes_and_wakes_every_sleeper() {
     check(2, || {
         let queue = Queue::new();
-        let others = [2, 3].map(|ticket| spawn(&queue, move |queue| queue.put(ticket)));
+        let others = [2, 3].map(|serial| spawn(&queue, move |queue| queue.put(serial)));
         assert_eq!(queue.put(1), Acquired::Released);
         assert_eq!(others.map(|other| other.join().unwrap()), [Acquired::Released; 2]);
         assert_eq!(queue.locked(1, |count| *count).1, 3);
@@ -154,7 +154,7 @@ fn exactly_one_contender_takes_over_from_the_dead() {
 fn two_messages_wake_two_sleepers() {
     check(2, || {
         let queue = Queue::new();
-        let readers = [2, 3].map(|ticket| spawn(&queue, move |queue| queue.get(ticket)));
+        let readers = [2, 3].map(|serial| spawn(&queue, move |queue| queue.get(serial)));
         queue.put(1);
         queue.put(1);
         for reader in readers {

@@ -3,7 +3,7 @@
 use super::*;
 use crate::Error;
 use crate::layout::MAX_MEMBERS;
-use crate::member::Seat;
+use crate::member::Membership;
 
 #[test]
 fn messages_of_every_size_arrive_in_order() {
@@ -51,7 +51,7 @@ fn max_bytes_is_shared_between_sizes() {
 }
 
 #[test]
-fn a_voucher_works_once() {
+fn a_ticket_works_once() {
     let _turn = alone();
     let pool = channel(Settings::default());
     let first = write(&pool, 1, 5000).unwrap().park().unwrap();
@@ -69,7 +69,7 @@ fn a_child_without_a_slot_pins_what_it_inherits() {
     let channel = channel(Settings::default());
     put(&channel, 1, 5000).unwrap();
     let lease = get(&channel).unwrap();
-    let claim = || Seat::claim(&channel.member.region, crate::locked::Patience::Long);
+    let claim = || Membership::claim(&channel.member.region, crate::locked::Patience::Long);
     let crowd: Vec<_> = (1..MAX_MEMBERS).map(|_| claim().unwrap()).collect();
     assert!(matches!(claim(), Err(Error::TooManyMembers)));
     assert!(completed(fork(|| assert!(matches!(get(&channel), Err(Error::TooManyMembers))))));
