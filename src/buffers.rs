@@ -6,10 +6,8 @@ use std::path::PathBuf;
 
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
-use treepack_format::Header;
 
-use crate::errors::unreadable;
-use crate::raw::{Memory, Object, Source};
+use crate::raw::{Memory, Object, Room, Source};
 
 /// Zeroed, aligned memory. If large, it takes no room until it is touched.
 #[pyfunction]
@@ -49,10 +47,4 @@ pub fn copy(destination: &Object, source: &Object) -> PyResult<()> {
         return Err(PyValueError::new_err("the buffers differ in size, or overlap"));
     }
     to.destination().copy_from(source.py(), from.bytes())
-}
-
-/// The length of the frame that starts with `header`.
-#[pyfunction]
-pub fn frame_length(header: &Object) -> PyResult<usize> {
-    Header::frame_length(Source::new(header)?.bytes()).map_err(unreadable)
 }

@@ -2,18 +2,26 @@
 
 use std::fmt::Write;
 
-use pyo3::exceptions::{PyException, PyMemoryError};
+use pyo3::exceptions::{PyException, PyMemoryError, PyRecursionError};
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use pyo3::{PyTypeInfo, import_exception, intern};
 use treepack_format::Error;
 use treepack_format::grow::NoMemory;
 
-use crate::raw::Object;
-
 import_exception!(treepack.errors, PackError);
 import_exception!(treepack.errors, UnpackError);
 import_exception!(treepack.errors, BufferTooSmallError);
+
+/// Left to a first error, the import could be interrupted or run out of stack, and that is a panic.
+pub fn import(py: Python) -> PyResult<()> {
+    py.import("treepack.errors")?;
+    drop(
+        [PackError::type_object, UnpackError::type_object, BufferTooSmallError::type_object]
+            .map(|get| get(py)),
+    );
+    Ok(())
+}
 
 /// A longer path loses its middle.
 const SHOWN_STEPS: usize = 48;
@@ -54,8 +62,8 @@ impl From<Fault> for PyErr {
 /// One step from a container down to a value in it.
 pub enum Step<'py> {
     Index(usize),
-    Entry(Object<'py>),
-    Attribute(Object<'py>),
+    Entry(Bound<'py, PyAny>),
+    Attribute(Bound<'py, PyAny>),
     Key,
 }
 
@@ -93,7 +101,7 @@ pub fn tolerate<T>(py: Python, result: PyResult<T>) -> PyResult<Option<T>> {
 }
 
 /// `str(object)`. Formatting an object with `{}` would swallow a pending interrupt.
-pub fn text_of(object: &Object) -> PyResult<String> {
+pub fn text_of(object: &Bound<PyAny>) -> PyResult<String> {
     let text = tolerate(object.py(), object.str())?;
     Ok(text.map_or_else(|| "?".into(), |text| text.to_string_lossy().into_owned()))
 }
@@ -125,6 +133,10 @@ pub fn at_path<'py, E: PyTypeInfo>(
     }
     let locate = || {
         let value = error.value(py);
+        if error.is_instance_of::<PyRecursionError>(py) {
+            // With no stack left to put it into words, a caller further up does that.
+            value.str()?;
+        }
         let ours = value.is_instance_of::<PackError>() || value.is_instance_of::<UnpackError>();
         let cause = match ours.then(|| value.getattr_opt(intern!(py, "cause"))).transpose()? {
             Some(Some(cause)) => text_of(&cause)?,

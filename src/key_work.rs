@@ -15,8 +15,8 @@ use treepack_format::cost::Budget;
 use treepack_format::grow::Grow;
 
 use crate::errors::{out_of_memory, refusal, tolerate, unreadable};
-use crate::raw::{self, Kind, Object, Pulse};
-use crate::registry::{EncodeHooks, Encodes};
+use crate::kinds::{Kind, Splits};
+use crate::raw::{self, Builtin, Object, Pulse};
 
 /// A key, or a member or field of one.
 const PART: usize = 2;
@@ -65,9 +65,9 @@ pub fn is_brief(key: &Object) -> PyResult<bool> {
 /// Whether it hashes at once or with a salt, and few others of its kind can share its hash.
 #[inline]
 fn is_simple(key: &Object) -> bool {
-    match raw::kind(key) {
-        Kind::Str | Kind::Bytes | Kind::Float | Kind::Bool | Kind::None => true,
-        Kind::Int => raw::int_value(key).is_some_and(|value| value.unsigned_abs() >> 64 == 0),
+    match raw::builtin(key) {
+        Builtin::Str | Builtin::Bytes | Builtin::Float | Builtin::Bool | Builtin::None => true,
+        Builtin::Int => raw::int_value(key).is_some_and(|value| value.unsigned_abs() >> 64 == 0),
         _ => false,
     }
 }
@@ -137,40 +137,40 @@ impl<'py> Scale<'py> {
     /// Leaves the parts of `object` pending, and returns its weight without them.
     fn open(&mut self, object: &Object<'py>, purpose: Use) -> PyResult<usize> {
         let (py, before) = (object.py(), self.pending.len());
-        let members = match raw::kind(object) {
-            Kind::FrozenSet | Kind::Dict | Kind::List | Kind::Tuple => object.len()?,
+        let members = match raw::builtin(object) {
+            Builtin::FrozenSet | Builtin::Dict | Builtin::List | Builtin::Tuple => object.len()?,
             _ => object.cast::<PyTuple>().map_or(0, PyTupleMethods::len),
         };
         self.pending.room(members).map_err(out_of_memory)?;
-        let own = match raw::kind(object) {
-            Kind::Str | Kind::Bytes if purpose == Use::Compare => object.len()? / 16,
-            Kind::FrozenSet if purpose == Use::Compare => {
+        let own = match raw::builtin(object) {
+            Builtin::Str | Builtin::Bytes if purpose == Use::Compare => object.len()? / 16,
+            Builtin::FrozenSet if purpose == Use::Compare => {
                 object.try_iter()?.try_for_each(|member| member.map(|it| self.pending.push(it)))?;
                 1
             }
             // A view gives the fields of an unknown class in its place, and compares them.
-            Kind::Dict => {
+            Builtin::Dict => {
                 self.pending.extend(raw::entries(object).map(|(_, value)| value));
                 1
             }
-            Kind::List => {
+            Builtin::List => {
                 self.pending.extend(object.cast::<PyList>()?.iter());
                 1
             }
-            Kind::Int if raw::int_value(object).is_none() => {
+            Builtin::Int if raw::int_value(object).is_none() => {
                 object.call_method0(intern!(py, "bit_length"))?.extract::<usize>()? / 32
             }
-            Kind::Tuple | Kind::Other if object.is_instance_of::<PyTuple>() => {
+            Builtin::Tuple | Builtin::Other if object.is_instance_of::<PyTuple>() => {
                 self.pending.extend(object.cast::<PyTuple>()?.iter());
                 1
             }
-            Kind::Other if object.is_exact_instance_of::<PySlice>() => {
+            Builtin::Other if object.is_exact_instance_of::<PySlice>() => {
                 for name in ["start", "stop", "step"] {
                     self.pending.push(object.getattr(name)?);
                 }
                 OBJECT
             }
-            Kind::Other => {
+            Builtin::Other => {
                 let class = object.get_type().into_any();
                 let names = match self.fields.entry(class.as_ptr() as usize) {
                     Entry::Occupied(known) => known.into_mut(),
@@ -191,9 +191,9 @@ impl<'py> Scale<'py> {
 
 /// The field names of a dataclass that is stored by value. Any other class answers for its own hash.
 fn hashed_fields<'py>(class: &Object<'py>) -> PyResult<Vec<Bound<'py, PyString>>> {
-    let (py, hooks) = (class.py(), EncodeHooks::for_class(class)?);
+    let (py, kind) = (class.py(), Kind::of_class(class)?);
     let by_identity = class.getattr("__hash__")?.is(py.get_type::<PyAny>().getattr("__hash__")?);
-    if by_identity || hooks.shared || !matches!(hooks.encodes, Encodes::State(Flavor::Dataclass)) {
+    if by_identity || kind.shared || kind.splits != Splits::States(Flavor::Dataclass) {
         return Ok(Vec::new());
     }
     let fields = py.import("dataclasses")?.call_method1("fields", (class,))?;

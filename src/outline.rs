@@ -7,14 +7,14 @@ use pyo3::types::{PyBytes, PyDict};
 use treepack_format::cost::Budget;
 use treepack_format::dtype::Dtype;
 use treepack_format::{
-    Arrays, BlobKind, Blobs, Column, Error, Form, Library, Links, Ranges, Reader, Role,
-    SequenceKind, Span, Visit, Visitor, Walk,
+    Arrays, Column, Error, Form, Kind, Ranges, Reader, Role, Span, Value, Visit, Visitor, Walk,
 };
 
-use crate::dtypes;
 use crate::errors::{Fault, text_of, tolerate, unreadable};
+use crate::frame::Frame;
 use crate::raw::Object;
-use crate::unpack::Frame;
+use crate::unpack::Reading;
+use crate::{dtypes, libraries};
 
 /// The most bytes of a string that are handed over.
 const PREVIEW: usize = 200;
@@ -27,7 +27,7 @@ const NO_EXTENT: Extent = (usize::MAX, 0);
 
 #[pyclass(module = "treepack._native", frozen)]
 pub struct Outline {
-    frame: Frame,
+    frame: Reading,
 }
 
 #[pymethods]
@@ -35,7 +35,7 @@ impl Outline {
     /// Walks the whole structure once, so that what follows is within the limits on depth and size.
     #[new]
     fn new(buffer: &Object) -> PyResult<Self> {
-        let outline = Self { frame: Frame::open(buffer, None)? };
+        let outline = Self { frame: Reading::new(buffer.py(), Frame::new(buffer)?, None)? };
         outline.nbytes(vec![outline.root()])?;
         Ok(outline)
     }
@@ -97,113 +97,80 @@ impl<'py> Facts<'_, 'py> {
         Ok(self.dict.set_item(name, value)?)
     }
 
-    /// A run has a value to show only if it is one item.
-    fn scalar(&self, kind: &str, first: impl IntoPyObject<'py>) -> Result<(), Fault> {
-        self.set("type", kind)?;
-        if self.span.count() == 1 { self.set("value", first) } else { Ok(()) }
-    }
-
-    fn container(&self, kind: &str, length: Extent) -> Result<(), Fault> {
-        self.set("type", kind)?;
-        self.set("length", length)
-    }
-
     fn of_column(&self) -> Result<(), Fault> {
         let (reader, items) = (&self.reader, self.span.items());
         let column = reader.column(self.span)?;
         if items.is_empty() {
             return Ok(());
         }
-        let first = items.start..items.start + 1;
-        let alongside = |column| (column, self.span.start, self.span.end);
+        let children = || column.children(reader, items.clone(), &mut reader.budget());
+        let children = || children().map(|spans| spans.into_iter().map(run).collect::<Vec<_>>());
         match &column.form {
-            Form::None => self.scalar("None", None::<bool>),
-            Form::Bool(ints) => {
-                self.scalar("bool", column.truth(ints.load(reader, first)?.get(0))?)
+            Form::Mixed(mixed) => {
+                let variants = mixed.split(reader, items)?.into_iter().map(run);
+                return self.set("variants", variants.collect::<Vec<_>>());
             }
-            Form::Int(ints) => match ints.load(reader, first)? {
-                ints if ints.is_u64() => self.scalar("int", ints.get(0) as u64),
-                ints => self.scalar("int", ints.get(0)),
-            },
-            Form::Float { at } => {
-                self.scalar("float", f64::from_le_bytes(reader.floats(*at, first)?[0]))
+            Form::Reference { .. } => {
+                let mut uses = BTreeMap::<Run, usize>::new();
+                for target in children()? {
+                    *uses.entry(target).or_default() += 1;
+                }
+                return self.set("targets", uses);
             }
-            Form::Blobs(blobs) => {
-                self.blobs(blobs, lengths(blobs.ranges(reader, items)?)?, first.start)
-            }
+            Form::Blobs(blobs) => self.set("length", lengths(blobs.ranges(reader, items)?)?)?,
             Form::Coded { words, codes } => {
                 let Form::Blobs(blobs) = reader.column(Span::item(*words, 0))?.form else {
                     return Err(Error::damaged("coded words are not strings", *words).into());
                 };
-                let (codes, mut length) = (codes.load(reader, items)?, NO_EXTENT);
-                codes.try_for_each(|code| {
+                let mut length = NO_EXTENT;
+                codes.load(reader, items)?.try_for_each(|code| {
                     let word = blobs.ranges(reader, Span::item(*words, code as usize).items());
                     word.map(|word| widen(&mut length, word.extent.len()))
                 })?;
-                self.blobs(&blobs, length, codes.size(0))
+                self.set("length", length)?;
             }
-            Form::Arrays(arrays) => self.arrays(arrays),
-            Form::Sequence { kind, inner, offsets } => {
-                let ranges = offsets.load(reader, items)?;
-                self.set("items", run(Span::new(*inner, ranges.extent.clone())))?;
-                self.container(sequence_name(*kind), lengths(ranges)?)
+            Form::Arrays(arrays) => return self.arrays(arrays),
+            Form::Sequence { offsets, .. } | Form::Map { offsets, .. } => {
+                match children()?[..] {
+                    [keys, values] => self.set("map", (keys, values))?,
+                    ref inner => self.set("items", inner.first())?,
+                }
+                self.set("length", lengths(offsets.load(reader, items)?)?)?;
             }
             Form::Tuple(links) => {
-                self.set("fields", self.linked(links)?.map(alongside).collect::<Vec<_>>())?;
-                self.container("tuple", (links.count, links.count))
+                self.set("fields", children()?)?;
+                self.set("length", (links.count, links.count))?;
             }
             Form::Record(links) => {
-                let width = links.count / 2;
-                let keys = self.linked(links)?.map(|column| (column, 0, 1));
-                let values = self.linked(links)?.skip(width).map(alongside);
-                self.set("record", keys.zip(values).collect::<Vec<_>>())?;
-                self.container("dict", (width, width))
+                let (width, children) = (links.count / 2, children()?);
+                self.set("record", children.iter().zip(&children[width..]).collect::<Vec<_>>())?;
+                self.set("length", (width, width))?;
             }
-            Form::Map { keys, values, offsets } => {
-                let ranges = offsets.load(reader, items)?;
-                let entries = |column| run(Span::new(column, ranges.extent.clone()));
-                self.set("map", (entries(*keys), entries(*values)))?;
-                self.container("dict", lengths(ranges)?)
-            }
-            Form::Mixed(mixed) => {
-                let variants = mixed.split(reader, items)?.into_iter().map(run);
-                self.set("variants", variants.collect::<Vec<_>>())
-            }
-            Form::Custom { flavor, name, state, extra } => {
-                let name = reader.first_blob(*name, BlobKind::Str)?;
-                self.set("type", String::from_utf8_lossy(name))?;
+            Form::Custom { flavor, .. } => {
+                let children = children()?;
                 self.set("flavor", *flavor as u8)?;
-                self.set("state", alongside(*state))?;
-                self.set("extra", extra.map(alongside))
+                self.set("state", children.first())?;
+                self.set("extra", children.get(1))?;
             }
-            Form::Reference { positions, indices } => {
-                let mut uses = BTreeMap::<Run, usize>::new();
-                for index in items {
-                    let target = reader.target(column.position, positions, indices, index)?;
-                    *uses.entry(run(target)).or_default() += 1;
-                }
-                self.set("targets", uses)
-            }
+            _ => {}
         }
+        self.of_first()
     }
 
-    fn linked(&self, links: &Links) -> Result<std::vec::IntoIter<usize>, Error> {
-        Ok(links.load(&self.reader)?.into_iter())
-    }
-
-    fn blobs(&self, blobs: &Blobs, length: Extent, first: usize) -> Result<(), Fault> {
-        let kind = match blobs.kind {
-            BlobKind::BigInt => "int",
-            BlobKind::Str => "str",
-            BlobKind::Bytes => "bytes",
-            BlobKind::ByteArray => "bytearray",
-        };
-        self.container(kind, length)?;
-        if self.span.count() > 1 {
-            return Ok(());
+    /// The type of the items, and the value of a run that is one leaf.
+    fn of_first(&self) -> Result<(), Fault> {
+        let (py, first) = (self.dict.py(), Span::item(self.span.column, self.span.start));
+        let kind = Value::at(self.reader, first)?.kind()?;
+        self.set("type", kind.name())?;
+        match kind {
+            _ if self.span.count() > 1 => Ok(()),
+            Kind::None => self.set("value", py.None()),
+            Kind::Bool(truth) => self.set("value", truth),
+            Kind::Int(int) => self.set("value", int),
+            Kind::Float(float) => self.set("value", float),
+            Kind::Blob(_, it) => self.set("value", PyBytes::new(py, &it[..it.len().min(PREVIEW)])),
+            _ => Ok(()),
         }
-        let bytes = blobs.load(&self.reader, first..first + 1)?.0;
-        self.set("value", PyBytes::new(self.dict.py(), &bytes[..bytes.len().min(PREVIEW)]))
     }
 
     fn arrays(&self, arrays: &Arrays) -> Result<(), Fault> {
@@ -213,13 +180,7 @@ impl<'py> Facts<'_, 'py> {
             extents.iter_mut().zip(shape).for_each(|(extent, &dim)| widen(extent, dim));
             Ok::<_, Error>(())
         })?;
-        let kind = match arrays.style.library {
-            Library::NumPy => "numpy.ndarray",
-            Library::CuPy => "cupy.ndarray",
-            Library::Torch => "torch.Tensor",
-            Library::NumPyScalar => "numpy.generic",
-        };
-        self.set("type", kind)?;
+        self.set("type", libraries::class_name(self.dict.py(), arrays.style.library)?)?;
         self.set("shape", extents)?;
         self.set("device", arrays.style.device.map(|device| format!("cuda:{device}")))?;
         self.set("dtype", dtype_name(self.dict.py(), &dtype)?)
@@ -243,7 +204,7 @@ impl Visitor for Scale<'_, '_> {
         };
         match &column.form {
             // Keys are not content, and an array met again is counted where it was first met.
-            _ if visit.role != Role::Value => Ok(()),
+            _ if matches!(visit.role, Role::Key | Role::Shared) => Ok(()),
             Form::Blobs(blobs) => add(blobs.ranges(reader, items)?.extent.len()),
             Form::Arrays(arrays) => {
                 let item_size = arrays.dtype(reader)?.item_size();
@@ -251,14 +212,6 @@ impl Visitor for Scale<'_, '_> {
             }
             _ => Ok(()),
         }
-    }
-
-    fn branch(&mut self, _: &Column, _: Visit, _: &[Visit], _: &mut Budget) -> Result<(), Error> {
-        Ok(())
-    }
-
-    fn again(&mut self, _: Visit, _: &mut Budget) -> Result<(), Error> {
-        Ok(())
     }
 }
 
@@ -272,15 +225,6 @@ fn dtype_name(py: Python, dtype: &Dtype) -> PyResult<String> {
             None => format!("|V{}", dtype.item_size()),
         },
     })
-}
-
-fn sequence_name(kind: SequenceKind) -> &'static str {
-    match kind {
-        SequenceKind::List => "list",
-        SequenceKind::Tuple => "tuple",
-        SequenceKind::Set => "set",
-        SequenceKind::FrozenSet => "frozenset",
-    }
 }
 
 fn lengths(ranges: Ranges) -> Result<Extent, Error> {

@@ -5,10 +5,10 @@ from types import ModuleType as _ModuleType
 
 from treepack import codec
 from treepack._native import __version__ as __version__
-from treepack._shared import share
-from treepack._view import View
 from treepack.channel import Channel
+from treepack.channel._shared import share
 from treepack.codec import pack, pack_into, pack_parts, unpack, view
+from treepack.codec._view import View
 from treepack.errors import (
     BufferTooSmallError,
     PackError,

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import pickle
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, Unpack
 
-from treepack import codec
+from treepack import _native, codec
+from treepack._options import PackOptions, UnpackOptions, with_options_of
 
 __all__ = ["Packed"]
 
@@ -19,13 +20,12 @@ class Packed:
 
     __slots__ = ("__weakref__", "_frame")
 
-    def __init__(
-        self, tree: Any, *, checksum: bool = False, compress: Any = None, stream: Any = None
-    ) -> None:
-        frame = codec.pack(tree, checksum=checksum, compress=compress, stream=stream)
+    @with_options_of(_native.pack)
+    def __init__(self, tree: Any, **options: Unpack[PackOptions]) -> None:
+        frame = codec.pack(tree, **options)
         self._frame = memoryview(frame)
 
-    def unpack(self, **options: Any) -> Any:
+    def unpack(self, **options: Unpack[UnpackOptions]) -> Any:
         """The tree. Takes the options of `treepack.unpack`."""
         return codec.unpack(self._frame, **options)
 

@@ -7,24 +7,17 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterator, MappingView
+from itertools import repeat
 from types import ModuleType
-from typing import Any, NamedTuple, TypeVar, overload
+from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treepack import _array_types, _classes, _standard_types
-from treepack._hooks import (
-    ARRAY,
-    CONTAINER,
-    REGISTERED,
-    REPLACE,
-    VALUE,
-    Decoder,
-    Encoder,
-    describe_class,
-    quote,
-)
+from treepack import _kinds
+from treepack._arrays import dlpack, library
+from treepack._kinds import arrays, ragged
+from treepack._kinds.kind import ARRAY, CONTAINER, REGISTERED, VALUE, Kind, describe_class, quote
 from treepack.errors import PackError, UnpackError
 
 __all__ = ["register"]
@@ -38,23 +31,15 @@ _NATIVE_TYPES = frozenset(
     | {list, tuple, dict, set, frozenset, np.ndarray}
 )
 
-_TYPES = _standard_types.TYPES | _array_types.TYPES
-_ARRAYS = {"O": _array_types.OBJECTS, "T": _array_types.STRINGS, "V": _array_types.FIELDS}
-_ARRAY_ENCODERS = {kind: built_in.encoder for kind, built_in in _ARRAYS.items()}
-_ENCODERS = {cls: built_in.encoder for cls, built_in in _TYPES.items()} | {
-    memoryview: Encoder(REPLACE, "memoryview", memoryview.tobytes),
-    np.memmap: Encoder(REPLACE, "numpy.memmap", np.asarray, shared=True),
-}
-_DECODERS = {
-    (built_in.flavor, built_in.name): built_in.decoder
-    for built_in in (*_TYPES.values(), *_ARRAYS.values())
+_BUILT_IN_BY_NAME = {
+    (kind.flavor, kind.name): kind
+    for kind in (*_kinds.BUILT_IN.values(), *arrays.BY_DTYPE.values())
 }
 
 
 class _Registration(NamedTuple):
     cls: type
-    encoder: Encoder
-    decoder: Decoder
+    kind: Kind
     subclasses: bool
     context: bool
 
@@ -65,28 +50,19 @@ _by_name: dict[str, _Registration] = {}
 _revision = 0
 
 
+class _Options(TypedDict, total=False):
+    name: str | None
+    encode: Callable[[Any], Any] | None
+    decode: Callable[..., Any] | None
+    subclasses: bool
+    context: bool
+    shared: bool
+
+
 @overload
-def register(
-    cls: _Class,
-    *,
-    name: str | None = None,
-    encode: Callable[[Any], Any] | None = None,
-    decode: Callable[..., Any] | None = None,
-    subclasses: bool = False,
-    context: bool = False,
-    shared: bool = False,
-) -> _Class: ...
+def register(cls: _Class, **options: Unpack[_Options]) -> _Class: ...
 @overload
-def register(
-    cls: None = None,
-    *,
-    name: str | None = None,
-    encode: Callable[[Any], Any] | None = None,
-    decode: Callable[..., Any] | None = None,
-    subclasses: bool = False,
-    context: bool = False,
-    shared: bool = False,
-) -> Callable[[_Class], _Class]: ...
+def register(cls: None = None, **options: Unpack[_Options]) -> Callable[[_Class], _Class]: ...
 def register(
     cls: type | None = None,
     *,
@@ -112,48 +88,47 @@ def register(
         stored_name = _default_name(cls) if name is None else name
         if type(stored_name) is not str or not stored_name:
             raise TypeError(f"name must be a non-empty str, not {name!r}")
-        flavor, encode_hook, decode_hook = _choose_hooks(cls, encode, decode, context)
+        kind = _choose_kind(cls, stored_name, encode, decode, context)._replace(shared=bool(shared))
         # An adapter imported later would replace the caller's hooks with its own.
         _import_adapters(cls)
-        encoder = Encoder(flavor, stored_name, encode_hook, bool(shared))
-        _add(_Registration(cls, encoder, Decoder(decode_hook, bool(shared)), subclasses, context))
+        _add(_Registration(cls, kind, subclasses, context))
         return cls
 
     return add if cls is None else add(cls)
 
 
-def encoder_for(cls: type) -> Encoder:
+def _kind_of_class(cls: type) -> Kind:
     """How to pack instances of a class that the core does not handle itself."""
-    if encoder := _ENCODERS.get(cls):
-        return encoder
-    encoder, owner = _resolve(cls, _revision)
+    if kind := _kinds.BUILT_IN.get(cls):
+        return kind
+    kind, owner = _resolve(cls, _revision)
     if owner is not None:
         # Not cached: a class can be defined again at any time.
-        registration = _by_name.get(encoder.name)
-        rebuilt = registration.cls if registration else _find_class(encoder.name, trusted=True)
+        registration = _by_name.get(kind.name)
+        rebuilt = registration.cls if registration else _find_class(kind.name, trusted=True)
         if rebuilt is not None and rebuilt is not owner:
             raise PackError(
-                f"the name {encoder.name!r} stands for another class, so this {cls.__qualname__} "
+                f"the name {kind.name!r} stands for another class, so this {cls.__qualname__} "
                 "would come back as that one. If the class was defined again, use its newest "
                 "definition and register that; otherwise register it with a name of its own"
             )
-    return encoder
+    return kind
 
 
-def encoder_for_array(array: NDArray[Any]) -> Encoder:
+def _kind_of_array(array: NDArray[Any]) -> Kind:
     """How to pack a plain `ndarray` whose items are pointers."""
-    if encoder := _ARRAY_ENCODERS.get(array.dtype.kind):
-        return encoder
+    if kind := arrays.BY_DTYPE.get(array.dtype.kind):
+        return kind
     raise PackError(f"arrays of dtype {array.dtype} cannot be packed: convert them with astype")
 
 
-def decoder_for(flavor: int, name: str, trusted: bool, context: Any, is_lazy: bool) -> Decoder:
+def _kind_named(flavor: int, name: str, trusted: bool, context: Any, is_lazy: bool) -> Kind:
     """How to rebuild the type that a frame names."""
     if flavor in (VALUE, CONTAINER):
         if is_lazy and (flavor, name) == (CONTAINER, "Ragged"):
-            return _array_types.LAZY_RAGGED
-        if decoder := _DECODERS.get((flavor, name)):
-            return decoder
+            return ragged.LAZY
+        if kind := _BUILT_IN_BY_NAME.get((flavor, name)):
+            return kind
         raise UnpackError(
             f"the frame holds the built-in type {quote(name)}, which this version does not know: "
             "upgrade treepack"
@@ -161,11 +136,11 @@ def decoder_for(flavor: int, name: str, trusted: bool, context: Any, is_lazy: bo
     if flavor == REGISTERED and name not in _by_name:
         _import_adapter_named_by(name)
     if registration := _by_name.get(name):
-        _check_flavor(name, flavor, registration.encoder.flavor)
+        _check_flavor(name, flavor, registration.kind.flavor)
         if not registration.context:
-            return registration.decoder
-        decode = registration.decoder.decode
-        return Decoder(lambda state: decode(state, context), registration.decoder.shared)
+            return registration.kind
+        join = registration.kind.join
+        return registration.kind._replace(join=lambda states: join(states, repeat(context)))
     if flavor == REGISTERED:
         raise UnpackError(
             f"type {quote(name)} is not registered here: call treepack.register with its encode "
@@ -180,14 +155,14 @@ def decoder_for(flavor: int, name: str, trusted: bool, context: Any, is_lazy: bo
             else "so it is not built: call treepack.register on the class, or pass trusted=True "
             "if you trust the frame"
         )
-        raise UnpackError(f"{_kind(flavor)} {quote(name)} is not registered here, {fix}")
-    _check_flavor(name, flavor, _classes.flavor_of(cls))
-    return Decoder(_classes.hooks(cls)[1])
+        raise UnpackError(f"{_family(flavor)} {quote(name)} is not registered here, {fix}")
+    _check_flavor(name, flavor, _kinds.flavor_of(cls))
+    return _kinds.of_family(cls, name)
 
 
 def _is_built_in(cls: type) -> bool:
     is_scalar = issubclass(cls, np.generic) and cls.__module__ in ("numpy", "ml_dtypes")
-    return is_scalar or cls in _NATIVE_TYPES or cls in _ENCODERS
+    return is_scalar or cls in _NATIVE_TYPES or cls in _kinds.BUILT_IN
 
 
 def _check_class(cls: object) -> None:
@@ -197,25 +172,24 @@ def _check_class(cls: object) -> None:
         raise ValueError(f"{describe_class(cls)} is built in, and cannot be registered")
 
 
-def _choose_hooks(cls: type, encode: Any, decode: Any, context: bool) -> tuple[int, Any, Any]:
+def _choose_kind(cls: type, name: str, encode: Any, decode: Any, context: bool) -> Kind:
     if encode is not None or decode is not None:
         if not (callable(encode) and callable(decode)):
             raise TypeError("encode and decode go together, and both must be callable")
-        return REGISTERED, encode, decode
-    flavor = _classes.flavor_of(cls)
-    if flavor is None:
+        return Kind.per_object(REGISTERED, name, encode, decode)
+    if _kinds.flavor_of(cls) is None:
         raise TypeError(
             f"{describe_class(cls)} is not a dataclass, named tuple or enum, so it needs encode "
             "and decode hooks (as a decorator, @register goes above @dataclass)"
         )
     if context:
         raise TypeError("context=True needs encode and decode hooks")
-    return flavor, *_classes.hooks(cls)
+    return _kinds.of_family(cls, name)
 
 
 def _add(registration: _Registration) -> None:
     global _revision
-    cls, name = registration.cls, registration.encoder.name
+    cls, name = registration.cls, registration.kind.name
     holder = _by_name.get(name)
     # The same module and qualified name mean that the definition ran again: the newest one wins.
     if holder and _default_name(holder.cls) != _default_name(cls):
@@ -234,42 +208,28 @@ def _default_name(cls: type) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _resolve(cls: type, revision: int) -> tuple[Encoder, type | None]:
-    """The encoder, and the class that its name must stand for if it is a name of the user's."""
+def _resolve(cls: type, revision: int) -> tuple[Kind, type | None]:
+    """The kind, and the class that its name must stand for if it is a name of the user's."""
     if cls not in _by_class:
-        if encoder := _array_library_encoder(cls):
-            return encoder, None
+        if (code := library.loaded_classes().get(cls)) is not None:
+            return Kind(ARRAY, "array", library.with_code(code).describe), None
         _import_adapters(cls)
     if registration := _by_class.get(cls):
-        return registration.encoder, cls
+        return registration.kind, cls
     families = [r for base in cls.__mro__ if (r := _by_class.get(base)) and r.subclasses]
     for family in families:
-        if family.encoder.flavor == REGISTERED:
-            return family.encoder, family.cls
-    if (flavor := _classes.flavor_of(cls)) is not None:
-        shared = any(family.encoder.shared for family in families)
-        return Encoder(flavor, _default_name(cls), _classes.hooks(cls)[0], shared), cls
+        if family.kind.flavor == REGISTERED:
+            return family.kind, family.cls
+    if _kinds.flavor_of(cls) is not None:
+        shared = any(family.kind.shared for family in families)
+        return _kinds.of_family(cls, _default_name(cls), shared), cls
     _refuse_subclass(cls)
-    return Encoder(ARRAY, "array", _describe_foreign), None
-
-
-def _loaded_class(module: str, name: str) -> Any:
-    return getattr(sys.modules.get(module), name, None)
-
-
-def _array_library_encoder(cls: type) -> Encoder | None:
-    if cls is _loaded_class("torch", "Tensor") or cls is _loaded_class("torch.nn", "Parameter"):
-        return Encoder(ARRAY, "array", importlib.import_module("treepack.torch._tensors").describe)
-    if cls is _loaded_class("cupy", "ndarray"):
-        describe = importlib.import_module("treepack.cuda._describe").describe_cupy
-        return Encoder(ARRAY, "array", describe)
-    return None
+    return Kind(ARRAY, "array", functools.partial(map, _describe_foreign)), None
 
 
 def _refuse_subclass(cls: type) -> None:
-    arrays = _loaded_class("torch", "Tensor"), _loaded_class("cupy", "ndarray")
     for base in cls.__mro__[1:]:
-        if _is_built_in(base) or base in arrays:
+        if _is_built_in(base) or base in library.loaded_classes():
             plain = describe_class(base)
             raise PackError(
                 f"{describe_class(cls)} is a subclass of {plain}, and would not come back as "
@@ -279,15 +239,14 @@ def _refuse_subclass(cls: type) -> None:
 
 
 def _describe_foreign(value: object) -> Any:
-    """The last resort. It takes the instance, where `__cuda_array_interface__` may be set."""
+    """The last resort."""
     cls = type(value)
-    offers = {*dir(cls), *getattr(value, "__dict__", ())} if not isinstance(value, type) else ()
-    if "__dlpack__" in offers or "__cuda_array_interface__" in offers:
-        return importlib.import_module("treepack.cuda._describe").describe_foreign(value)
+    if dlpack.recognises(value):
+        return dlpack.describe(value)
     fix = "call treepack.register with encode and decode hooks"
     if isinstance(value, datetime.tzinfo):
         fix = f"as a tzinfo, use datetime.timezone or zoneinfo.ZoneInfo, or {fix}"
-    elif cls.__module__ in ("treepack._view", "treepack.packed"):
+    elif cls.__module__ in ("treepack.codec._view", "treepack.packed"):
         fix = "call its .unpack() first"
     elif isinstance(value, Iterator | MappingView):
         fix = "convert it with list(...)"
@@ -296,19 +255,19 @@ def _describe_foreign(value: object) -> Any:
 
 def _import_adapters(cls: type) -> None:
     for base in cls.__mro__:
-        library = str(base.__module__).partition(".")[0]
-        if library in _ADAPTERS:
-            importlib.import_module(f"treepack.{library}")
+        package = str(base.__module__).partition(".")[0]
+        if package in _ADAPTERS:
+            importlib.import_module(f"treepack.{package}")
 
 
 def _import_adapter_named_by(name: str) -> None:
-    library, dot, _ = name.partition(".")
-    if dot and library in _ADAPTERS:
+    package, dot, _ = name.partition(".")
+    if dot and package in _ADAPTERS:
         try:
-            importlib.import_module(f"treepack.{library}")
+            importlib.import_module(f"treepack.{package}")
         except ImportError as error:
             raise UnpackError(
-                f"the frame holds a {quote(name)}, which needs {library}: install it ({error})"
+                f"the frame holds a {quote(name)}, which needs {package}: install it ({error})"
             ) from error
 
 
@@ -319,7 +278,7 @@ def _find_class(name: str, *, trusted: bool) -> type | None:
     pending = [
         registration.cls
         for registration in list(_by_name.values())
-        if registration.subclasses and registration.encoder.flavor != REGISTERED
+        if registration.subclasses and registration.kind.flavor != REGISTERED
     ]
     # Newest first: an earlier definition of a class lingers until it is collected.
     while pending:
@@ -342,16 +301,16 @@ def _find_imported(name: str) -> type | None:
         else:
             return None
     is_class = issubclass(type(found), type)
-    return found if is_class and _classes.flavor_of(found) is not None else None
+    return found if is_class and _kinds.flavor_of(found) is not None else None
 
 
-def _kind(flavor: int | None) -> str:
-    return _classes.KINDS.get(flavor or REGISTERED, "type with hooks")
+def _family(flavor: int | None) -> str:
+    return _kinds.FAMILY_NAMES.get(flavor, "type with hooks")
 
 
 def _check_flavor(name: str, stored: int, known: int | None) -> None:
     if stored != known:
         raise UnpackError(
-            f"{quote(name)} was packed as one kind of class ({_kind(stored)}), and is another "
-            f"here ({_kind(known)}): define and register it as the sender does"
+            f"{quote(name)} was packed as one kind of class ({_family(stored)}), and is another "
+            f"here ({_family(known)}): define and register it as the sender does"
         )

@@ -7,10 +7,12 @@ import errno
 import functools
 import io
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any, Unpack
 
 from treepack import _native
+from treepack._options import PackOptions, UnpackOptions, with_options_of
 from treepack.codec import unpack
+from treepack.codec._frames import next_frame
 from treepack.errors import UnpackError
 
 __all__ = ["iter_read", "read", "write"]
@@ -24,27 +26,15 @@ _BELIEVED = 16 << 20
 _GROWTH = 16
 
 
-def write(
-    tree: Any,
-    file: Any,
-    *,
-    checksum: bool = False,
-    compress: Literal["lz4", "zstd"] | None = None,
-    stream: Any = None,
-) -> int:
+@with_options_of(_native.pack)
+def write(tree: Any, file: Any, **options: Unpack[PackOptions]) -> int:
     """Write one frame to a blocking binary stream or socket, and return its size.
 
     The options are those of `pack`. Nothing is written if the tree is refused. A stream that cannot
     seek, such as a pipe, is flushed, since someone is waiting at its other end.
     """
     put = _writer(file)
-    plan = _native.Plan(tree, checksum=checksum, compress=compress, stream=stream)
-    if plan.size <= _ONE_WRITE:
-        frame = memoryview(plan.to_bytes())
-        put(frame)
-        size = len(frame)
-    else:
-        size = plan.write_to(put)
+    size = _native.Plan(tree, **options).write_to(put, _ONE_WRITE)
     if isinstance(file, io.IOBase) and not _is_stored(file):
         # An upload to a cloud store can neither seek nor flush.
         with contextlib.suppress(io.UnsupportedOperation, NotImplementedError):
@@ -60,64 +50,36 @@ def _is_stored(file: Any) -> bool:
         return False
 
 
-def read(
-    file: Any,
-    *,
-    copy: bool = False,
-    device: str = "cpu",
-    stream: Any = None,
-    trusted: bool = False,
-    context: Any = None,
-    max_size: int | None = None,
-) -> Any:
+@with_options_of(_native.unpack)
+def read(file: Any, **options: Unpack[UnpackOptions]) -> Any:
     """The next tree on a blocking binary stream or socket. No byte after its frame is consumed.
 
     Raises `EOFError` at a clean end, and `UnpackError` if the stream ends inside a frame. The
     options are those of `unpack`, and a frame longer than `max_size` is refused unread.
     """
-    frame = _next_frame(_reader(file), max_size)
+    frame = _frames(file, options)()
     if frame is None:
         raise EOFError("the stream has no more frames")
-    return unpack(
-        frame,
-        copy=copy,
-        device=device,
-        stream=stream,
-        trusted=trusted,
-        context=context,
-        max_size=max_size,
-    )
+    return unpack(frame, **options)
 
 
-def iter_read(
-    file: Any,
-    *,
-    copy: bool = False,
-    device: str = "cpu",
-    stream: Any = None,
-    trusted: bool = False,
-    context: Any = None,
-    max_size: int | None = None,
-) -> Iterator[Any]:
+@with_options_of(_native.unpack)
+def iter_read(file: Any, **options: Unpack[UnpackOptions]) -> Iterator[Any]:
     """Each tree that `read` gives, up to the stream's clean end."""
-    build = functools.partial(
-        unpack,
-        copy=copy,
-        device=device,
-        stream=stream,
-        trusted=trusted,
-        context=context,
-        max_size=max_size,
-    )
-    return _trees(_reader(file), build, max_size)
+    return _trees(_frames(file, options), options)
 
 
-def _trees(
-    read_into: Callable[[memoryview], int | None], build: Callable[..., Any], max_size: int | None
-) -> Iterator[Any]:
-    while (frame := _next_frame(read_into, max_size)) is not None:
-        yield build(frame)
+def _trees(frames: Callable[[], _native.Frame | None], options: UnpackOptions) -> Iterator[Any]:
+    while (frame := frames()) is not None:
+        yield unpack(frame, **options)
         del frame
+
+
+def _frames(file: Any, options: UnpackOptions) -> Callable[[], _native.Frame | None]:
+    if options:
+        _native.check_options(**options)
+    extend = functools.partial(_extend, _reader(file), options.get("max_size"))
+    return functools.partial(next_frame, extend, "stream")
 
 
 def _writer(file: Any) -> Callable[[memoryview], None]:
@@ -167,31 +129,23 @@ def _check_stream(file: Any, methods: tuple[str, ...], mode: str, for_paths: str
     )
 
 
-def _next_frame(
-    read_into: Callable[[memoryview], int | None], max_size: int | None
-) -> memoryview | None:
-    """The next frame, in writable and aligned memory of its own, or None at a clean end."""
-    frame = memoryview(bytearray(_native.HEADER_SIZE))
-    filled = _fill(read_into, frame, 0)
-    if not filled:
-        return None
-    length = _native.frame_length(frame[:filled])
-    if max_size is not None and length > max_size:
-        raise UnpackError(f"the frame is {length} bytes long, over max_size={max_size}")
-    # Counted down from the length, so that the last move copies a small part of the frame.
-    sizes = [length]
+def _extend(
+    read_into: Callable[[memoryview], int | None], max_size: int | None, data: memoryview, size: int
+) -> memoryview:
+    """`data` and what follows it, in writable and aligned memory of its own."""
+    if data and max_size is not None and size > max_size:
+        raise UnpackError(f"the frame is {size} bytes long, over max_size={max_size}")
+    # Counted down from the size, so that the last move copies a small part of the frame.
+    sizes = [size]
     while sizes[-1] > _BELIEVED:
         sizes.append(sizes[-1] // _GROWTH)
     for size in reversed(sizes):
         grown = memoryview(_native.allocate(size))
-        grown[:filled] = frame
-        frame = grown
-        filled = _fill(read_into, frame, filled)
+        grown[: len(data)] = data
+        data, filled = grown, _fill(read_into, grown, len(data))
         if filled < size:
-            raise UnpackError(
-                f"the frame is truncated: the stream ends after {filled} of its {length} bytes"
-            )
-    return frame
+            return data[:filled]
+    return data
 
 
 def _fill(read_into: Callable[[memoryview], int | None], buffer: memoryview, filled: int) -> int:

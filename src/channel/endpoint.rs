@@ -10,10 +10,11 @@ use pyo3::types::{PyDict, PyList, PyTuple};
 use treepack_shm::{self as shm, Error, Settings};
 
 use super::errors::{self, TreepackError, raise};
-use super::{Invitation, Producer, transfer};
-use crate::pack::{self, Plan};
+use super::members::{Invitation, Producer};
+use super::transfer;
+use crate::options::{Keywords, PackOptions, UnpackOptions, signature};
+use crate::pack::Plan;
 use crate::raw::{COPIED_BELOW, Object};
-use crate::unpack;
 
 enum State {
     Open(Arc<shm::Endpoint>),
@@ -68,13 +69,15 @@ fn truth(value: &Object) -> PyResult<bool> {
 }
 
 /// Fails on a device that cannot be used, while that does not yet cost a message.
-fn check_device(options: &unpack::Options) -> PyResult<()> {
+#[inline]
+fn usable<'py>(options: Option<&Keywords<'py>>) -> PyResult<UnpackOptions<'py>> {
     static UPLOAD: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let options = UnpackOptions::new(options, true)?;
     if let Some(device) = &options.device {
         let upload = UPLOAD.import(device.py(), "treepack.cuda._upload", "upload")?;
         upload.call1((PyList::empty(device.py()), device, &options.stream))?;
     }
-    Ok(())
+    Ok(options)
 }
 
 #[pymethods]
@@ -85,50 +88,40 @@ impl Endpoint {
         Self(Mutex::new(State::Closed))
     }
 
+    #[doc = signature!("put($self, tree, block=True, timeout=None" packs)]
     /// Pack `tree` straight into shared memory and queue it. It is copied when this returns.
     ///
     /// Waits while the channel is at its capacity, and raises `queue.Full` as `Queue.put` does.
     /// Raises `PackError` for a tree that does not pack, `EOFError` once the stream has ended and
     /// `MemoryError` past `max_bytes`. The other options are those of `pack`.
-    #[pyo3(signature = (tree, block=true, timeout=None, *, checksum=false, compress=None, stream=None))]
+    #[pyo3(signature = (tree, block=true, timeout=None, **options), text_signature = None)]
     fn put<'py>(
         slf: &Bound<'py, Self>,
         tree: &Object<'py>,
         #[pyo3(from_py_with = truth)] block: bool,
         timeout: Option<f64>,
-        checksum: bool,
-        compress: Option<&str>,
-        stream: Option<Object<'py>>,
+        options: Option<&Keywords<'py>>,
     ) -> PyResult<()> {
         let (endpoint, timeout) = (slf.get().endpoint()?, transfer::patience(block, timeout)?);
-        let mut plan = Plan::build(tree, &pack::Options::new(checksum, compress, stream)?)?;
-        transfer::send(slf, &endpoint, &mut plan, timeout)
+        let plan = Plan::build(tree, PackOptions::new(options)?)?;
+        transfer::send(slf, &endpoint, &plan, timeout)
     }
 
+    #[doc = signature!("get($self, block=True, timeout=None" unpacks, trusted = "True")]
     /// Take the oldest message. Its arrays are writable views into shared memory.
     ///
     /// Waits for one, and raises `queue.Empty` as `Queue.get` does. When none is queued, raises
     /// `ProducerError` or `PeerDiedError` once for each producer that failed, and then `EOFError`
     /// if the stream has ended. The other options are those of `unpack`.
-    #[pyo3(signature = (block=true, timeout=None, *, copy=false, device=None, stream=None, trusted=true, context=None, max_size=None))]
-    #[pyo3(
-        text_signature = "($self, block=True, timeout=None, *, copy=False, device='cpu', stream=None, trusted=True, context=None, max_size=None)"
-    )]
-    #[expect(clippy::too_many_arguments, reason = "the Python signature")]
+    #[pyo3(signature = (block=true, timeout=None, **options), text_signature = None)]
     fn get<'py>(
         slf: &Bound<'py, Self>,
         #[pyo3(from_py_with = truth)] block: bool,
         timeout: Option<f64>,
-        copy: bool,
-        device: Option<Object<'py>>,
-        stream: Option<Object<'py>>,
-        trusted: bool,
-        context: Option<Object<'py>>,
-        max_size: Option<&Object<'py>>,
+        options: Option<&Keywords<'py>>,
     ) -> PyResult<Object<'py>> {
         let (endpoint, timeout) = (slf.get().endpoint()?, transfer::patience(block, timeout)?);
-        let options = unpack::Options::new(copy, device, stream, trusted, context, max_size)?;
-        check_device(&options)?;
+        let options = usable(options)?;
         transfer::receive(slf, &endpoint, timeout, &options)?.ok_or_else(|| raise(Error::Ended))
     }
 
@@ -137,8 +130,7 @@ impl Endpoint {
     }
 
     fn __next__<'py>(slf: &Bound<'py, Self>) -> PyResult<Option<Object<'py>>> {
-        let options = unpack::Options { trusted: true, ..Default::default() };
-        transfer::receive(slf, &*slf.get().endpoint()?, None, &options)
+        transfer::receive(slf, &*slf.get().endpoint()?, None, &usable(None)?)
     }
 
     /// The number of messages that are queued.
@@ -206,24 +198,22 @@ impl Endpoint {
     #[pyo3(name = "_begin_producing")]
     fn begin_producing(&self) -> PyResult<Producer> {
         let producer = shm::Producer::begin(self.endpoint()?).map_err(raise)?;
-        Ok(Producer(Mutex::new(Some(producer))))
+        Ok(Producer::new(producer))
     }
 
     /// The frame itself if it is short, or else the arguments for `redeem`.
-    #[pyo3(name = "_park", signature = (tree, *, checksum=false, compress=None, stream=None))]
+    #[pyo3(name = "_park", signature = (tree, **options))]
     fn park<'py>(
         slf: &Bound<'py, Self>,
         tree: &Object<'py>,
-        checksum: bool,
-        compress: Option<&str>,
-        stream: Option<Object<'py>>,
+        options: Option<&Keywords<'py>>,
     ) -> PyResult<Object<'py>> {
         let (py, endpoint) = (slf.py(), slf.get().endpoint()?);
-        let mut plan = Plan::build(tree, &pack::Options::new(checksum, compress, stream)?)?;
+        let plan = Plan::build(tree, PackOptions::new(options)?)?;
         if plan.size() < COPIED_BELOW {
             return plan.to_bytes(py);
         }
-        let draft = transfer::write(slf, &endpoint, &mut plan, None, &mut None)?;
+        let draft = transfer::write(slf, &endpoint, &plan, None, &mut None)?;
         let ticket = py.detach(|| draft.park()).map_err(raise)?;
         Ok((endpoint.id(), ticket.index, ticket.stamp).into_pyobject(py)?.into_any())
     }

@@ -3,8 +3,8 @@
 use pyo3::exceptions::{
     PyEOFError, PyFileExistsError, PyMemoryError, PyOSError, PyPermissionError, PyValueError,
 };
-use pyo3::import_exception;
 use pyo3::prelude::*;
+use pyo3::{PyTypeInfo, import_exception};
 use treepack_shm::Error;
 
 import_exception!(queue, Empty);
@@ -13,9 +13,12 @@ import_exception!(treepack.errors, TreepackError);
 import_exception!(treepack.errors, ProducerError);
 import_exception!(treepack.errors, PeerDiedError);
 
-/// An interrupt in the import that a first use makes would be a panic.
+/// As [`crate::errors::import`].
 pub fn import(py: Python) -> PyResult<()> {
-    py.import("queue").map(drop)
+    py.import("queue")?;
+    let own = [TreepackError::type_object, ProducerError::type_object, PeerDiedError::type_object];
+    own.into_iter().chain([Empty::type_object, Full::type_object]).for_each(|get| drop(get(py)));
+    Ok(())
 }
 
 #[cold]

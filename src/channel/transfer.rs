@@ -7,10 +7,11 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use treepack_shm::{self as shm, Draft, Error, Wait};
 
-use super::Invitation;
 use super::errors::raise;
+use super::members::Invitation;
+use crate::options::UnpackOptions;
 use crate::pack::Plan;
-use crate::raw::{Block, Object};
+use crate::raw::{Memory, Object};
 use crate::unpack;
 
 /// How long a call may wait, by the rules of `queue.Queue`. `None` is for ever.
@@ -49,7 +50,7 @@ fn wait_for<T: Send>(
 pub fn write<'a>(
     handle: &Object,
     endpoint: &'a shm::Endpoint,
-    plan: &mut Plan,
+    plan: &Plan,
     timeout: Option<Duration>,
     wait: &mut Option<Wait>,
 ) -> PyResult<Draft<'a>> {
@@ -57,12 +58,10 @@ pub fn write<'a>(
     let mut draft = if let Some(draft) = endpoint.reserve_now(size).map_err(raise)? {
         draft
     } else {
-        // Other threads and signal handlers run meanwhile.
-        plan.may_be_stale = true;
         let wait = wait.insert(Wait::new(timeout));
         wait_for(handle, || endpoint.reserve(size, wait))?.map_err(raise)?
     };
-    plan.write(handle.py(), draft.bytes_mut().into())?;
+    plan.write(handle.py(), &mut draft)?;
     Ok(draft)
 }
 
@@ -70,7 +69,7 @@ pub fn write<'a>(
 pub fn send(
     handle: &Object,
     endpoint: &shm::Endpoint,
-    plan: &mut Plan,
+    plan: &Plan,
     timeout: Option<Duration>,
 ) -> PyResult<()> {
     let mut wait = None;
@@ -88,7 +87,7 @@ pub fn receive<'py>(
     handle: &Object<'py>,
     endpoint: &shm::Endpoint,
     timeout: Option<Duration>,
-    options: &unpack::Options<'py>,
+    options: &UnpackOptions<'py>,
 ) -> PyResult<Option<Object<'py>>> {
     let lease = if let Some(lease) = endpoint.receive_now().map_err(raise)? {
         lease
@@ -99,5 +98,5 @@ pub fn receive<'py>(
             outcome => outcome.map_err(raise)?,
         }
     };
-    unpack::unpack(Bound::new(handle.py(), Block::from(lease))?.as_any(), options).map(Some)
+    unpack::unpack(Bound::new(handle.py(), Memory::from(lease))?.as_any(), options).map(Some)
 }

@@ -3,7 +3,7 @@
 
 use foldhash::HashMap;
 
-use super::encoder::Job;
+use super::job::{Job, Sharing};
 use crate::errors::{Done, out_of_memory, refusal};
 use crate::raw::{self, Object};
 
@@ -53,10 +53,10 @@ impl<'py> Guard<'py> {
     /// Returns whether `item` is a repeat.
     pub fn count(&mut self, item: &Object<'py>, weight: usize, job: &Job) -> Done<bool> {
         self.seen.try_reserve(1).map_err(out_of_memory)?;
-        let may_repeat = job.aliased || raw::is_aliased(item);
+        let may_repeat = job.may_repeat() || raw::is_aliased(item);
         if !may_repeat || self.seen.insert(item.as_ptr().addr(), item.clone()).is_none() {
             // Below a repeat, what looks new is a state that a hook has made again.
-            self.unique += if job.repeated { 0 } else { weight };
+            self.unique += if job.sharing == Sharing::Yes { 0 } else { weight };
             return Ok(false);
         }
         self.repeats += weight;

@@ -6,7 +6,7 @@ use treepack_format::grow::Grow;
 use treepack_format::{BlobKind, Writer};
 
 use crate::errors::{Done, out_of_memory};
-use crate::raw::{self, Kind, Object, Spare, Text};
+use crate::raw::{self, Builtin, Object, Spare, Text};
 
 /// Longer strings are not keys of records.
 const MAX_KEY_SIZE: usize = 256;
@@ -41,9 +41,9 @@ pub fn is_name(key: &Object) -> bool {
 }
 
 fn is_unusual_name(key: &Object) -> bool {
-    match raw::kind(key) {
-        Kind::Int => raw::int_value(key).is_some_and(|value| i64::try_from(value).is_ok()),
-        Kind::Bytes => key.extract::<&[u8]>().is_ok_and(|bytes| bytes.len() <= MAX_KEY_SIZE),
+    match raw::builtin(key) {
+        Builtin::Int => raw::int_value(key).is_some_and(|value| i64::try_from(value).is_ok()),
+        Builtin::Bytes => key.extract::<&[u8]>().is_ok_and(|bytes| bytes.len() <= MAX_KEY_SIZE),
         _ => false,
     }
 }

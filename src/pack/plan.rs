@@ -3,15 +3,16 @@
 use std::ops::Range;
 
 use crc32fast::Hasher;
-use pyo3::exceptions::{PyMemoryError, PyValueError};
+use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyList, PyMemoryView};
 use treepack_format::{Codec, HEADER_SIZE, Header, blocks, grow};
 
-use super::encoder::Encoder;
-use crate::errors::{out_of_memory, refusal, unreadable};
-use crate::raw::{self, Destination, Image, Memory, Object, Piece, Source};
+use super::encoder::{Encoded, encode};
+use crate::errors::{out_of_memory, unreadable};
+use crate::options::PackOptions;
+use crate::raw::{self, Destination, Image, Memory, Object, Piece, Room, Source};
 
 /// A smaller array is cheaper to copy than to pass on as a part of its own.
 const BORROWED_FROM: usize = 32 << 10;
@@ -20,39 +21,14 @@ const MAX_FRAME: usize = 1 << 56;
 /// Past this, the list of blocks alone would strain the memory.
 const MAX_COMPRESSED: usize = 1 << 41;
 
-pub struct Options<'py> {
-    pub checksum: bool,
-    pub codec: Option<Codec>,
-    pub stream: Option<Object<'py>>,
-}
-
-impl<'py> Options<'py> {
-    #[inline]
-    pub fn new(
-        checksum: bool,
-        compress: Option<&str>,
-        stream: Option<Object<'py>>,
-    ) -> PyResult<Self> {
-        let codec = match compress {
-            None => None,
-            Some("lz4") => Some(Codec::Lz4),
-            Some("zstd") => Some(Codec::Zstd),
-            Some(other) => {
-                return Err(PyValueError::new_err(format!(
-                    "compress must be None, \"lz4\" or \"zstd\", not {other:?}"
-                )));
-            }
-        };
-        Ok(Self { checksum, codec, stream })
-    }
-}
-
+/// For the Python layers that fill their own destinations.
+#[pyclass(frozen, module = "treepack._native")]
 pub struct Plan {
     header: Header,
     image: Image,
     has_holes: bool,
-    /// Whether Python code may have run since the arrays were measured.
-    pub may_be_stale: bool,
+    /// What it is yet to be compressed with.
+    compress: Option<Codec>,
     stream: Option<Py<PyAny>>,
     /// Memory of the tree that is in no piece, because it was copied already.
     copied: Vec<Range<usize>>,
@@ -62,36 +38,31 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Plans the final frame. To compress it, this reads every array.
+    /// Plans the final frame.
     #[inline]
-    pub fn build(tree: &Object, options: &Options) -> PyResult<Self> {
-        let plan = Self::plain(tree, options)?;
-        match options.codec {
-            Some(codec) => plan.compressed(tree.py(), codec),
-            None => Ok(plan),
+    pub fn build(tree: &Object, options: PackOptions) -> PyResult<Self> {
+        match options.compress {
+            Some(codec) => Self::plain(tree, options)?.compressed_with(tree.py(), codec),
+            None => Self::plain(tree, options),
         }
     }
 
     /// Plans the frame as it is before compression.
-    pub fn plain(tree: &Object, options: &Options) -> PyResult<Self> {
-        let mut encoder = Encoder::new(tree.py());
-        let root = encoder.run(tree).map_err(|error| encoder.locate(error.into()))?;
-        let cost = encoder.writer.cost();
-        let (header, head) = encoder.writer.finish(root, options.checksum).map_err(unreadable)?;
+    pub fn plain(tree: &Object, options: PackOptions) -> PyResult<Self> {
+        let Encoded { writer, root, gaps, arrays, customs } = encode(tree)?;
+        let cost = writer.cost();
+        let (header, head) = writer.finish(root, options.checksum).map_err(unreadable)?;
         if header.length > MAX_FRAME {
             return Err(PyMemoryError::new_err("the frame would be larger than any memory"));
         }
         Ok(Self {
-            image: Image::new(&header, head, encoder.gaps, encoder.arrays.pieces)
-                .map_err(out_of_memory)?,
+            image: Image::new(&header, head, gaps, arrays.pieces).map_err(out_of_memory)?,
             header,
-            has_holes: encoder.arrays.has_holes,
-            may_be_stale: encoder.customs.ran_hooks()
-                || encoder.ran_python
-                || encoder.pulse.has_run_handlers(),
-            stream: options.stream.clone().map(Bound::unbind),
-            copied: encoder.customs.copied,
-            buffers: encoder.arrays.buffers,
+            has_holes: arrays.has_holes,
+            compress: options.compress,
+            stream: options.stream.map(Bound::unbind),
+            copied: customs.copied,
+            buffers: arrays.buffers,
             cost,
         })
     }
@@ -107,26 +78,26 @@ impl Plan {
             || self.copied.iter().any(|own| own.start < addresses.end && addresses.start < own.end)
     }
 
-    /// Writes the frame at the start of `out`.
+    /// Writes the frame at the start of `room`.
     ///
     /// # Panics
     /// If it does not fit.
     #[inline]
-    pub fn write(&self, py: Python, mut out: Destination) -> PyResult<()> {
-        let mut out = out.take(self.size());
-        self.stage(py, 0, &mut out)?;
+    pub fn write(&self, py: Python, room: &mut impl Room) -> PyResult<()> {
+        self.stage(py, 0..self.size(), room)?;
+        let (image, mut out) = (self.image.unmoved(py, 0..self.size())?, room.destination());
         if !self.header.checksum {
-            return self.fill(py, 0, out);
+            return image.fill(py, 0, out.take(self.size()), false).map(drop);
         }
-        self.check(py, 0..self.size())?;
-        self.image.fill_here(0, out.take(HEADER_SIZE));
-        let crc = self.image.fill(py, HEADER_SIZE, out.take(self.header.body().len()), true)?;
+        let mut out = out.take(self.size());
+        image.fill_here(0, out.take(HEADER_SIZE));
+        let crc = image.fill(py, HEADER_SIZE, out.take(self.header.body().len()), true)?;
         out.copy_from(py, &crc.unwrap_or_default().finalize().to_le_bytes())
     }
 
     #[inline]
     pub fn to_bytes<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
-        Destination::new_bytes(py, self.size(), |out| self.write(py, out))
+        Source::new_bytes(py, self.size(), |room| self.write(py, room))
     }
 
     /// Passes the frame to `emit` in parts. Large arrays are lent, and what lies between them is
@@ -147,7 +118,6 @@ impl Plan {
             let part = if let Some(piece) =
                 pieces.first().filter(|piece| piece.offset == at && is_lent(piece))
             {
-                self.check_unmoved(py, piece.range())?;
                 piece.lend(py)?
             } else {
                 let mut stop = end.min(at.saturating_add(window));
@@ -159,10 +129,9 @@ impl Plan {
                     // A device array is staged whole.
                     stop = if piece.hole().is_some() { stop.max(piece.range().end) } else { stop };
                 }
-                PyMemoryView::from(&Destination::new_bytes(py, stop - at, |mut out| {
-                    self.check_unmoved(py, at..stop)?;
-                    self.stage(py, at, &mut out)?;
-                    self.fill(py, at, out)
+                PyMemoryView::from(&Source::new_bytes(py, stop - at, |room| {
+                    self.stage(py, at..stop, room)?;
+                    self.fill(py, at, room.destination())
                 })?)?
             };
             if self.header.checksum {
@@ -198,8 +167,7 @@ impl Plan {
     /// Fills `out` with the frame from `start` on, but for device bytes and the checksum.
     #[inline]
     pub fn fill(&self, py: Python, start: usize, out: Destination) -> PyResult<()> {
-        self.check(py, start..start + out.len())?;
-        self.image.fill(py, start, out, false).map(drop)
+        self.image.unmoved(py, start..start + out.len())?.fill(py, start, out, false).map(drop)
     }
 
     /// Writes the checksum, if there is one, of a frame that is otherwise complete.
@@ -225,7 +193,7 @@ impl Plan {
         range: Range<usize>,
     ) -> PyResult<(Object<'py>, Bound<'py, PyList>)> {
         let (mut table, owners) = (Vec::new(), PyList::empty(py));
-        for (mut row, owner) in self.pieces_in(range.clone()).filter_map(Piece::hole) {
+        for (mut row, owner) in self.image.pieces_in(range.clone()).filter_map(Piece::hole) {
             row[0] -= range.start;
             table.try_reserve(size_of_val(&row)).map_err(out_of_memory)?;
             table.extend(row.iter().flat_map(|value| value.to_le_bytes()));
@@ -238,25 +206,31 @@ impl Plan {
     pub fn staged_in(&self, py: Python, frame: &Source) -> PyResult<Self> {
         let image = Image::of_pieces(vec![Piece::of_source(py, frame)]);
         let buffers = grow::collect(self.buffers.iter().cloned()).map_err(out_of_memory)?;
-        Ok(Self { buffers, ..self.with_image(self.header, image) })
+        Ok(Self { buffers, compress: self.compress, ..self.with_image(self.header, image) })
     }
 
-    pub fn compressed(&self, py: Python, codec: Codec) -> PyResult<Self> {
+    /// The plan of the final frame, if this is not it. Compressing reads every array.
+    #[inline]
+    pub fn compressed(&self, py: Python) -> PyResult<Option<Self>> {
+        self.compress.map(|codec| self.compressed_with(py, codec)).transpose()
+    }
+
+    fn compressed_with(&self, py: Python, codec: Codec) -> PyResult<Self> {
         if self.size() > MAX_COMPRESSED {
             return Err(PyMemoryError::new_err("a frame of more than 2 TiB cannot be compressed"));
         }
         if self.has_holes {
             let mut frame = Source::of_memory(py, Memory::allocate(self.size(), true)?)?;
-            self.stage(py, 0, &mut frame.destination())?;
+            self.stage(py, 0..self.size(), &mut frame)?;
             self.fill(py, 0, frame.destination())?;
-            return self.staged_in(py, &frame)?.compressed(py, codec);
+            return self.staged_in(py, &frame)?.compressed_with(py, codec);
         }
-        self.check(py, 0..self.size())?;
+        let image = self.image.unmoved(py, 0..self.size())?;
         let cuts = blocks::cut(&self.header, &self.buffers).map_err(unreadable)?;
         let store = |cut: &blocks::Cut| {
             let mut block = grow::filled(0, cut.image.len()).map_err(out_of_memory)?;
             let start = cut.image.start + self.header.legend_size;
-            self.image.fill_here(start, block.as_mut_slice().into());
+            image.fill_here(start, block.as_mut_slice().into());
             Ok(blocks::deflate(codec, &block).map_err(unreadable)?.unwrap_or(block))
         };
         // A small frame takes less time than starting a thread.
@@ -281,7 +255,7 @@ impl Plan {
             header,
             image,
             has_holes: false,
-            may_be_stale: false,
+            compress: None,
             stream: None,
             copied,
             buffers,
@@ -289,38 +263,18 @@ impl Plan {
         }
     }
 
-    /// Downloads the device arrays that belong in `out`, which is the frame from `start` on.
+    /// Downloads the device arrays in `range` of the frame, which `room` starts with.
     #[inline]
-    fn stage(&self, py: Python, start: usize, out: &mut Destination) -> PyResult<()> {
+    fn stage(&self, py: Python, range: Range<usize>, room: &mut impl Room) -> PyResult<()> {
         static DOWNLOAD: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         if self.has_holes {
-            let (table, owners) = self.holes(py, start..start + out.len())?;
+            let (table, owners) = self.holes(py, range.clone())?;
             if !owners.is_empty() {
-                self.check(py, start..start + out.len())?;
+                self.image.unmoved(py, range)?;
                 let download = DOWNLOAD.import(py, "treepack.cuda._download", "download")?;
-                download.call1((table, owners, out.lend(py)?, &self.stream))?;
+                download.call1((table, owners, room.lend(py)?, &self.stream))?;
             }
         }
         Ok(())
-    }
-
-    #[inline]
-    fn check(&self, py: Python, range: Range<usize>) -> PyResult<()> {
-        if self.may_be_stale { self.check_unmoved(py, range) } else { Ok(()) }
-    }
-
-    fn check_unmoved(&self, py: Python, range: Range<usize>) -> PyResult<()> {
-        for piece in self.pieces_in(range) {
-            if piece.has_moved(py)? {
-                return Err(refusal(
-                    "an array was resized or moved while the tree was being packed",
-                ));
-            }
-        }
-        Ok(())
-    }
-
-    fn pieces_in(&self, range: Range<usize>) -> impl Iterator<Item = &Piece> {
-        self.image.pieces_from(range.start).iter().take_while(move |piece| piece.offset < range.end)
     }
 }

@@ -260,7 +260,7 @@ impl<'py> ArrayType<'py> {
                 let dtype = self.dtype.clone().into_dtype_ptr();
                 ffi::Py_DECREF(ptr::replace(&raw mut (*fields).descr, dtype).cast());
             }
-            Destination::new((*fields).data.cast(), bytes.len(), None).copy_from(py, bytes)?;
+            Destination::new((*fields).data.cast(), bytes.len()).copy_from(py, bytes)?;
             (*fields).flags &= !npyffi::NPY_ARRAY_WRITEABLE;
             (*fields).flags |= if writable { npyffi::NPY_ARRAY_WRITEABLE } else { 0 };
             Ok(array)

@@ -3,8 +3,10 @@
 
 use std::{ptr, slice};
 
+use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;
+use pyo3::types::PyIterator;
 
 use super::{Object, Pulse};
 
@@ -175,4 +177,21 @@ pub fn new_bytearray<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Object<'py>
         room.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
         Ok(owned)
     }
+}
+
+#[inline]
+pub fn list_of<'py>(py: Python<'py>, items: &[Object<'py>]) -> PyResult<Object<'py>> {
+    new_list(py, &mut items.iter().cloned(), items.len())
+}
+
+/// The next item, which must be there. A `StopIteration` that a hook raised is an error like others.
+#[inline]
+pub fn next<'py>(py: Python<'py>, items: &Bound<'py, PyIterator>) -> PyResult<Object<'py>> {
+    // SAFETY: an iterator has this slot, which returns a new reference or null.
+    let next = unsafe {
+        let next = (*items.get_type_ptr()).tp_iternext.map(|next| next(items.as_ptr()));
+        Bound::from_owned_ptr_or_opt(py, next.unwrap_or_default())
+    };
+    let lack = || PyValueError::new_err("a column came back with too few items");
+    next.ok_or_else(|| PyErr::take(py).unwrap_or_else(lack))
 }

@@ -6,10 +6,8 @@ use std::{ptr, slice};
 
 use crc32fast::Hasher;
 use pyo3::prelude::*;
-use pyo3::types::PyMemoryView;
 
-use super::memory::uninitialised_bytes;
-use super::{Memory, Object, in_parallel};
+use super::in_parallel;
 
 /// One huge page, so that no two threads fault on the same one.
 const CHUNK: usize = 2 << 20;
@@ -23,7 +21,6 @@ pub struct Destination<'a> {
     first: *mut u8,
     size: usize,
     streaming: bool,
-    owner: Option<&'a Py<PyAny>>,
     lifetime: PhantomData<&'a mut [u8]>,
 }
 
@@ -33,30 +30,16 @@ unsafe impl Send for Destination<'_> {}
 impl<'a> From<&'a mut [u8]> for Destination<'a> {
     fn from(bytes: &'a mut [u8]) -> Self {
         // SAFETY: the borrow says so.
-        unsafe { Self::new(bytes.as_mut_ptr(), bytes.len(), None) }
+        unsafe { Self::new(bytes.as_mut_ptr(), bytes.len()) }
     }
 }
 
-impl<'a> Destination<'a> {
+impl Destination<'_> {
     /// # Safety
-    /// The bytes are valid for writes during `'a`, and for as long as `owner` lives.
+    /// The bytes are valid for writes for its lifetime.
     #[inline]
-    pub(super) unsafe fn new(first: *mut u8, size: usize, owner: Option<&'a Py<PyAny>>) -> Self {
-        Self { first, size, streaming: false, owner, lifetime: PhantomData }
-    }
-
-    /// A new `bytes` object, all of which `fill` must write.
-    #[inline]
-    pub fn new_bytes(
-        py: Python<'_>,
-        size: usize,
-        fill: impl FnOnce(Destination) -> PyResult<()>,
-    ) -> PyResult<Object<'_>> {
-        let (bytes, address) = uninitialised_bytes(py, size)?;
-        let first = ptr::with_exposed_provenance_mut(address);
-        // SAFETY: nobody else has the object yet.
-        fill(unsafe { Destination::new(first, size, Some(bytes.as_unbound())) })?;
-        Ok(bytes)
+    pub(super) unsafe fn new(first: *mut u8, size: usize) -> Self {
+        Self { first, size, streaming: false, lifetime: PhantomData }
     }
 
     #[inline]
@@ -79,12 +62,6 @@ impl<'a> Destination<'a> {
         let front = Self { size, ..*self };
         self.first = self.first.wrapping_add(size);
         front
-    }
-
-    /// A writable memoryview for our own Python code, which must not keep it.
-    pub fn lend<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyMemoryView>> {
-        // SAFETY: the owner keeps the bytes valid, and without one the view is not kept.
-        unsafe { Memory::lend(py, self.addresses(), true, self.owner) }
     }
 
     /// # Panics

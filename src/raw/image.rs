@@ -1,13 +1,14 @@
 //! A frame that is laid out but not yet written: pieces in order, with zeros between them.
 
 use std::mem::take;
+use std::ops::Range;
 
 use crc32fast::Hasher;
 use pyo3::prelude::*;
 use treepack_format::Header;
 use treepack_format::grow::{Grow, NoMemory};
 
-use super::{Destination, Piece, Spare};
+use super::{AHEAD, Destination, Piece, Spare, prefetch};
 
 static HEAD: Spare<u8> = Spare::new();
 static PIECES: Spare<Piece> = Spare::new();
@@ -78,6 +79,30 @@ impl Image {
         &self.pieces[self.pieces.partition_point(|piece| piece.range().end <= start)..]
     }
 
+    pub fn pieces_in(&self, range: Range<usize>) -> impl Iterator<Item = &Piece> {
+        self.pieces_from(range.start).iter().take_while(move |piece| piece.offset < range.end)
+    }
+
+    /// The only way to the bytes in `range`. Any Python code can have moved an array since it was
+    /// planned: a hook, a destructor, a signal handler or another thread.
+    #[inline]
+    pub fn unmoved(&self, py: Python, range: Range<usize>) -> PyResult<Unmoved<'_>> {
+        let pieces = self.pieces_from(range.start);
+        let pieces = &pieces[..pieces.partition_point(|piece| piece.offset < range.end)];
+        for (index, piece) in pieces.iter().enumerate() {
+            if let Some(owner) = pieces.get(index + AHEAD).and_then(|it| it.owner.as_ref()) {
+                prefetch(std::slice::from_ref(owner.bind(py)), 0);
+            }
+            piece.check_unmoved(py)?;
+        }
+        Ok(Unmoved(pieces))
+    }
+}
+
+/// Pieces whose memory has just been seen to be where it was.
+pub struct Unmoved<'a>(&'a [Piece]);
+
+impl Unmoved<'_> {
     /// Fills `out` with the bytes from `start` on, but for device bytes. When large, this releases
     /// the GIL. With `hash`, returns the CRC of what `out` then holds.
     #[inline]
@@ -91,10 +116,11 @@ impl Image {
         out.fill_with(py, hash, |at, part| self.fill_here(start + at, part))
     }
 
-    /// As [`Image::fill`], on the calling thread alone.
+    /// As [`Unmoved::fill`], on the calling thread alone.
     pub fn fill_here(&self, start: usize, mut out: Destination) {
         let (mut at, end) = (start, start + out.len());
-        for piece in self.pieces_from(start).iter().take_while(|piece| piece.offset < end) {
+        let pieces = &self.0[self.0.partition_point(|piece| piece.range().end <= start)..];
+        for piece in pieces.iter().take_while(|piece| piece.offset < end) {
             if piece.offset > at {
                 out.take(piece.offset - at).zero();
                 at = piece.offset;

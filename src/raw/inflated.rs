@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::{ptr, slice};
 
 use pyo3::prelude::*;
-use treepack_format::blocks::Block;
+use treepack_format::blocks::CompressedBlock;
 use treepack_format::{Codec, Error, Result, grow};
 
 use super::memory::advise_huge_pages;
@@ -19,7 +19,7 @@ const KEPT: usize = 16 << 20;
 
 pub struct Inflated {
     codec: Codec,
-    blocks: Arc<Vec<Block>>,
+    blocks: Arc<Vec<CompressedBlock>>,
     done: Vec<OnceLock<Result<()>>>,
     image: Source,
     /// The bytes inflated so far, those before the last read, and the most that one read took.
@@ -31,7 +31,7 @@ pub struct Inflated {
 impl Inflated {
     /// # Panics
     /// If the blocks are not adjacent, as those of a checked index are.
-    pub fn new(py: Python, codec: Codec, blocks: Arc<Vec<Block>>) -> PyResult<Self> {
+    pub fn new(py: Python, codec: Codec, blocks: Arc<Vec<CompressedBlock>>) -> PyResult<Self> {
         assert!(blocks.iter().all(|block| !block.image.is_empty()));
         assert!(blocks.windows(2).all(|pair| pair[0].image.end == pair[1].image.start));
         let size = blocks.last().map_or(0, |block| block.image.end);
@@ -52,7 +52,7 @@ impl Inflated {
         total == usize::MAX || total > KEPT + self.most.fetch_max(last, Relaxed).max(last)
     }
 
-    pub fn blocks(&self) -> &[Block] {
+    pub fn blocks(&self) -> &[CompressedBlock] {
         &self.blocks
     }
 

@@ -1,10 +1,9 @@
 //! Recent ASCII keys of records. One that is found here needs neither memory nor hashing.
 
-use std::cell::UnsafeCell;
-
 use foldhash::fast::FixedState;
 use pyo3::prelude::*;
 
+use super::gil::GilCell;
 use super::{Object, Text, new_ascii};
 use crate::short::Short;
 
@@ -13,23 +12,18 @@ const SLOTS: usize = 1024;
 type Slot = Option<(Short, Py<PyAny>)>;
 
 /// A mutex would take longer than the lookup.
-struct Keys(UnsafeCell<[Slot; SLOTS]>);
-
-// SAFETY: only `ascii_key` touches it, with the GIL held; the module declares that it uses the GIL.
-unsafe impl Sync for Keys {}
-
-static KEYS: Keys = Keys(UnsafeCell::new([const { None }; SLOTS]));
+static KEYS: GilCell<[Slot; SLOTS]> = GilCell::new([const { None }; SLOTS]);
 
 /// As [`new_ascii`].
 #[inline]
 pub fn ascii_key<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Option<Object<'py>>> {
     let Some(short) = Short::of(bytes, 1) else { return new_ascii(py, bytes) };
     let index = short.hash(&FixedState::default()) as usize % SLOTS;
-    // SAFETY: the GIL is held, and no other code runs during the borrow.
-    match unsafe { &(*KEYS.0.get())[index] } {
-        Some((known, key)) if *known == short => Ok(Some(key.bind(py).clone())),
-        _ => remember(py, bytes, index),
-    }
+    let find = |keys: &mut [Slot; SLOTS]| {
+        keys[index].as_ref().filter(|slot| slot.0 == short).map(|slot| slot.1.bind(py).clone())
+    };
+    // SAFETY: taking a reference runs no code.
+    unsafe { KEYS.with(py, find) }.map_or_else(|| remember(py, bytes, index), |key| Ok(Some(key)))
 }
 
 #[inline(never)]
@@ -39,7 +33,7 @@ fn remember<'py>(py: Python<'py>, bytes: &[u8], index: usize) -> PyResult<Option
     let entry = key
         .as_ref()
         .and_then(|key| Some((Short::of(Text::of(key)?.bytes, 1)?, key.clone().unbind())));
-    // SAFETY: the GIL is held, and freeing the string that was there runs no code.
-    unsafe { (*KEYS.0.get())[index] = entry };
+    // SAFETY: freeing the string that was there runs no code.
+    unsafe { KEYS.with(py, |keys| keys[index] = entry) };
     Ok(key)
 }

@@ -49,7 +49,9 @@ enum Keeper {
     Map(#[expect(dead_code, reason = "held for its drop")] MmapRaw),
     File(#[expect(dead_code, reason = "held for its drop")] FileMap),
     Heap(#[expect(dead_code, reason = "held for its drop")] Vec<Line>),
-    Object(Option<Py<PyAny>>),
+    Object(Py<PyAny>),
+    #[cfg(target_os = "linux")]
+    Message(#[expect(dead_code, reason = "held for its drop")] super::shared::Message),
 }
 
 #[derive(Clone)]
@@ -114,7 +116,7 @@ impl Memory {
     /// The `bytes` object of a draft, which must not be written to again.
     fn finish(&self) -> PyResult<&Py<PyAny>> {
         match &self.keeper {
-            Keeper::Object(Some(bytes)) => Ok(bytes),
+            Keeper::Object(bytes) => Ok(bytes),
             _ => Err(PyTypeError::new_err("this memory is not a draft")),
         }
     }
@@ -176,20 +178,20 @@ impl Memory {
     /// A writable buffer over a new `bytes` object, whose content is not yet set.
     pub fn draft(py: Python, size: usize) -> PyResult<Self> {
         let (bytes, address) = uninitialised_bytes(py, size)?;
-        Ok(Self { address, size, writable: true, keeper: Keeper::Object(Some(bytes.unbind())) })
+        Ok(Self { address, size, writable: true, keeper: Keeper::Object(bytes.unbind()) })
     }
 
     /// A memoryview of bytes that `owner` keeps valid.
     ///
     /// # Safety
-    /// It does; with no owner, the view is not used once they are gone.
+    /// It does.
     pub(super) unsafe fn lend<'py>(
         py: Python<'py>,
         bytes: Range<usize>,
         writable: bool,
-        owner: Option<&Py<PyAny>>,
+        owner: &Py<PyAny>,
     ) -> PyResult<Bound<'py, PyMemoryView>> {
-        let keeper = Keeper::Object(owner.map(|owner| owner.clone_ref(py)));
+        let keeper = Keeper::Object(owner.clone_ref(py));
         let memory = Self { address: bytes.start, size: bytes.len(), writable, keeper };
         PyMemoryView::from(Bound::new(py, memory)?.as_any())
     }
@@ -216,10 +218,9 @@ impl Source {
             let (address, owner) = (bytes.as_ptr().expose_provenance(), buffer.clone().unbind());
             return Ok(Self { address, size: bytes.len(), writable: false, owner });
         }
-        #[cfg(target_os = "linux")]
-        if let Ok(block) = buffer.cast_exact::<super::Block>() {
-            let super::Block { address, size, .. } = *block.get();
-            return Ok(Self { address, size, writable: true, owner: buffer.clone().unbind() });
+        if let Ok(memory) = buffer.cast_exact::<Memory>() {
+            let Memory { address, size, writable, .. } = *memory.get();
+            return Ok(Self { address, size, writable, owner: buffer.clone().unbind() });
         }
         Self::of_memory(buffer.py(), Memory::of_export(Export::new(buffer, 0)?))
     }
@@ -248,6 +249,19 @@ impl Source {
         Self::of_memory(buffer.py(), Memory::of_export(export))
     }
 
+    /// A new `bytes` object, all of which `fill` must write.
+    #[inline]
+    pub fn new_bytes(
+        py: Python<'_>,
+        size: usize,
+        fill: impl FnOnce(&mut Self) -> PyResult<()>,
+    ) -> PyResult<Object<'_>> {
+        let (bytes, address) = uninitialised_bytes(py, size)?;
+        let mut source = Self { address, size, writable: true, owner: bytes.unbind() };
+        fill(&mut source).map(|()| source.owner.into_bound(py))
+    }
+
+    #[inline]
     pub fn of_memory(py: Python, memory: Memory) -> PyResult<Self> {
         let Memory { address, size, writable, .. } = memory;
         Ok(Self { address, size, writable, owner: Py::new(py, memory)?.into_any() })
@@ -264,15 +278,6 @@ impl Source {
         }
         // SAFETY: the owner keeps them valid. They may change, which readers allow for.
         unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(self.address), self.size) }
-    }
-
-    /// # Panics
-    /// If it is read-only.
-    pub fn destination(&mut self) -> Destination<'_> {
-        assert!(self.writable);
-        let first = ptr::with_exposed_provenance_mut(self.address);
-        // SAFETY: the bytes are writable, and the owner keeps them valid.
-        unsafe { Destination::new(first, self.size, Some(&self.owner)) }
     }
 
     #[inline]
@@ -296,9 +301,55 @@ impl Source {
     }
 }
 
+/// Where a frame is written.
+pub trait Room {
+    /// # Panics
+    /// If it is read-only.
+    fn destination(&mut self) -> Destination<'_>;
+
+    /// The same bytes for Python code. The view keeps them valid, however long it is kept.
+    fn lend<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyMemoryView>>;
+}
+
+impl Room for Source {
+    #[inline]
+    fn destination(&mut self) -> Destination<'_> {
+        assert!(self.writable);
+        // SAFETY: the bytes are writable, and the owner keeps them valid.
+        unsafe { Destination::new(ptr::with_exposed_provenance_mut(self.address), self.size) }
+    }
+
+    fn lend<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyMemoryView>> {
+        // SAFETY: the owner keeps the bytes valid.
+        unsafe { Memory::lend(py, self.addresses(), self.writable, &self.owner) }
+    }
+}
+
+#[cfg(target_os = "linux")]
+impl Room for treepack_shm::Draft<'_> {
+    #[inline]
+    fn destination(&mut self) -> Destination<'_> {
+        self.bytes_mut().into()
+    }
+
+    fn lend<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyMemoryView>> {
+        PyMemoryView::from(Bound::new(py, Memory::from(super::shared::unsent(self)))?.as_any())
+    }
+}
+
+#[cfg(target_os = "linux")]
+impl<T: Into<super::shared::Message>> From<T> for Memory {
+    #[inline]
+    fn from(message: T) -> Self {
+        let message = message.into();
+        let Range { start, end } = message.addresses;
+        Self { address: start, size: end - start, writable: true, keeper: Keeper::Message(message) }
+    }
+}
+
 /// A `bytes` object, and the address of its content.
 #[inline]
-pub(super) fn uninitialised_bytes(py: Python<'_>, size: usize) -> PyResult<(Object<'_>, usize)> {
+fn uninitialised_bytes(py: Python<'_>, size: usize) -> PyResult<(Object<'_>, usize)> {
     // SAFETY: with no source, the call only allocates.
     let (bytes, address) = unsafe {
         let bytes = Bound::from_owned_ptr_or_err(

@@ -1,12 +1,13 @@
 //! All of the module's unsafe code, behind safe functions.
 //!
-//! The GIL is assumed throughout. Array data and frames can be rewritten by other threads and
+//! What rests on the GIL is in `gil`. Array data and frames can be rewritten by other threads and
 //! processes at any moment, so bytes are always copied before they are checked, and no address or
 //! size is read twice.
 
 mod arrays;
 mod build;
 mod copy;
+mod gil;
 mod image;
 mod inflated;
 mod keys;
@@ -18,7 +19,6 @@ mod pulse;
 mod reserve;
 #[cfg(target_os = "linux")]
 mod shared;
-mod spare;
 mod strided;
 mod texts;
 
@@ -26,25 +26,25 @@ pub use arrays::{
     Array, ArrayType, import_numpy, is_numpy_scalar, numpy_dtype, plain_dtype, scalar_to_array,
 };
 pub use build::{
-    copy_dict, new_ascii, new_bytearray, new_bytes, new_dict, new_float, new_int, new_list,
-    new_set, new_text, new_tuple, set_entry,
+    copy_dict, list_of, new_ascii, new_bytearray, new_bytes, new_dict, new_float, new_int,
+    new_list, new_set, new_text, new_tuple, next, set_entry,
 };
 pub use copy::{Destination, PARALLEL_FROM, checksum};
+pub use gil::{Spare, check_interpreter, is_aliased};
 pub use image::Image;
 pub use inflated::Inflated;
 pub use keys::ascii_key;
-pub use memory::{Memory, Source};
+pub use memory::{Memory, Room, Source};
 pub use objects::{
-    AHEAD, Kind, Sequence, Text, dict_len, entries, float_bits, int_value, is_aliased, key_hash,
-    kind, prefetch, same_key, small_int, sort_by_tag, spread_values,
+    AHEAD, Builtin, Sequence, Text, builtin, dict_len, entries, float_bits, int_value, key_hash,
+    prefetch, same_key, small_int, sort_by_tag, spread_values,
 };
 pub use parallel::in_parallel;
 pub use piece::{Foreign, Piece};
 pub use pulse::Pulse;
 pub use reserve::{check_headroom, check_memory};
 #[cfg(target_os = "linux")]
-pub use shared::{Block, COPIED_BELOW, duplicate};
-pub use spare::Spare;
+pub use shared::{COPIED_BELOW, duplicate};
 pub use texts::Texts;
 
 pub type Object<'py> = pyo3::Bound<'py, pyo3::PyAny>;

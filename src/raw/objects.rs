@@ -15,7 +15,7 @@ use crate::errors::Done;
 
 /// An object's exact type.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Kind {
+pub enum Builtin {
     None,
     Bool,
     Int,
@@ -33,30 +33,23 @@ pub enum Kind {
 }
 
 #[inline]
-pub fn kind(object: &Object) -> Kind {
+pub fn builtin(object: &Object) -> Builtin {
     match object.get_type_ptr() {
-        class if class == &raw mut ffi::PyUnicode_Type => Kind::Str,
-        class if class == &raw mut ffi::PyLong_Type => Kind::Int,
-        class if class == &raw mut ffi::PyFloat_Type => Kind::Float,
-        class if class == &raw mut ffi::PyDict_Type => Kind::Dict,
-        class if class == &raw mut ffi::PyList_Type => Kind::List,
-        class if class == arrays::array_class() => Kind::Array,
-        _ if object.is_none() => Kind::None,
-        class if class == &raw mut ffi::PyBool_Type => Kind::Bool,
-        class if class == &raw mut ffi::PyTuple_Type => Kind::Tuple,
-        class if class == &raw mut ffi::PyBytes_Type => Kind::Bytes,
-        class if class == &raw mut ffi::PyByteArray_Type => Kind::ByteArray,
-        class if class == &raw mut ffi::PySet_Type => Kind::Set,
-        class if class == &raw mut ffi::PyFrozenSet_Type => Kind::FrozenSet,
-        _ => Kind::Other,
+        class if class == &raw mut ffi::PyUnicode_Type => Builtin::Str,
+        class if class == &raw mut ffi::PyLong_Type => Builtin::Int,
+        class if class == &raw mut ffi::PyFloat_Type => Builtin::Float,
+        class if class == &raw mut ffi::PyDict_Type => Builtin::Dict,
+        class if class == &raw mut ffi::PyList_Type => Builtin::List,
+        class if class == arrays::array_class() => Builtin::Array,
+        _ if object.is_none() => Builtin::None,
+        class if class == &raw mut ffi::PyBool_Type => Builtin::Bool,
+        class if class == &raw mut ffi::PyTuple_Type => Builtin::Tuple,
+        class if class == &raw mut ffi::PyBytes_Type => Builtin::Bytes,
+        class if class == &raw mut ffi::PyByteArray_Type => Builtin::ByteArray,
+        class if class == &raw mut ffi::PySet_Type => Builtin::Set,
+        class if class == &raw mut ffi::PyFrozenSet_Type => Builtin::FrozenSet,
+        _ => Builtin::Other,
     }
-}
-
-/// Whether anything holds `object` besides the caller and the one container it came from.
-#[inline]
-pub fn is_aliased(object: &Object) -> bool {
-    // SAFETY: the object is alive.
-    unsafe { ffi::Py_REFCNT(object.as_ptr()) > 2 }
 }
 
 /// How many items ahead a loop should [`prefetch`].
@@ -122,7 +115,7 @@ pub fn int_value(object: &Object) -> Option<i128> {
 
 #[cfg(Py_3_15)]
 pub fn int_value(object: &Object) -> Option<i128> {
-    (kind(object) == Kind::Int).then(|| object.extract().ok()).flatten()
+    (builtin(object) == Builtin::Int).then(|| object.extract().ok()).flatten()
 }
 
 /// The value of an exact `int`, if it fits.
@@ -432,10 +425,12 @@ pub fn sort_by_tag(
 /// Whether both are equal strings, equal bytes or equal ints of a few digits.
 #[inline]
 pub fn same_key(left: &Object, right: &Object) -> bool {
-    match (kind(left), kind(right)) {
-        (Kind::Str, Kind::Str) => left.is(right) || Text::of(left) == Text::of(right),
-        (Kind::Int, Kind::Int) => int_value(left).is_some() && int_value(left) == int_value(right),
-        (Kind::Bytes, Kind::Bytes) => left.extract::<&[u8]>().ok() == right.extract().ok(),
+    match (builtin(left), builtin(right)) {
+        (Builtin::Str, Builtin::Str) => left.is(right) || Text::of(left) == Text::of(right),
+        (Builtin::Int, Builtin::Int) => {
+            int_value(left).is_some() && int_value(left) == int_value(right)
+        }
+        (Builtin::Bytes, Builtin::Bytes) => left.extract::<&[u8]>().ok() == right.extract().ok(),
         _ => false,
     }
 }
@@ -443,10 +438,10 @@ pub fn same_key(left: &Object, right: &Object) -> bool {
 /// Python's hash of a string, which it caches, or of bytes or an int; 0 for anything else.
 #[inline]
 pub fn key_hash(key: &Object) -> u64 {
-    if !matches!(kind(key), Kind::Str | Kind::Int | Kind::Bytes) {
+    if !matches!(builtin(key), Builtin::Str | Builtin::Int | Builtin::Bytes) {
         return 0;
     }
-    if kind(key) == Kind::Str {
+    if builtin(key) == Builtin::Str {
         // SAFETY: every string starts with these fields.
         let cached = unsafe { (*key.as_ptr().cast::<ffi::PyASCIIObject>()).hash };
         if cached != -1 {

@@ -1,18 +1,19 @@
 //! One run of a frame's bytes, and the memory that it will be copied from.
 
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::{ptr, slice};
 
 use pyo3::exceptions::PyValueError;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 use treepack_format::{ArrayStyle, Library, MAX_RANK};
 
 use super::strided::Strided;
 use super::{Array, Destination, Memory, Object, Source, Text, Texts};
-use crate::errors::tolerate;
+use crate::errors::refusal;
+use crate::libraries::{self, Layout};
 
 pub struct Piece {
     /// Where it goes.
@@ -20,7 +21,7 @@ pub struct Piece {
     size: usize,
     address: usize,
     /// Keeps the memory alive. With none, the detail or the image around the piece does.
-    owner: Option<Py<PyAny>>,
+    pub(super) owner: Option<Py<PyAny>>,
     hold: Hold,
     /// `None` for adjacent host bytes, the common case.
     detail: Option<Box<Detail>>,
@@ -32,10 +33,8 @@ enum Hold {
     Firm,
     /// The owner is the NumPy array.
     Array,
-    /// The owner is the storage of a tensor on the host.
-    Storage,
-    /// The owner is a tensor on a device.
-    Tensor,
+    /// The owner is of this library, which is asked.
+    Movable(Library),
 }
 
 enum Detail {
@@ -118,7 +117,7 @@ impl Piece {
             return None;
         };
         let row =
-            [self.offset, self.size, self.address, device as usize, library as usize, dense.into()];
+            [self.offset, self.size, self.address, device as usize, library.0.into(), dense.into()];
         Some((row, self.owner.as_ref()?))
     }
 
@@ -132,11 +131,10 @@ impl Piece {
     /// # Panics
     /// If it is not lendable.
     pub fn lend<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyMemoryView>> {
-        assert!(self.is_lendable());
+        let owner = self.owner.as_ref().filter(|_| self.is_lendable()).expect("it is lendable");
+        self.check_unmoved(py)?;
         // SAFETY: the owner keeps these adjacent bytes valid.
-        unsafe {
-            Memory::lend(py, self.address..self.address + self.size, false, self.owner.as_ref())
-        }
+        unsafe { Memory::lend(py, self.address..self.address + self.size, false, owner) }
     }
 
     pub fn overlaps(&self, addresses: &Range<usize>) -> bool {
@@ -144,23 +142,19 @@ impl Piece {
         self.size > 0 && own.start < addresses.end && addresses.start < own.end
     }
 
-    /// Whether the array was given other memory, as by NumPy's `resize(refcheck=False)`, or by
-    /// torch's `resize_` and `share_memory_`.
-    pub fn has_moved(&self, py: Python) -> PyResult<bool> {
-        let Some(owner) = self.owner.as_ref().map(|owner| owner.bind(py)) else { return Ok(false) };
-        let ask =
-            |method| tolerate(py, owner.call_method0(method).and_then(|it| it.extract::<usize>()));
-        Ok(match self.hold {
-            Hold::Firm => false,
-            Hold::Array => Array::of(owner)
-                .is_none_or(|array| array.address() != self.address || array.size() != self.size),
-            Hold::Storage => {
-                let storage = ask(intern!(py, "data_ptr"))?.zip(ask(intern!(py, "nbytes"))?);
-                let own = self.extent();
-                storage.is_none_or(|(start, size)| own.start < start || own.end > start + size)
+    /// Fails if the array was given other memory, as by NumPy's `resize(refcheck=False)`.
+    #[inline(always)]
+    pub(super) fn check_unmoved(&self, py: Python) -> PyResult<()> {
+        let is_unmoved = match (self.hold, self.owner.as_ref().map(|owner| owner.bind(py))) {
+            (Hold::Array, Some(owner)) => Array::of(owner)
+                .is_some_and(|array| array.address() == self.address && array.size() == self.size),
+            (Hold::Movable(library), Some(owner)) => {
+                libraries::holds(library, owner, self.extent())?
             }
-            Hold::Tensor => ask(intern!(py, "data_ptr"))? != Some(self.address),
-        })
+            _ => true,
+        };
+        let moved = || refusal("an array was resized or moved while the tree was being packed");
+        is_unmoved.then_some(()).ok_or_else(moved)
     }
 
     /// The addresses that it is read from.
@@ -218,70 +212,69 @@ fn gathered(strided: Option<Strided>, mask: Option<&Arc<Vec<u8>>>) -> Option<Box
         .then(|| Box::new(Detail::Gathered { strided, mask: mask.cloned() }))
 }
 
-/// An array of another library, as one of the package's `describe` functions reports it.
+/// An array of another library, as that library's `describe` reports it.
 ///
-/// Those functions are trusted as C code would be: the owner does keep that memory valid.
+/// It is trusted as C code would be: the owner does keep that memory valid.
 pub struct Foreign<'py> {
-    pub dtype: Object<'py>,
-    pub shape: Vec<usize>,
-    pub strides: Vec<isize>,
-    /// Its Fortran flag is not yet set, as that takes the item size.
-    pub style: ArrayStyle,
+    pub layout: Rc<Layout<'py>>,
+    /// The layout as Python gave it. Like arrays have the same one, which is read once.
+    given: Object<'py>,
     owner: Object<'py>,
     address: usize,
 }
 
 impl<'py> Foreign<'py> {
-    pub fn new(description: &Object<'py>) -> PyResult<Self> {
-        let (owner, address, dtype, shape, strides, device, library, flags) =
-            description.extract::<(_, _, _, Vec<usize>, Vec<isize>, i32, u8, u8)>()?;
-        if shape.len() > MAX_RANK {
+    pub fn new(description: &Object<'py>, before: Option<&Self>) -> PyResult<Self> {
+        let (owner, address, given): (_, _, Object) = description.extract()?;
+        if let Some(before) = before.filter(|before| before.given.is(&given)) {
+            return Ok(Self { layout: before.layout.clone(), given, owner, address });
+        }
+        let layout: Layout = given.extract()?;
+        if layout.shape.len() > MAX_RANK {
             return Err(PyValueError::new_err(format!("an array has at most {MAX_RANK} axes")));
         }
-        let size = shape.iter().try_fold(16_usize, |size, &dim| size.checked_mul(dim.max(1)));
-        let library = Library::from_code(library)
-            .filter(|_| strides.len() == shape.len() && size.is_some())
-            .ok_or_else(|| PyValueError::new_err("the array's shape is impossible"))?;
-        let (device, flags) = (device.try_into().ok(), flags & ArrayStyle::AUTOGRAD);
-        let style = ArrayStyle { library, device, flags, rank: shape.len() as u8 };
-        Ok(Self { dtype, shape, strides, style, owner, address })
+        let size =
+            layout.shape.iter().try_fold(16_usize, |size, &dim| size.checked_mul(dim.max(1)));
+        if layout.strides.len() != layout.shape.len() || size.is_none() {
+            return Err(PyValueError::new_err("the array's shape is impossible"));
+        }
+        Ok(Self { layout: Rc::new(layout), given, owner, address })
     }
 
     pub fn address(&self) -> usize {
         self.address
     }
 
-    /// Whether it is dense in Fortran order and not in C order.
-    pub fn is_fortran(&self, item_size: usize) -> bool {
-        self.shape.len() > 1 && self.strided(item_size).is_some() && {
+    pub fn style(&self, item_size: usize) -> ArrayStyle {
+        let Layout { code, device, marks, ref shape, ref strides, .. } = *self.layout;
+        let is_fortran = shape.len() > 1 && self.strided(item_size).is_some() && {
             let (shape, strides): (Vec<usize>, Vec<isize>) =
-                self.shape.iter().zip(&self.strides).rev().unzip();
+                shape.iter().zip(strides).rev().unzip();
             Strided::new(item_size, &shape, &strides).is_none()
-        }
+        };
+        let flags = marks & ArrayStyle::MARKS | if is_fortran { ArrayStyle::FORTRAN } else { 0 };
+        let (library, device) = (Library(code), device.try_into().ok());
+        ArrayStyle { library, device, flags, rank: shape.len() as u8 }
     }
 
     pub fn piece(&self, item_size: usize, mask: Option<&Arc<Vec<u8>>>) -> Piece {
-        let strided = self.strided(item_size).filter(|_| !self.is_fortran(item_size));
-        let size = self.shape.iter().product::<usize>().saturating_mul(item_size);
-        let detail = match self.style.device {
+        let style @ ArrayStyle { library, device, .. } = self.style(item_size);
+        let strided = self.strided(item_size).filter(|_| !style.is_fortran());
+        let size = self.layout.shape.iter().product::<usize>().saturating_mul(item_size);
+        let detail = match device {
             _ if size == 0 => None,
             None => gathered(strided, mask),
-            Some(device) => Some(Box::new(Detail::Device {
-                device,
-                library: self.style.library,
-                dense: strided.is_none(),
-            })),
+            Some(device) => {
+                Some(Box::new(Detail::Device { device, library, dense: strided.is_none() }))
+            }
         };
-        let hold = match (self.style.library, self.style.device) {
-            (Library::Torch, None) if size > 0 => Hold::Storage,
-            (Library::Torch, Some(_)) if size > 0 => Hold::Tensor,
-            _ => Hold::Firm,
-        };
+        let is_movable = self.layout.is_movable && size > 0;
+        let hold = if is_movable { Hold::Movable(library) } else { Hold::Firm };
         let owner = Some(self.owner.clone().unbind());
         Piece { offset: 0, size, address: self.address, owner, hold, detail }
     }
 
     fn strided(&self, item_size: usize) -> Option<Strided> {
-        Strided::new(item_size, &self.shape, &self.strides)
+        Strided::new(item_size, &self.layout.shape, &self.layout.strides)
     }
 }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use pyo3::ffi;
 use pyo3::prelude::*;
 
+use super::gil::Collector;
 use super::reserve::check_memory;
 use crate::errors::out_of_memory;
 
@@ -19,9 +20,8 @@ pub struct Pulse<'py> {
     py: Python<'py>,
     work: Cell<usize>,
     last: Cell<Option<Instant>>,
-    has_run_handlers: Cell<bool>,
     has_raised: Cell<bool>,
-    is_collector_paused: Cell<bool>,
+    collector: Collector,
 }
 
 impl<'py> Pulse<'py> {
@@ -31,9 +31,8 @@ impl<'py> Pulse<'py> {
             py,
             work: Cell::new(0),
             last: Cell::new(None),
-            has_run_handlers: Cell::new(false),
             has_raised: Cell::new(false),
-            is_collector_paused: Cell::new(false),
+            collector: Collector::default(),
         }
     }
 
@@ -65,10 +64,6 @@ impl<'py> Pulse<'py> {
         Ok(())
     }
 
-    pub fn has_run_handlers(&self) -> bool {
-        self.has_run_handlers.get()
-    }
-
     /// Whether a handler raised. Its exception is not about the tree, and is passed on as it is.
     pub fn has_raised(&self) -> bool {
         self.has_raised.get()
@@ -77,17 +72,13 @@ impl<'py> Pulse<'py> {
     /// Keeps the cyclic collector from scanning a tree again and again while it is being built.
     #[inline]
     pub fn pause_collector(&self) {
-        // SAFETY: the GIL is held.
-        self.is_collector_paused.set(unsafe { ffi::PyGC_Disable() } != 0);
+        self.collector.pause(self.py);
     }
 
     /// To be called before any other code or thread can run, so that none sees the pause.
     #[inline]
     pub fn resume_collector(&self) {
-        if self.is_collector_paused.take() {
-            // SAFETY: the GIL is held.
-            unsafe { ffi::PyGC_Enable() };
-        }
+        self.collector.resume(self.py);
     }
 
     #[cold]
@@ -102,9 +93,7 @@ impl<'py> Pulse<'py> {
             return Ok(());
         }
         self.last.set(Some(now));
-        self.has_run_handlers.set(true);
-        let was_paused = self.is_collector_paused.get();
-        self.resume_collector();
+        let was_paused = self.collector.resume(self.py);
         // SAFETY: the GIL is held.
         self.has_raised.set(unsafe { ffi::PyErr_CheckSignals() } != 0);
         // Before the exception is made, which would otherwise start a scan of all that was built.

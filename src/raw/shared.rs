@@ -1,85 +1,66 @@
-//! A received message, as a Python buffer.
+//! The memory of a message of a channel.
 
 use std::cell::Cell;
-use std::ffi::c_int;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::{BorrowedFd, RawFd};
-use std::ptr::NonNull;
+use std::sync::Arc;
 
-use pyo3::ffi;
-use pyo3::prelude::*;
-use treepack_shm::Lease;
+use treepack_shm::{Draft, Lease};
 
-/// A shorter message is copied out of shared memory, so that scraps which are kept hold no block.
+/// A shorter message is copied out of shared memory, so that small arrays that are kept hold no block.
 pub const COPIED_BELOW: usize = 4096;
 /// From about this size malloc leaves its fast path, so one allocation is kept for the next copy.
 const RECYCLED_FROM: usize = 1024;
 
-/// Units that are aligned for any dtype.
-type Scrap = Vec<u128>;
-
 thread_local! {
-    static SPARE: Cell<Scrap> = const { Cell::new(Vec::new()) };
+    static SPARE: Cell<Vec<u128>> = const { Cell::new(Vec::new()) };
 }
 
-/// A writable message. Its memory is reused once nothing refers to this.
-#[pyclass(frozen, module = "treepack._native")]
-pub struct Block {
-    pub(super) address: usize,
-    pub(super) size: usize,
+/// Writable bytes, and what keeps them valid. They are reused once this is dropped.
+pub struct Message {
+    pub(super) addresses: Range<usize>,
     keeper: Keeper,
 }
 
 enum Keeper {
-    Shared(#[expect(dead_code, reason = "held for its drop")] Lease),
-    Copied(Scrap),
+    Received(#[expect(dead_code, reason = "held for its drop")] Lease),
+    Unsent(#[expect(dead_code, reason = "held for its drop")] Arc<dyn Send + Sync>),
+    /// In units that are aligned for any dtype.
+    Copied(Vec<u128>),
 }
 
-impl From<Lease> for Block {
+impl From<Lease> for Message {
     #[inline]
     fn from(lease: Lease) -> Self {
-        let (first, size): (NonNull<u8>, _) = (lease.as_ptr().cast(), lease.as_ptr().len());
+        let (first, size) = (lease.as_ptr().cast::<u8>().as_ptr(), lease.as_ptr().len());
+        let of = |first: *mut u8| first.expose_provenance()..first.addr() + size;
         if size >= COPIED_BELOW {
-            return Self {
-                address: first.as_ptr().expose_provenance(),
-                size,
-                keeper: Keeper::Shared(lease),
-            };
+            return Self { addresses: of(first), keeper: Keeper::Received(lease) };
         }
-        let mut scrap = if size >= RECYCLED_FROM { SPARE.take() } else { Scrap::new() };
-        scrap.reserve_exact(size.div_ceil(size_of::<u128>()));
-        let copy = scrap.as_mut_ptr().cast::<u8>();
-        // SAFETY: the lease covers `size` bytes, and the scrap has room for them.
-        unsafe { copy.copy_from_nonoverlapping(first.as_ptr(), size) };
-        Self { address: copy.expose_provenance(), size, keeper: Keeper::Copied(scrap) }
+        let mut room = if size >= RECYCLED_FROM { SPARE.take() } else { Vec::new() };
+        room.reserve_exact(size.div_ceil(size_of::<u128>()));
+        let copy = room.as_mut_ptr().cast::<u8>();
+        // SAFETY: the lease covers `size` bytes, and the vector has room for them.
+        unsafe { copy.copy_from_nonoverlapping(first, size) };
+        Self { addresses: of(copy), keeper: Keeper::Copied(room) }
     }
 }
 
-impl Drop for Block {
+pub(super) fn unsent(draft: &mut Draft) -> Message {
+    let Range { start, end } = draft.bytes_mut().as_mut_ptr_range();
+    let addresses = start.expose_provenance()..end.addr();
+    Message { addresses, keeper: Keeper::Unsent(draft.mapping()) }
+}
+
+impl Drop for Message {
     fn drop(&mut self) {
-        if let Keeper::Copied(scrap) = &mut self.keeper
-            && self.size >= RECYCLED_FROM
+        if let Keeper::Copied(room) = &mut self.keeper
+            && self.addresses.len() >= RECYCLED_FROM
         {
-            let _ = SPARE.try_with(|spare| spare.set(std::mem::take(scrap)));
+            let _ = SPARE.try_with(|spare| spare.set(std::mem::take(room)));
         }
-    }
-}
-
-#[pymethods]
-impl Block {
-    unsafe fn __getbuffer__(
-        slf: &Bound<Self>,
-        view: *mut ffi::Py_buffer,
-        flags: c_int,
-    ) -> PyResult<()> {
-        let Self { address, size, .. } = *slf.get();
-        let first = std::ptr::with_exposed_provenance_mut(address);
-        // SAFETY: Python passes a view to fill, which will hold `slf` and so the bytes. A message
-        // has one recipient, which may write to it.
-        let status =
-            unsafe { ffi::PyBuffer_FillInfo(view, slf.as_ptr(), first, size as isize, 0, flags) };
-        if status == 0 { Ok(()) } else { Err(PyErr::fetch(slf.py())) }
     }
 }
 

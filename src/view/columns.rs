@@ -5,20 +5,30 @@ use std::ops::Range;
 use pyo3::prelude::*;
 use treepack_format::dtype::{Dtype, Plain};
 use treepack_format::grow::Grow;
-use treepack_format::{ArrayStyle, Column, Error, Form, Library, SequenceKind, Span};
+use treepack_format::{Column, Error, Form, Library, SequenceKind, Span, Values};
 
-use super::runs::for_each_run;
 use crate::dtypes;
 use crate::errors::{Done, UnpackError};
-use crate::raw::{ArrayType, Memory, Object, Pulse, Source};
-use crate::unpack::{Decoder, Frame, Options};
+use crate::options::{Purpose, UnpackOptions};
+use crate::raw::{ArrayType, Object, Pulse};
+use crate::unpack::{Decoder, Reading};
+
+/// What a long search of a frame calls as it goes.
+pub fn ticks(py: Python) -> impl Fn(usize) -> Done {
+    let pulse = Pulse::new(py);
+    move |work| Ok(pulse.tick(work)?)
+}
 
 /// The values as a bool, int64, uint64 or float64 array, if one of those holds them all exactly.
-pub fn numbers<'py>(py: Python<'py>, frame: &Frame, spans: &[Span]) -> Done<Option<Object<'py>>> {
+pub fn numbers<'py>(
+    py: Python<'py>,
+    frame: &Reading,
+    values: &Values,
+) -> Done<Option<Object<'py>>> {
     let (reader, mut bytes) = (&frame.reader(), Vec::new());
     let (mut name, mut is_uniform) = (None, true);
     let (mut any_negative, mut any_unsigned) = (false, false);
-    for_each_run(py, reader, spans, &mut frame.budget(None), |column, span, budget| {
+    values.for_each_run(reader, &mut reader.budget(), ticks(py), |column, span, budget| {
         let own = match column.form {
             Form::Bool(_) => Some("bool"),
             Form::Int(_) => Some("int64"),
@@ -71,14 +81,14 @@ struct Rows {
 /// and offsets.
 pub fn stack<'py>(
     py: Python<'py>,
-    frame: &Frame,
-    spans: &[Span],
+    frame: &Reading,
+    values: &Values,
 ) -> Done<Option<(Option<Object<'py>>, Object<'py>)>> {
     let (reader, mut budget) = (&frame.reader(), frame.budget(None));
     let (mut rows, mut offsets, mut are_like) =
         (None::<Rows>, 0_usize.to_le_bytes().to_vec(), true);
     let mut last: Option<(usize, Dtype)> = None;
-    for_each_run(py, reader, spans, &mut budget, |column, span, budget| {
+    values.for_each_run(reader, &mut budget, ticks(py), |column, span, budget| {
         let Form::Arrays(arrays) = &column.form else {
             are_like = false;
             return Ok(None);
@@ -134,39 +144,28 @@ pub fn stack<'py>(
         // The rows are copied, and many of them may be one array.
         budget.charge(size)?;
     }
-    let options = Options::viewing();
-    let mut decoder = Decoder::new(py, frame, &options);
-    let making =
-        decoder.making(&column, ArrayStyle { library, device: None, flags: 0, rank: 1 }, &dtype)?;
-    let values = match bytes.as_deref() {
-        Some([range]) => Some(decoder.array(&making, &shape, range.clone(), &mut budget)?),
-        Some(ranges) => {
-            decoder.pulse.resume_collector();
-            let (mut joined, pulse) =
-                (Source::of_memory(py, Memory::allocate(size, true)?)?, Pulse::new(py));
-            let mut out = joined.destination();
-            for range in ranges {
-                out.take(range.len()).copy_from(py, reader.data(range.clone())?)?;
-                pulse.tick(1 + range.len() / 64)?;
-            }
-            Some(making.array_type.view(&joined, joined.bytes(), &shape, true)?)
-        }
-        None => None,
-    };
-    // It pauses the collector, and a large copy lets other threads run.
-    drop(decoder);
-    Ok(Some((values, vector(py, Plain::INT64, &offsets)?)))
+    let options = UnpackOptions::of(Purpose::View);
+    let values = bytes.map(|ranges| {
+        Decoder::new(py, frame, &options).joined(
+            &column,
+            (library, &dtype),
+            &shape,
+            &ranges,
+            &mut budget,
+        )
+    });
+    Ok(Some((values.transpose()?, vector(py, Plain::INT64, &offsets)?)))
 }
 
 /// If the values are lists or tuples: all their members, and offsets.
 pub fn nested<'py>(
     py: Python<'py>,
-    frame: &Frame,
-    spans: &[Span],
+    frame: &Reading,
+    values: &Values,
 ) -> Done<Option<(Vec<Span>, Object<'py>)>> {
-    let (reader, mut members, mut are_lists) = (&frame.reader(), Vec::new(), !spans.is_empty());
+    let (reader, mut members, mut are_lists) = (&frame.reader(), Vec::new(), !values.is_empty());
     let (mut ends, mut total) = (0_usize.to_le_bytes().to_vec(), 0_usize);
-    for_each_run(py, reader, spans, &mut frame.budget(None), |column, span, budget| {
+    values.for_each_run(reader, &mut reader.budget(), ticks(py), |column, span, budget| {
         let Form::Sequence { kind: SequenceKind::List | SequenceKind::Tuple, inner, offsets } =
             column.form
         else {

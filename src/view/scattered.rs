@@ -5,8 +5,9 @@ use treepack_format::Span;
 use treepack_format::grow::{self, Grow};
 
 use crate::errors::Done;
+use crate::options::UnpackOptions;
 use crate::raw::Object;
-use crate::unpack::{Frame, Options, unpack_spans};
+use crate::unpack::{Reading, unpack_spans};
 
 /// The items of `spans`, in that order.
 ///
@@ -14,9 +15,9 @@ use crate::unpack::{Frame, Options, unpack_spans};
 /// is still over the limit, so are the items between them: that costs no more than a full read.
 pub fn read<'py>(
     py: Python<'py>,
-    frame: &Frame,
+    frame: &Reading,
     spans: &[Span],
-    options: &Options<'py>,
+    options: &UnpackOptions<'py>,
 ) -> Done<Vec<Object<'py>>> {
     let mut budget = frame.budget(options.max_size);
     if spans.len() < 2 {

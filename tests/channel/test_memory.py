@@ -20,7 +20,8 @@ from channel.workers import (
     real_memory,
     start,
 )
-from treepack import Channel, _system
+from treepack import Channel
+from treepack.channel import _system
 
 
 def churn(channel):

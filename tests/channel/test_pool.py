@@ -7,7 +7,7 @@ import pytest
 from channel import workers
 from channel.workers import FORK, MB, filled, join, start
 from treepack import TreepackError
-from treepack._pool import BlockPool
+from treepack.channel._pool import BlockPool
 
 
 def test_a_ticket_outlives_its_worker_and_works_once(context):

@@ -41,19 +41,17 @@ def test_a_destructor_that_resizes_an_array_already_planned(rest):
 
 @linux_only
 def test_an_array_resized_while_put_waits():
-    class Trigger:
-        pass
-
     def resize_and_make_room():
         array.resize(1, refcheck=False)
         channel.get()
 
     array, timer = np.ones(MB), threading.Timer(0.2, resize_and_make_room)
-    register(Trigger, encode=lambda _: timer.start(), decode=lambda _: Trigger())
     with Channel(capacity=1) as channel:
         channel.put("first")
+        # No hook runs, so only the wait can make the plan stale.
+        timer.start()
         with pytest.raises(PackError, match="resized"):
-            channel.put((array, Trigger()))
+            channel.put([array])
         timer.join()
         assert channel.qsize() == 0
 

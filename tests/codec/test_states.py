@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 
 from support.strategies import object_array
-from treepack import UnpackError, pack, registry, unpack
-from treepack._hooks import CONTAINER, VALUE, Encoder
+from treepack import UnpackError, _kinds, pack, registry, unpack
+from treepack._kinds.kind import CONTAINER, VALUE, Kind
 
 
 class Forgery:
-    def __init__(self, state):
-        self.state = state
+    pass
 
 
 @pytest.fixture
@@ -22,8 +21,11 @@ def forge(monkeypatch):
 
     def make(flavor, name, state):
         cls = type("Forgery", (Forgery,), {})
-        monkeypatch.setitem(registry._ENCODERS, cls, Encoder(flavor, name, lambda x: x.state))
-        return cls(state)
+        kind = Kind(flavor, name, lambda rows: [state] * len(rows))
+        if flavor == CONTAINER:
+            kind = Kind.per_object(flavor, name, lambda _: state[0], None, extra=lambda _: state[1])
+        monkeypatch.setitem(_kinds.BUILT_IN, cls, kind)
+        return cls()
 
     return make
 
@@ -114,7 +116,9 @@ def test_a_forged_good_state_opens(forge):
     assert unpack(pack(forge(VALUE, "numpy.fields", fields()))).tolist() == [(None, 1)]
 
 
-@pytest.mark.parametrize(("flavor", "name"), registry._DECODERS)
+@pytest.mark.parametrize(
+    ("flavor", "name"), [it for it in registry._BUILT_IN_BY_NAME if it[0] <= CONTAINER]
+)
 def test_a_state_of_the_wrong_type_is_refused(forge, flavor, name):
     wrong = [1.5, bytearray(b"1"), {1}, (), [[]], (None,) * 4, np.zeros(2)]
     for state in wrong if flavor == VALUE else itertools.product(wrong, [1.5, ()]):

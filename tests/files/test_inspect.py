@@ -214,7 +214,7 @@ def test_a_file_of_several_frames(cli):
     Path("log").write_bytes(Path("log").read_bytes()[:-1])
     status, out, err = cli("inspect", "log")
     assert (status, out.splitlines()[1]) == (1, "0")
-    assert "frame 2, at byte 128: truncated" in err
+    assert "frame 2, at byte 128: the frame is truncated" in err
 
 
 def test_no_class_or_library_is_needed(tmp_path):

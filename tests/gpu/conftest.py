@@ -4,7 +4,8 @@ import pytest
 import treepack.cuda
 from gpu import STANDIN
 from gpu.device import KB
-from treepack.cuda import _gather, _runtime
+from treepack._arrays import cuda as _runtime
+from treepack.cuda import _gather
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -12,8 +12,8 @@ import torch
 
 import treepack
 from gpu.device import counting, overwrite, random, side_stream, standin_only, to_device
+from treepack._arrays.library import of_class
 from treepack.cuda import _download, _upload, pinned_buffer
-from treepack.cuda._runtime import TORCH
 
 pytestmark = standin_only
 
@@ -56,7 +56,7 @@ def download(tensors):
     table, end = [], 0
     for tensor in tensors:
         dense = tensor.is_contiguous() or tensor.T.is_contiguous()
-        table.append([end, tensor.nbytes, tensor.data_ptr(), 0, TORCH, dense])
+        table.append([end, tensor.nbytes, tensor.data_ptr(), 0, of_class(type(tensor)).code, dense])
         end += tensor.nbytes
     image = memoryview(bytearray(end))
     _download.download(np.array(table).tobytes(), tensors, image, None)

@@ -6,9 +6,8 @@ use smallvec::SmallVec;
 
 use crate::dtype::{Dtype, Plain};
 use crate::reader::Cursor;
-use crate::{BlobKind, Error, Ints, Offsets, Ranges, Reader, Result};
+use crate::{BlobKind, Error, Ints, MAX_RANK, Offsets, Ranges, Reader, Result};
 
-pub const MAX_RANK: usize = 64;
 /// Every buffer starts on a multiple of this, which suits any dtype.
 pub(crate) const BUFFER_ALIGNMENT: usize = 16;
 pub(crate) const STACKED: u8 = 8;
@@ -16,18 +15,14 @@ pub(crate) const DESCRIBED: u8 = 0;
 
 pub type Shape = SmallVec<[usize; 4]>;
 
+/// The library that an array came from. Only these two codes mean anything to the bytes: the
+/// package's table of libraries has the rest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Library {
-    NumPy,
-    CuPy,
-    Torch,
-    NumPyScalar,
-}
+pub struct Library(pub u8);
 
 impl Library {
-    pub fn from_code(code: u8) -> Option<Self> {
-        [Self::NumPy, Self::CuPy, Self::Torch, Self::NumPyScalar].get(usize::from(code)).copied()
-    }
+    pub const NUMPY: Self = Self(0);
+    pub const NUMPY_SCALAR: Self = Self(3);
 }
 
 /// What the items of an array column have in common, besides their dtype.
@@ -36,15 +31,15 @@ pub struct ArrayStyle {
     pub library: Library,
     /// The CUDA device that they came from.
     pub device: Option<u32>,
-    /// [`Self::FORTRAN`] and [`Self::AUTOGRAD`] bits.
+    /// [`Self::FORTRAN`] and [`Self::MARKS`] bits.
     pub flags: u8,
     pub rank: u8,
 }
 
 impl ArrayStyle {
     pub const FORTRAN: u8 = 1;
-    /// torch's `requires_grad` and `Parameter`.
-    pub const AUTOGRAD: u8 = 2 | 4;
+    /// The bits that are the library's own.
+    pub const MARKS: u8 = 2 | 4;
 
     pub fn is_fortran(self) -> bool {
         self.flags & Self::FORTRAN != 0
@@ -84,7 +79,7 @@ pub struct Placement {
 impl Arrays {
     pub(crate) fn parse(cursor: &mut Cursor, reader: &Reader, count: usize) -> Result<Self> {
         let flags = cursor.byte(reader)?;
-        let library = Library::from_code(cursor.byte(reader)?);
+        let library = Library(cursor.byte(reader)?);
         let device = u32::try_from(cursor.varint(reader)?);
         let dtype = match cursor.byte(reader)? {
             DESCRIBED => StoredDtype::Described(cursor.link(reader)?),
@@ -94,16 +89,14 @@ impl Arrays {
         };
         let rank = cursor.byte(reader)?;
         let base = cursor.varint(reader)?;
-        let (Some(library), Ok(device)) = (library, device) else {
-            return Err(cursor.damaged("an array's library or device is unknown"));
-        };
+        let device = device.map_err(|_| cursor.damaged("an array's device is impossible"))?;
         let style =
             ArrayStyle { library, device: device.checked_sub(1), flags: flags & !STACKED, rank };
         let (rank, stacked) = (usize::from(rank), flags & STACKED != 0);
-        if style.flags & !(ArrayStyle::FORTRAN | ArrayStyle::AUTOGRAD) != 0
+        if style.flags & !(ArrayStyle::FORTRAN | ArrayStyle::MARKS) != 0
             || rank > MAX_RANK
             || (stacked && (rank == 0 || style.is_fortran()))
-            || (library == Library::NumPyScalar && rank != 0)
+            || (library == Library::NUMPY_SCALAR && rank != 0)
             || !base.is_multiple_of(BUFFER_ALIGNMENT)
         {
             return Err(cursor.damaged("an array's flags, rank or base are impossible"));

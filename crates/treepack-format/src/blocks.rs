@@ -15,12 +15,12 @@ const ENTRY_SIZE: usize = 24;
 const ZSTD_LEVEL: i32 = 1;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Block {
+pub struct CompressedBlock {
     pub image: Range<usize>,
     pub stored: Range<usize>,
 }
 
-impl Block {
+impl CompressedBlock {
     pub fn is_raw(&self) -> bool {
         self.image.len() == self.stored.len()
     }
@@ -44,7 +44,7 @@ impl Block {
 }
 
 /// Reads and checks the index of a compressed frame.
-pub fn read_index(header: &Header, frame: &[u8]) -> Result<Vec<Block>> {
+pub fn read_index(header: &Header, frame: &[u8]) -> Result<Vec<CompressedBlock>> {
     let invalid = || Error::damaged("the index of compressed blocks is invalid", HEADER_SIZE);
     let index = HEADER_SIZE + header.legend_size..header.body().end;
     let (words, _) = frame.get(index).ok_or_else(invalid)?.as_chunks();
@@ -55,7 +55,10 @@ pub fn read_index(header: &Header, frame: &[u8]) -> Result<Vec<Block>> {
     let mut blocks = Vec::new();
     for entry in entries {
         let [image_end, start, size] = entry.map(usize::from_le_bytes);
-        let block = Block { image: image_at..image_end, stored: start..start.saturating_add(size) };
+        let block = CompressedBlock {
+            image: image_at..image_end,
+            stored: start..start.saturating_add(size),
+        };
         let fits = if block.is_raw() {
             start % FRAME_ALIGNMENT == image_at % FRAME_ALIGNMENT
         } else {
@@ -135,7 +138,7 @@ pub fn lay_out(
     let is_raw = |index: usize| sizes[index] == cuts[index].image.len();
     let joins = |index: usize| cuts[index].continues && is_raw(index) && is_raw(index - 1);
     let count = (0..cuts.len()).filter(|&index| !joins(index)).count();
-    let (mut blocks, mut positions) = (Vec::<Block>::new(), Vec::new());
+    let (mut blocks, mut positions) = (Vec::<CompressedBlock>::new(), Vec::new());
     let mut at = index_end(&header, count);
     for (index, cut) in cuts.iter().enumerate() {
         if is_raw(index) {
@@ -146,7 +149,7 @@ pub fn lay_out(
         at = stored.end;
         match blocks.last_mut() {
             Some(last) if joins(index) => (last.image.end, last.stored.end) = (cut.image.end, at),
-            _ => blocks.add(Block { image: cut.image.clone(), stored })?,
+            _ => blocks.add(CompressedBlock { image: cut.image.clone(), stored })?,
         }
     }
     header.codec = Some(codec);
@@ -160,7 +163,7 @@ pub fn lay_out(
 }
 
 /// The memory that inflating all of `blocks` takes.
-pub fn inflated_size(blocks: &[Block]) -> usize {
+pub fn inflated_size(blocks: &[CompressedBlock]) -> usize {
     blocks.iter().filter(|block| !block.is_raw()).map(|block| block.image.len()).sum()
 }
 

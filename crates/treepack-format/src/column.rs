@@ -3,94 +3,11 @@
 use std::ops::Range;
 
 use crate::reader::Cursor;
+use crate::terms::kind;
 use crate::{
-    Arrays, Error, Extensions, HEADER_SIZE, Ints, Links, Mixed, Offsets, Ranges, Reader, Result,
+    Arrays, BlobKind, Error, Extensions, Flavor, HEADER_SIZE, Ints, Links, Mixed, Offsets, Ranges,
+    Reader, Result, SequenceKind, Span,
 };
-
-pub(crate) mod kind {
-    pub const NONE: u8 = 1;
-    pub const BOOL: u8 = 2;
-    pub const INT: u8 = 3;
-    pub const FLOAT: u8 = 4;
-    pub const BIG_INT: u8 = 5;
-    pub const STR: u8 = 6;
-    pub const BYTES: u8 = 7;
-    pub const BYTE_ARRAY: u8 = 8;
-    pub const CODED: u8 = 9;
-    pub const ARRAY: u8 = 10;
-    pub const SEQUENCE: u8 = 11;
-    pub const TUPLE: u8 = 12;
-    pub const RECORD: u8 = 13;
-    pub const MAP: u8 = 14;
-    pub const MIXED: u8 = 15;
-    pub const CUSTOM: u8 = 16;
-    pub const REFERENCE: u8 = 17;
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[repr(u8)]
-pub enum BlobKind {
-    BigInt = kind::BIG_INT,
-    Str = kind::STR,
-    Bytes = kind::BYTES,
-    ByteArray = kind::BYTE_ARRAY,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum SequenceKind {
-    List,
-    Tuple,
-    Set,
-    FrozenSet,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Flavor {
-    Value,
-    Container,
-    Registered,
-    Dataclass,
-    NamedTuple,
-    Enum,
-}
-
-impl Flavor {
-    pub fn from_code(code: u8) -> Option<Self> {
-        use Flavor::{Container, Dataclass, Enum, NamedTuple, Registered, Value};
-        [Value, Container, Registered, Dataclass, NamedTuple, Enum].get(usize::from(code)).copied()
-    }
-
-    /// Whether the state is a dict of the object's attributes.
-    pub fn has_fields(self) -> bool {
-        matches!(self, Self::Dataclass | Self::NamedTuple)
-    }
-}
-
-/// Some adjacent items of the column at a position.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Span {
-    pub column: usize,
-    pub start: usize,
-    pub end: usize,
-}
-
-impl Span {
-    pub fn new(column: usize, items: Range<usize>) -> Self {
-        Self { column, start: items.start, end: items.end }
-    }
-
-    pub fn item(column: usize, index: usize) -> Self {
-        Self { column, start: index, end: index.saturating_add(1) }
-    }
-
-    pub fn items(&self) -> Range<usize> {
-        self.start..self.end
-    }
-
-    pub fn count(&self) -> usize {
-        self.items().len()
-    }
-}
 
 #[derive(Debug, Clone, Copy)]
 pub struct Column {

@@ -231,3 +231,9 @@ fn u32_at(fields: &[u8; HEADER_SIZE], at: usize) -> u32 {
 fn size_at(fields: &[u8; HEADER_SIZE], at: usize) -> usize {
     usize::from_le_bytes(std::array::from_fn(|i| fields[at + i]))
 }
+
+impl Codec {
+    pub fn name(self) -> &'static str {
+        if self == Self::Lz4 { "lz4" } else { "zstd" }
+    }
+}

@@ -1,8 +1,23 @@
 //! The treepack frame, as `docs/format.md` defines it: its layout, a writer and a validating reader.
 //!
-//! The crate knows nothing about Python. A [`Writer`] takes columns, children before parents. A
-//! [`Reader`] parses one column at a time, and a [`Walk`] takes a [`Visitor`] through a subtree
-//! without recursion, within the limits on depth and size.
+//! The crate knows nothing about Python. To read a frame, open it and go to the [`Value`] you want:
+//!
+//! ```
+//! use treepack_format::{Frame, Kind};
+//!
+//! // From Python: save({"zeros": np.zeros(1100, "f4"), "raw": ...}, path, compress="zstd")
+//! let file = std::fs::read("../../tests/golden/frames/zstd.tpk")?;
+//! let frame = Frame::split_off(&mut &file[..], None)?;
+//!
+//! let zeros = frame.root()?.key("zeros")?.expect("the dict has that key");
+//! assert!(matches!(zeros.kind()?, Kind::Array { shape, .. } if shape[..] == [1100]));
+//! assert_eq!(zeros.array_bytes()?, Some(&[0; 4400][..]));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! A [`Reader`] parses one column at a time, and a [`Walk`] takes a [`Visitor`] through a whole
+//! subtree without recursion, within the limits on depth and size. A [`Writer`] takes columns,
+//! children before parents.
 
 #![forbid(unsafe_code)]
 
@@ -11,34 +26,44 @@ compile_error!("treepack needs a 64-bit little-endian target");
 
 mod arrays;
 pub mod blocks;
+mod children;
 mod column;
 pub mod cost;
 pub mod dtype;
 mod error;
+mod frame;
 pub mod grow;
 mod header;
 mod mixed;
 mod out;
 mod reader;
 mod single;
+mod terms;
 pub mod text;
 mod trail;
+mod value;
+mod values;
 mod vectors;
 mod verify;
 mod walk;
 mod writer;
 
-pub use arrays::{ArrayStyle, Arrays, Library, MAX_RANK, Placement, Shape};
-pub use column::{BlobKind, Blobs, Column, Flavor, Form, SequenceKind, Span};
+pub use arrays::{ArrayStyle, Arrays, Library, Placement, Shape};
+pub use children::Role;
+pub use column::{Blobs, Column, Form};
 pub use error::{Error, Result};
+pub use frame::Frame;
 pub use header::{
     CHECKSUM_SIZE, Codec, Extensions, FRAME_ALIGNMENT, HEADER_SIZE, Header, LARGE_BUFFER,
 };
-pub use mixed::{Bookmarks, Mixed};
-pub use reader::{Links, Pager, Reader};
+pub use mixed::Mixed;
+pub use reader::{Bookmarks, Links, Pager, Reader};
 pub use single::Single;
+pub use terms::{BlobKind, Flavor, MAX_DEPTH, MAX_RANK, SequenceKind, Span};
 pub use trail::Step;
+pub use value::{Kind, Value};
+pub use values::{Lack, Values};
 pub use vectors::{IntSlice, Ints, Offsets, Ranges};
 pub use verify::verify;
-pub use walk::{MAX_DEPTH, Role, Visit, Visitor, Walk};
+pub use walk::{Visit, Visitor, Walk};
 pub use writer::{DtypeField, Layout, Writer};

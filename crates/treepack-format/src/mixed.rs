@@ -2,14 +2,13 @@
 
 use std::collections::hash_map::Entry;
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
+use std::sync::PoisonError;
 
-use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use crate::cost::{self, Budget};
 use crate::grow::{self, Grow, NoMemory, no_memory};
-use crate::reader::Cursor;
+use crate::reader::{Bookmark, Bookmarks, Cursor};
 use crate::{Error, IntSlice, Ints, Links, Reader, Result, Span};
 
 /// There is a row of ranks every this many items per variant.
@@ -21,17 +20,6 @@ pub struct Mixed {
     ranks: Ints,
     pub variants: Links,
     origin: usize,
-}
-
-/// Where a reader last was in each mixed column, so that the next item takes one step to find.
-#[derive(Debug, Default)]
-pub struct Bookmarks(Mutex<HashMap<usize, Bookmark>>);
-
-#[derive(Debug)]
-struct Bookmark {
-    /// An item, and the next item of each variant from there on.
-    at: usize,
-    next: Vec<Span>,
 }
 
 impl Mixed {

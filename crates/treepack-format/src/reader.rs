@@ -1,13 +1,28 @@
 //! Bounds-checked access to a frame's image, and the varints and links in it.
 
 use std::ops::Range;
+use std::sync::Mutex;
 
-use crate::{Bookmarks, Error, HEADER_SIZE, Header, Result};
+use foldhash::HashMap;
+
+use crate::cost::{Budget, default_limit};
+use crate::{Error, HEADER_SIZE, Header, Result, Span};
 
 /// Gives the image of a compressed frame, inflating the blocks that are asked for.
 pub trait Pager {
     /// Exactly the bytes of `range`, which lies inside the image.
     fn read(&self, range: Range<usize>) -> Result<&[u8]>;
+}
+
+/// Where a reader last was in each mixed column, so that the next item takes one step to find.
+#[derive(Debug, Default)]
+pub struct Bookmarks(pub(crate) Mutex<HashMap<usize, Bookmark>>);
+
+#[derive(Debug)]
+pub(crate) struct Bookmark {
+    /// An item, and the next item of each variant from there on.
+    pub at: usize,
+    pub next: Vec<Span>,
 }
 
 /// One frame. It reads nothing until asked, and checks all that it reads.
@@ -18,6 +33,7 @@ pub struct Reader<'a> {
     pub(crate) structure: &'a [u8],
     image: Image<'a>,
     pub(crate) bookmarks: Option<&'a Bookmarks>,
+    max_size: Option<usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -30,17 +46,28 @@ impl<'a> Reader<'a> {
     pub fn plain(header: &'a Header, frame: &'a [u8]) -> Self {
         let frame = frame.get(header.legend_size..).unwrap_or_default();
         let structure = frame.get(..header.structure().end).unwrap_or_default();
-        Self { header, structure, image: Image::Plain(frame), bookmarks: None }
+        Self { header, structure, image: Image::Plain(frame), bookmarks: None, max_size: None }
     }
 
     pub fn paged(header: &'a Header, pager: &'a dyn Pager) -> Self {
-        Self { header, structure: &[], image: Image::Paged(pager), bookmarks: None }
+        Self { header, structure: &[], image: Image::Paged(pager), bookmarks: None, max_size: None }
     }
 
     /// For reading a few items at a time: the reader then remembers where it was in mixed columns.
     #[must_use]
     pub fn with_bookmarks(self, bookmarks: Option<&'a Bookmarks>) -> Self {
         Self { bookmarks, ..self }
+    }
+
+    /// With a limit on the memory of each read or step, in place of the default one.
+    #[must_use]
+    pub fn with_max_size(self, max_size: Option<usize>) -> Self {
+        Self { max_size, ..self }
+    }
+
+    #[inline]
+    pub fn budget(&self) -> Budget {
+        Budget::new(self.max_size.unwrap_or_else(|| default_limit(self.header.length)))
     }
 
     /// The bytes of `range`, counted from the start of the data section.
@@ -162,10 +189,6 @@ pub struct Links {
 }
 
 impl Links {
-    pub fn load(&self, reader: &Reader) -> Result<Vec<usize>> {
-        crate::grow::try_collect(self.iter(reader))
-    }
-
     /// The positions of the linked columns.
     pub fn iter<'r>(&self, reader: &'r Reader) -> impl Iterator<Item = Result<usize>> + 'r {
         let mut cursor = self.cursor;

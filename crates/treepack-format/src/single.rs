@@ -3,8 +3,8 @@
 //! It accepts only what the general reader accepts, at the same cost, and leaves it all the rest.
 
 use crate::arrays::{BUFFER_ALIGNMENT, STACKED};
-use crate::column::kind;
 use crate::dtype::Plain;
+use crate::terms::kind;
 use crate::{BlobKind, HEADER_SIZE, Library, Reader, cost};
 
 const MAX_RANK: usize = 4;
@@ -57,7 +57,7 @@ impl<'a> Reader<'a> {
 
     #[inline(always)]
     fn single_array(&self, fields: Fields) -> Option<(Single<'a>, usize)> {
-        const NUMPY: u8 = Library::NumPy as u8;
+        const NUMPY: u8 = Library::NUMPY.0;
         let &[STACKED, NUMPY, 0, code, rank @ 1..=4, ref fields @ ..] = fields.0 else {
             return None;
         };

@@ -86,8 +86,4 @@ impl<E: From<Error>, P: Fn(usize) -> Result<(), E>> Visitor for Verifier<'_, '_,
             _ => Ok(()),
         }
     }
-
-    fn again(&mut self, _: Visit, _: &mut Budget) -> Result<(), E> {
-        Ok(())
-    }
 }

@@ -3,20 +3,8 @@
 use foldhash::HashMap;
 
 use crate::cost::{self, Budget};
-use crate::grow::{self, Grow, no_memory};
-use crate::{Column, Error, Flavor, Form, Reader, Result, Single, Span};
-
-pub const MAX_DEPTH: usize = 512;
-
-/// What a column's items are to the tree.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Role {
-    Value,
-    /// A key of a record, which is likely to be met again.
-    Key,
-    /// The target of a reference.
-    Shared,
-}
+use crate::grow::{Grow, no_memory};
+use crate::{Column, Error, Form, MAX_DEPTH, Reader, Result, Role, Single, Span};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Visit {
@@ -48,14 +36,18 @@ pub trait Visitor {
     /// column, and of a mixed one that [`Mixed::is_picked`](crate::Mixed::is_picked), are its items.
     fn branch(
         &mut self,
-        column: &Column,
-        visit: Visit,
-        children: &[Visit],
-        budget: &mut Budget,
-    ) -> Result<(), Self::Error>;
+        _: &Column,
+        _: Visit,
+        _children: &[Visit],
+        _: &mut Budget,
+    ) -> Result<(), Self::Error> {
+        Ok(())
+    }
 
     /// Stands in for a visit to a reference's target that has been visited before.
-    fn again(&mut self, target: Visit, budget: &mut Budget) -> Result<(), Self::Error>;
+    fn again(&mut self, _target: Visit, _: &mut Budget) -> Result<(), Self::Error> {
+        Ok(())
+    }
 }
 
 /// A column whose children are being visited.
@@ -173,7 +165,13 @@ impl Walk {
             return Err(Error::TooDeep.into());
         }
         let first = self.pending.len();
-        self.push_children(reader, &column, visit, budget)?;
+        column.for_each_child(reader, visit.span.items(), budget, |span, role| {
+            self.pending.add(Visit {
+                span,
+                role,
+                in_custom: visit.in_custom || role == Role::State,
+            })
+        })?;
         let open = Open { column, visit, first, next: first, depth, height: 0 };
         Ok(self.open.add(open).map_err(Error::from)?)
     }
@@ -186,84 +184,6 @@ impl Walk {
         }
         if let Some(parent) = self.open.last_mut() {
             parent.height = parent.height.max(height);
-        }
-        Ok(())
-    }
-
-    fn push_children(
-        &mut self,
-        reader: &Reader,
-        column: &Column,
-        visit: Visit,
-        budget: &mut Budget,
-    ) -> Result<()> {
-        let items = visit.span.items();
-        self.pending.room(2)?;
-        let child = |span, role| Visit { span, role, in_custom: visit.in_custom };
-        let value = |position, items| child(Span::new(position, items), Role::Value);
-        match &column.form {
-            Form::Coded { words, codes } => {
-                let known = reader.column(Span::new(*words, 0..0))?.count;
-                if known <= items.len() {
-                    self.pending.push(value(*words, 0..known));
-                } else {
-                    // A few items of a long column must not cost its whole vocabulary.
-                    let codes = codes.load(reader, items)?;
-                    let mut used = grow::collect((0..codes.count).map(|item| codes.size(item)))?;
-                    used.sort_unstable();
-                    used.dedup();
-                    self.pending.room(used.len())?;
-                    self.pending.extend(
-                        used.iter().map(|&code| child(Span::item(*words, code), Role::Value)),
-                    );
-                }
-            }
-            Form::Sequence { inner, offsets, .. } => {
-                self.pending.push(value(*inner, offsets.load(reader, items)?.extent));
-            }
-            Form::Tuple(links) | Form::Record(links) => {
-                let keys = if matches!(column.form, Form::Record(_)) { links.count / 2 } else { 0 };
-                self.pending.room(links.count)?;
-                let mut links = links.iter(reader);
-                for link in links.by_ref().take(keys) {
-                    self.pending.push(child(Span::new(link?, 0..1), Role::Key));
-                }
-                for link in links {
-                    self.pending.push(value(link?, items.clone()));
-                }
-            }
-            Form::Map { keys, values, offsets } => {
-                let entries = offsets.load(reader, items)?.extent;
-                self.pending.extend([value(*keys, entries.clone()), value(*values, entries)]);
-            }
-            Form::Mixed(mixed) if mixed.is_picked(reader, items.len()) => {
-                mixed.pick(reader, items, budget, |item| {
-                    self.pending.add(child(item, Role::Value))
-                })?;
-            }
-            Form::Mixed(mixed) => {
-                self.pending.room(mixed.variants.count)?;
-                let used = mixed.split(reader, items)?.into_iter();
-                self.pending.extend(used.map(|span| child(span, Role::Value)));
-            }
-            Form::Custom { flavor, state, extra, .. } => {
-                let open = *flavor == Flavor::Container || flavor.has_fields();
-                let private =
-                    |position| Visit { in_custom: true, ..value(position, items.clone()) };
-                self.pending.push(if open {
-                    value(*state, items.clone())
-                } else {
-                    private(*state)
-                });
-                self.pending.extend(extra.map(private));
-            }
-            Form::Reference { positions, indices } => {
-                for index in items {
-                    let target = reader.target(column.position, positions, indices, index)?;
-                    self.pending.add(child(target, Role::Shared))?;
-                }
-            }
-            _ => {}
         }
         Ok(())
     }

@@ -1,10 +1,10 @@
 //! Writing a frame's structure and laying out its data. Children are written before their parents.
 
 use crate::arrays::{BUFFER_ALIGNMENT, DESCRIBED, STACKED};
-use crate::column::kind;
 use crate::dtype::Plain;
 use crate::mixed;
 use crate::out::Out;
+use crate::terms::kind;
 use crate::vectors::{write_ints, write_offsets, write_sizes};
 use crate::{
     ArrayStyle, BlobKind, Extensions, FRAME_ALIGNMENT, Flavor, HEADER_SIZE, Header, LARGE_BUFFER,
@@ -164,7 +164,7 @@ impl Writer {
             Layout::Placed { starts, .. } => (starts.len(), 0),
         };
         let position = self.begin(kind::ARRAY, count, cost::arrays(count, style.rank.into(), 0));
-        self.out.put(&[style.flags | stacked, style.library as u8]);
+        self.out.put(&[style.flags | stacked, style.library.0]);
         self.out.varint(style.device.map_or(0, |device| device as usize + 1));
         match dtype {
             DtypeField::Plain(plain) => self.out.put(&[plain.code()]),

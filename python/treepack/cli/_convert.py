@@ -8,8 +8,9 @@ import io
 import os
 from collections.abc import Callable
 
-from treepack import _native, _replacing, streams
+from treepack import _native, streams
 from treepack.cli import _sources, _terminal
+from treepack.files import _replacing
 
 SUMMARY = "make a treepack file from msgpack (srsly, spaCy), .npy, .npz or safetensors"
 

@@ -7,9 +7,11 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from treepack._native import Frame
 from treepack.cli import _frames, _terminal
 from treepack.cli._render import lines
 from treepack.cli._summary import summarise
+from treepack.codec._frames import MappedFile
 from treepack.errors import UnpackError
 
 SUMMARY = "show a file's types, shapes and sizes, without loading its data or needing its classes"
@@ -42,24 +44,25 @@ def _at_least(least: int) -> Callable[[str], int]:
 def run(arguments: argparse.Namespace) -> int:
     path = arguments.file
     try:
-        content = _frames.open_file(path)
-        with _terminal.progress(path, len(content)) as bar:
-            frame, frames, damage = _find(content, arguments.frame, bar.update)
-            if frame is None:
-                found = _terminal.counted(frames, "frame")
-                _terminal.warn(path, f"no frame {arguments.frame}: it has {found}, counted from 0")
+        file = _frames.open_file(path)
+        with _terminal.progress(path, len(file.content)) as bar:
+            found, frames, damage = _find(file, arguments.frame, bar.update)
+            if found is None:
+                count = _terminal.counted(frames, "frame")
+                _terminal.warn(path, f"no frame {arguments.frame}: it has {count}, counted from 0")
                 return _terminal.TROUBLE
-            with _frames.blaming(frame.number, frame.offset):
+            offset, frame = found
+            with _frames.blaming(arguments.frame, offset):
                 depth = min(arguments.depth, _MAX_DEPTH)
-                tree = summarise(frame.data, limit=arguments.limit, depth=depth)
+                tree = summarise(frame, limit=arguments.limit, depth=depth)
     except _terminal.EXPECTED as error:
         return _terminal.report(path, error)
     report = {
         "file": path,
-        "size": len(content),
+        "size": len(file.content),
         "frames": frames,
-        "frame": frame.number,
-        "frame_size": len(frame.data),
+        "frame": arguments.frame,
+        "frame_size": frame.size,
         "checksum": frame.checksum,
         "compress": frame.compress,
         "tree": tree,
@@ -73,15 +76,15 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _find(
-    content: memoryview, number: int, advance: Callable[[int], object]
-) -> tuple[_frames.Frame | None, int, UnpackError | None]:
-    """The frame of that number, how many whole frames there are, and any damage after it."""
+    file: MappedFile, wanted: int, advance: Callable[[int], object]
+) -> tuple[tuple[int, Frame] | None, int, UnpackError | None]:
+    """The wanted frame and its offset, how many whole frames there are, and any later damage."""
     found, count = None, 0
     try:
-        for frame in _frames.split(content):
-            found = frame if frame.number == number else found
+        for number, offset, frame in _frames.split(file):
+            found = (offset, frame) if number == wanted else found
             count += 1
-            advance(len(frame.data))
+            advance(frame.size)
     except UnpackError as error:
         if found is None:
             raise

@@ -14,8 +14,8 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from treepack import _mapping
 from treepack.cli._sniff import MSGPACK_CONTAINERS, sniff
+from treepack.codec._frames import MappedFile
 from treepack.errors import TreepackError, UnpackError
 
 _FORMATS = "not msgpack, .npy, .npz or safetensors"
@@ -39,7 +39,7 @@ class Source(NamedTuple):
 
 
 def open_source(path: str, *, keep_metadata: bool) -> Source:
-    found = sniff(_mapping.content(path, writable=False))
+    found = sniff(MappedFile(path).content)
     match found.name:
         case "npy":
             return Source(".npy", _npy(path))

@@ -36,7 +36,7 @@ class _Part(NamedTuple):
     shared: bool
 
 
-def summarise(frame: memoryview, *, limit: int, depth: int) -> Node:
+def summarise(frame: _native.Frame, *, limit: int, depth: int) -> Node:
     """The root's node, with at most `limit` fields in a node and `depth` levels below it."""
     outline = _native.Outline(frame)
     return _Summary(outline, limit).node([outline.root], depth)

@@ -29,18 +29,20 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _verify(path: str) -> str:
-    content = _frames.open_file(path)
+    file = _frames.open_file(path)
     frames = unprotected = 0
-    with _terminal.progress(path, len(content)) as bar:
-        for frame in _frames.split(content):
-            with _frames.blaming(frame.number, frame.offset):
-                _native.verify(frame.data)
+    with _terminal.progress(path, len(file.content)) as bar:
+        for number, offset, frame in _frames.split(file):
+            with _frames.blaming(number, offset):
+                _native.verify(frame)
             frames += 1
             unprotected += not frame.checksum
-            bar.update(len(frame.data))
+            bar.update(frame.size)
     if not unprotected:
         scope = "checksum matches" if frames == 1 else "checksums match"
     else:
         which = "no checksum" if unprotected == frames else f"{unprotected:,} with no checksum"
         scope = f"{which}, so a changed value would not show"
-    return f"ok ({_terminal.counted(frames, 'frame')}, {_terminal.size(len(content))}, {scope})"
+    return (
+        f"ok ({_terminal.counted(frames, 'frame')}, {_terminal.size(len(file.content))}, {scope})"
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,13 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treepack import _native
-from treepack.cuda import _chunks, _gather, _torch
-from treepack.cuda._chunks import DENSE, DEVICE, LIBRARY, SIZE, Box, Chunk, Run, Span
-from treepack.cuda._describe import Foreign
-from treepack.cuda._pinned import CACHE, Block, address_of, is_pinned
-from treepack.cuda._pipeline import Pipeline
-from treepack.cuda._runtime import (
-    TORCH,
+from treepack._arrays.cuda import (
     CudaUsageError,
     Lane,
     NamedStream,
@@ -25,6 +20,12 @@ from treepack.cuda._runtime import (
     has_cupy,
     name_stream,
 )
+from treepack._arrays.dlpack import Foreign
+from treepack._arrays.library import with_code
+from treepack.cuda import _chunks, _gather
+from treepack.cuda._chunks import DENSE, DEVICE, LIBRARY, SIZE, Box, Chunk, Run, Span
+from treepack.cuda._pinned import CACHE, StagingBuffer, address_of, is_pinned
+from treepack.cuda._pipeline import Pipeline
 from treepack.errors import PackError
 
 # Copying a gap of this size is cheaper than starting another copy after it.
@@ -72,14 +73,14 @@ class Download:
         self._address = address_of(self._frame)
         groups = _group(self._holes)
         check_stream_serves(stream, {device for device, _ in groups})
-        if all(library == TORCH for _, library in groups) and not has_cupy():
-            for (device, _), rows in groups.items():
-                self._copy_with_torch(device, stream or _torch.current_stream(device), rows)
+        streams = [with_code(code).stream_on(device, stream) for device, code in groups]
+        if not any(with_code(code).needs_cupy for _, code in groups) and not has_cupy():
+            for own, ((_, code), rows) in zip(streams, groups.items(), strict=True):
+                for row, span in zip(rows.tolist(), self._spans(rows), strict=True):
+                    dense, target = bool(self._holes[row, DENSE]), self._address + span.offset
+                    with_code(code).download(self._owners[row], dense, target, span.size, own)
             return
-        lanes = [
-            Lane(device, stream or (_torch.current_stream(device) if library == TORCH else None))
-            for device, library in groups
-        ]
+        lanes = [Lane(device, own) for (device, _), own in zip(groups, streams, strict=True)]
         for lane, rows in zip(lanes, groups.values(), strict=True):
             with self._pipeline.queueing(lane):
                 producers = self._producers(lane, rows)
@@ -126,13 +127,10 @@ class Download:
     def _boxes(self, rows: NDArray[np.intp]) -> Iterator[Box]:
         for row, span in zip(rows.tolist(), self._spans(rows), strict=True):
             owner = self._owners[row]
-            if self._holes[row, LIBRARY] == TORCH:
-                itemsize = owner.element_size()
-                strides = [stride * itemsize for stride in owner.stride()]
-            else:
-                owner = owner.array if isinstance(owner, Foreign) else owner
-                itemsize, strides = owner.itemsize, owner.strides
-            yield from _chunks.boxes(span, owner.shape, strides, itemsize, self._limit)
+            array = owner.array if isinstance(owner, Foreign) else owner
+            [(_, _, layout)] = with_code(self._holes.item(row, LIBRARY)).describe([array])
+            itemsize = span.size // math.prod(layout.shape)
+            yield from _chunks.boxes(span, layout.shape, layout.strides, itemsize, self._limit)
 
     def _queue_staged(self, lane: Lane, chunk: Chunk[Span]) -> None:
         block = self._pipeline.borrow(chunk.size)
@@ -157,13 +155,6 @@ class Download:
         drain = None if direct else functools.partial(_drain, chunk, block, self._frame)
         self._pipeline.submit(lane, block, drain)
 
-    def _copy_with_torch(self, device: int, stream: NamedStream, rows: NDArray[np.intp]) -> None:
-        with _torch.using(stream, device):
-            for row, span in zip(rows.tolist(), self._spans(rows), strict=True):
-                dense = bool(self._holes[row, DENSE])
-                target = self._address + span.offset
-                _torch.download_tensor(self._owners[row], dense, target, span.size)
-
 
 def _group(holes: NDArray[np.int64]) -> dict[tuple[int, int], NDArray[np.intp]]:
     """The rows of each device and library, since each pair has its own current stream."""
@@ -179,6 +170,6 @@ def _group(holes: NDArray[np.int64]) -> dict[tuple[int, int], NDArray[np.intp]]:
     return groups
 
 
-def _drain(chunk: Chunk[Any], block: Block, frame: memoryview) -> None:
+def _drain(chunk: Chunk[Any], block: StagingBuffer, frame: memoryview) -> None:
     for position, offset, size in chunk.stretches():
         _native.copy(frame[offset : offset + size], block.memory[position : position + size])

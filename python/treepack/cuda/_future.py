@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import threading
 from concurrent.futures import Future
-from typing import Any, Literal
+from typing import Any, Unpack
 
 from treepack import _native
+from treepack._options import PackOptions, with_options_of
 from treepack.cuda._download import Download
 
 
-def pack_async(
-    tree: Any,
-    *,
-    checksum: bool = False,
-    compress: Literal["lz4", "zstd"] | None = None,
-    stream: Any = None,
-) -> Future[bytes]:
+@with_options_of(_native.pack)
+def pack_async(tree: Any, **options: Unpack[PackOptions]) -> Future[bytes]:
     """Like `pack`, but return once the device's copies are queued; a thread finishes the frame.
 
     Host leaves are copied before this returns. Device leaves may be dropped at once, and later work
     on `stream` may overwrite them. It waits for the device only if the staging budget runs out.
     """
-    job = _Job(_native.Plan(tree, checksum=checksum, compress=compress), stream, compress is None)
+    job = _Job(_native.Plan(tree, **options), options.get("stream"))
     future: Future[bytes] = Future()
     # Queued copies cannot be called off, so neither can the future.
     future.set_running_or_notify_cancel()
@@ -37,12 +33,12 @@ def pack_async(
 class _Job:
     """A frame that has its host bytes, and whose device bytes are on their way."""
 
-    def __init__(self, plan: _native.Plan, stream: Any, plain: bool) -> None:
-        self._plan, self._plain = plan, plain
+    def __init__(self, plan: _native.Plan, stream: Any) -> None:
+        self._plan = plan
         self._draft = _native.draft(plan.size)
         self._image = memoryview(self._draft)
-        plan.fill(self._image)
-        self._download = Download(*plan.holes(), self._image, stream, background=True)
+        plan.begin(self._image)
+        self._download = Download(*plan.all_holes(), self._image, stream, background=True)
 
     def finish(self, future: Future[bytes]) -> None:
         try:
@@ -55,7 +51,5 @@ class _Job:
     def _frame(self) -> bytes:
         with self._image as image:
             self._download.finish()
-            if not self._plain:
-                return self._plan.to_bytes(image)
-            self._plan.seal(image)
-        return self._draft.finish()
+            compressed = self._plan.end(image)
+        return compressed or self._draft.finish()

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from treepack._arrays.cuda import Lane, load_cupy, warn_once
 from treepack.cuda._chunks import ADDRESS, OFFSET, SIZE, Box, Chunk, Run
-from treepack.cuda._pinned import Block
-from treepack.cuda._runtime import Lane, load_cupy, warn_once
+from treepack.cuda._pinned import StagingBuffer
 
 _THREADS = 128
 # A strided array is shared out among blocks of threads in pieces of this size.
@@ -54,7 +54,7 @@ class Table:
         layouts = sum(2 + 2 * len(part.shape) for _, part in chunk.parts if isinstance(part, Box))
         self.size = 8 * (self.pieces * _PIECE_WORDS + layouts)
 
-    def write(self, block: Block) -> None:
+    def write(self, block: StagingBuffer) -> None:
         words = np.frombuffer(block.memory, np.int64, self.size // 8)
         end = self.pieces * _PIECE_WORDS
         remaining = words[:end].reshape(-1, _PIECE_WORDS)
@@ -88,7 +88,7 @@ def _layout(box: Box) -> list[int]:
     return layout
 
 
-def gather(lane: Lane, table: Table, block: Block, size: int) -> Any:
+def gather(lane: Lane, table: Table, block: StagingBuffer, size: int) -> Any:
     """Queue the kernel, and return the device memory that it fills; None if it cannot run.
 
     The table travels through `block`. The memory is the lane's own, so it may be dropped as soon as

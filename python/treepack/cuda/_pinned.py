@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treepack.cuda._runtime import load_cupy, warn_once
+from treepack._arrays.cuda import load_cupy, warn_once
 
 DEFAULT_BUDGET = 256 << 20
 # Blocks come in powers of two, so that trees of similar size share them.
@@ -16,7 +16,7 @@ SMALLEST_BLOCK = 64 << 10
 LARGEST_CHUNK = 32 << 20
 
 
-class Block(NamedTuple):
+class StagingBuffer(NamedTuple):
     """Host memory that copies can be queued on."""
 
     memory: memoryview
@@ -29,12 +29,12 @@ def address_of(buffer: Any) -> int:
     return address
 
 
-def pageable_block(size: int) -> Block:
+def pageable_buffer(size: int) -> StagingBuffer:
     memory = np.empty(size, np.uint8).data
-    return Block(memory, address_of(memory), pinned=False)
+    return StagingBuffer(memory, address_of(memory), pinned=False)
 
 
-def _pinned_block(size: int) -> Block | None:
+def _pinned_block(size: int) -> StagingBuffer | None:
     # CuPy's own pinned pool is unbounded, and would round a frame of 257 MiB up to 512.
     cuda = load_cupy().cuda
     try:
@@ -42,7 +42,9 @@ def _pinned_block(size: int) -> Block | None:
     except cuda.runtime.CUDARuntimeError as error:
         warn_once("cannot pin host memory, and copies more slowly without it", error)
         return None
-    return Block(memoryview(cuda.PinnedMemoryPointer(memory, 0)).cast("B"), memory.ptr, pinned=True)
+    return StagingBuffer(
+        memoryview(cuda.PinnedMemoryPointer(memory, 0)).cast("B"), memory.ptr, pinned=True
+    )
 
 
 def is_pinned(address: int, size: int) -> bool:
@@ -60,7 +62,7 @@ class Cache:
     def __init__(self) -> None:
         self._budget = DEFAULT_BUDGET
         self._total = 0
-        self._idle: list[Block] = []
+        self._idle: list[StagingBuffer] = []
         # Reentrant, because a destructor that packs can run at any allocation.
         self._lock = threading.RLock()
 
@@ -72,7 +74,7 @@ class Cache:
             return SMALLEST_BLOCK if self._budget >= SMALLEST_BLOCK else LARGEST_CHUNK
         return min(LARGEST_CHUNK, 1 << (half.bit_length() - 1))
 
-    def lend(self, size: int) -> Block | None:
+    def lend(self, size: int) -> StagingBuffer | None:
         """A block of at least `size` bytes, or None if there is no room. Never waits for one."""
         size = max(SMALLEST_BLOCK, 1 << (size - 1).bit_length())
         with self._lock:
@@ -91,7 +93,7 @@ class Cache:
                 self._total += size
             return block
 
-    def take_back(self, block: Block) -> None:
+    def take_back(self, block: StagingBuffer) -> None:
         """No copy may still be queued on `block`."""
         if block.pinned:
             with self._lock:
@@ -127,7 +129,7 @@ def pinned_buffer(nbytes: int) -> memoryview:
     """
     size = _checked_size(nbytes, "nbytes")
     block = _pinned_block(size) if size else None
-    return (block or pageable_block(size)).memory
+    return (block or pageable_buffer(size)).memory
 
 
 def _checked_size(size: int, name: str) -> int:

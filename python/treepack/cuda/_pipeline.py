@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from treepack.cuda._pinned import CACHE, Block, pageable_block
-from treepack.cuda._runtime import Lane
+from treepack._arrays.cuda import Lane
+from treepack.cuda._pinned import CACHE, StagingBuffer, pageable_buffer
 
 # One block is being copied by the device while the host copies the other.
 _DOUBLE_BUFFERED = 2
@@ -17,7 +17,7 @@ _DOUBLE_BUFFERED = 2
 class _Step(NamedTuple):
     lane: Lane
     done: Any
-    block: Block | None
+    block: StagingBuffer | None
     then: Callable[[], None] | None
 
 
@@ -30,7 +30,7 @@ class Pipeline:
     def __init__(self, *, background: bool = False) -> None:
         self._background = background
         self._steps: deque[_Step] = deque()
-        self._blocks: dict[int, Block] = {}
+        self._blocks: dict[int, StagingBuffer] = {}
         self._lanes: set[Lane] = set()
 
     @contextmanager
@@ -44,18 +44,18 @@ class Pipeline:
             self._abandon()
             raise
 
-    def borrow(self, size: int) -> Block:
+    def borrow(self, size: int) -> StagingBuffer:
         """A block for the next step. It is pageable if others hold the whole budget."""
         while not self._background and len(self._blocks) >= _DOUBLE_BUFFERED:
             self._retire()
         while (block := CACHE.lend(size)) is None and self._blocks:
             self._retire()
-        block = block or pageable_block(size)
+        block = block or pageable_buffer(size)
         self._blocks[block.address] = block
         return block
 
     def submit(
-        self, lane: Lane, block: Block | None = None, then: Callable[[], None] | None = None
+        self, lane: Lane, block: StagingBuffer | None = None, then: Callable[[], None] | None = None
     ) -> None:
         """End a step. Once its copies are done, `then` is called and `block` given back."""
         self._steps.append(_Step(lane, lane.mark(sleep=self._background), block, then))

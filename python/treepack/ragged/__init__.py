@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import itertools
 import operator
-import sys
 from collections.abc import Iterable, Iterator
-from types import ModuleType
 from typing import Any, SupportsIndex, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from treepack._arrays.library import Library, of_class
 from treepack.errors import UnpackError
-from treepack.ragged import _arrow, _padding
+from treepack.ragged import _arrow
 
 __all__ = ["Ragged"]
 
@@ -30,7 +29,8 @@ class Ragged:
     __slots__ = ("__weakref__", "_is_checked", "_stored", "_values")
 
     def __init__(self, values: Any, offsets: ArrayLike) -> None:
-        _check_row(values, "values")
+        if not isinstance(values, Ragged):
+            _library(values)
         checked = _checked_offsets(offsets, len(values))
         start, stop = int(checked[0]), int(checked[-1])
         self._values = values if stop - start == len(values) else values[start:stop]
@@ -155,8 +155,9 @@ class Ragged:
         present = np.arange(lengths.max(initial=0)) < lengths[:, None]
         if isinstance(self._values, Ragged):
             padded, mask = self._values.to_padded(fill)
-            return _scatter(padded, present, fill)[0], _scatter(mask, present, False)[0]
-        return _scatter(self._values, present, fill)
+            scatter = _library(padded).scatter
+            return scatter(padded, present, fill)[0], scatter(mask, present, False)[0]
+        return _library(self._values).scatter(self._values, present, fill)
 
     def to(self, device: Any, *, non_blocking: bool = False) -> Ragged:
         """The same rows on `device`: "cpu", "cuda" or "cuda:N". Offsets stay on the host.
@@ -164,16 +165,15 @@ class Ragged:
         Tensors stay tensors, and take any torch device. NumPy values become CuPy, and back.
         """
         values = self._values
-        if isinstance(values, Ragged) or _is_tensor(values):
+        if isinstance(values, Ragged):
             return Ragged(values.to(device, non_blocking=non_blocking), self._offsets)
-        return Ragged(_move_array(values, str(device)), self._offsets)
+        return Ragged(_library(values).move(values, device, non_blocking), self._offsets)
 
     def pin_memory(self) -> Ragged:
         """Tensors in pinned memory. Other values are left alone, as torch's loader leaves them."""
         values = self._values
-        if isinstance(values, Ragged) or _is_tensor(values):
-            return Ragged(values.pin_memory(), self._offsets)
-        return self
+        pinned = values.pin_memory() if isinstance(values, Ragged) else _library(values).pin(values)
+        return self if pinned is values else Ragged(pinned, self._offsets)
 
     def to_arrow(self) -> Any:
         """An Arrow large list array on the same values; trailing axes become fixed-size lists.
@@ -183,40 +183,26 @@ class Ragged:
         import pyarrow as pa
 
         values = self._values
-        inner = (
-            values.to_arrow()
-            if isinstance(values, Ragged)
-            else _arrow.from_values(_on_host(values))
-        )
-        return pa.LargeListArray.from_arrays(self._offsets, inner)
+        if isinstance(values, Ragged):
+            return pa.LargeListArray.from_arrays(self._offsets, values.to_arrow())
+        if (values := _library(values).to_numpy(values)) is None:
+            raise TypeError('Arrow arrays live on the host: call .to("cpu") first')
+        return pa.LargeListArray.from_arrays(self._offsets, _arrow.from_values(values))
 
 
 def _damaged() -> UnpackError:
     return UnpackError("the frame is damaged: the offsets of a Ragged are out of order")
 
 
-def _library(array: object) -> ModuleType | None:
-    """The module that owns `array`, found without importing anything."""
-    if isinstance(array, np.ndarray):
-        return np.ma if isinstance(array, np.ma.MaskedArray) else np
-    for name, kind in ("torch", "Tensor"), ("cupy", "ndarray"):
-        module = sys.modules.get(name)
-        if isinstance(array, getattr(module, kind, ())):
-            return module
-    return None
-
-
-def _is_tensor(array: object) -> bool:
-    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
-def _check_row(array: Any, name: str) -> None:
-    if isinstance(array, Ragged):
-        return
-    if _library(array) is None:
-        raise TypeError(f"{name} must be a NumPy, CuPy or torch array, not {type(array).__name__}")
+def _library(array: Any, name: str = "values") -> Library:
+    """The library of an array that can be rows."""
+    cls: type = type(array)
+    library = of_class(cls)
+    if library is None or not library.has_rows:
+        raise TypeError(f"{name} must be a NumPy, CuPy or torch array, not {cls.__name__}")
     if array.ndim == 0:
         raise ValueError(f"{name} must have rank 1 or more")
+    return library
 
 
 def _checked_offsets(offsets: ArrayLike, size: int) -> NDArray[np.int64]:
@@ -247,68 +233,17 @@ def _concatenate(rows: list[Any]) -> Any:
                 "rows must agree in library, device, dtype and trailing shape: "
                 f"row 0 is {_describe(first)}, but row {index} is {_describe(row)}"
             )
-    library = likeness[0]
-    if library is np:
-        # Without `dtype`, NumPy would change byte order and drop structure padding.
-        return np.concatenate(rows, dtype=first.dtype)
-    return library.concatenate(rows)
+    return _library(first).concatenate(rows)
 
 
 def _likeness(row: Any, index: int) -> tuple[Any, ...]:
-    library = _library(row)
-    if library is None:
-        raise TypeError(
-            f"row {index} must be a NumPy, CuPy or torch array, not {type(row).__name__}"
-        )
-    if row.ndim == 0:
-        raise ValueError(f"row {index} must have rank 1 or more")
-    return library, getattr(row, "device", None), row.dtype, row.shape[1:]
+    cls: type = type(row)
+    library = of_class(cls)
+    if library is None or not library.has_rows or row.ndim == 0:
+        _library(row, f"row {index}")
+    is_masked = issubclass(cls, np.ma.MaskedArray)
+    return library, is_masked, getattr(row, "device", None), row.dtype, row.shape[1:]
 
 
 def _describe(row: Any) -> str:
     return f"{type(row).__name__} {row.dtype}{list(row.shape)} on {getattr(row, 'device', 'cpu')}"
-
-
-def _scatter(values: Any, present: NDArray[np.bool_], fill: Any) -> tuple[Any, Any]:
-    """Lay `values` out where `present` is true. Also returns `present`, moved beside them."""
-    library: Any = _library(values)
-    if isinstance(values, np.ndarray):
-        return _padding.scatter_array(values, present, fill), present
-    if _is_tensor(values):
-        mask = library.from_numpy(present).to(values.device)
-        return _padding.scatter_tensor(library, values, mask, fill), mask
-    item = _padding.as_item(fill, values.dtype)
-    with values.device:
-        mask = library.asarray(present)
-        padded = library.full((*present.shape, *values.shape[1:]), item[()], values.dtype)
-        padded[mask] = values
-    return padded, mask
-
-
-def _move_array(values: Any, device: str) -> Any:
-    if device == "cpu":
-        return values if isinstance(values, np.ndarray) else values.get()
-    kind, colon, ordinal = device.partition(":")
-    if kind != "cuda" or (colon and not ordinal.isdecimal()):
-        raise ValueError(f'device must be "cpu", "cuda" or "cuda:N", not {device!r}')
-    if isinstance(values, np.ma.MaskedArray):
-        raise TypeError("CuPy has no masked arrays: fill the masked values first")
-    try:
-        import cupy
-    except ImportError as error:
-        raise ImportError(
-            "moving NumPy values to a GPU needs CuPy: install treepack's cuda12 or cuda13 extra"
-        ) from error
-    with cupy.cuda.Device(int(ordinal) if colon else None):
-        return cupy.asarray(values)
-
-
-def _on_host(values: Any) -> NDArray[Any]:
-    if _is_tensor(values) and values.device.type == "cpu":
-        try:
-            values = values.numpy(force=True)
-        except TypeError:
-            raise TypeError(f"Arrow cannot hold values of dtype {values.dtype}") from None
-    if not isinstance(values, np.ndarray):
-        raise TypeError('Arrow arrays live on the host: call .to("cpu") first')
-    return values

@@ -13,7 +13,7 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data import default_convert, get_worker_info
 from torch.utils.data._utils.fetch import _BaseDatasetFetcher
 
-from treepack._pool import BlockPool, Ticket
+from treepack.channel._pool import BlockPool, Ticket
 from treepack.torch._batching import collate_samples, convert_sample
 
 

@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use proptest::sample::select;
-use treepack_format::blocks::{self, Block};
+use treepack_format::blocks::{self, CompressedBlock};
 use treepack_format::cost::{Budget, default_limit};
 use treepack_format::{Codec, HEADER_SIZE, Header, Reader, Span, Writer};
 
@@ -107,7 +107,7 @@ fn a_block_must_inflate_to_its_exact_size() {
     for codec in CODECS {
         let stored = blocks::deflate(codec, &[5; 1000]).unwrap().unwrap();
         for size in [999, 1000, 1001] {
-            let block = Block { image: 0..size, stored: 0..stored.len() };
+            let block = CompressedBlock { image: 0..size, stored: 0..stored.len() };
             assert_eq!(block.inflate(codec, &stored, &mut vec![0; size]).is_ok(), size == 1000);
         }
     }

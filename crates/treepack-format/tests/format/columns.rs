@@ -124,7 +124,7 @@ fn a_costly_frame_is_lengthened_until_it_opens_by_default() {
 #[test]
 fn reused_keys_and_tied_arrays_are_counted_each_time() {
     let mut writer = Writer::new(Vec::new());
-    let style = ArrayStyle { library: Library::NumPy, device: None, flags: 0, rank: 1 };
+    let style = ArrayStyle { library: Library::NUMPY, device: None, flags: 0, rank: 1 };
     let dtype = DtypeField::Plain(Plain::named("uint8", false).unwrap());
     let key = write_blobs(&mut writer, BlobKind::Str, &[b"weight"]);
     let array = writer.arrays(style, dtype, 0, Layout::Stacked { trailing: &[], ends: &[0] });

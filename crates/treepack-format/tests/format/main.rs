@@ -9,6 +9,7 @@ mod header;
 mod model;
 mod strategies;
 mod text;
+mod values;
 
 use proptest::test_runner::{Config, RngSeed};
 

@@ -74,19 +74,23 @@ impl Pager for Inflated {
 
 /// The items of `span`. Arrays are copied, and charged for.
 pub fn read(reader: &Reader, span: Span, budget: &mut Budget) -> Result<Vec<Tree>> {
-    let run = |short_cut, budget: &mut Budget| {
+    let run = |reader: &Reader, short_cut, budget: &mut Budget| {
         let (stack, shared) = (Vec::new(), HashMap::new());
         let mut builder = Builder { reader, short_cut, copied: 0, stack, shared };
         Walk::default().run(reader, &[span], budget, &mut builder)?;
         assert_eq!(builder.stack.len(), span.count());
         Ok((builder.stack, budget.spent() + builder.copied))
     };
-    let mut spare = *budget;
-    let general: Result<_> = run(false, budget);
+    // A read moves the bookmarks, and so changes what the next one costs.
+    let (unmarked, start) = (reader.with_bookmarks(None), *budget);
+    let general: Result<_> = run(&unmarked, false, &mut { start });
     if !matches!(general, Err(Error::TooLarge { .. })) {
-        assert!(run(true, &mut spare) == general, "the short cut differs in value or cost");
+        assert!(
+            run(&unmarked, true, &mut { start }) == general,
+            "the short cut differs in value or cost"
+        );
     }
-    general.map(|(trees, _)| trees)
+    run(reader, false, budget).map(|(trees, _)| trees)
 }
 
 struct Builder<'r, 'a> {
@@ -122,7 +126,7 @@ impl Visitor for Builder<'_, '_> {
             Single::Str(bytes) => Value::Blob(BlobKind::Str, checked(BlobKind::Str, bytes)?),
             Single::Array { dtype, rank, dims, bytes } => {
                 self.copied += bytes.len();
-                let style = ArrayStyle { library: Library::NumPy, device: None, flags: 0, rank };
+                let style = ArrayStyle { library: Library::NUMPY, device: None, flags: 0, rank };
                 let shape = dims[..rank.into()].to_vec();
                 Value::Array { style, dtype: vec![dtype.code()], shape, bytes: bytes.to_vec() }
             }

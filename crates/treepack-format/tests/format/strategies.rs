@@ -64,9 +64,9 @@ pub fn ints() -> impl Strategy<Value = Vec<Tree>> {
 
 /// Arrays that can share a column, and often a stack.
 pub fn arrays() -> impl Strategy<Value = Vec<Tree>> {
-    let library = select(&[Library::NumPy, Library::CuPy, Library::Torch]);
+    let library = select(&[Library::NUMPY, Library(1), Library(2)]);
     let any_style = (library, proptest::option::of(0..300_u32), 0..8_u8);
-    let style = prop_oneof![Just((Library::NumPy, None, 0)), any_style];
+    let style = prop_oneof![Just((Library::NUMPY, None, 0)), any_style];
     let rows = vec(prop_oneof![9 => 0..4_usize, 1 => Just(600)], 1..4);
     (style, dtypes(), vec(0..3_usize, 0..4), rows).prop_map(|(style, parsed, shape, rows)| {
         let (library, device, flags) = style;

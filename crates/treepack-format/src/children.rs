@@ -1,0 +1,108 @@
+//! From some items of a column to the items that they are made of. Every reader goes through here.
+
+use std::ops::Range;
+
+use crate::cost::{Budget, VISIT};
+use crate::grow::{self, Grow, NoMemory};
+use crate::{BlobKind, Column, Flavor, Form, Reader, Result, Span};
+
+/// What a column's items are to the tree.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Value,
+    /// A key of a record, which is likely to be met again.
+    Key,
+    /// The target of a reference.
+    Shared,
+    /// Where the private state of a custom type starts.
+    State,
+}
+
+impl Column {
+    /// Calls `each` on the children of `items`, in the order of the column's links.
+    #[inline(always)]
+    pub fn for_each_child(
+        &self,
+        reader: &Reader,
+        items: Range<usize>,
+        budget: &mut Budget,
+        mut each: impl FnMut(Span, Role) -> Result<(), NoMemory>,
+    ) -> Result<()> {
+        let alongside = |column| Span::new(column, items.clone());
+        match &self.form {
+            Form::Coded { words, codes } => {
+                let known = reader.column(Span::new(*words, 0..0))?.count;
+                if known <= items.len() {
+                    return Ok(each(Span::new(*words, 0..known), Role::Value)?);
+                }
+                // A few items of a long column must not cost its whole vocabulary.
+                let codes = codes.load(reader, items)?;
+                let mut used = grow::collect((0..codes.count).map(|item| codes.size(item)))?;
+                used.sort_unstable();
+                used.dedup();
+                used.into_iter()
+                    .try_for_each(|code| each(Span::item(*words, code), Role::Value))?;
+            }
+            Form::Sequence { inner, offsets, .. } => {
+                each(Span::new(*inner, offsets.load(reader, items)?.extent), Role::Value)?;
+            }
+            Form::Tuple(links) | Form::Record(links) => {
+                let keys = if matches!(self.form, Form::Record(_)) { links.count / 2 } else { 0 };
+                let mut links = links.iter(reader);
+                for link in links.by_ref().take(keys) {
+                    each(Span::item(link?, 0), Role::Key)?;
+                }
+                for link in links {
+                    each(alongside(link?), Role::Value)?;
+                }
+            }
+            Form::Map { keys, values, offsets } => {
+                let entries = offsets.load(reader, items)?.extent;
+                each(Span::new(*keys, entries.clone()), Role::Value)?;
+                each(Span::new(*values, entries), Role::Value)?;
+            }
+            Form::Mixed(mixed) if mixed.is_picked(reader, items.len()) => {
+                mixed.pick(reader, items, budget, |item| each(item, Role::Value))?;
+            }
+            Form::Mixed(mixed) => {
+                mixed.split(reader, items)?.into_iter().try_for_each(|it| each(it, Role::Value))?;
+            }
+            Form::Custom { flavor, state, extra, .. } => {
+                let is_open = *flavor == Flavor::Container || flavor.has_fields();
+                each(alongside(*state), if is_open { Role::Value } else { Role::State })?;
+                extra.map_or(Ok(()), |extra| each(alongside(extra), Role::State))?;
+            }
+            Form::Reference { positions, indices } => {
+                for index in items {
+                    each(reader.target(self.position, positions, indices, index)?, Role::Shared)?;
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Those of [`Column::for_each_child`]. Fields are charged for.
+    pub fn children(
+        &self,
+        reader: &Reader,
+        items: Range<usize>,
+        budget: &mut Budget,
+    ) -> Result<Vec<Span>> {
+        if let Form::Tuple(links) | Form::Record(links) = &self.form {
+            // First: compressed, a few bytes can hold any number of links.
+            budget.charge(links.count.saturating_mul(VISIT))?;
+        }
+        let mut children = Vec::new();
+        self.for_each_child(reader, items, budget, |child, _| children.add(child))?;
+        Ok(children)
+    }
+
+    /// The column of the content, if the items are custom objects that stand for their content.
+    pub fn content(&self, reader: &Reader) -> Result<Option<usize>> {
+        let Form::Custom { flavor, name, state, .. } = self.form else { return Ok(None) };
+        let is_container = flavor == Flavor::Container
+            && !matches!(reader.first_blob(name, BlobKind::Str)?, b"Ragged" | b"numpy.objects");
+        Ok((flavor.has_fields() || is_container).then_some(state))
+    }
+}

@@ -1,0 +1,199 @@
+//! Finding a value in a frame, and reading nothing else.
+
+use std::borrow::Cow;
+
+use crate::cost::Budget;
+use crate::dtype::Dtype;
+use crate::{
+    ArrayStyle, BlobKind, Column, Error, Flavor, Form, Lack, Reader, Result, SequenceKind, Shape,
+    Span, Values, grow,
+};
+
+/// What a value is. A leaf comes with its content.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Kind<'a> {
+    None,
+    Bool(bool),
+    Int(i128),
+    Float(f64),
+    /// A string is not yet checked to be UTF-8.
+    Blob(BlobKind, &'a [u8]),
+    Array {
+        style: ArrayStyle,
+        dtype: Dtype,
+        shape: Shape,
+    },
+    Sequence(SequenceKind),
+    Dict,
+    /// An object that is rebuilt from its [`Value::state`], by the name of its type.
+    Custom(Flavor, &'a [u8]),
+}
+
+impl Kind<'_> {
+    /// What Python calls the type.
+    pub fn name(&self) -> Cow<'_, str> {
+        Cow::Borrowed(match self {
+            Self::None => "None",
+            Self::Bool(_) => "bool",
+            Self::Int(_) | Self::Blob(BlobKind::BigInt, _) => "int",
+            Self::Float(_) => "float",
+            Self::Blob(BlobKind::Str, _) => "str",
+            Self::Blob(BlobKind::Bytes, _) => "bytes",
+            Self::Blob(BlobKind::ByteArray, _) => "bytearray",
+            Self::Array { .. } => "array",
+            Self::Sequence(SequenceKind::List) => "list",
+            Self::Sequence(SequenceKind::Tuple) => "tuple",
+            Self::Sequence(SequenceKind::Set) => "set",
+            Self::Sequence(SequenceKind::FrozenSet) => "frozenset",
+            Self::Dict => "dict",
+            Self::Custom(_, name) => return String::from_utf8_lossy(name),
+        })
+    }
+}
+
+/// A cursor on one value. Each step takes no more memory than the reader's limit.
+#[derive(Clone, Copy)]
+pub struct Value<'a> {
+    reader: Reader<'a>,
+    /// Never a mixed or a reference column.
+    column: Column,
+    index: usize,
+}
+
+impl<'a> Value<'a> {
+    /// The one item of `span`.
+    #[inline]
+    pub fn at(reader: Reader<'a>, mut span: Span) -> Result<Self> {
+        let mut budget = reader.budget();
+        loop {
+            let column = reader.column(span)?;
+            match &column.form {
+                Form::Mixed(mixed) => mixed.pick(&reader, span.items(), &mut budget, |item| {
+                    span = item;
+                    Ok(())
+                })?,
+                Form::Reference { positions, indices } => {
+                    span = reader.target(column.position, positions, indices, span.start)?;
+                }
+                _ => return Ok(Self { reader, column, index: span.start }),
+            }
+        }
+    }
+
+    pub fn kind(&self) -> Result<Kind<'a>> {
+        let (reader, item) = (&self.reader, self.index..self.index + 1);
+        Ok(match self.column.form {
+            Form::Bool(bits) => Kind::Bool(self.column.truth(bits.load(reader, item)?.get(0))?),
+            Form::Int(ints) => Kind::Int(match ints.load(reader, item)? {
+                ints if ints.is_u64() => ints.get(0).cast_unsigned().into(),
+                ints => ints.get(0).into(),
+            }),
+            Form::Float { at } => Kind::Float(f64::from_le_bytes(reader.floats(at, item)?[0])),
+            Form::Blobs(blobs) => Kind::Blob(blobs.kind, blobs.load(reader, item)?.0),
+            Form::Coded { words, codes } => {
+                return Self::at(*reader, Span::item(words, codes.size(reader, self.index)?))?
+                    .kind();
+            }
+            Form::Arrays(arrays) => {
+                let (dtype, mut shape) = (arrays.dtype(reader)?, Shape::new());
+                arrays.try_for_each(reader, item, dtype.item_size(), |dims, _| {
+                    shape.extend_from_slice(dims);
+                    Ok::<_, Error>(())
+                })?;
+                Kind::Array { style: arrays.style, dtype, shape }
+            }
+            Form::Sequence { kind, .. } => Kind::Sequence(kind),
+            Form::Tuple(_) => Kind::Sequence(SequenceKind::Tuple),
+            Form::Record(_) | Form::Map { .. } => Kind::Dict,
+            Form::Custom { flavor, name, .. } => {
+                Kind::Custom(flavor, reader.first_blob(name, BlobKind::Str)?)
+            }
+            Form::None | Form::Mixed(_) | Form::Reference { .. } => Kind::None,
+        })
+    }
+
+    /// The bytes of an array, in place.
+    pub fn array_bytes(&self) -> Result<Option<&'a [u8]>> {
+        let (Form::Arrays(arrays), mut bytes) = (self.column.form, None) else { return Ok(None) };
+        let (item, item_size) =
+            (self.index..self.index + 1, arrays.dtype(&self.reader)?.item_size());
+        arrays.try_for_each(&self.reader, item, item_size, |_, range| {
+            self.reader.data(range).map(|data| bytes = Some(data))
+        })?;
+        Ok(bytes)
+    }
+
+    /// What a custom object is rebuilt from.
+    pub fn state(&self) -> Result<Option<Self>> {
+        let Form::Custom { state, .. } = self.column.form else { return Ok(None) };
+        Self::at(self.reader, Span::item(state, self.index)).map(Some)
+    }
+
+    /// The keys, if it has any, and the values of a container; `None` for a leaf.
+    ///
+    /// A dataclass, a named tuple and a built-in container such as a deque count as their content.
+    pub fn parts(&self) -> Result<Option<(Option<Values>, Values)>> {
+        let mut value = *self;
+        while let Some(content) = value.column.content(&self.reader)? {
+            value = Self::at(self.reader, Span::item(content, value.index))?;
+        }
+        let Self { reader, column, index } = &value;
+        let keys = match column.form {
+            Form::Sequence { .. } | Form::Tuple(_) => None,
+            Form::Record(links) => Some(links.count / 2),
+            Form::Map { .. } => Some(1),
+            _ => return Ok(None),
+        };
+        let mut keys_and_values =
+            column.children(reader, *index..index + 1, &mut reader.budget())?;
+        let values = grow::collect(keys_and_values.drain(keys.unwrap_or(0)..))?;
+        // A length is only worth reporting if the items are there.
+        for span in values.iter().filter(|span| span.count() > 1) {
+            reader.column(*span)?;
+        }
+        Ok(Some((keys.map(|_| Values::new(keys_and_values)).transpose()?, Values::new(values)?)))
+    }
+
+    /// How many items or entries a container has.
+    pub fn length(&self) -> Result<Option<usize>> {
+        Ok(self.parts()?.map(|(_, values)| values.len()))
+    }
+
+    /// The item of a sequence, or the value of the entry of a dict, that is at `index`.
+    pub fn index(&self, index: usize) -> Result<Option<Self>> {
+        self.parts()?.map_or(Ok(None), |(_, values)| values.get(self.reader, index))
+    }
+
+    /// What a dict or a record has under the string `key`.
+    pub fn key(&self, key: &str) -> Result<Option<Self>> {
+        let this = Values::new(vec![Span::item(self.column.position, self.index)])?;
+        self.field_of(&this, key)?.map_or(Ok(None), |values| values.get(self.reader, 0))
+    }
+
+    /// What each item of a list of records has under the string `key`.
+    pub fn column(&self, key: &str) -> Result<Result<Values, Lack>> {
+        match self.parts()? {
+            Some((None, rows)) => self.field_of(&rows, key),
+            _ => Ok(Err(Lack::Record(0))),
+        }
+    }
+
+    fn field_of(&self, rows: &Values, key: &str) -> Result<Result<Values, Lack>> {
+        let matches = |keys: &Values, budget: &mut Budget| {
+            budget.charge(keys.len().saturating_mul(crate::cost::SLOT))?;
+            let wanted = Kind::Blob(BlobKind::Str, key.as_bytes());
+            grow::try_collect(keys.iter(self.reader).map(|found| Ok(found?.kind()? == wanted)))
+        };
+        rows.field(&self.reader, |_| Ok(()), matches)
+    }
+}
+
+impl Values {
+    pub fn get<'a>(&self, reader: Reader<'a>, index: usize) -> Result<Option<Value<'a>>> {
+        self.item(index).map(|item| Value::at(reader, item)).transpose()
+    }
+
+    pub fn iter<'a>(&self, reader: Reader<'a>) -> impl Iterator<Item = Result<Value<'a>>> {
+        (0..self.len()).filter_map(move |index| self.get(reader, index).transpose())
+    }
+}

@@ -1,0 +1,1 @@
+"""Array libraries: `library` has the interface and the table, and each library has a file."""

@@ -1,0 +1,170 @@
+"""What the codec asks of an array library, and which libraries there are."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from treepack._arrays.cuda import Lane, NamedStream
+from treepack.errors import UnpackError
+
+# By the code in a frame: the library's file in this folder, then the classes of its arrays.
+_LIBRARIES = {
+    0: ("numpy", "numpy.ndarray"),
+    1: ("cupy", "cupy.ndarray"),
+    2: ("torch", "torch.Tensor", "torch.nn.Parameter"),
+}
+_NUMPY_SCALAR = 3
+HOST = -1
+
+
+class Layout(NamedTuple):
+    """How an array lies in memory. Neighbours that give the very same object are read faster."""
+
+    code: int
+    # A NumPy dtype, or the format's name for one.
+    dtype: Any
+    shape: tuple[int, ...]
+    # In bytes.
+    strides: tuple[int, ...]
+    device: int = HOST
+    # The bits 2 and 4 are the library's own, and come back in `wrap`.
+    marks: int = 0
+    # Whether its owner can lose the memory, and `holds` must be asked before that is read.
+    is_movable: bool = False
+
+
+# What keeps an array's memory valid, the address of its first item, and its layout.
+Description = tuple[object, int, Layout]
+
+
+class Column(NamedTuple):
+    """A column on its way to a device: item `i` has `shapes[i]` and is at `data[starts[i]]`."""
+
+    data: NDArray[Any]
+    dtype: Any
+    code: int
+    marks: int
+    source_device: int
+    fortran: bool
+    starts: Sequence[int]
+    shapes: Sequence[tuple[int, ...]]
+
+
+class Library:
+    """A file defines one instance, `LIBRARY`. For the host, `describe` and `wrap` are enough."""
+
+    # `wrap(arrays, dtype, marks)` gives the library's arrays for a column of writable NumPy ones.
+    # `dtype` is the format's name for it, or else a NumPy dtype. One that NumPy lacks is in
+    # `arrays` as unsigned ints. With None, arrays come back on the host as NumPy's.
+    wrap: Callable[[list[Any], Any, int], Iterable[Any]] | None = None
+    has_rows = False
+    needs_cupy = True
+
+    def __init__(self) -> None:
+        file = type(self).__module__.rpartition(".")[2]
+        self.code = next(code for code, entry in _LIBRARIES.items() if entry[0] == file)
+
+    def describe(self, arrays: list[Any]) -> Iterable[Description]:
+        """Where the bytes of each array are. Nothing is read or copied."""
+        raise NotImplementedError
+
+    def holds(self, owner: Any, start: int, end: int) -> bool:
+        """Whether the owner of a movable array still has these addresses."""
+        raise NotImplementedError
+
+    # With `has_rows`, a `Ragged` can hold its arrays.
+    def concatenate(self, arrays: list[Any]) -> Any:
+        raise NotImplementedError
+
+    def scatter(self, values: Any, present: NDArray[Any], fill: Any) -> tuple[Any, Any]:
+        """`values` laid out where `present` is true, and `present` moved beside them."""
+        raise NotImplementedError
+
+    def move(self, array: Any, device: Any, non_blocking: bool) -> Any:
+        raise NotImplementedError
+
+    def pin(self, array: Any) -> Any:
+        return array
+
+    def to_numpy(self, array: Any) -> NDArray[Any] | None:
+        """None if it is on a device."""
+        return None
+
+    # The rest is for CUDA, and is asked only of a library that `place` or a layout puts there.
+    def place(self, dtype: Any) -> tuple[Library, Hashable] | None:
+        """Whose arrays these become on a device, and a key for those that may share memory."""
+        return None
+
+    def devices(self) -> tuple[int, Callable[[], int]]:
+        """How many there are, and what tells the current one."""
+        raise NotImplementedError
+
+    def current_stream(self, device: int) -> NamedStream | None:
+        """None for CuPy's."""
+        return None
+
+    def allocate(self, size: int, device: int, stream: Any, lane: Lane | None) -> tuple[Any, int]:
+        """Memory for use on `stream`, and its address."""
+        raise NotImplementedError
+
+    def views(self, memory: Any, position: int, column: Column) -> list[Any]:
+        """The arrays of a column that is at `position` in that memory."""
+        raise NotImplementedError
+
+    def upload(self, memory: Any, spans: Iterable[tuple[int, int, int]], stream: Any) -> None:
+        """Without CuPy: copy each span's size in bytes from its address to its offset, and wait."""
+        raise NotImplementedError
+
+    def download(self, owner: Any, dense: bool, address: int, size: int, stream: Any) -> None:
+        """Without CuPy: copy an array's stored bytes to the host, and wait."""
+        raise NotImplementedError
+
+    def stream_on(self, device: int, given: NamedStream | None) -> NamedStream | None:
+        return given._replace(device=device) if given else self.current_stream(device)
+
+    def layout(self, array: Any, device: int = HOST) -> Layout:
+        """For an array with NumPy's `dtype`, `shape` and `strides`."""
+        return _layout(id(array.dtype), self.code, array.dtype, array.shape, array.strides, device)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(dtype_id: int, *fields: Any) -> Layout:
+    """By the identity of the dtype, since equal dtypes can differ in their metadata."""
+    return Layout(*fields)
+
+
+@functools.cache
+def with_code(code: int) -> Library:
+    if code not in _LIBRARIES:
+        raise UnpackError(f"an array is of an unknown library ({code}): upgrade treepack")
+    file, name, *_ = _LIBRARIES[code]
+    try:
+        library: Library = importlib.import_module(f"treepack._arrays.{file}").LIBRARY
+    except ImportError as error:
+        needs = f"a {name} needs the {name.partition('.')[0]} package"
+        raise UnpackError(f"{needs}; install it, or read the frame with view()") from error
+    return library
+
+
+def class_name(code: int) -> str:
+    return "numpy.generic" if code == _NUMPY_SCALAR else _LIBRARIES.get(code, ("", "array"))[1]
+
+
+def loaded_classes() -> dict[type, int]:
+    """The code for each class of array whose library has been imported."""
+    paths = [(n.rpartition("."), code) for code, (_, *names) in _LIBRARIES.items() for n in names]
+    found = {getattr(sys.modules.get(path[0]), path[2], None): code for path, code in paths}
+    return {cls: code for cls, code in found.items() if cls is not None}
+
+
+@functools.lru_cache(maxsize=256)
+def of_class(cls: type) -> Library | None:
+    """The library of a class of array, or of a subclass of one."""
+    codes = (code for known, code in loaded_classes().items() if issubclass(cls, known))
+    return next(map(with_code, codes), None)

@@ -1,0 +1,61 @@
+"""NumPy's arrays, where Python handles them. The native module packs and makes them itself."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treepack._arrays import cupy
+from treepack._arrays.fill import as_item
+from treepack._arrays.library import Description, Library
+
+# The dtypes that CuPy computes with, bfloat16 aside.
+_CUPY_TYPECODES = "?bhilqBHILQefdFD"
+
+
+class NumPy(Library):
+    has_rows = True
+
+    def describe(self, arrays: list[Any]) -> Iterable[Description]:
+        return ((array, array.ctypes.data, self.layout(array)) for array in arrays)
+
+    def concatenate(self, arrays: list[Any]) -> Any:
+        if isinstance(arrays[0], np.ma.MaskedArray):
+            return np.ma.concatenate(arrays)  # type: ignore[no-untyped-call]
+        # Without `dtype`, NumPy would change byte order and drop structure padding.
+        return np.concatenate(arrays, dtype=arrays[0].dtype)
+
+    def scatter(self, values: Any, present: NDArray[Any], fill: Any) -> tuple[Any, Any]:
+        module: Any = np.ma if isinstance(values, np.ma.MaskedArray) else np
+        padded = module.empty((*present.shape, *values.shape[1:]), values.dtype)
+        is_masked = fill is np.ma.masked and module is np.ma
+        padded[...] = fill if is_masked else as_item(fill, values.dtype)
+        padded[present] = values
+        if module is np.ma:
+            # The public property would store a default in `values`.
+            vars(padded)["_fill_value"] = vars(values)["_fill_value"]
+        return padded, present
+
+    def move(self, array: Any, device: Any, non_blocking: bool) -> Any:
+        if str(device) == "cpu":
+            return array
+        if isinstance(array, np.ma.MaskedArray):
+            raise TypeError("CuPy has no masked arrays: fill the masked values first")
+        return cupy.LIBRARY.move(array, device, non_blocking)
+
+    def to_numpy(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array
+
+    def place(self, dtype: Any) -> tuple[Library, Hashable] | None:
+        # CuPy can carry other dtypes, but they go back to it only if they came from it.
+        if dtype.char in _CUPY_TYPECODES:
+            is_held = dtype.isnative
+        else:
+            is_held = dtype.name == "bfloat16" and np.lib.NumpyVersion(np.__version__) >= "2.1.2"
+        return cupy.LIBRARY.place(dtype) if is_held else None
+
+
+LIBRARY = NumPy()

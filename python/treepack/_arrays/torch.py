@@ -1,0 +1,255 @@
+"""torch's tensors."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from treepack._arrays.cuda import CudaUsageError, Lane, NamedStream
+from treepack._arrays.fill import cast_exactly
+from treepack._arrays.library import HOST, Column, Description, Layout, Library
+from treepack.errors import UnpackError
+
+_REQUIRES_GRAD, _PARAMETER = 2, 4
+# Handles of CUDA's legacy default stream.
+_DEFAULT_STREAM = 0, 1
+
+_COMPUTED_WITH = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+_SHARED_WITH_NUMPY = (
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+)
+_NOT_IN_NUMPY = (
+    *("bfloat16", "complex32", "bcomplex32", "float4_e2m1fn_x2", "float8_e8m0fnu"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
+)
+_DTYPES_BY_NAME = {
+    name: getattr(torch, name)
+    for name in _SHARED_WITH_NUMPY + _NOT_IN_NUMPY
+    if hasattr(torch, name)
+}
+_STORED_DTYPES = {
+    dtype: (np.dtype(name) if name in _SHARED_WITH_NUMPY else name, dtype.itemsize)
+    for name, dtype in _DTYPES_BY_NAME.items()
+}
+
+_Parameter = torch.nn.Parameter
+# Named tensors are deprecated, so a later torch may lack the method.
+_has_names = getattr(torch.Tensor, "has_names", lambda tensor: False)
+
+
+class Torch(Library):
+    has_rows, needs_cupy = True, False
+
+    def describe(self, arrays: list[Any]) -> Iterable[Description]:
+        return map(_describe, arrays)
+
+    def wrap(self, arrays: list[Any], dtype: Any, marks: int) -> Iterable[Any]:
+        if type(dtype) is not str or dtype not in _DTYPES_BY_NAME:
+            raise UnpackError(f"torch {torch.__version__} has no tensors of dtype {dtype}")
+        tensors: Iterable[Any] = map(torch.from_numpy, arrays)
+        if dtype not in _SHARED_WITH_NUMPY:
+            tensors = (tensor.view(_DTYPES_BY_NAME[dtype]) for tensor in tensors)
+        return _marked(tensors, marks)
+
+    def holds(self, owner: Any, start: int, end: int) -> bool:
+        try:
+            first: int = owner.data_ptr()
+        except RuntimeError:
+            return False
+        if type(owner) is torch.Tensor:
+            return first == start
+        return bool(first <= start and end <= first + owner.nbytes())
+
+    def concatenate(self, arrays: list[Any]) -> Any:
+        return torch.concatenate(arrays)
+
+    def scatter(self, values: Any, present: NDArray[Any], fill: Any) -> tuple[Any, Any]:
+        dtype, mask = values.dtype, torch.from_numpy(present).to(values.device)
+        fill = fill.item() if isinstance(fill, np.generic | np.ndarray | torch.Tensor) else fill
+        is_whole = isinstance(fill, float) and fill.is_integer() and not dtype.is_floating_point
+        given = int(fill) if is_whole else fill
+        stored = cast_exactly(fill, dtype, lambda: torch.full((1,), given, dtype=dtype))
+        if str(dtype).removeprefix("torch.") not in _COMPUTED_WITH and not values.requires_grad:
+            # torch indexes few of the other dtypes, and ints of the same size hold their bits.
+            bits = getattr(torch, f"int{8 * dtype.itemsize}")
+            values, stored = values.resolve_conj().view(bits), stored.view(bits)
+        padded = stored.to(values.device).reshape(()).expand(*mask.shape, *values.shape[1:]).clone()
+        padded[mask] = values
+        return padded if padded.dtype == dtype else padded.view(dtype), mask
+
+    def move(self, array: Any, device: Any, non_blocking: bool) -> Any:
+        return array.to(device, non_blocking=non_blocking)
+
+    def pin(self, array: Any) -> Any:
+        return array.pin_memory()
+
+    def to_numpy(self, array: Any) -> Any:
+        try:
+            return array.numpy(force=True) if array.device.type == "cpu" else None
+        except TypeError:
+            raise TypeError(f"Arrow cannot hold values of dtype {array.dtype}") from None
+
+    def place(self, dtype: Any) -> tuple[Library, Hashable] | None:
+        # `torch.save` refuses tensors of different dtypes on one storage.
+        return (self, dtype) if type(dtype) is str and dtype in _DTYPES_BY_NAME else None
+
+    def devices(self) -> tuple[int, Callable[[], int]]:
+        if not torch.cuda.is_available():
+            raise CudaUsageError(
+                "torch finds no usable GPU: check that nvidia-smi lists one and that this build of "
+                'torch has CUDA, or unpack with device="cpu"'
+            )
+        return torch.cuda.device_count(), torch.cuda.current_device
+
+    def current_stream(self, device: int) -> NamedStream:
+        stream = torch.cuda.current_stream(device)
+        return NamedStream(stream.cuda_stream, device, stream)
+
+    def allocate(self, size: int, device: int, stream: Any, lane: Lane | None) -> tuple[Any, int]:
+        with _using(stream):
+            memory = torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", device))
+        return memory, memory.data_ptr()
+
+    def views(self, memory: Any, position: int, column: Column) -> list[Any]:
+        items = memory.view(_DTYPES_BY_NAME[column.dtype])
+        width, fortran = items.element_size(), column.fortran
+        # `.data` has a version counter of its own: changing one tensor does not upset the autograd
+        # graph of another.
+        tensors = (
+            items.as_strided(shape, _strides(shape, fortran), (position + start) // width).data
+            for start, shape in zip(column.starts, column.shapes, strict=True)
+        )
+        return list(_marked(tensors, column.marks))
+
+    def upload(self, memory: Any, spans: Iterable[tuple[int, int, int]], stream: Any) -> None:
+        with _using(stream):
+            for offset, size, address in spans:
+                memory[offset : offset + size].copy_(_host_bytes(address, size))
+
+    def download(self, owner: Any, dense: bool, address: int, size: int, stream: Any) -> None:
+        with _using(stream):
+            tensor = (owner if dense else owner.contiguous()).detach()
+            flat = tensor.as_strided((tensor.numel(),), (1,))
+            _host_bytes(address, size).copy_(flat.view(torch.uint8))
+
+
+LIBRARY = Torch()
+
+
+def _describe(tensor: Any) -> Description:
+    flags = _REQUIRES_GRAD if tensor.requires_grad else 0
+    if type(tensor) is _Parameter:
+        flags |= _PARAMETER
+    if tensor.__dict__ or _has_names(tensor):
+        _refuse_annotations(tensor)
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = _resolved(tensor)
+    # Unusual tensors fail one of these calls, so ordinary ones pay for no test of their kind.
+    try:
+        itemsize, storage = _STORED_DTYPES[tensor.dtype][1], tensor.untyped_storage()
+        shape, strides = tensor.shape, tensor.stride()
+        address = tensor.data_ptr()
+    except (KeyError, RuntimeError) as error:
+        raise TypeError(_why_not(tensor, error)) from None
+
+    # The owner must hold the memory even if another thread assigns to `tensor.data`.
+    if tensor.is_cpu:
+        owner, device = storage, HOST
+    elif tensor.is_cuda:
+        owner, device = tensor.detach(), tensor.get_device()
+    else:
+        fix = "it has no data" if tensor.is_meta else "call .cpu() first"
+        raise TypeError(f"cannot pack a tensor on the {tensor.device.type} device: {fix}")
+    layout, extent = _layout(tensor.dtype, shape, strides, device, flags)
+    if extent and (not address or tensor.storage_offset() * itemsize + extent > storage.nbytes()):
+        raise TypeError("cannot pack a tensor whose storage was freed, shrunk or never allocated")
+    return owner, address, layout
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(
+    dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], device: int, marks: int
+) -> tuple[Layout, int]:
+    """With how many bytes the elements span."""
+    stored, itemsize = _STORED_DTYPES[dtype]
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    strides = tuple(stride * itemsize for stride in strides)
+    layout = Layout(LIBRARY.code, stored, tuple(shape), strides, device, marks, is_movable=True)
+    return layout, (last + 1) * itemsize if all(shape) else 0
+
+
+def _marked(tensors: Iterable[Any], marks: int) -> Iterable[Any]:
+    if marks & _PARAMETER:
+        return (_Parameter(tensor, bool(marks & _REQUIRES_GRAD)) for tensor in tensors)
+    return (tensor.requires_grad_() for tensor in tensors) if marks else tensors
+
+
+def _using(stream: NamedStream) -> Any:
+    """A context in which torch works and allocates on `stream`, which knows its device."""
+    cuda: Any = torch.cuda
+    if isinstance(stream.owner, cuda.Stream):
+        return cuda.stream(stream.owner)
+    if stream.handle in _DEFAULT_STREAM:
+        return cuda.stream(cuda.default_stream(stream.device))
+    return cuda.stream(cuda.ExternalStream(stream.handle, stream.device))
+
+
+def _host_bytes(address: int, size: int) -> Any:
+    # By address, because torch warns about a read-only buffer even if it is only read.
+    return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
+
+
+def _strides(shape: Sequence[int], fortran: bool) -> list[int]:
+    strides, step = [], 1
+    for length in shape if fortran else reversed(shape):
+        strides.append(step)
+        step *= length or 1
+    return strides if fortran else strides[::-1]
+
+
+def _resolved(tensor: Any) -> Any:
+    """A copy with the lazy conjugation and negation applied."""
+    if not tensor.is_cuda:
+        return tensor.detach().resolve_conj().resolve_neg()
+    # The copy runs on the current stream, and the caller may have named another one.
+    torch.cuda.synchronize(tensor.device)
+    resolved = tensor.detach().resolve_conj().resolve_neg()
+    torch.cuda.synchronize(tensor.device)
+    return resolved
+
+
+def _refuse_annotations(tensor: Any) -> None:
+    if _has_names(tensor):
+        raise TypeError("cannot pack a tensor with named dimensions: pack tensor.rename(None)")
+    # Libraries keep private notes on parameters, which are no part of their value.
+    public = [name for name in tensor.__dict__ if not name.startswith("_")]
+    if tensor.__dict__.get("_is_buffer"):
+        # `torch.nn.Buffer` is a plain tensor, with a note for the module that it is given to.
+        public = [name for name in public if name != "persistent"]
+    if public:
+        raise TypeError(
+            f"cannot pack a tensor with the attribute {public[0]!r}: "
+            "pack tensor.detach() to leave it behind"
+        )
+
+
+def _why_not(tensor: Any, error: Exception) -> str:
+    if tensor.is_nested:
+        return "cannot pack a nested tensor: pack list(tensor.unbind()) or a Ragged"
+    if tensor.is_quantized:
+        return "cannot pack a quantized tensor: pack tensor.int_repr() or tensor.dequantize()"
+    if tensor.layout is not torch.strided:
+        return (
+            f"cannot pack a tensor of layout {tensor.layout}: "
+            "pack tensor.to_dense(), or its indices and values"
+        )
+    if tensor.dtype not in _STORED_DTYPES:
+        return f"cannot pack a tensor of dtype {tensor.dtype}: pack a view of it as integers"
+    return f"cannot pack a tensor that has no memory of its own ({error})"

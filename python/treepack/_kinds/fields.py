@@ -1,0 +1,64 @@
+"""What dataclasses and named tuples have in common."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from types import BuiltinFunctionType
+from typing import Any
+
+from treepack._kinds.kind import (
+    USE_HOOKS,
+    damaged,
+    describe_class,
+    quote,
+)
+from treepack.errors import PackError, UnpackError
+
+
+def constant(value: Any) -> Callable[[], Any]:
+    return lambda: value
+
+
+def disposable_attributes(cls: type) -> set[str]:
+    """Attributes that are no part of an instance's value: caches, and the `[int]` of `Box[int]`."""
+    return {"__orig_class__"} | {
+        name
+        for base in cls.__mro__
+        for name, attribute in vars(base).items()
+        if isinstance(attribute, functools.cached_property)
+    }
+
+
+def refuse_attributes(cls: type, extra: Iterable[Any]) -> None:
+    if listed := ", ".join(sorted(map(repr, extra))):
+        raise PackError(
+            f"this {describe_class(cls)} has attributes beyond its fields, which would be lost "
+            f"({listed}): make them fields, or {USE_HOOKS}"
+        )
+
+
+def refuse_native_bases(cls: type, expected: type) -> None:
+    """A base that is written in C keeps a state of its own, which is in no field."""
+    for base in cls.__mro__[:-1]:
+        if base is not expected and isinstance(vars(base).get("__new__"), BuiltinFunctionType):
+            raise PackError(
+                f"{describe_class(cls)} is also a {describe_class(base)}, and that part "
+                f"would be lost: {USE_HOOKS}"
+            )
+
+
+def complete(
+    cls: type, state: Any, names: tuple[str, ...], defaults: Mapping[str, Callable[[], Any]]
+) -> dict[str, Any]:
+    """The fields in the class's order, from a frame written for another version of the class."""
+    label = describe_class(cls)
+    if type(state) is not dict:
+        raise damaged(label)
+    for name in state:
+        if type(name) is not str or name not in names:
+            raise UnpackError(f"the frame has a field {quote(name)} that {label} lacks: add it")
+    for name in names:
+        if name not in state and name not in defaults:
+            raise UnpackError(f"the frame lacks the field {name!r} of {label}: give it a default")
+    return {name: state[name] if name in state else defaults[name]() for name in names}

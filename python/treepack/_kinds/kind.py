@@ -1,0 +1,94 @@
+"""What the native module calls to take a column of objects apart, and to put it together again.
+
+docs/format.md gives each kind's states. They come from the frame, so `join` checks their types and
+shapes before it builds anything.
+"""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+from treepack.errors import UnpackError
+
+# The flavors of docs/format.md.
+VALUE, CONTAINER, REGISTERED, DATACLASS, NAMED_TUPLE, ENUM = range(6)
+# Never stored: `split` describes the memory of arrays, or gives objects to pack instead.
+ARRAY, REPLACE = 6, 7
+USE_HOOKS = "register the class with encode and decode hooks"
+
+Hook = Callable[..., Any]
+
+
+class Kind(NamedTuple):
+    """Each function takes lists, once for a column, and returns one result for each row.
+
+    If it returns an iterator that raises at a row, the error has the path of that row.
+    """
+
+    flavor: int
+    name: str
+    # Objects to their states, which are any trees.
+    split: Callable[[list[Any]], Iterable[Any]]
+    # States, and extras if it has them, to objects.
+    join: Callable[..., Iterable[Any]] = list
+    # Whether an object that is in the tree twice is stored once.
+    shared: bool = False
+    # From what `join` takes, the bytes that it needs besides. Writer and reader both count them,
+    # so raising a cost could lock out frames that are already stored.
+    costs: Callable[..., Iterable[int]] | None = None
+    # For a container, whose state is its content: objects to the rest of them.
+    extras: Callable[[list[Any]], Iterable[Any]] | None = None
+
+    @staticmethod
+    def per_object(
+        flavor: int,
+        name: str,
+        encode: Hook,
+        decode: Hook,
+        shared: bool = False,
+        cost: Hook | None = None,
+        extra: Hook | None = None,
+    ) -> Kind:
+        """From functions that take one row."""
+        costs, extras = (hook and partial(map, hook) for hook in (cost, extra))
+        return Kind(flavor, name, partial(map, encode), partial(map, decode), shared, costs, extras)
+
+
+value_kind = partial(Kind.per_object, VALUE)
+container_kind = partial(Kind.per_object, CONTAINER)
+
+
+def damaged(name: str) -> UnpackError:
+    return UnpackError(f"the frame is damaged: it holds a {name} that no writer would produce")
+
+
+def parts(state: Any, name: str, *kinds: type | None) -> tuple[Any, ...]:
+    """`state`, if it is a tuple of exactly these types. `None` stands for any type."""
+    if type(state) is not tuple or len(state) != len(kinds):
+        raise damaged(name)
+    for part, kind in zip(state, kinds, strict=True):
+        if kind is not None and type(part) is not kind:
+            raise damaged(name)
+    return state
+
+
+def cost_per_character(size: int) -> Callable[[Any], int]:
+    """For a type that copies its text: a frame can name one long string many times over."""
+    return lambda text: size * len(text) if type(text) is str else 0
+
+
+_brief = reprlib.Repr()
+_brief.maxstring = 200
+
+
+def quote(name: object) -> str:
+    """A name from a frame, safe to put in a message whatever it turns out to be."""
+    return _brief.repr(name) if type(name) is str else f"<{type(name).__name__}>"
+
+
+def describe_class(cls: type) -> str:
+    module = cls.__module__
+    return cls.__qualname__ if module == "builtins" else f"{module}.{cls.__qualname__}"

@@ -1,0 +1,158 @@
+"""A handle on a pool of shared blocks, and how it travels to other processes."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import operator
+import os
+import weakref
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from treepack import _native
+from treepack.channel import _system
+from treepack.errors import TreepackError
+
+if TYPE_CHECKING:
+    from treepack._native import Endpoint
+else:
+    # It is compiled only for Linux.
+    Endpoint = getattr(_native, "Endpoint", object)
+
+DEFAULT_CAPACITY = 64 << 20
+_LARGEST = 1 << 62
+
+# For each process being launched, the invitations whose descriptors it has yet to inherit.
+_invitations: weakref.WeakKeyDictionary[Any, list[_native.Invitation]] = weakref.WeakKeyDictionary()
+
+
+class Handle(Endpoint):
+    def _open(
+        self,
+        path: Path | None,
+        capacity: int | None,
+        max_bytes: int | None,
+        producers: int | None,
+    ) -> None:
+        _system.require_linux(type(self).__name__)
+        settings = (
+            _positive("capacity", capacity),
+            _positive("max_bytes", max_bytes),
+            _positive("producers", producers),
+        )
+        _install_hooks()
+        self._create(path, settings, (DEFAULT_CAPACITY, _system.memory_limit() // 2))
+
+    def _while_waiting(self) -> None:
+        _drop_delivered_invitations()
+
+    def close(self) -> None:
+        """Detach this handle. Other handles, and arrays already received, stay valid."""
+        self._close(False)
+        _drop_delivered_invitations()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._close(kind is not None)
+        _drop_delivered_invitations()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        identity, descriptor, path = self._address()
+        origin = _system.OpenFile.of(descriptor)
+        _drop_delivered_invitations()
+        if (popen := _system.launching()) is None:
+            return _reopen, (type(self), identity, origin, path)
+        invitation = self._invite()
+        _invitations.setdefault(popen, []).append(invitation)
+        passed = _system.passed_at_launch(invitation.fileno())
+        return _arrive, (type(self), identity, origin, path, passed, invitation.serial)
+
+
+def _positive(name: str, value: int | None) -> int | None:
+    if value is None:
+        return None
+    if operator.index(value) < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}")
+    return min(operator.index(value), _LARGEST)
+
+
+def _arrive(
+    cls: type[Handle],
+    identity: int,
+    origin: _system.OpenFile,
+    path: Path | None,
+    passed: _system.Passed,
+    serial: int,
+) -> Handle:
+    if (descriptor := passed.claim()) is None:
+        return _reopen(cls, identity, origin, path)
+    _install_hooks()
+    handle = cls.__new__(cls)
+    try:
+        handle._attach(identity, descriptor, path)
+        handle._arrive_invited(serial)
+    finally:
+        os.close(descriptor)
+    return handle
+
+
+def _reopen(
+    cls: type[Handle], identity: int, origin: _system.OpenFile, path: Path | None
+) -> Handle:
+    _install_hooks()
+    handle = cls.__new__(cls)
+    try:
+        try:
+            handle._attach(identity, None, None)
+        except TreepackError:
+            descriptor = origin.locate(path)
+            try:
+                handle._attach(identity, descriptor, path)
+            finally:
+                os.close(descriptor)
+        if origin.pid != os.getpid():
+            handle._arrive_invited(None)
+    except (OSError, TreepackError) as error:
+        handle._give_up(origin.explain("channel", error))
+    return handle
+
+
+def _drop_delivered_invitations() -> None:
+    """While the parent holds an invitation, its child seems alive."""
+    for reference in _invitations.keyrefs():
+        # A Popen gets its sentinel once the descriptors have gone over.
+        if hasattr(popen := reference(), "sentinel"):
+            _invitations.pop(popen, None)
+
+
+@functools.cache
+def _install_hooks() -> None:
+    from multiprocessing import util
+
+    os.register_at_fork(after_in_child=_invitations.clear)
+    atexit.register(_native.prepare_to_exit)
+    _finalize_at_exit()
+    util.register_after_fork(Handle, _start_worker)
+
+
+def _finalize_at_exit() -> None:
+    """Workers bypass `atexit`, and a main process may join its children before that runs."""
+    from multiprocessing import util
+
+    util.Finalize(None, _native.prepare_to_exit, exitpriority=0)
+
+
+def _start_worker(_: object) -> None:
+    from multiprocessing import current_process
+
+    _finalize_at_exit()
+    # A forked worker inherits every handle. Those among its arguments were meant for it.
+    process = current_process()
+    for argument in (*getattr(process, "_args", ()), *getattr(process, "_kwargs", {}).values()):
+        if isinstance(argument, Handle):
+            with contextlib.suppress(ValueError, TreepackError):
+                argument._arrive_invited(None)

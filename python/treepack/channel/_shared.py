@@ -1,0 +1,160 @@
+"""One read-only copy of a tree for any number of processes."""
+
+from __future__ import annotations
+
+import functools
+import io
+import operator
+import os
+import sys
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from treepack import _native
+from treepack.channel import _system
+from treepack.errors import TreepackError
+from treepack.ragged import Ragged
+from treepack.streams import _writer
+
+# By the inode of the file. A handle that reaches a process twice is one handle there.
+# Not a `WeakValueDictionary`, whose callback would swallow an interrupt.
+_open: dict[tuple[int, int], weakref.ref[Shared]] = {}
+
+
+def share(tree: object) -> Shared:
+    """Pack `tree` once into sealed shared memory, and return a handle that pickles in a few bytes.
+
+    The handle has `len`, and indexing it unpacks that item alone, with read-only arrays. So it
+    serves as a map-style dataset that workers do not duplicate. Linux only.
+    """
+    _system.require_linux("share")
+    plan = _native.Plan(tree)
+    # Past a cgroup's limit the kernel would kill the process rather than fail the write.
+    if plan.size > _system.memory_limit():
+        raise MemoryError(f"the tree takes {plan.size} bytes, which is more than the memory here")
+    with io.FileIO("treepack-share", "r+b", opener=_native.memory_file) as file:
+        plan.write_to(_writer(file))
+        _native.seal(file.fileno())
+        shared = _handle_of(file.fileno())
+    if shared._values is None and not _has_rows(tree):
+        raise TypeError(
+            f"share needs a container, a NumPy array or a Ragged, not {type(tree).__name__}"
+        )
+    return shared
+
+
+def _has_rows(leaf: object) -> bool:
+    return isinstance(leaf, Ragged) or (isinstance(leaf, np.ndarray) and leaf.ndim > 0)
+
+
+def _handle_of(descriptor: int) -> Shared:
+    """`descriptor` stays the caller's."""
+    frame = _native.Frame.of_sealed(descriptor)
+    # A trusted process wrote it.
+    root = _native.Items(frame, sys.maxsize)
+    keys, values = root.parts(0) or (None, None)
+    shared = (Shared if keys is None else _SharedMapping)(frame.fileno(), root, keys, values)
+    for inode, handle in list(_open.items()):
+        if handle() is None:
+            _open.pop(inode, None)
+    _open[_system.OpenFile.of(descriptor).inode] = weakref.ref(shared)
+    return shared
+
+
+class Shared:
+    """A tree in shared memory, which lasts while any process has a handle or one of its arrays."""
+
+    def __init__(
+        self,
+        descriptor: int,
+        root: _native.Items,
+        keys: _native.Items | None,
+        values: _native.Items | None,
+    ) -> None:
+        self._descriptor, self._root, self._keys, self._values = descriptor, root, keys, values
+
+    @functools.cached_property
+    def _leaf(self) -> Any:
+        return self._root.shared(0)
+
+    def __len__(self) -> int:
+        return len(self._leaf if self._values is None else self._values)
+
+    def __getitem__(self, key: Any) -> Any:
+        values = self._values
+        if values is None:
+            return self._leaf[key]
+        rows = range(len(values))
+        if isinstance(key, slice):
+            return list(map(values.shared, rows[key]))
+        if not -len(rows) <= operator.index(key) < len(rows):
+            raise IndexError(f"index {key} is out of range for {len(rows)} shared items")
+        return values.shared(rows[key])
+
+    def __contains__(self, key: object) -> bool:
+        return key in iter(self)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        origin = _system.OpenFile.of(self._descriptor)
+        if _system.launching() is None:
+            return _reopen, (origin,)
+        return _reopen, (origin, _system.passed_at_launch(self._descriptor))
+
+
+class _SharedMapping(Shared, Mapping[Any, Any]):
+    _keys: _native.Items
+    _values: _native.Items
+    # A handle can be a key, such as that of a cache.
+    __hash__ = object.__hash__
+
+    @functools.cached_property
+    def _rows_by_key(self) -> dict[Any, int]:
+        return {key: row for row, key in enumerate(self._keys.shared(None))}
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._values.shared(self._rows_by_key[key])
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._rows_by_key
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._rows_by_key)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or super().__eq__(other)
+
+
+class _Unreachable(Shared):
+    """Fails on use, because raising while being unpickled would kill a pool's worker."""
+
+    def __init__(self, why: str) -> None:
+        self._why = why
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_descriptor", "_values", "get", "items", "keys", "values"):
+            raise TreepackError(self._why)
+        raise AttributeError(name)
+
+
+def _reopen(origin: _system.OpenFile, passed: Any = None) -> Shared:
+    try:
+        if passed is not None and (inherited := passed.claim()) is not None:
+            with io.FileIO(inherited):
+                return _handle_of(inherited)
+        handle = _open.get(origin.inode)
+        if handle and (known := handle()) is not None:
+            return known
+        found = origin.locate()
+        try:
+            with io.FileIO(f"/proc/self/fd/{found}") as file:
+                return _handle_of(file.fileno())
+        finally:
+            os.close(found)
+    except OSError as error:
+        return _Unreachable(origin.explain("shared tree", error))

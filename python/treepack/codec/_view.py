@@ -1,0 +1,241 @@
+"""Lazy, read-only access to the tree in a frame."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import ItemsView, Iterator, Mapping, Sequence, ValuesView
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
+
+from treepack import _native
+from treepack._kinds.arrays import count_dtypes
+from treepack._options import UnpackOptions, with_options_of
+from treepack.codec._frames import MappedFile
+from treepack.errors import UnpackError
+from treepack.ragged import Ragged
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+# What one row counts against the frame's limit, besides its bytes.
+_ROW_SIZE = 64
+
+
+def view(
+    buffer_or_path: ReadableBuffer | str | os.PathLike[str], *, max_size: int | None = None
+) -> Any:
+    """Open a frame, or map a file, and read only what is touched.
+
+    Containers and records give a `View`, and leaves give their value. Arrays are read-only NumPy
+    arrays, whatever library they came from. A type that is not registered gives its state.
+    `max_size` bounds the memory of each step, as it does that of `unpack`.
+    """
+    if not isinstance(buffer_or_path, str | os.PathLike):
+        return _enter(_native.Items(buffer_or_path, max_size), 0)
+    path = os.fsdecode(buffer_or_path)
+    try:
+        return _enter(_native.Items(MappedFile(path).only_frame(), max_size), 0)
+    except UnpackError as error:
+        error.add_note(f"in the file {path!r}")
+        raise
+
+
+class View:
+    """A container in a frame: a `Mapping` for dicts and records, and otherwise a `Sequence`."""
+
+    __slots__ = ("_index", "_parent", "_values")
+
+    def __init__(self, parent: _native.Items, index: int | None, values: _native.Items) -> None:
+        # With no index it is no container of the frame, but a column or a slice: all of `parent`.
+        self._parent = parent
+        self._index = index
+        self._values = values
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    @with_options_of(_native.unpack)
+    def unpack(self, **options: Unpack[UnpackOptions]) -> Any:
+        """Build this subtree. The options are those of `treepack.unpack`."""
+        return self._parent.unpack(self._index, **options)
+
+    def verify(self) -> None:
+        """Check the whole frame, and its checksum if it has one. Raises `UnpackError`."""
+        self._parent.verify()
+
+    def column(self, key: Any) -> Any:
+        """The field `key` of every row of a list of records.
+
+        Bools, ints and floats give an array, like arrays a `Ragged`, and anything else a `View`.
+        """
+        values = self._rows("column").field(key)
+        numbers = values.numbers()
+        if numbers is not None:
+            return numbers
+        ragged = _stack(values)
+        return _SequenceView(values, None, values) if ragged is None else ragged
+
+    def to_ragged(self) -> Ragged:
+        """A list of like arrays, or nested lists of them, as a `Ragged` on the frame's memory.
+
+        Rows that are not stored side by side, such as tied or Fortran-order ones, are copied.
+        """
+        return _to_ragged(self._rows("to_ragged"))
+
+    def _rows(self, method: str) -> _native.Items:
+        if isinstance(self, Mapping):
+            raise TypeError(f"{method}() needs a list, and this is a view of a mapping")
+        return self._values
+
+
+class _SequenceView(View, Sequence[Any]):
+    __slots__ = ()
+
+    def __getitem__(self, index: Any) -> Any:
+        values = self._values
+        if isinstance(index, slice):
+            rows = range(len(values))[index]
+            part = values.select(rows.start if rows else 0, rows.step, len(rows))
+            return _SequenceView(part, None, part)
+        row, count = operator.index(index), len(values)
+        if not -count <= row < count:
+            raise IndexError(f"index {row} is out of range for a view of {count} items")
+        return _enter(values, row % count)
+
+    def __iter__(self) -> Iterator[Any]:
+        return _each(self._values)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, set | frozenset):
+            return bool(self.unpack() == other)
+        if not isinstance(other, list | tuple | _SequenceView):
+            return NotImplemented
+        return len(self) == len(other) and all(map(operator.eq, self, other))
+
+    def __repr__(self) -> str:
+        return f"<View of {len(self)} items>"
+
+
+class _MappingView(View, Mapping[Any, Any]):
+    __slots__ = ("_keys", "_rows_by_key")
+
+    def __init__(
+        self, parent: _native.Items, index: int, keys: _native.Items, values: _native.Items
+    ) -> None:
+        View.__init__(self, parent, index, values)
+        self._keys = keys
+        self._rows_by_key: dict[Any, int] | None = None
+
+    def __getitem__(self, key: Any) -> Any:
+        return _enter(self._values, self._row(key))
+
+    def __contains__(self, key: object) -> bool:
+        try:
+            self._row(key)
+        except KeyError:
+            return False
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._keys.keys())
+
+    def __repr__(self) -> str:
+        return f"<View of {len(self)} keys>"
+
+    def values(self) -> ValuesView[Any]:
+        return _Values(self)
+
+    def items(self) -> ItemsView[Any, Any]:
+        return _Items(self)
+
+    def _row(self, key: Any) -> int:
+        if self._rows_by_key is None:
+            keys = self._keys.keys()
+            try:
+                self._rows_by_key = {known: row for row, known in enumerate(keys)}
+            except TypeError:
+                # A key whose class is not known here is a dict of its fields, which has no hash.
+                return _scan(keys, key)
+        return self._rows_by_key[key]
+
+
+# Both go by row and not by key: two keys of unknown classes may have the same state.
+class _Values(ValuesView[Any]):
+    _mapping: _MappingView
+
+    def __iter__(self) -> Iterator[Any]:
+        return _each(self._mapping._values)
+
+
+class _Items(ItemsView[Any, Any]):
+    _mapping: _MappingView
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return zip(self._mapping, _each(self._mapping._values), strict=True)
+
+
+def _scan(keys: list[Any], key: Any) -> int:
+    try:
+        for row, known in enumerate(keys):
+            if type(known) is type(key) and known == key:
+                return row
+    except (TypeError, ValueError) as error:
+        raise UnpackError("a key in the frame can be neither hashed nor compared") from error
+    raise KeyError(key) from None
+
+
+def _each(items: _native.Items) -> Iterator[Any]:
+    return (_enter(items, index) for index in range(len(items)))
+
+
+def _enter(items: _native.Items, index: int) -> Any:
+    parts = items.parts(index)
+    if parts is None:
+        return items.leaf(index)
+    keys, values = parts
+    if keys is None:
+        return _SequenceView(items, index, values)
+    return _MappingView(items, index, keys, values)
+
+
+def _stack(items: _native.Items) -> Ragged | None:
+    stack = items.stack()
+    if stack is None:
+        return None
+    values, offsets = stack
+    return _gather(items) if values is None else Ragged(values, offsets)
+
+
+def _to_ragged(items: _native.Items) -> Ragged:
+    levels, size = [], 0
+    while (nested := items.nested()) is not None:
+        items, offsets = nested
+        levels.append(offsets)
+        size += offsets.nbytes
+        items.check_size(size)
+    ragged = _stack(items)
+    if ragged is None:
+        ragged = _gather(items)
+    for offsets in reversed(levels):
+        ragged = Ragged(ragged, offsets)
+    return ragged
+
+
+def _gather(items: _native.Items) -> Ragged:
+    """A copy of rows of any form. References let a small frame repeat one without end."""
+    rows = items.leaf(None)
+    pending, size = rows.copy(), 0
+    while pending:
+        row = pending.pop()
+        if isinstance(row, list | tuple | Ragged):
+            size += _ROW_SIZE * len(row)
+            pending += [row.values] if isinstance(row, Ragged) else row
+        elif isinstance(row, np.ndarray):
+            size += row.nbytes
+            if row.dtype.names:
+                # NumPy goes through the fields anew for each row that it joins.
+                size += _ROW_SIZE * count_dtypes([row.dtype])
+        items.check_size(size)
+    return Ragged.from_arrays(rows)

@@ -1,0 +1,64 @@
+//! What a process holds for a child that it launches, and while it produces.
+
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, PoisonError};
+
+use pyo3::prelude::*;
+use treepack_shm as shm;
+
+use super::errors::raise;
+
+/// Stands in for a process being launched. Keep it until that has inherited the descriptor.
+#[pyclass(frozen, module = "treepack._native")]
+pub struct Invitation(shm::Invitation);
+
+static INVITATIONS: AtomicUsize = AtomicUsize::new(0);
+
+impl Invitation {
+    pub fn new(invitation: shm::Invitation) -> Self {
+        INVITATIONS.fetch_add(1, Relaxed);
+        Self(invitation)
+    }
+
+    pub fn any_exist() -> bool {
+        INVITATIONS.load(Relaxed) != 0
+    }
+}
+
+impl Drop for Invitation {
+    fn drop(&mut self) {
+        INVITATIONS.fetch_sub(1, Relaxed);
+    }
+}
+
+#[pymethods]
+impl Invitation {
+    fn fileno(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+
+    #[getter]
+    fn serial(&self) -> u32 {
+        self.0.serial()
+    }
+}
+
+/// One of a channel's declared producers.
+#[pyclass(frozen, module = "treepack._native")]
+pub struct Producer(Mutex<Option<shm::Producer>>);
+
+impl Producer {
+    pub fn new(producer: shm::Producer) -> Self {
+        Self(Mutex::new(Some(producer)))
+    }
+}
+
+#[pymethods]
+impl Producer {
+    fn end(&self, py: Python, failure: Option<&str>) -> PyResult<()> {
+        let producer = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        py.detach(|| producer.map_or(Ok(()), |producer| producer.end(failure))).map_err(raise)
+    }
+}

@@ -1,0 +1,162 @@
+//! The options of the calls that pack, and of those that unpack. `treepack._options` has their types.
+
+use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyString};
+use treepack_format::Codec;
+
+use crate::errors::text_of;
+use crate::raw::Object;
+
+/// The `**options` of a call.
+pub type Keywords<'py> = Bound<'py, PyDict>;
+
+/// The first lines of a docstring, from which Python reads the signature of a call.
+macro_rules! signature {
+    ($call:literal packs) => {
+        concat!($call, ", *, checksum=False, compress=None, stream=None)\n--\n")
+    };
+    ($call:literal unpacks, trusted = $trusted:literal) => {
+        concat!(
+            $call,
+            ", *, copy=False, device='cpu', stream=None, trusted=",
+            $trusted,
+            ", context=None, max_size=None)\n--\n"
+        )
+    };
+}
+pub(crate) use signature;
+
+#[derive(Default)]
+pub struct PackOptions<'py> {
+    pub checksum: bool,
+    pub compress: Option<Codec>,
+    pub stream: Option<Object<'py>>,
+}
+
+impl<'py> PackOptions<'py> {
+    #[inline]
+    pub fn new(keywords: Option<&Keywords<'py>>) -> PyResult<Self> {
+        let mut options = Self::default();
+        keywords.map_or(Ok(()), |it| read(it, |name, value| options.set(name, value)))?;
+        Ok(options)
+    }
+
+    fn set(&mut self, name: &str, value: Object<'py>) -> PyResult<bool> {
+        match name {
+            "checksum" => self.checksum = value.extract()?,
+            "compress" => {
+                self.compress = value.extract::<Option<&str>>()?.map(codec).transpose()?;
+            }
+            "stream" => self.stream = given(value),
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+}
+
+#[derive(Default)]
+pub struct UnpackOptions<'py> {
+    pub copy: bool,
+    /// `None` for the host.
+    pub device: Option<Object<'py>>,
+    pub stream: Option<Object<'py>>,
+    pub trusted: bool,
+    pub context: Option<Object<'py>>,
+    pub max_size: Option<usize>,
+    pub purpose: Purpose,
+}
+
+/// Which call a read serves. No keyword sets it.
+#[derive(Default, Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    #[default]
+    Unpack,
+    /// A type may leave checks that take long until its parts are used.
+    Share,
+    /// Likewise. And arrays are read-only NumPy ones, and unknown types are their state.
+    View,
+}
+
+impl<'py> UnpackOptions<'py> {
+    #[inline]
+    pub fn new(keywords: Option<&Keywords<'py>>, trusted: bool) -> PyResult<Self> {
+        let mut options = Self { trusted, ..Self::default() };
+        keywords.map_or(Ok(()), |it| read(it, |name, value| options.set(name, value)))?;
+        Ok(options)
+    }
+
+    fn set(&mut self, name: &str, value: Object<'py>) -> PyResult<bool> {
+        match name {
+            "copy" => self.copy = value.extract()?,
+            // A `torch.device` prints as its name.
+            "device" => self.device = (text_of(&value)? != "cpu").then_some(value).and_then(given),
+            "stream" => self.stream = given(value),
+            "trusted" => self.trusted = value.extract()?,
+            "context" => self.context = given(value),
+            "max_size" => self.max_size = given(value).as_ref().map(limit).transpose()?,
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    pub fn of(purpose: Purpose) -> Self {
+        Self { purpose, trusted: purpose == Purpose::Share, ..Self::default() }
+    }
+
+    #[inline]
+    pub fn is_view(&self) -> bool {
+        self.purpose == Purpose::View
+    }
+}
+
+/// Raises what `unpack` would for these options, while that does not yet cost a frame.
+#[pyfunction]
+#[pyo3(signature = (**options))]
+pub fn check_options(options: Option<&Keywords>) -> PyResult<()> {
+    UnpackOptions::new(options, false).map(drop)
+}
+
+fn read<'py>(
+    keywords: &Bound<'py, PyDict>,
+    mut set: impl FnMut(&str, Object<'py>) -> PyResult<bool>,
+) -> PyResult<()> {
+    let py = keywords.py();
+    for (name, value) in keywords {
+        let name = name.cast_into::<PyString>()?;
+        let name = name.to_string_lossy();
+        let cause = match set(&name, value) {
+            Ok(true) => continue,
+            Ok(false) => format!("got an unexpected keyword argument '{name}'"),
+            Err(error) if error.is_instance_of::<PyTypeError>(py) => {
+                format!("argument '{name}': {}", text_of(error.value(py))?)
+            }
+            Err(error) => return Err(error),
+        };
+        return Err(PyTypeError::new_err(cause));
+    }
+    Ok(())
+}
+
+fn given(value: Object) -> Option<Object> {
+    (!value.is_none()).then_some(value)
+}
+
+fn codec(name: &str) -> PyResult<Codec> {
+    [Codec::Lz4, Codec::Zstd].into_iter().find(|codec| codec.name() == name).ok_or_else(|| {
+        PyValueError::new_err(format!("compress must be None, \"lz4\" or \"zstd\", not {name:?}"))
+    })
+}
+
+pub fn limit(size: &Object) -> PyResult<usize> {
+    match size.extract::<usize>() {
+        Err(error) if error.is_instance_of::<PyTypeError>(size.py()) => {
+            Err(PyTypeError::new_err("max_size must be an integer or None"))
+        }
+        Err(error) if error.is_instance_of::<PyOverflowError>(size.py()) => {
+            let negative = || PyValueError::new_err("max_size must not be negative");
+            size.gt(0)?.then_some(usize::MAX).ok_or_else(negative)
+        }
+        size => size,
+    }
+}

@@ -1,0 +1,370 @@
+//! Columns of arrays: their dtypes, their ties, and their places in the data section.
+
+use std::collections::hash_map::Entry;
+use std::hash::Hash;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use numpy::PyArrayDescrMethods;
+use pyo3::prelude::*;
+use treepack_format::dtype::{Dtype, Plain};
+use treepack_format::grow::{self, Grow};
+use treepack_format::{ArrayStyle, BlobKind, DtypeField, LARGE_BUFFER, Layout, Library};
+
+use super::Encoder;
+use super::classes::Class;
+use crate::dtypes::{self, NumPyDtype};
+use crate::errors::{Done, out_of_memory, refusal, text_of};
+use crate::kinds::Kind;
+use crate::pack::job::{Job, Role, Stage};
+use crate::pack::state::{ArrayState, Likeness, StoredDtype, Target};
+use crate::raw::{self, Array, Builtin, Foreign, Piece};
+
+/// A column being gathered. Its dims are on `sizes` and its data in `pieces`, above the marks.
+struct Gathering {
+    style: ArrayStyle,
+    dtype: StoredDtype,
+    /// Where it will be written: nothing else is, meanwhile.
+    position: usize,
+    sizes: usize,
+    pieces: usize,
+    count: usize,
+    /// The items that were met before, and where.
+    repeats: Vec<(usize, Target)>,
+}
+
+impl Gathering {
+    /// Counts one more item, and returns whether it is new. One with no `key` is.
+    #[inline]
+    fn admit<K: Hash + Eq>(
+        &mut self,
+        ties: &mut Option<HashMap<K, Target>>,
+        key: Option<K>,
+    ) -> Done<bool> {
+        let item = self.count;
+        self.count += 1;
+        let Some(key) = key else { return Ok(true) };
+        let ties = ties.get_or_insert_default();
+        ties.try_reserve(1).map_err(out_of_memory)?;
+        match ties.entry(key) {
+            Entry::Occupied(known) => self.repeats.add((item, *known.get())).map(|()| Ok(false))?,
+            Entry::Vacant(room) => {
+                room.insert((self.position, item - self.repeats.len()));
+                Ok(true)
+            }
+        }
+    }
+}
+
+impl<'py> Encoder<'py> {
+    /// Writes a column of the job's one array, if it is plain and cannot be tied.
+    #[inline]
+    pub fn one_array(&mut self, job: &Job) -> Option<usize> {
+        let item = &self.items[job.start];
+        let array = Array::of(item).filter(|_| {
+            !job.may_repeat() && job.role != Role::Unrelated && !raw::is_aliased(item)
+        })?;
+        let (dtype, (_, rank @ 1.., false)) =
+            (raw::plain_dtype(&array.dtype())?, array.signature())
+        else {
+            return None;
+        };
+        // Without room, the general way says so.
+        (self.arrays.pieces.room(1).and(self.sizes.room(rank.into()))).ok()?;
+        if array.size() >= LARGE_BUFFER {
+            self.arrays.buffers.room(1).ok()?;
+        }
+        Piece::push_array(&mut self.arrays.pieces, array, None);
+        let piece = self.arrays.pieces.last_mut()?;
+        piece.offset = self.writer.reserve(piece.size());
+        if piece.size() >= LARGE_BUFFER {
+            self.arrays.buffers.push(piece.range());
+        }
+        let (style, mark) = (
+            ArrayStyle { library: Library::NUMPY, device: None, flags: 0, rank },
+            self.sizes.len(),
+        );
+        array.append_shape(&mut self.sizes);
+        let (ends, trailing) = self.sizes[mark..].split_at(1);
+        let position = self.writer.arrays(
+            style,
+            DtypeField::Plain(dtype),
+            piece.offset,
+            Layout::Stacked { trailing, ends },
+        );
+        self.sizes.truncate(mark);
+        Some(position)
+    }
+
+    pub fn numpy_arrays(&mut self, job: Job) -> Done {
+        let library =
+            if job.role == Role::Scalars { Library::NUMPY_SCALAR } else { Library::NUMPY };
+        let mut arrays = self.items[job.items()].iter().filter_map(Array::of);
+        let Some(first) = arrays.next() else { return Ok(()) };
+        let (signature, dtype) = (first.signature(), first.dtype());
+        if job.stage == Stage::Fresh && arrays.any(|array| array.signature() != signature) {
+            return self.sort(job);
+        }
+        let Some(dtype) = self.stored_dtype(&dtype)? else {
+            return self.open_shared(job);
+        };
+        let (_, rank, fortran) = signature;
+        let flags = if fortran { ArrayStyle::FORTRAN } else { 0 };
+        let mut column =
+            self.begin_arrays(ArrayStyle { library, device: None, flags, rank }, dtype);
+        self.arrays.pieces.room(job.count())?;
+        self.sizes.room(job.count() * usize::from(rank))?;
+        if job.may_repeat() && job.role != Role::Scalars {
+            self.arrays
+                .ties
+                .get_or_insert_default()
+                .try_reserve(job.count())
+                .map_err(out_of_memory)?;
+        }
+        for (index, item) in job.items().zip(&self.items[job.items()]) {
+            raw::prefetch(&self.items, index + raw::AHEAD);
+            self.pulse.tick(2)?;
+            // Hooks for the variants before this one have run since the arrays were sorted.
+            let Some(array) = Array::of(item).filter(|array| {
+                let own = array.signature();
+                own == signature
+                    || ((own.1, own.2) == (rank, fortran)
+                        && self.arrays.is_stored_as(&array.dtype(), &column.dtype))
+            }) else {
+                self.culprit = index;
+                return Err(refusal(
+                    "the array's shape or dtype changed while it was being packed",
+                )
+                .into());
+            };
+            let may_repeat = job.role != Role::Scalars
+                && job.depth > 0
+                && (job.may_repeat() || raw::is_aliased(item));
+            if column.admit(&mut self.arrays.ties, may_repeat.then(|| item.as_ptr().addr()))? {
+                array.append_shape(&mut self.sizes);
+                Piece::push_array(&mut self.arrays.pieces, array, column.dtype.mask.as_ref());
+            }
+        }
+        let position = self.finish_arrays(&column, job.role == Role::Unrelated)?;
+        self.links.add(position)?;
+        Ok(())
+    }
+
+    /// Arrays of another library, which `kind` describes.
+    pub fn foreign_arrays(&mut self, job: Job, kind: &Kind<'py>) -> Done {
+        let mut groups: Vec<(ArrayStyle, StoredDtype, Vec<_>)> = Vec::new();
+        let (mut tags, mut next) =
+            (Vec::<usize>::new(), kind.apply(&kind.split, &self.items[job.items()], false)?);
+        for index in job.items() {
+            self.culprit = index;
+            self.pulse.tick(16)?;
+            let before = tags.last().and_then(|&tag| groups[tag].2.last());
+            let array = Foreign::new(&next()?, before.map(|(_, array)| array))?;
+            let dtype = self.foreign_dtype(&array)?;
+            let style = array.style(dtype.item_size);
+            let tag =
+                groups.iter().position(|group| group.0 == style && group.1.field == dtype.field);
+            let tag = tag.unwrap_or_else(|| {
+                groups.push((style, dtype, Vec::new()));
+                groups.len() - 1
+            });
+            groups[tag].2.add((index, array))?;
+            tags.add(tag)?;
+        }
+        let mut variants = Vec::new();
+        for (style, dtype, arrays) in groups {
+            let mut column = self.begin_arrays(style, dtype);
+            for (index, array) in arrays {
+                self.pulse.tick(4)?;
+                let piece = array.piece(column.dtype.item_size, column.dtype.mask.as_ref());
+                let mut address = array.address();
+                if piece.size() == 0 {
+                    address = self.items[index].as_ptr().addr();
+                    self.arrays.held.add(self.items[index].clone())?;
+                }
+                let (shape, strides) = (&array.layout.shape, array.layout.strides.clone());
+                let likeness = Likeness(style, column.dtype.field, address, shape.clone(), strides);
+                if column.admit(&mut self.arrays.foreign_ties, Some(likeness))? {
+                    self.sizes.room(shape.len())?;
+                    self.sizes.extend(shape);
+                    self.arrays.has_holes |= piece.hole().is_some();
+                    self.arrays.pieces.add(piece)?;
+                }
+            }
+            variants.push(self.finish_arrays(&column, job.role == Role::Unrelated)?);
+        }
+        let position =
+            if let [only] = variants[..] { only } else { self.writer.mixed(&tags, &variants) };
+        self.links.add(position)?;
+        Ok(())
+    }
+
+    #[inline]
+    pub fn array_class(&mut self, index: usize) -> Done<Class> {
+        let Some(array) = Array::of(&self.items[index]) else {
+            return Ok(Class::Of(Builtin::Other));
+        };
+        let ((_, rank, fortran), dtype) = (array.signature(), array.dtype());
+        let dtype = self.stored_dtype(&dtype)?;
+        Ok(dtype.map_or(Class::Of(Builtin::Array), |dtype| Class::Array {
+            dtype: dtype.field,
+            rank,
+            fortran,
+        }))
+    }
+
+    /// `None` if the items are not their bytes, but objects or variable strings.
+    #[inline]
+    fn stored_dtype(&mut self, dtype: &NumPyDtype<'py>) -> Done<Option<StoredDtype>> {
+        match raw::plain_dtype(dtype) {
+            Some(plain) => Ok(Some(plain.into())),
+            None if dtype.has_object() => Ok(None),
+            None => self.unusual_dtype(dtype).map(Some),
+        }
+    }
+
+    fn unusual_dtype(&mut self, dtype: &NumPyDtype<'py>) -> Done<StoredDtype> {
+        let address = dtype.as_ptr().addr();
+        if let Some(known) = self.arrays.dtypes.get_or_insert_default().get(&address) {
+            return Ok(known.clone());
+        }
+        let stored = match dtypes::from_numpy(dtype)? {
+            Dtype::Plain(plain) => plain.into(),
+            described => {
+                let mut description = Vec::new();
+                described.describe(&mut description);
+                let known = self.arrays.descriptions.get_or_insert_default();
+                known.try_reserve(1).map_err(out_of_memory)?;
+                match known.entry(description) {
+                    Entry::Occupied(known) => known.get().clone(),
+                    Entry::Vacant(room) => {
+                        let size = room.key().len();
+                        self.writer.append(room.key());
+                        let position = self.writer.blobs(BlobKind::Bytes, &[size]);
+                        let stored = StoredDtype {
+                            field: DtypeField::Described { position, size },
+                            item_size: described.item_size(),
+                            mask: described.value_mask()?.map(Arc::new),
+                        };
+                        room.insert(stored).clone()
+                    }
+                }
+            }
+        };
+        self.arrays.held.add(dtype.clone().into_any())?;
+        let known = self.arrays.dtypes.get_or_insert_default();
+        known.try_reserve(1).map_err(out_of_memory)?;
+        known.insert(address, stored.clone());
+        self.pulse.tick(64)?;
+        Ok(stored)
+    }
+
+    fn foreign_dtype(&mut self, array: &Foreign<'py>) -> Done<StoredDtype> {
+        let stored = match array.layout.dtype.extract::<&str>() {
+            Ok(name) => Plain::named(name, false).map(StoredDtype::from),
+            Err(_) => self.stored_dtype(array.layout.dtype.cast().map_err(PyErr::from)?)?,
+        };
+        // Padding would have to be zeroed on the device.
+        if let Some(stored) = stored.filter(|it| it.mask.is_none() || array.layout.device < 0) {
+            return Ok(stored);
+        }
+        let name = text_of(&array.layout.dtype)?;
+        Err(refusal(format!("the dtype {name} is not supported in this kind of array")).into())
+    }
+
+    #[inline]
+    fn begin_arrays(&self, style: ArrayStyle, dtype: StoredDtype) -> Gathering {
+        let (position, sizes, pieces) =
+            (self.writer.position(), self.sizes.len(), self.arrays.pieces.len());
+        Gathering { style, dtype, position, sizes, pieces, count: 0, repeats: Vec::new() }
+    }
+
+    #[inline]
+    fn finish_arrays(&mut self, column: &Gathering, unrelated: bool) -> Done<usize> {
+        if column.repeats.len() < column.count {
+            self.place_arrays(column, unrelated)?;
+        }
+        self.sizes.truncate(column.sizes);
+        if column.repeats.is_empty() {
+            return Ok(column.position);
+        }
+        let mut tags = grow::filled(0, column.count)?;
+        for &(item, _) in &column.repeats {
+            tags[item] = 1;
+            self.writer.reuse_array(column.style.rank, column.dtype.field);
+        }
+        let positions = grow::collect(column.repeats.iter().map(|(_, target)| target.0))?;
+        let indices = grow::collect(column.repeats.iter().map(|(_, target)| target.1))?;
+        let references = self.writer.references(&positions, &indices);
+        Ok(if positions.len() == column.count {
+            references
+        } else {
+            self.writer.mixed(&tags, &[column.position, references])
+        })
+    }
+
+    /// Gives each new array its offset, and writes their column.
+    #[inline]
+    fn place_arrays(&mut self, column: &Gathering, unrelated: bool) -> Done {
+        let (pieces, buffers) =
+            (&mut self.arrays.pieces[column.pieces..], &mut self.arrays.buffers);
+        let (rank, dims_end) = (usize::from(column.style.rank), self.sizes.len());
+        self.sizes.room(pieces.len())?;
+        self.sizes.resize(dims_end + pieces.len(), 0);
+        let (dims, places) = self.sizes[column.sizes..].split_at_mut(dims_end - column.sizes);
+        let keeps_apart = unrelated && pieces.iter().any(|piece| piece.size() >= LARGE_BUFFER);
+        let stackable = rank > 0 && !column.style.is_fortran() && !keeps_apart;
+        let mut note = |offset: usize, size: usize| {
+            if size >= LARGE_BUFFER { buffers.add(offset..offset + size) } else { Ok(()) }
+        };
+        let (base, layout);
+        if let Some(size) =
+            stackable.then(|| stack(dims, rank, column.dtype.item_size, places)).flatten()
+        {
+            base = self.writer.reserve(size);
+            note(base, size)?;
+            let mut offset = base;
+            for piece in pieces {
+                (piece.offset, offset) = (offset, offset + piece.size());
+            }
+            layout = Layout::Stacked { trailing: &dims[1..rank], ends: places };
+        } else {
+            base = self.writer.reserve(pieces[0].size());
+            for (index, (piece, start)) in pieces.iter_mut().zip(&mut *places).enumerate() {
+                piece.offset =
+                    if index == 0 { base } else { self.writer.reserve_item(piece.size()) };
+                note(piece.offset, piece.size())?;
+                *start = piece.offset - base;
+            }
+            layout = Layout::Placed { dims, starts: places };
+        }
+        self.writer.arrays(column.style, column.dtype.field, base, layout);
+        Ok(())
+    }
+}
+
+impl ArrayState<'_> {
+    /// Whether `dtype`, which has been met before, is stored as `stored` is.
+    fn is_stored_as(&self, dtype: &NumPyDtype, stored: &StoredDtype) -> bool {
+        let known = || Some(self.dtypes.as_ref()?.get(&dtype.as_ptr().addr())?.field);
+        raw::plain_dtype(dtype).map(DtypeField::Plain).or_else(known) == Some(stored.field)
+    }
+}
+
+/// If arrays of these dims are the rows of one array: sets where each ends, and returns its size.
+#[inline]
+fn stack(dims: &[usize], rank: usize, item_size: usize, ends: &mut [usize]) -> Option<usize> {
+    let (trailing, mut rows) = (&dims[1..rank], 0_usize);
+    for (shape, end) in dims.chunks_exact(rank).zip(ends) {
+        if shape[1..].iter().ne(trailing) {
+            return None;
+        }
+        rows = rows.checked_add(shape[0])?;
+        *end = rows;
+    }
+    // Even an empty array must have strides that fit.
+    let bound = trailing
+        .iter()
+        .try_fold(rows.checked_mul(item_size.max(1))?, |size, &dim| size.checked_mul(dim.max(1)))?;
+    isize::try_from(bound).ok().map(|_| rows * item_size * trailing.iter().product::<usize>())
+}

@@ -1,0 +1,214 @@
+//! Columns of objects that their kinds split, and of NumPy scalars.
+
+use numpy::PyArrayDescrMethods;
+use pyo3::prelude::*;
+use pyo3::types::PyMemoryView;
+use treepack_format::Flavor;
+use treepack_format::grow::Grow;
+
+use super::Encoder;
+use super::classes::Class;
+use super::path::CYCLE;
+use crate::errors::{Done, out_of_memory, refusal, tolerate};
+use crate::kinds::{Kind, Splits};
+use crate::pack::guard::CUSTOM_WEIGHT;
+use crate::pack::job::{Branch, Job, Open, Role, Sharing, Stage};
+use crate::pack::state::Written;
+use crate::raw::{self, Array, Object, Source};
+
+/// A hook that returns more objects of its own type may never stop, and a column at a time they
+/// would fill the memory long before the depth limit. So past this many, one is followed first.
+const SCOUTED_FROM: usize = 256;
+
+impl<'py> Encoder<'py> {
+    /// The job's objects are all of one type, which is not built in.
+    pub fn others(&mut self, job: Job) -> Done {
+        if raw::is_numpy_scalar(&self.items[job.start]) && self.scalars(job)? {
+            return Ok(());
+        }
+        let kind = self.kind(job.start)?;
+        match kind.splits {
+            Splits::Arrays => self.foreign_arrays(job, &kind),
+            Splits::Replacements => self.replace(job, &kind),
+            Splits::States(_) if kind.shared => self.open_shared(job),
+            Splits::States(Flavor::Registered)
+                if job.count() > SCOUTED_FROM && self.is_inside_own_type(job) =>
+            {
+                self.sort_by(job, |_, index| Ok(Class::Other((index > job.start).into())))
+            }
+            Splits::States(flavor) => self.states(job, flavor, &kind),
+        }
+    }
+
+    /// Whether the job's objects were made by the hook of their own type, and the first of them
+    /// has not yet been written alone.
+    fn is_inside_own_type(&self, job: Job) -> bool {
+        let class = self.items[job.start].get_type_ptr();
+        let is_alike = |open: &Open| self.items[open.job.start].get_type_ptr() == class;
+        let is_split = |open: &Open| {
+            matches!(open.branch, Branch::Mixed)
+                && open.job.items() == (job.start - 1..job.end)
+                && is_alike(open)
+        };
+        !self.open.last().is_some_and(is_split)
+            && self
+                .open
+                .iter()
+                .any(|open| matches!(open.branch, Branch::Custom { .. }) && is_alike(open))
+    }
+
+    /// Each shared object gets a column of its own, since one can hold another of the same job.
+    pub fn open_shared(&mut self, job: Job) -> Done {
+        self.jobs.room(job.count())?;
+        let marks = self.marks();
+        self.jobs.extend(
+            job.items().map(|index| Job { role: Role::Target, ..job.of(index..index + 1) }),
+        );
+        self.open(job, Branch::Shared, marks);
+        Ok(())
+    }
+
+    /// Links to the column of the job's one object, which is written first if it is new.
+    pub fn target(&mut self, job: Job) -> Done {
+        let object = &self.items[job.start];
+        let targets = self.customs.targets.get_or_insert_default();
+        if let Some(&(_, written)) = targets.get(&object.as_ptr().addr()) {
+            let Written { position, height } = written.ok_or_else(|| refusal(CYCLE))?;
+            self.links.add(position)?;
+            return self.reach(job.depth + height);
+        }
+        targets.try_reserve(1).map_err(out_of_memory)?;
+        targets.insert(object.as_ptr().addr(), (object.clone(), None));
+        let kind = if Array::of(object).is_some() {
+            Kind::of_array(object)?
+        } else {
+            self.kind(job.start)?
+        };
+        match kind.splits {
+            Splits::States(flavor) => self.states(job, flavor, &kind),
+            _ => Err(refusal("the object's type changed while it was being packed").into()),
+        }
+    }
+
+    fn states(&mut self, job: Job, flavor: Flavor, kind: &Kind<'py>) -> Done {
+        self.reach(job.depth + 1)?;
+        // What a kind returns may be held anywhere.
+        let (marks, mut child) = (self.marks(), job.below(Sharing::Maybe));
+        if self.guard.is_watching(CUSTOM_WEIGHT * job.count()) {
+            for index in job.items() {
+                self.pulse.tick(1)?;
+                if self.count(index, CUSTOM_WEIGHT, &job)? {
+                    child.sharing = Sharing::Yes;
+                }
+            }
+        }
+        for hook in [&kind.split].into_iter().chain(&kind.extras) {
+            self.culprit = job.start;
+            self.items.room(job.count())?;
+            let mut next = kind.apply(hook, &self.items[job.items()], false)?;
+            for index in job.items() {
+                self.culprit = index;
+                self.pulse.tick(CUSTOM_WEIGHT)?;
+                self.items.push(next()?);
+            }
+        }
+        if let Some(mut next) = kind.costs(&self.items[marks.items..], kind.extras.is_some())? {
+            for index in job.items() {
+                self.culprit = index;
+                self.pulse.tick(4)?;
+                self.writer.charge(next()?);
+            }
+        }
+        for start in (marks.items..self.items.len()).step_by(job.count()) {
+            self.jobs.add(child.of(start..start + job.count()))?;
+        }
+        let name = self.names.position(&mut self.writer, kind.name.str()?.into_any())?;
+        self.open(job, Branch::Custom { flavor, name }, marks);
+        Ok(())
+    }
+
+    /// An object met again gets the same replacement, so that it counts as a repeat.
+    fn replace(&mut self, job: Job, kind: &Kind<'py>) -> Done {
+        let marks = self.marks();
+        for index in job.items() {
+            self.culprit = index;
+            self.pulse.tick(CUSTOM_WEIGHT)?;
+            let item = self.items[index].clone();
+            let address = item.as_ptr().addr();
+            let known = self.customs.replacements.get_or_insert_default().get(&address);
+            let replacement = if let Some((_, known)) = known {
+                known.clone()
+            } else {
+                if item.is_exact_instance_of::<PyMemoryView>() {
+                    // A strided one lies somewhere in the object that it views.
+                    for buffer in [item.clone(), item.getattr("obj")?] {
+                        if let Some(source) = tolerate(self.py, Source::new(&buffer))? {
+                            self.customs.copied.add(source.addresses())?;
+                            break;
+                        }
+                    }
+                }
+                let replacement = kind.apply(&kind.split, &self.items[index..=index], false)?()?;
+                let known = self.customs.replacements.get_or_insert_default();
+                known.try_reserve(1).map_err(out_of_memory)?;
+                known.insert(address, (item, replacement.clone()));
+                replacement
+            };
+            self.items.add(replacement)?;
+        }
+        self.jobs.add(Job {
+            sharing: job.sharing.max(Sharing::Maybe),
+            stage: Stage::Fresh,
+            ..job.of(marks.items..self.items.len())
+        })?;
+        self.open(job, Branch::Replaced, marks);
+        Ok(())
+    }
+
+    /// Takes on the job, unless none of its NumPy scalars is just the bytes of its dtype.
+    fn scalars(&mut self, job: Job) -> Done<bool> {
+        let marks = self.marks();
+        self.items.room(job.count())?;
+        for index in job.items() {
+            self.culprit = index;
+            let array = plain_scalar(&self.items[index])?;
+            self.items.extend(array);
+            self.pulse.tick(4)?;
+        }
+        let arrays = marks.items..self.items.len();
+        if arrays.len() == job.count() {
+            self.jobs.add(Job { role: Role::Scalars, stage: Stage::Fresh, ..job.of(arrays) })?;
+            self.open(job, Branch::Replaced, marks);
+        } else if !arrays.is_empty() {
+            self.items.truncate(marks.items);
+            self.sort_by(job, |this, index| {
+                Ok(Class::Other(plain_scalar(&this.items[index])?.is_some().into()))
+            })?;
+        } else {
+            return Ok(false);
+        }
+        Ok(true)
+    }
+
+    fn kind(&mut self, index: usize) -> PyResult<Kind<'py>> {
+        self.culprit = index;
+        let class = self.items[index].get_type().into_any();
+        let known = self.customs.kinds.get_or_insert_default();
+        if let Some((_, kind)) = known.get(&class.as_ptr().addr()) {
+            return Ok(kind.clone());
+        }
+        let kind = Kind::of_class(&class)?;
+        known.try_reserve(1).map_err(out_of_memory)?;
+        known.insert(class.as_ptr().addr(), (class, kind.clone()));
+        Ok(kind)
+    }
+}
+
+/// As an array of rank 0. Strings would lose their trailing zeros that way.
+fn plain_scalar<'py>(scalar: &Object<'py>) -> PyResult<Option<Object<'py>>> {
+    Ok(raw::scalar_to_array(scalar)?.filter(|array| {
+        Array::of(array)
+            .map(Array::dtype)
+            .is_some_and(|dtype| !dtype.has_object() && !matches!(dtype.kind(), b'S' | b'U'))
+    }))
+}

@@ -1,0 +1,66 @@
+//! What an encoder remembers of the arrays and the custom objects that it has met.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use treepack_format::dtype::Plain;
+use treepack_format::{ArrayStyle, DtypeField};
+
+use crate::kinds::Kind;
+use crate::raw::{Object, Piece};
+
+#[derive(Clone)]
+pub struct StoredDtype {
+    pub field: DtypeField,
+    pub item_size: usize,
+    pub mask: Option<Arc<Vec<u8>>>,
+}
+
+impl From<Plain> for StoredDtype {
+    #[inline]
+    fn from(plain: Plain) -> Self {
+        Self { field: DtypeField::Plain(plain), item_size: plain.item_size(), mask: None }
+    }
+}
+
+/// An array's column, and its index there.
+pub type Target = (usize, usize);
+
+/// What makes two arrays of another library one: their memory, or their identity if they have none.
+#[derive(PartialEq, Eq, Hash)]
+pub struct Likeness(pub ArrayStyle, pub DtypeField, pub usize, pub Vec<usize>, pub Vec<isize>);
+
+#[derive(Default)]
+pub struct ArrayState<'py> {
+    /// The data section, after one spare piece.
+    pub pieces: Vec<Piece>,
+    /// The large buffers in it.
+    pub buffers: Vec<Range<usize>>,
+    pub has_holes: bool,
+    // Pieces and `held` keep every address in these tables from being used again.
+    pub ties: Option<HashMap<usize, Target>>,
+    pub foreign_ties: Option<HashMap<Likeness, Target>>,
+    pub dtypes: Option<HashMap<usize, StoredDtype>>,
+    pub descriptions: Option<HashMap<Vec<u8>, StoredDtype>>,
+    pub held: Vec<Object<'py>>,
+}
+
+#[derive(Default)]
+pub struct CustomState<'py> {
+    /// By the address of each type, which the entry keeps alive.
+    pub kinds: Option<HashMap<usize, (Object<'py>, Kind<'py>)>>,
+    /// By the address of each shared object, likewise. `None` while it is being written.
+    pub targets: Option<HashMap<usize, (Object<'py>, Option<Written>)>>,
+    /// By the address of each replaced object, likewise.
+    pub replacements: Option<HashMap<usize, (Object<'py>, Object<'py>)>>,
+    /// Memory in the tree that was copied while planning, and so is in no piece.
+    pub copied: Vec<Range<usize>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Written {
+    pub position: usize,
+    /// The levels in it, which count again wherever it is used.
+    pub height: usize,
+}

@@ -1,0 +1,158 @@
+//! Lists, tuples, sets and dicts, made from the values of their children, which start at `start`.
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use smallvec::SmallVec;
+use treepack_format::cost::Budget;
+use treepack_format::grow::Grow;
+use treepack_format::{Column, Error, Mixed, Ranges, SequenceKind, Visit};
+
+use super::{Decoder, changed};
+use crate::errors::{Done, Fault, out_of_memory, unreadable};
+use crate::{key_work, raw};
+
+impl Decoder<'_, '_> {
+    pub fn sequences(
+        &mut self,
+        column: &Column,
+        kind: SequenceKind,
+        ranges: Ranges,
+        start: usize,
+        budget: &mut Budget,
+    ) -> Done {
+        let (py, mut members) = (self.py, self.values.drain(start..));
+        if members.len() != ranges.extent.len() {
+            return Err(changed(column).into());
+        }
+        for range in ranges {
+            let count = range?.len();
+            self.pulse.tick(1 + count / 8)?;
+            self.made.push(match kind {
+                SequenceKind::List => raw::new_list(py, &mut members, count)?,
+                SequenceKind::Tuple => raw::new_tuple(py, &mut members, count)?,
+                SequenceKind::Set | SequenceKind::FrozenSet => {
+                    key_work::charge(&members.as_slice()[..count], 1, budget, &self.pulse)?;
+                    let frozen = kind == SequenceKind::FrozenSet;
+                    let set = raw::new_set(&members.as_slice()[..count], frozen, py, &self.pulse);
+                    let set = set.map_err(|error| bad_key(py, column, error))?;
+                    members.by_ref().take(count).for_each(drop);
+                    distinct(column, set.len()?, count)?;
+                    set
+                }
+            });
+        }
+        Ok(())
+    }
+
+    pub fn tuples(&mut self, count: usize, width: usize, start: usize) -> Done {
+        let fields = &self.values[start..];
+        for row in 0..count {
+            self.pulse.tick(1 + width)?;
+            let mut members = (0..width).map(|field| fields[field * count + row].clone());
+            self.made.push(raw::new_tuple(self.py, &mut members, width)?);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn records(
+        &mut self,
+        column: &Column,
+        count: usize,
+        width: usize,
+        start: usize,
+        budget: &mut Budget,
+    ) -> Done {
+        let (py, (keys, fields)) = (self.py, self.values[start..].split_at(width));
+        key_work::charge(keys, count, budget, &self.pulse)?;
+        let fill = |dict: &raw::Object, row: usize| {
+            let mut entries = keys.iter().zip(fields.iter().skip(row).step_by(count));
+            entries
+                .try_for_each(|(key, value)| raw::set_entry(dict, key, value))
+                .map_err(|error| bad_key(py, column, error))
+        };
+        let first = raw::new_dict(py)?;
+        fill(&first, 0)?;
+        distinct(column, raw::dict_len(&first), width)?;
+        self.made.push(first);
+        if count > 1 {
+            // A copy has its table ready-made. One of `None`s is not tracked by the collector.
+            let (template, none) = (raw::new_dict(py)?, py.None().into_bound(py));
+            keys.iter().try_for_each(|key| raw::set_entry(&template, key, &none))?;
+            for row in 1..count {
+                self.pulse.tick(1 + width)?;
+                let dict = raw::copy_dict(&template)?;
+                fill(&dict, row)?;
+                self.made.push(dict);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn maps(
+        &mut self,
+        column: &Column,
+        ranges: Ranges,
+        start: usize,
+        budget: &mut Budget,
+    ) -> Done {
+        let entries = &self.values[start..];
+        let (keys, values) = entries.split_at(entries.len() / 2);
+        if keys.len() != ranges.extent.len() {
+            return Err(changed(column).into());
+        }
+        for range in ranges {
+            let (range, dict) = (range?, raw::new_dict(self.py)?);
+            key_work::charge(&keys[range.clone()], 1, budget, &self.pulse)?;
+            self.pulse.tick(1)?;
+            for (key, value) in keys[range.clone()].iter().zip(&values[range.clone()]) {
+                self.pulse.tick(2)?;
+                raw::set_entry(&dict, key, value)
+                    .map_err(|error| bad_key(self.py, column, error))?;
+            }
+            distinct(column, raw::dict_len(&dict), range.len())?;
+            self.made.push(dict);
+        }
+        Ok(())
+    }
+
+    pub fn mixed(&mut self, mixed: &Mixed, visit: Visit, variants: &[Visit], start: usize) -> Done {
+        let mut end = 0;
+        let cursor = |variant: &Visit| {
+            end += variant.span.count();
+            end - variant.span.count()..end
+        };
+        let mut cursors = SmallVec::<[_; 8]>::new();
+        cursors.try_reserve(variants.len()).map_err(out_of_memory)?;
+        cursors.extend(variants.iter().map(cursor));
+        let mut sorted = Vec::new();
+        sorted.room(self.values.len() - start)?;
+        sorted.extend(self.values.drain(start..).map(Some));
+        let cursors = cursors.as_mut_slice();
+        mixed.tags(&self.reader, visit.span.items())?.try_for_each(|tag| {
+            let item =
+                cursors.get_mut(tag as usize).and_then(|cursor| sorted[cursor.next()?].take());
+            self.made.push(item.ok_or_else(|| mixed.bad_tag())?);
+            Ok(self.pulse.tick(1)?)
+        })
+    }
+}
+
+#[inline]
+fn distinct(column: &Column, kept: usize, stored: usize) -> Result<(), Error> {
+    if kept == stored {
+        Ok(())
+    } else {
+        Err(Error::damaged("a key or a member is stored twice", column.position))
+    }
+}
+
+#[cold]
+fn bad_key(py: Python, column: &Column, error: PyErr) -> Fault {
+    if !error.is_instance_of::<PyTypeError>(py) {
+        return error.into();
+    }
+    let damaged = unreadable(Error::damaged("a key or a member is not hashable", column.position));
+    damaged.set_cause(py, Some(error));
+    damaged.into()
+}

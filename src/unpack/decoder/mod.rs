@@ -1,0 +1,250 @@
+//! The visitor that builds Python objects, on a stack, as a walk passes through a frame.
+
+mod arrays;
+mod containers;
+mod customs;
+mod scalars;
+mod upload;
+
+use std::mem::take;
+
+use foldhash::HashMap;
+use pyo3::prelude::*;
+use pyo3::types::PyBool;
+use treepack_format::cost::Budget;
+use treepack_format::grow::Grow;
+use treepack_format::{
+    Column, Error, Flavor, Form, Reader, Role, Single, Span, Visit, Visitor, Walk,
+};
+
+use super::built::Built;
+use super::reading::Reading;
+use crate::errors::{self, Done, Fault, Step, UnpackError};
+use crate::key_work;
+use crate::kinds::Kind;
+use crate::options::{Purpose, UnpackOptions};
+use crate::raw::{self, Object, Pulse, Spare};
+
+static VALUES: Spare<usize> = Spare::new();
+static MADE: Spare<usize> = Spare::new();
+
+pub struct Decoder<'a, 'py> {
+    py: Python<'py>,
+    frame: &'a Reading,
+    reader: Reader<'a>,
+    options: &'a UnpackOptions<'py>,
+    /// One value for each item of each finished child of the open columns.
+    values: Vec<Object<'py>>,
+    /// The finished items of a column whose children are still on `values`.
+    made: Vec<Object<'py>>,
+    /// Where in `values` the items of the leaf being read start.
+    leaf_start: Option<usize>,
+    points: Vec<u32>,
+    /// The arrays and custom objects so far, if references may name them.
+    built: Built<Object<'py>>,
+    uploaded: Built<Object<'py>>,
+    /// By flavor and the position of the name. A type that a view does not know has `None`.
+    kinds: Option<HashMap<(Flavor, usize), Option<Kind<'py>>>>,
+    /// Whether a view has put a state in place of an unknown type, inside another custom type.
+    has_stand_in: bool,
+    pulse: Pulse<'py>,
+}
+
+impl<'a, 'py> Decoder<'a, 'py> {
+    #[inline]
+    pub fn new(py: Python<'py>, frame: &'a Reading, options: &'a UnpackOptions<'py>) -> Self {
+        let pulse = Pulse::new(py);
+        pulse.pause_collector();
+        Self {
+            py,
+            frame,
+            reader: frame.reader(),
+            options,
+            values: VALUES.take(py),
+            made: MADE.take(py),
+            leaf_start: None,
+            points: Vec::new(),
+            built: Built::default(),
+            uploaded: Built::default(),
+            kinds: None,
+            has_stand_in: false,
+            pulse,
+        }
+    }
+
+    /// The items of `roots`, or else the tree.
+    #[inline]
+    pub fn run(
+        &mut self,
+        roots: Option<&[Span]>,
+        budget: &mut Budget,
+    ) -> PyResult<&mut Vec<Object<'py>>> {
+        let (reader, mut walk, root) = (self.reader, Walk::new(), [self.reader.root()]);
+        let roots = roots.unwrap_or(&root);
+        if self.options.device.is_some() {
+            self.pulse.resume_collector();
+            self.upload(roots, &mut walk, *budget)?;
+        }
+        let result = walk.run(&reader, roots, budget, self).map_err(|fault| {
+            let offset = self.leaf_start.map_or(self.made.len(), |start| self.values.len() - start);
+            // First, or the collector would scan it all just before it is freed.
+            self.made.clear();
+            self.values.clear();
+            (fault.into(), offset)
+        });
+        self.pulse.resume_collector();
+        result.map_err(|(error, offset)| {
+            if self.pulse.has_raised() {
+                error
+            } else {
+                locate(self.py, self.frame, &walk, offset, error)
+            }
+        })?;
+        Ok(&mut self.values)
+    }
+
+    /// Replaces the values from `start` up with those that were made from them.
+    #[inline]
+    fn replace(&mut self, start: usize) -> Done {
+        self.pulse.truncate(&mut self.values, start)?;
+        self.values.room(self.made.len())?;
+        match self.made.len() {
+            // Not worth a call of `memcpy`.
+            1 => self.values.extend(self.made.pop()),
+            _ => self.values.append(&mut self.made),
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Decoder<'_, '_> {
+    fn drop(&mut self) {
+        VALUES.give(self.py, take(&mut self.values));
+        MADE.give(self.py, take(&mut self.made));
+    }
+}
+
+impl Visitor for Decoder<'_, '_> {
+    type Error = Fault;
+
+    #[inline(always)]
+    fn single(&mut self, value: Single, role: Role) -> Done<bool> {
+        let py = self.py;
+        let value = match value {
+            Single::Str(bytes) if role == Role::Key => raw::ascii_key(py, bytes)?,
+            Single::Str(bytes) => raw::new_ascii(py, bytes)?,
+            Single::None => Some(py.None().into_bound(py)),
+            Single::Bool(truth) => Some(PyBool::new(py, truth).to_owned().into_any()),
+            Single::Int(value) => Some(raw::new_int(py, value, false)?),
+            Single::Float(bits) => Some(raw::new_float(py, f64::from_le_bytes(bits))?),
+            Single::Array { dtype, rank, ref dims, bytes } => {
+                self.plain_view(dtype, &dims[..rank.into()], bytes)?
+            }
+        };
+        Ok(value.map(|value| self.values.add(value)).transpose()?.is_some())
+    }
+
+    #[inline(never)]
+    fn leaf(&mut self, column: &Column, visit: Visit, budget: &mut Budget) -> Done {
+        let (py, reader, items) = (self.py, self.reader, visit.span.items());
+        self.leaf_start = Some(self.values.len());
+        self.values.room(items.len())?;
+        self.pulse.tick(4)?;
+        match &column.form {
+            Form::Bool(bits) => bits.load(&reader, items)?.try_for_each(|bit| {
+                self.values.push(PyBool::new(py, column.truth(bit)?).to_owned().into_any());
+                Ok::<_, Fault>(self.pulse.tick(1)?)
+            })?,
+            Form::Int(ints) => self.ints(&ints.load(&reader, items)?)?,
+            Form::Float { at } => self.floats(reader.floats(*at, items)?)?,
+            Form::Blobs(blobs) => self.blobs(column, blobs, visit)?,
+            Form::Arrays(arrays) => self.arrays(column, arrays, visit, budget)?,
+            _ => self.values.resize(self.values.len() + items.len(), py.None().into_bound(py)),
+        }
+        self.leaf_start = None;
+        Ok(())
+    }
+
+    #[inline]
+    fn branch(
+        &mut self,
+        column: &Column,
+        visit: Visit,
+        children: &[Visit],
+        budget: &mut Budget,
+    ) -> Done {
+        let start =
+            self.values.len() - children.iter().map(|child| child.span.count()).sum::<usize>();
+        let items = visit.span.items();
+        self.made.room(items.len())?;
+        self.pulse.tick(children.len())?;
+        match &column.form {
+            Form::Coded { codes, .. } => {
+                self.coded(column, &codes.load(&self.reader, items)?, children, start)?;
+            }
+            Form::Sequence { kind, offsets, .. } => {
+                self.sequences(column, *kind, offsets.load(&self.reader, items)?, start, budget)?;
+            }
+            Form::Tuple(links) => self.tuples(items.len(), links.count, start)?,
+            Form::Record(links) => {
+                self.records(column, items.len(), links.count / 2, start, budget)?;
+            }
+            Form::Map { offsets, .. } => {
+                self.maps(column, offsets.load(&self.reader, items)?, start, budget)?;
+            }
+            Form::Mixed(mixed) if mixed.is_picked(&self.reader, items.len()) => return Ok(()),
+            Form::Mixed(mixed) => self.mixed(mixed, visit, children, start)?,
+            Form::Custom { flavor, name, .. } => {
+                self.customs(column, (*flavor, *name), visit, start, budget)?;
+            }
+            _ => return Ok(()),
+        }
+        self.replace(start)
+    }
+
+    fn again(&mut self, target: Visit, budget: &mut Budget) -> Done {
+        let column = self.reader.column(target.span)?;
+        self.values.room(1)?;
+        if self.known(&column, target) {
+            return Ok(());
+        }
+        // An array that is both inside a custom type and outside may be on the host and a device.
+        match &column.form {
+            Form::Arrays(_) => self.leaf(&column, target, budget),
+            _ => Err(changed(&column).into()),
+        }
+    }
+}
+
+/// A second look at a column found something else than the first.
+fn changed(column: &Column) -> Error {
+    Error::damaged("it changed while it was being read", column.position)
+}
+
+/// `error` as an `UnpackError` with the path to the `offset`th item of the visit that failed.
+#[cold]
+pub fn locate(py: Python, frame: &Reading, walk: &Walk, offset: usize, error: PyErr) -> PyErr {
+    let (reader, options) = (frame.reader(), UnpackOptions::of(Purpose::View));
+    // One budget for all the keys on the path, and no path for an error in one of them.
+    let mut budget = Budget::new(1 << 20);
+    let mut key = |span| {
+        let mut decoder = Decoder::new(py, frame, &options);
+        let walked = Walk::new().run(&reader, &[span], &mut budget, &mut decoder);
+        decoder.pulse.resume_collector();
+        match errors::tolerate(py, walked.map_err(PyErr::from))?.and_then(|()| decoder.values.pop())
+        {
+            Some(key) if key_work::is_brief(&key)? => Ok::<_, PyErr>(key),
+            _ => Ok(py.Ellipsis().into_bound(py)),
+        }
+    };
+    let step = |step| {
+        Ok(match step {
+            treepack_format::Step::Index(index) => Step::Index(index),
+            treepack_format::Step::Entry(span) => Step::Entry(key(span)?),
+            treepack_format::Step::Attribute(span) => Step::Attribute(key(span)?),
+            treepack_format::Step::Key => Step::Key,
+        })
+    };
+    let path = || walk.trail(&reader, offset).into_iter().map(step).collect();
+    errors::at_path::<UnpackError>(py, error, path)
+}
