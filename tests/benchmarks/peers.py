@@ -48,6 +48,16 @@ def peers_for(workload):
     return peers
 
 
+def everyday_peers(torch):
+    """The general peers. Some refuse a tree, or give back another."""
+    return {
+        "pickle5": Codec(functools.partial(pickle.dumps, protocol=5), pickle.loads),
+        "pickle5-oob": Codec(_pickle_out_of_band, _unpickle_out_of_band),
+        "msgspec": _msgspec_with_tensors(torch),
+        "ormsgpack": Codec(ormsgpack.packb, ormsgpack.unpackb),
+    }
+
+
 def _pickle_out_of_band(tree):
     """A count, the size of each part, then the pickle and its buffers."""
     buffers = []
@@ -78,6 +88,27 @@ def _msgspec_with_arrays():
     def decode_array(_code, payload):
         dtype, shape, data = decoder.decode(payload)
         return np.ndarray(shape, dtype, data)
+
+    return Codec(
+        msgspec.msgpack.Encoder(enc_hook=encode_array).encode,
+        msgspec.msgpack.Decoder(ext_hook=decode_array).decode,
+    )
+
+
+def _msgspec_with_tensors(torch):
+    """As above, with strided arrays gathered, and tensors as a second type on writable memory."""
+    encoder = msgspec.msgpack.Encoder()
+    decoder = msgspec.msgpack.Decoder(tuple[str, tuple[int, ...], memoryview])
+
+    def encode_array(value):
+        code, array = (2, value.numpy()) if type(value) is torch.Tensor else (1, value)
+        data = np.ascontiguousarray(array).data
+        return msgspec.msgpack.Ext(code, encoder.encode((array.dtype.str, array.shape, data)))
+
+    def decode_array(code, payload):
+        dtype, shape, data = decoder.decode(payload)
+        array = np.ndarray(shape, dtype, data)
+        return array if code == 1 else torch.from_numpy(array.copy())
 
     return Codec(
         msgspec.msgpack.Encoder(enc_hook=encode_array).encode,
