@@ -35,7 +35,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(pack::pack, module)?)?;
     module.add_function(wrap_pyfunction!(pack::pack_into, module)?)?;
     module.add_function(wrap_pyfunction!(pack::pack_parts, module)?)?;
-    module.add_function(wrap_pyfunction!(unpack::unpack_buffer, module)?)?;
+    module.add_function(wrap_pyfunction!(unpack::unpack, module)?)?;
     module.add_function(wrap_pyfunction!(unpack::verify, module)?)?;
     module.add_function(wrap_pyfunction!(buffers::allocate, module)?)?;
     module.add_function(wrap_pyfunction!(buffers::copy, module)?)?;

@@ -5,11 +5,14 @@ use std::ops::Range;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use treepack_format::Library;
+use treepack_format::grow::Grow;
+
+use crate::errors::out_of_memory;
+use crate::raw::{self, Object};
 
 const MODULE: &str = "treepack._arrays.library";
 
 /// The fields of `treepack._arrays.library.Layout`.
-#[derive(FromPyObject)]
 pub struct Layout<'py> {
     pub code: u8,
     /// A NumPy dtype, or the name of one that NumPy lacks.
@@ -33,12 +36,25 @@ pub fn wrapper(py: Python<'_>, library: Library) -> PyResult<Option<Bound<'_, Py
     Ok((!wrap.is_none()).then_some(wrap))
 }
 
-/// Whether `owner` still keeps these addresses valid.
-pub fn holds(library: Library, owner: &Bound<PyAny>, addresses: Range<usize>) -> PyResult<bool> {
+/// Whether each owner still keeps its addresses valid.
+pub fn holds<'py>(
+    py: Python<'py>,
+    code: u8,
+    claims: &[(&Object<'py>, Range<usize>)],
+) -> PyResult<bool> {
     static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let library = LOOKUP.import(owner.py(), MODULE, "with_code")?.call1((library.0,))?;
-    let arguments = (owner, addresses.start, addresses.end);
-    library.call_method1(pyo3::intern!(owner.py(), "holds"), arguments)?.is_truthy()
+    let mut flat = Vec::new();
+    flat.room(3 * claims.len()).map_err(out_of_memory)?;
+    for &(owner, Range { start, end }) in claims {
+        let [start, end] = [start, end].map(|address| raw::new_int(py, address as i64, true));
+        flat.extend([owner.clone(), start?, end?]);
+    }
+    let column =
+        |first| raw::new_list(py, &mut flat.iter().skip(first).step_by(3).cloned(), claims.len());
+    let library = LOOKUP.import(py, MODULE, "with_code")?.call1((code,))?;
+    library
+        .call_method1(pyo3::intern!(py, "holds"), (column(0)?, column(1)?, column(2)?))?
+        .is_truthy()
 }
 
 /// The name of the class of its arrays. This imports no library.

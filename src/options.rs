@@ -11,21 +11,43 @@ use crate::raw::Object;
 /// The `**options` of a call.
 pub type Keywords<'py> = Bound<'py, PyDict>;
 
-/// The first lines of a docstring, from which Python reads the signature of a call.
-macro_rules! signature {
-    ($call:literal packs) => {
-        concat!($call, ", *, checksum=False, compress=None, stream=None)\n--\n")
+/// Passes the names of a set of options, and their defaults as Python writes them, to a macro.
+macro_rules! with_options {
+    (packs $then:ident $($rest:tt)*) => {
+        $then! { [checksum "False", compress "None", stream "None"] $($rest)* }
     };
-    ($call:literal unpacks, trusted = $trusted:literal) => {
-        concat!(
-            $call,
-            ", *, copy=False, device='cpu', stream=None, trusted=",
-            $trusted,
-            ", context=None, max_size=None)\n--\n"
-        )
+    (unpacks($trusted:literal) $then:ident $($rest:tt)*) => {
+        $then! {
+            [copy "False", device "'cpu'", stream "None", trusted $trusted, context "None", max_size "None"]
+            $($rest)*
+        }
     };
 }
-pub(crate) use signature;
+
+/// The first lines of a docstring, from which Python reads the signature of a call.
+macro_rules! signature {
+    ([$($name:ident $default:literal),*] $call:expr) => {
+        concat!($call, ", *", $(", ", stringify!($name), "=", $default,)* ")\n--\n")
+    };
+}
+
+/// A function with a parameter for each option. `**options` would cost a tiny message a tenth.
+macro_rules! function {
+    ([$($name:ident $default:literal),*] $(#[$doc:meta])* fn $call:ident($first:ident, $options:ident: $type:ty) $body:block) => {
+        #[doc = signature!([$($name $default),*] concat!(stringify!($call), "(", stringify!($first)))]
+        $(#[$doc])*
+        #[pyfunction]
+        #[pyo3(signature = ($first, *, $($name = None),*), text_signature = None)]
+        pub fn $call<'py>($first: &Object<'py>, $($name: Option<Object<'py>>),*) -> PyResult<Object<'py>> {
+            let mut $options = <$type>::default();
+            $(if let Some(value) = $name {
+                crate::options::assign(stringify!($name), value, |name, value| $options.set(name, value))?;
+            })*
+            $body
+        }
+    };
+}
+pub(crate) use {function, signature, with_options};
 
 #[derive(Default)]
 pub struct PackOptions<'py> {
@@ -42,7 +64,7 @@ impl<'py> PackOptions<'py> {
         Ok(options)
     }
 
-    fn set(&mut self, name: &str, value: Object<'py>) -> PyResult<bool> {
+    pub fn set(&mut self, name: &str, value: Object<'py>) -> PyResult<bool> {
         match name {
             "checksum" => self.checksum = value.extract()?,
             "compress" => {
@@ -86,7 +108,7 @@ impl<'py> UnpackOptions<'py> {
         Ok(options)
     }
 
-    fn set(&mut self, name: &str, value: Object<'py>) -> PyResult<bool> {
+    pub fn set(&mut self, name: &str, value: Object<'py>) -> PyResult<bool> {
         match name {
             "copy" => self.copy = value.extract()?,
             // A `torch.device` prints as its name.
@@ -121,21 +143,25 @@ fn read<'py>(
     keywords: &Bound<'py, PyDict>,
     mut set: impl FnMut(&str, Object<'py>) -> PyResult<bool>,
 ) -> PyResult<()> {
-    let py = keywords.py();
-    for (name, value) in keywords {
-        let name = name.cast_into::<PyString>()?;
-        let name = name.to_string_lossy();
-        let cause = match set(&name, value) {
-            Ok(true) => continue,
-            Ok(false) => format!("got an unexpected keyword argument '{name}'"),
-            Err(error) if error.is_instance_of::<PyTypeError>(py) => {
-                format!("argument '{name}': {}", text_of(error.value(py))?)
-            }
-            Err(error) => return Err(error),
-        };
-        return Err(PyTypeError::new_err(cause));
-    }
-    Ok(())
+    keywords.iter().try_for_each(|(name, value)| {
+        assign(&name.cast_into::<PyString>()?.to_string_lossy(), value, &mut set)
+    })
+}
+
+pub fn assign<'py>(
+    name: &str,
+    value: Object<'py>,
+    set: impl FnOnce(&str, Object<'py>) -> PyResult<bool>,
+) -> PyResult<()> {
+    let py = value.py();
+    Err(PyTypeError::new_err(match set(name, value) {
+        Ok(true) => return Ok(()),
+        Ok(false) => format!("got an unexpected keyword argument '{name}'"),
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => {
+            format!("argument '{name}': {}", text_of(error.value(py))?)
+        }
+        Err(error) => return Err(error),
+    }))
 }
 
 fn given(value: Object) -> Option<Object> {

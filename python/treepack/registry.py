@@ -31,10 +31,10 @@ _NATIVE_TYPES = frozenset(
     | {list, tuple, dict, set, frozenset, np.ndarray}
 )
 
-_BUILT_IN_BY_NAME = {
-    (kind.flavor, kind.name): kind
-    for kind in (*_kinds.BUILT_IN.values(), *arrays.BY_DTYPE.values())
-}
+_BUILT_IN_BY_NAME: dict[tuple[int, str], Kind] = {}
+for _kind in *_kinds.BUILT_IN.values(), *arrays.BY_DTYPE.values():
+    if _BUILT_IN_BY_NAME.setdefault((_kind.flavor, _kind.name), _kind) is not _kind:
+        raise ValueError(f"two built-in kinds have the name {_kind.name!r}")
 
 
 class _Registration(NamedTuple):

@@ -12,7 +12,7 @@ use treepack_shm::{self as shm, Error, Settings};
 use super::errors::{self, TreepackError, raise};
 use super::members::{Invitation, Producer};
 use super::transfer;
-use crate::options::{Keywords, PackOptions, UnpackOptions, signature};
+use crate::options::{Keywords, PackOptions, UnpackOptions, signature, with_options};
 use crate::pack::Plan;
 use crate::raw::{COPIED_BELOW, Object};
 
@@ -88,7 +88,7 @@ impl Endpoint {
         Self(Mutex::new(State::Closed))
     }
 
-    #[doc = signature!("put($self, tree, block=True, timeout=None" packs)]
+    #[doc = with_options!(packs signature "put($self, tree, block=True, timeout=None")]
     /// Pack `tree` straight into shared memory and queue it. It is copied when this returns.
     ///
     /// Waits while the channel is at its capacity, and raises `queue.Full` as `Queue.put` does.
@@ -107,7 +107,7 @@ impl Endpoint {
         transfer::send(slf, &endpoint, &plan, timeout)
     }
 
-    #[doc = signature!("get($self, block=True, timeout=None" unpacks, trusted = "True")]
+    #[doc = with_options!(unpacks("True") signature "get($self, block=True, timeout=None")]
     /// Take the oldest message. Its arrays are writable views into shared memory.
     ///
     /// Waits for one, and raises `queue.Empty` as `Queue.get` does. When none is queued, raises

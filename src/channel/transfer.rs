@@ -98,5 +98,5 @@ pub fn receive<'py>(
             outcome => outcome.map_err(raise)?,
         }
     };
-    unpack::unpack(Bound::new(handle.py(), Memory::from(lease))?.as_any(), options).map(Some)
+    unpack::unpack_buffer(Bound::new(handle.py(), Memory::from(lease))?.as_any(), options).map(Some)
 }

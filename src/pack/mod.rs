@@ -14,25 +14,24 @@ use pyo3::types::PyList;
 pub use plan::Plan;
 
 use crate::errors::{BufferTooSmallError, caused_by, refusal};
-use crate::options::{Keywords, PackOptions, signature};
+use crate::options::{Keywords, PackOptions, function, signature, with_options};
 use crate::raw::{Object, Room, Source};
 
 /// The most that `writev` and `sendmsg` take.
 const MAX_PARTS: usize = 1024;
 
-#[doc = signature!("pack(tree" packs)]
-/// Pack `tree` into one self-delimiting frame.
-///
-/// What packs comes back equal and of the same type; anything else raises `PackError` with its
-/// path. `checksum` adds a CRC that every full read checks. `compress` is "lz4" or "zstd".
-/// `stream` is the CUDA stream that produced the tree's device arrays.
-#[pyfunction]
-#[pyo3(signature = (tree, **options), text_signature = None)]
-pub fn pack<'py>(tree: &Object<'py>, options: Option<&Keywords<'py>>) -> PyResult<Object<'py>> {
-    Plan::build(tree, PackOptions::new(options)?)?.to_bytes(tree.py())
+with_options! { packs function
+    /// Pack `tree` into one self-delimiting frame.
+    ///
+    /// What packs comes back equal and of the same type; anything else raises `PackError` with its
+    /// path. `checksum` adds a CRC that every full read checks. `compress` is "lz4" or "zstd".
+    /// `stream` is the CUDA stream that produced the tree's device arrays.
+    fn pack(tree, options: PackOptions) {
+        Plan::build(tree, options)?.to_bytes(tree.py())
+    }
 }
 
-#[doc = signature!("pack_into(tree, buffer" packs)]
+#[doc = with_options!(packs signature "pack_into(tree, buffer")]
 /// Pack `tree` at the start of a writable buffer, and return the frame's size.
 ///
 /// If it does not fit, nothing is written and `BufferTooSmallError.needed` has that size. A buffer
@@ -45,13 +44,18 @@ pub fn pack_into<'py>(
     options: Option<&Keywords<'py>>,
 ) -> PyResult<usize> {
     let (py, options) = (tree.py(), PackOptions::new(options)?);
-    let mut buffer = Source::writable(buffer).map_err(|error| {
-        caused_by(py, error, |why| {
-            refusal(format!("pack_into needs a writable, contiguous buffer: {why}"))
+    let claim = || {
+        Source::writable(buffer).map_err(|error| {
+            caused_by(py, error, |why| {
+                refusal(format!("pack_into needs a writable, contiguous buffer: {why}"))
+            })
         })
-    })?;
+    };
+    let _held = claim()?;
     let uncompressed = Plan::plain(tree, options)?;
-    let (compressed, room) = (uncompressed.compressed(py)?, buffer.addresses());
+    // Again, since a hook can resize a NumPy array even while its buffer is held.
+    let (compressed, mut buffer) = (uncompressed.compressed(py)?, claim()?);
+    let room = buffer.addresses();
     let plan = compressed.as_ref().unwrap_or(&uncompressed);
     if plan.size() > room.len() {
         return Err(BufferTooSmallError::new_err((plan.size(), room.len())));
@@ -62,11 +66,11 @@ pub fn pack_into<'py>(
     plan.write(py, &mut buffer).map(|()| plan.size())
 }
 
-#[doc = signature!("pack_parts(tree" packs)]
+#[doc = with_options!(packs signature "pack_parts(tree")]
 /// Pack `tree` as at most 1,024 memoryviews whose concatenation is the frame, for `writev` or ZeroMQ.
 ///
-/// Large arrays are borrowed, not copied: leave them unchanged until the parts are sent. The
-/// options are those of `pack`.
+/// Large arrays are borrowed, not copied: do not change, resize or move them (as torch's
+/// `share_memory_` does) until the parts are sent. The options are those of `pack`.
 #[pyfunction]
 #[pyo3(signature = (tree, **options), text_signature = None)]
 pub fn pack_parts<'py>(

@@ -49,20 +49,20 @@ impl Plan {
 
     /// Plans the frame as it is before compression.
     pub fn plain(tree: &Object, options: PackOptions) -> PyResult<Self> {
-        let Encoded { writer, root, gaps, arrays, customs } = encode(tree)?;
+        let Encoded { writer, root, gaps, pieces, buffers, has_holes, copied } = encode(tree)?;
         let cost = writer.cost();
         let (header, head) = writer.finish(root, options.checksum).map_err(unreadable)?;
         if header.length > MAX_FRAME {
             return Err(PyMemoryError::new_err("the frame would be larger than any memory"));
         }
         Ok(Self {
-            image: Image::new(&header, head, gaps, arrays.pieces).map_err(out_of_memory)?,
+            image: Image::new(&header, head, gaps, pieces).map_err(out_of_memory)?,
             header,
-            has_holes: arrays.has_holes,
+            has_holes,
             compress: options.compress,
             stream: options.stream.map(Bound::unbind),
-            copied: customs.copied,
-            buffers: arrays.buffers,
+            copied,
+            buffers,
             cost,
         })
     }

@@ -192,6 +192,6 @@ pub fn next<'py>(py: Python<'py>, items: &Bound<'py, PyIterator>) -> PyResult<Ob
         let next = (*items.get_type_ptr()).tp_iternext.map(|next| next(items.as_ptr()));
         Bound::from_owned_ptr_or_opt(py, next.unwrap_or_default())
     };
-    let lack = || PyValueError::new_err("a column came back with too few items");
+    let lack = || PyValueError::new_err("split, join, describe or wrap gave too few results");
     next.ok_or_else(|| PyErr::take(py).unwrap_or_else(lack))
 }

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use treepack_format::Header;
 use treepack_format::grow::{Grow, NoMemory};
 
-use super::{AHEAD, Destination, Piece, Spare, prefetch};
+use super::{Destination, Piece, Spare};
 
 static HEAD: Spare<u8> = Spare::new();
 static PIECES: Spare<Piece> = Spare::new();
@@ -89,13 +89,7 @@ impl Image {
     pub fn unmoved(&self, py: Python, range: Range<usize>) -> PyResult<Unmoved<'_>> {
         let pieces = self.pieces_from(range.start);
         let pieces = &pieces[..pieces.partition_point(|piece| piece.offset < range.end)];
-        for (index, piece) in pieces.iter().enumerate() {
-            if let Some(owner) = pieces.get(index + AHEAD).and_then(|it| it.owner.as_ref()) {
-                prefetch(std::slice::from_ref(owner.bind(py)), 0);
-            }
-            piece.check_unmoved(py)?;
-        }
-        Ok(Unmoved(pieces))
+        Piece::check_unmoved(py, pieces).map(|()| Unmoved(pieces))
     }
 }
 

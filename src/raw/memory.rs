@@ -203,6 +203,8 @@ impl Memory {
 }
 
 /// The bytes of a contiguous buffer, which cannot be freed or resized while its owner lives.
+///
+/// NumPy's `resize(refcheck=False)` overrides that for every holder, so docs/safety.md forbids it.
 pub struct Source {
     address: usize,
     size: usize,

@@ -183,6 +183,10 @@ impl<'a> Text<'a> {
         Self { bytes, width: width.max(1), known_plain: Some(width == 0) }
     }
 
+    pub(super) fn part(self, bytes: Range<usize>) -> Self {
+        Self { bytes: &self.bytes[bytes], ..self }
+    }
+
     /// As `==`, and at once for one string met again, however long.
     #[inline]
     pub fn equals(self, other: Self) -> bool {

@@ -1,5 +1,6 @@
 //! One run of a frame's bytes, and the memory that it will be copied from.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -8,11 +9,12 @@ use std::{ptr, slice};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
+use treepack_format::grow::Grow;
 use treepack_format::{ArrayStyle, Library, MAX_RANK};
 
 use super::strided::Strided;
-use super::{Array, Destination, Memory, Object, Source, Text, Texts};
-use crate::errors::refusal;
+use super::{AHEAD, Array, Destination, Memory, Object, Source, Text, Texts, prefetch};
+use crate::errors::{out_of_memory, refusal};
 use crate::libraries::{self, Layout};
 
 pub struct Piece {
@@ -21,7 +23,7 @@ pub struct Piece {
     size: usize,
     address: usize,
     /// Keeps the memory alive. With none, the detail or the image around the piece does.
-    pub(super) owner: Option<Py<PyAny>>,
+    owner: Option<Py<PyAny>>,
     hold: Hold,
     /// `None` for adjacent host bytes, the common case.
     detail: Option<Box<Detail>>,
@@ -132,8 +134,8 @@ impl Piece {
     /// If it is not lendable.
     pub fn lend<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyMemoryView>> {
         let owner = self.owner.as_ref().filter(|_| self.is_lendable()).expect("it is lendable");
-        self.check_unmoved(py)?;
-        // SAFETY: the owner keeps these adjacent bytes valid.
+        Self::check_unmoved(py, slice::from_ref(self))?;
+        // SAFETY: the owner has these adjacent bytes, and callers are told not to move it.
         unsafe { Memory::lend(py, self.address..self.address + self.size, false, owner) }
     }
 
@@ -142,19 +144,47 @@ impl Piece {
         self.size > 0 && own.start < addresses.end && addresses.start < own.end
     }
 
-    /// Fails if the array was given other memory, as by NumPy's `resize(refcheck=False)`.
-    #[inline(always)]
-    pub(super) fn check_unmoved(&self, py: Python) -> PyResult<()> {
-        let is_unmoved = match (self.hold, self.owner.as_ref().map(|owner| owner.bind(py))) {
-            (Hold::Array, Some(owner)) => Array::of(owner)
-                .is_some_and(|array| array.address() == self.address && array.size() == self.size),
-            (Hold::Movable(library), Some(owner)) => {
-                libraries::holds(library, owner, self.extent())?
-            }
-            _ => true,
+    /// Fails if an array was given other memory, as by NumPy's `resize(refcheck=False)`.
+    #[inline]
+    pub(super) fn check_unmoved(py: Python, pieces: &[Self]) -> PyResult<()> {
+        let mut any_movable = false;
+        let mut are_arrays_unmoved = || {
+            pieces
+                .iter()
+                .enumerate()
+                .all(|(index, piece)| {
+                    if let Some(owner) = pieces.get(index + AHEAD).and_then(|it| it.owner.as_ref())
+                    {
+                        prefetch(slice::from_ref(owner.bind(py)), 0);
+                    }
+                    any_movable |= matches!(piece.hold, Hold::Movable(_));
+                    let array = || Array::of(piece.owner.as_ref()?.bind(py));
+                    let is_same =
+                        |it: Array| it.address() == piece.address && it.size() == piece.size;
+                    !matches!(piece.hold, Hold::Array) || array().is_some_and(is_same)
+                })
+                .then_some(any_movable)
         };
-        let moved = || refusal("an array was resized or moved while the tree was being packed");
-        is_unmoved.then_some(()).ok_or_else(moved)
+        // Asking a library runs Python code, so NumPy's arrays are then looked at again.
+        match are_arrays_unmoved() {
+            Some(false) => Ok(()),
+            Some(true) if Self::are_held(py, pieces)? && are_arrays_unmoved().is_some() => Ok(()),
+            _ => Err(refusal("an array was resized or moved while the tree was being packed")),
+        }
+    }
+
+    /// Asks each library about all of its movable arrays at once.
+    fn are_held(py: Python, pieces: &[Self]) -> PyResult<bool> {
+        let mut claims = BTreeMap::<u8, Vec<_>>::new();
+        for piece in pieces {
+            if let (Hold::Movable(library), Some(owner)) = (piece.hold, &piece.owner) {
+                let claim = (owner.bind(py), piece.extent());
+                claims.entry(library.0).or_default().add(claim).map_err(out_of_memory)?;
+            }
+        }
+        claims
+            .iter()
+            .try_fold(true, |all, (&code, claims)| Ok(all && libraries::holds(py, code, claims)?))
     }
 
     /// The addresses that it is read from.
@@ -229,7 +259,8 @@ impl<'py> Foreign<'py> {
         if let Some(before) = before.filter(|before| before.given.is(&given)) {
             return Ok(Self { layout: before.layout.clone(), given, owner, address });
         }
-        let layout: Layout = given.extract()?;
+        let (code, dtype, shape, strides, device, marks, is_movable) = given.extract()?;
+        let layout = Layout { code, dtype, shape, strides, device, marks, is_movable };
         if layout.shape.len() > MAX_RANK {
             return Err(PyValueError::new_err(format!("an array has at most {MAX_RANK} axes")));
         }

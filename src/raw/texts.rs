@@ -43,7 +43,9 @@ impl Texts {
     /// them. Returns where to go on if there are more.
     pub fn add(&mut self, object: &Object, start: usize) -> Result<Option<usize>, NoMemory> {
         let Some(whole) = Text::stored(object) else { return Ok(None) };
-        let (end, is_plain) = (whole.bytes.len().min(start + Self::FULL), whole.is_plain());
+        let end = whole.bytes.len().min(start + Self::FULL);
+        // Of this part alone: on Python 3.14, asking scans the characters.
+        let is_plain = whole.part(start..end).is_plain();
         let text = Text::new(&whole.bytes[start..end], if is_plain { 0 } else { whole.width });
         self.parts.add(Part {
             owner: object.clone().unbind(),

@@ -15,11 +15,14 @@ pub use reading::Reading;
 
 use crate::errors::{Done, Fault};
 use crate::frame::Frame;
-use crate::options::{Keywords, UnpackOptions, signature};
+use crate::options::{UnpackOptions, function, signature, with_options};
 use crate::raw::{Object, Pulse};
 
 #[inline]
-pub fn unpack<'py>(buffer: &Object<'py>, options: &UnpackOptions<'py>) -> PyResult<Object<'py>> {
+pub fn unpack_buffer<'py>(
+    buffer: &Object<'py>,
+    options: &UnpackOptions<'py>,
+) -> PyResult<Object<'py>> {
     let py = buffer.py();
     unpack_root(py, &mut Reading::new(py, Frame::new(buffer)?, options.max_size)?, options)
 }
@@ -69,23 +72,18 @@ pub fn verify(buffer: &Object) -> PyResult<()> {
     verify_frame(buffer.py(), &Reading::new(buffer.py(), Frame::new(buffer)?, None)?)
 }
 
-#[doc = signature!("unpack(buffer" unpacks, trusted = "False")]
-/// The tree in the frame at the start of `buffer`. Its arrays are views into the buffer.
-///
-/// `copy` gives owned, writable arrays. `device` is "cpu", "cuda", "cuda:N" or "source", and
-/// `stream` is the CUDA stream that will use the arrays. `trusted` rebuilds unregistered
-/// dataclasses, named tuples and enums from modules already imported. `context` goes to the
-/// `decode` hooks that ask for it. `max_size` bounds the memory that the frame may decode to.
-#[pyfunction]
-#[pyo3(name = "unpack", signature = (buffer, **options), text_signature = None)]
-pub fn unpack_buffer<'py>(
-    buffer: &Object<'py>,
-    options: Option<&Keywords<'py>>,
-) -> PyResult<Object<'py>> {
-    if buffer.is_instance_of::<PyString>() {
-        return Err(PyTypeError::new_err(
-            "unpack takes the bytes of a frame; to open a file, use load",
-        ));
+with_options! { unpacks("False") function
+    /// The tree in the frame at the start of `buffer`. Its arrays are views into the buffer.
+    ///
+    /// `copy` gives owned, writable arrays. `device` is "cpu", "cuda", "cuda:N" or "source", and
+    /// `stream` is the CUDA stream that will use the arrays. `trusted` rebuilds unregistered
+    /// dataclasses, named tuples and enums from modules already imported. `context` goes to the
+    /// `decode` hooks that ask for it. `max_size` bounds the memory that the frame may decode to.
+    fn unpack(buffer, options: UnpackOptions) {
+        if buffer.is_instance_of::<PyString>() {
+            let why = "unpack takes the bytes of a frame; to open a file, use load";
+            return Err(PyTypeError::new_err(why));
+        }
+        unpack_buffer(buffer, &options)
     }
-    unpack(buffer, &UnpackOptions::new(options, false)?)
 }

@@ -10,6 +10,7 @@ import time
 import numpy as np
 import pytest
 
+import treepack
 from support.memory import MB, linux_only
 from treepack import Channel, PackError, pack, register, unpack, view
 
@@ -37,6 +38,16 @@ def test_a_destructor_that_resizes_an_array_already_planned(rest):
         assert (unpack(result)[0] == 1).all()
     finally:
         gc.set_threshold(*thresholds)
+
+
+def test_a_destination_resized_by_a_hook():
+    class Shrinker:
+        pass
+
+    buffer = np.zeros(40 * MB, np.uint8)
+    register(Shrinker, encode=lambda _: buffer.resize(8, refcheck=False), decode=lambda _: None)
+    with pytest.raises(treepack.BufferTooSmallError):
+        treepack.pack_into([Shrinker(), np.ones(MB, np.uint8)], buffer)
 
 
 @linux_only

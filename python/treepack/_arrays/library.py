@@ -69,13 +69,15 @@ class Library:
     def __init__(self) -> None:
         file = type(self).__module__.rpartition(".")[2]
         self.code = next(code for code, entry in _LIBRARIES.items() if entry[0] == file)
+        if self.code == _NUMPY_SCALAR or not 0 <= self.code < 256:
+            raise ValueError(f"{file} needs a code from 4 to 255, not {self.code}")
 
     def describe(self, arrays: list[Any]) -> Iterable[Description]:
         """Where the bytes of each array are. Nothing is read or copied."""
         raise NotImplementedError
 
-    def holds(self, owner: Any, start: int, end: int) -> bool:
-        """Whether the owner of a movable array still has these addresses."""
+    def holds(self, owners: list[Any], starts: list[int], ends: list[int]) -> bool:
+        """Whether the owner of each movable array still has its addresses."""
         raise NotImplementedError
 
     # With `has_rows`, a `Ragged` can hold its arrays.

@@ -39,7 +39,7 @@ _STORED_DTYPES = {
     for name, dtype in _DTYPES_BY_NAME.items()
 }
 
-_Parameter = torch.nn.Parameter
+_Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
 # Named tensors are deprecated, so a later torch may lack the method.
 _has_names = getattr(torch.Tensor, "has_names", lambda tensor: False)
 
@@ -58,14 +58,18 @@ class Torch(Library):
             tensors = (tensor.view(_DTYPES_BY_NAME[dtype]) for tensor in tensors)
         return _marked(tensors, marks)
 
-    def holds(self, owner: Any, start: int, end: int) -> bool:
+    def holds(self, owners: list[Any], starts: list[int], ends: list[int]) -> bool:
         try:
-            first: int = owner.data_ptr()
+            for owner, start, end in zip(owners, starts, ends):  # noqa: B905 - it would be slower
+                first = owner.data_ptr()
+                if type(owner) is _Tensor:
+                    if first != start:
+                        return False
+                elif start < first or first + owner.nbytes() < end:
+                    return False
         except RuntimeError:
             return False
-        if type(owner) is torch.Tensor:
-            return first == start
-        return bool(first <= start and end <= first + owner.nbytes())
+        return True
 
     def concatenate(self, arrays: list[Any]) -> Any:
         return torch.concatenate(arrays)
@@ -153,7 +157,8 @@ def _describe(tensor: Any) -> Description:
         tensor = _resolved(tensor)
     # Unusual tensors fail one of these calls, so ordinary ones pay for no test of their kind.
     try:
-        itemsize, storage = _STORED_DTYPES[tensor.dtype][1], tensor.untyped_storage()
+        dtype, storage = tensor.dtype, tensor.untyped_storage()
+        itemsize = _STORED_DTYPES[dtype][1]
         shape, strides = tensor.shape, tensor.stride()
         address = tensor.data_ptr()
     except (KeyError, RuntimeError) as error:
@@ -167,7 +172,7 @@ def _describe(tensor: Any) -> Description:
     else:
         fix = "it has no data" if tensor.is_meta else "call .cpu() first"
         raise TypeError(f"cannot pack a tensor on the {tensor.device.type} device: {fix}")
-    layout, extent = _layout(tensor.dtype, shape, strides, device, flags)
+    layout, extent = _layout(dtype, shape, strides, device, flags)
     if extent and (not address or tensor.storage_offset() * itemsize + extent > storage.nbytes()):
         raise TypeError("cannot pack a tensor whose storage was freed, shrunk or never allocated")
     return owner, address, layout

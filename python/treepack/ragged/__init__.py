@@ -199,7 +199,8 @@ def _library(array: Any, name: str = "values") -> Library:
     cls: type = type(array)
     library = of_class(cls)
     if library is None or not library.has_rows:
-        raise TypeError(f"{name} must be a NumPy, CuPy or torch array, not {cls.__name__}")
+        lack = ", whose library has no support for Ragged" if library else ""
+        raise TypeError(f"{name} must be a NumPy, CuPy or torch array, not {cls.__name__}{lack}")
     if array.ndim == 0:
         raise ValueError(f"{name} must have rank 1 or more")
     return library

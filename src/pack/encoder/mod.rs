@@ -11,6 +11,7 @@ mod strings;
 mod vocabulary;
 
 use std::mem::take;
+use std::ops::Range;
 
 use pyo3::prelude::*;
 use pyo3::types::PyBool;
@@ -32,20 +33,23 @@ static OPEN: Spare<Open> = Spare::new();
 static NUMBERS: Spare<i64> = Spare::new();
 
 /// The columns of a tree, and the memory that they refer to.
-pub struct Encoded<'py> {
+pub struct Encoded {
     pub writer: Writer,
     pub root: usize,
     pub gaps: Vec<Piece>,
-    pub arrays: ArrayState<'py>,
-    pub customs: CustomState<'py>,
+    pub pieces: Vec<Piece>,
+    pub buffers: Vec<Range<usize>>,
+    pub has_holes: bool,
+    pub copied: Vec<Range<usize>>,
 }
 
 #[inline(always)]
-pub fn encode<'py>(tree: &Object<'py>) -> PyResult<Encoded<'py>> {
+pub fn encode(tree: &Object) -> PyResult<Encoded> {
     let mut encoder = Encoder::new(tree.py());
     let root = encoder.run(tree).map_err(|error| encoder.locate(error.into()))?;
-    let Encoder { writer, gaps, arrays, customs, .. } = encoder;
-    Ok(Encoded { writer, root, gaps, arrays, customs })
+    let Encoder { writer, gaps, arrays: ArrayState { pieces, buffers, has_holes, .. }, .. } =
+        encoder;
+    Ok(Encoded { writer, root, gaps, pieces, buffers, has_holes, copied: encoder.customs.copied })
 }
 
 struct Encoder<'py> {
