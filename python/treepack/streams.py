@@ -133,7 +133,10 @@ def _extend(
     read_into: Callable[[memoryview], int | None], max_size: int | None, data: memoryview, size: int
 ) -> memoryview:
     """`data` and what follows it, in writable and aligned memory of its own."""
-    if data and max_size is not None and size > max_size:
+    if not data:
+        header = memoryview(bytearray(size))
+        return header[: _fill(read_into, header, 0)]
+    if max_size is not None and size > max_size:
         raise UnpackError(f"the frame is {size} bytes long, over max_size={max_size}")
     # Counted down from the size, so that the last move copies a small part of the frame.
     sizes = [size]
