@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import pickle
+import runpy
 import subprocess
 import sys
 
@@ -208,11 +209,16 @@ treepack.msgpack.dumps(1)
 
 
 def test_the_extensions_of_another_copy_of_msgpack():
-    class Derived(srsly.msgpack.ExtType):
+    # srsly 2 has a copy of its own. srsly 3 has none, so msgpack's source is run a second time.
+    copies = [runpy.run_path(msgpack.ext.__file__)["ExtType"]]
+    copies += [srsly.msgpack.ExtType] if hasattr(srsly, "msgpack") else []
+    assert not issubclass(copies[0], msgpack.ExtType)
+
+    class Derived(copies[-1]):
         pass
 
     expected = msgpack.packb({"a": [msgpack.ExtType(5, b"x")]})
-    for kind in msgpack.ExtType, srsly.msgpack.ExtType, Derived:
+    for kind in msgpack.ExtType, *copies, Derived:
         assert dumps({"a": [kind(5, b"x")]}) == expected
 
 
