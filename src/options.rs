@@ -38,7 +38,7 @@ macro_rules! function {
         $(#[$doc])*
         #[pyfunction]
         #[pyo3(signature = ($first, *, $($name = None),*), text_signature = None)]
-        pub fn $call<'py>($first: &Object<'py>, $($name: Option<Object<'py>>),*) -> PyResult<Object<'py>> {
+        pub fn $call<'py>($first: &Object<'py>, $(#[pyo3(from_py_with = crate::options::passed)] $name: Option<Object<'py>>),*) -> PyResult<Object<'py>> {
             let mut $options = <$type>::default();
             $(if let Some(value) = $name {
                 crate::options::assign(stringify!($name), value, |name, value| $options.set(name, value))?;
@@ -162,6 +162,12 @@ pub fn assign<'py>(
         }
         Err(error) => return Err(error),
     }))
+}
+
+/// Keeps an argument of `None` apart from no argument, so that `set` judges it as in `**options`.
+#[expect(clippy::unnecessary_wraps, reason = "made for `from_py_with`")]
+pub fn passed<'py>(value: &Object<'py>) -> PyResult<Option<Object<'py>>> {
+    Ok(Some(value.clone()))
 }
 
 fn given(value: Object) -> Option<Object> {

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import treepack
+from support.memory import linux_only
 from treepack import Channel, ProducerError, _options, cuda
 
 PACKERS = [treepack.pack, treepack.pack_into, treepack.pack_parts, treepack.save, treepack.write]
@@ -22,7 +23,6 @@ UNPACKERS = [
 if sys.platform == "linux":
     PACKERS.append(Channel.put)
     UNPACKERS.append(Channel.get)
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="channels need Linux")
 
 
 def keywords(call):
@@ -49,6 +49,13 @@ def test_a_bad_option_is_named_and_costs_no_frame(name, value):
         with pytest.raises(TypeError, match=name):
             call(file, **{name: value})
     assert treepack.read(file) == "first"
+
+
+def test_none_is_no_truth_value():
+    with pytest.raises(TypeError, match="checksum"):
+        treepack.pack(1, checksum=None)
+    with pytest.raises(TypeError, match="copy"):
+        treepack.unpack(treepack.pack(1), copy=None)
 
 
 @linux_only
