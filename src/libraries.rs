@@ -24,15 +24,18 @@ pub struct Layout<'py> {
     pub is_movable: bool,
 }
 
+fn with_code(py: Python<'_>, code: u8) -> PyResult<Object<'_>> {
+    static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    LOOKUP.import(py, MODULE, "with_code")?.call1((code,))
+}
+
 /// What makes the library's arrays from NumPy's, unless on the host they are NumPy's.
 #[inline]
 pub fn wrapper(py: Python<'_>, library: Library) -> PyResult<Option<Bound<'_, PyAny>>> {
-    static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     if matches!(library, Library::NUMPY | Library::NUMPY_SCALAR) {
         return Ok(None);
     }
-    let wrap = LOOKUP.import(py, MODULE, "with_code")?.call1((library.0,))?;
-    let wrap = wrap.getattr(pyo3::intern!(py, "wrap"))?;
+    let wrap = with_code(py, library.0)?.getattr(pyo3::intern!(py, "wrap"))?;
     Ok((!wrap.is_none()).then_some(wrap))
 }
 
@@ -42,7 +45,6 @@ pub fn holds<'py>(
     code: u8,
     claims: &[(&Object<'py>, Range<usize>)],
 ) -> PyResult<bool> {
-    static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let mut flat = Vec::new();
     flat.room(3 * claims.len()).map_err(out_of_memory)?;
     for &(owner, Range { start, end }) in claims {
@@ -51,8 +53,7 @@ pub fn holds<'py>(
     }
     let column =
         |first| raw::new_list(py, &mut flat.iter().skip(first).step_by(3).cloned(), claims.len());
-    let library = LOOKUP.import(py, MODULE, "with_code")?.call1((code,))?;
-    library
+    with_code(py, code)?
         .call_method1(pyo3::intern!(py, "holds"), (column(0)?, column(1)?, column(2)?))?
         .is_truthy()
 }

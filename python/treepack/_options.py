@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, TypedDict, TypeVar
@@ -24,11 +25,13 @@ class UnpackOptions(TypedDict, total=False):
     max_size: int | None
 
 
+@functools.cache
 def with_options_of(native: Callable[..., Any]) -> Callable[[_Function], _Function]:
     """Spell out a function's `**options` for `help` and `inspect`, with their defaults."""
+    given = inspect.signature(native).parameters.values()
 
     def decorate(function: _Function) -> _Function:
-        own, given = inspect.signature(function), inspect.signature(native).parameters.values()
+        own = inspect.signature(function)
         *parameters, _ = own.parameters.values()
         parameters += [option for option in given if option.kind is option.KEYWORD_ONLY]
         vars(function)["__signature__"] = own.replace(parameters=parameters)

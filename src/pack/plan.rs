@@ -193,7 +193,7 @@ impl Plan {
         range: Range<usize>,
     ) -> PyResult<(Object<'py>, Bound<'py, PyList>)> {
         let (mut table, owners) = (Vec::new(), PyList::empty(py));
-        for (mut row, owner) in self.image.pieces_in(range.clone()).filter_map(Piece::hole) {
+        for (mut row, owner) in self.image.pieces_in(range.clone()).iter().filter_map(Piece::hole) {
             row[0] -= range.start;
             table.try_reserve(size_of_val(&row)).map_err(out_of_memory)?;
             table.extend(row.iter().flat_map(|value| value.to_le_bytes()));

@@ -79,16 +79,17 @@ impl Image {
         &self.pieces[self.pieces.partition_point(|piece| piece.range().end <= start)..]
     }
 
-    pub fn pieces_in(&self, range: Range<usize>) -> impl Iterator<Item = &Piece> {
-        self.pieces_from(range.start).iter().take_while(move |piece| piece.offset < range.end)
+    #[inline]
+    pub fn pieces_in(&self, range: Range<usize>) -> &[Piece] {
+        let pieces = self.pieces_from(range.start);
+        &pieces[..pieces.partition_point(|piece| piece.offset < range.end)]
     }
 
     /// The only way to the bytes in `range`. Any Python code can have moved an array since it was
     /// planned: a hook, a destructor, a signal handler or another thread.
     #[inline]
     pub fn unmoved(&self, py: Python, range: Range<usize>) -> PyResult<Unmoved<'_>> {
-        let pieces = self.pieces_from(range.start);
-        let pieces = &pieces[..pieces.partition_point(|piece| piece.offset < range.end)];
+        let pieces = self.pieces_in(range);
         Piece::check_unmoved(py, pieces).map(|()| Unmoved(pieces))
     }
 }
