@@ -4,6 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 use treepack_format::{Codec, Header};
 
 use crate::errors::unreadable;
@@ -24,7 +25,9 @@ impl Frame {
     #[new]
     #[inline(always)]
     pub fn new(buffer: &Object) -> PyResult<Self> {
-        if let Ok(frame) = buffer.cast_exact::<Self>() {
+        if !buffer.is_exact_instance_of::<PyBytes>()
+            && let Ok(frame) = buffer.cast_exact::<Self>()
+        {
             return Ok(frame.get().clone_ref(buffer.py()));
         }
         let source = Source::new(buffer)?;

@@ -40,6 +40,8 @@ pub fn charge(keys: &[Object], times: usize, budget: &mut Budget, pulse: &Pulse)
     if keys.iter().all(is_simple) {
         return Ok(());
     }
+    // A key's own `__hash__` may run.
+    pulse.resume_collector();
     let work = Scale::default().work(keys, budget.left() / times, pulse)?;
     budget.charge(work.saturating_mul(times)).map_err(unreadable)
 }
@@ -191,7 +193,7 @@ impl<'py> Scale<'py> {
 
 /// The field names of a dataclass that is stored by value. Any other class answers for its own hash.
 fn hashed_fields<'py>(class: &Object<'py>) -> PyResult<Vec<Bound<'py, PyString>>> {
-    let (py, kind) = (class.py(), Kind::of_class(class)?);
+    let (py, kind) = (class.py(), Kind::of_class(class)?.0);
     let by_identity = class.getattr("__hash__")?.is(py.get_type::<PyAny>().getattr("__hash__")?);
     if by_identity || kind.shared || kind.splits != Splits::States(Flavor::Dataclass) {
         return Ok(Vec::new());

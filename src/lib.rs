@@ -28,6 +28,7 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     let py = module.py();
     raw::check_interpreter(py)?;
+    raw::check_dicts(py)?;
     raw::import_numpy(py)?;
     errors::import(py)?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
@@ -42,6 +43,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(buffers::draft, module)?)?;
     module.add_function(wrap_pyfunction!(options::check_options, module)?)?;
     module.add_function(wrap_pyfunction!(buffers::map_file, module)?)?;
+    module.add_function(wrap_pyfunction!(kinds::forget_kinds, module)?)?;
+    module.add_class::<kinds::Native>()?;
     module.add_class::<outline::Outline>()?;
     module.add_class::<pack::Plan>()?;
     module.add_class::<frame::Frame>()?;

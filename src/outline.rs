@@ -1,13 +1,16 @@
 //! What each column says about itself, for `treepack inspect`: types, shapes and sizes, no data.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
 use treepack_format::cost::Budget;
 use treepack_format::dtype::Dtype;
+use treepack_format::text::Wide;
 use treepack_format::{
-    Arrays, Column, Error, Form, Kind, Ranges, Reader, Role, Span, Value, Visit, Visitor, Walk,
+    Arrays, BlobKind, Blobs, Column, Error, Extensions, Form, Kind, Ranges, Reader, Role, Span,
+    Value, Visit, Visitor, Walk,
 };
 
 use crate::errors::{Fault, text_of, tolerate, unreadable};
@@ -50,7 +53,7 @@ impl Outline {
         let reader = self.frame.reader();
         let roots: Vec<_> = runs.into_iter().map(span).collect();
         let mut scale = Scale { reader: &reader, total: 0 };
-        let walked = Walk::new().run(&reader, &roots, &mut self.frame.budget(None), &mut scale);
+        let walked = Walk::default().run(&reader, &roots, &mut self.frame.budget(None), &mut scale);
         walked.map(|()| scale.total).map_err(unreadable)
     }
 
@@ -117,16 +120,20 @@ impl<'py> Facts<'_, 'py> {
                 }
                 return self.set("targets", uses);
             }
-            Form::Blobs(blobs) => self.set("length", lengths(blobs.ranges(reader, items)?)?)?,
+            Form::Blobs(blobs) => self.set("length", self.sizes(blobs, items)?)?,
             Form::Coded { words, codes } => {
+                let mut uses = BTreeMap::<Run, usize>::new();
+                codes.load(reader, items)?.try_for_each(|code| {
+                    let word = Span::item(*words, code as usize);
+                    reader.column(word).map(|_| *uses.entry(run(word)).or_default() += 1)
+                })?;
                 let Form::Blobs(blobs) = reader.column(Span::item(*words, 0))?.form else {
-                    return Err(Error::damaged("coded words are not strings", *words).into());
+                    return self.set("words", uses);
                 };
                 let mut length = NO_EXTENT;
-                codes.load(reader, items)?.try_for_each(|code| {
-                    let word = blobs.ranges(reader, Span::item(*words, code as usize).items());
-                    word.map(|word| widen(&mut length, word.extent.len()))
-                })?;
+                for word in uses.into_keys().map(span) {
+                    widen(&mut length, self.sizes(&blobs, word.items())?.0);
+                }
                 self.set("length", length)?;
             }
             Form::Arrays(arrays) => return self.arrays(arrays),
@@ -157,6 +164,23 @@ impl<'py> Facts<'_, 'py> {
         self.of_first()
     }
 
+    /// Strings are measured in UTF-8, however they are stored.
+    fn sizes(&self, blobs: &Blobs, items: Range<usize>) -> Result<Extent, Error> {
+        let (reader, mut extent) = (&self.reader, NO_EXTENT);
+        if blobs.kind != BlobKind::Str || !reader.header.extensions.has(Extensions::WIDE_TEXT) {
+            return lengths(blobs.ranges(reader, items)?);
+        }
+        let (bytes, ranges) = blobs.load(reader, items)?;
+        for range in ranges {
+            let stored = &bytes[range?];
+            widen(
+                &mut extent,
+                Wide::of(reader.header, stored).map_or(stored.len(), Wide::utf8_size),
+            );
+        }
+        Ok(extent)
+    }
+
     /// The type of the items, and the value of a run that is one leaf.
     fn of_first(&self) -> Result<(), Fault> {
         let (py, first) = (self.dict.py(), Span::item(self.span.column, self.span.start));
@@ -168,9 +192,15 @@ impl<'py> Facts<'_, 'py> {
             Kind::Bool(truth) => self.set("value", truth),
             Kind::Int(int) => self.set("value", int),
             Kind::Float(float) => self.set("value", float),
-            Kind::Blob(_, it) => self.set("value", PyBytes::new(py, &it[..it.len().min(PREVIEW)])),
+            Kind::Blob(_, bytes) => self.preview(bytes),
+            Kind::Wide(text) => self.preview(&text.to_utf8(PREVIEW + 1)),
             _ => Ok(()),
         }
+    }
+
+    fn preview(&self, bytes: &[u8]) -> Result<(), Fault> {
+        self.set("whole", bytes.len() <= PREVIEW)?;
+        self.set("value", PyBytes::new(self.dict.py(), &bytes[..bytes.len().min(PREVIEW)]))
     }
 
     fn arrays(&self, arrays: &Arrays) -> Result<(), Fault> {

@@ -41,6 +41,15 @@ impl Short {
         Some(Self { words, size: size as u8, width })
     }
 
+    /// For a cache, where strings chosen to collide only miss.
+    #[inline(always)]
+    pub fn slot(self, slots: usize) -> usize {
+        let [first, middle, last] = self.words;
+        let mixed =
+            (first ^ middle.rotate_left(21) ^ last.rotate_left(43)).wrapping_add(self.size.into());
+        (mixed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - slots.ilog2())) as usize
+    }
+
     #[inline]
     pub fn hash(self, state: &impl BuildHasher) -> u64 {
         let ([first, middle, last], mut hasher) = (self.words, state.build_hasher());

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from treepack import _kinds
+from treepack import _kinds, _native
 from treepack._arrays import dlpack, library
 from treepack._kinds import arrays, ragged
 from treepack._kinds.kind import ARRAY, CONTAINER, REGISTERED, VALUE, Kind, describe_class, quote
@@ -97,10 +97,10 @@ def register(
     return add if cls is None else add(cls)
 
 
-def _kind_of_class(cls: type) -> Kind:
-    """How to pack instances of a class that the core does not handle itself."""
+def _kind_of_class(cls: type) -> tuple[Kind, bool]:
+    """How to pack instances of a class, and whether that holds until the next `register`."""
     if kind := _kinds.BUILT_IN.get(cls):
-        return kind
+        return kind, True
     kind, owner = _resolve(cls, _revision)
     if owner is not None:
         # Not cached: a class can be defined again at any time.
@@ -112,7 +112,7 @@ def _kind_of_class(cls: type) -> Kind:
                 "would come back as that one. If the class was defined again, use its newest "
                 "definition and register that; otherwise register it with a name of its own"
             )
-    return kind
+    return kind, owner is None or kind.name in _by_name
 
 
 def _kind_of_array(array: NDArray[Any]) -> Kind:
@@ -122,13 +122,15 @@ def _kind_of_array(array: NDArray[Any]) -> Kind:
     raise PackError(f"arrays of dtype {array.dtype} cannot be packed: convert them with astype")
 
 
-def _kind_named(flavor: int, name: str, trusted: bool, context: Any, is_lazy: bool) -> Kind:
-    """How to rebuild the type that a frame names."""
+def _kind_named(
+    flavor: int, name: str, trusted: bool, context: Any, is_lazy: bool
+) -> tuple[Kind, bool]:
+    """How to rebuild the type that a frame names, and whether that holds for any read likewise."""
     if flavor in (VALUE, CONTAINER):
-        if is_lazy and (flavor, name) == (CONTAINER, "Ragged"):
-            return ragged.LAZY
+        if (flavor, name) == (CONTAINER, "Ragged"):
+            return ragged.LAZY if is_lazy else _BUILT_IN_BY_NAME[flavor, name], False
         if kind := _BUILT_IN_BY_NAME.get((flavor, name)):
-            return kind
+            return kind, True
         raise UnpackError(
             f"the frame holds the built-in type {quote(name)}, which this version does not know: "
             "upgrade treepack"
@@ -138,9 +140,9 @@ def _kind_named(flavor: int, name: str, trusted: bool, context: Any, is_lazy: bo
     if registration := _by_name.get(name):
         _check_flavor(name, flavor, registration.kind.flavor)
         if not registration.context:
-            return registration.kind
+            return registration.kind, True
         join = registration.kind.join
-        return registration.kind._replace(join=lambda states: join(states, repeat(context)))
+        return registration.kind._replace(join=lambda states: join(states, repeat(context))), False
     if flavor == REGISTERED:
         raise UnpackError(
             f"type {quote(name)} is not registered here: call treepack.register with its encode "
@@ -157,7 +159,7 @@ def _kind_named(flavor: int, name: str, trusted: bool, context: Any, is_lazy: bo
         )
         raise UnpackError(f"{_family(flavor)} {quote(name)} is not registered here, {fix}")
     _check_flavor(name, flavor, _kinds.flavor_of(cls))
-    return _kinds.of_family(cls, name)
+    return _kinds.of_family(cls, name), False
 
 
 def _is_built_in(cls: type) -> bool:
@@ -199,6 +201,7 @@ def _add(registration: _Registration) -> None:
         )
     _by_name[name] = _by_class[cls] = registration
     _revision += 1
+    _native.forget_kinds()
 
 
 def _default_name(cls: type) -> str:

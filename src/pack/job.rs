@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use treepack_format::{Flavor, SequenceKind};
+use treepack_format::{Flavor, Group, SequenceKind};
 
 /// Some adjacent objects on the stack, to be written as one column.
 #[derive(Debug, Clone, Copy, Default)]
@@ -46,6 +46,8 @@ pub enum Role {
     Scalars,
     /// One shared object, to be written where references can name it.
     Target,
+    /// The distinct values of a coded column.
+    Words,
 }
 
 impl Job {
@@ -87,11 +89,27 @@ pub enum Branch {
     Custom {
         flavor: Flavor,
         name: usize,
+        /// If its children are not the states, but their parts.
+        group: Option<Group>,
     },
+    /// Its child is the distinct items.
+    Coded,
     /// References, to a child for each item.
     Shared,
     /// No column of its own: its one child holds stand-ins for its items.
     Replaced,
+}
+
+impl Branch {
+    /// How many levels of the tree it is: none if it only says where its items are.
+    #[inline]
+    pub fn levels(self) -> usize {
+        match self {
+            Self::Mixed | Self::Coded | Self::Shared | Self::Replaced => 0,
+            Self::Custom { group: Some(_), .. } => 2,
+            _ => 1,
+        }
+    }
 }
 
 /// The heights of the stacks when a job began. What lies above them is the job's.

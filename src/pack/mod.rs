@@ -1,10 +1,13 @@
 //! Trees to frames: an [`encoder`] lays out a [`Plan`], which then fills a destination once.
 
 mod encoder;
+mod forms;
 mod guard;
 mod job;
 mod names;
 mod plan;
+mod sheet;
+mod singles;
 mod state;
 
 use pyo3::exceptions::PyValueError;
@@ -27,7 +30,7 @@ with_options! { packs function
     /// path. `checksum` adds a CRC that every full read checks. `compress` is "lz4" or "zstd".
     /// `stream` is the CUDA stream that produced the tree's device arrays.
     fn pack(tree, options: PackOptions) {
-        Plan::build(tree, options)?.to_bytes(tree.py())
+        Plan::pack(tree, options)
     }
 }
 

@@ -1,34 +1,34 @@
 //! The keys of records and the names of types, which a frame stores once.
 
-use hashbrown::HashTable;
 use pyo3::prelude::*;
-use treepack_format::grow::Grow;
+use treepack_format::grow::{self, Grow, NoMemory};
 use treepack_format::{BlobKind, Writer};
 
-use crate::errors::{Done, out_of_memory};
 use crate::raw::{self, Builtin, Object, Spare, Text};
 
 /// Longer strings are not keys of records.
 const MAX_KEY_SIZE: usize = 256;
-/// Up to this many names are scanned, which is quicker than making a table.
-const SCANNED: usize = 32;
+const FIRST_CHAINS: usize = 32;
 
 static SPARE: Spare<[usize; 4]> = Spare::new();
 
 struct Name<'py> {
     object: Object<'py>,
-    hash: u64,
     position: usize,
     /// Of its column.
     size: usize,
+    hash: u32,
+    /// One more than the index of the name before it in its chain, or 0.
+    before: u32,
 }
 
+/// A chained table, from which the last names are easily taken out again.
 pub struct Names<'py> {
     entries: Vec<Name<'py>>,
-    /// A bit for the top of each hash: a name whose bit is clear is new.
-    seen: u64,
-    /// Indices into `entries`, once there are many.
-    table: HashTable<usize>,
+    /// Where each chain ends, as [`Name::before`] says it.
+    few: [u32; FIRST_CHAINS],
+    /// In place of those, once there are more names.
+    many: Vec<u32>,
 }
 
 /// Whether `key` can be the key of a record: [`raw::same_key`] compares it, and it is small.
@@ -49,61 +49,98 @@ fn is_unusual_name(key: &Object) -> bool {
 }
 
 impl<'py> Names<'py> {
-    #[inline]
+    #[inline(always)]
     pub fn new(py: Python<'py>) -> Self {
-        Self { entries: SPARE.take(py), seen: 0, table: HashTable::new() }
+        Self { entries: SPARE.take(py), few: [0; FIRST_CHAINS], many: Vec::new() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, py: Python) {
         SPARE.give(py, std::mem::take(&mut self.entries));
     }
 
-    /// The position of a column that holds just `name`: a string, or what [`is_name`] accepts.
+    /// As [`Names::position`], if [`is_name`] accepts `key`.
     #[inline(always)]
-    pub fn position(&mut self, writer: &mut Writer, name: Object<'py>) -> Done<usize> {
-        // An int is its own hash, and the top bits are used.
-        let hash = raw::key_hash(&name).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let bit = 1 << (hash >> 58);
-        if self.seen & bit != 0
-            && let Some(known) = self.find(&name, hash)?
-        {
-            writer.reuse_blob(known.size);
-            return Ok(known.position);
-        }
-        self.seen |= bit;
-        let start = writer.position();
-        let position = match Text::of(&name) {
-            Some(text) => {
-                text.encode(|bytes| writer.append(bytes));
-                writer.one_blob(BlobKind::Str, writer.position() - start)
+    pub fn of_key(
+        &mut self,
+        writer: &mut Writer,
+        key: &Object<'py>,
+    ) -> Result<Option<usize>, NoMemory> {
+        if is_name(key) { self.inlined_position(writer, key).map(Some) } else { Ok(None) }
+    }
+
+    /// The position of a column that holds just `name`: a string, or what [`is_name`] accepts.
+    #[inline(never)]
+    pub fn position(&mut self, writer: &mut Writer, name: &Object<'py>) -> Result<usize, NoMemory> {
+        self.inlined_position(writer, name)
+    }
+
+    #[inline(always)]
+    fn inlined_position(
+        &mut self,
+        writer: &mut Writer,
+        name: &Object<'py>,
+    ) -> Result<usize, NoMemory> {
+        // An int is its own hash.
+        let hash = (raw::key_hash(name).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32;
+        let mut next = *self.chain(hash);
+        while let Some(known) = self.entries.get((next as usize).wrapping_sub(1)) {
+            if known.object.is(name) || (known.hash == hash && raw::same_key(&known.object, name)) {
+                writer.reuse_blob(known.size);
+                return Ok(known.position);
             }
-            None => write_unusual(writer, &name),
+            next = known.before;
+        }
+        let (position, size) = match Text::of(name) {
+            Some(text) if text.is_plain() => {
+                writer.append(text.bytes);
+                (writer.one_blob(BlobKind::Str, text.bytes.len()), text.bytes.len())
+            }
+            _ => write_unusual(writer, name),
         };
-        self.entries.add(Name { object: name, hash, position, size: position - start })?;
+        if self.entries.len() == self.many.len().max(FIRST_CHAINS) {
+            self.spread_out()?;
+        }
+        self.entries.room(1)?;
+        let number = self.entries.len() as u32 + 1;
+        let before = std::mem::replace(self.chain(hash), number);
+        self.entries.push(Name { object: name.clone(), position, size, hash, before });
         Ok(position)
     }
 
-    fn find(&mut self, name: &Object, hash: u64) -> Done<Option<&Name<'py>>> {
-        let names = &self.entries;
-        let is_same = |known: &Name| known.hash == hash && raw::same_key(&known.object, name);
-        if names.len() <= SCANNED {
-            return Ok(names.iter().find(|known| is_same(known)));
+    /// Forgets those whose columns are at `position` or after it.
+    pub fn forget_from(&mut self, position: usize) {
+        while let Some(name) = self.entries.pop_if(|name| name.position >= position) {
+            *self.chain(name.hash) = name.before;
         }
-        let more = names.len() - self.table.len();
-        self.table.try_reserve(more, |&index| names[index].hash).map_err(out_of_memory)?;
-        for (index, known) in names.iter().enumerate().skip(self.table.len()) {
-            self.table.insert_unique(known.hash, index, |&index| names[index].hash);
+    }
+
+    #[inline(always)]
+    fn chain(&mut self, hash: u32) -> &mut u32 {
+        let index = hash as usize & self.many.len().wrapping_sub(1);
+        self.many.get_mut(index).unwrap_or(&mut self.few[hash as usize % FIRST_CHAINS])
+    }
+
+    #[cold]
+    fn spread_out(&mut self) -> Result<(), NoMemory> {
+        let chains = u32::try_from(8 * self.entries.len()).map_err(grow::no_memory)?;
+        self.many = grow::filled(0, chains as usize)?;
+        for (name, number) in self.entries.iter_mut().zip(1..) {
+            name.before = std::mem::replace(&mut self.many[(name.hash % chains) as usize], number);
         }
-        Ok(self.table.find(hash, |&index| is_same(&names[index])).map(|&index| &names[index]))
+        Ok(())
     }
 }
 
-fn write_unusual(writer: &mut Writer, name: &Object) -> usize {
-    if let Some(value) = raw::int_value(name) {
-        return writer.ints(&[value as i64], false);
-    }
-    let bytes: &[u8] = name.extract().unwrap_or_default();
-    writer.append(bytes);
-    writer.one_blob(BlobKind::Bytes, bytes.len())
+/// Returns the position of its column, and the size of its blob.
+#[inline(never)]
+fn write_unusual(writer: &mut Writer, name: &Object) -> (usize, usize) {
+    let Some(text) = Text::stored(name) else {
+        return (writer.one_int(raw::small_int(name).unwrap_or_default()), 0);
+    };
+    let start = writer.position();
+    text.encode(|bytes| writer.append(bytes));
+    let size = writer.position() - start;
+    let kind = if raw::builtin(name) == Builtin::Str { BlobKind::Str } else { BlobKind::Bytes };
+    (writer.one_blob(kind, size), size)
 }

@@ -9,7 +9,8 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyList, PyMemoryView};
 use treepack_format::{Codec, HEADER_SIZE, Header, blocks, grow};
 
-use super::encoder::{Encoded, encode};
+use super::encoder::encode;
+use super::sheet::{Data, Sheet};
 use crate::errors::{out_of_memory, unreadable};
 use crate::options::PackOptions;
 use crate::raw::{self, Destination, Image, Memory, Object, Piece, Room, Source};
@@ -38,18 +39,45 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// The frame itself. One that is all in its writer needs no plan.
+    #[inline(always)]
+    pub fn pack<'py>(tree: &Object<'py>, options: PackOptions) -> PyResult<Object<'py>> {
+        let (py, mut sheet) = (tree.py(), Sheet::new(tree.py()));
+        let root = encode(tree, &mut sheet)?;
+        if !sheet.data.pieces.is_empty() || options.checksum || options.compress.is_some() {
+            return Self::of(py, sheet, root, options)?.into_final(py)?.to_bytes(py);
+        }
+        let (header, head) = sheet.writer.finish(root, false).map_err(unreadable)?;
+        let frame = raw::padded_bytes(py, &head, header.length);
+        Image::release_head(py, head);
+        frame
+    }
+
     /// Plans the final frame.
     #[inline]
     pub fn build(tree: &Object, options: PackOptions) -> PyResult<Self> {
-        match options.compress {
-            Some(codec) => Self::plain(tree, options)?.compressed_with(tree.py(), codec),
-            None => Self::plain(tree, options),
-        }
+        Self::plain(tree, options)?.into_final(tree.py())
     }
 
     /// Plans the frame as it is before compression.
     pub fn plain(tree: &Object, options: PackOptions) -> PyResult<Self> {
-        let Encoded { writer, root, gaps, pieces, buffers, has_holes, copied } = encode(tree)?;
+        let mut sheet = Sheet::new(tree.py());
+        let root = encode(tree, &mut sheet)?;
+        Self::of(tree.py(), sheet, root, options)
+    }
+
+    #[inline(always)]
+    fn into_final(self, py: Python) -> PyResult<Self> {
+        match self.compress {
+            Some(codec) => self.compressed_with(py, codec),
+            None => Ok(self),
+        }
+    }
+
+    #[inline(always)]
+    fn of(py: Python, mut sheet: Sheet, root: usize, options: PackOptions) -> PyResult<Self> {
+        sheet.data.begin(py);
+        let Sheet { writer, data: Data { pieces, buffers, has_holes, gaps, copied }, .. } = sheet;
         let cost = writer.cost();
         let (header, head) = writer.finish(root, options.checksum).map_err(unreadable)?;
         if header.length > MAX_FRAME {

@@ -1,14 +1,12 @@
 //! What an encoder remembers of the arrays and the custom objects that it has met.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use treepack_format::dtype::Plain;
 use treepack_format::{ArrayStyle, DtypeField};
 
-use crate::kinds::Kind;
-use crate::raw::{Object, Piece};
+use crate::raw::Object;
 
 #[derive(Clone)]
 pub struct StoredDtype {
@@ -33,11 +31,6 @@ pub struct Likeness(pub ArrayStyle, pub DtypeField, pub usize, pub Vec<usize>, p
 
 #[derive(Default)]
 pub struct ArrayState<'py> {
-    /// The data section, after one spare piece.
-    pub pieces: Vec<Piece>,
-    /// The large buffers in it.
-    pub buffers: Vec<Range<usize>>,
-    pub has_holes: bool,
     // Pieces and `held` keep every address in these tables from being used again.
     pub ties: Option<HashMap<usize, Target>>,
     pub foreign_ties: Option<HashMap<Likeness, Target>>,
@@ -48,14 +41,10 @@ pub struct ArrayState<'py> {
 
 #[derive(Default)]
 pub struct CustomState<'py> {
-    /// By the address of each type, which the entry keeps alive.
-    pub kinds: Option<HashMap<usize, (Object<'py>, Kind<'py>)>>,
-    /// By the address of each shared object, likewise. `None` while it is being written.
+    /// By the address of each shared object, which the entry keeps alive. `None` while it is being written.
     pub targets: Option<HashMap<usize, (Object<'py>, Option<Written>)>>,
     /// By the address of each replaced object, likewise.
     pub replacements: Option<HashMap<usize, (Object<'py>, Object<'py>)>>,
-    /// Memory in the tree that was copied while planning, and so is in no piece.
-    pub copied: Vec<Range<usize>>,
 }
 
 #[derive(Clone, Copy)]

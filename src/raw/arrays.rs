@@ -13,7 +13,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use treepack_format::dtype::Plain;
 
-use super::{Destination, Object, Source};
+use super::{Destination, Object, Order, Source};
 
 static ARRAY_CLASS: AtomicPtr<ffi::PyTypeObject> = AtomicPtr::new(ptr::null_mut());
 static BUILT_IN: PyOnceLock<BuiltIn> = PyOnceLock::new();
@@ -110,16 +110,22 @@ impl<'a, 'py> Array<'a, 'py> {
         }
     }
 
-    /// The identity of its dtype, its rank, and whether it is in Fortran order and not in C order.
+    /// The identity of its dtype, its rank, and the order that it is stored in.
     #[inline]
-    pub fn signature(self) -> (usize, u8, bool) {
+    pub fn signature(self) -> (usize, u8, Order) {
         let fields = self.fields();
-        let order = npyffi::NPY_ARRAY_C_CONTIGUOUS | npyffi::NPY_ARRAY_F_CONTIGUOUS;
-        (
-            fields.descr.addr(),
-            fields.nd as u8,
-            fields.flags & order == npyffi::NPY_ARRAY_F_CONTIGUOUS,
-        )
+        let order = if fields.flags & npyffi::NPY_ARRAY_C_CONTIGUOUS != 0 {
+            Order::C
+        } else {
+            Order::of(self.item_size(), self.shape(), self.strides())
+        };
+        (fields.descr.addr(), fields.nd as u8, order)
+    }
+
+    /// `read` runs no Python code.
+    #[inline]
+    pub fn with_shape<T>(self, read: impl FnOnce(&[usize]) -> T) -> T {
+        read(self.shape())
     }
 
     #[inline]
@@ -152,8 +158,8 @@ impl<'a, 'py> Array<'a, 'py> {
     }
 
     #[inline]
-    pub(super) fn is_dense(self) -> bool {
-        self.fields().flags & (npyffi::NPY_ARRAY_C_CONTIGUOUS | npyffi::NPY_ARRAY_F_CONTIGUOUS) != 0
+    pub(super) fn is_c_contiguous(self) -> bool {
+        self.fields().flags & npyffi::NPY_ARRAY_C_CONTIGUOUS != 0
     }
 
     #[inline]
@@ -193,16 +199,15 @@ pub struct ArrayType<'py> {
     dtype: Bound<'py, PyArrayDescr>,
     item_size: usize,
     alignment: usize,
-    order: c_int,
+    order: Order,
 }
 
 impl<'py> ArrayType<'py> {
     /// # Panics
     /// If the dtype holds pointers or is a subarray, which no dtype of the format does.
     #[inline]
-    pub fn new(dtype: Bound<'py, PyArrayDescr>, fortran: bool) -> Self {
+    pub fn new(dtype: Bound<'py, PyArrayDescr>, order: Order) -> Self {
         assert!(!dtype.has_object() && !dtype.has_subarray());
-        let order = if fortran { npyffi::NPY_ARRAY_F_CONTIGUOUS } else { 0 };
         Self { item_size: dtype.itemsize(), alignment: dtype.alignment().max(1), dtype, order }
     }
 
@@ -283,7 +288,18 @@ impl<'py> ArrayType<'py> {
         flags: c_int,
     ) -> PyResult<Object<'py>> {
         let py = dtype.py();
+        let permuted;
+        let (strides, flags) = match self.order {
+            Order::C => (ptr::null(), flags),
+            Order::Fortran => (ptr::null(), flags | npyffi::NPY_ARRAY_F_CONTIGUOUS),
+            Order::Permuted(axes) => {
+                assert!(axes.has_rank(shape.len()));
+                permuted = axes.strides(self.item_size, shape);
+                (permuted.as_ptr(), flags)
+            }
+        };
         // SAFETY: NumPy checks the rank and the dims, only reads them, and takes over the dtype.
+        // The strides are those of one run of the array's size.
         unsafe {
             let array = PY_ARRAY_API.PyArray_NewFromDescr(
                 py,
@@ -291,9 +307,9 @@ impl<'py> ArrayType<'py> {
                 dtype.clone().into_dtype_ptr(),
                 shape.len() as c_int,
                 shape.as_ptr().cast_mut().cast(),
-                ptr::null_mut(),
+                strides.cast_mut().cast(),
                 data.cast(),
-                flags | self.order,
+                flags,
                 ptr::null_mut(),
             );
             Bound::from_owned_ptr_or_err(py, array)

@@ -7,6 +7,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyIterator;
+use treepack_format::text::Wide;
 
 use super::{Object, Pulse};
 
@@ -20,6 +21,18 @@ pub fn new_int(py: Python<'_>, value: i64, as_u64: bool) -> PyResult<Object<'_>>
         } else {
             ffi::PyLong_FromLongLong(value)
         };
+        Bound::from_owned_ptr_or_err(py, int)
+    }
+}
+
+pub fn new_wide_int(py: Python<'_>, value: u128) -> PyResult<Object<'_>> {
+    let mut digits = [0; 33];
+    for (pair, byte) in digits.as_chunks_mut().0.iter_mut().zip(value.to_be_bytes()) {
+        *pair = [byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[usize::from(digit)]);
+    }
+    // SAFETY: the digits end with a zero byte, and the call returns a new reference or an error.
+    unsafe {
+        let int = ffi::PyLong_FromString(digits.as_ptr().cast(), ptr::null_mut(), 16);
         Bound::from_owned_ptr_or_err(py, int)
     }
 }
@@ -39,7 +52,7 @@ pub fn new_dict(py: Python<'_>) -> PyResult<Object<'_>> {
 /// The string of `bytes`, unless they are not ASCII.
 #[inline]
 pub fn new_ascii<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Option<Object<'py>>> {
-    if !bytes.is_ascii() {
+    if !is_ascii(bytes) {
         return Ok(None);
     }
     // SAFETY: the new string has room for one byte a character, and nobody else has it yet.
@@ -49,7 +62,27 @@ pub fn new_ascii<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Option<Object<'
         let characters = ffi::PyUnicode_DATA(string.as_ptr()).cast::<u8>();
         ptr::copy_nonoverlapping(bytes.as_ptr(), characters, bytes.len());
         // The source may have changed since it was checked.
-        Ok(slice::from_raw_parts(characters, bytes.len()).is_ascii().then_some(string))
+        Ok(is_ascii(slice::from_raw_parts(characters, bytes.len())).then_some(string))
+    }
+}
+
+/// The library's own takes the last bytes one by one, which is most of a short string.
+#[inline(always)]
+fn is_ascii(bytes: &[u8]) -> bool {
+    #[inline(always)]
+    fn by_blocks<const N: usize>(bytes: &[u8]) -> bool {
+        let last = bytes.last_chunk::<N>().copied().unwrap_or([0; N]);
+        let all = (bytes.as_chunks::<N>().0.iter())
+            .fold(last, |all, block| std::array::from_fn(|at| all[at] | block[at]));
+        all.iter().fold(0, |all, byte| all | byte) < 0x80
+    }
+    match bytes.len() {
+        0 => true,
+        size @ 1..4 => bytes[0] | bytes[size / 2] | bytes[size - 1] < 0x80,
+        4..8 => by_blocks::<4>(bytes),
+        8..16 => by_blocks::<8>(bytes),
+        16..1024 => by_blocks::<16>(bytes),
+        _ => bytes.is_ascii(),
     }
 }
 
@@ -79,12 +112,54 @@ pub fn new_text<'py>(py: Python<'py>, points: &[u32], widest: u32) -> PyResult<O
     }
 }
 
+/// The string of text that is stored as its code points.
+pub fn new_wide<'py>(py: Python<'py>, Wide { width, bytes }: Wide) -> PyResult<Object<'py>> {
+    let (length, widest) =
+        (bytes.len() / usize::from(width), if width == 1 { 0xff } else { 0xffff });
+    // SAFETY: the new string has room for that many points of that width, and nobody else has it.
+    unsafe {
+        let string = Bound::from_owned_ptr_or_err(py, ffi::PyUnicode_New(length as isize, widest))?;
+        let characters = ffi::PyUnicode_DATA(string.as_ptr());
+        ptr::copy_nonoverlapping(bytes.as_ptr(), characters.cast(), length * usize::from(width));
+        // Python's strings are as narrow as they can be, or equal ones would compare unequal.
+        let needs_width = match width {
+            1 => !slice::from_raw_parts(characters.cast::<u8>(), length).is_ascii(),
+            _ => {
+                length > 0
+                    && slice::from_raw_parts(characters.cast::<u16>(), length)
+                        .iter()
+                        .any(|&it| it > 0xff)
+            }
+        };
+        if needs_width || length == 0 {
+            return Ok(string);
+        }
+        let narrow = ffi::PyUnicode_FromKindAndData(width.into(), characters, length as isize);
+        Bound::from_owned_ptr_or_err(py, narrow)
+    }
+}
+
 #[inline]
 pub fn new_bytes<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Object<'py>> {
     // SAFETY: the call copies that many bytes.
     unsafe {
         let object = ffi::PyBytes_FromStringAndSize(bytes.as_ptr().cast(), bytes.len() as isize);
         Bound::from_owned_ptr_or_err(py, object)
+    }
+}
+
+/// `start`, and then zeros up to `size`.
+#[inline(always)]
+pub fn padded_bytes<'py>(py: Python<'py>, start: &[u8], size: usize) -> PyResult<Object<'py>> {
+    let zeros = size.checked_sub(start.len()).expect("the start fits");
+    // SAFETY: with no source, the call only allocates that many bytes, all of which are then set.
+    unsafe {
+        let object = ffi::PyBytes_FromStringAndSize(ptr::null(), size as isize);
+        let owned = Bound::from_owned_ptr_or_err(py, object)?;
+        let first = ffi::PyBytes_AS_STRING(object).cast_mut().cast::<u8>();
+        first.copy_from_nonoverlapping(start.as_ptr(), start.len());
+        first.add(start.len()).write_bytes(0, zeros);
+        Ok(owned)
     }
 }
 
@@ -125,12 +200,6 @@ pub fn new_tuple<'py>(
         }
         Ok(tuple)
     }
-}
-
-#[inline]
-pub fn copy_dict<'py>(dict: &Object<'py>) -> PyResult<Object<'py>> {
-    // SAFETY: the call checks the type, and returns a new reference or an error.
-    unsafe { Bound::from_owned_ptr_or_err(dict.py(), ffi::PyDict_Copy(dict.as_ptr())) }
 }
 
 #[inline]

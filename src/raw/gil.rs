@@ -1,6 +1,6 @@
 //! All that is sound only because the GIL is held. The module declares that it needs it.
 
-use std::cell::{Cell, UnsafeCell};
+use std::cell::{Cell, RefCell, UnsafeCell};
 use std::mem;
 
 use pyo3::exceptions::PyImportError;
@@ -39,6 +39,15 @@ impl<T> GilCell<T> {
     pub(super) unsafe fn with<R>(&self, _: Python, access: impl FnOnce(&mut T) -> R) -> R {
         // SAFETY: the GIL is held all the while, so this is the only borrow.
         access(unsafe { &mut *self.0.get() })
+    }
+}
+
+impl<T> GilCell<RefCell<T>> {
+    /// No Python code may run during a borrow, or another thread's would panic.
+    #[inline(always)]
+    pub fn get<'py>(&'static self, _: Python<'py>) -> &'py RefCell<T> {
+        // SAFETY: the reference cannot leave this thread, or be used without the GIL.
+        unsafe { &*self.0.get() }
     }
 }
 

@@ -26,6 +26,12 @@ impl Image {
         HEAD.take(py)
     }
 
+    /// Keeps the room of a `head` that no image was made of.
+    #[inline]
+    pub fn release_head(py: Python, head: Vec<u8>) {
+        HEAD.give(py, head);
+    }
+
     /// A `data` for [`Image::new`], with just the spare piece.
     #[inline]
     pub fn spare_data(py: Python) -> Vec<Piece> {

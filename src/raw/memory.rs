@@ -213,13 +213,17 @@ pub struct Source {
 }
 
 impl Source {
-    #[inline]
+    #[inline(always)]
     pub fn new(buffer: &Object) -> PyResult<Self> {
         if let Ok(bytes) = buffer.cast_exact::<PyBytes>() {
             let bytes = bytes.as_bytes();
             let (address, owner) = (bytes.as_ptr().expose_provenance(), buffer.clone().unbind());
             return Ok(Self { address, size: bytes.len(), writable: false, owner });
         }
+        Self::of_other(buffer)
+    }
+
+    fn of_other(buffer: &Object) -> PyResult<Self> {
         if let Ok(memory) = buffer.cast_exact::<Memory>() {
             let Memory { address, size, writable, .. } = *memory.get();
             return Ok(Self { address, size, writable, owner: buffer.clone().unbind() });

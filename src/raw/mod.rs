@@ -7,9 +7,11 @@
 mod arrays;
 mod build;
 mod copy;
+mod dicts;
 mod gil;
 mod image;
 mod inflated;
+mod instances;
 mod keys;
 mod memory;
 mod objects;
@@ -19,6 +21,7 @@ mod pulse;
 mod reserve;
 #[cfg(target_os = "linux")]
 mod shared;
+mod spread;
 mod strided;
 mod texts;
 
@@ -26,18 +29,20 @@ pub use arrays::{
     Array, ArrayType, import_numpy, is_numpy_scalar, numpy_dtype, plain_dtype, scalar_to_array,
 };
 pub use build::{
-    copy_dict, list_of, new_ascii, new_bytearray, new_bytes, new_dict, new_float, new_int,
-    new_list, new_set, new_text, new_tuple, next, set_entry,
+    list_of, new_ascii, new_bytearray, new_bytes, new_dict, new_float, new_int, new_list, new_set,
+    new_text, new_tuple, new_wide, new_wide_int, next, padded_bytes, set_entry,
 };
 pub use copy::{Destination, PARALLEL_FROM, checksum};
-pub use gil::{Spare, check_interpreter, is_aliased};
+pub use dicts::{Template, check_dicts, dict_len, entries, push_values, spread_values};
+pub use gil::{GilCell, Spare, check_interpreter, is_aliased};
 pub use image::Image;
 pub use inflated::Inflated;
-pub use keys::ascii_key;
+pub use instances::Instances;
+pub use keys::{ascii_key, ascii_word, recent_template};
 pub use memory::{Memory, Room, Source};
 pub use objects::{
-    AHEAD, Builtin, Sequence, Text, builtin, dict_len, entries, float_bits, int_value, key_hash,
-    prefetch, same_key, small_int, sort_by_tag, spread_values,
+    AHEAD, Builtin, Sequence, Text, builtin, float_bits, int_value, key_hash, prefetch, same_key,
+    small_int, sort_by_tag,
 };
 pub use parallel::in_parallel;
 pub use piece::{Foreign, Piece};
@@ -45,6 +50,8 @@ pub use pulse::Pulse;
 pub use reserve::{check_headroom, check_memory};
 #[cfg(target_os = "linux")]
 pub use shared::{COPIED_BELOW, duplicate};
+pub use spread::{Row, spread};
+pub use strided::Order;
 pub use texts::Texts;
 
 pub type Object<'py> = pyo3::Bound<'py, pyo3::PyAny>;

@@ -10,7 +10,7 @@ use pyo3::types::PyBytes;
 use treepack_format::grow::Grow;
 use treepack_format::text;
 
-use super::{Object, Pulse, arrays};
+use super::{Object, arrays};
 use crate::errors::Done;
 
 /// An object's exact type.
@@ -32,7 +32,7 @@ pub enum Builtin {
     Other,
 }
 
-#[inline]
+#[inline(always)]
 pub fn builtin(object: &Object) -> Builtin {
     match object.get_type_ptr() {
         class if class == &raw mut ffi::PyUnicode_Type => Builtin::Str,
@@ -151,9 +151,18 @@ impl<'a> Text<'a> {
         let string = object.as_ptr();
         // SAFETY: it is a string, and once ready its characters stay put for as long as it lives.
         unsafe {
-            if object.get_type_ptr() != &raw mut ffi::PyUnicode_Type
-                || ffi::PyUnicode_READY(string) != 0
-            {
+            if object.get_type_ptr() != &raw mut ffi::PyUnicode_Type {
+                return None;
+            }
+            #[cfg(not(Py_3_14))]
+            if ffi::PyUnicode_IS_COMPACT_ASCII(string) != 0 {
+                let head = string.cast::<ffi::PyASCIIObject>();
+                return Some(Self::new(
+                    slice::from_raw_parts(head.add(1).cast(), (*head).length as usize),
+                    0,
+                ));
+            }
+            if ffi::PyUnicode_READY(string) != 0 {
                 return None;
             }
             let width = ffi::PyUnicode_KIND(string) as u8;
@@ -197,6 +206,25 @@ impl<'a> Text<'a> {
     #[inline]
     pub fn is_plain(self) -> bool {
         self.known_plain.unwrap_or_else(|| self.width == 1 && self.bytes.is_ascii())
+    }
+
+    #[inline]
+    pub fn characters(self) -> usize {
+        self.bytes.len() >> (self.width / 2)
+    }
+
+    /// Whether it is stored as its code points: UTF-8 would take long to make, and save little.
+    #[inline(always)]
+    pub fn is_wide(self) -> bool {
+        const SAMPLES: usize = 16;
+        let is_dense = || {
+            let points = self.points::<u16>();
+            let samples = (0..SAMPLES).map(|sample| points[sample * points.len() / SAMPLES]);
+            samples.filter(|&point| point >= 0x80).count() >= SAMPLES / 3
+        };
+        self.characters() >= SAMPLES
+            && !self.is_plain()
+            && (self.width == 1 || (self.width == 2 && is_dense()))
     }
 
     /// Passes it to `out` as UTF-8. CPython's own encoder would cache a copy inside the string.
@@ -307,94 +335,6 @@ fn append_all(items: &[Object], out: &mut Vec<i64>, read: impl Fn(&Object) -> Op
     all
 }
 
-/// The size of an exact dict; 0 for anything else.
-#[inline]
-pub fn dict_len(object: &Object) -> usize {
-    if object.get_type_ptr() != &raw mut ffi::PyDict_Type {
-        return 0;
-    }
-    // SAFETY: it is a dict.
-    unsafe { (*object.as_ptr().cast::<ffi::PyDictObject>()).ma_used as usize }
-}
-
-/// The keys and values of a dict.
-#[inline]
-pub fn entries<'py>(dict: &Object<'py>) -> impl Iterator<Item = (Object<'py>, Object<'py>)> {
-    let mut position = 0;
-    let next = move || {
-        let (mut key, mut value) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: the call checks the type and the position, and lends a live key and value.
-        unsafe {
-            (ffi::PyDict_Next(dict.as_ptr(), &raw mut position, &raw mut key, &raw mut value) != 0)
-                .then(|| {
-                    let own = |object| Bound::from_borrowed_ptr(dict.py(), object);
-                    (own(key), own(value))
-                })
-        }
-    };
-    std::iter::from_fn(next).take(dict_len(dict))
-}
-
-/// If every dict in `stack[dicts]` has just the keys in `stack[keys]`, in that order, pushes their
-/// values: first all those of the first key, and so on.
-pub fn spread_values(
-    stack: &mut Vec<Object>,
-    dicts: Range<usize>,
-    keys: Range<usize>,
-    pulse: &Pulse,
-) -> Done<bool> {
-    let (rows, width) = (dicts.len(), keys.len());
-    stack.room(rows * width)?;
-    let spare = stack.spare_capacity_mut().as_mut_ptr().cast::<*mut ffi::PyObject>();
-    let slot = |row: usize, field: usize| spare.wrapping_add(field * rows + row);
-    // The slots before this row and field each hold a reference.
-    let mut filled = (0, 0);
-    let mut fill = || {
-        for (row, dict) in stack[dicts.clone()].iter().enumerate() {
-            pulse.tick(1 + width)?;
-            let mut position = 0;
-            if dict_len(dict) != width {
-                return Ok(false);
-            }
-            for (field, expected) in stack[keys.clone()].iter().enumerate() {
-                let (mut key, mut value) = (ptr::null_mut(), ptr::null_mut());
-                // SAFETY: the call lends a live key and value, and the slot is in the reserved room.
-                unsafe {
-                    if ffi::PyDict_Next(
-                        dict.as_ptr(),
-                        &raw mut position,
-                        &raw mut key,
-                        &raw mut value,
-                    ) == 0
-                        || (key != expected.as_ptr()
-                            && !same_key(&Borrowed::from_ptr(dict.py(), key), expected))
-                    {
-                        filled.1 = field;
-                        return Ok(false);
-                    }
-                    ffi::Py_INCREF(value);
-                    slot(row, field).write(value);
-                }
-            }
-            filled.0 += 1;
-        }
-        Ok(true)
-    };
-    let outcome = fill();
-    if let Ok(true) = outcome {
-        // SAFETY: every reserved slot holds a reference, as a `Bound` does.
-        unsafe { stack.set_len(stack.len() + rows * width) };
-    } else {
-        for field in 0..width {
-            for row in 0..filled.0 + usize::from(field < filled.1) {
-                // SAFETY: the slot holds a reference, which nothing else will give up.
-                unsafe { ffi::Py_DECREF(*slot(row, field)) };
-            }
-        }
-    }
-    outcome
-}
-
 /// Orders `items` by their `tags`, keeping the order of equals. `next` has where each tag starts.
 ///
 /// The objects move and are not copied, which would make them look shared.
@@ -440,17 +380,16 @@ pub fn same_key(left: &Object, right: &Object) -> bool {
 }
 
 /// Python's hash of a string, which it caches, or of bytes or an int; 0 for anything else.
-#[inline]
+#[inline(always)]
 pub fn key_hash(key: &Object) -> u64 {
-    if !matches!(builtin(key), Builtin::Str | Builtin::Int | Builtin::Bytes) {
-        return 0;
-    }
-    if builtin(key) == Builtin::Str {
+    if key.get_type_ptr() == &raw mut ffi::PyUnicode_Type {
         // SAFETY: every string starts with these fields.
         let cached = unsafe { (*key.as_ptr().cast::<ffi::PyASCIIObject>()).hash };
         if cached != -1 {
             return cached as u64;
         }
+    } else if !matches!(builtin(key), Builtin::Int | Builtin::Bytes) {
+        return 0;
     }
     // SAFETY: these types hash without failing or running code.
     unsafe { ffi::PyObject_Hash(key.as_ptr()) as u64 }

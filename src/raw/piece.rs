@@ -13,7 +13,7 @@ use treepack_format::grow::Grow;
 use treepack_format::{ArrayStyle, Library, MAX_RANK};
 
 use super::strided::Strided;
-use super::{AHEAD, Array, Destination, Memory, Object, Source, Text, Texts, prefetch};
+use super::{AHEAD, Array, Destination, Memory, Object, Order, Source, Text, Texts, prefetch};
 use crate::errors::{out_of_memory, refusal};
 use crate::libraries::{self, Layout};
 
@@ -55,17 +55,24 @@ enum Detail {
 }
 
 impl Piece {
-    /// Made in place: returning it would stall the loop over a long list of arrays.
+    /// Made in place: returning it would stall the loop over a long list of arrays. `order` is that
+    /// of the array's present signature.
     ///
     /// # Panics
     /// If `pieces` has no room for it.
     #[inline(always)]
-    pub fn push_array(pieces: &mut Vec<Self>, array: Array, mask: Option<&Arc<Vec<u8>>>) {
+    pub fn push_array(
+        pieces: &mut Vec<Self>,
+        array: Array,
+        order: Order,
+        mask: Option<&Arc<Vec<u8>>>,
+    ) {
         let (item_size, shape) = (array.item_size(), array.shape());
         let size = array.size();
+        let is_dense = array.is_c_contiguous() || order != Order::C;
         let detail = match mask {
-            None if array.is_dense() => None,
-            _ if array.is_dense() => gathered(None, mask),
+            None if is_dense => None,
+            _ if is_dense => gathered(None, mask),
             _ => gathered(Strided::new(item_size, shape, array.strides()), mask),
         };
         let owner = Some(array.0.clone().unbind());
@@ -76,9 +83,9 @@ impl Piece {
         unsafe { pieces.set_len(pieces.len() + 1) };
     }
 
-    /// The content of a `bytes` object or of an ASCII string, which never changes.
+    /// The content of a `bytes` object, or of a string that is ASCII or wide, which never changes.
     pub fn of_immutable(object: &Object) -> Option<Self> {
-        let bytes = Text::stored(object).filter(|text| text.is_plain())?.bytes;
+        let bytes = Text::stored(object).filter(|text| text.is_plain() || text.is_wide())?.bytes;
         Some(Self { owner: Some(object.clone().unbind()), ..Self::unowned(0, bytes) })
     }
 
@@ -111,6 +118,11 @@ impl Piece {
     #[inline]
     pub fn range(&self) -> Range<usize> {
         self.offset..self.offset + self.size
+    }
+
+    #[inline]
+    pub fn is_of(&self, owner: &Object) -> bool {
+        self.owner.as_ref().is_some_and(|own| own.is(owner))
     }
 
     /// For bytes on a device: their row in the staging layer's table, and their array.
@@ -278,19 +290,17 @@ impl<'py> Foreign<'py> {
 
     pub fn style(&self, item_size: usize) -> ArrayStyle {
         let Layout { code, device, marks, ref shape, ref strides, .. } = *self.layout;
-        let is_fortran = shape.len() > 1 && self.strided(item_size).is_some() && {
-            let (shape, strides): (Vec<usize>, Vec<isize>) =
-                shape.iter().zip(strides).rev().unzip();
-            Strided::new(item_size, &shape, &strides).is_none()
-        };
-        let flags = marks & ArrayStyle::MARKS | if is_fortran { ArrayStyle::FORTRAN } else { 0 };
-        let (library, device) = (Library(code), device.try_into().ok());
-        ArrayStyle { library, device, flags, rank: shape.len() as u8 }
+        let style = Order::of(item_size, shape, strides).style(Library(code), shape.len() as u8);
+        ArrayStyle {
+            device: device.try_into().ok(),
+            flags: style.flags | marks & ArrayStyle::MARKS,
+            ..style
+        }
     }
 
     pub fn piece(&self, item_size: usize, mask: Option<&Arc<Vec<u8>>>) -> Piece {
         let style @ ArrayStyle { library, device, .. } = self.style(item_size);
-        let strided = self.strided(item_size).filter(|_| !style.is_fortran());
+        let strided = self.strided(item_size).filter(|_| style.is_c_order());
         let size = self.layout.shape.iter().product::<usize>().saturating_mul(item_size);
         let detail = match device {
             _ if size == 0 => None,

@@ -81,6 +81,16 @@ impl<'py> Pulse<'py> {
         self.collector.resume(self.py);
     }
 
+    /// For the code of built-in kinds, which makes no object whose destructor could see a pause.
+    pub fn unpaused<T>(&self, work: impl FnOnce() -> T) -> T {
+        let was_paused = self.collector.resume(self.py);
+        let result = work();
+        if was_paused {
+            self.pause_collector();
+        }
+        result
+    }
+
     #[cold]
     #[inline(never)]
     fn beat(&self) -> PyResult<()> {

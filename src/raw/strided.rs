@@ -1,9 +1,50 @@
-//! Gathering the visible elements of an array that is not contiguous, in C order.
+//! How an array lies in memory, and gathering in C order the elements of one that is not dense.
 
 use std::ops::Range;
 use std::ptr;
 
 use smallvec::{SmallVec, smallvec};
+use treepack_format::{ArrayStyle, Axes, Library};
+
+/// The order that an array's bytes are stored in: as they lie if they are one run, and else C's.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Order {
+    C,
+    Fortran,
+    Permuted(Axes),
+}
+
+impl Order {
+    pub fn of(item_size: usize, shape: &[usize], strides: &[isize]) -> Self {
+        let axes = || shape.iter().zip(strides).filter(|axis| *axis.0 != 1);
+        let next = |step: usize, (&length, &stride): (&usize, &isize)| {
+            step.checked_mul(length).filter(|_| usize::try_from(stride) == Ok(step))
+        };
+        if shape.contains(&0) || axes().rev().try_fold(item_size, next).is_some() {
+            Self::C
+        } else if axes().try_fold(item_size, next).is_some() {
+            Self::Fortran
+        } else {
+            Axes::of_dense(item_size, shape, strides).map_or(Self::C, Self::Permuted)
+        }
+    }
+
+    #[inline]
+    pub fn stored(style: ArrayStyle) -> Self {
+        style.axes.map_or(if style.is_fortran() { Self::Fortran } else { Self::C }, Self::Permuted)
+    }
+
+    /// Of arrays on the host.
+    #[inline]
+    pub fn style(self, library: Library, rank: u8) -> ArrayStyle {
+        let style = ArrayStyle::plain(library, rank);
+        match self {
+            Self::C => style,
+            Self::Fortran => ArrayStyle { flags: ArrayStyle::FORTRAN, ..style },
+            Self::Permuted(axes) => ArrayStyle { axes: Some(axes), ..style },
+        }
+    }
+}
 
 /// An array as runs of adjacent bytes, with its axes merged wherever they can be.
 #[derive(Debug)]

@@ -39,13 +39,25 @@ impl Texts {
         self.size >= Self::FULL || self.parts.len() >= 1024
     }
 
+    /// Adds the mark that the wide text of `object` starts with.
+    pub fn add_mark(&mut self, object: &Object, mark: &'static [u8]) -> Result<(), NoMemory> {
+        let (owner, address) = (object.clone().unbind(), mark.as_ptr().expose_provenance());
+        self.size += mark.len();
+        self.parts.add(Part { owner, address, length: mark.len() as u32, width: 0 })
+    }
+
     /// Adds the characters of a `str` or `bytes` from byte `start` on, or the first so many of
     /// them. Returns where to go on if there are more.
-    pub fn add(&mut self, object: &Object, start: usize) -> Result<Option<usize>, NoMemory> {
+    pub fn add(
+        &mut self,
+        object: &Object,
+        start: usize,
+        is_wide: bool,
+    ) -> Result<Option<usize>, NoMemory> {
         let Some(whole) = Text::stored(object) else { return Ok(None) };
         let end = whole.bytes.len().min(start + Self::FULL);
         // Of this part alone: on Python 3.14, asking scans the characters.
-        let is_plain = whole.part(start..end).is_plain();
+        let is_plain = is_wide || whole.part(start..end).is_plain();
         let text = Text::new(&whole.bytes[start..end], if is_plain { 0 } else { whole.width });
         self.parts.add(Part {
             owner: object.clone().unbind(),

@@ -8,11 +8,12 @@ use treepack_format::grow::{self, NoMemory};
 use crate::raw::check_memory;
 
 /// Runs of items, by their column and first index. No two overlap.
-pub struct Built<T>(BTreeMap<(usize, usize), Vec<T>>);
+/// Most reads have none, and even an empty map takes a while to drop.
+pub struct Built<T>(Option<BTreeMap<(usize, usize), Vec<T>>>);
 
 impl<T> Default for Built<T> {
     fn default() -> Self {
-        Self(BTreeMap::new())
+        Self(None)
     }
 }
 
@@ -36,16 +37,19 @@ impl<T: Clone> Built<T> {
     /// Keeps `items`, those of `span`, and swaps any that were built before for the earlier one.
     pub fn merge(&mut self, span: Span, items: &mut [T]) -> Result<(), NoMemory> {
         check_memory()?;
-        let last = self.0.range((span.column, 0)..(span.column, span.end)).next_back();
+        let runs = self.0.get_or_insert_default();
+        let last = runs.range((span.column, 0)..(span.column, span.end)).next_back();
         if last.is_none_or(|(&(_, start), run)| start + run.len() <= span.start) {
-            self.0.insert((span.column, span.start), grow::collect(items.iter().cloned())?);
+            runs.insert((span.column, span.start), grow::collect(items.iter().cloned())?);
             return Ok(());
         }
         for (index, item) in span.items().zip(items) {
             check_memory()?;
             match self.run_from(span.column, index) {
                 Some(run) => item.clone_from(&run[0]),
-                None => drop(self.0.insert((span.column, index), vec![item.clone()])),
+                None => drop(
+                    self.0.get_or_insert_default().insert((span.column, index), vec![item.clone()]),
+                ),
             }
         }
         Ok(())
@@ -53,7 +57,8 @@ impl<T: Clone> Built<T> {
 
     /// What is left of the run that has item `index`, from that item on.
     fn run_from(&self, column: usize, index: usize) -> Option<&[T]> {
-        let (&(_, start), run) = self.0.range((column, 0)..=(column, index)).next_back()?;
+        let (&(_, start), run) =
+            self.0.as_ref()?.range((column, 0)..=(column, index)).next_back()?;
         run.get(index - start..).filter(|rest| !rest.is_empty())
     }
 }

@@ -28,7 +28,7 @@ pub fn unpack_buffer<'py>(
 }
 
 /// A full read of a frame.
-#[inline]
+#[inline(always)]
 pub fn unpack_root<'py>(
     py: Python<'py>,
     frame: &mut Reading,
@@ -54,7 +54,7 @@ pub fn unpack_spans<'py>(
 /// Checks all of a frame that can be checked without its classes and libraries.
 pub fn verify_frame(py: Python, frame: &Reading) -> PyResult<()> {
     frame.check_blocks(py)?;
-    let (mut walk, pulse) = (Walk::new(), Pulse::new(py));
+    let (mut walk, pulse) = (Walk::default(), Pulse::new(py));
     let progress = |work| pulse.tick(work).map_err(Fault::from);
     treepack_format::verify(&frame.reader(), &mut walk, &mut frame.budget(None), progress).map_err(
         |fault| {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use treepack_format::cost::{self, Budget};
-use treepack_format::{Bookmarks, Header, Pager, Reader, blocks, grow};
+use treepack_format::{Bookmarks, Codec, Header, Pager, Reader, blocks, grow};
 
 use crate::errors::{Done, unreadable};
 use crate::frame::Frame;
@@ -28,11 +28,17 @@ impl Reading {
     pub fn new(py: Python, frame: Frame, max_size: Option<usize>) -> PyResult<Self> {
         let mut this = Self { frame, max_size, inflated: None, lazy: None };
         if let Some(codec) = this.header().codec {
-            let blocks = blocks::read_index(this.header(), this.bytes()).map_err(unreadable)?;
-            this.budget(None).charge(blocks::inflated_size(&blocks)).map_err(unreadable)?;
-            this.inflated = Some(Box::new(Inflated::new(py, codec, Arc::new(blocks))?));
+            this.read_index(py, codec)?;
         }
         Ok(this)
+    }
+
+    #[inline(never)]
+    fn read_index(&mut self, py: Python, codec: Codec) -> PyResult<()> {
+        let blocks = blocks::read_index(self.header(), self.bytes()).map_err(unreadable)?;
+        self.budget(None).charge(blocks::inflated_size(&blocks)).map_err(unreadable)?;
+        self.inflated = Some(Box::new(Inflated::new(py, codec, Arc::new(blocks))?));
+        Ok(())
     }
 
     #[must_use]

@@ -10,7 +10,7 @@ use treepack_format::{Column, Error, Form, Library, SequenceKind, Span, Values};
 use crate::dtypes;
 use crate::errors::{Done, UnpackError};
 use crate::options::{Purpose, UnpackOptions};
-use crate::raw::{ArrayType, Object, Pulse};
+use crate::raw::{ArrayType, Object, Order, Pulse};
 use crate::unpack::{Decoder, Reading};
 
 /// What a long search of a frame calls as it goes.
@@ -77,7 +77,7 @@ struct Rows {
     bytes: Option<Vec<Range<usize>>>,
 }
 
-/// If the values are like arrays: all their rows as one array unless some are in Fortran order,
+/// If the values are like arrays: all their rows as one array unless some are not in C order,
 /// and offsets.
 pub fn stack<'py>(
     py: Python<'py>,
@@ -119,7 +119,7 @@ pub fn stack<'py>(
             are_like = rows.shape[1..] == *trailing;
             rows.shape[0] = rows.shape[0].saturating_add(length);
             match rows.bytes.as_mut() {
-                _ if style.is_fortran() => rows.bytes = None,
+                _ if !style.is_c_order() => rows.bytes = None,
                 Some(ranges) => match ranges.last_mut() {
                     Some(last) if last.end == bytes.start => last.end = bytes.end,
                     _ => ranges.add(bytes)?,
@@ -186,6 +186,6 @@ pub fn nested<'py>(
 }
 
 fn vector<'py>(py: Python<'py>, plain: Plain, bytes: &[u8]) -> PyResult<Object<'py>> {
-    let array_type = ArrayType::new(dtypes::to_numpy(py, &Dtype::Plain(plain))?, false);
+    let array_type = ArrayType::new(dtypes::to_numpy(py, &Dtype::Plain(plain))?, Order::C);
     array_type.copy(bytes, &[bytes.len() / plain.item_size()], false)
 }

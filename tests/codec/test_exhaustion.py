@@ -29,9 +29,10 @@ except MemoryError:
     [
         ("pack", "[[0] * 250_000] * 60"),
         ("pack", "[[None] * 250_000] * 60"),
-        ("unpack", "pack('\\xe9' * 10_000_000)"),
+        ("unpack", "pack('\\U0001f642' + 'a' * 10_000_000)"),
+        ("unpack", "pack('\\u540d' * 40_000_000)"),
     ],
-    ids=["repeated numbers", "repeated objects", "wide text"],
+    ids=["repeated numbers", "repeated objects", "decoded text", "wide text"],
 )
 def test_more_than_the_memory_holds(call, given):
     child = subprocess.run(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from format.reader import CHECKSUM, CODED_BYTES, HEADER, KINDS, LZ4, REFERENCES, ZSTD
+from format.reader import CHECKSUM, HEADER, KINDS, LZ4, REFERENCES, ZSTD
 
 CODES = {name: code for code, name in KINDS.items()}
 
@@ -120,7 +120,7 @@ def seal(body, structure_size, data_size, root, checksum=False, codec=None, lege
     if checksum:
         body += struct.pack("<I", zlib.crc32(body))
     features = REFERENCES | CHECKSUM * checksum | {None: 0, "lz4": LZ4, "zstd": ZSTD}[codec]
-    features |= CODED_BYTES * legend
+    features |= 0xF0 * legend
     sizes = HEADER.size + len(body), structure_size, data_size, root
     return with_header_crc(HEADER.pack(b"\x89TPK", 1, *sizes, features, 0) + body)
 

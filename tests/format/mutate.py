@@ -7,7 +7,7 @@ from format.reader_types import CONTAINERS, VALUES
 
 NAMES = [name.encode() for name in [*VALUES, *CONTAINERS]]
 EDGES = [2**bits + step for bits in (7, 8, 16, 31, 32, 40, 62, 63) for step in (-1, 0)]
-BYTES = [*range(18), 0x7F, 0x80, 0x81, 0x82, 0x84, 0x88, 0xED, 0xFF, *range(96, 105)]
+BYTES = [*range(26), 0x7F, 0x80, 0x81, 0x82, 0x84, 0x88, 0xED, 0xF9, 0xFA, 0xFF, *range(96, 105)]
 
 
 class _Recorder(Cursor):

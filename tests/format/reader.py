@@ -26,7 +26,9 @@ BLOBS = {
     "bytes": bytes,
     "bytearray": bytearray,
 }
-CHECKSUM, LZ4, ZSTD, REFERENCES, CODED_BYTES = 1, 2, 4, 8, 16
+CHECKSUM, LZ4, ZSTD, REFERENCES = 1, 2, 4, 8
+CODED_BYTES, CODED_VALUES, WIDE_TEXT, PERMUTED_AXES = 16, 32, 64, 128
+WIDTHS = {b"\xf9": "u1", b"\xfa": "<u2"}
 HEADER = struct.Struct("<4sIQQQQII")
 
 
@@ -43,7 +45,7 @@ class Reader:
         magic, version, length, structure, data, root, features, crc = HEADER.unpack_from(frame)
         check(magic == b"\x89TPK" and version == 1 and crc == zlib.crc32(frame[:44]))
         check(length % 64 == 0 and 0 < length <= len(frame))
-        check(features < 32 and features & (LZ4 | ZSTD) != LZ4 | ZSTD)
+        check(features < 256 and features & (LZ4 | ZSTD) != LZ4 | ZSTD)
         frame = frame[:length]
         if features & CHECKSUM:
             frame, trailer = frame[:-4], frame[-4:]
@@ -90,8 +92,14 @@ class Reader:
             case "float":
                 return struct.unpack_from("<d", column.doubles, 8 * i)[0]
             case "coded":
-                kinds = ("str", "bytes") if self.features & CODED_BYTES else ("str",)
-                check(self._column(column.words).kind in kinds)
+                words = self._column(column.words)
+                check(
+                    words.kind == "str"
+                    or (words.kind == "bytes" and self.features & CODED_BYTES)
+                    or (
+                        words.kind == "custom" and not words.flavor and self.features & CODED_VALUES
+                    )
+                )
                 return item(column.words, column.codes[i])
             case "sequence":
                 items = [item(column.inner, j) for j in column.offsets[i]]
@@ -119,7 +127,10 @@ class Reader:
             case _:
                 span = column.offsets[i]
                 check(span.stop <= len(column.blob))
-                return BLOBS[column.kind](column.blob[span.start : span.stop])
+                raw = column.blob[span.start : span.stop]
+                if column.kind == "str" and self.features & WIDE_TEXT and raw[:1] in WIDTHS:
+                    return "".join(map(chr, np.frombuffer(raw[1:], WIDTHS[raw[:1]])))
+                return BLOBS[column.kind](raw)
 
     def _array(self, column, i):
         if column.description is None:
@@ -136,6 +147,10 @@ class Reader:
             start = column.base + column.starts[i]
         check(start >= 0 and min(shape, default=0) >= 0)
         check(start + math.prod(shape) * dtype.itemsize <= len(self.data))
+        if column.flags & 16:
+            check(self.features & PERMUTED_AXES)
+            stored = np.ndarray([shape[axis] for axis in column.axes], dtype, self.data, start)
+            return stored.transpose(np.argsort(column.axes))
         array = np.ndarray(shape, dtype, self.data, start, order="F" if column.flags & 1 else "C")
         return array[()] if column.library == 3 else array
 
@@ -197,8 +212,12 @@ def _parse_array(column, cursor):
     column.code = cursor.byte()
     column.description = None if column.code else cursor.link()
     column.rank, column.base = cursor.byte(), cursor.varint()
-    check(column.flags < 16 and column.library < 4 and column.rank <= 64 and column.base % 16 == 0)
+    check(column.flags < 32 and column.library < 4 and column.rank <= 64 and column.base % 16 == 0)
     check(column.library != 3 or column.rank == 0)
+    if column.flags & 16:
+        column.axes = list(cursor.take(column.rank))
+        check(sorted(column.axes) == list(range(column.rank)) and 2 <= column.rank <= 16)
+        check(not column.flags & (1 | 8))
     if column.flags & 8:
         check(column.rank >= 1 and not column.flags & 1)
         column.trailing, column.offsets = cursor.ints(column.rank - 1), cursor.offsets(column.n)

@@ -309,3 +309,25 @@ def several_blocks():
 def repeated_bytes():
     tied = counting("i4", 3)
     return {"blobs": [bytes([index % 3]) * 100 for index in range(20)], "tied": [tied, tied]}
+
+
+@case(CASES)
+def coded_zones():
+    zones = dt.UTC, dt.timezone(dt.timedelta(hours=-3), "BRT"), zoneinfo.ZoneInfo("Asia/Tokyo")
+    return [dt.datetime(2000 + n, 2, 28, n, tzinfo=zones[n % 3], fold=n % 2) for n in range(24)]
+
+
+@case(CASES)
+def wide_text():
+    texts = [
+        "déjà vu, à côté d'où",
+        "名前はまだ無い。どこで生れたか見当がつかぬ",
+        "\ud83d\ude00" * 8,
+    ]
+    return {"alone": texts[1], "column": [*texts, "ascii", "é", "🙂" * 16, *texts], texts[0]: 1}
+
+
+@case(CASES)
+def permuted_axes():
+    images = [counting("u1", rows, 3, 2).transpose(2, 0, 1) for rows in (2, 4)]
+    return {"channels_last": counting("f4", 2, 3, 4, 5).transpose(0, 3, 1, 2), "images": images}

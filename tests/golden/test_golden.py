@@ -42,6 +42,7 @@ def test_what_equality_does_not_show():
     assert shared["input"] is shared["output"]["weight"]
     assert shared["vocabularies"][0] is shared["vocabularies"][1]
     assert treepack.load(FOLDER / "array_layouts.tpk")["fortran"].flags.fnc
+    assert treepack.load(FOLDER / "permuted_axes.tpk")["channels_last"].strides == (240, 4, 80, 20)
     structured = treepack.load(FOLDER / "structured_dtypes.tpk")
     assert structured["aligned"].dtype.isalignedstruct
     assert structured["record"].dtype.type is np.record
@@ -79,11 +80,11 @@ def test_the_frames_cover_the_format():
     assert {column.kind for column in columns} == set(KINDS.values())
     assert found("sequence", "type") == {0, 1, 2, 3}
     assert found("custom", "flavor") == {0, 1, 2, 3, 4, 5}
-    assert found("array", "flags") == {0, 1, 8}
+    assert found("array", "flags") == {0, 1, 8, 16}
     assert any(column.n > 64 * len(column.variants) for column in columns if column.kind == "mixed")
     # A WindowsPath can only be written on Windows, and has the state of a PureWindowsPath.
     assert names >= {*VALUES, *CONTAINERS} - {"WindowsPath"}
     # The adapters' frames have the one dtype that is torch's alone.
     plain = {code for code, name in PLAIN.items() if code < 17 or hasattr(ml_dtypes, name)}
     assert codes == plain | set(range(96, 104))
-    assert {reader.features for reader in readers} >= {0, 1, 2, 4, 8, 8 | 16}
+    assert {reader.features for reader in readers} >= {0, 1, 2, 4, 8, 8 | 16, 32, 64, 128}

@@ -65,6 +65,7 @@ fn label(value: Value) -> Outcome<String> {
         Kind::Int(int) => int.to_string(),
         Kind::Float(float) => format!("{float:?}"),
         Kind::Blob(BlobKind::Str, bytes) => format!("\"{}\"", text(bytes)),
+        Kind::Wide(wide) => format!("\"{}\"", text(&wide.to_utf8(BYTES))),
         Kind::Blob(kind, bytes) => format!("{kind:?} b\"{}\"", start(bytes).escape_ascii()),
         Kind::Array { dtype: Dtype::Plain(plain), shape, .. } => {
             format!("{}{shape:?}", plain.name())

@@ -6,11 +6,12 @@ use smallvec::SmallVec;
 
 use crate::dtype::{Dtype, Plain};
 use crate::reader::Cursor;
-use crate::{BlobKind, Error, Ints, MAX_RANK, Offsets, Ranges, Reader, Result};
+use crate::{Axes, BlobKind, Error, Extensions, Ints, MAX_RANK, Offsets, Ranges, Reader, Result};
 
 /// Every buffer starts on a multiple of this, which suits any dtype.
 pub(crate) const BUFFER_ALIGNMENT: usize = 16;
 pub(crate) const STACKED: u8 = 8;
+pub(crate) const PERMUTED: u8 = 16;
 pub(crate) const DESCRIBED: u8 = 0;
 
 pub type Shape = SmallVec<[usize; 4]>;
@@ -34,12 +35,25 @@ pub struct ArrayStyle {
     /// [`Self::FORTRAN`] and [`Self::MARKS`] bits.
     pub flags: u8,
     pub rank: u8,
+    /// Set if they are in neither C nor Fortran order.
+    pub axes: Option<Axes>,
 }
 
 impl ArrayStyle {
     pub const FORTRAN: u8 = 1;
     /// The bits that are the library's own.
     pub const MARKS: u8 = 2 | 4;
+
+    /// Of arrays on the host, in C order.
+    #[inline]
+    pub fn plain(library: Library, rank: u8) -> Self {
+        Self { library, device: None, flags: 0, rank, axes: None }
+    }
+
+    #[inline]
+    pub fn is_c_order(self) -> bool {
+        !self.is_fortran() && self.axes.is_none()
+    }
 
     pub fn is_fortran(self) -> bool {
         self.flags & Self::FORTRAN != 0
@@ -90,16 +104,22 @@ impl Arrays {
         let rank = cursor.byte(reader)?;
         let base = cursor.varint(reader)?;
         let device = device.map_err(|_| cursor.damaged("an array's device is impossible"))?;
-        let style =
-            ArrayStyle { library, device: device.checked_sub(1), flags: flags & !STACKED, rank };
+        let mut style = ArrayStyle::plain(library, rank);
+        (style.device, style.flags) = (device.checked_sub(1), flags & !STACKED);
+        if flags & (PERMUTED | ArrayStyle::FORTRAN) == PERMUTED
+            && reader.header.extensions.has(Extensions::PERMUTED_AXES)
+        {
+            style.axes = Axes::new(reader.read(cursor.skip(reader, rank.into(), 1)?, rank.into())?);
+            style.flags &= !style.axes.map_or(0, |_| PERMUTED);
+        }
         let (rank, stacked) = (usize::from(rank), flags & STACKED != 0);
         if style.flags & !(ArrayStyle::FORTRAN | ArrayStyle::MARKS) != 0
             || rank > MAX_RANK
-            || (stacked && (rank == 0 || style.is_fortran()))
+            || (stacked && (rank == 0 || !style.is_c_order()))
             || (library == Library::NUMPY_SCALAR && rank != 0)
             || !base.is_multiple_of(BUFFER_ALIGNMENT)
         {
-            return Err(cursor.damaged("an array's flags, rank or base are impossible"));
+            return Err(cursor.damaged("an array's flags, rank, axes or base are impossible"));
         }
         let dims = if stacked { rank - 1 } else { count.saturating_mul(rank) };
         let dims = Ints::parse(cursor, reader, dims)?;

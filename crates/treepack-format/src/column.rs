@@ -17,6 +17,11 @@ pub struct Column {
 }
 
 impl Column {
+    /// For when a second look at it finds something else than the first.
+    pub fn changed(&self) -> Error {
+        Error::damaged("it changed while it was being read", self.position)
+    }
+
     /// The bool that a bool column's integer stands for.
     #[inline]
     pub fn truth(&self, bit: i64) -> Result<bool> {
@@ -66,6 +71,14 @@ pub enum Form {
         positions: Ints,
         indices: Ints,
     },
+}
+
+impl Form {
+    #[inline]
+    pub fn is_leaf(&self) -> bool {
+        use Form::{Arrays, Blobs, Bool, Float, Int, None};
+        matches!(self, None | Bool(_) | Int(_) | Float { .. } | Blobs(_) | Arrays(_))
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -165,9 +178,16 @@ impl<'a> Reader<'a> {
             kind::BYTE_ARRAY => Form::Blobs(self.blobs(cursor, BlobKind::ByteArray, count)?),
             kind::CODED => {
                 let words = fields.link(self)?;
+                let has = |feature| self.header.extensions.has(feature);
+                let flavor = || {
+                    let mut cursor = Cursor { origin: words, at: words + 1 };
+                    cursor.varint(self).and_then(|_| cursor.byte(self)).map(Flavor::from_code)
+                };
                 match self.read(words, 1)? {
                     [kind::STR] => {}
-                    [kind::BYTES] if self.header.extensions.has(Extensions::CODED_BYTES) => {}
+                    [kind::BYTES] if has(Extensions::CODED_BYTES) => {}
+                    [kind::CUSTOM]
+                        if has(Extensions::CODED_VALUES) && flavor()? == Some(Flavor::Value) => {}
                     _ => return Err(fields.damaged("coded words are not strings")),
                 }
                 Form::Coded { words, codes: Ints::parse(fields, self, count)? }

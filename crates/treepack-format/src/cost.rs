@@ -84,6 +84,22 @@ impl Budget {
         if self.spent > self.limit { Err(Error::TooLarge { limit: self.limit }) } else { Ok(()) }
     }
 
+    /// As [`Budget::charge`], but nothing is spent if it does not fit.
+    #[inline(always)]
+    pub fn afford(&mut self, cost: usize) -> bool {
+        let spent = self.spent.saturating_add(cost);
+        let fits = spent <= self.limit;
+        if fits {
+            self.spent = spent;
+        }
+        fits
+    }
+
+    /// Undoes [`Budget::afford`].
+    pub(crate) fn refund(&mut self, cost: usize) {
+        self.spent -= cost;
+    }
+
     pub fn left(&self) -> usize {
         self.limit.saturating_sub(self.spent)
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Error, Result};
+use crate::{Error, Result, crc};
 
 pub const HEADER_SIZE: usize = 48;
 pub const CHECKSUM_SIZE: usize = 4;
@@ -13,7 +13,8 @@ pub const LARGE_BUFFER: usize = 4096;
 
 const MAGIC: [u8; 4] = *b"\x89TPK";
 const VERSION: u32 = 1;
-const CRC_AT: usize = 44;
+const START: [u8; 8] = [MAGIC[0], MAGIC[1], MAGIC[2], MAGIC[3], VERSION as u8, 0, 0, 0];
+const CRC_AT: usize = crc::COVERED;
 /// No real size comes near this, and sums of a few such sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 60;
 
@@ -29,8 +30,16 @@ pub struct Extensions(u32);
 impl Extensions {
     pub const NONE: Self = Self(0);
     pub const CODED_BYTES: Self = Self(16);
-    pub const ALL: Self = Self(16);
-    const NAMES: [(Self, &str); 1] = [(Self::CODED_BYTES, "coded bytes")];
+    pub const CODED_VALUES: Self = Self(32);
+    pub const WIDE_TEXT: Self = Self(64);
+    pub const PERMUTED_AXES: Self = Self(128);
+    pub const ALL: Self = Self(16 | 32 | 64 | 128);
+    const NAMES: [(Self, &str); 4] = [
+        (Self::CODED_BYTES, "coded bytes"),
+        (Self::CODED_VALUES, "coded values"),
+        (Self::WIDE_TEXT, "wide text"),
+        (Self::PERMUTED_AXES, "permuted axes"),
+    ];
 
     #[inline]
     pub fn has(self, other: Self) -> bool {
@@ -42,7 +51,6 @@ impl Extensions {
     }
 
     /// Empty if there are none.
-    #[inline]
     pub fn legend(self) -> Vec<u8> {
         let mut legend = Vec::new();
         for (_, name) in Self::NAMES.iter().filter(|(extension, _)| self.has(*extension)) {
@@ -82,6 +90,7 @@ impl Header {
     }
 
     /// Parses the header of the frame at the start of `bytes`, which must all be there.
+    #[inline(always)]
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let fields = checked(bytes)?;
         let version = u32_at(&fields, 4);
@@ -129,6 +138,7 @@ impl Header {
         Ok(header)
     }
 
+    #[inline(always)]
     pub fn to_bytes(&self) -> [u8; HEADER_SIZE] {
         let codec = match self.codec {
             None => 0,
@@ -147,7 +157,7 @@ impl Header {
             field.copy_from_slice(&size.to_le_bytes());
         }
         bytes[40..CRC_AT].copy_from_slice(&features.to_le_bytes());
-        let crc = crc32fast::hash(&bytes[..CRC_AT]);
+        let crc = crc::of_header(&bytes, START);
         bytes[CRC_AT..].copy_from_slice(&crc.to_le_bytes());
         bytes
     }
@@ -190,19 +200,21 @@ impl Header {
 }
 
 /// A private copy of the header, so that what is checked is what is used.
+#[inline(always)]
 fn checked(bytes: &[u8]) -> Result<[u8; HEADER_SIZE]> {
-    if bytes.iter().zip(MAGIC).any(|(&byte, magic)| byte != magic) {
+    if !bytes.starts_with(&MAGIC) && bytes.iter().zip(MAGIC).any(|(&byte, magic)| byte != magic) {
         return Err(Error::Foreign);
     }
     let Some(&fields) = bytes.first_chunk::<HEADER_SIZE>() else {
         return Err(Error::Truncated { needed: HEADER_SIZE, available: bytes.len() });
     };
-    if crc32fast::hash(&fields[..CRC_AT]) != u32_at(&fields, CRC_AT) {
+    if crc::of_header(&fields, START) != u32_at(&fields, CRC_AT) {
         return Err(Error::damaged("the header's checksum does not match", CRC_AT));
     }
     Ok(fields)
 }
 
+#[inline(always)]
 fn length(fields: [u8; HEADER_SIZE]) -> Result<usize> {
     let length = size_at(&fields, 8);
     if length == 0 || length > MAX_SIZE || !length.is_multiple_of(FRAME_ALIGNMENT) {
@@ -224,12 +236,14 @@ fn newer_feature(bits: u32, bytes: &[u8]) -> Error {
     Error::NewerFeature(text.into())
 }
 
+#[inline(always)]
 fn u32_at(fields: &[u8; HEADER_SIZE], at: usize) -> u32 {
-    u32::from_le_bytes(std::array::from_fn(|i| fields[at + i]))
+    fields[at..].first_chunk().map_or(0, |&bytes| u32::from_le_bytes(bytes))
 }
 
+#[inline(always)]
 fn size_at(fields: &[u8; HEADER_SIZE], at: usize) -> usize {
-    usize::from_le_bytes(std::array::from_fn(|i| fields[at + i]))
+    fields[at..].first_chunk().map_or(0, |&bytes| usize::from_le_bytes(bytes))
 }
 
 impl Codec {

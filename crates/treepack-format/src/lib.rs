@@ -16,7 +16,7 @@
 //! ```
 //!
 //! A [`Reader`] parses one column at a time, and a [`Walk`] takes a [`Visitor`] through a whole
-//! subtree without recursion, within the limits on depth and size. A [`Writer`] takes columns,
+//! subtree on a small stack, within the limits on depth and size. A [`Writer`] takes columns,
 //! children before parents.
 
 #![forbid(unsafe_code)]
@@ -25,10 +25,12 @@
 compile_error!("treepack needs a 64-bit little-endian target");
 
 mod arrays;
+mod axes;
 pub mod blocks;
 mod children;
 mod column;
 pub mod cost;
+mod crc;
 pub mod dtype;
 mod error;
 mod frame;
@@ -45,10 +47,12 @@ mod value;
 mod values;
 mod vectors;
 mod verify;
+mod visitor;
 mod walk;
 mod writer;
 
 pub use arrays::{ArrayStyle, Arrays, Library, Placement, Shape};
+pub use axes::Axes;
 pub use children::Role;
 pub use column::{Blobs, Column, Form};
 pub use error::{Error, Result};
@@ -58,12 +62,12 @@ pub use header::{
 };
 pub use mixed::Mixed;
 pub use reader::{Bookmarks, Links, Pager, Reader};
-pub use single::Single;
 pub use terms::{BlobKind, Flavor, MAX_DEPTH, MAX_RANK, SequenceKind, Span};
 pub use trail::Step;
 pub use value::{Kind, Value};
 pub use values::{Lack, Values};
 pub use vectors::{IntSlice, Ints, Offsets, Ranges};
 pub use verify::verify;
-pub use walk::{Visit, Visitor, Walk};
-pub use writer::{DtypeField, Layout, Writer};
+pub use visitor::{Group, Objects, Single, Visit, Visitor};
+pub use walk::Walk;
+pub use writer::{Checkpoint, DtypeField, Layout, Writer};

@@ -211,10 +211,7 @@ pub(crate) fn read_varint(mut next: impl FnMut() -> Result<u8>) -> Result<Option
 }
 
 #[inline]
-pub(crate) fn write_varint(out: &mut Vec<u8>, mut value: usize) {
-    while value >= 0x80 {
-        out.push(value as u8 | 0x80);
-        value >>= 7;
-    }
-    out.push(value as u8);
+pub(crate) fn write_varint(out: &mut Vec<u8>, value: usize) {
+    let (block, size) = crate::out::varint(value);
+    out.extend_from_slice(&block.to_le_bytes()[..size]);
 }

@@ -1,13 +1,55 @@
-//! UTF-8 in which surrogates are allowed, to and from the fixed-width code points of a Python string.
+//! UTF-8 in which surrogates are allowed, to and from the fixed-width code points of a Python string;
+//! and *wide* text, which is stored as those points.
 //!
 //! Text is mostly runs of ASCII, so both directions move a block at a time until it holds anything
 //! else.
+
+use crate::{Extensions, Header};
 
 /// What is wrong with a frame whose text does not decode.
 pub const INVALID: &str = "a string is not valid UTF-8";
 
 const BLOCK: usize = 8;
 const HIGH_BITS: u64 = 0x8080_8080_8080_8080;
+
+/// What wide text starts with, for points of 1 or 2 bytes. No UTF-8 has these bytes.
+pub(crate) fn mark(width: u8) -> &'static [u8] {
+    if width == 1 { &[0xf9] } else { &[0xfa] }
+}
+
+/// A string as its code points, each of `width` bytes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Wide<'a> {
+    pub width: u8,
+    pub bytes: &'a [u8],
+}
+
+impl<'a> Wide<'a> {
+    /// If the `stored` bytes of a string are valid wide text, in the frame of `header`.
+    #[inline]
+    pub fn of(header: &Header, stored: &'a [u8]) -> Option<Self> {
+        let (first, bytes) = stored.split_at_checked(1)?;
+        let width = [1, 2].into_iter().find(|&width| first == mark(width))?;
+        (header.extensions.has(Extensions::WIDE_TEXT) && bytes.len().is_multiple_of(width.into()))
+            .then_some(Self { width, bytes })
+    }
+
+    /// Of the first `most` characters.
+    pub fn to_utf8(self, most: usize) -> Vec<u8> {
+        let (points, mut utf8) = (self.points().take(most).collect::<Vec<_>>(), Vec::new());
+        encode(&points, |piece| utf8.extend_from_slice(piece));
+        utf8
+    }
+
+    pub fn utf8_size(self) -> usize {
+        self.points().map(|point| 1 + usize::from(extra_bytes(point.into()))).sum()
+    }
+
+    fn points(self) -> impl Iterator<Item = u16> {
+        let point = |bytes: &[u8]| u16::from_le_bytes([bytes[0], *bytes.get(1).unwrap_or(&0)]);
+        self.bytes.chunks(self.width.into()).map(point)
+    }
+}
 
 /// How many bytes [`encode`] gives.
 pub fn encoded_size<T: Copy + Into<u32>>(points: &[T]) -> usize {

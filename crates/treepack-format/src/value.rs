@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use crate::cost::Budget;
 use crate::dtype::Dtype;
+use crate::text::Wide;
 use crate::{
     ArrayStyle, BlobKind, Column, Error, Flavor, Form, Lack, Reader, Result, SequenceKind, Shape,
     Span, Values, grow,
@@ -18,6 +19,8 @@ pub enum Kind<'a> {
     Float(f64),
     /// A string is not yet checked to be UTF-8.
     Blob(BlobKind, &'a [u8]),
+    /// A string that is not stored as UTF-8.
+    Wide(Wide<'a>),
     Array {
         style: ArrayStyle,
         dtype: Dtype,
@@ -37,7 +40,7 @@ impl Kind<'_> {
             Self::Bool(_) => "bool",
             Self::Int(_) | Self::Blob(BlobKind::BigInt, _) => "int",
             Self::Float(_) => "float",
-            Self::Blob(BlobKind::Str, _) => "str",
+            Self::Blob(BlobKind::Str, _) | Self::Wide(_) => "str",
             Self::Blob(BlobKind::Bytes, _) => "bytes",
             Self::Blob(BlobKind::ByteArray, _) => "bytearray",
             Self::Array { .. } => "array",
@@ -55,7 +58,7 @@ impl Kind<'_> {
 #[derive(Clone, Copy)]
 pub struct Value<'a> {
     reader: Reader<'a>,
-    /// Never a mixed or a reference column.
+    /// Never a coded, a mixed or a reference column.
     column: Column,
     index: usize,
 }
@@ -75,6 +78,9 @@ impl<'a> Value<'a> {
                 Form::Reference { positions, indices } => {
                     span = reader.target(column.position, positions, indices, span.start)?;
                 }
+                Form::Coded { words, codes } => {
+                    span = Span::item(*words, codes.size(&reader, span.start)?);
+                }
                 _ => return Ok(Self { reader, column, index: span.start }),
             }
         }
@@ -89,10 +95,10 @@ impl<'a> Value<'a> {
                 ints => ints.get(0).into(),
             }),
             Form::Float { at } => Kind::Float(f64::from_le_bytes(reader.floats(at, item)?[0])),
-            Form::Blobs(blobs) => Kind::Blob(blobs.kind, blobs.load(reader, item)?.0),
-            Form::Coded { words, codes } => {
-                return Self::at(*reader, Span::item(words, codes.size(reader, self.index)?))?
-                    .kind();
+            Form::Blobs(blobs) => {
+                let bytes = blobs.load(reader, item)?.0;
+                let wide = Wide::of(reader.header, bytes).filter(|_| blobs.kind == BlobKind::Str);
+                wide.map_or(Kind::Blob(blobs.kind, bytes), Kind::Wide)
             }
             Form::Arrays(arrays) => {
                 let (dtype, mut shape) = (arrays.dtype(reader)?, Shape::new());
@@ -108,7 +114,7 @@ impl<'a> Value<'a> {
             Form::Custom { flavor, name, .. } => {
                 Kind::Custom(flavor, reader.first_blob(name, BlobKind::Str)?)
             }
-            Form::None | Form::Mixed(_) | Form::Reference { .. } => Kind::None,
+            Form::None | Form::Coded { .. } | Form::Mixed(_) | Form::Reference { .. } => Kind::None,
         })
     }
 
@@ -181,8 +187,11 @@ impl<'a> Value<'a> {
     fn field_of(&self, rows: &Values, key: &str) -> Result<Result<Values, Lack>> {
         let matches = |keys: &Values, budget: &mut Budget| {
             budget.charge(keys.len().saturating_mul(crate::cost::SLOT))?;
-            let wanted = Kind::Blob(BlobKind::Str, key.as_bytes());
-            grow::try_collect(keys.iter(self.reader).map(|found| Ok(found?.kind()? == wanted)))
+            let is_wanted = |kind| match kind {
+                Kind::Wide(text) => text.to_utf8(key.len() + 1) == key.as_bytes(),
+                _ => kind == Kind::Blob(BlobKind::Str, key.as_bytes()),
+            };
+            grow::try_collect(keys.iter(self.reader).map(|found| Ok(is_wanted(found?.kind()?))))
         };
         rows.field(&self.reader, |_| Ok(()), matches)
     }

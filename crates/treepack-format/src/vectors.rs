@@ -131,7 +131,8 @@ impl IntSlice<'_> {
         Ok(())
     }
 
-    fn widen(&self, start: usize, out: &mut [i64]) {
+    /// Fills `out` with the values from `start` on.
+    pub fn widen(&self, start: usize, out: &mut [i64]) {
         fn convert<const N: usize>(bytes: &[u8], out: &mut [i64], read: impl Fn([u8; N]) -> i64) {
             out.iter_mut().zip(bytes.as_chunks().0).for_each(|(out, &value)| *out = read(value));
         }

@@ -25,6 +25,9 @@ struct Verifier<'r, 'a, P> {
 
 impl<E: From<Error>, P: Fn(usize) -> Result<(), E>> Verifier<'_, '_, P> {
     fn text(&mut self, bytes: &[u8], at: usize) -> Result<(), E> {
+        if text::Wide::of(self.reader.header, bytes).is_some() {
+            return Ok(());
+        }
         for piece in text::pieces(bytes, 4096) {
             self.points.clear();
             if !piece.is_ascii() && text::decode(piece, &mut self.points).is_none() {

@@ -1,54 +1,14 @@
-//! The one traversal of a frame: depth first over columns, with no recursion, within the limits.
+//! The one traversal of a frame: depth first over columns, on a stack of its own, within the limits.
 
 use foldhash::HashMap;
 
-use crate::cost::{self, Budget};
+use crate::cost::Budget;
 use crate::grow::{Grow, no_memory};
-use crate::{Column, Error, Form, MAX_DEPTH, Reader, Result, Role, Single, Span};
-
-#[derive(Debug, Clone, Copy)]
-pub struct Visit {
-    pub span: Span,
-    pub role: Role,
-    /// Whether the items are part of the private state of a custom type.
-    pub in_custom: bool,
-}
-
-/// Receives columns in post-order. A visitor that builds values keeps them on a stack: each call
-/// leaves one value for each item of its span.
-pub trait Visitor {
-    type Error: From<Error>;
-
-    /// A column with no children.
-    fn leaf(
-        &mut self,
-        column: &Column,
-        visit: Visit,
-        budget: &mut Budget,
-    ) -> Result<(), Self::Error>;
-
-    /// A quicker [`Visitor::leaf`]. Where this returns false, that is called after all.
-    fn single(&mut self, _value: Single, _role: Role) -> Result<bool, Self::Error> {
-        Ok(false)
-    }
-
-    /// A column whose `children` have just been visited, in that order. Those of a reference
-    /// column, and of a mixed one that [`Mixed::is_picked`](crate::Mixed::is_picked), are its items.
-    fn branch(
-        &mut self,
-        _: &Column,
-        _: Visit,
-        _children: &[Visit],
-        _: &mut Budget,
-    ) -> Result<(), Self::Error> {
-        Ok(())
-    }
-
-    /// Stands in for a visit to a reference's target that has been visited before.
-    fn again(&mut self, _target: Visit, _: &mut Budget) -> Result<(), Self::Error> {
-        Ok(())
-    }
-}
+use crate::single::{ShortCut, Unfinished};
+use crate::visitor::cost_of;
+use crate::{
+    Column, Error, Form, Group, MAX_DEPTH, Objects, Reader, Result, Role, Span, Visit, Visitor,
+};
 
 /// A column whose children are being visited.
 #[derive(Debug)]
@@ -58,6 +18,7 @@ pub(crate) struct Open {
     /// Its children are `pending[first..]`, up to those of the next open column.
     pub first: usize,
     pub next: usize,
+    unread: usize,
     depth: usize,
     /// The most levels below it so far.
     height: usize,
@@ -73,12 +34,8 @@ pub struct Walk {
 }
 
 impl Walk {
-    /// With room for a small tree.
-    pub fn new() -> Self {
-        Self { open: Vec::with_capacity(4), pending: Vec::with_capacity(32), heights: None }
-    }
-
     /// Visits each of `roots` and all below it. After an error, [`Walk::trail`] tells where.
+    #[inline(always)]
     pub fn run<V: Visitor>(
         &mut self,
         reader: &Reader,
@@ -89,44 +46,113 @@ impl Walk {
         self.open.clear();
         self.pending.clear();
         self.heights = None;
-        for &span in roots.iter().filter(|span| span.start != span.end) {
-            self.enter(
-                reader,
-                Visit { span, role: Role::Value, in_custom: false },
-                0,
-                budget,
-                visitor,
-            )?;
-            while let Some(top) = self.open.last_mut() {
-                let mut unvisited = None;
-                for child in &self.pending[top.next..] {
-                    top.next += 1;
-                    // A part of the tree must not depend on columns that hold nothing of it.
-                    if child.span.start != child.span.end
-                        && !take_single(reader, child, budget, visitor)?
-                    {
-                        unvisited = Some(*child);
-                        break;
-                    }
-                }
-                if let Some(child) = unvisited {
-                    let depth = top.depth;
-                    self.enter(reader, child, depth, budget, visitor)?;
-                } else {
-                    let result =
-                        visitor.branch(&top.column, top.visit, &self.pending[top.first..], budget);
-                    let (visit, height) = (top.visit, top.height + levels(&top.column.form));
-                    self.pending.truncate(top.first);
-                    self.open.truncate(self.open.len() - 1);
-                    result?;
-                    self.finished(visit, height)?;
-                }
+        for &span in roots {
+            let root = Visit { span, role: Role::Value, in_custom: false };
+            self.visit(reader, root, 0, budget, visitor)?;
+            if !self.open.is_empty() {
+                self.finish_open(reader, budget, visitor)?;
             }
         }
         Ok(())
     }
 
-    #[inline]
+    #[inline(never)]
+    fn finish_open<V: Visitor>(
+        &mut self,
+        reader: &Reader,
+        budget: &mut Budget,
+        visitor: &mut V,
+    ) -> Result<(), V::Error> {
+        while let Some(top) = self.open.last_mut() {
+            if let Some(&child) = self.pending.get(top.next) {
+                top.next += 1;
+                let depth = top.depth;
+                self.visit(reader, child, depth, budget, visitor)?;
+                continue;
+            }
+            let made = self.objects().map_or(Ok(false), |it| visitor.objects(&it, budget));
+            if !matches!(made, Ok(false)) {
+                self.close()?;
+                self.close()?;
+                made?;
+            } else if let Some(top) = self.open.last() {
+                let children = &self.pending[top.first..];
+                let result = match top.unread {
+                    0 => visitor.branch(&top.column, top.visit, children, budget),
+                    _ => Err(top.column.changed().into()),
+                };
+                self.close()?;
+                result?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Finishes `visit`, or leaves it open.
+    #[inline(always)]
+    fn visit<V: Visitor>(
+        &mut self,
+        reader: &Reader,
+        visit: Visit,
+        depth: usize,
+        budget: &mut Budget,
+        visitor: &mut V,
+    ) -> Result<(), V::Error> {
+        // A part of the tree must not depend on columns that hold nothing of it.
+        if visit.span.start == visit.span.end {
+            return Ok(());
+        }
+        if visit.span.end == 1 && visit.role != Role::Shared {
+            let mut cut = ShortCut::new(reader, budget, visitor);
+            if let Some(height) = cut.run(visit, depth) {
+                return Ok(self.finished(visit, height)?);
+            }
+            let ShortCut { unfinished, error, .. } = cut;
+            if error.is_some() || !unfinished.is_empty() {
+                let resumed = self.resume(reader, visit, depth, budget, &unfinished);
+                if let (Some(top), Ok(()), Some(_)) = (self.open.last_mut(), &resumed, &error) {
+                    top.next =
+                        self.pending.len().min(top.next + usize::from(!unfinished.is_empty()));
+                }
+                return error.map_or(resumed.map_err(Into::into), Err);
+            }
+        }
+        self.enter(reader, visit, depth, budget, visitor)
+    }
+
+    /// Opens the columns that the short cut left `unfinished`, of which `visit` is the outermost.
+    #[inline(never)]
+    fn resume(
+        &mut self,
+        reader: &Reader,
+        mut visit: Visit,
+        mut depth: usize,
+        budget: &mut Budget,
+        unfinished: &[Unfinished],
+    ) -> Result<()> {
+        for (inner, &Unfinished { done, values, height }) in unfinished.iter().enumerate().rev() {
+            let column = reader.column(visit.span)?;
+            budget.charge(cost_of(reader, &column, visit.span)?)?;
+            self.open(reader, &column, visit, depth, budget)?;
+            let Some(top) = self.open.last_mut() else { break };
+            let children = self.pending[top.first..].split_at_checked(done);
+            let count = |visits: &[Visit]| visits.iter().map(|it| it.span.count()).sum::<usize>();
+            let Some((_, rest)) = children.filter(|(visited, rest)| {
+                !column.form.is_leaf()
+                    && count(visited) == values
+                    && (inner == 0 || !rest.is_empty())
+            }) else {
+                return Err(column.changed());
+            };
+            (top.next, top.height, depth) = (top.next + done, height, top.depth);
+            if inner > 0 {
+                (visit, top.next) = (rest[0], top.next + 1);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
     fn enter<V: Visitor>(
         &mut self,
         reader: &Reader,
@@ -146,25 +172,38 @@ impl Walk {
             return visitor.again(visit, budget);
         }
         let column = reader.column(visit.span)?;
-        budget.charge(cost::VISIT.saturating_add(cost_of(reader, &column, visit.span)?))?;
-        if let Form::None
-        | Form::Bool(_)
-        | Form::Int(_)
-        | Form::Float { .. }
-        | Form::Blobs(_)
-        | Form::Arrays(_) = column.form
-        {
+        budget.charge(cost_of(reader, &column, visit.span)?)?;
+        if column.form.is_leaf() {
             visitor.leaf(&column, visit, budget)?;
-            if visit.role == Role::Shared {
-                self.finished(visit, 0)?;
-            }
-            return Ok(());
+            return Ok(self.finished(visit, 0)?);
         }
+        self.open(reader, &column, visit, depth, budget)?;
+        let unread = self.objects().map_or(Ok(0), |it| visitor.reads_itself(&it))?;
+        if let Some(top) = self.open.last_mut() {
+            for Visit { span, .. } in &self.pending[top.first..][..unread] {
+                budget.charge(cost_of(reader, &reader.column(*span)?, *span)?)?;
+            }
+            (top.next, top.unread) = (top.next + unread, unread);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn open(
+        &mut self,
+        reader: &Reader,
+        column: &Column,
+        visit: Visit,
+        depth: usize,
+        budget: &mut Budget,
+    ) -> Result<()> {
         let depth = depth + levels(&column.form);
         if depth > MAX_DEPTH {
-            return Err(Error::TooDeep.into());
+            return Err(Error::TooDeep);
         }
         let first = self.pending.len();
+        // Growing from nothing would take several steps.
+        self.pending.room(if first == 0 { 24 } else { 0 })?;
         column.for_each_child(reader, visit.span.items(), budget, |span, role| {
             self.pending.add(Visit {
                 span,
@@ -172,10 +211,44 @@ impl Walk {
                 in_custom: visit.in_custom || role == Role::State,
             })
         })?;
-        let open = Open { column, visit, first, next: first, depth, height: 0 };
-        Ok(self.open.add(open).map_err(Error::from)?)
+        let column = *column;
+        Ok(self.open.add(Open {
+            column,
+            visit,
+            first,
+            next: first,
+            unread: 0,
+            depth,
+            height: 0,
+        })?)
     }
 
+    #[inline]
+    fn close(&mut self) -> Result<()> {
+        let Some(top) = self.open.last() else { return Ok(()) };
+        let (visit, height) = (top.visit, top.height + levels(&top.column.form));
+        self.pending.truncate(top.first);
+        self.open.truncate(self.open.len() - 1);
+        self.finished(visit, height)
+    }
+
+    /// If the last open column is the states of the one before.
+    #[inline]
+    fn objects(&self) -> Option<Objects<'_>> {
+        let [objects, states] = self.open.last_chunk()?;
+        let Form::Custom { flavor, name, extra: None, .. } = objects.column.form else {
+            return None;
+        };
+        let group = match states.column.form {
+            Form::Tuple(links) => Group::Tuple(links.count),
+            Form::Record(links) => Group::Record(links.count / 2),
+            _ => return None,
+        };
+        let (visit, parts, unread) = (objects.visit, &self.pending[states.first..], states.unread);
+        Some(Objects { flavor, name, visit, group, parts, unread })
+    }
+
+    #[inline]
     fn finished(&mut self, visit: Visit, height: usize) -> Result<()> {
         if visit.role == Role::Shared {
             let heights = self.heights.get_or_insert_default();
@@ -189,55 +262,7 @@ impl Walk {
     }
 }
 
-#[inline(always)]
-fn take_single<V: Visitor>(
-    reader: &Reader,
-    visit: &Visit,
-    budget: &mut Budget,
-    visitor: &mut V,
-) -> Result<bool, V::Error> {
-    if visit.span.end == 1
-        && visit.role != Role::Shared
-        && let Some((value, cost)) = reader.single(visit.span.column)
-    {
-        let mut charged = *budget;
-        if charged.charge(cost::VISIT + cost).is_ok() && visitor.single(value, visit.role)? {
-            *budget = charged;
-            return Ok(true);
-        }
-    }
-    Ok(false)
-}
-
 /// How many levels of the tree a column is: none if it only says where its items are.
 fn levels(form: &Form) -> usize {
     usize::from(!matches!(form, Form::Coded { .. } | Form::Mixed(_) | Form::Reference { .. }))
-}
-
-#[inline]
-fn cost_of(reader: &Reader, column: &Column, span: Span) -> Result<usize> {
-    let count = span.count();
-    Ok(match &column.form {
-        Form::None | Form::Bool(_) | Form::Coded { .. } => cost::each(count, cost::SLOT),
-        Form::Int(_) | Form::Float { .. } => cost::each(count, cost::NUMBER),
-        Form::Blobs(blobs) => {
-            cost::blobs(blobs.kind, count, blobs.ranges(reader, span.items())?.extent.len())
-        }
-        Form::Arrays(arrays) => {
-            cost::arrays(count, arrays.style.rank.into(), arrays.description(reader)?.len())
-        }
-        Form::Sequence { kind, offsets, .. } => {
-            cost::sequences(*kind, count, offsets.load(reader, span.items())?.extent.len())
-        }
-        Form::Tuple(links) => cost::tuples(count, links.count),
-        Form::Record(links) => cost::records(count, links.count / 2),
-        Form::Map { offsets, .. } => {
-            cost::dicts(count, offsets.load(reader, span.items())?.extent.len())
-        }
-        Form::Mixed(mixed) if mixed.is_picked(reader, count) => cost::mixed(count, 0),
-        Form::Mixed(mixed) => cost::mixed(count, mixed.variants.count),
-        Form::Custom { name, .. } => cost::each(count, cost::CUSTOM)
-            .saturating_add(reader.first_blob(*name, crate::BlobKind::Str)?.len()),
-        Form::Reference { .. } => cost::each(count, cost::REFERENCE),
-    })
 }

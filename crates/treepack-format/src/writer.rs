@@ -1,16 +1,16 @@
 //! Writing a frame's structure and laying out its data. Children are written before their parents.
 
-use crate::arrays::{BUFFER_ALIGNMENT, DESCRIBED, STACKED};
+use crate::arrays::{BUFFER_ALIGNMENT, DESCRIBED, PERMUTED, STACKED};
 use crate::dtype::Plain;
 use crate::mixed;
-use crate::out::Out;
+use crate::out::{Out, varint};
 use crate::terms::kind;
 use crate::vectors::{write_ints, write_offsets, write_sizes};
 use crate::{
     ArrayStyle, BlobKind, Extensions, FRAME_ALIGNMENT, Flavor, HEADER_SIZE, Header, LARGE_BUFFER,
     Result, SequenceKind,
 };
-use crate::{cost, grow};
+use crate::{cost, grow, text};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum DtypeField {
@@ -30,6 +30,14 @@ pub enum Layout<'a> {
     Placed { dims: &'a [usize], starts: &'a [usize] },
 }
 
+#[derive(Debug, Clone, Copy)]
+pub struct Checkpoint {
+    held: usize,
+    data_size: usize,
+    cost: usize,
+    extensions: Extensions,
+}
+
 /// Each method that writes a column returns its position, for its parent to link to.
 #[derive(Debug)]
 pub struct Writer {
@@ -43,9 +51,9 @@ pub struct Writer {
 
 impl Writer {
     /// Starts a frame in `bytes`, whose capacity is reused.
+    #[inline(always)]
     pub fn new(bytes: Vec<u8>) -> Self {
-        let mut out = Out::new(bytes);
-        out.put(&[0; HEADER_SIZE]);
+        let out = Out::new(bytes, HEADER_SIZE);
         Self { out, data_size: 0, cost: 0, references: false, extensions: Extensions::NONE }
     }
 
@@ -64,6 +72,24 @@ impl Writer {
     #[inline(always)]
     pub fn append(&mut self, bytes: &[u8]) {
         self.out.put(bytes);
+    }
+
+    /// What must be appended before a string that is stored as code points of `width` bytes.
+    pub fn wide_text(&mut self, width: u8) -> &'static [u8] {
+        self.extensions.insert(Extensions::WIDE_TEXT);
+        text::mark(width)
+    }
+
+    #[inline]
+    pub fn checkpoint(&self) -> Checkpoint {
+        let Self { data_size, cost, extensions, .. } = *self;
+        Checkpoint { held: self.held(), data_size, cost, extensions }
+    }
+
+    /// Forgets what was written since, which left no gap and has no references.
+    pub fn roll_back(&mut self, to: Checkpoint) {
+        self.out.truncate(to.held);
+        (self.data_size, self.cost, self.extensions) = (to.data_size, to.cost, to.extensions);
     }
 
     /// Appends `size` bytes to a blob without holding them: the caller puts them in the frame.
@@ -92,12 +118,12 @@ impl Writer {
         offset
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn nones(&mut self, count: usize) -> usize {
         self.begin(kind::NONE, count, cost::each(count, cost::SLOT))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn bools(&mut self, bits: &[i64]) -> usize {
         let position = self.begin(kind::BOOL, bits.len(), cost::each(bits.len(), cost::SLOT));
         write_ints(&mut self.out, bits, false, |bit| bit);
@@ -105,21 +131,39 @@ impl Writer {
     }
 
     /// With `as_u64`, the values that read as negative stand for 2^63 and more.
-    #[inline]
-    pub fn ints(&mut self, values: &[i64], as_u64: bool) -> usize {
+    #[inline(always)]
+    pub fn ints<T: Copy + Into<i64>>(&mut self, values: &[T], as_u64: bool) -> usize {
         let position = self.begin(kind::INT, values.len(), cost::each(values.len(), cost::NUMBER));
-        write_ints(&mut self.out, values, as_u64, |value| value);
+        write_ints(&mut self.out, values, as_u64, Into::into);
         position
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn floats(&mut self, bits: &[i64]) -> usize {
         let position = self.begin(kind::FLOAT, bits.len(), cost::each(bits.len(), cost::NUMBER));
         self.out.put_each(bits.iter().map(|bits| bits.to_le_bytes()));
         position
     }
 
+    /// As [`Writer::ints`], for one.
+    #[inline(always)]
+    pub fn one_int(&mut self, value: i64) -> usize {
+        let (zigzag, size) = varint(((value << 1) ^ (value >> 63)) as usize);
+        self.one(kind::INT, cost::NUMBER, zigzag << 8, 1 + size)
+    }
+
+    #[inline(always)]
+    pub fn one_bool(&mut self, truth: bool) -> usize {
+        self.one(kind::BOOL, cost::SLOT, u128::from(truth) << 9, 2)
+    }
+
+    #[inline(always)]
+    pub fn one_float(&mut self, bits: i64) -> usize {
+        self.one(kind::FLOAT, cost::NUMBER, bits.cast_unsigned().into(), 8)
+    }
+
     /// Closes the blob that was just appended, given where each item ends in it.
+    #[inline(never)]
     pub fn blobs(&mut self, kind: BlobKind, ends: &[usize]) -> usize {
         let size = ends.last().copied().unwrap_or(0);
         let position = self.begin(kind as u8, ends.len(), cost::blobs(kind, ends.len(), size));
@@ -129,20 +173,20 @@ impl Writer {
     }
 
     /// As [`Writer::blobs`], for one item of `size` bytes.
-    #[inline]
+    #[inline(always)]
     pub fn one_blob(&mut self, kind: BlobKind, size: usize) -> usize {
         let Ok(short @ 0..0x80) = u8::try_from(size) else { return self.blobs(kind, &[size]) };
-        let position = self.position();
-        self.charge(cost::VISIT + cost::blobs(kind, 1, size));
-        self.out.put(&[kind as u8, 1, short, 0, short]);
-        position
+        let fields = u32::from(short) * 0x1_0001;
+        self.one(kind as u8, cost::blobs(kind, 1, short.into()), fields.into(), 3)
     }
 
-    /// `words` is a column of `kind`: strings or bytes.
-    pub fn coded(&mut self, kind: BlobKind, words: usize, codes: &[usize]) -> usize {
-        if kind != BlobKind::Str {
-            self.extensions.insert(Extensions::CODED_BYTES);
-        }
+    /// `words` is a column of `kind`, strings or bytes, or else of built-in values.
+    pub fn coded(&mut self, kind: Option<BlobKind>, words: usize, codes: &[usize]) -> usize {
+        self.extensions.insert(match kind {
+            Some(BlobKind::Str) => Extensions::NONE,
+            Some(_) => Extensions::CODED_BYTES,
+            None => Extensions::CODED_VALUES,
+        });
         // A read of part of the column may visit a word for each item.
         let cost = cost::each(codes.len(), cost::SLOT + cost::VISIT);
         let position = self.begin(kind::CODED, codes.len(), cost);
@@ -164,7 +208,8 @@ impl Writer {
             Layout::Placed { starts, .. } => (starts.len(), 0),
         };
         let position = self.begin(kind::ARRAY, count, cost::arrays(count, style.rank.into(), 0));
-        self.out.put(&[style.flags | stacked, style.library.0]);
+        self.out
+            .put(&[style.flags | stacked | style.axes.map_or(0, |_| PERMUTED), style.library.0]);
         self.out.varint(style.device.map_or(0, |device| device as usize + 1));
         match dtype {
             DtypeField::Plain(plain) => self.out.put(&[plain.code()]),
@@ -176,6 +221,10 @@ impl Writer {
         }
         self.out.put(&[style.rank]);
         self.out.varint(base);
+        if let Some(axes) = style.axes {
+            self.extensions.insert(Extensions::PERMUTED_AXES);
+            axes.order(style.rank.into()).for_each(|axis| self.out.put(&[axis as u8]));
+        }
         match layout {
             Layout::Stacked { trailing, ends } => {
                 write_sizes(&mut self.out, trailing);
@@ -189,6 +238,7 @@ impl Writer {
         position
     }
 
+    #[inline(always)]
     pub fn sequences(&mut self, kind: SequenceKind, inner: usize, ends: &[usize]) -> usize {
         let cost = cost::sequences(kind, ends.len(), ends.last().copied().unwrap_or(0));
         let position = self.begin(kind::SEQUENCE, ends.len(), cost);
@@ -205,6 +255,7 @@ impl Writer {
     }
 
     /// `links` is the key columns, then as many value columns.
+    #[inline(always)]
     pub fn records(&mut self, count: usize, links: &[usize]) -> usize {
         let position = self.begin(kind::RECORD, count, cost::records(count, links.len() / 2));
         self.out.varint(links.len() / 2);
@@ -229,6 +280,21 @@ impl Writer {
             Err(grow::NoMemory) => self.out.fail(),
         }
         self.links(position, variants)
+    }
+
+    /// As [`Writer::mixed`], with a variant for each item.
+    ///
+    /// # Panics
+    /// If there are more than 16.
+    #[inline]
+    pub fn one_by_one(&mut self, items: &[usize]) -> usize {
+        let count = items.len();
+        assert!(count <= 16);
+        let position = self.begin(kind::MIXED, count, cost::mixed(count, count));
+        self.out.put(&[count as u8, 1]);
+        self.out.put_short(u128::from_le_bytes(std::array::from_fn(|tag| tag as u8)), count);
+        self.out.put(&[0, 0]);
+        self.links(position, items)
     }
 
     /// `states` is the state column, and for a container its extra column.
@@ -269,6 +335,7 @@ impl Writer {
     }
 
     /// Counts memory that rebuilding a custom type takes besides its state.
+    #[inline(always)]
     pub fn charge(&mut self, cost: usize) {
         self.cost = self.cost.saturating_add(cost);
     }
@@ -279,8 +346,10 @@ impl Writer {
     }
 
     /// Returns the header, and the bytes of the header, legend and structure less the gaps.
+    #[inline(always)]
     pub fn finish(self, root: usize, checksum: bool) -> Result<(Header, Vec<u8>)> {
-        let legend = self.extensions.legend();
+        let has_legend = self.extensions != Extensions::NONE;
+        let legend = if has_legend { self.extensions.legend() } else { Vec::new() };
         let mut header = Header {
             length: 0,
             structure_size: self.position() - HEADER_SIZE,
@@ -295,31 +364,37 @@ impl Writer {
         header.fit(header.stored_data().end, self.cost());
         let mut bytes = self.out.finish()?;
         bytes[..HEADER_SIZE].copy_from_slice(&header.to_bytes());
-        if !legend.is_empty() {
+        if has_legend {
             bytes.try_reserve_exact(legend.len()).map_err(grow::no_memory)?;
             bytes.splice(HEADER_SIZE..HEADER_SIZE, legend);
         }
         Ok((header, bytes))
     }
 
+    /// A column of one item, whose fields are the low `size` bytes of `fields`.
+    #[inline(always)]
+    fn one(&mut self, kind: u8, cost: usize, fields: u128, size: usize) -> usize {
+        let position = self.position();
+        self.charge(cost::VISIT + cost);
+        self.out.put_short(fields << 16 | 0x100 | u128::from(kind), 2 + size);
+        position
+    }
+
     #[inline(always)]
     fn begin(&mut self, kind: u8, count: usize, cost: usize) -> usize {
         let position = self.position();
         self.charge(cost.saturating_add(cost::VISIT));
-        if count < 0x80 {
-            self.out.put(&[kind, count as u8]);
-        } else {
-            self.out.put(&[kind]);
-            self.out.varint(count);
-        }
+        let (count, size) = varint(count);
+        self.out.put_short(count << 8 | u128::from(kind), 1 + size);
         position
     }
 
-    #[inline]
+    #[inline(always)]
     fn link(&mut self, from: usize, to: usize) {
         self.out.varint(from - to);
     }
 
+    #[inline(always)]
     fn links(&mut self, from: usize, targets: &[usize]) -> usize {
         for &to in targets {
             self.link(from, to);

@@ -59,9 +59,16 @@ class CuPy(Library):
 
     def views(self, memory: Any, position: int, column: Column) -> list[Any]:
         ndarray, base = load_cupy().ndarray, memory + position
-        dtype, order = column.dtype, "F" if column.fortran else "C"
-        places = zip(column.starts, column.shapes, strict=True)
-        return [ndarray(shape, dtype, base + start, None, order) for start, shape in places]
+        dtype, is_c_order = column.dtype, list(column.axes) == sorted(column.axes)
+        return [
+            ndarray(
+                shape,
+                dtype,
+                base + start,
+                None if is_c_order else column.strides(shape, dtype.itemsize),
+            )
+            for start, shape in zip(column.starts, column.shapes, strict=True)
+        ]
 
 
 LIBRARY = CuPy()

@@ -51,9 +51,18 @@ class Column(NamedTuple):
     code: int
     marks: int
     source_device: int
-    fortran: bool
+    # Their order in memory, outermost first.
+    axes: tuple[int, ...]
     starts: Sequence[int]
     shapes: Sequence[tuple[int, ...]]
+
+    def strides(self, shape: tuple[int, ...], step: int) -> tuple[int, ...]:
+        """Of an item of that shape, whose innermost stride is `step`."""
+        strides = [0] * len(shape)
+        for axis in reversed(self.axes):
+            strides[axis] = step
+            step *= shape[axis] or 1
+        return tuple(strides)
 
 
 class Library:

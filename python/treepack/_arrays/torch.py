@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -123,11 +123,11 @@ class Torch(Library):
 
     def views(self, memory: Any, position: int, column: Column) -> list[Any]:
         items = memory.view(_DTYPES_BY_NAME[column.dtype])
-        width, fortran = items.element_size(), column.fortran
+        width = items.element_size()
         # `.data` has a version counter of its own: changing one tensor does not upset the autograd
         # graph of another.
         tensors = (
-            items.as_strided(shape, _strides(shape, fortran), (position + start) // width).data
+            items.as_strided(shape, column.strides(shape, 1), (position + start) // width).data
             for start, shape in zip(column.starts, column.shapes, strict=True)
         )
         return list(_marked(tensors, column.marks))
@@ -209,14 +209,6 @@ def _using(stream: NamedStream) -> Any:
 def _host_bytes(address: int, size: int) -> Any:
     # By address, because torch warns about a read-only buffer even if it is only read.
     return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
-
-
-def _strides(shape: Sequence[int], fortran: bool) -> list[int]:
-    strides, step = [], 1
-    for length in shape if fortran else reversed(shape):
-        strides.append(step)
-        step *= length or 1
-    return strides if fortran else strides[::-1]
 
 
 def _resolved(tensor: Any) -> Any:

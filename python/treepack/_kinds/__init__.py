@@ -29,5 +29,5 @@ def flavor_of(cls: type) -> int | None:
 def of_family(cls: type, name: str, shared: bool = False) -> Kind:
     """The kind of a class that has a flavor."""
     family = next(family for family in _FAMILIES if family.recognises(cls))
-    encode, decode = family.hooks(cls)
-    return Kind.per_object(family.FLAVOR, name, encode, decode, shared)
+    encode, decode, native = family.hooks(cls)
+    return Kind.per_object(family.FLAVOR, name, encode, decode, shared, native=native)

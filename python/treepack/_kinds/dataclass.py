@@ -12,6 +12,7 @@ from treepack._kinds.fields import (
     complete,
     constant,
     disposable_attributes,
+    native_record,
     refuse_attributes,
     refuse_native_bases,
 )
@@ -21,13 +22,14 @@ from treepack._kinds.kind import (
     Hook,
     describe_class,
 )
+from treepack._native import Native
 from treepack.errors import PackError
 
 FLAVOR, NAME = DATACLASS, "dataclass"
 recognises = dataclasses.is_dataclass
 
 
-def hooks(cls: Any) -> tuple[Hook, Hook]:
+def hooks(cls: Any) -> tuple[Hook, Hook, Native | None]:
     refuse_native_bases(cls, object)
     fields = dataclasses.fields(cls)
     names = tuple(field.name for field in fields)
@@ -82,7 +84,11 @@ def hooks(cls: Any) -> tuple[Hook, Hook]:
         set_attribute(value, "__dict__", state)
         return value
 
-    return (encode_dict, decode_dict) if has_dict and not slots else (encode_any, decode_any)
+    if has_dict and not slots:
+        return encode_dict, decode_dict, native_record(cls, names, encode_dict)
+    is_slotted = slots.keys() == set(names)
+    native = native_record(cls, names, encode_any, map(slots.get, names)) if is_slotted else None
+    return encode_any, decode_any, native
 
 
 def _unset(cls: type, name: str) -> Any:

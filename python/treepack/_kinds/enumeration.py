@@ -13,6 +13,7 @@ from treepack._kinds.kind import (
     describe_class,
     quote,
 )
+from treepack._native import Native
 from treepack.errors import PackError, UnpackError
 
 FLAVOR, NAME = ENUM, "enum"
@@ -24,8 +25,11 @@ def recognises(cls: type) -> bool:
     return issubclass(cls, enum.Enum)
 
 
-def hooks(cls: Any) -> tuple[Hook, Hook]:
-    return _flag_hooks(cls) if issubclass(cls, enum.Flag) else _enum_hooks(cls)
+def hooks(cls: Any) -> tuple[Hook, Hook, Native | None]:
+    if issubclass(cls, enum.Flag):
+        return *_flag_hooks(cls), None
+    members = {name: it for name, it in cls.__members__.items() if it._name_ == name}
+    return *_enum_hooks(cls), Native.enumeration(members)
 
 
 def _enum_hooks(cls: type[enum.Enum]) -> tuple[Hook, Hook]:

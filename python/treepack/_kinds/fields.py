@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from types import BuiltinFunctionType
 from typing import Any
 
 from treepack._kinds.kind import (
     USE_HOOKS,
+    Hook,
     damaged,
     describe_class,
     quote,
 )
+from treepack._native import Native
 from treepack.errors import PackError, UnpackError
 
 
@@ -46,6 +49,15 @@ def refuse_native_bases(cls: type, expected: type) -> None:
                 f"{describe_class(cls)} is also a {describe_class(base)}, and that part "
                 f"would be lost: {USE_HOOKS}"
             )
+
+
+def native_record(
+    cls: type, names: tuple[str, ...], encode: Hook, slots: Iterable[Any] = ()
+) -> Native | None:
+    """None for a class whose instances cannot be made, or run code when they are freed."""
+    if inspect.isabstract(cls) or hasattr(cls, "__del__"):
+        return None
+    return Native.record(cls, tuple(names), tuple(slots), bool(cls.__dictoffset__), encode)
 
 
 def complete(

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
+from treepack._native import Native
 from treepack.errors import UnpackError
 
 # The flavors of docs/format.md.
@@ -41,6 +42,10 @@ class Kind(NamedTuple):
     costs: Callable[..., Iterable[int]] | None = None
     # For a container, whose state is its content: objects to the rest of them.
     extras: Callable[[list[Any]], Iterable[Any]] | None = None
+    # Does the same for the usual objects, with no call of Python for each.
+    native: Native | None = None
+    # For a native kind whose state is one value: whether equal objects in a column are stored once.
+    repeats: bool = False
 
     @staticmethod
     def per_object(
@@ -51,10 +56,12 @@ class Kind(NamedTuple):
         shared: bool = False,
         cost: Hook | None = None,
         extra: Hook | None = None,
+        native: Native | None = None,
     ) -> Kind:
         """From functions that take one row."""
         costs, extras = (hook and partial(map, hook) for hook in (cost, extra))
-        return Kind(flavor, name, partial(map, encode), partial(map, decode), shared, costs, extras)
+        split, join = partial(map, encode), partial(map, decode)
+        return Kind(flavor, name, split, join, shared, costs, extras, native)
 
 
 value_kind = partial(Kind.per_object, VALUE)

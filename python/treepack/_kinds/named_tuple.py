@@ -8,6 +8,7 @@ from treepack._kinds.fields import (
     complete,
     constant,
     disposable_attributes,
+    native_record,
     refuse_attributes,
     refuse_native_bases,
 )
@@ -16,6 +17,7 @@ from treepack._kinds.kind import (
     Hook,
     describe_class,
 )
+from treepack._native import Native
 from treepack.errors import PackError
 
 FLAVOR, NAME = NAMED_TUPLE, "named tuple"
@@ -26,7 +28,7 @@ def recognises(cls: type) -> bool:
     return issubclass(cls, tuple) and isinstance(getattr(cls, "_fields", None), tuple)
 
 
-def hooks(cls: Any) -> tuple[Hook, Hook]:
+def hooks(cls: Any) -> tuple[Hook, Hook, Native | None]:
     refuse_native_bases(cls, tuple)
     names: tuple[str, ...] = cls._fields
     defaults = {name: constant(v) for name, v in getattr(cls, "_field_defaults", {}).items()}
@@ -47,4 +49,4 @@ def hooks(cls: Any) -> tuple[Hook, Hook]:
             state = complete(cls, state, names, defaults)
         return tuple.__new__(cls, state.values())
 
-    return encode, decode
+    return encode, decode, native_record(cls, names, encode)

@@ -10,11 +10,13 @@ from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from treepack._kinds.kind import (
+    Hook,
     Kind,
     damaged,
     quote,
     value_kind,
 )
+from treepack._native import Native
 from treepack.errors import PackError, UnpackError
 
 # No dots and no leading slash, so a key cannot lead out of the time zone database.
@@ -53,10 +55,6 @@ def _decode_timedelta(state: Any) -> timedelta:
     raise damaged("timedelta")
 
 
-def _encode_timezone(zone: Any) -> Any:
-    return zone.__getinitargs__()
-
-
 def _decode_timezone(state: Any) -> timezone:
     if type(state) is not tuple or len(state) not in (1, 2):
         raise damaged("timezone")
@@ -91,13 +89,20 @@ def _decode_zone(key: Any) -> ZoneInfo:
         ) from None
 
 
+def _time(cls: type, encode: Hook, decode: Hook) -> Kind:
+    return value_kind(cls.__name__, encode, decode, native=Native.time(cls))
+
+
+def _zone(name: str, encode: Hook, decode: Hook, state: type) -> Kind:
+    native = Native.called(encode, decode, state)
+    return value_kind(name, encode, decode, native=native)._replace(repeats=True)
+
+
 KINDS: dict[type, Kind] = {
-    date: value_kind("date", date.toordinal, _decode_date),
-    time: value_kind("time", attrgetter(*_CLOCK), _decode_time),
-    datetime: value_kind("datetime", attrgetter("year", "month", "day", *_CLOCK), _decode_datetime),
-    timedelta: value_kind(
-        "timedelta", attrgetter("days", "seconds", "microseconds"), _decode_timedelta
-    ),
-    timezone: value_kind("timezone", _encode_timezone, _decode_timezone),
-    ZoneInfo: value_kind("ZoneInfo", _encode_zone, _decode_zone),
+    date: _time(date, date.toordinal, _decode_date),
+    time: _time(time, attrgetter(*_CLOCK), _decode_time),
+    datetime: _time(datetime, attrgetter("year", "month", "day", *_CLOCK), _decode_datetime),
+    timedelta: _time(timedelta, attrgetter("days", "seconds", "microseconds"), _decode_timedelta),
+    timezone: _zone("timezone", vars(timezone)["__getinitargs__"], _decode_timezone, tuple),
+    ZoneInfo: _zone("ZoneInfo", _encode_zone, _decode_zone, str),
 }

@@ -17,12 +17,21 @@ from treepack._kinds.kind import (
     parts,
     value_kind,
 )
+from treepack._native import Native
 from treepack.errors import PackError, UnpackError
 
 # Making a range divides its bounds, which takes quadratic time.
 _RANGE_BITS = 4096
 # The caller's context could change the exponent's letter, or turn bad text into NaN.
 _DECIMAL_CONTEXT = decimal.Context(capitals=1, traps=[decimal.InvalidOperation])
+# Quicker than the constructor. Text that it would change in any way is an error.
+_EXACT_CONTEXT = decimal.Context(
+    prec=decimal.MAX_PREC,
+    Emin=decimal.MIN_EMIN,
+    Emax=decimal.MAX_EMAX,
+    clamp=0,
+    traps=list(_DECIMAL_CONTEXT.traps),
+)
 
 _bounds = attrgetter("start", "stop", "step")
 
@@ -109,8 +118,11 @@ KINDS: dict[type, Kind] = {
         _DECIMAL_CONTEXT.to_sci_string,
         _decode_decimal,
         cost=cost_per_character(1),
+        native=Native.called(_DECIMAL_CONTEXT.to_sci_string, _EXACT_CONTEXT.create_decimal, str, 1),
     ),
-    UUID: value_kind("UUID", _encode_uuid, _decode_uuid),
+    UUID: value_kind(
+        "UUID", _encode_uuid, _decode_uuid, native=Native.uuid(UUID, SafeUUID.unknown)
+    ),
     **{cls: _path(cls) for cls in (PurePosixPath, PureWindowsPath, PosixPath, WindowsPath)},
     memoryview: Kind(REPLACE, "memoryview", partial(map, memoryview.tobytes)),
 }

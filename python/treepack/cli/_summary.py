@@ -31,7 +31,7 @@ class _Part(NamedTuple):
 
     span: Span
     facts: dict[str, Any]
-    # References can make this more than the span holds.
+    # References and codes can make this more than the span holds.
     uses: int
     shared: bool
 
@@ -77,6 +77,8 @@ class _Summary:
                 yield _Part(span, facts, span[2] - span[1], shared=False)
             pending += reversed(facts.get("variants", ()))
             targets.update(facts.get("targets"))
+            for word, uses in facts.get("words", {}).items():
+                yield _Part(word, self._outline.describe(word), uses, shared=False)
         for span, uses in targets.items():
             yield _Part(span, self._outline.describe(span), uses, shared=True)
 
@@ -198,7 +200,7 @@ def _value(facts: dict[str, Any]) -> Node:
         return {"value": repr(value)}
     if not isinstance(value, bytes):
         return {"value": value}
-    is_whole = len(value) == facts["length"][0]
+    is_whole = facts["whole"]
     if facts["type"] == "int":
         return {"value": int.from_bytes(value, "little", signed=True)} if is_whole else {}
     try:

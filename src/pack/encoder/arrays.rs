@@ -56,46 +56,7 @@ impl Gathering {
     }
 }
 
-impl<'py> Encoder<'py> {
-    /// Writes a column of the job's one array, if it is plain and cannot be tied.
-    #[inline]
-    pub fn one_array(&mut self, job: &Job) -> Option<usize> {
-        let item = &self.items[job.start];
-        let array = Array::of(item).filter(|_| {
-            !job.may_repeat() && job.role != Role::Unrelated && !raw::is_aliased(item)
-        })?;
-        let (dtype, (_, rank @ 1.., false)) =
-            (raw::plain_dtype(&array.dtype())?, array.signature())
-        else {
-            return None;
-        };
-        // Without room, the general way says so.
-        (self.arrays.pieces.room(1).and(self.sizes.room(rank.into()))).ok()?;
-        if array.size() >= LARGE_BUFFER {
-            self.arrays.buffers.room(1).ok()?;
-        }
-        Piece::push_array(&mut self.arrays.pieces, array, None);
-        let piece = self.arrays.pieces.last_mut()?;
-        piece.offset = self.writer.reserve(piece.size());
-        if piece.size() >= LARGE_BUFFER {
-            self.arrays.buffers.push(piece.range());
-        }
-        let (style, mark) = (
-            ArrayStyle { library: Library::NUMPY, device: None, flags: 0, rank },
-            self.sizes.len(),
-        );
-        array.append_shape(&mut self.sizes);
-        let (ends, trailing) = self.sizes[mark..].split_at(1);
-        let position = self.writer.arrays(
-            style,
-            DtypeField::Plain(dtype),
-            piece.offset,
-            Layout::Stacked { trailing, ends },
-        );
-        self.sizes.truncate(mark);
-        Some(position)
-    }
-
+impl<'py> Encoder<'_, 'py> {
     pub fn numpy_arrays(&mut self, job: Job) -> Done {
         let library =
             if job.role == Role::Scalars { Library::NUMPY_SCALAR } else { Library::NUMPY };
@@ -108,11 +69,9 @@ impl<'py> Encoder<'py> {
         let Some(dtype) = self.stored_dtype(&dtype)? else {
             return self.open_shared(job);
         };
-        let (_, rank, fortran) = signature;
-        let flags = if fortran { ArrayStyle::FORTRAN } else { 0 };
-        let mut column =
-            self.begin_arrays(ArrayStyle { library, device: None, flags, rank }, dtype);
-        self.arrays.pieces.room(job.count())?;
+        let (_, rank, order) = signature;
+        let mut column = self.begin_arrays(order.style(library, rank), dtype);
+        self.sheet.data.pieces.room(job.count())?;
         self.sizes.room(job.count() * usize::from(rank))?;
         if job.may_repeat() && job.role != Role::Scalars {
             self.arrays
@@ -123,12 +82,12 @@ impl<'py> Encoder<'py> {
         }
         for (index, item) in job.items().zip(&self.items[job.items()]) {
             raw::prefetch(&self.items, index + raw::AHEAD);
-            self.pulse.tick(2)?;
+            self.sheet.pulse.tick(2)?;
             // Hooks for the variants before this one have run since the arrays were sorted.
             let Some(array) = Array::of(item).filter(|array| {
                 let own = array.signature();
                 own == signature
-                    || ((own.1, own.2) == (rank, fortran)
+                    || ((own.1, own.2) == (rank, order)
                         && self.arrays.is_stored_as(&array.dtype(), &column.dtype))
             }) else {
                 self.culprit = index;
@@ -142,22 +101,29 @@ impl<'py> Encoder<'py> {
                 && (job.may_repeat() || raw::is_aliased(item));
             if column.admit(&mut self.arrays.ties, may_repeat.then(|| item.as_ptr().addr()))? {
                 array.append_shape(&mut self.sizes);
-                Piece::push_array(&mut self.arrays.pieces, array, column.dtype.mask.as_ref());
+                Piece::push_array(
+                    &mut self.sheet.data.pieces,
+                    array,
+                    order,
+                    column.dtype.mask.as_ref(),
+                );
             }
         }
         let position = self.finish_arrays(&column, job.role == Role::Unrelated)?;
-        self.links.add(position)?;
+        self.sheet.links.add(position)?;
         Ok(())
     }
 
     /// Arrays of another library, which `kind` describes.
-    pub fn foreign_arrays(&mut self, job: Job, kind: &Kind<'py>) -> Done {
+    pub fn foreign_arrays(&mut self, job: Job, kind: &Kind) -> Done {
         let mut groups: Vec<(ArrayStyle, StoredDtype, Vec<_>)> = Vec::new();
-        let (mut tags, mut next) =
-            (Vec::<usize>::new(), kind.apply(&kind.split, &self.items[job.items()], false)?);
+        let (mut tags, mut next) = (
+            Vec::<usize>::new(),
+            kind.apply(kind.split.bind(self.py), &self.items[job.items()], false)?,
+        );
         for index in job.items() {
             self.culprit = index;
-            self.pulse.tick(16)?;
+            self.sheet.pulse.tick(16)?;
             let before = tags.last().and_then(|&tag| groups[tag].2.last());
             let array = Foreign::new(&next()?, before.map(|(_, array)| array))?;
             let dtype = self.foreign_dtype(&array)?;
@@ -175,7 +141,7 @@ impl<'py> Encoder<'py> {
         for (style, dtype, arrays) in groups {
             let mut column = self.begin_arrays(style, dtype);
             for (index, array) in arrays {
-                self.pulse.tick(4)?;
+                self.sheet.pulse.tick(4)?;
                 let piece = array.piece(column.dtype.item_size, column.dtype.mask.as_ref());
                 let mut address = array.address();
                 if piece.size() == 0 {
@@ -187,15 +153,18 @@ impl<'py> Encoder<'py> {
                 if column.admit(&mut self.arrays.foreign_ties, Some(likeness))? {
                     self.sizes.room(shape.len())?;
                     self.sizes.extend(shape);
-                    self.arrays.has_holes |= piece.hole().is_some();
-                    self.arrays.pieces.add(piece)?;
+                    self.sheet.data.has_holes |= piece.hole().is_some();
+                    self.sheet.data.pieces.add(piece)?;
                 }
             }
             variants.push(self.finish_arrays(&column, job.role == Role::Unrelated)?);
         }
-        let position =
-            if let [only] = variants[..] { only } else { self.writer.mixed(&tags, &variants) };
-        self.links.add(position)?;
+        let position = if let [only] = variants[..] {
+            only
+        } else {
+            self.sheet.writer.mixed(&tags, &variants)
+        };
+        self.sheet.links.add(position)?;
         Ok(())
     }
 
@@ -204,12 +173,12 @@ impl<'py> Encoder<'py> {
         let Some(array) = Array::of(&self.items[index]) else {
             return Ok(Class::Of(Builtin::Other));
         };
-        let ((_, rank, fortran), dtype) = (array.signature(), array.dtype());
+        let ((_, rank, order), dtype) = (array.signature(), array.dtype());
         let dtype = self.stored_dtype(&dtype)?;
         Ok(dtype.map_or(Class::Of(Builtin::Array), |dtype| Class::Array {
             dtype: dtype.field,
             rank,
-            fortran,
+            order,
         }))
     }
 
@@ -239,8 +208,8 @@ impl<'py> Encoder<'py> {
                     Entry::Occupied(known) => known.get().clone(),
                     Entry::Vacant(room) => {
                         let size = room.key().len();
-                        self.writer.append(room.key());
-                        let position = self.writer.blobs(BlobKind::Bytes, &[size]);
+                        self.sheet.writer.append(room.key());
+                        let position = self.sheet.writer.blobs(BlobKind::Bytes, &[size]);
                         let stored = StoredDtype {
                             field: DtypeField::Described { position, size },
                             item_size: described.item_size(),
@@ -255,7 +224,7 @@ impl<'py> Encoder<'py> {
         let known = self.arrays.dtypes.get_or_insert_default();
         known.try_reserve(1).map_err(out_of_memory)?;
         known.insert(address, stored.clone());
-        self.pulse.tick(64)?;
+        self.sheet.pulse.tick(64)?;
         Ok(stored)
     }
 
@@ -275,7 +244,7 @@ impl<'py> Encoder<'py> {
     #[inline]
     fn begin_arrays(&self, style: ArrayStyle, dtype: StoredDtype) -> Gathering {
         let (position, sizes, pieces) =
-            (self.writer.position(), self.sizes.len(), self.arrays.pieces.len());
+            (self.sheet.writer.position(), self.sizes.len(), self.sheet.data.pieces.len());
         Gathering { style, dtype, position, sizes, pieces, count: 0, repeats: Vec::new() }
     }
 
@@ -291,15 +260,15 @@ impl<'py> Encoder<'py> {
         let mut tags = grow::filled(0, column.count)?;
         for &(item, _) in &column.repeats {
             tags[item] = 1;
-            self.writer.reuse_array(column.style.rank, column.dtype.field);
+            self.sheet.writer.reuse_array(column.style.rank, column.dtype.field);
         }
         let positions = grow::collect(column.repeats.iter().map(|(_, target)| target.0))?;
         let indices = grow::collect(column.repeats.iter().map(|(_, target)| target.1))?;
-        let references = self.writer.references(&positions, &indices);
+        let references = self.sheet.writer.references(&positions, &indices);
         Ok(if positions.len() == column.count {
             references
         } else {
-            self.writer.mixed(&tags, &[column.position, references])
+            self.sheet.writer.mixed(&tags, &[column.position, references])
         })
     }
 
@@ -307,13 +276,13 @@ impl<'py> Encoder<'py> {
     #[inline]
     fn place_arrays(&mut self, column: &Gathering, unrelated: bool) -> Done {
         let (pieces, buffers) =
-            (&mut self.arrays.pieces[column.pieces..], &mut self.arrays.buffers);
+            (&mut self.sheet.data.pieces[column.pieces..], &mut self.sheet.data.buffers);
         let (rank, dims_end) = (usize::from(column.style.rank), self.sizes.len());
         self.sizes.room(pieces.len())?;
         self.sizes.resize(dims_end + pieces.len(), 0);
         let (dims, places) = self.sizes[column.sizes..].split_at_mut(dims_end - column.sizes);
         let keeps_apart = unrelated && pieces.iter().any(|piece| piece.size() >= LARGE_BUFFER);
-        let stackable = rank > 0 && !column.style.is_fortran() && !keeps_apart;
+        let stackable = rank > 0 && column.style.is_c_order() && !keeps_apart;
         let mut note = |offset: usize, size: usize| {
             if size >= LARGE_BUFFER { buffers.add(offset..offset + size) } else { Ok(()) }
         };
@@ -321,7 +290,7 @@ impl<'py> Encoder<'py> {
         if let Some(size) =
             stackable.then(|| stack(dims, rank, column.dtype.item_size, places)).flatten()
         {
-            base = self.writer.reserve(size);
+            base = self.sheet.writer.reserve(size);
             note(base, size)?;
             let mut offset = base;
             for piece in pieces {
@@ -329,16 +298,16 @@ impl<'py> Encoder<'py> {
             }
             layout = Layout::Stacked { trailing: &dims[1..rank], ends: places };
         } else {
-            base = self.writer.reserve(pieces[0].size());
+            base = self.sheet.writer.reserve(pieces[0].size());
             for (index, (piece, start)) in pieces.iter_mut().zip(&mut *places).enumerate() {
                 piece.offset =
-                    if index == 0 { base } else { self.writer.reserve_item(piece.size()) };
+                    if index == 0 { base } else { self.sheet.writer.reserve_item(piece.size()) };
                 note(piece.offset, piece.size())?;
                 *start = piece.offset - base;
             }
             layout = Layout::Placed { dims, starts: places };
         }
-        self.writer.arrays(column.style, column.dtype.field, base, layout);
+        self.sheet.writer.arrays(column.style, column.dtype.field, base, layout);
         Ok(())
     }
 }

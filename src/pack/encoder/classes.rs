@@ -12,7 +12,7 @@ use treepack_format::grow::Grow;
 use super::Encoder;
 use crate::errors::{Done, out_of_memory};
 use crate::pack::job::{Branch, Job, Stage};
-use crate::raw::{self, Array, Builtin, Object, Sequence};
+use crate::raw::{self, Array, Builtin, Object, Order, Sequence};
 
 /// How many shapes of dict, and of list, get a variant of their own. The rest share one.
 const MAX_SHAPES: usize = 32;
@@ -32,7 +32,7 @@ pub enum Class {
     Array {
         dtype: DtypeField,
         rank: u8,
-        fortran: bool,
+        order: Order,
     },
     /// The address of a type.
     Other(usize),
@@ -100,7 +100,7 @@ impl Tags {
     }
 }
 
-impl Encoder<'_> {
+impl Encoder<'_, '_> {
     /// Writes the job as a mixed column, with a variant for each class.
     pub fn sort(&mut self, job: Job) -> Done {
         self.sort_by(job, Self::class_of)
@@ -116,7 +116,7 @@ impl Encoder<'_> {
         self.sizes.room(job.count())?;
         for index in job.items() {
             let tag = tags.count(class_of(self, index)?)?;
-            self.pulse.tick(1)?;
+            self.sheet.pulse.tick(1)?;
             self.sizes.push(tag);
         }
         if tags.counts.len() == 1 {
@@ -129,7 +129,7 @@ impl Encoder<'_> {
             (*next, start) = (start, start + *next);
         }
         let (items, tags) = (&mut self.items[job.items()], &self.sizes[marks.sizes..]);
-        raw::sort_by_tag(items, tags, &mut next, &mut self.numbers)?;
+        raw::sort_by_tag(items, tags, &mut next, &mut self.sheet.numbers)?;
         self.open(job, Branch::Mixed, marks);
         Ok(())
     }

@@ -10,17 +10,13 @@ use super::Encoder;
 use super::classes::content_signature;
 use crate::errors::{Done, Fault, refusal};
 use crate::key_work;
+use crate::pack::forms::{KEYS_PER_DICT, MAX_TUPLE_WIDTH};
 use crate::pack::guard::CONTAINER_WEIGHT;
 use crate::pack::job::{Branch, Job, Marks, Role, Sharing, Stage};
 use crate::pack::names::is_name;
 use crate::raw::{self, Builtin, Object, Sequence};
 
-/// Longer tuples are taken to be sequences, and not rows.
-const MAX_TUPLE_WIDTH: usize = 16;
-/// A column for each key pays when there are few keys, or many dicts.
-const KEYS_PER_DICT: usize = 32;
-
-impl<'py> Encoder<'py> {
+impl<'py> Encoder<'_, 'py> {
     pub fn sequences(&mut self, job: Job, kind: SequenceKind) -> Done {
         if kind == SequenceKind::List
             && job.stage == Stage::Fresh
@@ -41,7 +37,7 @@ impl<'py> Encoder<'py> {
             self.items.room(total)?;
             for field in 0..width {
                 for row in job.items() {
-                    self.pulse.tick(1)?;
+                    self.sheet.pulse.tick(1)?;
                     let value = Sequence::of(&self.items[row]).and_then(|row| row.get(field));
                     self.items.extend(value);
                 }
@@ -49,7 +45,7 @@ impl<'py> Encoder<'py> {
             }
             self.open(job, Branch::Tuple, marks);
         } else if let Some(inner) = self.inner_numbers(job, marks, total)? {
-            self.links.add(inner)?;
+            self.sheet.links.add(inner)?;
             self.open(job, Branch::Sequence(kind), marks);
         } else {
             self.items.room(total)?;
@@ -64,7 +60,7 @@ impl<'py> Encoder<'py> {
 
     fn are_unlike_lists(&self, job: Job) -> Done<bool> {
         let mut first = None;
-        for part in self.pulse.parts(job.items()) {
+        for part in self.sheet.pulse.parts(job.items()) {
             let mut signatures = self.items[part?].iter().filter_map(content_signature);
             if signatures.any(|signature| signature != *first.get_or_insert(signature)) {
                 return Ok(true);
@@ -85,14 +81,14 @@ impl<'py> Encoder<'py> {
         let mut start = 0;
         for (index, &end) in job.items().zip(&self.sizes[marks.sizes..]) {
             let item = self.items[index].clone();
-            for part in self.pulse.parts(0..end - start) {
+            for part in self.sheet.pulse.parts(0..end - start) {
                 let part = part?;
                 let Some(sequence) = Sequence::of(&item).filter(|it| it.len() == end - start)
                 else {
                     self.culprit = index;
                     return Err(changed_size());
                 };
-                if !take(sequence, part, &mut self.items, &mut self.numbers) {
+                if !take(sequence, part, &mut self.items, &mut self.sheet.numbers) {
                     return Ok(false);
                 }
             }
@@ -110,9 +106,9 @@ impl<'py> Encoder<'py> {
             let start = self.items.len();
             for member in self.items[index].try_iter()? {
                 self.items.add(member?)?;
-                self.pulse.tick(1)?;
+                self.sheet.pulse.tick(1)?;
             }
-            self.writer.charge(key_work::of(&self.items[start..], &self.pulse)?);
+            self.sheet.writer.charge(key_work::of(&self.items[start..], &self.sheet.pulse)?);
             self.sizes[end] = self.items.len() - marks.items;
         }
         self.open_sequence(job, kind, child, marks)
@@ -139,7 +135,7 @@ impl<'py> Encoder<'py> {
             for (key, value) in raw::entries(&dict).take(length) {
                 self.items.push(key);
                 values.push(value);
-                self.pulse.tick(1)?;
+                self.sheet.pulse.tick(1)?;
             }
             if values.len() != end || raw::dict_len(&dict) != length {
                 self.culprit = index;
@@ -151,7 +147,9 @@ impl<'py> Encoder<'py> {
         let mut start = marks.items;
         for (index, &end) in job.items().zip(&self.sizes[marks.sizes..]) {
             self.culprit = index;
-            self.writer.charge(key_work::of(&self.items[start..marks.items + end], &self.pulse)?);
+            self.sheet
+                .writer
+                .charge(key_work::of(&self.items[start..marks.items + end], &self.sheet.pulse)?);
             start = marks.items + end;
         }
         let middle = marks.items + total;
@@ -180,14 +178,14 @@ impl<'py> Encoder<'py> {
         self.items.extend(raw::entries(&first).map(|(key, _)| key).take_while(is_name));
         let keys = marks.items..self.items.len();
         if keys.len() != width
-            || !raw::spread_values(&mut self.items, job.items(), keys.clone(), &self.pulse)?
+            || !raw::spread_values(&mut self.items, job.items(), keys.clone(), &self.sheet.pulse)?
         {
             self.items.truncate(marks.items);
             return Ok(false);
         }
         for (field, key) in keys.clone().enumerate() {
-            let position = self.names.position(&mut self.writer, self.items[key].clone())?;
-            self.links.add(position)?;
+            let position = self.sheet.names.position(&mut self.sheet.writer, &self.items[key])?;
+            self.sheet.links.add(position)?;
             let start = keys.end + field * count;
             self.jobs.add(child.of(start..start + count))?;
         }
@@ -201,12 +199,13 @@ impl<'py> Encoder<'py> {
         for (key, value) in raw::entries(&self.items[job.start].clone()) {
             if !is_name(&key) {
                 self.items.truncate(marks.items);
-                self.links.truncate(marks.links);
+                self.sheet.links.truncate(marks.links);
                 self.jobs.truncate(marks.jobs);
                 return Ok(false);
             }
-            let (position, index) = (self.names.position(&mut self.writer, key)?, self.items.len());
-            self.links.add(position)?;
+            let (position, index) =
+                (self.sheet.names.position(&mut self.sheet.writer, &key)?, self.items.len());
+            self.sheet.links.add(position)?;
             self.items.add(value)?;
             self.jobs.add(child.of(index..index + 1))?;
         }
@@ -220,18 +219,18 @@ impl<'py> Encoder<'py> {
         let Some(kind @ (Builtin::Int | Builtin::Float)) = first.as_ref().map(raw::builtin) else {
             return Ok(None);
         };
-        self.numbers.clear();
-        self.numbers.room(total)?;
+        self.sheet.numbers.clear();
+        self.sheet.numbers.room(total)?;
         Ok(if kind == Builtin::Int {
             self.for_each_part(job, marks, |sequence, part, _, out| {
                 sequence.append_ints(part, out)
             })?
-            .then(|| self.writer.ints(&self.numbers, false))
+            .then(|| self.sheet.writer.ints(&self.sheet.numbers, false))
         } else {
             self.for_each_part(job, marks, |sequence, part, _, out| {
                 sequence.append_floats(part, out)
             })?
-            .then(|| self.writer.floats(&self.numbers))
+            .then(|| self.sheet.writer.floats(&self.sheet.numbers))
         })
     }
 
@@ -248,7 +247,7 @@ impl<'py> Encoder<'py> {
         self.reach(job.depth + 1)?;
         let (mut total, mut aliased) = (0, false);
         self.sizes.room(job.count())?;
-        for part in self.pulse.parts(job.items()) {
+        for part in self.sheet.pulse.parts(job.items()) {
             self.sizes.extend(self.items[part?].iter().map(|item| {
                 let length = length(item);
                 aliased |= length > 0 && raw::is_aliased(item);
@@ -263,7 +262,7 @@ impl<'py> Encoder<'py> {
             if job.stage == Stage::Counted { 0 } else { total + CONTAINER_WEIGHT * job.count() };
         if weight > 0 && self.guard.is_watching(weight) {
             for index in job.items() {
-                self.pulse.tick(1)?;
+                self.sheet.pulse.tick(1)?;
                 if self.count(index, length(&self.items[index]) + CONTAINER_WEIGHT, &job)? {
                     child.sharing = Sharing::Yes;
                 }

@@ -1,5 +1,7 @@
 //! Columns of objects that their kinds split, and of NumPy scalars.
 
+use std::sync::Arc;
+
 use numpy::PyArrayDescrMethods;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
@@ -20,13 +22,21 @@ use crate::raw::{self, Array, Object, Source};
 /// would fill the memory long before the depth limit. So past this many, one is followed first.
 const SCOUTED_FROM: usize = 256;
 
-impl<'py> Encoder<'py> {
+impl Encoder<'_, '_> {
     /// The job's objects are all of one type, which is not built in.
     pub fn others(&mut self, job: Job) -> Done {
         if raw::is_numpy_scalar(&self.items[job.start]) && self.scalars(job)? {
             return Ok(());
         }
         let kind = self.kind(job.start)?;
+        if let Some(native) = kind.native()
+            && kind.repeats
+            && job.role != Role::Words
+            && job.count() > 1
+            && self.coded_values(job, native)?
+        {
+            return Ok(());
+        }
         match kind.splits {
             Splits::Arrays => self.foreign_arrays(job, &kind),
             Splits::Replacements => self.replace(job, &kind),
@@ -74,7 +84,7 @@ impl<'py> Encoder<'py> {
         let targets = self.customs.targets.get_or_insert_default();
         if let Some(&(_, written)) = targets.get(&object.as_ptr().addr()) {
             let Written { position, height } = written.ok_or_else(|| refusal(CYCLE))?;
-            self.links.add(position)?;
+            self.sheet.links.add(position)?;
             return self.reach(job.depth + height);
         }
         targets.try_reserve(1).map_err(out_of_memory)?;
@@ -90,49 +100,55 @@ impl<'py> Encoder<'py> {
         }
     }
 
-    fn states(&mut self, job: Job, flavor: Flavor, kind: &Kind<'py>) -> Done {
+    fn states(&mut self, job: Job, flavor: Flavor, kind: &Kind) -> Done {
         self.reach(job.depth + 1)?;
         // What a kind returns may be held anywhere.
         let (marks, mut child) = (self.marks(), job.below(Sharing::Maybe));
         if self.guard.is_watching(CUSTOM_WEIGHT * job.count()) {
             for index in job.items() {
-                self.pulse.tick(1)?;
+                self.sheet.pulse.tick(1)?;
                 if self.count(index, CUSTOM_WEIGHT, &job)? {
                     child.sharing = Sharing::Yes;
                 }
             }
         }
+        let name = kind.name.bind(self.py);
+        if let Some(native) = kind.native()
+            && self.native_states(job, child, (flavor, name), native)?
+        {
+            return Ok(());
+        }
         for hook in [&kind.split].into_iter().chain(&kind.extras) {
             self.culprit = job.start;
             self.items.room(job.count())?;
-            let mut next = kind.apply(hook, &self.items[job.items()], false)?;
+            let mut next = kind.apply(hook.bind(self.py), &self.items[job.items()], false)?;
             for index in job.items() {
                 self.culprit = index;
-                self.pulse.tick(CUSTOM_WEIGHT)?;
+                self.sheet.pulse.tick(CUSTOM_WEIGHT)?;
                 self.items.push(next()?);
             }
         }
         if let Some(mut next) = kind.costs(&self.items[marks.items..], kind.extras.is_some())? {
             for index in job.items() {
                 self.culprit = index;
-                self.pulse.tick(4)?;
-                self.writer.charge(next()?);
+                self.sheet.pulse.tick(4)?;
+                self.sheet.writer.charge(next()?);
             }
         }
         for start in (marks.items..self.items.len()).step_by(job.count()) {
             self.jobs.add(child.of(start..start + job.count()))?;
         }
-        let name = self.names.position(&mut self.writer, kind.name.str()?.into_any())?;
-        self.open(job, Branch::Custom { flavor, name }, marks);
+        let name = self.sheet.names.position(&mut self.sheet.writer, name)?;
+        self.open(job, Branch::Custom { flavor, name, group: None }, marks);
         Ok(())
     }
 
     /// An object met again gets the same replacement, so that it counts as a repeat.
-    fn replace(&mut self, job: Job, kind: &Kind<'py>) -> Done {
+    fn replace(&mut self, job: Job, kind: &Kind) -> Done {
         let marks = self.marks();
         for index in job.items() {
             self.culprit = index;
-            self.pulse.tick(CUSTOM_WEIGHT)?;
+            self.sheet.pulse.tick(CUSTOM_WEIGHT)?;
             let item = self.items[index].clone();
             let address = item.as_ptr().addr();
             let known = self.customs.replacements.get_or_insert_default().get(&address);
@@ -143,12 +159,13 @@ impl<'py> Encoder<'py> {
                     // A strided one lies somewhere in the object that it views.
                     for buffer in [item.clone(), item.getattr("obj")?] {
                         if let Some(source) = tolerate(self.py, Source::new(&buffer))? {
-                            self.customs.copied.add(source.addresses())?;
+                            self.sheet.data.copied.add(source.addresses())?;
                             break;
                         }
                     }
                 }
-                let replacement = kind.apply(&kind.split, &self.items[index..=index], false)?()?;
+                let replacement =
+                    kind.apply(kind.split.bind(self.py), &self.items[index..=index], false)?()?;
                 let known = self.customs.replacements.get_or_insert_default();
                 known.try_reserve(1).map_err(out_of_memory)?;
                 known.insert(address, (item, replacement.clone()));
@@ -173,7 +190,7 @@ impl<'py> Encoder<'py> {
             self.culprit = index;
             let array = plain_scalar(&self.items[index])?;
             self.items.extend(array);
-            self.pulse.tick(4)?;
+            self.sheet.pulse.tick(4)?;
         }
         let arrays = marks.items..self.items.len();
         if arrays.len() == job.count() {
@@ -190,17 +207,9 @@ impl<'py> Encoder<'py> {
         Ok(true)
     }
 
-    fn kind(&mut self, index: usize) -> PyResult<Kind<'py>> {
+    fn kind(&mut self, index: usize) -> PyResult<Arc<Kind>> {
         self.culprit = index;
-        let class = self.items[index].get_type().into_any();
-        let known = self.customs.kinds.get_or_insert_default();
-        if let Some((_, kind)) = known.get(&class.as_ptr().addr()) {
-            return Ok(kind.clone());
-        }
-        let kind = Kind::of_class(&class)?;
-        known.try_reserve(1).map_err(out_of_memory)?;
-        known.insert(class.as_ptr().addr(), (class, kind.clone()));
-        Ok(kind)
+        self.sheet.kinds.of(&self.items[index])
     }
 }
 

@@ -5,138 +5,159 @@ mod arrays;
 mod classes;
 mod containers;
 mod customs;
+mod natives;
 mod numbers;
 mod path;
 mod strings;
 mod vocabulary;
 
 use std::mem::take;
-use std::ops::Range;
 
 use pyo3::prelude::*;
-use pyo3::types::PyBool;
 use treepack_format::grow::{self, Grow};
-use treepack_format::{BlobKind, MAX_DEPTH, SequenceKind, Writer};
+use treepack_format::{BlobKind, MAX_DEPTH, SequenceKind};
 
+use super::forms::write_states;
 use super::guard::Guard;
-use super::job::{Branch, Job, Marks, Open, Role};
-use super::names::Names;
+use super::job::{Branch, Job, Marks, Open, Role, Sharing};
+use super::sheet::Sheet;
+use super::singles::{Place, Singles};
 use super::state::{ArrayState, CustomState, Written};
 use crate::errors::{Done, refusal};
-use crate::raw::{self, Builtin, Image, Object, Piece, Pulse, Spare};
+use crate::raw::{self, Array, Builtin, Object, Spare};
+
+/// A shorter column of containers is written value by value.
+const SHORTEST_COLUMN: usize = 7;
 
 static ITEMS: Spare<usize> = Spare::new();
 static SIZES: Spare<usize> = Spare::new();
-static LINKS: Spare<usize> = Spare::new();
 static JOBS: Spare<Job> = Spare::new();
 static OPEN: Spare<Open> = Spare::new();
-static NUMBERS: Spare<i64> = Spare::new();
 
-/// The columns of a tree, and the memory that they refer to.
-pub struct Encoded {
-    pub writer: Writer,
-    pub root: usize,
-    pub gaps: Vec<Piece>,
-    pub pieces: Vec<Piece>,
-    pub buffers: Vec<Range<usize>>,
-    pub has_holes: bool,
-    pub copied: Vec<Range<usize>>,
-}
-
+/// Writes the columns of `tree`, and returns the position of the root.
 #[inline(always)]
-pub fn encode(tree: &Object) -> PyResult<Encoded> {
-    let mut encoder = Encoder::new(tree.py());
-    let root = encoder.run(tree).map_err(|error| encoder.locate(error.into()))?;
-    let Encoder { writer, gaps, arrays: ArrayState { pieces, buffers, has_holes, .. }, .. } =
-        encoder;
-    Ok(Encoded { writer, root, gaps, pieces, buffers, has_holes, copied: encoder.customs.copied })
+pub fn encode<'py>(tree: &Object<'py>, sheet: &mut Sheet<'py>) -> PyResult<usize> {
+    let mut singles = Singles::new(sheet, 0, false);
+    let root = singles.run(std::slice::from_ref(tree), Place { depth: 0, may_repeat: false })?;
+    let refused = singles.into_refused();
+    let root = root.map_or_else(|| encode_columns(tree, sheet, &refused), Ok)?;
+    sheet.release(tree.py());
+    Ok(root)
 }
 
-struct Encoder<'py> {
+#[inline(never)]
+fn encode_columns<'py>(
+    tree: &Object<'py>,
+    sheet: &mut Sheet<'py>,
+    refused: &[usize],
+) -> PyResult<usize> {
+    let py = tree.py();
+    sheet.data.begin(py);
+    let mut encoder = Encoder {
+        py,
+        sheet,
+        items: ITEMS.take(py),
+        sizes: SIZES.take(py),
+        jobs: JOBS.take(py),
+        open: OPEN.take(py),
+        culprit: 0,
+        refused: refused.iter().map(|&address| (address, 0)).collect(),
+        arrays: ArrayState::default(),
+        customs: CustomState::default(),
+        guard: Guard::default(),
+    };
+    encoder.run(tree).map_err(|error| encoder.locate(error.into()))
+}
+
+struct Encoder<'s, 'py> {
     py: Python<'py>,
-    writer: Writer,
+    sheet: &'s mut Sheet<'py>,
     /// Strong references, since hooks and destructors can change the tree at any time.
     items: Vec<Object<'py>>,
     /// The ends or tags of each open column.
     sizes: Vec<usize>,
-    /// The positions of the finished children of each open column.
-    links: Vec<usize>,
     jobs: Vec<Job>,
     open: Vec<Open>,
-    numbers: Vec<i64>,
     /// The index in `items` of the object that an error now would be about.
     culprit: usize,
-    /// Long strings, which go from their objects straight to the frame.
-    gaps: Vec<Piece>,
-    names: Names<'py>,
+    /// The containers in which the short cut gave up, each with how many columns were open.
+    refused: Vec<(usize, usize)>,
     arrays: ArrayState<'py>,
     customs: CustomState<'py>,
     guard: Guard<'py>,
-    pulse: Pulse<'py>,
 }
 
-impl<'py> Encoder<'py> {
-    fn new(py: Python<'py>) -> Self {
-        Self {
-            py,
-            writer: Writer::new(Image::spare_head(py)),
-            items: ITEMS.take(py),
-            sizes: SIZES.take(py),
-            links: LINKS.take(py),
-            jobs: JOBS.take(py),
-            open: OPEN.take(py),
-            numbers: NUMBERS.take(py),
-            culprit: 0,
-            gaps: Vec::new(),
-            names: Names::new(py),
-            arrays: ArrayState { pieces: Image::spare_data(py), ..ArrayState::default() },
-            customs: CustomState::default(),
-            guard: Guard::default(),
-            pulse: Pulse::new(py),
-        }
-    }
-
-    /// Writes the columns of `tree`, and returns the position of the root.
+impl<'py> Encoder<'_, 'py> {
     fn run(&mut self, tree: &Object<'py>) -> Done<usize> {
         self.items.push(tree.clone());
         self.enter(Job::default().of(0..1))?;
         while let Some(top) = self.open.last_mut() {
             if let Some(&job) = self.jobs.get(top.next) {
                 top.next += 1;
-                self.pulse.tick(1)?;
-                match (job.count() == 1).then(|| self.single(&job)).flatten() {
-                    Some(position) => self.links.add(position)?,
+                self.sheet.pulse.tick(1)?;
+                match self.short_cut(&job)? {
+                    Some(position) => self.sheet.links.add(position)?,
                     None => self.enter(job)?,
                 }
             } else {
                 self.close()?;
             }
         }
-        let (py, root) = (self.py, self.links[0]);
-        ITEMS.give(py, take(&mut self.items));
-        SIZES.give(py, take(&mut self.sizes));
-        LINKS.give(py, take(&mut self.links));
-        JOBS.give(py, take(&mut self.jobs));
-        OPEN.give(py, take(&mut self.open));
-        NUMBERS.give(py, take(&mut self.numbers));
-        self.names.release(py);
-        Ok(root)
+        ITEMS.give(self.py, take(&mut self.items));
+        SIZES.give(self.py, take(&mut self.sizes));
+        JOBS.give(self.py, take(&mut self.jobs));
+        OPEN.give(self.py, take(&mut self.open));
+        Ok(self.sheet.links[0])
     }
 
-    /// A short cut that writes what [`Encoder::enter`] would, for one common value. A small
-    /// message is made of little else.
+    /// Writes the job's column at once, if it is of a few small values.
     #[inline]
-    fn single(&mut self, job: &Job) -> Option<usize> {
-        let item = &self.items[job.start];
-        Some(match raw::builtin(item) {
-            Builtin::Str => self.one_string(job.start)?,
-            Builtin::Int => self.writer.ints(&[raw::small_int(item)?], false),
-            Builtin::Float => self.writer.floats(&[raw::float_bits(item)?]),
-            Builtin::Array => self.one_array(job)?,
-            Builtin::None => self.writer.nones(1),
-            Builtin::Bool => self.writer.bools(&[item.is(PyBool::new(self.py, true)).into()]),
-            _ => return None,
-        })
+    fn short_cut(&mut self, job: &Job) -> Done<Option<usize>> {
+        let items = &self.items[job.items()];
+        if !(1..SHORTEST_COLUMN).contains(&items.len())
+            || !matches!(job.role, Role::Items | Role::Unrelated)
+            || job.depth == 0
+        {
+            return Ok(None);
+        }
+        if let ([item], Some(array)) = (items, Array::of(&items[0])) {
+            let is_alone = !job.may_repeat() && job.role == Role::Items && !raw::is_aliased(item);
+            let Sheet { writer, data, .. } = &mut *self.sheet;
+            return Ok(is_alone.then(|| data.write_array(writer, array)).flatten());
+        }
+        let is_scalar =
+            |it| matches!(raw::builtin(it), Builtin::Str | Builtin::Int | Builtin::Float);
+        let is_refused = |item: &Object| {
+            self.refused.iter().rev().take(32).any(|&(address, _)| address == item.as_ptr().addr())
+        };
+        if items.iter().any(is_refused)
+            || (items.len() > 1
+                && is_scalar(&items[0])
+                && items.iter().all(|item| item.get_type_ptr() == items[0].get_type_ptr()))
+        {
+            return Ok(None);
+        }
+        self.culprit = job.start;
+        let mut singles = Singles::new(self.sheet, job.depth, self.guard.is_watching(0));
+        let place = Place { depth: job.depth, may_repeat: job.may_repeat() };
+        let position = singles.run(items, place)?;
+        let Singles { mut weight, deepest, watched, refused, .. } = singles;
+        self.sheet.pulse.tick(weight)?;
+        if position.is_none() {
+            self.refused.room(refused.len())?;
+            self.refused.extend(refused.iter().map(|&address| (address, self.open.len())));
+            return Ok(None);
+        }
+        self.guard.is_watching(weight);
+        if let Some(watched) = watched {
+            let job = Job { sharing: job.sharing.max(Sharing::Maybe), ..*job };
+            for (item, own) in watched {
+                self.guard.count(&item, own, &job)?;
+                weight -= own;
+            }
+            self.guard.credit(weight);
+        }
+        self.reach(deepest).map(|()| position)
     }
 
     /// Either writes the job's column and pushes its link, or opens it.
@@ -144,11 +165,11 @@ impl<'py> Encoder<'py> {
         self.culprit = job.start;
         self.open.room(1)?;
         let Some(first) = self.items[job.items()].first() else {
-            return Ok(self.links.add(self.writer.nones(0))?);
+            return Ok(self.sheet.links.add(self.sheet.writer.nones(0))?);
         };
         let class = first.get_type_ptr();
         let mut is_uniform = true;
-        for part in self.pulse.parts(job.start + 1..job.end) {
+        for part in self.sheet.pulse.parts(job.start + 1..job.end) {
             is_uniform = self.items[part?].iter().all(|item| item.get_type_ptr() == class);
             if !is_uniform {
                 break;
@@ -160,7 +181,7 @@ impl<'py> Encoder<'py> {
         match raw::builtin(first) {
             _ if job.role == Role::Target => self.target(job),
             Builtin::None => {
-                self.links.add(self.writer.nones(job.count()))?;
+                self.sheet.links.add(self.sheet.writer.nones(job.count()))?;
                 Ok(())
             }
             Builtin::Bool | Builtin::Int | Builtin::Float => self.numbers(job),
@@ -182,7 +203,7 @@ impl<'py> Encoder<'py> {
         Marks {
             items: self.items.len(),
             sizes: self.sizes.len(),
-            links: self.links.len(),
+            links: self.sheet.links.len(),
             jobs: self.jobs.len(),
         }
     }
@@ -190,13 +211,12 @@ impl<'py> Encoder<'py> {
     /// Opens a column whose children are the jobs above `marks`.
     #[inline]
     fn open(&mut self, job: Job, branch: Branch, marks: Marks) {
-        let is_level = !matches!(branch, Branch::Mixed | Branch::Shared | Branch::Replaced);
         self.open.push(Open {
             job,
             branch,
             marks,
             next: marks.jobs,
-            deepest: job.depth + usize::from(is_level),
+            deepest: job.depth + branch.levels(),
         });
     }
 
@@ -217,17 +237,22 @@ impl<'py> Encoder<'py> {
 
     fn close(&mut self) -> Done {
         let Some(Open { job, branch, marks, deepest, .. }) = self.open.pop() else { return Ok(()) };
-        let (links, sizes) = (&self.links[marks.links..], &self.sizes[marks.sizes..]);
+        let (links, sizes) = (&self.sheet.links[marks.links..], &self.sizes[marks.sizes..]);
         let position = match branch {
-            Branch::Sequence(kind) => self.writer.sequences(kind, links[0], sizes),
-            Branch::Tuple => self.writer.tuples(job.count(), links),
-            Branch::Record => self.writer.records(job.count(), links),
-            Branch::Map => self.writer.maps(links[0], links[1], sizes),
-            Branch::Mixed => self.writer.mixed(sizes, links),
-            Branch::Custom { flavor, name } => {
-                self.writer.customs(job.count(), flavor, name, links)
+            Branch::Sequence(kind) => self.sheet.writer.sequences(kind, links[0], sizes),
+            Branch::Tuple => self.sheet.writer.tuples(job.count(), links),
+            Branch::Record => self.sheet.writer.records(job.count(), links),
+            Branch::Map => self.sheet.writer.maps(links[0], links[1], sizes),
+            Branch::Mixed => self.sheet.writer.mixed(sizes, links),
+            Branch::Coded => self.sheet.writer.coded(None, links[0], sizes),
+            Branch::Custom { flavor, name, group: None } => {
+                self.sheet.writer.customs(job.count(), flavor, name, links)
             }
-            Branch::Shared => self.writer.references(links, &grow::filled(0, links.len())?),
+            Branch::Custom { flavor, name, group } => {
+                let states = write_states(&mut self.sheet.writer, group, job.count(), links);
+                self.sheet.writer.customs(job.count(), flavor, name, &[states])
+            }
+            Branch::Shared => self.sheet.writer.references(links, &grow::filled(0, links.len())?),
             Branch::Replaced => links[0],
         };
         if job.role == Role::Target
@@ -239,10 +264,11 @@ impl<'py> Encoder<'py> {
         if let Some(parent) = self.open.last_mut() {
             parent.deepest = parent.deepest.max(deepest);
         }
-        self.pulse.truncate(&mut self.items, marks.items)?;
+        self.sheet.pulse.truncate(&mut self.items, marks.items)?;
         self.sizes.truncate(marks.sizes);
-        self.links.truncate(marks.links);
+        self.sheet.links.truncate(marks.links);
         self.jobs.truncate(marks.jobs);
-        Ok(self.links.add(position)?)
+        while self.refused.pop_if(|&mut (_, open)| open >= self.open.len()).is_some() {}
+        Ok(self.sheet.links.add(position)?)
     }
 }

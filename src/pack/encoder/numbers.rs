@@ -11,37 +11,37 @@ use crate::errors::Done;
 use crate::pack::job::{Job, Stage};
 use crate::raw::{self, Builtin, Object, Pulse};
 
-impl Encoder<'_> {
+impl Encoder<'_, '_> {
     /// The job's objects are all of one of the three types.
     #[inline]
     pub fn numbers(&mut self, job: Job) -> Done {
-        let (items, numbers) = (&self.items[job.items()], &mut self.numbers);
-        let pulse = &self.pulse;
+        let (items, numbers) = (&self.items[job.items()], &mut self.sheet.numbers);
+        let pulse = &self.sheet.pulse;
         let position = match raw::builtin(&items[0]) {
             Builtin::Bool => {
                 let truth = PyBool::new(self.py, true);
                 read_all(items, numbers, pulse, |item| Some(item.is(truth).into()))?;
-                self.writer.bools(numbers)
+                self.sheet.writer.bools(numbers)
             }
             Builtin::Float => {
                 read_all(items, numbers, pulse, raw::float_bits)?;
-                self.writer.floats(numbers)
+                self.sheet.writer.floats(numbers)
             }
             _ if read_all(items, numbers, pulse, raw::small_int)? => {
-                self.writer.ints(numbers, false)
+                self.sheet.writer.ints(numbers, false)
             }
             _ if read_all(items, numbers, pulse, |item| {
                 Some(u64::try_from(raw::int_value(item)?).ok()? as i64)
             })? =>
             {
-                self.writer.ints(numbers, true)
+                self.sheet.writer.ints(numbers, true)
             }
             _ if job.stage != Stage::Fresh => {
                 self.blobs(job, job.items(), BlobKind::BigInt, twos_complement)?
             }
             _ => return self.sort(job),
         };
-        self.links.add(position)?;
+        self.sheet.links.add(position)?;
         Ok(())
     }
 }

@@ -2,7 +2,7 @@
 
 use foldhash::{HashSet, HashSetExt};
 use pyo3::prelude::*;
-use treepack_format::Flavor;
+use treepack_format::{Flavor, Group};
 
 use super::Encoder;
 use crate::errors::{self, Done, PackError, Step, refusal};
@@ -11,7 +11,7 @@ use crate::raw::{self, Object};
 
 pub const CYCLE: &str = "the tree has a cycle: this value contains itself";
 
-impl<'py> Encoder<'py> {
+impl<'py> Encoder<'_, 'py> {
     /// Has the guard count the object at `index`, and returns whether it is a repeat.
     pub fn count(&mut self, index: usize, weight: usize, job: &Job) -> Done<bool> {
         self.culprit = index;
@@ -25,7 +25,7 @@ impl<'py> Encoder<'py> {
     /// `error` as a `PackError` with the path to the culprit.
     #[cold]
     pub fn locate(&self, error: PyErr) -> PyErr {
-        if self.pulse.has_raised() || errors::is_urgent(self.py, &error) {
+        if self.sheet.pulse.has_raised() || errors::is_urgent(self.py, &error) {
             return error;
         }
         // A cycle may first show as too much depth or too many repeats.
@@ -54,12 +54,13 @@ impl<'py> Encoder<'py> {
         for open in self.open.iter().rev() {
             let (parent, step) = self.climb(open, index);
             index = parent;
-            if let Branch::Custom { flavor, .. } = open.branch {
+            if let Branch::Custom { flavor, group, .. } = open.branch {
                 let mut steps = chain.iter_mut().rev().map(|link| &mut link.1);
                 if flavor == Flavor::Value {
                     // How a built-in value is stored means nothing to the user.
                     steps.for_each(|step| *step = None);
                 } else if below_is_entry
+                    && group.is_none()
                     && (flavor.has_fields() || names_attributes(&self.items[index])?)
                     && let Some(step) = steps.find_map(Option::as_mut)
                     && let Step::Entry(name) = step
@@ -67,7 +68,7 @@ impl<'py> Encoder<'py> {
                     *step = Step::Attribute(name.clone());
                 }
             }
-            if !matches!(open.branch, Branch::Mixed | Branch::Shared | Branch::Replaced) {
+            if open.branch.levels() > 0 {
                 below_is_entry = matches!(step, Some(Step::Entry(_)));
                 if let Some(below) = chain.last_mut() {
                     below.1 = step;
@@ -111,7 +112,11 @@ impl<'py> Encoder<'py> {
                 let mut tagged = sizes().iter().enumerate().filter(|(_, tag)| **tag == child);
                 (tagged.nth(offset).map_or(0, |(item, _)| item), None)
             }
+            Branch::Coded => (sizes().iter().position(|&code| code == offset).unwrap_or(0), None),
             Branch::Shared => (child, None),
+            Branch::Custom { group: Some(Group::Record(_)), .. } => {
+                (offset, Some(Step::Attribute(self.items[open.marks.items + child].clone())))
+            }
             Branch::Custom { .. } | Branch::Replaced => (offset, None),
         };
         (open.job.start + item, step)

@@ -9,38 +9,29 @@ use treepack_format::grow::Grow;
 
 use super::Encoder;
 use crate::errors::{Done, out_of_memory};
+use crate::pack::forms::{HELD_AT_MOST, append_text};
 use crate::pack::guard::BYTES_PER_ITEM;
 use crate::pack::job::Job;
 use crate::raw::{AHEAD, Object, Piece, Source, Text, Texts, prefetch};
 
 /// A string this long is not copied into the structure, but from its object to the frame.
 const BORROWED_FROM: usize = 16 << 10;
-/// Once the structure takes this much, so are all strings that are longer than a note of them.
-const HELD_AT_MOST: usize = 2 << 20;
+/// Past [`HELD_AT_MOST`], so are all strings that are longer than a note of them.
 const NOTE_SIZE: usize = 64;
 
-impl<'py> Encoder<'py> {
-    /// Writes a column of just the string at `index`, if it is short.
-    #[inline]
-    pub fn one_string(&mut self, index: usize) -> Option<usize> {
-        let text = Text::of(&self.items[index]).filter(|text| text.bytes.len() < BYTES_PER_ITEM)?;
-        let start = self.writer.position();
-        text.encode(|bytes| self.writer.append(bytes));
-        Some(self.writer.one_blob(BlobKind::Str, self.writer.position() - start))
-    }
-
+impl<'py> Encoder<'_, 'py> {
     pub fn strings(&mut self, job: Job, kind: BlobKind) -> Done {
         let mark = self.sizes.len();
         let words = if kind == BlobKind::ByteArray { None } else { self.vocabulary(job, kind)? };
         let position = if let Some(words) = words {
             let words = self.blobs(job, words.iter().map(|word| word.index), kind, |_| Ok(None))?;
-            self.writer.coded(kind, words, &self.sizes[mark..])
+            self.sheet.writer.coded(Some(kind), words, &self.sizes[mark..])
         } else {
             self.sizes.truncate(mark);
             self.blobs(job, job.items(), kind, |_| Ok(None))?
         };
         self.sizes.truncate(mark);
-        Ok(self.links.add(position)?)
+        Ok(self.sheet.links.add(position)?)
     }
 
     /// Writes the objects at `indices`, or what `convert` gives in place of each.
@@ -52,7 +43,7 @@ impl<'py> Encoder<'py> {
         kind: BlobKind,
         convert: impl Fn(&Object<'py>) -> PyResult<Option<Object<'py>>>,
     ) -> Done<usize> {
-        let (mark, start) = (self.sizes.len(), self.writer.position());
+        let (mark, start) = (self.sizes.len(), self.sheet.writer.position());
         self.sizes.room(indices.len())?;
         let (mut ahead, mut borrowed) = (indices.clone().skip(AHEAD), Texts::default());
         let mut before = start;
@@ -64,27 +55,27 @@ impl<'py> Encoder<'py> {
             let is_held = |size: usize| {
                 size < BORROWED_FROM
                     && borrowed.is_empty()
-                    && (self.writer.held() < HELD_AT_MOST
+                    && (self.sheet.writer.held() < HELD_AT_MOST
                         || before - start + size < NOTE_SIZE * (self.sizes.len() - mark + 1))
             };
             match Text::stored(content) {
                 Some(text) if is_held(text.bytes.len()) => {
-                    text.encode(|bytes| self.writer.append(bytes));
+                    append_text(&mut self.sheet.writer, text);
                 }
                 _ => self.borrow(&content.clone(), &mut borrowed)?,
             }
-            let end = self.writer.position() + borrowed.size();
+            let end = self.sheet.writer.position() + borrowed.size();
             self.sizes.push(end - start);
             let weight = (end - before) / BYTES_PER_ITEM;
             if weight > 0 && self.guard.is_watching(weight) {
                 self.culprit = index;
                 self.guard.count(&self.items[index], weight, &job)?;
             }
-            self.pulse.tick(1 + weight)?;
+            self.sheet.pulse.tick(1 + weight)?;
             before = end;
         }
         self.flush(&mut borrowed)?;
-        let position = self.writer.blobs(kind, &self.sizes[mark..]);
+        let position = self.sheet.writer.blobs(kind, &self.sizes[mark..]);
         self.sizes.truncate(mark);
         Ok(position)
     }
@@ -93,12 +84,16 @@ impl<'py> Encoder<'py> {
     #[inline(never)]
     fn borrow(&mut self, content: &Object, borrowed: &mut Texts) -> Done {
         if let Ok(array) = content.cast_exact::<PyByteArray>() {
-            let least = if self.writer.held() < HELD_AT_MOST { BORROWED_FROM } else { 512 };
+            let least = if self.sheet.writer.held() < HELD_AT_MOST { BORROWED_FROM } else { 512 };
             if array.len() < least {
-                self.writer.append(&array.to_vec());
+                self.sheet.writer.append(&array.to_vec());
                 return Ok(());
             }
             return self.leave_gap(Piece::of_source(self.py, &Source::new(content)?));
+        }
+        let wide = Text::of(content).filter(|text| text.is_wide());
+        if let Some(text) = wide {
+            borrowed.add_mark(content, self.sheet.writer.wide_text(text.width))?;
         }
         if let Some(piece) = Piece::of_immutable(content).filter(|it| it.size() >= BORROWED_FROM) {
             self.flush(borrowed)?;
@@ -106,10 +101,10 @@ impl<'py> Encoder<'py> {
         }
         let mut rest = Some(0);
         while let Some(start) = rest {
-            rest = borrowed.add(content, start).map_err(out_of_memory)?;
+            rest = borrowed.add(content, start, wide.is_some()).map_err(out_of_memory)?;
             if borrowed.is_full() {
                 self.flush(borrowed)?;
-                self.pulse.tick(64)?;
+                self.sheet.pulse.tick(64)?;
             }
         }
         Ok(())
@@ -121,8 +116,8 @@ impl<'py> Encoder<'py> {
     }
 
     fn leave_gap(&mut self, mut piece: Piece) -> Done {
-        piece.offset = self.writer.position();
-        self.writer.leave_gap(piece.size());
-        Ok(self.gaps.add(piece)?)
+        piece.offset = self.sheet.writer.position();
+        self.sheet.writer.leave_gap(piece.size());
+        Ok(self.sheet.data.gaps.add(piece)?)
     }
 }

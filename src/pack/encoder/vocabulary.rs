@@ -9,14 +9,13 @@ use treepack_format::grow::Grow;
 
 use super::Encoder;
 use crate::errors::{Done, out_of_memory};
+use crate::pack::forms::LONG_STRING;
 use crate::pack::job::Job;
 use crate::raw::{self, Object, Text};
 use crate::short::Short;
 
 /// Fewer short strings are not searched for repeats.
 const CODED_FROM: usize = 16;
-/// One repeat of a string this long is worth finding.
-const LONG: usize = 256;
 /// Coded bytes need a newer reader, so they must save this much.
 const SAVED_BY_BYTES: usize = 1024;
 
@@ -37,14 +36,14 @@ struct Vocabulary<'a, 'py> {
     near_misses: usize,
 }
 
-impl Encoder<'_> {
+impl Encoder<'_, '_> {
     /// If coding the strings pays: pushes the code of each on `sizes`, and returns the distinct ones.
     pub fn vocabulary(&mut self, job: Job, kind: BlobKind) -> Done<Option<Vec<Word>>> {
         let count = job.count();
         let Some(expected) = self.expected_words(job)? else { return Ok(None) };
         let (mut known, mut saved) = (Vocabulary::new(&self.items, expected)?, 0);
         self.sizes.room(count)?;
-        for part in self.pulse.parts(job.items()) {
+        for part in self.sheet.pulse.parts(job.items()) {
             for index in part? {
                 raw::prefetch(&self.items, index + raw::AHEAD);
                 let Some(text) = Text::stored(&self.items[index]) else { return Ok(None) };
@@ -53,7 +52,7 @@ impl Encoder<'_> {
                 saved += if code < before { text.bytes.len() } else { 0 };
                 self.sizes.push(code);
                 if text.bytes.len() >= 4096 {
-                    self.pulse.tick(text.bytes.len() / 4096)?;
+                    self.sheet.pulse.tick(text.bytes.len() / 4096)?;
                 }
             }
         }
@@ -99,8 +98,8 @@ impl Encoder<'_> {
                 }
             }
         }
-        let is_long = |item| Text::stored(item).is_some_and(|text| text.bytes.len() >= LONG);
-        for part in self.pulse.parts(job.items()) {
+        let is_long = |item| Text::stored(item).is_some_and(|text| text.bytes.len() >= LONG_STRING);
+        for part in self.sheet.pulse.parts(job.items()) {
             if self.items[part?].iter().any(is_long) {
                 return Ok(Some(count));
             }
@@ -179,7 +178,7 @@ impl<'a, 'py> Vocabulary<'a, 'py> {
     fn long_hash(&self, index: usize, text: Text) -> u64 {
         let (bytes, size) = (text.bytes, text.bytes.len());
         match size {
-            0..LONG => self.state.hash_one(bytes),
+            0..LONG_STRING => self.state.hash_one(bytes),
             // Python keeps this hash, so a string that is met again is not read again.
             _ if self.reads_all => raw::key_hash(&self.items[index]),
             _ => {

@@ -10,7 +10,7 @@ use treepack_format::{ArrayStyle, Arrays, Column, Error, Form, LARGE_BUFFER, Lib
 
 use super::Decoder;
 use crate::errors::{Done, Fault};
-use crate::raw::{self, ArrayType, Memory, Object, Room, Source};
+use crate::raw::{self, ArrayType, Memory, Object, Order, Room, Source};
 use crate::{dtypes, libraries};
 
 /// How the items of one column become NumPy arrays.
@@ -79,7 +79,7 @@ impl<'py> Decoder<'_, 'py> {
         let is_plain = !frame.header().references && !options.copy && options.device.is_none();
         let dtype = raw::numpy_dtype(self.py, dtype).filter(|_| is_plain);
         let array_type = dtype
-            .map(|dtype| ArrayType::new(dtype.clone(), false))
+            .map(|dtype| ArrayType::new(dtype.clone(), Order::C))
             .filter(|array_type| array_type.is_aligned(bytes));
         let writable = frame.is_writable() && !options.is_view();
         (array_type.zip(frame.holder(bytes, writable)))
@@ -136,7 +136,7 @@ impl<'py> Decoder<'_, 'py> {
         if !matches!(stored, Dtype::Plain(plain) if raw::numpy_dtype(py, *plain).is_some()) {
             self.pulse.resume_collector();
         }
-        let array_type = ArrayType::new(dtypes::to_numpy(py, stored)?, style.is_fortran());
+        let array_type = ArrayType::new(dtypes::to_numpy(py, stored)?, Order::stored(style));
         Ok(Making { array_type, item_size: dtype.item_size(), wrap, copy, writable })
     }
 
@@ -186,7 +186,7 @@ impl<'py> Decoder<'_, 'py> {
         ranges: &[Range<usize>],
         budget: &mut Budget,
     ) -> Done<Object<'py>> {
-        let style = ArrayStyle { library, device: None, flags: 0, rank: 1 };
+        let style = ArrayStyle::plain(library, 1);
         let (py, making) = (self.py, self.making(column, style, dtype)?);
         if let [range] = ranges {
             return self.array(&making, shape, range.clone(), budget);

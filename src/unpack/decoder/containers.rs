@@ -7,11 +7,12 @@ use treepack_format::cost::Budget;
 use treepack_format::grow::Grow;
 use treepack_format::{Column, Error, Mixed, Ranges, SequenceKind, Visit};
 
-use super::{Decoder, changed};
+use super::Decoder;
 use crate::errors::{Done, Fault, out_of_memory, unreadable};
-use crate::{key_work, raw};
+use crate::key_work;
+use crate::raw::{self, Builtin, Object, Template};
 
-impl Decoder<'_, '_> {
+impl<'py> Decoder<'_, 'py> {
     pub fn sequences(
         &mut self,
         column: &Column,
@@ -22,7 +23,7 @@ impl Decoder<'_, '_> {
     ) -> Done {
         let (py, mut members) = (self.py, self.values.drain(start..));
         if members.len() != ranges.extent.len() {
-            return Err(changed(column).into());
+            return Err(column.changed().into());
         }
         for range in ranges {
             let count = range?.len();
@@ -54,6 +55,25 @@ impl Decoder<'_, '_> {
         Ok(())
     }
 
+    /// Unless its keys are unusual or wrong.
+    #[inline(always)]
+    pub fn one_record(&self, start: usize, width: usize) -> PyResult<Option<Object<'py>>> {
+        let (py, (keys, values)) = (self.py, self.values[start..].split_at(width));
+        if let Some(template) = raw::recent_template(py, keys)? {
+            let dict = template.fill(py, |field| &values[field]);
+            template.release(py);
+            return dict.map(Some);
+        }
+        let dict = raw::new_dict(py)?;
+        for (key, value) in keys.iter().zip(values) {
+            if raw::builtin(key) != Builtin::Str {
+                return Ok(None);
+            }
+            raw::set_entry(&dict, key, value)?;
+        }
+        Ok((raw::dict_len(&dict) == width).then_some(dict))
+    }
+
     #[inline]
     pub fn records(
         &mut self,
@@ -65,26 +85,11 @@ impl Decoder<'_, '_> {
     ) -> Done {
         let (py, (keys, fields)) = (self.py, self.values[start..].split_at(width));
         key_work::charge(keys, count, budget, &self.pulse)?;
-        let fill = |dict: &raw::Object, row: usize| {
-            let mut entries = keys.iter().zip(fields.iter().skip(row).step_by(count));
-            entries
-                .try_for_each(|(key, value)| raw::set_entry(dict, key, value))
-                .map_err(|error| bad_key(py, column, error))
-        };
-        let first = raw::new_dict(py)?;
-        fill(&first, 0)?;
-        distinct(column, raw::dict_len(&first), width)?;
-        self.made.push(first);
-        if count > 1 {
-            // A copy has its table ready-made. One of `None`s is not tracked by the collector.
-            let (template, none) = (raw::new_dict(py)?, py.None().into_bound(py));
-            keys.iter().try_for_each(|key| raw::set_entry(&template, key, &none))?;
-            for row in 1..count {
-                self.pulse.tick(1 + width)?;
-                let dict = raw::copy_dict(&template)?;
-                fill(&dict, row)?;
-                self.made.push(dict);
-            }
+        let template = Template::new(py, keys).map_err(|error| bad_key(py, column, error))?;
+        distinct(column, template.width(py), width)?;
+        for row in 0..count {
+            self.pulse.tick(1 + width)?;
+            self.made.push(template.fill(py, |field| &fields[field * count + row])?);
         }
         Ok(())
     }
@@ -99,7 +104,7 @@ impl Decoder<'_, '_> {
         let entries = &self.values[start..];
         let (keys, values) = entries.split_at(entries.len() / 2);
         if keys.len() != ranges.extent.len() {
-            return Err(changed(column).into());
+            return Err(column.changed().into());
         }
         for range in ranges {
             let (range, dict) = (range?, raw::new_dict(self.py)?);

@@ -1,13 +1,16 @@
 //! Objects that their kinds join from their states.
 
+use std::mem::take;
+use std::sync::Arc;
+
 use treepack_format::cost::Budget;
 use treepack_format::{BlobKind, Column, Error, Flavor, Role, Visit};
 
 use super::Decoder;
-use crate::errors::{Done, UnpackError, out_of_memory};
+use crate::errors::{Done, Fault, UnpackError};
 use crate::kinds::Kind;
 
-impl<'py> Decoder<'_, 'py> {
+impl Decoder<'_, '_> {
     pub fn customs(
         &mut self,
         column: &Column,
@@ -16,8 +19,8 @@ impl<'py> Decoder<'_, 'py> {
         start: usize,
         budget: &mut Budget,
     ) -> Done {
-        self.pulse.resume_collector();
-        let (kind, count) = (self.kind(flavor, name)?, visit.span.count());
+        let named = (flavor, self.reader.first_blob(name, BlobKind::Str)?);
+        let (kind, count) = (self.kind(named, name)?, visit.span.count());
         // A user's hook must never be given anything but what its `encode` returned.
         let kind = kind.filter(|_| flavor != Flavor::Registered || !self.has_stand_in);
         self.has_stand_in |= kind.is_none() && visit.in_custom;
@@ -34,6 +37,13 @@ impl<'py> Decoder<'_, 'py> {
         if may_be_target && self.built.append_to(visit.span, &mut self.made) {
             return Ok(());
         }
+        if let Some(native) = kind.as_ref().and_then(|kind| kind.native())
+            && !may_be_target
+            && self.join_rows(native, None, count, start, budget)?
+        {
+            return Ok(());
+        }
+        self.pulse.resume_collector();
         let rows = &self.values[start..];
         if let Some(kind) = kind {
             // The length of `made` says which row an error is about.
@@ -45,7 +55,7 @@ impl<'py> Decoder<'_, 'py> {
                 }
                 self.made.clear();
             }
-            let mut next = kind.apply(&kind.join, rows, rows.len() > count)?;
+            let mut next = kind.apply(kind.join.bind(self.py), rows, rows.len() > count)?;
             for _ in 0..count {
                 self.pulse.tick(16)?;
                 self.made.push(next()?);
@@ -59,20 +69,22 @@ impl<'py> Decoder<'_, 'py> {
         Ok(())
     }
 
-    fn kind(&mut self, flavor: Flavor, position: usize) -> Done<Option<Kind<'py>>> {
-        if let Some(known) = self.kinds.get_or_insert_default().get(&(flavor, position)) {
-            return Ok(known.clone());
-        }
-        let name = self.text(self.reader.first_blob(position, BlobKind::Str)?, position)?;
-        let options = self.options;
-        let is_optional = options.is_view() && !matches!(flavor, Flavor::Value | Flavor::Container);
-        let kind = match Kind::named(flavor, &name, options) {
-            Err(error) if is_optional && error.is_instance_of::<UnpackError>(self.py) => None,
-            found => Some(found?),
-        };
-        let known = self.kinds.get_or_insert_default();
-        known.try_reserve(1).map_err(out_of_memory)?;
-        known.insert((flavor, position), kind.clone());
-        Ok(kind)
+    /// `None` for a type that a view does not know. The name lies at `position`.
+    #[inline]
+    pub fn kind(&mut self, named: (Flavor, &[u8]), position: usize) -> Done<Option<Arc<Kind>>> {
+        let (mut kinds, flavor) = (take(&mut self.kinds), named.0);
+        let kind = kinds.named(self.py, named, |name| {
+            let (name, options) = (self.text(name, position)?, self.options);
+            let is_optional =
+                options.is_view() && !matches!(flavor, Flavor::Value | Flavor::Container);
+            match self.pulse.unpaused(|| Kind::named(flavor, &name, options)) {
+                Err(error) if is_optional && error.is_instance_of::<UnpackError>(self.py) => {
+                    Ok((None, false))
+                }
+                found => Ok::<_, Fault>(found.map(|(kind, lasts)| (Some(kind), lasts))?),
+            }
+        });
+        self.kinds = kinds;
+        kind
     }
 }

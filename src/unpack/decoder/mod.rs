@@ -3,25 +3,25 @@
 mod arrays;
 mod containers;
 mod customs;
+mod natives;
 mod scalars;
 mod upload;
 
 use std::mem::take;
 
-use foldhash::HashMap;
 use pyo3::prelude::*;
 use pyo3::types::PyBool;
 use treepack_format::cost::Budget;
 use treepack_format::grow::Grow;
 use treepack_format::{
-    Column, Error, Flavor, Form, Reader, Role, Single, Span, Visit, Visitor, Walk,
+    Column, Flavor, Form, Group, Objects, Reader, Role, Single, Span, Visit, Visitor, Walk,
 };
 
 use super::built::Built;
 use super::reading::Reading;
 use crate::errors::{self, Done, Fault, Step, UnpackError};
 use crate::key_work;
-use crate::kinds::Kind;
+use crate::kinds::Kinds;
 use crate::options::{Purpose, UnpackOptions};
 use crate::raw::{self, Object, Pulse, Spare};
 
@@ -43,15 +43,14 @@ pub struct Decoder<'a, 'py> {
     /// The arrays and custom objects so far, if references may name them.
     built: Built<Object<'py>>,
     uploaded: Built<Object<'py>>,
-    /// By flavor and the position of the name. A type that a view does not know has `None`.
-    kinds: Option<HashMap<(Flavor, usize), Option<Kind<'py>>>>,
+    kinds: Kinds,
     /// Whether a view has put a state in place of an unknown type, inside another custom type.
     has_stand_in: bool,
     pulse: Pulse<'py>,
 }
 
 impl<'a, 'py> Decoder<'a, 'py> {
-    #[inline]
+    #[inline(always)]
     pub fn new(py: Python<'py>, frame: &'a Reading, options: &'a UnpackOptions<'py>) -> Self {
         let pulse = Pulse::new(py);
         pulse.pause_collector();
@@ -66,20 +65,20 @@ impl<'a, 'py> Decoder<'a, 'py> {
             points: Vec::new(),
             built: Built::default(),
             uploaded: Built::default(),
-            kinds: None,
+            kinds: Kinds::default(),
             has_stand_in: false,
             pulse,
         }
     }
 
     /// The items of `roots`, or else the tree.
-    #[inline]
+    #[inline(always)]
     pub fn run(
         &mut self,
         roots: Option<&[Span]>,
         budget: &mut Budget,
     ) -> PyResult<&mut Vec<Object<'py>>> {
-        let (reader, mut walk, root) = (self.reader, Walk::new(), [self.reader.root()]);
+        let (reader, mut walk, root) = (self.reader, Walk::default(), [self.reader.root()]);
         let roots = roots.unwrap_or(&root);
         if self.options.device.is_some() {
             self.pulse.resume_collector();
@@ -132,7 +131,7 @@ impl Visitor for Decoder<'_, '_> {
         let py = self.py;
         let value = match value {
             Single::Str(bytes) if role == Role::Key => raw::ascii_key(py, bytes)?,
-            Single::Str(bytes) => raw::new_ascii(py, bytes)?,
+            Single::Str(bytes) => raw::ascii_word(py, bytes)?,
             Single::None => Some(py.None().into_bound(py)),
             Single::Bool(truth) => Some(PyBool::new(py, truth).to_owned().into_any()),
             Single::Int(value) => Some(raw::new_int(py, value, false)?),
@@ -141,7 +140,44 @@ impl Visitor for Decoder<'_, '_> {
                 self.plain_view(dtype, &dims[..rank.into()], bytes)?
             }
         };
-        Ok(value.map(|value| self.values.add(value)).transpose()?.is_some())
+        let Some(value) = value else { return Ok(false) };
+        self.values.add(value)?;
+        Ok(true)
+    }
+
+    #[inline(always)]
+    fn group(&mut self, group: Group) -> Done<bool> {
+        self.pulse.tick(1 + group.values())?;
+        let (py, start) = (self.py, self.values.len() - group.values());
+        let made = match group {
+            Group::List(count) => raw::new_list(py, &mut self.values.drain(start..), count)?,
+            Group::Tuple(count) => raw::new_tuple(py, &mut self.values.drain(start..), count)?,
+            Group::Record(width) => {
+                let Some(dict) = self.one_record(start, width)? else { return Ok(false) };
+                self.values.truncate(start);
+                dict
+            }
+        };
+        self.values.add(made)?;
+        Ok(true)
+    }
+
+    #[inline(always)]
+    fn object(
+        &mut self,
+        named: (Flavor, &[u8]),
+        group: Option<Group>,
+        budget: &mut Budget,
+    ) -> Done<bool> {
+        self.one_object(named, group, budget)
+    }
+
+    fn reads_itself(&mut self, objects: &Objects) -> Done<usize> {
+        self.numbers_of(objects)
+    }
+
+    fn objects(&mut self, objects: &Objects, budget: &mut Budget) -> Done<bool> {
+        self.all_objects(objects, budget)
     }
 
     #[inline(never)]
@@ -211,14 +247,9 @@ impl Visitor for Decoder<'_, '_> {
         // An array that is both inside a custom type and outside may be on the host and a device.
         match &column.form {
             Form::Arrays(_) => self.leaf(&column, target, budget),
-            _ => Err(changed(&column).into()),
+            _ => Err(column.changed().into()),
         }
     }
-}
-
-/// A second look at a column found something else than the first.
-fn changed(column: &Column) -> Error {
-    Error::damaged("it changed while it was being read", column.position)
 }
 
 /// `error` as an `UnpackError` with the path to the `offset`th item of the visit that failed.
@@ -229,7 +260,7 @@ pub fn locate(py: Python, frame: &Reading, walk: &Walk, offset: usize, error: Py
     let mut budget = Budget::new(1 << 20);
     let mut key = |span| {
         let mut decoder = Decoder::new(py, frame, &options);
-        let walked = Walk::new().run(&reader, &[span], &mut budget, &mut decoder);
+        let walked = Walk::default().run(&reader, &[span], &mut budget, &mut decoder);
         decoder.pulse.resume_collector();
         match errors::tolerate(py, walked.map_err(PyErr::from))?.and_then(|()| decoder.values.pop())
         {

@@ -81,6 +81,9 @@ impl<'py> Decoder<'_, 'py> {
         if let Some(ascii) = raw::new_ascii(self.py, bytes)? {
             return Ok(ascii);
         }
+        if let Some(wide) = text::Wide::of(self.frame.header(), bytes) {
+            return Ok(raw::new_wide(self.py, wide)?);
+        }
         self.points.clear();
         self.points.room(bytes.len())?;
         let mut widest = 0;

@@ -11,7 +11,7 @@ use treepack_format::{ArrayStyle, Arrays, Column, Form, Span, Visit, Visitor, Wa
 use super::arrays::{foreign_dtype, moves};
 use super::{Decoder, locate};
 use crate::errors::{Done, Fault, UnpackError, out_of_memory};
-use crate::raw::{self, ArrayType, Object};
+use crate::raw::{self, ArrayType, Object, Order};
 use crate::unpack::built::Built;
 use crate::unpack::reading::Reading;
 use crate::{dtypes, libraries};
@@ -73,7 +73,7 @@ impl Survey<'_, '_> {
         let starts = raw::new_list(py, &mut ints(py, &starts)?.into_iter(), starts.len())?;
         budget.charge(end - first)?;
         let bytes = reader.data(first..end)?;
-        let of_bytes = ArrayType::new(dtypes::to_numpy(py, &Dtype::Plain(Plain::UINT8))?, false);
+        let of_bytes = ArrayType::new(dtypes::to_numpy(py, &Dtype::Plain(Plain::UINT8))?, Order::C);
         let data = match self.frame.holder(bytes, false) {
             Some(holder) => of_bytes.view(holder, bytes, &[bytes.len()], false)?,
             None => of_bytes.copy(bytes, &[bytes.len()], false)?,
@@ -83,6 +83,13 @@ impl Survey<'_, '_> {
             None => dtypes::to_numpy(py, &dtype)?.into_any(),
         };
         let (flags, device) = (style.flags & ArrayStyle::MARKS, style.device.map_or(-1, i64::from));
+        let rank = usize::from(style.rank);
+        let axes: Vec<_> = match Order::stored(style) {
+            Order::C => (0..rank).collect(),
+            Order::Fortran => (0..rank).rev().collect(),
+            Order::Permuted(axes) => axes.order(rank).collect(),
+        };
+        let axes = raw::new_tuple(py, &mut ints(py, &axes)?.into_iter(), rank)?;
         self.spans.add(span)?;
         Ok(self.batches.append((
             data,
@@ -90,7 +97,7 @@ impl Survey<'_, '_> {
             style.library.0,
             flags,
             device,
-            style.is_fortran(),
+            axes,
             starts,
             shapes,
         ))?)

@@ -124,7 +124,7 @@ fn a_costly_frame_is_lengthened_until_it_opens_by_default() {
 #[test]
 fn reused_keys_and_tied_arrays_are_counted_each_time() {
     let mut writer = Writer::new(Vec::new());
-    let style = ArrayStyle { library: Library::NUMPY, device: None, flags: 0, rank: 1 };
+    let style = ArrayStyle::plain(Library::NUMPY, 1);
     let dtype = DtypeField::Plain(Plain::named("uint8", false).unwrap());
     let key = write_blobs(&mut writer, BlobKind::Str, &[b"weight"]);
     let array = writer.arrays(style, dtype, 0, Layout::Stacked { trailing: &[], ends: &[0] });
@@ -167,7 +167,7 @@ fn the_trail_leads_to_the_item_that_failed() {
 fn a_negative_code_is_refused_and_leaves_no_trail() {
     let mut writer = Writer::new(Vec::new());
     let words = write_blobs(&mut writer, BlobKind::Str, &[b"a", b"b"]);
-    let root = writer.coded(BlobKind::Str, words, &[usize::MAX]);
+    let root = writer.coded(Some(BlobKind::Str), words, &[usize::MAX]);
     let (frame, mut walk) = (finish(writer, root, &[]), Walk::default());
     assert!(verify_frame(&frame.bytes, &mut walk).is_err());
     assert_eq!(walk.trail(&Reader::plain(&frame.header, &frame.bytes), 1), []);

@@ -4,16 +4,18 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::mem::discriminant;
 
 use treepack_format::dtype::Plain;
-use treepack_format::{BlobKind, DtypeField, Header, Layout, SequenceKind, Writer};
+use treepack_format::{BlobKind, DtypeField, Flavor, Header, Layout, SequenceKind, Writer};
 
 use crate::model::{Tree, Value};
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Forms {
-    /// Coded strings, tuple and record columns, and stacked arrays.
+    /// Coded strings and values, tuple and record columns, and stacked arrays.
     pub tight: bool,
     /// Arrays and customs are stored one by one, behind references.
     pub referenced: bool,
+    /// Strings are stored as their code points, if those fit two bytes.
+    pub wide: bool,
 }
 
 pub struct Frame {
@@ -120,12 +122,17 @@ impl Encoder {
             Value::Float(_) => self.writer.floats(&each!(trees, Value::Float(bits) => *bits)),
             Value::Blob(kind, _) => {
                 let items = each!(trees, Value::Blob(_, bytes) => &bytes[..]);
+                if self.forms.wide && *kind == BlobKind::Str {
+                    let stored: Vec<_> = items.iter().map(|text| self.widened(text)).collect();
+                    let stored: Vec<_> = stored.iter().map(Vec::as_slice).collect();
+                    return write_blobs(&mut self.writer, *kind, &stored);
+                }
                 if !tight || !matches!(kind, BlobKind::Str | BlobKind::Bytes) {
                     return write_blobs(&mut self.writer, *kind, &items);
                 }
                 let (words, codes) = distinct(items.into_iter());
                 let words = write_blobs(&mut self.writer, *kind, &words);
-                self.writer.coded(*kind, words, &codes)
+                self.writer.coded(Some(*kind), words, &codes)
             }
             Value::Array { .. } => self.arrays(trees),
             Value::Sequence(kind, _) => {
@@ -148,11 +155,27 @@ impl Encoder {
                 self.writer.maps(keys, values, &ends(rows.iter().map(|row| row.len())))
             }
             Value::Custom(flavor, name, _) => {
+                let (words, codes) = distinct(trees.iter().cloned());
+                if tight && *flavor == Flavor::Value && words.len() < trees.len() {
+                    let words = self.alike(&words);
+                    return self.writer.coded(None, words, &codes);
+                }
                 let name = write_blobs(&mut self.writer, BlobKind::Str, &[name]);
                 let states = self.fields(&each!(trees, Value::Custom(_, _, parts) => &parts[..]));
                 self.writer.customs(trees.len(), *flavor, name, &states)
             }
         }
+    }
+
+    fn widened(&mut self, utf8: &[u8]) -> Vec<u8> {
+        let points = str::from_utf8(utf8).unwrap().chars().map(u32::from);
+        let width = match points.clone().max() {
+            None | Some(..0x100) => 1,
+            Some(..0x1_0000) => 2,
+            _ => return utf8.to_vec(),
+        };
+        let bytes = points.flat_map(|point| point.to_le_bytes().into_iter().take(width.into()));
+        self.writer.wide_text(width).iter().copied().chain(bytes).collect()
     }
 
     /// One column for each place in some equally long rows.
@@ -171,7 +194,7 @@ impl Encoder {
         };
         let shapes = each!(trees, Value::Array { shape, .. } => &shape[..]);
         let buffers = each!(trees, Value::Array { bytes, .. } => &bytes[..]);
-        if self.forms.tight && style.rank > 0 && !style.is_fortran() {
+        if self.forms.tight && style.rank > 0 && style.is_c_order() {
             let base = self.store(Writer::reserve, &buffers.concat());
             let ends = &ends(shapes.iter().map(|shape| shape[0]));
             let layout = Layout::Stacked { trailing: &shape[1..], ends };

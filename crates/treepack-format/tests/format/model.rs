@@ -7,8 +7,8 @@ use std::rc::Rc;
 
 use treepack_format::cost::Budget;
 use treepack_format::{
-    ArrayStyle, BlobKind, Codec, Column, Error, Flavor, Form, HEADER_SIZE, Header, Library, Pager,
-    Reader, Result, Role, SequenceKind, Single, Span, Visit, Visitor, Walk, blocks, text,
+    ArrayStyle, BlobKind, Codec, Column, Error, Flavor, Form, Group, HEADER_SIZE, Header, Library,
+    Pager, Reader, Result, Role, SequenceKind, Single, Span, Visit, Visitor, Walk, blocks, text,
 };
 
 #[derive(Debug, Hash)]
@@ -123,15 +123,46 @@ impl Visitor for Builder<'_, '_> {
             Single::Bool(truth) => Value::Bool(truth),
             Single::Int(int) => Value::Int(int.into()),
             Single::Float(bits) => Value::Float(i64::from_le_bytes(bits)),
-            Single::Str(bytes) => Value::Blob(BlobKind::Str, checked(BlobKind::Str, bytes)?),
+            Single::Str(bytes) => {
+                Value::Blob(BlobKind::Str, checked(self.reader, BlobKind::Str, bytes)?)
+            }
             Single::Array { dtype, rank, dims, bytes } => {
                 self.copied += bytes.len();
-                let style = ArrayStyle { library: Library::NUMPY, device: None, flags: 0, rank };
+                let style = ArrayStyle::plain(Library::NUMPY, rank);
                 let shape = dims[..rank.into()].to_vec();
                 Value::Array { style, dtype: vec![dtype.code()], shape, bytes: bytes.to_vec() }
             }
         };
         self.stack.push(value.into());
+        Ok(true)
+    }
+
+    fn group(&mut self, group: Group) -> Result<bool> {
+        if self.short_cut {
+            let mut items = self.stack.split_off(self.stack.len() - group.values());
+            self.stack.push(Tree::from(match group {
+                Group::List(_) => Value::Sequence(SequenceKind::List, items),
+                Group::Tuple(_) => Value::Sequence(SequenceKind::Tuple, items),
+                Group::Record(width) => Value::Dict(items.drain(..width).collect(), items),
+            }));
+        }
+        Ok(self.short_cut)
+    }
+
+    fn object(
+        &mut self,
+        (flavor, name): (Flavor, &[u8]),
+        group: Option<Group>,
+        _: &mut Budget,
+    ) -> Result<bool> {
+        // Some are declined, so that the walk must take over in the middle of an object.
+        if !self.short_cut || flavor == Flavor::Registered {
+            return Ok(false);
+        }
+        let name = checked(self.reader, BlobKind::Str, name)?;
+        group.map(|group| self.group(group)).transpose()?;
+        let state = self.stack.split_off(self.stack.len() - 1);
+        self.stack.push(Value::Custom(flavor, name, state).into());
         Ok(true)
     }
 
@@ -156,7 +187,10 @@ impl Visitor for Builder<'_, '_> {
             Form::Blobs(blobs) => {
                 let (bytes, ranges) = blobs.load(reader, items)?;
                 for range in ranges {
-                    values.push(Value::Blob(blobs.kind, checked(blobs.kind, &bytes[range?])?));
+                    values.push(Value::Blob(
+                        blobs.kind,
+                        checked(reader, blobs.kind, &bytes[range?])?,
+                    ));
                 }
             }
             Form::Arrays(arrays) => {
@@ -228,7 +262,8 @@ impl Visitor for Builder<'_, '_> {
                 (0..count).map(|item| Ok(variants[tags.size(item)].next().unwrap())).collect()
             }
             Form::Custom { flavor, name, .. } => {
-                let name = checked(BlobKind::Str, reader.first_blob(*name, BlobKind::Str)?)?;
+                let name =
+                    checked(reader, BlobKind::Str, reader.first_blob(*name, BlobKind::Str)?)?;
                 let custom = |item| Value::Custom(*flavor, name.clone(), across(&parts, item));
                 (0..count).map(|item| Ok(custom(item).into())).collect()
             }
@@ -245,7 +280,11 @@ impl Visitor for Builder<'_, '_> {
     }
 }
 
-fn checked(kind: BlobKind, bytes: &[u8]) -> Result<Vec<u8>> {
+/// A string comes as UTF-8, however it is stored.
+fn checked(reader: &Reader, kind: BlobKind, bytes: &[u8]) -> Result<Vec<u8>> {
+    if let (BlobKind::Str, Some(wide)) = (kind, text::Wide::of(reader.header, bytes)) {
+        return Ok(wide.to_utf8(usize::MAX));
+    }
     if kind == BlobKind::Str && text::decode(bytes, &mut Vec::new()).is_none() {
         return Err(Error::damaged(text::INVALID, 0));
     }

@@ -4,13 +4,13 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 use treepack_format::dtype::{Dtype, Field, LongDouble, Plain, TIME_UNITS};
-use treepack_format::{ArrayStyle, BlobKind, Flavor, Library, SequenceKind};
+use treepack_format::{ArrayStyle, Axes, BlobKind, Flavor, Library, SequenceKind};
 
 use crate::encode::Forms;
 use crate::model::{Tree, Value};
 
 pub fn forms() -> impl Strategy<Value = Forms> {
-    any::<(bool, bool)>().prop_map(|(tight, referenced)| Forms { tight, referenced })
+    any::<[bool; 3]>().prop_map(|[tight, referenced, wide]| Forms { tight, referenced, wide })
 }
 
 pub fn dtypes() -> impl Strategy<Value = Dtype> {
@@ -65,12 +65,14 @@ pub fn ints() -> impl Strategy<Value = Vec<Tree>> {
 /// Arrays that can share a column, and often a stack.
 pub fn arrays() -> impl Strategy<Value = Vec<Tree>> {
     let library = select(&[Library::NUMPY, Library(1), Library(2)]);
-    let any_style = (library, proptest::option::of(0..300_u32), 0..8_u8);
-    let style = prop_oneof![Just((Library::NUMPY, None, 0)), any_style];
+    let any_style = (library, proptest::option::of(0..300_u32), 0..8_u8, 0..3_usize);
+    let style = prop_oneof![Just((Library::NUMPY, None, 0, 0)), any_style];
     let rows = vec(prop_oneof![9 => 0..4_usize, 1 => Just(600)], 1..4);
     (style, dtypes(), vec(0..3_usize, 0..4), rows).prop_map(|(style, parsed, shape, rows)| {
-        let (library, device, flags) = style;
-        let style = ArrayStyle { library, device, flags, rank: shape.len() as u8 };
+        let (library, device, flags, turns) = style;
+        let order: Vec<_> = (0..shape.len()).map(|at| ((at + turns) % shape.len()) as u8).collect();
+        let axes = Axes::new(&order).filter(|_| turns > 0 && flags & ArrayStyle::FORTRAN == 0);
+        let style = ArrayStyle { library, device, flags, rank: shape.len() as u8, axes };
         let array = |(item, rows): (usize, usize)| {
             let (mut shape, mut dtype) = (shape.clone(), Vec::new());
             shape.iter_mut().take(1).for_each(|first| *first = rows);
@@ -120,7 +122,8 @@ fn container(form: u8, items: Vec<Tree>) -> Tree {
         6 => Value::Custom(Flavor::Container, "deque".into(), vec![list(items), key(0)]),
         _ => {
             let flavor = Flavor::from_code([0, 2, 3, 4, 5][usize::from(form - 7)]).unwrap();
-            Value::Custom(flavor, "módulo:Name".into(), vec![list(items)])
+            let state = container([0, 1, 4][items.len() % 3], items);
+            Value::Custom(flavor, "módulo:Name".into(), vec![state])
         }
     };
     value.into()

@@ -20,6 +20,9 @@ fn assert_same(reader: Reader, value: Value, tree: &Tree) {
         (Kind::Bool(found), Model::Bool(truth)) => assert_eq!(found, *truth),
         (Kind::Int(found), Model::Int(int)) => assert_eq!(found, *int),
         (Kind::Float(found), Model::Float(bits)) => assert_eq!(found.to_bits() as i64, *bits),
+        (Kind::Wide(found), Model::Blob(BlobKind::Str, text)) => {
+            assert_eq!(&found.to_utf8(usize::MAX), text);
+        }
         (found, Model::Blob(kind, bytes)) => assert_eq!(found, Kind::Blob(*kind, bytes)),
         (Kind::Array { shape: found, .. }, Model::Array { shape, bytes, .. }) => {
             assert_eq!((&found[..], value.array_bytes().unwrap()), (&shape[..], Some(&bytes[..])));

@@ -1,10 +1,24 @@
 //! Kinds of object, which `treepack.registry` finds: each splits a column, and joins it again.
 
+mod called;
+mod constructors;
+mod enums;
+mod known;
+mod native;
+mod records;
+mod times;
+mod uuids;
+
+use std::sync::Arc;
+
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use smallvec::SmallVec;
 use treepack_format::Flavor;
 use treepack_format::grow::Grow;
+
+pub use known::{Kinds, forget_kinds};
+pub use native::{MAX_NUMBERS, Native, Numbers, Parts};
 
 use crate::errors::{Done, tolerate};
 use crate::options::{Purpose, UnpackOptions};
@@ -26,47 +40,74 @@ pub enum Splits {
 }
 
 /// The fields of `treepack._kinds.kind.Kind`.
-#[derive(Clone)]
-pub struct Kind<'py> {
+pub struct Kind {
     pub splits: Splits,
-    pub name: Object<'py>,
-    pub split: Object<'py>,
-    pub join: Object<'py>,
+    pub name: Py<PyAny>,
+    pub split: Py<PyAny>,
+    pub join: Py<PyAny>,
     pub shared: bool,
-    costs: Option<Object<'py>>,
-    pub extras: Option<Object<'py>>,
+    costs: Option<Py<PyAny>>,
+    pub extras: Option<Py<PyAny>>,
+    native: Option<Py<Native>>,
+    pub repeats: bool,
 }
 
-impl<'py> Kind<'py> {
-    pub fn of_class(class: &Object<'py>) -> PyResult<Self> {
+impl Kind {
+    /// With whether that holds until the next `register`, here and below.
+    pub fn of_class(class: &Object) -> PyResult<(Arc<Self>, bool)> {
         static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        Self::new(&LOOKUP.import(class.py(), MODULE, "_kind_of_class")?.call1((class,))?)
+        Self::answered(&LOOKUP.import(class.py(), MODULE, "_kind_of_class")?.call1((class,))?)
+    }
+
+    pub fn named(
+        flavor: Flavor,
+        name: &Object,
+        with: &UnpackOptions,
+    ) -> PyResult<(Arc<Self>, bool)> {
+        static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let (lookup, is_lazy) =
+            (LOOKUP.import(name.py(), MODULE, "_kind_named")?, with.purpose != Purpose::Unpack);
+        Self::answered(&lookup.call1((flavor as u8, name, with.trusted, &with.context, is_lazy))?)
     }
 
     /// For an array that holds objects or variable strings.
-    pub fn of_array(array: &Object<'py>) -> PyResult<Self> {
+    pub fn of_array(array: &Object) -> PyResult<Arc<Self>> {
         static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         Self::new(&LOOKUP.import(array.py(), MODULE, "_kind_of_array")?.call1((array,))?)
     }
 
-    pub fn named(flavor: Flavor, name: &Object<'py>, with: &UnpackOptions<'py>) -> PyResult<Self> {
-        static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let (lookup, is_lazy) =
-            (LOOKUP.import(name.py(), MODULE, "_kind_named")?, with.purpose != Purpose::Unpack);
-        Self::new(&lookup.call1((flavor as u8, name, with.trusted, &with.context, is_lazy))?)
+    fn answered(answer: &Object) -> PyResult<(Arc<Self>, bool)> {
+        let (kind, lasts) = answer.extract()?;
+        Ok((Self::new(&kind)?, lasts))
     }
 
-    fn new(kind: &Object<'py>) -> PyResult<Self> {
-        let (flavor, name, split, join, shared, costs, extras) = kind.extract()?;
+    fn new(kind: &Object) -> PyResult<Arc<Self>> {
+        let (flavor, name, split, join, shared, costs, extras, native, repeats): (
+            _,
+            Object,
+            _,
+            _,
+            _,
+            _,
+            _,
+            _,
+            _,
+        ) = kind.extract()?;
         let unstored = if flavor == ARRAY { Splits::Arrays } else { Splits::Replacements };
-        let splits = Flavor::from_code(flavor).map_or(unstored, Splits::States);
-        Ok(Self { splits, name, split, join, shared, costs, extras })
+        let (splits, name) =
+            (Flavor::from_code(flavor).map_or(unstored, Splits::States), name.str()?.into());
+        Ok(Arc::new(Self { splits, name, split, join, shared, costs, extras, native, repeats }))
+    }
+
+    #[inline]
+    pub fn native(&self) -> Option<&Native> {
+        self.native.as_ref().map(Py::get)
     }
 
     /// Calls `hook`, one of its own, once on `rows`, whose second half is a column of its own if
     /// they are `paired`. Returns the result for each row in turn. One that is worked out as it is
     /// taken fails in its turn too, which gives the error its path.
-    pub fn apply(
+    pub fn apply<'py>(
         &self,
         hook: &Object<'py>,
         rows: &[Object<'py>],
@@ -96,13 +137,15 @@ impl<'py> Kind<'py> {
 
     /// As [`Kind::apply`], for the memory that joining each row takes besides its state. Anything
     /// absurd is more than any limit allows.
-    pub fn costs(
+    pub fn costs<'py>(
         &self,
         rows: &[Object<'py>],
         paired: bool,
     ) -> Done<Option<impl FnMut() -> PyResult<usize> + use<'py>>> {
-        let (Some(hook), py) = (&self.costs, self.name.py()) else { return Ok(None) };
-        let mut next = self.apply(hook, rows, paired)?;
+        let (Some(hook), Some(py)) = (&self.costs, rows.first().map(Bound::py)) else {
+            return Ok(None);
+        };
+        let mut next = self.apply(hook.bind(py), rows, paired)?;
         Ok(Some(move || Ok(tolerate(py, next()?.extract())?.unwrap_or(usize::MAX))))
     }
 }
