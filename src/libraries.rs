@@ -12,16 +12,27 @@ use crate::raw::{self, Object};
 
 const MODULE: &str = "treepack._arrays.library";
 
-/// The fields of `treepack._arrays.library.Layout`.
-pub struct Layout<'py> {
-    pub code: u8,
+/// The fields of `treepack._arrays.library.Style`.
+pub struct Style<'py> {
+    pub library: Library,
     /// A NumPy dtype, or the name of one that NumPy lacks.
-    pub dtype: Bound<'py, PyAny>,
-    pub shape: Vec<usize>,
-    pub strides: Vec<isize>,
-    pub device: i32,
+    pub dtype: Object<'py>,
+    pub device: Option<u32>,
     pub marks: u8,
     pub is_movable: bool,
+}
+
+impl<'py> Style<'py> {
+    pub fn new(style: &Object<'py>) -> PyResult<Self> {
+        let (code, dtype, device, marks, is_movable): (_, _, i32, _, _) = style.extract()?;
+        Ok(Self {
+            library: Library(code),
+            dtype,
+            device: device.try_into().ok(),
+            marks,
+            is_movable,
+        })
+    }
 }
 
 fn with_code(py: Python<'_>, code: u8) -> PyResult<Object<'_>> {
@@ -45,16 +56,18 @@ pub fn holds<'py>(
     code: u8,
     claims: &[(&Object<'py>, Range<usize>)],
 ) -> PyResult<bool> {
-    let mut flat = Vec::new();
-    flat.room(3 * claims.len()).map_err(out_of_memory)?;
-    for &(owner, Range { start, end }) in claims {
-        let [start, end] = [start, end].map(|address| raw::new_int(py, address as i64, true));
-        flat.extend([owner.clone(), start?, end?]);
-    }
-    let column =
-        |first| raw::new_list(py, &mut flat.iter().skip(first).step_by(3).cloned(), claims.len());
+    let owners = raw::new_list(py, &mut claims.iter().map(|claim| claim.0.clone()), claims.len())?;
+    let column = |address: fn(&Range<usize>) -> usize| {
+        let mut ints = Vec::new();
+        ints.room(claims.len()).map_err(out_of_memory)?;
+        for (_, range) in claims {
+            ints.push(raw::new_int(py, address(range) as i64, true)?);
+        }
+        raw::new_list(py, &mut ints.into_iter(), claims.len())
+    };
+    let (starts, ends) = (column(|it| it.start)?, column(|it| it.end)?);
     with_code(py, code)?
-        .call_method1(pyo3::intern!(py, "holds"), (column(0)?, column(1)?, column(2)?))?
+        .call_method1(pyo3::intern!(py, "holds"), (owners, starts, ends))?
         .is_truthy()
 }
 

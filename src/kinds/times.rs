@@ -9,7 +9,7 @@ use pyo3::types::{
 use treepack_format::Group;
 
 use super::native::{Hooks, Native, Numbers, Parts, Shape};
-use crate::raw::{Object, Row};
+use crate::raw::{DateTimeMaker, Object, Row};
 
 const DAYS_IN_400_YEARS: i64 = 146_097;
 /// From 0000-03-01, where a year ends with its leap day, to the day before ordinal 1.
@@ -18,7 +18,7 @@ const LAST_ORDINAL: i64 = 3_652_059;
 
 struct Dates;
 struct Times;
-struct DateTimes;
+struct DateTimes(DateTimeMaker);
 struct Deltas;
 
 pub fn native(class: &Bound<PyType>) -> PyResult<Native> {
@@ -28,7 +28,9 @@ pub fn native(class: &Bound<PyType>) -> PyResult<Native> {
     Ok(match class {
         _ if class.is(py.get_type::<PyDate>()) => Native::new(shape(1, None), Dates),
         _ if class.is(py.get_type::<PyTime>()) => Native::new(shape(5, Some(6)), Times),
-        _ if class.is(py.get_type::<PyDateTime>()) => Native::new(shape(8, Some(9)), DateTimes),
+        _ if class.is(py.get_type::<PyDateTime>()) => {
+            Native::new(shape(8, Some(9)), DateTimes(DateTimeMaker::new(py)))
+        }
         _ if class.is(py.get_type::<PyDelta>()) => Native::new(shape(3, Some(3)), Deltas),
         _ => return Err(PyTypeError::new_err("it is not a class of the datetime module")),
     })
@@ -116,18 +118,7 @@ impl Hooks for DateTimes {
         numbers: &Numbers,
         parts: Parts<'_, 'py>,
     ) -> PyResult<Option<Object<'py>>> {
-        let (
-            [year @ 1..=9999, month @ 1..=12, day @ 1..=31, ..],
-            Some(([hour, minute, second], micros, fold)),
-        ) = (*numbers, clock(&numbers[3..]))
-        else {
-            return Ok(None);
-        };
-        let (year, month, day, zone) = (year as i32, month as u8, day as u8, zone(parts)?);
-        let time = PyDateTime::new_with_fold(
-            py, year, month, day, hour, minute, second, micros, zone, fold,
-        );
-        Ok(Some(time?.into_any()))
+        self.0.make(py, *numbers, parts.get(0))
     }
 }
 

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use treepack_format::dtype::Plain;
-use treepack_format::{ArrayStyle, DtypeField};
+use treepack_format::{ArrayStyle, DtypeField, Shape};
 
-use crate::raw::Object;
+use crate::raw::{Object, Strides};
 
 #[derive(Clone)]
 pub struct StoredDtype {
@@ -25,15 +25,26 @@ impl From<Plain> for StoredDtype {
 /// An array's column, and its index there.
 pub type Target = (usize, usize);
 
-/// What makes two arrays of another library one: their memory, or their identity if they have none.
+/// All but the first dim of an array of another library, with its strides unless it is dense.
 #[derive(PartialEq, Eq, Hash)]
-pub struct Likeness(pub ArrayStyle, pub DtypeField, pub usize, pub Vec<usize>, pub Vec<isize>);
+pub struct Likeness(pub ArrayStyle, pub DtypeField, pub Shape, pub Strides);
+
+/// What makes two such arrays one.
+#[derive(PartialEq, Eq, Hash)]
+pub struct Identity {
+    pub likeness: usize,
+    /// Of its memory, or of the object if it has none.
+    pub address: usize,
+    pub rows: usize,
+}
 
 #[derive(Default)]
 pub struct ArrayState<'py> {
     // Pieces and `held` keep every address in these tables from being used again.
     pub ties: Option<HashMap<usize, Target>>,
-    pub foreign_ties: Option<HashMap<Likeness, Target>>,
+    pub foreign_ties: Option<HashMap<Identity, Target>>,
+    /// Each with its number.
+    pub likenesses: Option<HashMap<Likeness, usize>>,
     pub dtypes: Option<HashMap<usize, StoredDtype>>,
     pub descriptions: Option<HashMap<Vec<u8>, StoredDtype>>,
     pub held: Vec<Object<'py>>,

@@ -49,6 +49,19 @@ pub fn new_dict(py: Python<'_>) -> PyResult<Object<'_>> {
     unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyDict_New()) }
 }
 
+/// For that many entries. Growing a large one step by step would look at each key several times.
+pub fn new_dict_for(py: Python<'_>, entries: usize) -> PyResult<Object<'_>> {
+    #[cfg(not(Py_3_15))]
+    if entries >= 1024 {
+        unsafe extern "C" {
+            fn _PyDict_NewPresized(entries: ffi::Py_ssize_t) -> *mut ffi::PyObject;
+        }
+        // SAFETY: CPython 3.11 to 3.14 export this call, which returns a new reference or an error.
+        return unsafe { Bound::from_owned_ptr_or_err(py, _PyDict_NewPresized(entries as isize)) };
+    }
+    new_dict(py)
+}
+
 /// The string of `bytes`, unless they are not ASCII.
 #[inline]
 pub fn new_ascii<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Option<Object<'py>>> {

@@ -11,8 +11,10 @@ use super::in_parallel;
 
 /// One huge page, so that no two threads fault on the same one.
 const CHUNK: usize = 2 << 20;
-/// Below this, a thread costs more to start than it saves, and the GIL is not worth retaking.
+/// Below this, the GIL is not worth retaking, and a thread costs more to start than it saves.
 pub const PARALLEL_FROM: usize = 4 << 20;
+/// A mere copy that is smaller stays in the cache, where a second thread only slows it.
+const COPY_SHARED_FROM: usize = 8 << 20;
 /// Past the size of a core's share of the cache, it is faster to write around it.
 const STREAMING_FROM: usize = 16 << 20;
 
@@ -107,9 +109,9 @@ impl Destination<'_> {
         if self.size < PARALLEL_FROM {
             return Ok(fill_part((0, self)));
         }
-        let size = self.size;
+        let (size, is_shared) = (self.size, hash || self.size >= COPY_SHARED_FROM);
         let parts = std::iter::from_fn(|| {
-            let room = CHUNK - self.first.addr() % CHUNK;
+            let room = if is_shared { CHUNK - self.first.addr() % CHUNK } else { size };
             (self.size > 0).then(|| (size - self.size, self.take(room.min(self.size))))
         });
         let hashers = in_parallel(py, parts, |part| Ok(fill_part(part)))?;

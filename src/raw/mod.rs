@@ -8,6 +8,7 @@ mod arrays;
 mod build;
 mod copy;
 mod dicts;
+mod foreign;
 mod gil;
 mod image;
 mod inflated;
@@ -24,16 +25,18 @@ mod shared;
 mod spread;
 mod strided;
 mod texts;
+mod times;
 
 pub use arrays::{
     Array, ArrayType, import_numpy, is_numpy_scalar, numpy_dtype, plain_dtype, scalar_to_array,
 };
 pub use build::{
-    list_of, new_ascii, new_bytearray, new_bytes, new_dict, new_float, new_int, new_list, new_set,
-    new_text, new_tuple, new_wide, new_wide_int, next, padded_bytes, set_entry,
+    list_of, new_ascii, new_bytearray, new_bytes, new_dict, new_dict_for, new_float, new_int,
+    new_list, new_set, new_text, new_tuple, new_wide, new_wide_int, next, padded_bytes, set_entry,
 };
 pub use copy::{Destination, PARALLEL_FROM, checksum};
 pub use dicts::{Template, check_dicts, dict_len, entries, push_values, spread_values};
+pub use foreign::{Foreign, Strides};
 pub use gil::{GilCell, Spare, check_interpreter, is_aliased};
 pub use image::Image;
 pub use inflated::Inflated;
@@ -45,7 +48,7 @@ pub use objects::{
     small_int, sort_by_tag,
 };
 pub use parallel::in_parallel;
-pub use piece::{Foreign, Piece};
+pub use piece::Piece;
 pub use pulse::Pulse;
 pub use reserve::{check_headroom, check_memory};
 #[cfg(target_os = "linux")]
@@ -53,5 +56,6 @@ pub use shared::{COPIED_BELOW, duplicate};
 pub use spread::{Row, spread};
 pub use strided::Order;
 pub use texts::Texts;
+pub use times::DateTimeMaker;
 
 pub type Object<'py> = pyo3::Bound<'py, pyo3::PyAny>;

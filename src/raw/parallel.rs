@@ -68,5 +68,10 @@ fn cores() -> usize {
         let cores = thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
         CORES.store(cores, Ordering::Relaxed);
     }
+    // A worker is often tied to fewer cores after it was forked.
+    #[cfg(target_os = "linux")]
+    if let Ok(allowed) = rustix::thread::sched_getaffinity(None) {
+        return CORES.load(Ordering::Relaxed).min(allowed.count().max(1) as usize);
+    }
     CORES.load(Ordering::Relaxed)
 }

@@ -1,21 +1,20 @@
 //! One run of a frame's bytes, and the memory that it will be copied from.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::{ptr, slice};
 
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
+use treepack_format::Library;
 use treepack_format::grow::Grow;
-use treepack_format::{ArrayStyle, Library, MAX_RANK};
 
 use super::strided::Strided;
-use super::{AHEAD, Array, Destination, Memory, Object, Order, Source, Text, Texts, prefetch};
+use super::{
+    AHEAD, Array, Destination, Foreign, Memory, Object, Order, Source, Text, Texts, prefetch,
+};
 use crate::errors::{out_of_memory, refusal};
-use crate::libraries::{self, Layout};
+use crate::libraries::{self, Style};
 
 pub struct Piece {
     /// Where it goes.
@@ -81,6 +80,32 @@ impl Piece {
         pieces.spare_capacity_mut()[0].write(piece);
         // SAFETY: one more piece was just written.
         unsafe { pieces.set_len(pieces.len() + 1) };
+    }
+
+    /// `order` is that of the array, and `style` is what its own stands for.
+    #[inline(always)]
+    pub fn of_foreign(
+        array: Foreign,
+        (style, order): (&Style, Order),
+        item_size: usize,
+        mask: Option<&Arc<Vec<u8>>>,
+    ) -> Self {
+        let Style { library, device, is_movable, .. } = *style;
+        let size = array.shape().iter().product::<usize>().saturating_mul(item_size);
+        let strided = array
+            .strides()
+            .filter(|_| order == Order::C)
+            .and_then(|strides| Strided::new(item_size, array.shape(), strides));
+        let detail = match device {
+            _ if size == 0 => None,
+            None => gathered(strided, mask),
+            Some(device) => {
+                Some(Box::new(Detail::Device { device, library, dense: strided.is_none() }))
+            }
+        };
+        let hold = if is_movable && size > 0 { Hold::Movable(library) } else { Hold::Firm };
+        let (address, owner) = (array.address(), Some(array.into_owner().unbind()));
+        Self { offset: 0, size, address, owner, hold, detail }
     }
 
     /// The content of a `bytes` object, or of a string that is ASCII or wide, which never changes.
@@ -187,16 +212,22 @@ impl Piece {
 
     /// Asks each library about all of its movable arrays at once.
     fn are_held(py: Python, pieces: &[Self]) -> PyResult<bool> {
-        let mut claims = BTreeMap::<u8, Vec<_>>::new();
-        for piece in pieces {
-            if let (Hold::Movable(library), Some(owner)) = (piece.hold, &piece.owner) {
-                let claim = (owner.bind(py), piece.extent());
-                claims.entry(library.0).or_default().add(claim).map_err(out_of_memory)?;
+        let library_of = |piece: &Self| match piece.hold {
+            Hold::Movable(library) => Some(library.0),
+            _ => None,
+        };
+        let (mut claims, mut next) = (Vec::new(), pieces.iter().filter_map(library_of).min());
+        claims.room(pieces.len()).map_err(out_of_memory)?;
+        while let Some(code) = next {
+            let own = pieces.iter().filter(|piece| library_of(piece) == next);
+            claims.clear();
+            claims.extend(own.filter_map(|it| Some((it.owner.as_ref()?.bind(py), it.extent()))));
+            if !libraries::holds(py, code, &claims)? {
+                return Ok(false);
             }
+            next = pieces.iter().filter_map(library_of).filter(|&other| other > code).min();
         }
-        claims
-            .iter()
-            .try_fold(true, |all, (&code, claims)| Ok(all && libraries::holds(py, code, claims)?))
+        Ok(true)
     }
 
     /// The addresses that it is read from.
@@ -252,70 +283,4 @@ impl Piece {
 fn gathered(strided: Option<Strided>, mask: Option<&Arc<Vec<u8>>>) -> Option<Box<Detail>> {
     (strided.is_some() || mask.is_some())
         .then(|| Box::new(Detail::Gathered { strided, mask: mask.cloned() }))
-}
-
-/// An array of another library, as that library's `describe` reports it.
-///
-/// It is trusted as C code would be: the owner does keep that memory valid.
-pub struct Foreign<'py> {
-    pub layout: Rc<Layout<'py>>,
-    /// The layout as Python gave it. Like arrays have the same one, which is read once.
-    given: Object<'py>,
-    owner: Object<'py>,
-    address: usize,
-}
-
-impl<'py> Foreign<'py> {
-    pub fn new(description: &Object<'py>, before: Option<&Self>) -> PyResult<Self> {
-        let (owner, address, given): (_, _, Object) = description.extract()?;
-        if let Some(before) = before.filter(|before| before.given.is(&given)) {
-            return Ok(Self { layout: before.layout.clone(), given, owner, address });
-        }
-        let (code, dtype, shape, strides, device, marks, is_movable) = given.extract()?;
-        let layout = Layout { code, dtype, shape, strides, device, marks, is_movable };
-        if layout.shape.len() > MAX_RANK {
-            return Err(PyValueError::new_err(format!("an array has at most {MAX_RANK} axes")));
-        }
-        let size =
-            layout.shape.iter().try_fold(16_usize, |size, &dim| size.checked_mul(dim.max(1)));
-        if layout.strides.len() != layout.shape.len() || size.is_none() {
-            return Err(PyValueError::new_err("the array's shape is impossible"));
-        }
-        Ok(Self { layout: Rc::new(layout), given, owner, address })
-    }
-
-    pub fn address(&self) -> usize {
-        self.address
-    }
-
-    pub fn style(&self, item_size: usize) -> ArrayStyle {
-        let Layout { code, device, marks, ref shape, ref strides, .. } = *self.layout;
-        let style = Order::of(item_size, shape, strides).style(Library(code), shape.len() as u8);
-        ArrayStyle {
-            device: device.try_into().ok(),
-            flags: style.flags | marks & ArrayStyle::MARKS,
-            ..style
-        }
-    }
-
-    pub fn piece(&self, item_size: usize, mask: Option<&Arc<Vec<u8>>>) -> Piece {
-        let style @ ArrayStyle { library, device, .. } = self.style(item_size);
-        let strided = self.strided(item_size).filter(|_| style.is_c_order());
-        let size = self.layout.shape.iter().product::<usize>().saturating_mul(item_size);
-        let detail = match device {
-            _ if size == 0 => None,
-            None => gathered(strided, mask),
-            Some(device) => {
-                Some(Box::new(Detail::Device { device, library, dense: strided.is_none() }))
-            }
-        };
-        let is_movable = self.layout.is_movable && size > 0;
-        let hold = if is_movable { Hold::Movable(library) } else { Hold::Firm };
-        let owner = Some(self.owner.clone().unbind());
-        Piece { offset: 0, size, address: self.address, owner, hold, detail }
-    }
-
-    fn strided(&self, item_size: usize) -> Option<Strided> {
-        Strided::new(item_size, &self.layout.shape, &self.layout.strides)
-    }
 }

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 import ormsgpack
 import pyarrow as pa
+import pyfory
 import safetensors.numpy
 import srsly
 
@@ -38,6 +39,9 @@ def peers_for(workload):
         "pickle5-oob": Codec(_pickle_out_of_band, _unpickle_out_of_band),
         "msgspec": _msgspec_with_arrays(),
     }
+    # It has no unsigned 64-bit ints.
+    if workload != "vectors":
+        peers["fory"] = _fory()
     if workload in WITHOUT_ARRAYS:
         peers["msgpack"] = Codec(msgpack.packb, msgpack.unpackb)
         peers["ormsgpack"] = Codec(ormsgpack.packb, ormsgpack.unpackb)
@@ -48,14 +52,22 @@ def peers_for(workload):
     return peers
 
 
-def everyday_peers(torch):
+def everyday_peers(torch, classes):
     """The general peers. Some refuse a tree, or give back another."""
     return {
         "pickle5": Codec(functools.partial(pickle.dumps, protocol=5), pickle.loads),
         "pickle5-oob": Codec(_pickle_out_of_band, _unpickle_out_of_band),
         "msgspec": _msgspec_with_tensors(torch),
         "ormsgpack": Codec(ormsgpack.packb, ormsgpack.unpackb),
+        "fory": _fory(classes),
     }
+
+
+def _fory(classes=()):
+    fory = pyfory.Fory(xlang=False, ref=False, strict=False)
+    for cls in classes:
+        fory.register(cls)
+    return Codec(fory.serialize, fory.deserialize)
 
 
 def _pickle_out_of_band(tree):

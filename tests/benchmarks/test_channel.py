@@ -22,8 +22,8 @@ import torch.multiprocessing
 
 from benchmarks.peers import MSGPACK_NUMPY
 from benchmarks.workloads import build
-from channel.workers import FORK, MB, die, join, read_all, start
-from treepack import Channel, PeerDiedError, share
+from channel.workers import FORK, die, join, read_all, start
+from treepack import Channel, PeerDiedError, pack, share
 
 ROUNDS = 3
 WARM_SECONDS, TURN_SECONDS = 0.2, 0.3
@@ -34,8 +34,8 @@ class Link(NamedTuple):
     get: Callable
 
 
-def treepack_channel(_room, _shared):
-    channel = Channel()
+def treepack_channel(room, _shared):
+    channel = Channel(capacity=room.frames)
     return Link(channel.put, channel.get)
 
 
@@ -45,12 +45,12 @@ def standard_queue(room, _shared):
 
 
 def fast_fifo(room, _shared):
-    fifo = faster_fifo.Queue(room.bytes, dumps=functools.partial(pickle.dumps, protocol=5))
+    fifo = faster_fifo.Queue(room.pickles, dumps=functools.partial(pickle.dumps, protocol=5))
     return Link(functools.partial(fifo.put, timeout=600), functools.partial(fifo.get, timeout=600))
 
 
 def fast_fifo_many(room, _shared):
-    fifo = faster_fifo.Queue(room.bytes, dumps=functools.partial(pickle.dumps, protocol=5))
+    fifo = faster_fifo.Queue(room.pickles, dumps=functools.partial(pickle.dumps, protocol=5))
     batches = iter(functools.partial(fifo.get_many, timeout=600, max_messages_to_get=100), None)
     get = itertools.chain.from_iterable(batches).__next__
     return Link(functools.partial(fifo.put, timeout=600), get)
@@ -62,7 +62,7 @@ def deja_queue(room, _shared):
     import dejaq
 
     multiprocessing.set_start_method(method, force=True)
-    fifo = dejaq.DejaQueue(room.bytes)
+    fifo = dejaq.DejaQueue(room.pickles)
     return Link(fifo.put, fifo.get)
 
 
@@ -105,14 +105,17 @@ LINKS = {
 }
 
 
-class Room(NamedTuple):
-    """How much a peer's queue may hold, in whichever unit it counts."""
+class Room:
+    """Room for the same number of messages, in each unit that a queue counts."""
 
-    messages: int
-    bytes: int
+    def __init__(self, tree, messages):
+        self.messages = messages
+        self.frames = messages * len(pack(tree))
+        # With the few bytes that such a queue puts before each.
+        self.pickles = messages * (len(pickle.dumps(tree, protocol=5)) + 128)
 
 
-SMALL, LARGE = Room(1000, 4 * MB), Room(3, 128 * MB)
+MANY, FEW = 1000, 3
 
 
 @contextlib.contextmanager
@@ -166,8 +169,8 @@ def seconds_per_message(link, tree, pairs, use):
     return (ended - began) / (last - first)
 
 
-def race_links(race, tree, room, *, pairs=1, use=None, without=(), **targets):
-    turns = {name: [] for name in LINKS if name not in without}
+def race_links(race, tree, messages, *, pairs=1, use=None, without=(), **targets):
+    room, turns = Room(tree, messages), {name: [] for name in LINKS if name not in without}
     for _ in range(ROUNDS):
         for name, seconds in turns.items():
             seconds.append(seconds_per_message(LINKS[name](room, pairs > 1), tree, pairs, use))
@@ -179,7 +182,7 @@ def image_batch():
 
 
 def test_channel_message_throughput(race):
-    race_links(race, build("message"), SMALL, must=5, aim=12)
+    race_links(race, build("message"), MANY, must=5, aim=12)
 
 
 def test_channel_message_there_and_back(race):
@@ -194,7 +197,7 @@ def test_channel_message_there_and_back(race):
         back.get()
 
     for name, make in LINKS.items():
-        links = make(SMALL, False), make(SMALL, False)
+        links = make(Room(tree, MANY), False), make(Room(tree, MANY), False)
         echoes.append(functools.partial(echo, *links))
         calls[name] = functools.partial(round_trip, *links)
     with running(*echoes):
@@ -203,19 +206,19 @@ def test_channel_message_there_and_back(race):
 
 def test_channel_ragged(race):
     race.note("torch.multiprocessing is left out: it needs 20,480 descriptors for each message")
-    race_links(race, build("ragged"), LARGE, without=["torch.multiprocessing"], must=15, aim=30)
+    race_links(race, build("ragged"), FEW, without=["torch.multiprocessing"], must=15, aim=30)
 
 
 def test_channel_image_batch(race):
-    race_links(race, image_batch(), LARGE, must=2, aim=4)
+    race_links(race, image_batch(), FEW, must=2, aim=4)
 
 
 def test_channel_image_batch_summed_by_the_consumer(race):
-    race_links(race, image_batch(), LARGE, use=lambda tree: tree["images"].sum())
+    race_links(race, image_batch(), FEW, use=lambda tree: tree["images"].sum())
 
 
 def test_channel_message_4_producers_4_consumers(race):
-    race_links(race, build("message"), SMALL, pairs=4, must=1)
+    race_links(race, build("message"), MANY, pairs=4, must=1)
 
 
 def test_channel_idle_wait(race):

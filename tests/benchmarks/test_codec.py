@@ -7,19 +7,9 @@ import pytest
 import treepack
 from benchmarks.harness import duration
 from benchmarks.peers import Codec, peers_for
-from benchmarks.workloads import WORKLOADS, build
+from benchmarks.workloads import TARGETS, WORKLOADS, build
 from support.compare import assert_same
 
-# How many times faster than the fastest peer a round trip must be, and aims to be.
-TARGETS = {
-    "message": (3, 6),
-    "ragged": (2.5, 3.5),
-    "records": (4, 8),
-    "token_lists": (1.5, 3),
-    "plain": (1.1, 2),
-    "vectors": (1.5, 3),
-    "weights": (4, 8),
-}
 SMALLER_THAN_MSGPACK = {"ragged", "records"}
 
 
@@ -42,8 +32,7 @@ def test_round_trip(race, report, workload):
         pack, unpack = seconds[f"{name} pack"], seconds[f"{name} unpack"]
         totals[name] = pack + unpack
         notes[name] = f"pack{duration(pack):>11}   unpack{duration(unpack):>11}{sizes[name]:>14,} B"
-    must, aim = TARGETS.get(workload, (1, None))
-    race.compare(totals, must=must, aim=aim, notes=notes)
+    race.compare(totals, must=TARGETS.get(workload, 1), notes=notes)
     report.chart[workload] = totals
     if workload in SMALLER_THAN_MSGPACK:
         race.figure("size against msgpack", sizes["treepack"] / sizes["msgpack"], "x", at_most=1)

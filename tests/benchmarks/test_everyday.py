@@ -2,7 +2,6 @@
 
 import msgspec
 import numpy as np
-import pyfory
 import pytest
 import torch
 
@@ -29,10 +28,7 @@ def assert_exact(codec, tree):
 def test_everyday(race, name):
     build, target, schema = TREES[name]
     tree = build(np.random.default_rng(0))
-    fory = pyfory.Fory(xlang=False, ref=False, strict=False)
-    for cls in CLASSES:
-        fory.register(treepack.register(cls))
-    peers = everyday_peers(torch) | {"fory": Codec(fory.serialize, fory.deserialize)}
+    peers = everyday_peers(torch, map(treepack.register, CLASSES))
     if schema:
         decoder = msgspec.msgpack.Decoder(schema)
         peers["msgspec-typed"] = Codec(msgspec.msgpack.Encoder().encode, decoder.decode)

@@ -165,6 +165,16 @@ def mixed(rng, scale):
 MAIN = (message, ragged, records, token_lists, plain, vectors, weights)
 OTHER = (tuples, nullable, mixed_dtypes, nested_records, words, mixed)
 WORKLOADS = {make.__name__: make for make in MAIN + OTHER}
+# How many times faster than the fastest peer a round trip must be. For the others, as fast.
+TARGETS = {
+    "message": 5,
+    "ragged": 3,
+    "records": 5,
+    "token_lists": 2,
+    "plain": 1.5,
+    "vectors": 1.5,
+    "weights": 5,
+}
 WITHOUT_ARRAYS = {"token_lists", "plain", "tuples", "words", "mixed"}
 
 

@@ -57,7 +57,9 @@ def test_an_array_library_needs_one_line_in_the_table(monkeypatch):
         __module__ = "treepack._arrays.boxes"
 
         def describe(self, arrays):
-            return [(it, it.array.ctypes.data, self.layout(it.array)) for it in arrays]
+            for array in (box.array for box in arrays):
+                style = library.Style(self.code, array.dtype)
+                yield array, array.ctypes.data, array.shape, array.strides, style
 
         def wrap(self, arrays, dtype, marks):
             assert (len(arrays), dtype) == (2, "int16")

@@ -267,3 +267,23 @@ def test_a_buffer_comes_back_as_a_tensor(persistent):
     module = torch.nn.Module()
     module.scale = torch.nn.Buffer(torch.ones(2), persistent=persistent)
     assert torch.equal(unpack(pack(dict(module.named_buffers())))["scale"], torch.ones(2))
+
+
+@pytest.mark.parametrize("copy", [False, True])
+def test_dense_layouts_keep_their_strides(copy):
+    images = torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    volume = torch.rand(2, 3, 4, 5, 6).to(memory_format=torch.channels_last_3d)
+    tensors = [images, volume, images.bfloat16(), images.contiguous(), images[0].permute(2, 0, 1)]
+    for found, tensor in zip(unpack(pack(tensors), copy=copy), tensors, strict=True):
+        assert found.stride() == tensor.stride()
+        assert torch.equal(found, tensor)
+
+
+def test_views_from_one_address_are_tied_only_if_they_are_alike():
+    base = torch.arange(16).reshape(4, 4)
+    views = [base, base[:2], base[:, :2], base.T, base.view(2, 8), base.view(8, 2), base[::2]]
+    views += [base.view(-1), base.view(torch.float64), base.view(8, 2)[:4], base[:1].expand(4, 4)]
+    found = unpack(pack([views, [it.detach() for it in reversed(views)]]))
+    assert all(map(torch.equal, found[0], views))
+    assert len(set(map(id, found[0]))) == len(views)
+    assert list(map(id, found[0])) == list(map(id, reversed(found[1])))

@@ -9,14 +9,22 @@ from numpy.typing import NDArray
 
 from treepack._arrays.cuda import Lane, load_cupy
 from treepack._arrays.fill import as_item
-from treepack._arrays.library import Column, Description, Library
+from treepack._arrays.library import Column, Description, Library, Style
 
 
 class CuPy(Library):
     has_rows = True
 
     def describe(self, arrays: list[Any]) -> Iterable[Description]:
-        return ((it, it.data.ptr, self.layout(it, it.data.device_id)) for it in arrays)
+        dtype = device = None
+        for array in arrays:
+            memory = array.data
+            if array.dtype is not dtype or memory.device_id != device:
+                dtype, device = array.dtype, memory.device_id
+                style = Style(self.code, dtype, device)
+            # `flags` makes an object each time, which takes as long as all the rest.
+            strides = None if array._c_contiguous else array.strides
+            yield array, memory.ptr, array.shape, strides, style
 
     def concatenate(self, arrays: list[Any]) -> Any:
         return load_cupy().concatenate(arrays)

@@ -23,15 +23,12 @@ _NUMPY_SCALAR = 3
 HOST = -1
 
 
-class Layout(NamedTuple):
-    """How an array lies in memory. Neighbours that give the very same object are read faster."""
+class Style(NamedTuple):
+    """What like arrays share. Neighbours that give the very same object are read faster."""
 
     code: int
     # A NumPy dtype, or the format's name for one.
     dtype: Any
-    shape: tuple[int, ...]
-    # In bytes.
-    strides: tuple[int, ...]
     device: int = HOST
     # The bits 2 and 4 are the library's own, and come back in `wrap`.
     marks: int = 0
@@ -39,8 +36,9 @@ class Layout(NamedTuple):
     is_movable: bool = False
 
 
-# What keeps an array's memory valid, the address of its first item, and its layout.
-Description = tuple[object, int, Layout]
+# What keeps an array's memory valid, the address of its first item, its shape, its strides in bytes
+# (or None, for C order), and its style.
+Description = tuple[object, int, tuple[int, ...], tuple[int, ...] | None, Style]
 
 
 class Column(NamedTuple):
@@ -138,16 +136,6 @@ class Library:
 
     def stream_on(self, device: int, given: NamedStream | None) -> NamedStream | None:
         return given._replace(device=device) if given else self.current_stream(device)
-
-    def layout(self, array: Any, device: int = HOST) -> Layout:
-        """For an array with NumPy's `dtype`, `shape` and `strides`."""
-        return _layout(id(array.dtype), self.code, array.dtype, array.shape, array.strides, device)
-
-
-@functools.lru_cache(maxsize=1024)
-def _layout(dtype_id: int, *fields: Any) -> Layout:
-    """By the identity of the dtype, since equal dtypes can differ in their metadata."""
-    return Layout(*fields)
 
 
 @functools.cache

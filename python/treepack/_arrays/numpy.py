@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from treepack._arrays import cupy
 from treepack._arrays.fill import as_item
-from treepack._arrays.library import Description, Library
+from treepack._arrays.library import Description, Library, Style
 
 # The dtypes that CuPy computes with, bfloat16 aside.
 _CUPY_TYPECODES = "?bhilqBHILQefdFD"
@@ -20,7 +20,7 @@ class NumPy(Library):
     has_rows = True
 
     def describe(self, arrays: list[Any]) -> Iterable[Description]:
-        return ((array, array.ctypes.data, self.layout(array)) for array in arrays)
+        return ((a, a.ctypes.data, a.shape, a.strides, Style(self.code, a.dtype)) for a in arrays)
 
     def concatenate(self, arrays: list[Any]) -> Any:
         if isinstance(arrays[0], np.ma.MaskedArray):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import operator
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from treepack._arrays.cuda import CudaUsageError, Lane, NamedStream
 from treepack._arrays.fill import cast_exactly
-from treepack._arrays.library import HOST, Column, Description, Layout, Library
+from treepack._arrays.library import HOST, Column, Description, Library, Style
 from treepack.errors import UnpackError
 
 _REQUIRES_GRAD, _PARAMETER = 2, 4
@@ -25,23 +26,23 @@ _SHARED_WITH_NUMPY = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "float32", "float64", "complex64", "complex128"),
 )
-_NOT_IN_NUMPY = (
+_NOT_IN_NUMPY = {
     *("bfloat16", "complex32", "bcomplex32", "float4_e2m1fn_x2", "float8_e8m0fnu"),
     *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
-)
+}
 _DTYPES_BY_NAME = {
     name: getattr(torch, name)
-    for name in _SHARED_WITH_NUMPY + _NOT_IN_NUMPY
+    for name in (*_SHARED_WITH_NUMPY, *_NOT_IN_NUMPY)
     if hasattr(torch, name)
 }
 _STORED_DTYPES = {
-    dtype: (np.dtype(name) if name in _SHARED_WITH_NUMPY else name, dtype.itemsize)
+    dtype: np.dtype(name) if name in _SHARED_WITH_NUMPY else name
     for name, dtype in _DTYPES_BY_NAME.items()
 }
 
 _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
-# Named tensors are deprecated, so a later torch may lack the method.
-_has_names = getattr(torch.Tensor, "has_names", lambda tensor: False)
+# A newer torch has no named tensors.
+_has_names = getattr(torch.Tensor, "has_names", None)
 
 
 class Torch(Library):
@@ -54,9 +55,9 @@ class Torch(Library):
         if type(dtype) is not str or dtype not in _DTYPES_BY_NAME:
             raise UnpackError(f"torch {torch.__version__} has no tensors of dtype {dtype}")
         tensors: Iterable[Any] = map(torch.from_numpy, arrays)
-        if dtype not in _SHARED_WITH_NUMPY:
-            tensors = (tensor.view(_DTYPES_BY_NAME[dtype]) for tensor in tensors)
-        return _marked(tensors, marks)
+        if dtype in _NOT_IN_NUMPY:
+            tensors = map(operator.methodcaller("view", _DTYPES_BY_NAME[dtype]), tensors)
+        return _marked(tensors, marks) if marks else tensors
 
     def holds(self, owners: list[Any], starts: list[int], ends: list[int]) -> bool:
         try:
@@ -148,46 +149,49 @@ LIBRARY = Torch()
 
 
 def _describe(tensor: Any) -> Description:
-    flags = _REQUIRES_GRAD if tensor.requires_grad else 0
+    marks = _REQUIRES_GRAD if tensor.requires_grad else 0
     if type(tensor) is _Parameter:
-        flags |= _PARAMETER
-    if tensor.__dict__ or _has_names(tensor):
+        marks |= _PARAMETER
+    if tensor.__dict__ or (_has_names and _has_names(tensor)):
         _refuse_annotations(tensor)
-    if tensor.is_conj() or tensor.is_neg():
+    dtype = tensor.dtype
+    if tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
         tensor = _resolved(tensor)
     # Unusual tensors fail one of these calls, so ordinary ones pay for no test of their kind.
     try:
-        dtype, storage = tensor.dtype, tensor.untyped_storage()
-        itemsize = _STORED_DTYPES[dtype][1]
-        shape, strides = tensor.shape, tensor.stride()
-        address = tensor.data_ptr()
+        storage, (style, itemsize) = tensor.untyped_storage(), _HOST_STYLES[dtype]
+        shape, address = tensor.shape, tensor.data_ptr()
+        strides, extent = (None, tensor.nbytes) if tensor.is_contiguous() else _spacing(tensor)
     except (KeyError, RuntimeError) as error:
         raise TypeError(_why_not(tensor, error)) from None
 
     # The owner must hold the memory even if another thread assigns to `tensor.data`.
     if tensor.is_cpu:
-        owner, device = storage, HOST
+        owner, style = storage, _style(dtype, HOST, marks) if marks else style
     elif tensor.is_cuda:
-        owner, device = tensor.detach(), tensor.get_device()
+        owner, style = tensor.detach(), _style(dtype, tensor.get_device(), marks)
     else:
         fix = "it has no data" if tensor.is_meta else "call .cpu() first"
         raise TypeError(f"cannot pack a tensor on the {tensor.device.type} device: {fix}")
-    layout, extent = _layout(dtype, shape, strides, device, flags)
     if extent and (not address or tensor.storage_offset() * itemsize + extent > storage.nbytes()):
         raise TypeError("cannot pack a tensor whose storage was freed, shrunk or never allocated")
-    return owner, address, layout
+    return owner, address, shape, strides, style
 
 
-@functools.lru_cache(maxsize=4096)
-def _layout(
-    dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], device: int, marks: int
-) -> tuple[Layout, int]:
-    """With how many bytes the elements span."""
-    stored, itemsize = _STORED_DTYPES[dtype]
-    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    strides = tuple(stride * itemsize for stride in strides)
-    layout = Layout(LIBRARY.code, stored, tuple(shape), strides, device, marks, is_movable=True)
-    return layout, (last + 1) * itemsize if all(shape) else 0
+def _spacing(tensor: Any) -> tuple[tuple[int, ...], int]:
+    """The strides of a tensor that is not empty, and how many bytes it spans."""
+    itemsize = tensor.element_size()
+    strides = tuple(stride * itemsize for stride in tensor.stride())
+    reaches = ((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
+    return strides, sum(reaches) + itemsize
+
+
+@functools.cache
+def _style(dtype: Any, device: int, marks: int) -> Style:
+    return Style(LIBRARY.code, _STORED_DTYPES[dtype], device, marks, is_movable=True)
+
+
+_HOST_STYLES = {dtype: (_style(dtype, HOST, 0), dtype.itemsize) for dtype in _STORED_DTYPES}
 
 
 def _marked(tensors: Iterable[Any], marks: int) -> Iterable[Any]:
@@ -223,7 +227,7 @@ def _resolved(tensor: Any) -> Any:
 
 
 def _refuse_annotations(tensor: Any) -> None:
-    if _has_names(tensor):
+    if _has_names and _has_names(tensor):
         raise TypeError("cannot pack a tensor with named dimensions: pack tensor.rename(None)")
     # Libraries keep private notes on parameters, which are no part of their value.
     public = [name for name in tensor.__dict__ if not name.startswith("_")]

@@ -128,9 +128,12 @@ class Download:
         for row, span in zip(rows.tolist(), self._spans(rows), strict=True):
             owner = self._owners[row]
             array = owner.array if isinstance(owner, Foreign) else owner
-            [(_, _, layout)] = with_code(self._holes.item(row, LIBRARY)).describe([array])
-            itemsize = span.size // math.prod(layout.shape)
-            yield from _chunks.boxes(span, layout.shape, layout.strides, itemsize, self._limit)
+            [(_, _, shape, strides, _)] = with_code(self._holes.item(row, LIBRARY)).describe(
+                [array]
+            )
+            itemsize = span.size // math.prod(shape)
+            assert strides is not None
+            yield from _chunks.boxes(span, shape, strides, itemsize, self._limit)
 
     def _queue_staged(self, lane: Lane, chunk: Chunk[Span]) -> None:
         block = self._pipeline.borrow(chunk.size)

@@ -6,22 +6,20 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use numpy::PyArrayDescrMethods;
-use pyo3::prelude::*;
-use treepack_format::dtype::{Dtype, Plain};
+use treepack_format::dtype::Dtype;
 use treepack_format::grow::{self, Grow};
 use treepack_format::{ArrayStyle, BlobKind, DtypeField, LARGE_BUFFER, Layout, Library};
 
 use super::Encoder;
 use super::classes::Class;
 use crate::dtypes::{self, NumPyDtype};
-use crate::errors::{Done, out_of_memory, refusal, text_of};
-use crate::kinds::Kind;
+use crate::errors::{Done, out_of_memory, refusal};
 use crate::pack::job::{Job, Role, Stage};
-use crate::pack::state::{ArrayState, Likeness, StoredDtype, Target};
-use crate::raw::{self, Array, Builtin, Foreign, Piece};
+use crate::pack::state::{ArrayState, StoredDtype, Target};
+use crate::raw::{self, Array, Builtin, Piece};
 
 /// A column being gathered. Its dims are on `sizes` and its data in `pieces`, above the marks.
-struct Gathering {
+pub struct Gathering {
     style: ArrayStyle,
     dtype: StoredDtype,
     /// Where it will be written: nothing else is, meanwhile.
@@ -36,7 +34,7 @@ struct Gathering {
 impl Gathering {
     /// Counts one more item, and returns whether it is new. One with no `key` is.
     #[inline]
-    fn admit<K: Hash + Eq>(
+    pub fn admit<K: Hash + Eq>(
         &mut self,
         ties: &mut Option<HashMap<K, Target>>,
         key: Option<K>,
@@ -114,60 +112,6 @@ impl<'py> Encoder<'_, 'py> {
         Ok(())
     }
 
-    /// Arrays of another library, which `kind` describes.
-    pub fn foreign_arrays(&mut self, job: Job, kind: &Kind) -> Done {
-        let mut groups: Vec<(ArrayStyle, StoredDtype, Vec<_>)> = Vec::new();
-        let (mut tags, mut next) = (
-            Vec::<usize>::new(),
-            kind.apply(kind.split.bind(self.py), &self.items[job.items()], false)?,
-        );
-        for index in job.items() {
-            self.culprit = index;
-            self.sheet.pulse.tick(16)?;
-            let before = tags.last().and_then(|&tag| groups[tag].2.last());
-            let array = Foreign::new(&next()?, before.map(|(_, array)| array))?;
-            let dtype = self.foreign_dtype(&array)?;
-            let style = array.style(dtype.item_size);
-            let tag =
-                groups.iter().position(|group| group.0 == style && group.1.field == dtype.field);
-            let tag = tag.unwrap_or_else(|| {
-                groups.push((style, dtype, Vec::new()));
-                groups.len() - 1
-            });
-            groups[tag].2.add((index, array))?;
-            tags.add(tag)?;
-        }
-        let mut variants = Vec::new();
-        for (style, dtype, arrays) in groups {
-            let mut column = self.begin_arrays(style, dtype);
-            for (index, array) in arrays {
-                self.sheet.pulse.tick(4)?;
-                let piece = array.piece(column.dtype.item_size, column.dtype.mask.as_ref());
-                let mut address = array.address();
-                if piece.size() == 0 {
-                    address = self.items[index].as_ptr().addr();
-                    self.arrays.held.add(self.items[index].clone())?;
-                }
-                let (shape, strides) = (&array.layout.shape, array.layout.strides.clone());
-                let likeness = Likeness(style, column.dtype.field, address, shape.clone(), strides);
-                if column.admit(&mut self.arrays.foreign_ties, Some(likeness))? {
-                    self.sizes.room(shape.len())?;
-                    self.sizes.extend(shape);
-                    self.sheet.data.has_holes |= piece.hole().is_some();
-                    self.sheet.data.pieces.add(piece)?;
-                }
-            }
-            variants.push(self.finish_arrays(&column, job.role == Role::Unrelated)?);
-        }
-        let position = if let [only] = variants[..] {
-            only
-        } else {
-            self.sheet.writer.mixed(&tags, &variants)
-        };
-        self.sheet.links.add(position)?;
-        Ok(())
-    }
-
     #[inline]
     pub fn array_class(&mut self, index: usize) -> Done<Class> {
         let Some(array) = Array::of(&self.items[index]) else {
@@ -184,7 +128,7 @@ impl<'py> Encoder<'_, 'py> {
 
     /// `None` if the items are not their bytes, but objects or variable strings.
     #[inline]
-    fn stored_dtype(&mut self, dtype: &NumPyDtype<'py>) -> Done<Option<StoredDtype>> {
+    pub fn stored_dtype(&mut self, dtype: &NumPyDtype<'py>) -> Done<Option<StoredDtype>> {
         match raw::plain_dtype(dtype) {
             Some(plain) => Ok(Some(plain.into())),
             None if dtype.has_object() => Ok(None),
@@ -228,28 +172,15 @@ impl<'py> Encoder<'_, 'py> {
         Ok(stored)
     }
 
-    fn foreign_dtype(&mut self, array: &Foreign<'py>) -> Done<StoredDtype> {
-        let stored = match array.layout.dtype.extract::<&str>() {
-            Ok(name) => Plain::named(name, false).map(StoredDtype::from),
-            Err(_) => self.stored_dtype(array.layout.dtype.cast().map_err(PyErr::from)?)?,
-        };
-        // Padding would have to be zeroed on the device.
-        if let Some(stored) = stored.filter(|it| it.mask.is_none() || array.layout.device < 0) {
-            return Ok(stored);
-        }
-        let name = text_of(&array.layout.dtype)?;
-        Err(refusal(format!("the dtype {name} is not supported in this kind of array")).into())
-    }
-
     #[inline]
-    fn begin_arrays(&self, style: ArrayStyle, dtype: StoredDtype) -> Gathering {
+    pub fn begin_arrays(&self, style: ArrayStyle, dtype: StoredDtype) -> Gathering {
         let (position, sizes, pieces) =
             (self.sheet.writer.position(), self.sizes.len(), self.sheet.data.pieces.len());
         Gathering { style, dtype, position, sizes, pieces, count: 0, repeats: Vec::new() }
     }
 
     #[inline]
-    fn finish_arrays(&mut self, column: &Gathering, unrelated: bool) -> Done<usize> {
+    pub fn finish_arrays(&mut self, column: &Gathering, unrelated: bool) -> Done<usize> {
         if column.repeats.len() < column.count {
             self.place_arrays(column, unrelated)?;
         }

@@ -5,6 +5,7 @@ mod arrays;
 mod classes;
 mod containers;
 mod customs;
+mod foreign;
 mod natives;
 mod numbers;
 mod path;

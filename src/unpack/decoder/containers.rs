@@ -107,7 +107,8 @@ impl<'py> Decoder<'_, 'py> {
             return Err(column.changed().into());
         }
         for range in ranges {
-            let (range, dict) = (range?, raw::new_dict(self.py)?);
+            let range = range?;
+            let dict = raw::new_dict_for(self.py, range.len())?;
             key_work::charge(&keys[range.clone()], 1, budget, &self.pulse)?;
             self.pulse.tick(1)?;
             for (key, value) in keys[range.clone()].iter().zip(&values[range.clone()]) {

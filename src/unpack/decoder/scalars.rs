@@ -119,7 +119,7 @@ impl<'py> Decoder<'_, 'py> {
     }
 }
 
-/// The least value and the size of their range, if that is so small that some must repeat.
+/// The least value and the size of their range, if that is so small that half of them must repeat.
 #[inline]
 fn repeating_range(ints: &IntSlice) -> Option<(i64, usize)> {
     if ints.count < SHARED_INTS_FROM || ints.is_u64() {
@@ -129,7 +129,7 @@ fn repeating_range(ints: &IntSlice) -> Option<(i64, usize)> {
         ints.narrow_bounds().filter(|&(least, most)| most.abs_diff(least) < ints.count as u64 / 2);
     let (least, most) = narrow.unwrap_or_else(|| ints.bounds());
     let span = most.abs_diff(least).checked_add(1)? as usize;
-    (span < ints.count).then_some((least, span))
+    (span <= ints.count / 2).then_some((least, span))
 }
 
 fn big_int<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Object<'py>> {
