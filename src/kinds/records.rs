@@ -1,7 +1,7 @@
 //! Dataclasses and named tuples, whose fields are read and set where they are stored.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyTuple, PyType};
+use pyo3::types::{PyDict, PyTuple, PyType};
 use treepack_format::Group;
 
 use super::native::{Hooks, Native, Numbers, Parts, Shape};
@@ -71,7 +71,9 @@ impl Record {
             Storage::Slots => {
                 self.instances.slots(object).all(|value| value.map(|it| parts.push(it)).is_some())
             }
-            Storage::Dict(_) => dict()?.is_some_and(|dict| raw::push_values(&dict, names, parts)),
+            Storage::Dict(_) => dict()?.is_some_and(|dict| {
+                dict.is_exact_instance_of::<PyDict>() && raw::push_values(&dict, names, parts)
+            }),
         })
     }
 

@@ -13,7 +13,6 @@ use super::forms::{
 };
 use super::guard::{CONTAINER_WEIGHT, CUSTOM_WEIGHT};
 use super::sheet::{Data, Sheet};
-use crate::errors::tolerate;
 use crate::kinds::{Parts, Splits};
 use crate::raw::{self, Array, Builtin, Object, Sequence, Text};
 
@@ -34,6 +33,8 @@ pub struct Singles<'s, 'py> {
     takes_arrays: bool,
     max_depth: usize,
     parts: Vec<Object<'py>>,
+    /// How many objects of a kind it has met. Only they run Python code.
+    objects: usize,
     long_strings: Vec<Object<'py>>,
     pub weight: usize,
     pub deepest: usize,
@@ -58,6 +59,7 @@ impl<'s, 'py> Singles<'s, 'py> {
             takes_arrays: depth == 0,
             max_depth: MAX_DEPTH.min(depth + MAX_LEVELS),
             parts: Vec::new(),
+            objects: 0,
             long_strings: Vec::new(),
             weight: 0,
             deepest: depth,
@@ -173,13 +175,19 @@ impl<'s, 'py> Singles<'s, 'py> {
         let width = Some(raw::dict_len(dict)).filter(|&width| width <= KEYS_PER_DICT)?;
         let place = self.enter(dict, width + CONTAINER_WEIGHT, place)?;
         let (mark, mut entries) = (self.make_links(2 * width)?, raw::entries(dict));
+        let objects = self.objects;
         for field in mark..mark + width {
             let (key, value) = entries.next()?;
             let Sheet { names, writer, links, .. } = &mut *self.sheet;
             links[field] = names.of_key(writer, &key).ok()??;
             self.sheet.links[field + width] = self.inlined_value(&value, place)?;
         }
-        (raw::dict_len(dict) == width).then_some(())?;
+        if self.objects != objects {
+            // The dict may have been reordered meanwhile, and have shown a key twice.
+            let keys = &self.sheet.links[mark..mark + width];
+            let are_distinct = (1..width).all(|field| !keys[..field].contains(&keys[field]));
+            (are_distinct && raw::dict_len(dict) == width).then_some(())?;
+        }
         Some(self.close(mark, |writer, links| writer.records(1, links)))
     }
 
@@ -263,8 +271,11 @@ impl<'s, 'py> Singles<'s, 'py> {
 
     #[inline(never)]
     fn object(&mut self, object: &Object<'py>, place: Place) -> Option<usize> {
+        // The encoder knows those, and the registry does not.
+        (!raw::is_numpy_scalar(object)).then_some(())?;
+        self.objects += 1;
         let (py, kind) = (object.py(), self.sheet.kinds.of(object));
-        let kind = self.tolerate(py, kind)?;
+        let kind = self.set_aside(kind)?;
         let (Some(native), Splits::States(flavor), false) =
             (kind.native(), kind.splits, kind.shared)
         else {
@@ -279,7 +290,7 @@ impl<'s, 'py> Singles<'s, 'py> {
             raw::spread(&mut self.parts, 1, shape.objects(), &self.sheet.pulse, |_, _, row| {
                 Ok(native.hooks.split(object, &mut numbers, row)?)
             });
-        self.tolerate(py, split.map_err(PyErr::from)).filter(|&is_split| is_split)?;
+        self.set_aside(split.map_err(PyErr::from)).filter(|&is_split| is_split)?;
         let (mark, sheet) = (self.sheet.links.len(), &mut *self.sheet);
         sheet.writer.charge(native.cost(Parts { columns: &self.parts[start..], rows: 1 }));
         sheet.links.room(shape.names.len() + shape.numbers).ok()?;
@@ -344,12 +355,8 @@ impl<'s, 'py> Singles<'s, 'py> {
     }
 
     #[inline(always)]
-    fn tolerate<T>(&mut self, py: Python, result: PyResult<T>) -> Option<T> {
-        match result {
-            Err(error) if self.sheet.pulse.has_raised() => Err(error),
-            _ => tolerate(py, result),
-        }
-        .unwrap_or_else(|urgent| {
+    fn set_aside<T>(&mut self, result: PyResult<T>) -> Option<T> {
+        self.sheet.pulse.set_aside(result).unwrap_or_else(|urgent| {
             self.urgent = Some(urgent);
             None
         })

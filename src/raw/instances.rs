@@ -5,7 +5,8 @@ use std::ptr;
 use pyo3::exceptions::PyTypeError;
 use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
-use pyo3::types::PyType;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyType};
 
 use super::Object;
 
@@ -19,12 +20,16 @@ pub struct Instances {
 impl Instances {
     /// `slots` are member descriptors.
     pub fn new(class: &Bound<PyType>, slots: &[Object]) -> PyResult<Self> {
+        static OF_A_STATEMENT: PyOnceLock<Py<PyType>> = PyOnceLock::new();
         let refusal = || PyTypeError::new_err("its instances hold more than Python objects");
-        // SAFETY: the class is alive, and so are its bases and the descriptors.
+        let of_statements = OF_A_STATEMENT.get_or_try_init(class.py(), || {
+            let made = class.py().get_type::<PyType>().call1(("", (), PyDict::new(class.py())))?;
+            PyResult::Ok(made.cast_into::<PyType>()?.unbind())
+        })?;
+        // SAFETY: the classes are alive, and so are the bases and the descriptors.
         unsafe {
             let (own, mut base) = (class.as_type_ptr(), class.as_type_ptr());
             // Every class statement gives this destructor, and only they do.
-            let of_statements = class.py().eval(c"type('', (), {})", None, None)?;
             let destructor =
                 |class: *mut ffi::PyTypeObject| (*class).tp_dealloc.map(|it| it as usize);
             while destructor(base) == destructor(of_statements.as_ptr().cast()) {
@@ -105,9 +110,15 @@ impl Instances {
 
     #[inline(always)]
     pub fn set_dict(object: &Object, dict: &Object) -> PyResult<()> {
-        // SAFETY: the call checks both, and takes its own reference.
+        // SAFETY: either call checks both, and takes its own reference.
         match unsafe {
-            ffi::PyObject_GenericSetDict(object.as_ptr(), dict.as_ptr(), ptr::null_mut())
+            if cfg!(all(Py_3_13, not(Py_3_14))) {
+                // There, the other call leaves attributes to be read from the empty inline values.
+                let name = pyo3::intern!(object.py(), "__dict__");
+                ffi::PyObject_GenericSetAttr(object.as_ptr(), name.as_ptr(), dict.as_ptr())
+            } else {
+                ffi::PyObject_GenericSetDict(object.as_ptr(), dict.as_ptr(), ptr::null_mut())
+            }
         } {
             0 => Ok(()),
             _ => Err(PyErr::fetch(object.py())),

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 
 use super::gil::Collector;
 use super::reserve::check_memory;
-use crate::errors::out_of_memory;
+use crate::errors::{is_urgent, out_of_memory};
 
 /// Work is counted in items. The clock is read after this many.
 const STRIDE: usize = 2048;
@@ -22,6 +22,7 @@ pub struct Pulse<'py> {
     last: Cell<Option<Instant>>,
     has_raised: Cell<bool>,
     collector: Collector,
+    set_aside: Cell<Option<Box<PyErr>>>,
 }
 
 impl<'py> Pulse<'py> {
@@ -33,6 +34,7 @@ impl<'py> Pulse<'py> {
             last: Cell::new(None),
             has_raised: Cell::new(false),
             collector: Collector::default(),
+            set_aside: Cell::new(None),
         }
     }
 
@@ -67,6 +69,27 @@ impl<'py> Pulse<'py> {
     /// Whether a handler raised. Its exception is not about the tree, and is passed on as it is.
     pub fn has_raised(&self) -> bool {
         self.has_raised.get()
+    }
+
+    /// `None` in place of an error that the general way will meet again, and then with its path.
+    #[inline(always)]
+    pub fn set_aside<T>(&self, result: PyResult<T>) -> PyResult<Option<T>> {
+        result.map(Some).or_else(|error| self.keep(error).map(|()| None))
+    }
+
+    #[cold]
+    fn keep(&self, error: PyErr) -> PyResult<()> {
+        if self.has_raised() || is_urgent(self.py, &error) {
+            return Err(error);
+        }
+        self.set_aside.set(Some(Box::new(error)));
+        Ok(())
+    }
+
+    /// To be called once all has gone well. An error that did not come again was a handler's.
+    #[inline(always)]
+    pub fn settle(&self) -> PyResult<()> {
+        self.set_aside.take().map_or(Ok(()), |error| Err(*error))
     }
 
     /// Keeps the cyclic collector from scanning a tree again and again while it is being built.

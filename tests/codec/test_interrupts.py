@@ -62,15 +62,20 @@ def interrupt_short_calls():
             descriptors, expected = process.num_fds(), outcome(call)
             for _ in range(300):
                 try:
-                    signal.setitimer(signal.ITIMER_REAL, delays.uniform(2e-5, 4e-4))
-                    while signal.getitimer(signal.ITIMER_REAL)[0]:
-                        assert outcome(call) == expected, name
-                    time.sleep(1)
+                    repeat_until_the_alarm(call, expected, delays.uniform(2e-5, 4e-4))
                 except KeyboardInterrupt:
                     continue
                 raise AssertionError(f"an interrupt was lost in {name}")
             assert process.num_fds() == descriptors, name
             assert set(os.listdir(folder)) <= {"tree.tpk"}, name
+
+
+def repeat_until_the_alarm(call, expected, delay):
+    """Not inside the `try`: from Python 3.13 on, a loop's jump back lies outside its range."""
+    signal.setitimer(signal.ITIMER_REAL, delay)
+    while signal.getitimer(signal.ITIMER_REAL)[0]:
+        assert outcome(call) == expected
+    time.sleep(1)
 
 
 def outcome(call):

@@ -1,16 +1,19 @@
 """Records are read and built in place. They must not differ from those that Python makes."""
 
+import collections
 import dataclasses
 import enum
 import gc
 import sys
 import typing
 import weakref
+from zoneinfo import ZoneInfo, available_timezones
 
 import pytest
 
 from support.roundtrip import refusal, round_trip
-from treepack import UnpackError, pack, register, unpack
+from treepack import TreepackError, UnpackError, pack, register, unpack
+from treepack._kinds import times
 
 
 @register
@@ -131,3 +134,58 @@ def test_register_takes_effect_after_a_class_has_been_used():
     assert unpack(frame) == Late(1)
     register(Late, encode=lambda it: it.number, decode=lambda number: Late(number + 1))
     assert unpack(pack(Late(1))) == Late(2)
+
+
+def test_a_dict_that_is_reordered_while_a_record_in_it_is_packed():
+    class Reordering(type):
+        def __hash__(cls):
+            if tree and next(iter(tree)) == "a":
+                tree["a"] = tree.pop("a")
+                entries = list(tree.items())
+                tree.clear()
+                tree.update(entries)
+            return id(cls)
+
+    tree = {}
+
+    @register
+    @dataclasses.dataclass
+    class Trigger(metaclass=Reordering):
+        pass
+
+    tree.update(a=Trigger(), b=2)
+    assert unpack(pack(tree)) == tree
+    assert list(tree) == ["b", "a"]
+
+
+@pytest.mark.parametrize("count", COUNTS)
+def test_an_error_that_comes_just_once_is_not_lost(count, monkeypatch):
+    """As a signal handler's does, if it is raised inside a kind's Python code."""
+    frame = pack([ZoneInfo("UTC"), *map(ZoneInfo, sorted(available_timezones())[: count - 1])])
+    zones, errors = unpack(frame), []
+
+    def check_once(key):
+        if errors:
+            raise errors.pop()
+        return True
+
+    monkeypatch.setattr(times, "_is_zone_key", check_once)
+    for call in lambda: pack(zones), lambda: unpack(frame):
+        errors.append(TimeoutError("the alarm"))
+        with pytest.raises((TimeoutError, TreepackError), match="the alarm"):
+            call()
+
+
+def test_attributes_in_a_dict_of_another_class_are_not_lost():
+    @dataclasses.dataclass
+    class Empty:
+        pass
+
+    empty = Empty()
+    empty.__dict__ = collections.OrderedDict(extra=1)
+    refusal(empty, "beyond its fields")
+
+
+def test_the_main_script_may_have_its_own_type(monkeypatch):
+    monkeypatch.setattr(sys.modules["__main__"], "type", pytest.fail, raising=False)
+    round_trip(register(dataclasses.make_dataclass("Fresh", ["number"]))(1))

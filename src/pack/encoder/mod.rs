@@ -43,7 +43,7 @@ pub fn encode<'py>(tree: &Object<'py>, sheet: &mut Sheet<'py>) -> PyResult<usize
     let refused = singles.into_refused();
     let root = root.map_or_else(|| encode_columns(tree, sheet, &refused), Ok)?;
     sheet.release(tree.py());
-    Ok(root)
+    sheet.pulse.settle().map(|()| root)
 }
 
 #[inline(never)]

@@ -7,7 +7,7 @@ use treepack_format::Flavor;
 use treepack_format::grow::Grow;
 
 use super::Encoder;
-use crate::errors::{Done, out_of_memory, tolerate};
+use crate::errors::{Done, out_of_memory};
 use crate::kinds::{Native, Numbers, Parts};
 use crate::pack::job::{Branch, Job, Role, Stage};
 use crate::raw::{self, Builtin, Object};
@@ -42,8 +42,7 @@ impl<'py> Encoder<'_, 'py> {
                 for (part, &number) in own[..shape.numbers].iter().enumerate() {
                     columns[part * rows + row] = number as i32;
                 }
-                Ok(split
-                    .or_else(|error| tolerate(name.py(), Err::<(), _>(error)).map(|_| false))?)
+                Ok(sheet.pulse.set_aside(split)? == Some(true))
             },
         )?;
         if !is_split {

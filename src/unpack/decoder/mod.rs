@@ -99,7 +99,7 @@ impl<'a, 'py> Decoder<'a, 'py> {
                 locate(self.py, self.frame, &walk, offset, error)
             }
         })?;
-        Ok(&mut self.values)
+        self.pulse.settle().map(|()| &mut self.values)
     }
 
     /// Replaces the values from `start` up with those that were made from them.

@@ -9,7 +9,7 @@ use treepack_format::grow::Grow;
 use treepack_format::{BlobKind, Flavor, Form, Group, IntSlice, Objects, Role};
 
 use super::Decoder;
-use crate::errors::{Done, tolerate};
+use crate::errors::Done;
 use crate::kinds::{Kind, MAX_NUMBERS, Native, Numbers, Parts};
 use crate::raw::{self, Object, Pulse};
 
@@ -39,7 +39,8 @@ impl<'a> Decoder<'a, '_> {
         else {
             return Ok(false);
         };
-        let join = || join_objects(py, native, Parts { columns: parts, rows: 1 }, budget);
+        let join =
+            || join_objects(py, native, Parts { columns: parts, rows: 1 }, budget, &self.pulse);
         let Some(object) = with_pause(native, &self.pulse, join)? else { return Ok(false) };
         self.values.truncate(start);
         self.values.add(object)?;
@@ -87,7 +88,7 @@ impl<'a> Decoder<'a, '_> {
                     let object = match native.hooks.join(py, &numbers, parts) {
                         Ok(Some(object)) => object,
                         declined => {
-                            tolerate(py, declined)?;
+                            self.pulse.set_aside(declined)?;
                             self.pulse.resume_collector();
                             join_in_python(py, &kind, native, &numbers, parts)?
                         }
@@ -115,7 +116,7 @@ impl<'a> Decoder<'a, '_> {
             for row in 0..rows {
                 pulse.tick(2 + native.shape.objects())?;
                 let parts = Parts { columns: columns.get(row..).unwrap_or_default(), rows };
-                match join_objects(py, native, parts, &mut charged)? {
+                match join_objects(py, native, parts, &mut charged, pulse)? {
                     Some(object) => made.push(object),
                     None => return Ok(false),
                 }
@@ -147,11 +148,8 @@ impl<'a> Decoder<'a, '_> {
         if may_be_target || named.0 == Flavor::Registered {
             return Ok(None);
         }
-        match self.kind(named, 0) {
-            Ok(kind) => Ok(kind),
-            Err(fault) if self.pulse.has_raised() => Err(fault),
-            Err(fault) => Ok(tolerate(self.py, Err(fault.into()))?),
-        }
+        let kind = self.kind(named, 0).map_err(PyErr::from);
+        Ok(self.pulse.set_aside(kind)?.flatten())
     }
 
     /// The first `count` parts, if they are columns of ints.
@@ -190,6 +188,7 @@ fn join_objects<'py>(
     native: &Native,
     mut parts: Parts<'_, 'py>,
     budget: &mut Budget,
+    pulse: &Pulse,
 ) -> Done<Option<Object<'py>>> {
     let mut numbers = Numbers::default();
     for number in &mut numbers[..native.shape.numbers] {
@@ -199,7 +198,7 @@ fn join_objects<'py>(
     if budget.charge(native.cost(parts)).is_err() {
         return Ok(None);
     }
-    Ok(native.hooks.join(py, &numbers, parts).or_else(|error| tolerate(py, Err(error)))?)
+    Ok(pulse.set_aside(native.hooks.join(py, &numbers, parts))?.flatten())
 }
 
 #[inline(always)]
