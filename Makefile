@@ -9,7 +9,7 @@ export VIRTUAL_ENV := $(abspath $(VENV))
 export PYO3_PYTHON := $(BIN)/python
 unexport CONDA_PREFIX
 
-.PHONY: demo test test-all test-install bench build lint
+.PHONY: demo test test-all test-cupy12 test-cupy13 test-install gpu-bundle bench build lint
 .NOTPARALLEL:
 
 demo: $(VENV)/.demo build
@@ -23,6 +23,15 @@ test: $(VENV)/.test build lint
 test-all: $(VENV)/.heavy build
 	$(BIN)/python -m pytest tests/integrations
 	$(BIN)/python -m pytest tests/gpu
+
+# The same GPU suite under an older CuPy. Version 12 has no wheel for Python 3.13 or later.
+test-cupy12 test-cupy13: test-cupy%: build
+	$(MAKE) VENV=.venv-cupy$* .venv-cupy$*/.cupy$*
+	PYTHONPATH=$(abspath python) TREEPACK_TEST_LIBRARIES=cupy \
+		.venv-cupy$*/bin/python -m pytest tests/gpu
+
+gpu-bundle: $(VENV)/.build
+	$(BIN)/python tests/gpu_bundle/prepare.py build/gpu-bundle
 
 # Builds a wheel and an sdist, and installs each, and the git repository, into a new environment.
 test-install: $(VENV)/.test

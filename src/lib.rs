@@ -2,6 +2,8 @@
 
 #![deny(unsafe_code)]
 
+#[cfg(target_os = "linux")]
+mod backing;
 mod buffers;
 #[cfg(target_os = "linux")]
 mod channel;

@@ -148,11 +148,11 @@ impl Endpoint {
         &self,
         py: Python,
         path: Option<PathBuf>,
-        settings: (Option<u64>, Option<u64>, Option<u64>),
+        settings: (Option<u64>, Option<u64>, Option<u64>, bool),
         defaults: (u64, u64),
     ) -> PyResult<()> {
-        let settings =
-            Settings { capacity: settings.0, max_bytes: settings.1, producers: settings.2 };
+        let (capacity, max_bytes, producers, pinned) = settings;
+        let settings = Settings { capacity, max_bytes, producers, pinned };
         self.start(py, move || match path {
             Some(path) => shm::Endpoint::open(&path, settings, defaults),
             None => shm::Endpoint::create(settings, defaults),

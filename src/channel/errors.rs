@@ -28,7 +28,7 @@ pub fn raise(error: Error) -> PyErr {
         Error::Empty => Empty::new_err(()),
         Error::Full => Full::new_err(()),
         Error::Ended => PyEOFError::new_err(text),
-        Error::Closed | Error::Mismatch { .. } => PyValueError::new_err(text),
+        Error::Closed | Error::Mismatch { .. } | Error::NotPinned => PyValueError::new_err(text),
         Error::ProducerFailed(_) => ProducerError::new_err(text),
         Error::PeerDied(_) => PeerDiedError::new_err(text),
         Error::TooLarge { .. }

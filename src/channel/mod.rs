@@ -13,6 +13,7 @@ use crate::raw::Memory;
 use errors::raise;
 
 pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
+    module.add_class::<crate::backing::Backing>()?;
     module.add_class::<endpoint::Endpoint>()?;
     module.add_class::<members::Invitation>()?;
     module.add_class::<members::Producer>()?;

@@ -9,6 +9,7 @@ use treepack_shm::{self as shm, Draft, Error, Wait};
 
 use super::errors::raise;
 use super::members::Invitation;
+use crate::backing::Backing;
 use crate::options::UnpackOptions;
 use crate::pack::Plan;
 use crate::raw::{Memory, Object};
@@ -61,6 +62,7 @@ pub fn write<'a>(
         let wait = wait.insert(Wait::new(timeout));
         wait_for(handle, || endpoint.reserve(size, wait))?.map_err(raise)?
     };
+    draft.backing().map_or(Ok(()), |it| Backing(it).meet(handle))?;
     plan.write(handle.py(), &mut draft)?;
     Ok(draft)
 }
@@ -98,5 +100,6 @@ pub fn receive<'py>(
             outcome => outcome.map_err(raise)?,
         }
     };
+    lease.backing().map_or(Ok(()), |it| Backing(it).meet(handle))?;
     unpack::unpack_buffer(Bound::new(handle.py(), Memory::from(lease))?.as_any(), options).map(Some)
 }

@@ -51,7 +51,7 @@ enum Keeper {
     Heap(#[expect(dead_code, reason = "held for its drop")] Vec<Line>),
     Object(Py<PyAny>),
     #[cfg(target_os = "linux")]
-    Message(#[expect(dead_code, reason = "held for its drop")] super::shared::Message),
+    Message(super::shared::Message),
 }
 
 #[derive(Clone)]
@@ -111,6 +111,14 @@ impl Memory {
 
     fn __len__(&self) -> usize {
         self.size
+    }
+
+    /// Set if it is a large message of a pinned channel.
+    #[cfg(target_os = "linux")]
+    #[getter]
+    fn backing(&self) -> Option<crate::backing::Backing> {
+        let Keeper::Message(message) = &self.keeper else { return None };
+        message.backing().map(crate::backing::Backing)
     }
 
     /// The `bytes` object of a draft, which must not be written to again.

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 
-use treepack_shm::{Draft, Lease};
+use treepack_shm::{Backing, Draft, Lease};
 
 /// A shorter message is copied out of shared memory, so that small arrays that are kept hold no block.
 pub const COPIED_BELOW: usize = 4096;
@@ -25,10 +25,23 @@ pub struct Message {
 }
 
 enum Keeper {
-    Received(#[expect(dead_code, reason = "held for its drop")] Lease),
-    Unsent(#[expect(dead_code, reason = "held for its drop")] Arc<dyn Send + Sync>),
+    Received(Lease),
+    Unsent(
+        #[expect(dead_code, reason = "held for its drop")] Arc<dyn Send + Sync>,
+        Option<Box<Backing>>,
+    ),
     /// In units that are aligned for any dtype.
     Copied(Vec<u128>),
+}
+
+impl Message {
+    pub(super) fn backing(&self) -> Option<Backing> {
+        match &self.keeper {
+            Keeper::Received(lease) => lease.backing(),
+            Keeper::Unsent(_, backing) => backing.as_deref().cloned(),
+            Keeper::Copied(_) => None,
+        }
+    }
 }
 
 impl From<Lease> for Message {
@@ -51,7 +64,7 @@ impl From<Lease> for Message {
 pub(super) fn unsent(draft: &mut Draft) -> Message {
     let Range { start, end } = draft.bytes_mut().as_mut_ptr_range();
     let addresses = start.expose_provenance()..end.addr();
-    Message { addresses, keeper: Keeper::Unsent(draft.mapping()) }
+    Message { addresses, keeper: Keeper::Unsent(draft.mapping(), draft.backing().map(Box::new)) }
 }
 
 impl Drop for Message {

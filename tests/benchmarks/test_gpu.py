@@ -1,5 +1,7 @@
 """Staging on a real GPU, beside raw copies and beside moving each array by itself."""
 
+import itertools
+import multiprocessing
 import sys
 import time
 from functools import partial
@@ -9,6 +11,9 @@ import msgpack
 import msgpack_numpy
 import numpy as np
 import pytest
+import safetensors.torch
+import torch
+from torch.utils.data import DataLoader
 
 import treepack
 from benchmarks.workloads import build
@@ -100,10 +105,17 @@ def test_pack_strided(race):
     race(calls)
 
 
-@pytest.mark.parametrize("workload", ["weights", "ragged"])
-@pytest.mark.parametrize("direction", ["pack", "unpack"])
-def test_tensors(race, direction, workload):
-    import torch
+@pytest.mark.parametrize(
+    ("direction", "workload", "must"),
+    [
+        ("pack", "weights", 4),
+        ("pack", "ragged", 10),
+        ("unpack", "weights", None),
+        ("unpack", "ragged", 3),
+    ],
+)
+def test_tensors(race, direction, workload, must):
+    """Tensors are staged by torch alone, even where there is CuPy."""
 
     def move(array):
         return torch.from_numpy(array).cuda()
@@ -116,7 +128,7 @@ def test_tensors(race, direction, workload):
     else:
         ours = partial(treepack.unpack, treepack.pack(tree), device="cuda")
         theirs = partial(msgpack_and_upload, msgpack_numpy.packb(host), move)
-    race({"treepack": ours, "tensor by tensor": theirs})
+    race({"treepack": ours, "tensor by tensor": theirs}, must=must)
 
 
 def test_pack_async_returns(race):
@@ -127,3 +139,68 @@ def test_pack_async_returns(race):
         seconds.append(time.perf_counter() - start)
         future.result()
     race.figure("until the call returns, on weights", np.median(seconds) * 1e3, " ms")
+
+
+def test_load_a_2_gb_checkpoint(race, tmp_path):
+    """Both files are in the page cache."""
+    tree = on_device(build("weights", scale=9), torch.from_numpy)
+    ours, theirs = tmp_path / "tree.tpk", tmp_path / "tree.safetensors"
+    treepack.save(tree, ours)
+    safetensors.torch.save_file(tree, theirs)
+    loaded = treepack.load(ours, device="cuda")
+    assert all(torch.equal(loaded[name].cpu(), tree[name]) for name in tree)
+    del loaded
+
+    def load_safetensors():
+        safetensors.torch.load_file(theirs, device="cuda")
+        torch.cuda.synchronize()
+
+    calls = {
+        "treepack": partial(treepack.load, ours, device="cuda"),
+        "safetensors": load_safetensors,
+    }
+    race(calls, must=2)
+    ours.unlink()
+    theirs.unlink()
+
+
+class Batches:
+    """They cost nothing to make, so that only their way to the device is timed."""
+
+    def __init__(self):
+        self.images = np.random.default_rng(0).random((64, 3, 224, 224), dtype=np.float32)
+
+    def __len__(self):
+        return 10**9
+
+    def __getitem__(self, index):
+        # A new tensor, as a dataset makes: torch moves each one to shared memory only once.
+        return torch.from_numpy(self.images)
+
+
+def send_batches(channel):
+    for batch in Batches():
+        channel.put(batch)
+
+
+def test_38_mb_batches_from_a_worker(race):
+    context, count = multiprocessing.get_context("fork"), 20
+    loader = DataLoader(Batches(), None, num_workers=1, pin_memory=True, prefetch_factor=2)
+    theirs = (batch.cuda(non_blocking=True) for batch in iter(loader))
+
+    def take(batches):
+        for _ in itertools.islice(batches, count):
+            torch.cuda.synchronize()
+
+    # The default capacity holds two of them, as many as the loader prefetches.
+    with treepack.Channel(pinned=True) as channel:
+        worker = context.Process(target=send_batches, args=(channel,))
+        worker.start()
+        try:
+            ours = channel.iter(device="cuda")
+            assert torch.equal(next(ours), next(theirs))
+            calls = {"treepack": partial(take, ours), "DataLoader": partial(take, theirs)}
+            race(calls, items=count, must=2)
+        finally:
+            worker.kill()
+            worker.join()

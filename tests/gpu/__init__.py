@@ -3,19 +3,21 @@
 TREEPACK_TEST_GPU=hardware or =standin overrides the choice. A child process makes the same one.
 """
 
+import ctypes
 import os
 
-from cupy_backends.cuda.api import runtime
-
 from gpu import standin
+
+# Whose device arrays the tests use. An environment for an older CuPy has no torch.
+LIBRARIES = os.environ.get("TREEPACK_TEST_LIBRARIES", "cupy,torch").split(",")
 
 
 def _choose():
     try:
-        runtime.getDeviceCount()
-    except runtime.CUDARuntimeError:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
         return "standin"
-    return "hardware"
+    return "standin" if driver.cuInit(0) else "hardware"
 
 
 # Streams that share a queue in the hardware would wait for each other when a test holds one.

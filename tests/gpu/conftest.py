@@ -1,27 +1,54 @@
+import gc
+
 import cupy
 import pytest
 
 import treepack.cuda
-from gpu import STANDIN
+from gpu import LIBRARIES, STANDIN, device
 from gpu.device import KB
 from treepack._arrays import cuda as _runtime
 from treepack.cuda import _gather
 
+collect_ignore = [] if "torch" in LIBRARIES else ["test_spacy.py", "test_torch.py"]
+
+
+def pytest_generate_tests(metafunc):
+    marks = {mark.name for mark in metafunc.definition.iter_markers()}
+    if "each_library" in marks and "cupy_only" not in marks:
+        metafunc.parametrize("library", LIBRARIES, indirect=True)
+
 
 def pytest_terminal_summary(terminalreporter):
     if STANDIN:
-        terminalreporter.line("CUDA: the stand-in runtime, not a GPU")
+        terminalreporter.line(
+            f"CUDA: the stand-in runtime, not a GPU, under CuPy {cupy.__version__}"
+        )
     else:
         terminalreporter.line(f"CUDA: {cupy.cuda.runtime.getDeviceProperties(0)['name'].decode()}")
 
 
 @pytest.fixture(autouse=True)
-def clean_device():
+def library(request):
+    name = getattr(request, "param", "cupy")
+    with pytest.MonkeyPatch.context() as patch:
+        if name == "torch":
+            from gpu import tensors
+
+            tensors.use(patch, alone=not request.node.get_closest_marker("beside_cupy"))
+            patch.setattr(device, "TENSORS", tensors)
+        yield name
+        # What a runtime has pinned, it must unpin.
+        gc.collect()
+        treepack.cuda.configure(pinned_bytes=0)
+        treepack.cuda.configure()
+
+
+@pytest.fixture(autouse=True)
+def clean_device(library):
     """Each test starts with the default budget, and must leave no race or bad access behind."""
     yield
-    cupy.cuda.runtime.deviceSynchronize()
+    STANDIN.wait_for_all() if STANDIN else cupy.cuda.runtime.deviceSynchronize()
     cupy.get_default_memory_pool().free_all_blocks()
-    treepack.cuda.configure()
     if STANDIN:
         faults = set(STANDIN.faults)
         STANDIN.faults.clear()

@@ -6,6 +6,7 @@ import functools
 import subprocess
 import sys
 import threading
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,13 +16,19 @@ import pytest
 from cupy.cuda import runtime
 
 from gpu import STANDIN
-from support.compare import assert_same
+from support import compare
 
 hardware_only = pytest.mark.skipif(STANDIN is not None, reason="needs a GPU")
 standin_only = pytest.mark.skipif(STANDIN is None, reason="looks inside the stand-in")
 two_devices = pytest.mark.skipif(runtime.getDeviceCount() < 2, reason="needs two GPUs")
 
+# Such a test runs once with CuPy's arrays and once with torch's, unless it is also `cupy_only`.
+each_library, cupy_only = pytest.mark.each_library, pytest.mark.cupy_only
+# The module `gpu.tensors`, while it is torch's turn.
+TENSORS = None
+
 KB, MB = 1 << 10, 1 << 20
+OUT_OF_MEMORY, LAUNCH_FAILURE = 2, 719
 
 
 def random(shape, dtype=np.float32, seed=0):
@@ -45,32 +52,52 @@ def _map(function, kind, tree):
     return function(tree) if isinstance(tree, kind) else tree
 
 
-def _order(array):
-    return "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+def as_arrays(tree):
+    return _map(TENSORS.as_array, TENSORS.torch.Tensor, tree) if TENSORS else tree
+
+
+def own(tree):
+    """The host tree that goes up as the present library's arrays."""
+    return _map(TENSORS.from_numpy, np.ndarray, tree) if TENSORS else tree
+
+
+def assert_same(actual, expected):
+    compare.assert_same(as_arrays(actual), expected)
+
+
+@contextmanager
+def using(stream):
+    """Make `stream` the present library's current one."""
+    with TENSORS.using(stream) if TENSORS else stream:
+        yield stream
 
 
 def to_device(tree):
     """`tree` with its arrays on the current device, each in its own block, and ready."""
 
     def move(array):
-        dense = np.asarray(array, order=_order(array))
+        dense = array.copy("K")
         memory = cupy.cuda.alloc(dense.nbytes)
         memory.copy_from_host_async(dense.ctypes.data, dense.nbytes)
-        return cupy.ndarray(dense.shape, dense.dtype, memory, order=_order(array))
+        return cupy.ndarray(dense.shape, dense.dtype, memory, dense.strides if dense.size else None)
 
     moved = _map(move, np.ndarray, tree)
     cupy.cuda.get_current_stream().synchronize()
-    return moved
+    return _map(TENSORS.from_cupy, cupy.ndarray, moved) if TENSORS else moved
 
 
 def to_host(tree):
-    """Read on a stream of its own, which waits for nothing that is still queued elsewhere."""
+    """Read dense arrays on a stream that waits for nothing that is still queued elsewhere."""
 
     def move(array):
+        flat = np.empty(array.nbytes, np.uint8)
         with array.device:
-            return array.get(_reader(array.device.id), _order(array))
+            reader = _reader(array.device.id)
+            array.data.copy_to_host_async(flat.ctypes.data, array.nbytes, reader)
+            reader.synchronize()
+        return np.ndarray(array.shape, array.dtype, flat, 0, array.strides if array.size else None)
 
-    return _map(move, cupy.ndarray, tree)
+    return _map(move, cupy.ndarray, as_arrays(tree))
 
 
 @functools.cache
@@ -83,7 +110,10 @@ def side_stream():
 
 
 def assert_on_device(actual, expected, device=0):
-    """Every array of `actual` is CuPy's, on `device`, and holds what `expected` does."""
+    """Every array of `actual` is the library's, on `device`, and holds what `expected` does."""
+    if TENSORS:
+        _map(lambda _: pytest.fail("a tensor became CuPy's"), cupy.ndarray, actual)
+    actual = as_arrays(actual)
     _map(lambda array: pytest.fail(f"{array!r} stayed on the host"), np.ndarray, actual)
     devices = set()
     _map(lambda array: devices.add(array.device.id), cupy.ndarray, actual)
@@ -93,7 +123,7 @@ def assert_on_device(actual, expected, device=0):
 
 def overwrite(tree, byte, stream):
     """Queue work that sets every byte of the dense device arrays in `tree`."""
-    _map(lambda array: array.data.memset_async(byte, array.nbytes, stream), cupy.ndarray, tree)
+    _map(lambda it: it.data.memset_async(byte, it.nbytes, stream), cupy.ndarray, as_arrays(tree))
 
 
 def filled(tree, byte):
@@ -151,11 +181,31 @@ def held(stream):
 
 
 @contextmanager
+def capturing(stream):
+    """Work on `stream` goes into a graph, which is never launched."""
+    STANDIN.capturing.add(stream.ptr) if STANDIN else stream.begin_capture()
+    try:
+        yield
+    finally:
+        STANDIN.capturing.clear() if STANDIN else stream.end_capture()
+
+
+@contextmanager
 def counting():
     """The stand-in's counts for the block."""
     counts, before = collections.Counter(), STANDIN.counts.copy()
     yield counts
     counts.update(STANDIN.counts - before)
+
+
+def only_warning(call):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        call()
+        call()
+    (warning,) = caught
+    assert warning.category is RuntimeWarning
+    return str(warning.message)
 
 
 def pinned_bytes():
@@ -165,6 +215,12 @@ def pinned_bytes():
 def is_pinned(buffer):
     address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
     return runtime.pointerGetAttributes(address).type == runtime.memoryTypeHost
+
+
+def entering(library):
+    """Code that gives a new process this module as `device`, with that library's turn begun."""
+    turn = "import pytest, gpu.tensors as it; it.use(pytest.MonkeyPatch()); device.TENSORS = it\n"
+    return "from gpu import device\n" + turn * (library == "torch")
 
 
 def run_python(code, *arguments):

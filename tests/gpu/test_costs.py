@@ -10,8 +10,11 @@ from gpu import STANDIN
 from gpu.device import (
     KB,
     MB,
+    as_arrays,
     assert_on_device,
+    assert_same,
     counting,
+    each_library,
     is_pinned,
     pinned_bytes,
     random,
@@ -19,8 +22,9 @@ from gpu.device import (
     standin_only,
     to_device,
 )
-from support.compare import assert_same
 from treepack.cuda import configure, pack_async, pinned_buffer
+
+pytestmark = each_library
 
 MANY = {
     "ragged": lambda: [row for row in rows(11_000) if len(row)][:10_000],
@@ -31,7 +35,7 @@ MANY = {
 
 @standin_only
 @pytest.mark.parametrize("kind", MANY)
-def test_ten_thousand_small_arrays(kind):
+def test_ten_thousand_small_arrays(kind, library):
     host = MANY[kind]()
     tree, buffer = to_device(host), pinned_buffer(4 * MB)
     gc.collect()
@@ -45,8 +49,9 @@ def test_ten_thousand_small_arrays(kind):
         treepack.unpack(buffer, device="cuda")
     for counts in down, down_pinned, up, up_pinned:
         assert 1 <= counts["transfers"] <= 4
-        assert 1 <= counts["waits"] <= 2
-    assert down["kernels"] == down_pinned["kernels"] == 1
+        # Tensors of each dtype go to an allocation of their own.
+        assert 1 <= counts["waits"] <= (4 if (kind, library) == ("named", "torch") else 2)
+    assert down["kernels"] == down_pinned["kernels"] == {"cupy": 1, "torch": 7}[library]
     assert_same(treepack.unpack(frame), host)
     assert buffer[: len(frame)] == frame
     assert_on_device(back, host)
@@ -71,8 +76,8 @@ def test_repeating_pins_no_new_memory():
         for _ in range(3):
             treepack.unpack(treepack.pack(tree), device="cuda")
             pack_async(tree).result()
-    assert first["pinned allocations"] > 0
-    assert later["pinned allocations"] == later["device allocations"] == 0
+    assert first["registrations"] > 0
+    assert later["registrations"] == later["device allocations"] == 0
 
 
 @standin_only
@@ -85,7 +90,7 @@ def test_a_pinned_buffer_needs_no_staging():
     with counting() as counts:
         treepack.pack_into(array, buffer)
         back = treepack.unpack(buffer, device="cuda")
-    assert (counts["transfers"], counts["waits"], counts["pinned allocations"]) == (2, 2, 0)
+    assert (counts["transfers"], counts["waits"], counts["registrations"]) == (2, 2, 0)
     assert_on_device(back, host)
 
 
@@ -153,3 +158,16 @@ def test_sizes_are_checked():
         configure(pinned_bytes=-1)
     with pytest.raises(TypeError, match="integer"):
         configure(pinned_bytes=1e9)
+
+
+@standin_only
+@pytest.mark.parametrize("axes", [(0, 3, 1, 2), (3, 2, 1, 0), (1, 0, 2, 3)], ids=str)
+def test_a_permuted_array_keeps_its_strides_and_needs_no_kernel(axes):
+    host = random((4, 30, 20, 3)).transpose(axes)
+    array = to_device(host)
+    with counting() as counts:
+        frame = treepack.pack(array)
+        back = treepack.unpack(frame, device="source")
+    assert (counts["kernels"], counts["transfers"]) == (0, 2)
+    assert as_arrays(back).strides == as_arrays(treepack.unpack(frame)).strides == host.strides
+    assert_on_device(back, host)

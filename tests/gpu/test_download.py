@@ -1,6 +1,7 @@
 """Whatever the device holds, the frame has the same bytes as the host would give."""
 
 import dataclasses
+import sys
 
 import cupy
 import ml_dtypes
@@ -10,10 +11,22 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import treepack
-from gpu.device import KB, MB, hardware_only, random, rows, to_device, two_devices
-from support.compare import assert_same
+from gpu.device import (
+    KB,
+    MB,
+    assert_same,
+    cupy_only,
+    each_library,
+    hardware_only,
+    random,
+    rows,
+    to_device,
+    two_devices,
+)
 from treepack import Ragged
 from treepack.cuda import pack_async, pinned_buffer
+
+pytestmark = each_library
 
 DTYPES = [*"?bhiqBHIQefdFD", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, "M8[s]"]
 VIEWS = {
@@ -21,11 +34,13 @@ VIEWS = {
     "columns": lambda array: array[:, 1:-1],
     "one column": lambda array: array[:, 3, 2],
     "backwards": lambda array: array[::-1, :, ::-1],
-    "transposed": lambda array: array.transpose(1, 0, 2),
-    "fortran": lambda array: array.T,
-    "fortran slice": lambda array: array.T[1:],
+    "transposed": lambda array: array.swapaxes(0, 1),
+    "fortran": lambda array: array.swapaxes(0, 2),
+    "fortran slice": lambda array: array.swapaxes(0, 2)[1:],
     "one item": lambda array: array[2:3, 4:5, 1:2],
-    "broadcast": lambda array: cupy.get_array_module(array).broadcast_to(array[0], (3, 50, 12)),
+    "broadcast": lambda array: sys.modules[type(array).__module__].broadcast_to(
+        array[0], (3, 50, 12)
+    ),
 }
 
 
@@ -46,25 +61,29 @@ def assert_packs_as(tree, expected):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: np.dtype(dtype).name)
-def test_every_dtype_and_rank(dtype):
+def test_every_dtype_and_rank(dtype, library):
+    if (dtype, library) == ("M8[s]", "torch"):
+        pytest.skip("torch has no dates")
     host = [random(shape, dtype) for shape in [(), 1, 0, (3, 0, 2), (5, 7), (2, 3, 4, 5)]]
     assert_packs_as(to_device(host), host)
 
 
 def test_fortran_order_is_kept():
     host = np.asfortranarray(random((30, 20)))
-    back = treepack.unpack(treepack.pack(to_device(host)))
+    back = np.asarray(treepack.unpack(treepack.pack(to_device(host))))
     assert back.flags.f_contiguous
     assert_same(back, host)
 
 
 @pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "c16"])
-def test_strided_arrays(dtype, any_budget):
+def test_strided_arrays(dtype, any_budget, library):
+    # torch has no negative strides.
+    views = {name: it for name, it in VIEWS.items() if (name, library) != ("backwards", "torch")}
     host = random((40, 50, 12), dtype)
     array = to_device(host)
     assert_packs_as(
-        {name: view(array) for name, view in VIEWS.items()},
-        {name: view(host) for name, view in VIEWS.items()},
+        {name: view(array) for name, view in views.items()},
+        {name: view(host) for name, view in views.items()},
     )
 
 
@@ -80,6 +99,7 @@ def test_a_strided_row_larger_than_a_block(small_budget):
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 @given(st.data(), st.sampled_from(["u1", "i2", "f4", "f8", "c16"]))
+@cupy_only
 def test_any_view(data, dtype):
     shape = data.draw(st.lists(st.integers(1, 9), min_size=1, max_size=4))
     index = tuple(data.draw(st.slices(length)) for length in shape)
@@ -154,9 +174,12 @@ def test_inside_a_dataclass():
         weight: object
 
     host = random((8, 8))
-    assert_packs_as(Layer(to_device(host)), Layer(host))
+    back = treepack.unpack(treepack.pack(Layer(to_device(host))))
+    assert type(back) is Layer
+    assert_same(back.weight, host)
 
 
+@cupy_only
 def test_a_subclass_is_refused():
     class Tagged(cupy.ndarray):
         pass
@@ -177,6 +200,7 @@ def test_two_devices_in_one_list(any_budget):
 
 
 @hardware_only
+@cupy_only
 def test_offsets_beyond_four_gigabytes():
     array = cupy.arange(5 << 27, dtype=np.int64)
     back = treepack.unpack(treepack.pack({"dense": array, "strided": array[::-1001]}))

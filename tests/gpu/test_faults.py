@@ -1,7 +1,7 @@
 """A missing or failing part of CUDA gives the same bytes, or an error that says what to do."""
 
 import itertools
-import warnings
+import mmap
 
 import cupy
 import numpy as np
@@ -11,45 +11,54 @@ from cupy.cuda import runtime
 import treepack
 from gpu.device import (
     KB,
+    LAUNCH_FAILURE,
     MB,
+    OUT_OF_MEMORY,
     assert_on_device,
+    assert_same,
+    capturing,
+    cupy_only,
     delay,
+    each_library,
+    entering,
     filled,
-    hardware_only,
     is_pinned,
+    only_warning,
     overwrite,
+    own,
     random,
     rows,
     run_python,
     side_stream,
     to_device,
     two_devices,
+    using,
 )
-from support.compare import assert_same
 from treepack import UnpackError
 from treepack.cuda import _pinned, configure, pack_async, pinned_buffer
+from treepack.cuda._lane import any_runtime
 
-OUT_OF_MEMORY, LAUNCH_FAILURE = 2, 719
+pytestmark = each_library
+
+HIDE_THE_GPUS = "import os; os.environ['CUDA_VISIBLE_DEVICES'] = ''"
+# With no stand-in under it.
+IMPORT_CUPY = """
+import os
+os.environ["TREEPACK_TEST_GPU"] = "hardware"
+from gpu.standin import libraries
+libraries.provide()
+import cupy
+"""
 
 
 def awkward(arrays):
     grid, ragged = arrays
-    return [grid, grid[::-2, 1::3], grid.T[5:], grid[:, 7], ragged]
+    return [grid, grid[::2, 1::3], grid.T[5:], grid[:, 7], ragged]
 
 
 @pytest.fixture
 def host():
     return [random((300, 200)), rows(60)]
-
-
-def only_warning(call):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        call()
-        call()
-    (warning,) = caught
-    assert warning.category is RuntimeWarning
-    return str(warning.message)
 
 
 def every_way(tree, expected):
@@ -59,6 +68,7 @@ def every_way(tree, expected):
     assert buffer[: treepack.pack_into(tree, buffer)] == expected
 
 
+@cupy_only
 def test_without_the_kernel(host, request, any_budget):
     tree = awkward(to_device(host))
     frame = treepack.pack(tree)
@@ -70,6 +80,7 @@ def test_without_the_kernel(host, request, any_budget):
 
 
 @pytest.mark.filterwarnings("ignore:treepack cannot compile")
+@cupy_only
 def test_without_the_kernel_a_wide_view_comes_in_parts_and_in_order(broken_compiler):
     host, stream = random((40, MB), np.uint8), side_stream()
     array = to_device(host)
@@ -81,18 +92,18 @@ def test_without_the_kernel_a_wide_view_comes_in_parts_and_in_order(broken_compi
 
 
 def test_without_pinned_memory(host, monkeypatch, fresh_warnings):
-    def refuse(size, flags):
+    def refuse(address, size, flags):
         raise runtime.CUDARuntimeError(OUT_OF_MEMORY)
 
     def both_ways():
         every_way(tree, frame)
-        assert_on_device(treepack.unpack(treepack.pack(host), device="cuda"), host)
+        assert_on_device(treepack.unpack(treepack.pack(own(host)), device="cuda"), host)
 
     tree = awkward(to_device(host))
     frame = treepack.pack(tree)
     configure(pinned_bytes=0)
     configure()
-    monkeypatch.setattr(cupy.cuda, "PinnedMemory", refuse)
+    monkeypatch.setattr(runtime, "hostRegister", refuse)
     assert "cannot pin host memory" in only_warning(both_ways)
     assert not is_pinned(pinned_buffer(100))
 
@@ -103,7 +114,7 @@ def test_a_full_device_still_packs(host):
     pool.set_limit(size=1)
     with cupy.cuda.using_allocator(pool.malloc):
         every_way(tree, frame)
-        with pytest.raises(MemoryError, match="Out of memory"):
+        with pytest.raises((MemoryError, RuntimeError), match="(?i)out of memory"):
             treepack.unpack(frame, device="cuda")
 
 
@@ -125,7 +136,7 @@ def fail_at(monkeypatch, owner, name, count, error):
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_an_exception_midway_leaves_nothing_behind(count, call, where, error, monkeypatch):
     host, stream = [random(192 * KB, np.uint8), rows(60)], side_stream()
-    tree, frame = to_device(host), treepack.pack(host)
+    tree, frame = to_device(host), treepack.pack(own(host))
     configure(pinned_bytes=128 * KB)
     calls = {
         "pack": lambda: treepack.pack(tree, stream=stream),
@@ -136,16 +147,17 @@ def test_an_exception_midway_leaves_nothing_behind(count, call, where, error, mo
     delay(stream)
     with monkeypatch.context() as patch:
         fail_at(patch, *where, count, error)
-        with pytest.raises((type(error), treepack.TreepackError)):
+        with pytest.raises((type(error), RuntimeError, treepack.TreepackError)):
             calls[call]()
     assert stream.done
-    blocks = [_pinned.CACHE.lend(64 * KB) for _ in range(2)]
+    blocks = [_pinned.CACHE.lend(any_runtime()(0, None), 64 * KB) for _ in range(2)]
     assert None not in blocks
     for block in blocks:
         _pinned.CACHE.take_back(block)
     assert_same(treepack.unpack(treepack.pack(tree)), host)
 
 
+@cupy_only
 def test_a_failure_to_make_the_views_waits_for_the_upload(host, monkeypatch):
     frame, stream = treepack.pack(host), side_stream()
     treepack.unpack(frame, device="cuda", stream=stream)
@@ -172,7 +184,7 @@ def test_a_failure_on_one_device_waits_for_the_other(monkeypatch):
 
 @pytest.mark.parametrize("tree", [np.arange(3), "no arrays"])
 def test_a_bad_device(tree):
-    frame = treepack.pack(tree)
+    frame = treepack.pack(own(tree))
     with pytest.raises(UnpackError, match="no device cuda:99; this process has .*cuda:0"):
         treepack.unpack(frame, device="cuda:99")
     for device in "gpu", "cuda:", "cuda:-1", "CUDA", 0:
@@ -207,9 +219,13 @@ for call in (lambda: treepack.load(sys.argv[1], device="cuda"),
     ("setup", "advice"),
     [
         ("sys.modules['cupy'] = None", "install treepack[cuda12] or treepack[cuda13]"),
-        ("import os; os.environ['CUDA_VISIBLE_DEVICES'] = ''", "check that nvidia-smi lists one"),
+        (
+            HIDE_THE_GPUS + IMPORT_CUPY,
+            "nvidia-smi lists one",
+        ),
     ],
 )
+@cupy_only
 def test_without_cupy_or_a_driver(setup, advice, tmp_path):
     treepack.save(to_device(np.arange(3)), tmp_path / "tree")
     values, *errors = run_python(setup + OPEN_WITHOUT_A_GPU, tmp_path / "tree").splitlines()
@@ -219,7 +235,7 @@ def test_without_cupy_or_a_driver(setup, advice, tmp_path):
 
 AFTER_A_FORK = """
 import os, numpy as np, treepack
-frame = treepack.pack(np.arange(3))
+frame = treepack.pack(device.own(np.arange(3)))
 treepack.unpack(frame, device="cuda")
 if not os.fork():
     try:
@@ -231,25 +247,70 @@ os.wait()
 """
 
 
-@hardware_only
-def test_a_forked_child_is_told_why():
-    assert "not forked after using CUDA" in run_python(AFTER_A_FORK)
+def test_a_forked_child_is_told_why(library):
+    assert "not forked after using CUDA" in run_python(entering(library) + AFTER_A_FORK)
 
 
 HOST_WORK = """
-import numpy as np, treepack, treepack.cuda
+import ctypes, os, numpy as np, treepack, treepack.cuda
+def state():
+    try:
+        ask = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD | os.RTLD_LAZY).cuCtxGetCurrent
+    except (OSError, AttributeError):
+        return "not loaded"
+    # This fails until the driver has been started.
+    context = ctypes.c_void_p()
+    return ask(ctypes.byref(context)), context.value
+before = state()
 tree = {"x": np.arange(5), "y": [np.ones(2)]}
 treepack.unpack(treepack.pack(tree), device="source")
 treepack.unpack(treepack.cuda.pack_async(tree).result())
 treepack.cuda.configure(pinned_bytes=0)
 treepack.load(sys.argv[1])
-print("cupy" in sys.modules, "libcuda.so" in open("/proc/self/maps").read())
+with treepack.Channel(pinned=True) as channel:
+    channel.put(np.ones(1 << 20))
+    channel.get()
+print("cupy" in sys.modules, state() == before)
 """
 
 
+@cupy_only
 @pytest.mark.parametrize("imported", [False, True])
 def test_host_work_never_starts_cuda(imported, tmp_path):
+    """Importing CuPy may load the driver, so its state is compared with that after the import."""
     treepack.save(to_device(np.arange(3)), tmp_path / "tree")
-    # Any call of CUDA's runtime would raise here without a driver, and load it with one.
-    output = run_python("import cupy" * imported + HOST_WORK, tmp_path / "tree")
-    assert output.split() == [str(imported), "False"]
+    # Without a driver, any call of CUDA's runtime would raise here.
+    output = run_python(IMPORT_CUPY * imported + HOST_WORK, tmp_path / "tree")
+    assert output.split() == [str(imported), "True"]
+
+
+def test_a_call_during_graph_capture_is_refused(host):
+    tree, frame, stream = to_device(host), treepack.pack(own(host)), side_stream()
+    with using(stream), capturing(stream):
+        for pack in treepack.pack, pack_async:
+            with pytest.raises(treepack.PackError, match="graph is being captured"):
+                pack(tree)
+        with pytest.raises(UnpackError, match="graph is being captured"):
+            treepack.unpack(frame, device="cuda")
+    assert_same(treepack.unpack(treepack.pack(tree, stream=stream)), host)
+
+
+@cupy_only
+def test_so_is_one_on_the_legacy_stream_that_would_join_a_capture(host):
+    tree = to_device(host)
+    with capturing(cupy.cuda.Stream()), pytest.raises(treepack.PackError, match="being captured"):
+        treepack.pack(tree)
+
+
+@pytest.mark.parametrize("parts", [[(0, 64), (64, 960)], [(0, 64), (960, 64)]], ids=["two", "ends"])
+def test_a_buffer_that_is_pinned_in_parts(parts):
+    host, pages = random(KB * KB - 4 * KB, np.uint8), mmap.mmap(-1, KB * KB)
+    start = _pinned.address_of(pages)
+    for offset, size in parts:
+        runtime.hostRegister(start + offset * KB, size * KB, 1)
+    try:
+        treepack.pack_into(to_device(host), pages)
+        assert_on_device(treepack.unpack(pages, device="cuda"), host)
+    finally:
+        for offset, _ in parts:
+            runtime.hostUnregister(start + offset * KB)

@@ -34,7 +34,9 @@ def test_an_event_holds_only_the_work_before_it():
     overwrite(first, 1, producer)
     consumer.wait_event(producer.record())
     overwrite(second, 2, producer)
-    assert_same(first.get(consumer), filled(random(100), 1))
+    fetched = first.get(consumer)
+    consumer.synchronize()
+    assert_same(fetched, filled(random(100), 1))
     assert not producer.done
 
 

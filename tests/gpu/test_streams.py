@@ -1,5 +1,6 @@
 """Ordering. Each test makes the device run late, so that a missing wait gives wrong bytes."""
 
+import contextlib
 import gc
 import threading
 import weakref
@@ -13,20 +14,26 @@ import treepack
 from gpu.device import (
     KB,
     assert_on_device,
+    assert_same,
+    cupy_only,
     delay,
+    each_library,
     filled,
     held,
     overwrite,
+    own,
     random,
     rows,
     run_python,
     side_stream,
     to_device,
     two_devices,
+    using,
 )
-from support.compare import assert_same
 from treepack import PackError, UnpackError
 from treepack.cuda import pack_async, pinned_buffer
+
+pytestmark = each_library
 
 
 @pytest.fixture
@@ -65,7 +72,7 @@ def test_work_queued_on_the_stream_is_in_the_frame(pack, host, tree, any_budget)
 @each_way
 @pytest.mark.parametrize("make", [side_stream, lambda: cupy.cuda.Stream.ptds])
 def test_the_default_is_the_current_stream(pack, make, host, tree):
-    with make() as stream:
+    with using(make()) as stream:
         delay(stream)
         overwrite(tree, 4, stream)
         assert_same(treepack.unpack(pack(tree)), filled(host, 4))
@@ -94,7 +101,7 @@ def test_sources_may_change_once_pack_returns(pack, key, host, tree):
 
 
 def test_other_streams_are_not_waited_for(host, tree):
-    with side_stream():
+    with using(side_stream()):
         treepack.unpack(treepack.pack(tree), device="cuda")
         with held(side_stream()):
             back = treepack.unpack(treepack.pack(tree), device="cuda")
@@ -125,12 +132,15 @@ def test_pack_async_takes_the_whole_budget_before_it_waits():
     assert_same(treepack.unpack(future.result()), host)
 
 
-def test_pack_async_keeps_dropped_sources(host, tree):
+def test_pack_async_keeps_dropped_sources(host, tree, library):
     stream, dropped = side_stream(), to_device(host)
     pack_async(dropped, stream=stream).result()
     with held(stream):
         future = pack_async(dropped, stream=stream)
-        array = weakref.ref(dropped["large"])
+        # What is kept of a tensor is its storage.
+        large = dropped.pop("large")
+        array = weakref.ref(large.untyped_storage() if library == "torch" else large)
+        del large
         del dropped
         assert array() is not None
     assert_same(treepack.unpack(future.result()), host)
@@ -170,6 +180,7 @@ def test_pack_does_not_wait_for_a_future_that_holds_the_budget(small_budget):
     assert_same(treepack.unpack(frame), host)
 
 
+@cupy_only
 def test_a_future_is_finished_before_the_process_ends(tmp_path):
     code = """
 import gpu.device, pathlib, treepack
@@ -183,10 +194,12 @@ future.add_done_callback(lambda done: pathlib.Path(sys.argv[1]).write_bytes(done
     assert_same(treepack.load(tmp_path / "tree"), random(9))
 
 
+@cupy_only
 def test_pack_async_of_a_host_tree(host):
     assert pack_async(host, checksum=True).result() == treepack.pack(host, checksum=True)
 
 
+@cupy_only
 def test_pack_async_refuses_at_once():
     with pytest.raises(PackError, match=r"tree\[1\]"):
         pack_async([1, object()])
@@ -195,9 +208,9 @@ def test_pack_async_refuses_at_once():
 @pytest.mark.parametrize("allocate", [bytearray, pinned_buffer])
 def test_the_frame_may_change_once_unpack_returns(allocate, host, any_budget):
     stream, buffer = side_stream(), allocate(500 * KB)
-    treepack.pack_into(filled(host, 1), buffer)
+    treepack.pack_into(own(filled(host, 1)), buffer)
     treepack.unpack(buffer, device="cuda", stream=stream)
-    treepack.pack_into(host, buffer)
+    treepack.pack_into(own(host), buffer)
     delay(stream)
     back = treepack.unpack(buffer, device="cuda", stream=stream)
     np.frombuffer(buffer, np.uint8).fill(0)
@@ -205,8 +218,8 @@ def test_the_frame_may_change_once_unpack_returns(allocate, host, any_budget):
 
 
 def test_upload_does_not_take_memory_that_another_stream_still_uses(host):
-    frame, busy, stream = treepack.pack(host), side_stream(), side_stream()
-    with busy:
+    frame, busy, stream = treepack.pack(own(host)), side_stream(), side_stream()
+    with using(busy):
         freed = treepack.unpack(frame, device="cuda")
         delay(busy)
         overwrite(freed, 0, busy)
@@ -218,8 +231,8 @@ def test_upload_does_not_take_memory_that_another_stream_still_uses(host):
 
 def test_gathering_does_not_take_memory_that_another_stream_still_uses(host, tree):
     busy, stream = side_stream(), side_stream()
-    with busy:
-        freed = cupy.empty(100 * KB, np.uint8)
+    with using(busy):
+        freed = treepack.unpack(treepack.pack(own(random(100 * KB, "u1"))), device="cuda")
         delay(busy)
         overwrite(freed, 0, busy)
         del freed
@@ -229,7 +242,7 @@ def test_gathering_does_not_take_memory_that_another_stream_still_uses(host, tre
 
 def test_threads(small_budget):
     def round_trips(seed):
-        with side_stream():
+        with using(side_stream()):
             host = [random(60 * KB, seed=seed), rows(30 + seed)]
             for _ in range(3):
                 back = treepack.unpack(treepack.pack(to_device(host)), device="cuda")
@@ -250,18 +263,13 @@ def test_something_that_is_no_stream(stream, tree):
 @two_devices
 @each_way
 def test_each_device_has_its_current_stream(pack):
-    host, tree, streams = [random(20 * KB), random(30 * KB)], [], []
-    for device, array in enumerate(host):
-        with cupy.cuda.Device(device):
+    host, tree = [random(20 * KB), random(30 * KB)], []
+    with contextlib.ExitStack() as stack:
+        for device, array in enumerate(host):
+            stack.enter_context(cupy.cuda.Device(device))
             tree.append(to_device(array))
-            streams.append(side_stream().use())
-            overwrite(tree[-1], 9, streams[-1])
-    try:
+            overwrite(tree[-1], 9, stack.enter_context(using(side_stream())))
         assert_same(treepack.unpack(pack(tree)), filled(host, 9))
-    finally:
-        for device in 0, 1:
-            with cupy.cuda.Device(device):
-                cupy.cuda.Stream.null.use()
 
 
 @two_devices

@@ -1,16 +1,38 @@
-"""CUDA tensors. torch has its own runtime, which the stand-in does not replace."""
+"""What is particular to CUDA tensors. Tests marked `each_library` have the rest."""
 
 import io
+from importlib import util
+from types import SimpleNamespace
 
 import cupy
 import pytest
 import torch
 
 import treepack
-from gpu.device import hardware_only, random, run_python, side_stream, standin_only, to_device
+from gpu.device import (
+    KB,
+    assert_on_device,
+    counting,
+    delay,
+    filled,
+    hardware_only,
+    overwrite,
+    own,
+    random,
+    rows,
+    run_python,
+    side_stream,
+    standin_only,
+    to_device,
+    to_host,
+    using,
+)
 from support.compare import assert_same
 from treepack import Ragged, UnpackError
-from treepack.cuda import _download, _upload, pack_async, pinned_buffer
+from treepack.cli import main
+from treepack.cuda import _torch, pack_async, pinned_buffer
+
+pytestmark = pytest.mark.parametrize("library", ["torch"], indirect=True)
 
 DTYPES = [
     "bool",
@@ -23,13 +45,6 @@ DTYPES = [
     "complex128",
     "float8_e4m3fn",
 ]
-
-
-@pytest.fixture(params=["through CuPy", "without CuPy"])
-def either_way(request, monkeypatch):
-    if request.param == "without CuPy":
-        for module in _download, _upload:
-            monkeypatch.setattr(module, "has_cupy", lambda: False)
 
 
 def views(grid):
@@ -50,7 +65,7 @@ def make_busy():
 
 @hardware_only
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_round_trip(dtype, either_way):
+def test_round_trip(dtype):
     grid = (torch.rand(40, 30) * 9).floor().to(getattr(torch, dtype))
     rows = [grid[index, :index] for index in range(30)]
     tree = views(grid.cuda()) + [row.cuda() for row in rows]
@@ -64,7 +79,7 @@ def test_round_trip(dtype, either_way):
 
 
 @hardware_only
-def test_a_model_trains_and_saves_after_a_round_trip(either_way):
+def test_a_model_trains_and_saves_after_a_round_trip():
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8)).cuda()
     tensors = [*model.parameters(), *model.buffers(), torch.ones(3).cuda().requires_grad_()]
     back = treepack.unpack(treepack.pack(tensors), device="source")
@@ -88,7 +103,7 @@ def test_tied_and_lazily_conjugated_tensors():
 
 @hardware_only
 @pytest.mark.parametrize("named", [False, True])
-def test_work_on_a_torch_stream_is_in_the_frame(named, either_way):
+def test_work_on_a_torch_stream_is_in_the_frame(named):
     tensor, stream = torch.zeros(1 << 20, device="cuda"), torch.cuda.Stream()
     treepack.pack([tensor.fill_(0), tensor[::2]])
     with torch.cuda.stream(stream):
@@ -102,6 +117,7 @@ def test_work_on_a_torch_stream_is_in_the_frame(named, either_way):
 
 
 @hardware_only
+@pytest.mark.beside_cupy
 def test_each_library_has_its_current_stream():
     tensor, array = torch.zeros(1 << 20, device="cuda").fill_(0), cupy.zeros(1 << 20)
     treepack.pack([tensor, array])
@@ -117,7 +133,7 @@ def test_each_library_has_its_current_stream():
 
 
 @hardware_only
-def test_a_cupy_stream_for_tensors(either_way):
+def test_a_cupy_stream_for_tensors():
     tensor = torch.arange(99, device="cuda")
     torch.cuda.synchronize()
     for stream in side_stream(), cupy.cuda.Stream.null:
@@ -136,7 +152,7 @@ def test_ragged_tensors():
 def test_memory_that_torch_pinned():
     host, buffer = random(1000), torch.empty(8192, dtype=torch.uint8, pin_memory=True).numpy()
     treepack.pack_into(to_device(host), buffer)
-    assert_same(treepack.unpack(buffer, device="cuda").get(), host)
+    assert_same(to_host(treepack.unpack(buffer, device="cuda")), host)
 
 
 @hardware_only
@@ -158,3 +174,102 @@ def test_without_a_gpu_that_torch_can_use(monkeypatch):
         treepack.unpack(frame, device="cuda")
     for device in "source", torch.device("cpu"):
         assert torch.equal(treepack.unpack(frame, device=device), torch.ones(3))
+
+
+@pytest.mark.parametrize("allocate", [bytearray, pinned_buffer])
+def test_tensors_go_up_as_what_they_were(allocate):
+    grid = torch.arange(12.0).reshape(3, 4)
+    tree = [
+        *(grid, grid.T, grid[:0], grid[1, 1], grid.bfloat16(), grid > 3, grid.to(torch.cdouble)),
+        *(torch.nn.Parameter(grid + n) for n in range(2)),
+        *((grid + n).requires_grad_() for n in range(2)),
+    ]
+    buffer = allocate(4096)
+    treepack.pack_into(tree, buffer)
+    back = treepack.unpack(buffer, device="cuda")
+    for mine, theirs in zip(back, tree, strict=True):
+        assert (type(mine), mine.dtype, mine.is_cuda) == (type(theirs), theirs.dtype, True)
+        assert (mine.requires_grad, mine.is_leaf) == (theirs.requires_grad, True)
+        assert torch.equal(mine.cpu(), theirs)
+    storages = {tensor.untyped_storage().data_ptr() for tensor in back}
+    assert len(storages) == len({tensor.dtype for tensor in tree})
+    assert back[1].T.is_contiguous()
+    torch.save(back, io.BytesIO())
+
+
+@pytest.mark.parametrize("shape", [(3,), ()], ids=["rows", "scalars"])
+def test_changing_one_tensor_leaves_the_graph_of_another_valid(shape):
+    saved, changed = treepack.unpack(treepack.pack([*torch.ones(2, *shape)]), device="cuda")
+    weight = torch.ones_like(saved, requires_grad=True)
+    loss = (weight * saved).sum()
+    changed += 1
+    loss.backward()
+    assert weight.grad.min() == weight.grad.max() == 1
+
+
+def test_gathering_goes_a_few_words_at_a_time(monkeypatch):
+    monkeypatch.setattr(_torch, "_WORDS_AT_ONCE", 1000)
+    host = [rows(300, "i2"), rows(200, "f8"), rows(100, "u1")]
+    assert_same(to_host(treepack.unpack(treepack.pack(to_device(host)), device="source")), host)
+
+
+def test_a_plain_torch_stream():
+    host = random(50 * KB)
+    tensor, stream = to_device(host), side_stream()
+    with using(stream):
+        named = torch.cuda.current_stream()
+    # On the stand-in, a stream's number is its handle.
+    identity = getattr(named, "stream_id", stream.ptr)
+    plain = torch.Stream(stream_id=identity, device_index=0, device_type=1)
+    delay(stream)
+    overwrite(tensor, 3, stream)
+    frame = treepack.pack(tensor, stream=plain)
+    assert_on_device(treepack.unpack(frame, device="cuda", stream=plain), filled(host, 3))
+    with pytest.raises(treepack.PackError, match="stream must be a CuPy or torch CUDA stream"):
+        treepack.pack(tensor, stream=torch.Stream("cpu"))
+
+
+@pytest.mark.beside_cupy
+def test_one_tree_of_both_libraries_on_their_own_streams():
+    host, theirs, ours = random(50 * KB), side_stream(), side_stream()
+    tensor, array = to_device(host), treepack.unpack(treepack.pack(host), device="cuda")
+    overwrite(tensor, 1, theirs)
+    overwrite(array, 2, ours)
+    with using(theirs), ours:
+        back = treepack.unpack(treepack.pack([tensor, array]), device="source")
+    assert list(map(type, back)) == [torch.Tensor, cupy.ndarray]
+    assert_same(to_host(back), [filled(host, 1), filled(host, 2)])
+
+
+@pytest.mark.filterwarnings("ignore:treepack cannot pin")
+def test_a_failure_to_pin_is_not_left_for_the_next_kernel(monkeypatch):
+    cudart, tree = torch.cuda.cudart(), to_device(rows(50))
+
+    def register_twice(address, size, flags):
+        cudart.cudaHostRegister(address, size, flags)
+        status = cudart.cudaHostRegister(address, size, flags)
+        cudart.cudaHostUnregister(address)
+        return status
+
+    broken = SimpleNamespace(cudaHostRegister=register_twice)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "cudart", lambda: broken)
+        frame = treepack.pack(tree)
+    assert frame == treepack.pack(tree)
+
+
+@standin_only
+def test_a_state_dict_goes_up_in_one_transfer():
+    host = {f"layer{n}": random((n + 1, 7)) for n in range(200)}
+    frame = treepack.pack(own(host))
+    with counting() as counts:
+        back = treepack.unpack(frame, device="cuda")
+    assert (counts["transfers"], counts["kernels"]) == (1, 0)
+    assert_on_device(back, host)
+
+
+def test_doctor_needs_no_cupy(monkeypatch, capsys):
+    find_spec = util.find_spec
+    monkeypatch.setattr(util, "find_spec", lambda name: name != "cupy" and find_spec(name))
+    assert main(["doctor", "--gpu"]) == 0
+    assert "round trip of torch's tensors" in capsys.readouterr().out

@@ -14,7 +14,10 @@ import treepack.msgpack
 from gpu.device import (
     KB,
     assert_on_device,
+    assert_same,
+    cupy_only,
     delay,
+    each_library,
     filled,
     hardware_only,
     overwrite,
@@ -23,9 +26,10 @@ from gpu.device import (
     side_stream,
     to_device,
 )
-from support.compare import assert_same
 from treepack import Ragged, UnpackError
 from treepack.cuda import pack_async, pinned_buffer
+
+pytestmark = each_library
 
 
 def sample():
@@ -108,6 +112,7 @@ def test_files(host, tree, tmp_path, any_budget):
         assert_on_device(treepack.read(file, device="source"), host)
 
 
+@cupy_only
 def test_msgpack_gives_what_the_host_tree_gives(host, tree):
     stream = side_stream()
     delay(stream)
@@ -121,6 +126,7 @@ def test_packed(host, tree):
     assert_on_device(received.unpack(device="source"), host)
 
 
+@cupy_only
 def test_ragged():
     host = Ragged.from_arrays(rows(30))
     ragged = Ragged(to_device(host.values), host.offsets)
@@ -134,6 +140,7 @@ def test_ragged():
 
 
 @hardware_only
+@cupy_only
 def test_ragged_computes_on_the_device():
     host = Ragged.from_arrays(rows(30))
     ragged = Ragged.from_arrays(to_device(host.to_list()))
@@ -152,6 +159,7 @@ def produce(channel):
             channel.put(tree, stream=stream)
 
 
+@cupy_only
 def test_a_channel_from_another_process(host):
     channel = treepack.Channel()
     # CUDA does not survive a fork.

@@ -10,29 +10,36 @@ import treepack
 from gpu.device import (
     KB,
     MB,
+    as_arrays,
     assert_on_device,
+    assert_same,
+    cupy_only,
+    each_library,
     filled,
     hardware_only,
     overwrite,
+    own,
     random,
     rows,
     to_device,
     to_host,
     two_devices,
 )
-from support.compare import assert_same
 from treepack import UnpackError
 from treepack.cuda import pinned_buffer
+
+pytestmark = each_library
 
 
 @pytest.fixture
 def host():
+    bfloat16 = [ml_dtypes.bfloat16] * (np.lib.NumpyVersion(np.__version__) >= "2.1.2")
     return {
         "bytes": rows(200, np.uint8, longest=900),
         "large": random(MB + 1, np.uint8),
         "ranks": [random(shape, "c16") for shape in [(), 0, (3, 0), (5, 7), (2, 3, 4)]],
         "fortran": np.asfortranarray(random((30, 20))),
-        "dtypes": [random(9, dtype) for dtype in [*"?bhiqBHIQefdFD", ml_dtypes.bfloat16]],
+        "dtypes": [random(9, dtype) for dtype in [*"?bhiqBHIQefdFD", *bfloat16]],
         "other": ["text", 3, None, np.float32(2)],
     }
 
@@ -47,15 +54,16 @@ def leaves(tree):
 @pytest.mark.parametrize("shift", [0, 1])
 @pytest.mark.parametrize("allocate", [bytearray, pinned_buffer])
 def test_every_array_goes_up_aligned(host, allocate, shift, any_budget):
-    frame = treepack.pack(host)
+    frame = treepack.pack(own(host))
     buffer = memoryview(allocate(len(frame) + shift))[shift:]
     buffer[:] = frame
     tree = treepack.unpack(buffer, device="cuda")
     assert_on_device(tree, host)
-    assert tree["fortran"].flags.f_contiguous
-    assert all(array.data.ptr % array.itemsize == 0 for array in leaves(tree))
+    assert to_host(tree["fortran"]).flags.f_contiguous
+    assert all(array.data.ptr % array.itemsize == 0 for array in leaves(as_arrays(tree)))
 
 
+@cupy_only
 def test_arrays_are_views_of_one_allocation_and_keep_it(host):
     tree = treepack.unpack(treepack.pack(host), device="cuda")
     assert len({array.data.mem.ptr for array in leaves(tree)}) == 1
@@ -69,7 +77,7 @@ def test_arrays_are_views_of_one_allocation_and_keep_it(host):
 
 def test_arrays_do_not_overlap():
     host = rows(30)
-    tree = treepack.unpack(treepack.pack(host), device="cuda")
+    tree = treepack.unpack(treepack.pack(own(host)), device="cuda")
     overwrite(tree[::2], 9, None)
     cupy.cuda.get_current_stream().synchronize()
     host[::2] = filled(host[::2], 9)
@@ -78,14 +86,16 @@ def test_arrays_do_not_overlap():
 
 def test_a_tree_of_empty_arrays():
     host = [np.empty((0, 3)), np.empty(0, np.int8)]
-    assert_on_device(treepack.unpack(treepack.pack(host), device="cuda"), host)
+    assert_on_device(treepack.unpack(treepack.pack(own(host)), device="cuda"), host)
 
 
+@cupy_only
 def test_the_highest_rank():
-    host = np.ones((1,) * (64 if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else 32))
+    host = np.ones((1,) * (64 if cupy.__version__ >= "14" else 32))
     assert_on_device(treepack.unpack(treepack.pack(host), device="cuda"), host)
 
 
+@cupy_only
 def test_what_the_device_cannot_hold_stays_on_the_host():
     host = [
         np.array(["a", "bc"]),
@@ -101,6 +111,7 @@ def test_what_the_device_cannot_hold_stays_on_the_host():
 
 
 @pytest.mark.parametrize("device", ["cuda", "source"])
+@cupy_only
 def test_what_came_from_the_device_can_go_back(device):
     host = [random(5, "M8[s]"), random(5, ml_dtypes.float8_e4m3fn)]
     assert_on_device(treepack.unpack(treepack.pack(to_device(host)), device=device), host)
@@ -127,12 +138,13 @@ def test_inside_a_custom_type_only_device_leaves_move():
 
     treepack.register(Index, encode=lambda it: (it.table, it.keys), decode=lambda two: Index(*two))
     table, keys, ids = random((4, 4)), random(4), random(9)
-    frame = treepack.pack(Batch(Index(to_device(table), keys), ids))
+    frame = treepack.pack(Batch(Index(to_device(table), keys), own(ids)))
     back = treepack.unpack(frame, device="cuda")
     assert_on_device([back.index.table, back.ids], [table, ids])
     assert_same(back.index.keys, keys)
 
 
+@cupy_only
 def test_a_subtree_takes_only_its_own_memory():
     host = {"rows": [random(100 * KB, seed=seed) for seed in range(8)], "rest": random(MB)}
     row = treepack.view(treepack.pack([{"x": row} for row in host["rows"]]))[5]
@@ -142,6 +154,7 @@ def test_a_subtree_takes_only_its_own_memory():
     assert_on_device(treepack.view(treepack.pack(host))["rows"].unpack(device="cuda"), host["rows"])
 
 
+@cupy_only
 def test_a_damaged_frame_never_reaches_past_its_allocation():
     frame = treepack.pack({"rows": rows(6), "grid": [random((2, 3)), random((4, 5))]})
     structure = int.from_bytes(frame[16:24], "little")
@@ -163,7 +176,7 @@ def test_a_damaged_frame_never_reaches_past_its_allocation():
 
 @two_devices
 def test_a_named_device(host):
-    frame = treepack.pack(host)
+    frame = treepack.pack(own(host))
     assert_on_device(treepack.unpack(frame, device="cuda:1"), host, device=1)
     assert cupy.cuda.Device().id == 0
     with cupy.cuda.Device(1):
@@ -182,6 +195,7 @@ def test_source_with_two_devices():
 
 
 @hardware_only
+@cupy_only
 def test_kernels_run_on_the_views():
     host = [np.arange(n, dtype=dtype) for n in (3, 5, 1001) for dtype in ("i1", "f2", "i8", "c16")]
     tree = treepack.unpack(treepack.pack(host), device="cuda")

@@ -22,6 +22,8 @@ pub struct Settings {
     pub max_bytes: Option<u64>,
     /// The stream ends when this many declared producers have.
     pub producers: Option<u64>,
+    /// Whether members may hand its pages to a device. See [`Backing`](crate::Backing).
+    pub pinned: bool,
 }
 
 /// One handle on a channel, for any number of threads. A forked child may go on using it.
@@ -45,7 +47,12 @@ impl Endpoint {
         (capacity, max_bytes): (u64, u64),
     ) -> Result<Self> {
         let capacity = settings.capacity.unwrap_or(capacity);
-        let region = Region::create(file, capacity, settings.max_bytes.unwrap_or(max_bytes))?;
+        let region = Region::create(
+            file,
+            capacity,
+            settings.max_bytes.unwrap_or(max_bytes),
+            settings.pinned,
+        )?;
         region.header().producers.set(settings.producers.unwrap_or(0));
         let mut registry = Registry::lock();
         let member = registry.join(region, name)?;
@@ -82,6 +89,9 @@ impl Endpoint {
     /// Checks `settings` against the channel's. Only `producers` may be declared late.
     pub(crate) fn agree_on(&self, settings: Settings) -> Result<()> {
         let header = self.header();
+        if settings.pinned && !header.is_pinned() {
+            return Err(Error::NotPinned);
+        }
         let fields = [
             ("capacity", &header.capacity, settings.capacity),
             ("max_bytes", &header.max_bytes, settings.max_bytes),

@@ -47,6 +47,8 @@ pub enum Error {
     Gone,
     #[error("the channel is already open with {name}={actual}, not {asked}")]
     Mismatch { name: &'static str, actual: u64, asked: u64 },
+    #[error("the channel already exists, and was made without pinned=True")]
+    NotPinned,
     #[error("the block was already redeemed or discarded")]
     Spent,
     #[error(transparent)]

@@ -11,6 +11,8 @@ use crate::sys::HUGE_PAGE;
 
 /// The last byte is the version of this layout.
 pub const MAGIC: u64 = u64::from_le_bytes(*b"tpkchan\x01");
+/// The same, in a channel whose members all keep [`Header::generations`], as older ones do not.
+pub const PINNED_MAGIC: u64 = u64::from_le_bytes(*b"tpkchan\x02");
 pub const PAGE: u64 = 4096;
 pub const MIN_BLOCK: u64 = 256;
 /// Class `c` holds blocks of `1 << c` bytes.
@@ -114,6 +116,22 @@ pub struct Header {
     pub charged: Field,
     pub charged_small: Field,
     pub peers: Peers,
+    /// Each changes whenever a block of its number, modulo their count, gains or loses memory.
+    generations: [Field; 1024],
+}
+
+// Channels of both versions have their table at one place.
+const _: () = assert!(TABLE_START == 3 << 16);
+
+impl Header {
+    #[inline]
+    pub fn is_pinned(&self) -> bool {
+        self.magic.get() == PINNED_MAGIC
+    }
+
+    pub fn generation(&self, block: u64) -> &Field {
+        &self.generations[block as usize % self.generations.len()]
+    }
 }
 
 /// The one cache line that every operation writes. All of it but `serial` is derived.

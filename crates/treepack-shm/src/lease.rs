@@ -7,7 +7,7 @@ use crate::layout::BACKED;
 use crate::locked::Patience;
 use crate::member::{Member, Membership};
 use crate::wait::Wait;
-use crate::{Error, Result, sys};
+use crate::{Backing, Error, Result, sys};
 
 /// Below this, page faults cost less than asking to avoid them.
 const PREFAULT_FROM: usize = 32 << 10;
@@ -56,6 +56,7 @@ impl<'a> Draft<'a> {
         let is_fresh = !block.charge.has(BACKED);
         if is_fresh {
             let file = &self.member.region.file;
+            self.member.region.header().generation(self.index).increment();
             sys::prefer_huge_pages(file, block.offset(), self.start, block.charged());
             if let Err(error) = sys::commit(file, block.offset(), block.charged()) {
                 self.member.discard(std::mem::take(&mut self.index));
@@ -83,6 +84,11 @@ impl<'a> Draft<'a> {
     /// Keeps the addresses of [`Draft::bytes_mut`] mapped, whatever becomes of the block.
     pub fn mapping(&self) -> Arc<dyn Send + Sync> {
         self.member.clone()
+    }
+
+    #[inline]
+    pub fn backing(&self) -> Option<Backing> {
+        Backing::of(self.member, self.index, self.start)
     }
 
     /// Queues the message. Returns false if the lock stayed busy; `publish` then waits for it.
@@ -155,6 +161,11 @@ impl Lease {
     pub fn bytes(&self) -> &[u8] {
         // SAFETY: the range is mapped and backed, and no writer gets the block while it is held.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.length) }
+    }
+
+    #[inline]
+    pub fn backing(&self) -> Option<Backing> {
+        Backing::of(&self.member, self.index, self.start)
     }
 
     /// The message, which the holder may write to while no slice from `bytes` exists.

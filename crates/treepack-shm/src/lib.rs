@@ -14,6 +14,7 @@
 
 #![cfg(target_os = "linux")]
 
+mod backing;
 mod endpoint;
 mod error;
 mod faults;
@@ -38,6 +39,7 @@ mod tests;
 mod transfer;
 mod wait;
 
+pub use backing::Backing;
 pub use endpoint::{Endpoint, Settings};
 pub use error::{Error, Result};
 pub use fork::prepare_to_exit;

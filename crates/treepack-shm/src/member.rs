@@ -178,6 +178,7 @@ impl Member {
     pub fn discard(&self, index: u64) {
         let block = self.region.block(index);
         block.charge.lower(BACKED);
+        self.region.header().generation(index).increment();
         sys::punch(&self.region.file, block.offset(), block.size());
         self.let_go(index, block.charged());
     }

@@ -8,7 +8,8 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use crate::layout::{
-    Block, DESCRIPTOR, Header, LISTED, MAGIC, MAX_BLOCKS, PAGE, PAYLOAD_START, TABLE_START,
+    Block, DESCRIPTOR, Header, LISTED, MAGIC, MAX_BLOCKS, PAGE, PAYLOAD_START, PINNED_MAGIC,
+    TABLE_START,
 };
 use crate::sys::{HUGE_PAGE, Mapping};
 use crate::{Result, sys};
@@ -27,7 +28,7 @@ pub struct Region {
 
 impl Region {
     /// Lays out an empty file that nobody else has yet.
-    pub fn create(file: File, capacity: u64, max_bytes: u64) -> Result<Self> {
+    pub fn create(file: File, capacity: u64, max_bytes: u64, is_pinned: bool) -> Result<Self> {
         sys::commit(&file, 0, TABLE_START)?;
         let region = Self::map(file)?;
         let header = region.header();
@@ -35,7 +36,7 @@ impl Region {
         header.capacity.set(capacity);
         header.max_bytes.set(max_bytes);
         header.extent.set(PAYLOAD_START);
-        header.magic.set(MAGIC);
+        header.magic.set(if is_pinned { PINNED_MAGIC } else { MAGIC });
         Ok(region)
     }
 
@@ -49,7 +50,7 @@ impl Region {
             let mut bytes = [0; 8];
             file.read_exact_at(&mut bytes, offset).map(|()| u64::from_ne_bytes(bytes))
         };
-        if word_at(0)? != MAGIC {
+        if ![MAGIC, PINNED_MAGIC].contains(&word_at(0)?) {
             return Ok(None);
         }
         Ok(Some(word_at(8)?))

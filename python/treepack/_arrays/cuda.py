@@ -1,48 +1,21 @@
-"""Reaching CUDA through CuPy: loading it, naming streams, and queueing copies on them."""
+"""What the array libraries and the staging layer share: names for streams, and errors."""
 
 from __future__ import annotations
 
+import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from treepack.errors import TreepackError
 
-# CUDA's cudaMemcpyKind.
-_TO_DEVICE, _TO_HOST = 1, 2
+CHECKLIST = (
+    "check that nvidia-smi lists one, that its CUDA version is at least the library's, that "
+    "CUDA_VISIBLE_DEVICES does not hide it, and that this process was not forked after using CUDA"
+)
 
 
 class CudaUsageError(TreepackError):
     """CUDA cannot be used as asked. `pack` and `unpack` raise it as their own kind of error."""
-
-
-def load_cupy() -> Any:
-    """The `cupy` module, if it reaches a GPU. Not cached, since a fork changes the answer."""
-    try:
-        import cupy
-    except ImportError as error:
-        raise CudaUsageError(
-            f"this needs CuPy, which cannot be imported ({error}): install treepack[cuda12] or "
-            "treepack[cuda13], whichever CUDA version nvidia-smi shows"
-        ) from error
-    try:
-        cupy.cuda.runtime.getDeviceCount()
-    except cupy.cuda.runtime.CUDARuntimeError as error:
-        raise CudaUsageError(
-            f"CuPy finds no usable GPU ({error}): check that nvidia-smi lists one, that its CUDA "
-            "version is at least CuPy's, that CUDA_VISIBLE_DEVICES does not hide it, and that this "
-            "process was not forked after using CUDA"
-        ) from error
-    return cupy
-
-
-def has_cupy() -> bool:
-    try:
-        load_cupy()
-    except CudaUsageError:
-        return False
-    return True
 
 
 _warned: set[str] = set()
@@ -70,16 +43,24 @@ def name_stream(stream: Any) -> NamedStream | None:
     """Read a `stream=` argument."""
     if stream is None:
         return None
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch and type(stream) is torch.Stream and stream.device.type == "cuda":
+        names = "stream_id", "device_index", "device_type"
+        stream = torch.cuda.Stream(**{name: getattr(stream, name) for name in names})
     if hasattr(stream, "cuda_stream"):
-        return NamedStream(stream.cuda_stream, stream.device_index, stream)
-    if not hasattr(stream, "__cuda_stream__"):
+        handle = stream.cuda_stream
+    elif hasattr(stream, "__cuda_stream__"):
+        _, handle = stream.__cuda_stream__()
+    elif cupy and isinstance(stream, cupy.cuda.Stream | cupy.cuda.ExternalStream):
+        handle = stream.ptr
+    else:
         raise CudaUsageError(
             "stream must be a CuPy or torch CUDA stream, or have a __cuda_stream__ method, "
             f"not {type(stream).__name__}"
         )
     # CuPy's default streams stand for every device, and say so with -1.
-    device = getattr(stream, "device_id", -1)
-    return NamedStream(stream.__cuda_stream__()[1], device if device >= 0 else None, stream)
+    device = getattr(stream, "device_index", getattr(stream, "device_id", -1))
+    return NamedStream(int(handle), None if device in (None, -1) else device, stream)
 
 
 def check_stream_serves(stream: NamedStream | None, devices: set[int]) -> None:
@@ -95,35 +76,3 @@ def check_stream_serves(stream: NamedStream | None, devices: set[int]) -> None:
         raise CudaUsageError(
             f"the stream belongs to cuda:{stream.device}, but the arrays to {names}"
         )
-
-
-class Lane:
-    """A device and the stream on which its copies are queued; by default CuPy's current one."""
-
-    def __init__(self, device: int, stream: NamedStream | None) -> None:
-        self.cuda = load_cupy().cuda
-        self.device = device
-        if stream is None:
-            self.stream = self.cuda.get_current_stream(device)
-        else:
-            self.stream = self.cuda.Stream.from_external(stream)
-
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        """Every other method is called in here. Device memory allocated here is the stream's."""
-        with self.cuda.Device(self.device), self.stream:
-            yield
-
-    def copy_to_host(self, destination: int, source: int, size: int) -> None:
-        self.cuda.runtime.memcpyAsync(destination, source, size, _TO_HOST, self.stream.ptr)
-
-    def copy_to_device(self, destination: int, source: int, size: int) -> None:
-        self.cuda.runtime.memcpyAsync(destination, source, size, _TO_DEVICE, self.stream.ptr)
-
-    def mark(self, *, sleep: bool = False) -> Any:
-        """An event for the work queued so far. A thread that waits for it spins, or may `sleep`."""
-        return self.stream.record(self.cuda.Event(block=sleep, disable_timing=True))
-
-    def follow(self, other: Lane) -> None:
-        """Hold this lane's later work until `other` has done what it has queued so far."""
-        self.stream.wait_event(other.mark())

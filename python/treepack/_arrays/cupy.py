@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from numpy.typing import NDArray
 
-from treepack._arrays.cuda import Lane, load_cupy
+from treepack._arrays.cuda import CHECKLIST, CudaUsageError, NamedStream
 from treepack._arrays.fill import as_item
 from treepack._arrays.library import Column, Description, Library, Style
 
@@ -27,11 +30,12 @@ class CuPy(Library):
             yield array, memory.ptr, array.shape, strides, style
 
     def concatenate(self, arrays: list[Any]) -> Any:
-        return load_cupy().concatenate(arrays)
+        with on_device(arrays[0].device.id):
+            return load_cupy().concatenate(arrays)
 
     def scatter(self, values: Any, present: NDArray[Any], fill: Any) -> tuple[Any, Any]:
         cupy, item = load_cupy(), as_item(fill, values.dtype)
-        with values.device:
+        with on_device(values.device.id):
             mask = cupy.asarray(present)
             padded = cupy.full((*present.shape, *values.shape[1:]), item[()], values.dtype)
             padded[mask] = values
@@ -39,7 +43,8 @@ class CuPy(Library):
 
     def move(self, array: Any, device: Any, non_blocking: bool) -> Any:
         if str(device) == "cpu":
-            return array.get()
+            with on_device(array.device.id):
+                return array.get()
         kind, colon, ordinal = str(device).partition(":")
         if kind != "cuda" or (colon and not ordinal.isdecimal()):
             raise ValueError(f'device must be "cpu", "cuda" or "cuda:N", not {str(device)!r}')
@@ -49,34 +54,80 @@ class CuPy(Library):
             raise ImportError(
                 "moving NumPy values to a GPU needs CuPy: install treepack's cuda12 or cuda13 extra"
             ) from error
-        with cupy.cuda.Device(int(ordinal) if colon else None):
+        with on_device(int(ordinal) if colon else cupy.cuda.runtime.getDevice()):
             return cupy.asarray(array)
 
     def place(self, dtype: Any) -> tuple[Library, Hashable] | None:
         return self, None
 
-    def devices(self) -> tuple[int, Callable[[], int]]:
-        runtime = load_cupy().cuda.runtime
-        return runtime.getDeviceCount(), runtime.getDevice
-
-    def allocate(self, size: int, device: int, stream: Any, lane: Lane | None) -> tuple[Any, int]:
-        assert lane is not None
-        with lane.current():
-            memory = lane.cuda.alloc(size)
-        return memory, memory.ptr
+    def current_stream(self, device: int) -> NamedStream:
+        cuda = load_cupy().cuda
+        with on_device(device):
+            stream = cuda.get_current_stream()
+        return NamedStream(stream.ptr, device, stream)
 
     def views(self, memory: Any, position: int, column: Column) -> list[Any]:
-        ndarray, base = load_cupy().ndarray, memory + position
-        dtype, is_c_order = column.dtype, list(column.axes) == sorted(column.axes)
-        return [
-            ndarray(
-                shape,
-                dtype,
-                base + start,
-                None if is_c_order else column.strides(shape, dtype.itemsize),
-            )
-            for start, shape in zip(column.starts, column.shapes, strict=True)
-        ]
+        pointers = map((memory + position).__add__, column.starts)
+        arguments = [column.shapes(), itertools.repeat(column.dtype), pointers]
+        if list(column.axes) != sorted(column.axes):
+            arguments.append(column.strides(it, column.dtype.itemsize) for it in column.shapes())
+        return list(map(load_cupy().ndarray, *arguments))
 
 
 LIBRARY = CuPy()
+
+
+def load_cupy() -> Any:
+    """The `cupy` module, if it reaches a GPU. Not cached, since a fork changes the answer."""
+    try:
+        import cupy
+    except ImportError as error:
+        raise CudaUsageError(
+            f"this needs CuPy, which cannot be imported ({error}): install treepack[cuda12] or "
+            "treepack[cuda13], whichever CUDA version nvidia-smi shows"
+        ) from error
+    try:
+        cupy.cuda.runtime.getDeviceCount()
+        # A forked child may have the count from its parent. This asks the driver.
+        cupy.cuda.runtime.getDevice()
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        raise CudaUsageError(f"CuPy finds no usable GPU ({error}): {CHECKLIST}") from error
+    return cupy
+
+
+@contextmanager
+def on_device(device: int) -> Iterator[None]:
+    """As `with cupy.cuda.Device(device)`, whose way back makes a context on an unused device."""
+    from cupy.cuda import driver, runtime
+
+    before = runtime.getDevice()
+    if before == device:
+        yield
+        return
+    context = driver.ctxGetCurrent()
+    try:
+        driver.ctxSetCurrent(_primary_context(device))
+        yield
+    finally:
+        driver.ctxSetCurrent(context)
+        if runtime.getDevice() != before:
+            # With no context the runtime goes by its last `setDevice`, which CuPy may have called.
+            runtime.setDevice(before)
+
+
+@functools.cache
+def _primary_context(device: int) -> int:
+    from cupy.cuda import driver
+
+    return int(on_another_thread(device, driver.ctxGetCurrent))
+
+
+def on_another_thread(device: int, call: Callable[[], Any]) -> Any:
+    """For what takes `setDevice`, which a thread cannot undo without making a context."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    from cupy.cuda import runtime
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(runtime.setDevice, device).result()
+        return thread.submit(call).result()

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from treepack._arrays import cupy, numpy
-from treepack._arrays.cuda import Lane, NamedStream, load_cupy
-from treepack._arrays.library import Description
+from treepack._arrays import capsule, cupy, numpy
+from treepack._arrays.cuda import NamedStream
+from treepack._arrays.library import Description, Style
 from treepack.errors import PackError
 
 # DLPack's device types: plain and pinned host memory; plain and managed CUDA memory.
@@ -18,10 +17,12 @@ _DLPACK_CUDA = 2, 13
 
 
 class Foreign(NamedTuple):
-    """Another library's array, and the lane whose queued work it has to wait for, if any."""
+    """Another library's device array, and the stream whose queued work it waits for, if any."""
 
-    array: Any
-    producer: Lane | None
+    owner: Any
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None
+    producer: NamedStream | None
 
 
 def recognises(value: object) -> bool:
@@ -32,7 +33,7 @@ def recognises(value: object) -> bool:
 
 def describe(foreign: Any) -> Description:
     try:
-        array, producer = _borrow(foreign)
+        return _by_dlpack(foreign) if hasattr(foreign, "__dlpack__") else _by_interface(foreign)
     except MemoryError:
         raise
     except Exception:
@@ -41,35 +42,46 @@ def describe(foreign: Any) -> Description:
         dtype = getattr(foreign, "dtype", None)
         if not isinstance(dtype, np.dtype) or dtype.hasobject or not hasattr(foreign, "__array__"):
             raise
-        array, producer = np.asarray(foreign), None
-    if isinstance(array, np.ndarray):
-        return next(iter(numpy.LIBRARY.describe([array])))
-    return Foreign(array, producer), *next(iter(cupy.LIBRARY.describe([array])))[1:]
+        [description] = numpy.LIBRARY.describe([np.asarray(foreign)])
+        return description
 
 
-def _borrow(foreign: Any) -> tuple[Any, Lane | None]:
-    if not hasattr(foreign, "__dlpack__"):
-        return _borrow_by_interface(foreign)
-    kind, _ = foreign.__dlpack_device__()
+def _by_dlpack(foreign: Any) -> Description:
+    kind, device = foreign.__dlpack_device__()
     if kind in _DLPACK_HOST:
-        return np.from_dlpack(foreign), None
+        [description] = numpy.LIBRARY.describe([np.from_dlpack(foreign)])
+        return description
     if kind not in _DLPACK_CUDA:
         raise PackError(
             f"the array is on a device of DLPack type {int(kind)}, which is neither the host "
             "nor CUDA: move it to one of them"
         )
-    # The exporter makes CuPy's current stream wait for the array.
-    array = load_cupy().from_dlpack(foreign)
-    return array, Lane(array.data.device_id, None)
+    producer = cupy.LIBRARY.current_stream(device)
+    with cupy.on_device(device):
+        owner, address, shape, strides, dtype = capsule.export(foreign, producer.handle)
+    style = Style(cupy.LIBRARY.code, dtype, device)
+    return Foreign(owner, shape, strides, producer), address, shape, strides, style
 
 
-def _borrow_by_interface(foreign: Any) -> tuple[Any, Lane | None]:
-    interface = foreign.__cuda_array_interface__
-    # Shown the stream, CuPy would block the host on it.
-    unordered = SimpleNamespace(__cuda_array_interface__=interface | {"stream": None}, of=foreign)
-    array = load_cupy().asarray(unordered)
+def _by_interface(foreign: Any) -> Description:
+    """CuPy's own import would copy it to the current device, and block the host on its stream."""
+    interface, runtime = foreign.__cuda_array_interface__, cupy.load_cupy().cuda.runtime
+    if interface.get("mask") is not None:
+        raise PackError("a masked device array would lose its mask: fill the masked values first")
+    (address, _), shape = interface["data"], tuple(interface["shape"])
+    strides = tuple(interface.get("strides") or ()) or None
+    dtype = np.dtype(interface["typestr"])
+    if dtype.kind == "V":
+        # That is all that the interface says of bfloat16, and of structures.
+        own = getattr(foreign, "dtype", None)
+        if isinstance(own, np.dtype) and own.itemsize == dtype.itemsize:
+            dtype = own
+        elif any(name for name, *_ in interface.get("descr") or ()):
+            dtype = np.lib.format.descr_to_dtype(interface["descr"])
+    # Memory that CUDA does not know has no device.
+    device = runtime.pointerGetAttributes(address).device if address else -1
+    device = device if device >= 0 else runtime.getDevice()
     handle = interface.get("stream")
-    if handle is None:
-        return array, None
-    device = array.data.device_id
-    return array, Lane(device, NamedStream(handle, device, foreign))
+    producer = None if handle is None else NamedStream(handle, device, foreign)
+    style = Style(cupy.LIBRARY.code, dtype, device)
+    return Foreign(foreign, shape, strides, producer), address, shape, strides, style

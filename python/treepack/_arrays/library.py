@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from treepack._arrays.cuda import Lane, NamedStream
+from treepack._arrays.cuda import NamedStream
 from treepack.errors import UnpackError
 
 # By the code in a frame: the library's file in this folder, then the classes of its arrays.
@@ -42,7 +43,7 @@ Description = tuple[object, int, tuple[int, ...], tuple[int, ...] | None, Style]
 
 
 class Column(NamedTuple):
-    """A column on its way to a device: item `i` has `shapes[i]` and is at `data[starts[i]]`."""
+    """A column on its way to a device: item `i` is at `data[starts[i]]`."""
 
     data: NDArray[Any]
     dtype: Any
@@ -52,7 +53,14 @@ class Column(NamedTuple):
     # Their order in memory, outermost first.
     axes: tuple[int, ...]
     starts: Sequence[int]
-    shapes: Sequence[tuple[int, ...]]
+    # Of each item. If `trailing` is set, just their first dims: they are the rows of one array.
+    dims: Sequence[Any]
+    trailing: tuple[int, ...] | None
+
+    def shapes(self) -> Iterable[tuple[int, ...]]:
+        if self.trailing is None:
+            return self.dims
+        return zip(self.dims, *map(itertools.repeat, self.trailing), strict=False)
 
     def strides(self, shape: tuple[int, ...], step: int) -> tuple[int, ...]:
         """Of an item of that shape, whose innermost stride is `step`."""
@@ -71,7 +79,8 @@ class Library:
     # `arrays` as unsigned ints. With None, arrays come back on the host as NumPy's.
     wrap: Callable[[list[Any], Any, int], Iterable[Any]] | None = None
     has_rows = False
-    needs_cupy = True
+    # The file in `treepack.cuda` whose `Lane` moves its arrays.
+    lane = "_cupy"
 
     def __init__(self) -> None:
         file = type(self).__module__.rpartition(".")[2]
@@ -110,32 +119,12 @@ class Library:
         """Whose arrays these become on a device, and a key for those that may share memory."""
         return None
 
-    def devices(self) -> tuple[int, Callable[[], int]]:
-        """How many there are, and what tells the current one."""
-        raise NotImplementedError
-
-    def current_stream(self, device: int) -> NamedStream | None:
-        """None for CuPy's."""
-        return None
-
-    def allocate(self, size: int, device: int, stream: Any, lane: Lane | None) -> tuple[Any, int]:
-        """Memory for use on `stream`, and its address."""
+    def current_stream(self, device: int) -> NamedStream:
         raise NotImplementedError
 
     def views(self, memory: Any, position: int, column: Column) -> list[Any]:
-        """The arrays of a column that is at `position` in that memory."""
+        """The arrays of a column that is at `position` in memory from this library's lane."""
         raise NotImplementedError
-
-    def upload(self, memory: Any, spans: Iterable[tuple[int, int, int]], stream: Any) -> None:
-        """Without CuPy: copy each span's size in bytes from its address to its offset, and wait."""
-        raise NotImplementedError
-
-    def download(self, owner: Any, dense: bool, address: int, size: int, stream: Any) -> None:
-        """Without CuPy: copy an array's stored bytes to the host, and wait."""
-        raise NotImplementedError
-
-    def stream_on(self, device: int, given: NamedStream | None) -> NamedStream | None:
-        return given._replace(device=device) if given else self.current_stream(device)
 
 
 @functools.cache

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from treepack._arrays.cuda import CudaUsageError, Lane, NamedStream
+from treepack._arrays.cuda import NamedStream
 from treepack._arrays.fill import cast_exactly
 from treepack._arrays.library import HOST, Column, Description, Library, Style
 from treepack.errors import UnpackError
 
 _REQUIRES_GRAD, _PARAMETER = 2, 4
-# Handles of CUDA's legacy default stream.
-_DEFAULT_STREAM = 0, 1
 
 _COMPUTED_WITH = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 _SHARED_WITH_NUMPY = (
@@ -46,7 +43,7 @@ _has_names = getattr(torch.Tensor, "has_names", None)
 
 
 class Torch(Library):
-    has_rows, needs_cupy = True, False
+    has_rows, lane = True, "_torch"
 
     def describe(self, arrays: list[Any]) -> Iterable[Description]:
         return map(_describe, arrays)
@@ -105,44 +102,25 @@ class Torch(Library):
         # `torch.save` refuses tensors of different dtypes on one storage.
         return (self, dtype) if type(dtype) is str and dtype in _DTYPES_BY_NAME else None
 
-    def devices(self) -> tuple[int, Callable[[], int]]:
-        if not torch.cuda.is_available():
-            raise CudaUsageError(
-                "torch finds no usable GPU: check that nvidia-smi lists one and that this build of "
-                'torch has CUDA, or unpack with device="cpu"'
-            )
-        return torch.cuda.device_count(), torch.cuda.current_device
-
     def current_stream(self, device: int) -> NamedStream:
         stream = torch.cuda.current_stream(device)
         return NamedStream(stream.cuda_stream, device, stream)
 
-    def allocate(self, size: int, device: int, stream: Any, lane: Lane | None) -> tuple[Any, int]:
-        with _using(stream):
-            memory = torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", device))
-        return memory, memory.data_ptr()
-
     def views(self, memory: Any, position: int, column: Column) -> list[Any]:
         items = memory.view(_DTYPES_BY_NAME[column.dtype])
         width = items.element_size()
-        # `.data` has a version counter of its own: changing one tensor does not upset the autograd
-        # graph of another.
-        tensors = (
-            items.as_strided(shape, column.strides(shape, 1), (position + start) // width).data
-            for start, shape in zip(column.starts, column.shapes, strict=True)
-        )
+        # Either way each has a version counter of its own: changing one tensor does not upset the
+        # autograd graph of another.
+        if column.trailing is not None:
+            shape = sum(column.dims), *column.trailing
+            rows = items.as_strided(shape, column.strides(shape, 1), position // width)
+            tensors = rows.unsafe_split_with_sizes(column.dims)
+        else:
+            tensors = (
+                items.as_strided(shape, column.strides(shape, 1), (position + start) // width).data
+                for start, shape in zip(column.starts, column.dims, strict=True)
+            )
         return list(_marked(tensors, column.marks))
-
-    def upload(self, memory: Any, spans: Iterable[tuple[int, int, int]], stream: Any) -> None:
-        with _using(stream):
-            for offset, size, address in spans:
-                memory[offset : offset + size].copy_(_host_bytes(address, size))
-
-    def download(self, owner: Any, dense: bool, address: int, size: int, stream: Any) -> None:
-        with _using(stream):
-            tensor = (owner if dense else owner.contiguous()).detach()
-            flat = tensor.as_strided((tensor.numel(),), (1,))
-            _host_bytes(address, size).copy_(flat.view(torch.uint8))
 
 
 LIBRARY = Torch()
@@ -169,7 +147,9 @@ def _describe(tensor: Any) -> Description:
     if tensor.is_cpu:
         owner, style = storage, _style(dtype, HOST, marks) if marks else style
     elif tensor.is_cuda:
-        owner, style = tensor.detach(), _style(dtype, tensor.get_device(), marks)
+        # Gathering a strided one takes its strides again.
+        owner = storage if strides is None else tensor.detach()
+        style = _style(dtype, tensor.get_device(), marks)
     else:
         fix = "it has no data" if tensor.is_meta else "call .cpu() first"
         raise TypeError(f"cannot pack a tensor on the {tensor.device.type} device: {fix}")
@@ -198,21 +178,6 @@ def _marked(tensors: Iterable[Any], marks: int) -> Iterable[Any]:
     if marks & _PARAMETER:
         return (_Parameter(tensor, bool(marks & _REQUIRES_GRAD)) for tensor in tensors)
     return (tensor.requires_grad_() for tensor in tensors) if marks else tensors
-
-
-def _using(stream: NamedStream) -> Any:
-    """A context in which torch works and allocates on `stream`, which knows its device."""
-    cuda: Any = torch.cuda
-    if isinstance(stream.owner, cuda.Stream):
-        return cuda.stream(stream.owner)
-    if stream.handle in _DEFAULT_STREAM:
-        return cuda.stream(cuda.default_stream(stream.device))
-    return cuda.stream(cuda.ExternalStream(stream.handle, stream.device))
-
-
-def _host_bytes(address: int, size: int) -> Any:
-    # By address, because torch warns about a read-only buffer even if it is only read.
-    return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
 
 
 def _resolved(tensor: Any) -> Any:

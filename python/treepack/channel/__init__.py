@@ -23,7 +23,8 @@ class Channel(Handle):
     Iterating ends when `producers` blocks of `producer()` have ended, or on `shutdown()`.
 
     `put` waits while `capacity` bytes (64 MiB) are unread. `max_bytes` bounds all of the
-    channel's memory, by default to half of the machine's or the cgroup's. Linux only.
+    channel's memory, by default to half of the machine's or the cgroup's. With `pinned`, GPUs
+    copy straight to and from that memory. Linux only.
     """
 
     def __init__(
@@ -33,10 +34,11 @@ class Channel(Handle):
         capacity: int | None = None,
         max_bytes: int | None = None,
         path: str | os.PathLike[str] | None = None,
+        pinned: bool = False,
     ) -> None:
         absolute = None if path is None else Path(path).absolute()
         try:
-            self._open(absolute, capacity, max_bytes, producers)
+            self._open(absolute, capacity, max_bytes, producers, pinned)
         except OSError as error:
             if absolute is not None and error.errno is not None:
                 error.filename = str(absolute)

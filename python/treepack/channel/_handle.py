@@ -8,6 +8,7 @@ import functools
 import operator
 import os
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -29,18 +30,23 @@ _invitations: weakref.WeakKeyDictionary[Any, list[_native.Invitation]] = weakref
 
 
 class Handle(Endpoint):
+    # Set by the CUDA layer, to give up the blocks that it has registered.
+    _unpin: Callable[[], object] | None = None
+
     def _open(
         self,
         path: Path | None,
         capacity: int | None,
         max_bytes: int | None,
         producers: int | None,
+        pinned: bool = False,
     ) -> None:
         _system.require_linux(type(self).__name__)
         settings = (
             _positive("capacity", capacity),
             _positive("max_bytes", max_bytes),
             _positive("producers", producers),
+            bool(pinned),
         )
         _install_hooks()
         self._create(path, settings, (DEFAULT_CAPACITY, _system.memory_limit() // 2))
@@ -50,14 +56,15 @@ class Handle(Endpoint):
 
     def close(self) -> None:
         """Detach this handle. Other handles, and arrays already received, stay valid."""
-        self._close(False)
-        _drop_delivered_invitations()
+        self.__exit__(None)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._close(kind is not None)
+        if self._unpin is not None:
+            self._unpin()
         _drop_delivered_invitations()
 
     def __reduce__(self) -> tuple[Any, ...]:

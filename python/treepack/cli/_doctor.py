@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import platform
+import shutil
 import sys
 from collections.abc import Iterator
 from importlib import metadata, util
@@ -29,6 +30,7 @@ _EXTRAS = {
 }
 _CUPY_FIX = "pip install 'treepack[cuda13]', or 'treepack[cuda12]' if nvidia-smi shows CUDA 12"
 _DRIVER_FIX = "install or update the NVIDIA driver; start a container with --gpus all"
+_GPU_FIX = "see with nvidia-smi whether it is full or in exclusive use"
 _REPORT_FIX = "reinstall treepack; if this stays, report it with this output"
 
 
@@ -46,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     findings = []
-    for check in (_versions, _codec, _shared_memory, _extras, _cuda):
+    for check in (_versions, _codec, _shared_memory, _extras, _cuda, _torch_cuda):
         for finding in check():
             findings.append(finding)
             line = f"{finding.state:<9}{finding.subject:<15}{finding.detail}"
@@ -100,7 +102,7 @@ def _extras() -> Iterator[Finding]:
 
 def _cuda() -> Iterator[Finding]:
     if not util.find_spec("cupy"):
-        yield Finding("missing", "CuPy", "for arrays on a GPU", _CUPY_FIX)
+        yield Finding("missing", "CuPy", "for arrays on a GPU, other than tensors", _CUPY_FIX)
         return
     try:
         cupy = importlib.import_module("cupy")
@@ -159,9 +161,25 @@ def _gpu(cupy: ModuleType, device: int) -> Finding:
         _expect(rows, [row.get() for row in uploaded])
         _expect(rows, treepack.unpack(treepack.pack(uploaded)))
     except Exception as error:
-        fix = "see with nvidia-smi whether it is full or in exclusive use"
-        return Finding("FAILED", f"GPU {device}", _cause(error), fix)
+        return Finding("FAILED", f"GPU {device}", _cause(error), _GPU_FIX)
     return Finding("ok", f"GPU {device}", f"round trip on {name}")
+
+
+def _torch_cuda() -> Iterator[Finding]:
+    """Importing torch takes seconds, so it is tried only where there is a GPU's driver."""
+    if not (util.find_spec("torch") and ("torch" in sys.modules or shutil.which("nvidia-smi"))):
+        return
+    rows = _rows()
+    try:
+        torch = importlib.import_module("torch")
+        frame = treepack.pack(list(map(torch.from_numpy, rows)))
+        for device in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+            uploaded = treepack.unpack(frame, device=f"cuda:{device}")
+            _expect(rows, [row.cpu().numpy() for row in uploaded])
+            _expect(rows, treepack.unpack(treepack.pack(uploaded)))
+            yield Finding("ok", f"GPU {device}", "round trip of torch's tensors")
+    except Exception as error:
+        yield Finding("FAILED", "torch", _cause(error), _GPU_FIX)
 
 
 def _rows() -> list[Any]:

@@ -11,13 +11,11 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from treepack.cuda._pinned import SMALLEST_BLOCK
-
 # The columns of a plan's table of holes.
 OFFSET, SIZE, ADDRESS, DEVICE, LIBRARY, DENSE = range(6)
 
 # Above this size a copy takes longer than queueing it does, and gathering gains nothing.
-SMALL_ARRAY = SMALLEST_BLOCK
+SMALL_ARRAY = 64 << 10
 # So few small arrays are copied sooner than a kernel is set up.
 FEW_ARRAYS = 16
 # The gather kernel's widest move.

@@ -12,20 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treepack import _native
-from treepack._arrays.cuda import (
-    CudaUsageError,
-    Lane,
-    NamedStream,
-    check_stream_serves,
-    has_cupy,
-    name_stream,
-)
+from treepack._arrays.cuda import CudaUsageError, NamedStream, check_stream_serves, name_stream
 from treepack._arrays.dlpack import Foreign
 from treepack._arrays.library import with_code
-from treepack.cuda import _chunks, _gather
+from treepack.cuda import _chunks
 from treepack.cuda._chunks import DENSE, DEVICE, LIBRARY, SIZE, Box, Chunk, Run, Span
-from treepack.cuda._pinned import CACHE, StagingBuffer, address_of, is_pinned
+from treepack.cuda._lane import Lane, RefusedError, StagingBuffer, lane_of
+from treepack.cuda._pinned import CACHE, address_of, is_pinned
 from treepack.cuda._pipeline import Pipeline
+from treepack.cuda._plainly import copy_plainly
 from treepack.errors import PackError
 
 # Copying a gap of this size is cheaper than starting another copy after it.
@@ -57,50 +52,48 @@ class Download:
         self._owners = owners
         self._frame = destination
         self._slack = 0 if background else _SLACK
-        self._pipeline = Pipeline(background=background)
-        self._limit = CACHE.chunk_size
+        self._background, self._limit = background, CACHE.chunk_size
         try:
-            self._queue(name_stream(stream))
+            try:
+                self._queue(name_stream(stream), may_be_pinned=True)
+            except RefusedError:
+                self._queue(name_stream(stream), may_be_pinned=False)
         except CudaUsageError as error:
             raise PackError(str(error)) from error.__cause__
 
     def finish(self) -> None:
         self._pipeline.finish()
 
-    def _queue(self, stream: NamedStream | None) -> None:
+    def _queue(self, stream: NamedStream | None, *, may_be_pinned: bool) -> None:
+        self._pipeline = Pipeline(background=self._background)
         if not len(self._holes):
             return
         self._address = address_of(self._frame)
         groups = _group(self._holes)
         check_stream_serves(stream, {device for device, _ in groups})
-        streams = [with_code(code).stream_on(device, stream) for device, code in groups]
-        if not any(with_code(code).needs_cupy for _, code in groups) and not has_cupy():
-            for own, ((_, code), rows) in zip(streams, groups.items(), strict=True):
-                for row, span in zip(rows.tolist(), self._spans(rows), strict=True):
-                    dense, target = bool(self._holes[row, DENSE]), self._address + span.offset
-                    with_code(code).download(self._owners[row], dense, target, span.size, own)
-            return
-        lanes = [Lane(device, own) for (device, _), own in zip(groups, streams, strict=True)]
-        for lane, rows in zip(lanes, groups.values(), strict=True):
-            with self._pipeline.queueing(lane):
-                producers = self._producers(lane, rows)
-                for producer in producers:
-                    lane.follow(producer)
-                self._queue_lane(lane, rows)
-                for producer in producers:
-                    producer.follow(lane)
+        lanes = [lane_of(with_code(code), device, stream) for device, code in groups]
+        with self._pipeline:
+            for lane, rows in zip(lanes, groups.values(), strict=True):
+                with self._pipeline.queueing(lane, self._frame.obj):
+                    producers = self._producers(lane, rows)
+                    for producer in producers:
+                        lane.follow(producer)
+                    direct = may_be_pinned and is_pinned(lane, self._address, len(self._frame))
+                    self._queue_lane(lane, rows, direct)
+                    for producer in producers:
+                        producer.follow(lane)
 
     def _producers(self, lane: Lane, rows: NDArray[np.intp]) -> list[Lane]:
         """The other streams on which foreign arrays among `rows` are written."""
         if Foreign not in set(map(type, self._owners)):
             return []
         owners = (self._owners[row] for row in rows.tolist())
-        lanes = (owner.producer for owner in owners if isinstance(owner, Foreign))
-        by_stream = {other.stream.ptr: other for other in lanes if other is not None}
-        by_stream.pop(lane.stream.ptr, None)
-        return list(by_stream.values())
+        streams = (owner.producer for owner in owners if isinstance(owner, Foreign))
+        by_handle = {other.handle: other for other in streams if other is not None}
+        by_handle.pop(lane.stream.handle, None)
+        return [type(lane)(lane.device, other) for other in by_handle.values()]
 
-    def _queue_lane(self, lane: Lane, rows: NDArray[np.intp]) -> None:
+    def _queue_lane(self, lane: Lane, rows: NDArray[np.intp], direct: bool) -> None:
         dense = self._holes[:, DENSE][rows] != 0
         small = dense & (self._holes[:, SIZE][rows] <= _chunks.SMALL_ARRAY)
         if np.count_nonzero(small) <= _chunks.FEW_ARRAYS:
@@ -110,7 +103,6 @@ class Download:
             _chunks.runs(self._holes, rows[small], self._slack, self._limit),
             self._boxes(rows[~dense]),
         )
-        direct = is_pinned(self._address, len(self._frame))
         for chunk in _chunks.chunk_whole(scattered, self._limit):
             self._queue_scattered(lane, chunk, direct)
         if not direct:
@@ -127,36 +119,38 @@ class Download:
     def _boxes(self, rows: NDArray[np.intp]) -> Iterator[Box]:
         for row, span in zip(rows.tolist(), self._spans(rows), strict=True):
             owner = self._owners[row]
-            array = owner.array if isinstance(owner, Foreign) else owner
-            [(_, _, shape, strides, _)] = with_code(self._holes.item(row, LIBRARY)).describe(
-                [array]
-            )
+            if isinstance(owner, Foreign):
+                shape, strides = owner.shape, owner.strides
+            else:
+                library = with_code(self._holes.item(row, LIBRARY))
+                [(_, _, shape, strides, _)] = library.describe([owner])
             itemsize = span.size // math.prod(shape)
             assert strides is not None
             yield from _chunks.boxes(span, shape, strides, itemsize, self._limit)
 
     def _queue_staged(self, lane: Lane, chunk: Chunk[Span]) -> None:
-        block = self._pipeline.borrow(chunk.size)
+        block = self._pipeline.borrow(lane, chunk.size)
         for position, span in chunk.parts:
             lane.copy_to_host(block.address + position, span.address, span.size)
         self._pipeline.submit(lane, block, functools.partial(_drain, chunk, block, self._frame))
 
     def _queue_scattered(self, lane: Lane, chunk: Chunk[Run | Box], direct: bool) -> None:
-        # The block carries the table up before the data comes down into it.
-        table = _gather.Table(chunk)
-        block = self._pipeline.borrow(table.size if direct else max(table.size, chunk.size))
-        gathered = _gather.gather(lane, table, block, chunk.size)
+        # The block carries a table up before the data comes down into it.
+        block = self._pipeline.borrow(
+            lane, max(lane.table_size(chunk), 0 if direct else chunk.size)
+        )
+        gathered = lane.gather(chunk, block)
         if gathered is None:
             for position, part in chunk.parts:
                 target = self._address + part.offset if direct else block.address + position
-                _gather.copy_plainly(lane, part, target)
+                copy_plainly(lane, part, target)
         elif direct:
             for position, offset, size in chunk.stretches():
-                lane.copy_to_host(self._address + offset, gathered.ptr + position, size)
+                lane.copy_to_host(self._address + offset, gathered.address + position, size)
         else:
-            lane.copy_to_host(block.address, gathered.ptr, chunk.size)
+            lane.copy_to_host(block.address, gathered.address, chunk.size)
         drain = None if direct else functools.partial(_drain, chunk, block, self._frame)
-        self._pipeline.submit(lane, block, drain)
+        self._pipeline.submit(lane, block, drain, gathered)
 
 
 def _group(holes: NDArray[np.int64]) -> dict[tuple[int, int], NDArray[np.intp]]:

@@ -1,37 +1,34 @@
-"""Brings small and strided arrays to the host: with one kernel, or else with plain copies."""
+"""The kernel with which CuPy gathers small and strided arrays, and the table that it reads."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import operator
 from importlib import resources
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from treepack._arrays.cuda import Lane, load_cupy, warn_once
+from treepack._arrays.cuda import warn_once
+from treepack._arrays.cupy import load_cupy, on_another_thread
 from treepack.cuda._chunks import ADDRESS, OFFSET, SIZE, Box, Chunk, Run
-from treepack.cuda._pinned import StagingBuffer
+from treepack.cuda._lane import StagingBuffer
 
-_THREADS = 128
+THREADS = 128
 # A strided array is shared out among blocks of threads in pieces of this size.
 _PIECE_SIZE = 16 << 10
 # The words of the kernel's `Piece`.
 _PIECE_WORDS = 5
 _SOURCE, _TARGET, _SIZE, _FIRST, _LAYOUT = range(_PIECE_WORDS)
-# Without the kernel, at most this much of a strided array's memory is fetched at a time.
-_LARGEST_EXTENT = 8 << 20
 
 
 @functools.cache
 def kernel_for(device: int) -> Any:
-    """The kernel, compiled for `device`, which is current; None if that cannot be done."""
+    """The kernel, compiled for `device`; None if that cannot be done."""
     source = resources.files(__package__).joinpath("gather.cu").read_text()
     try:
         kernel = load_cupy().RawKernel(source, "gather")
-        kernel.compile()
+        on_another_thread(device, kernel.compile)
     except MemoryError:
         raise
     # A broken toolchain raises anything from ImportError to CuPy's CompileException.
@@ -86,51 +83,3 @@ def _layout(box: Box) -> list[int]:
     for axis in zip(reversed(box.shape), reversed(box.strides), strict=True):
         layout += axis
     return layout
-
-
-def gather(lane: Lane, table: Table, block: StagingBuffer, size: int) -> Any:
-    """Queue the kernel, and return the device memory that it fills; None if it cannot run.
-
-    The table travels through `block`. The memory is the lane's own, so it may be dropped as soon as
-    the copy out of it is queued.
-    """
-    kernel = kernel_for(lane.device)
-    if kernel is None:
-        return None
-    table_at = size + -size % 8
-    try:
-        scratch = lane.cuda.alloc(table_at + table.size)
-    except MemoryError:
-        # A full device is a common reason to move arrays off it.
-        return None
-    table.write(block)
-    lane.copy_to_device(scratch.ptr + table_at, block.address, table.size)
-    kernel((table.pieces,), (_THREADS,), (scratch + table_at, scratch), stream=lane.stream)
-    return scratch
-
-
-def copy_plainly(lane: Lane, part: Run | Box, destination: int) -> None:
-    """Queue a copy for each array of a run. A box is picked apart on the host, which waits."""
-    if isinstance(part, Run):
-        for offset, size, address in part.holes[:, [OFFSET, SIZE, ADDRESS]].tolist():
-            lane.copy_to_host(destination + offset - part.offset, address, size)
-    else:
-        memory = memoryview((ctypes.c_char * part.size).from_address(destination))
-        _fetch(lane, part.address, part.strides, np.ndarray(part.shape, np.uint8, memory))
-
-
-def _fetch(lane: Lane, address: int, strides: tuple[int, ...], out: NDArray[np.uint8]) -> None:
-    reaches = [(length - 1) * stride for length, stride in zip(out.shape, strides, strict=True)]
-    extent = 1 + sum(map(abs, reaches))
-    if extent > _LARGEST_EXTENT:
-        axis = int(np.argmax(np.abs(reaches)))
-        low, high = np.array_split(out, 2, axis)
-        _fetch(lane, address, strides, low)
-        _fetch(lane, address + low.shape[axis] * strides[axis], strides, high)
-        return
-    behind = -sum(reach for reach in reaches if reach < 0)
-    covering = np.empty(extent, np.uint8)
-
-    lane.copy_to_host(covering.ctypes.data, address - behind, extent)
-    lane.stream.synchronize()
-    out[...] = np.ndarray(out.shape, np.uint8, covering, behind, strides)

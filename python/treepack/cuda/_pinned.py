@@ -1,14 +1,18 @@
-"""Pinned host memory: the bounded cache that staging draws on, and buffers for callers."""
+"""Pinned host memory, and the bounded cache that staging draws on."""
 
 from __future__ import annotations
 
-import operator
+import contextlib
+import mmap
+import os
 import threading
-from typing import Any, NamedTuple
+import weakref
+from typing import Any
 
 import numpy as np
 
-from treepack._arrays.cuda import load_cupy, warn_once
+from treepack._arrays.cuda import warn_once
+from treepack.cuda._lane import Lane, RefusedError, StagingBuffer
 
 DEFAULT_BUDGET = 256 << 20
 # Blocks come in powers of two, so that trees of similar size share them.
@@ -16,17 +20,37 @@ SMALLEST_BLOCK = 64 << 10
 LARGEST_CHUNK = 32 << 20
 
 
-class StagingBuffer(NamedTuple):
-    """Host memory that copies can be queued on."""
-
-    memory: memoryview
-    address: int
-    pinned: bool
-
-
 def address_of(buffer: Any) -> int:
     address: int = np.frombuffer(buffer, np.uint8).__array_interface__["data"][0]
     return address
+
+
+def is_pinned(lane: Lane, address: int, size: int) -> bool:
+    """Whoever pinned it. CUDA tells only of single bytes, so a copy may yet be refused."""
+    return lane.is_pinned(address) and lane.is_pinned(address + size - 1)
+
+
+class Pin:
+    """Host memory that is registered with CUDA. `device` is current, and it must stay mapped."""
+
+    def __init__(self, runtime: type[Lane], device: int, address: int, size: int) -> None:
+        runtime.pin(address, size)
+        self._runtime, self._device, self._address = runtime, device, address
+        self._pid = os.getpid()
+
+    def release(self) -> None:
+        if os.getpid() == self._pid:
+            with self._runtime.on_device(self._device):
+                self._runtime.unpin(self._address)
+
+
+# Pages that were unmapped while pinned would still be copied to, so only a release lets them go.
+_mapped: dict[Pin, mmap.mmap] = {}
+
+
+def _unmap(pin: Pin) -> None:
+    pin.release()
+    del _mapped[pin]
 
 
 def pageable_buffer(size: int) -> StagingBuffer:
@@ -34,26 +58,21 @@ def pageable_buffer(size: int) -> StagingBuffer:
     return StagingBuffer(memory, address_of(memory), pinned=False)
 
 
-def _pinned_block(size: int) -> StagingBuffer | None:
-    # CuPy's own pinned pool is unbounded, and would round a frame of 257 MiB up to 512.
-    cuda = load_cupy().cuda
+def pinned_block(runtime: type[Lane], device: int, size: int) -> StagingBuffer | None:
+    """`device` is current. The libraries' own pools are unbounded, and round sizes up."""
     try:
-        memory = cuda.PinnedMemory(size, cuda.runtime.hostAllocPortable)
-    except cuda.runtime.CUDARuntimeError as error:
+        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        # Fewer pages are quicker to pin.
+        with contextlib.suppress(AttributeError, OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        address = address_of(pages)
+        pin = Pin(runtime, device, address, size)
+    except (OSError, RefusedError) as error:
         warn_once("cannot pin host memory, and copies more slowly without it", error)
         return None
-    return StagingBuffer(
-        memoryview(cuda.PinnedMemoryPointer(memory, 0)).cast("B"), memory.ptr, pinned=True
-    )
-
-
-def is_pinned(address: int, size: int) -> bool:
-    """Whether the device can reach these host bytes itself, whoever pinned them."""
-    runtime = load_cupy().cuda.runtime
-    return all(
-        runtime.pointerGetAttributes(end).type == runtime.memoryTypeHost
-        for end in (address, address + size - 1)
-    )
+    _mapped[pin], lender = pages, np.frombuffer(pages, np.uint8)
+    weakref.finalize(lender, _unmap, pin).atexit = False
+    return StagingBuffer(lender.data, address, pinned=True)
 
 
 class Cache:
@@ -62,6 +81,8 @@ class Cache:
     def __init__(self) -> None:
         self._budget = DEFAULT_BUDGET
         self._total = 0
+        # The part of the total that is not in blocks of this cache.
+        self._claimed = 0
         self._idle: list[StagingBuffer] = []
         # Reentrant, because a destructor that packs can run at any allocation.
         self._lock = threading.RLock()
@@ -74,7 +95,7 @@ class Cache:
             return SMALLEST_BLOCK if self._budget >= SMALLEST_BLOCK else LARGEST_CHUNK
         return min(LARGEST_CHUNK, 1 << (half.bit_length() - 1))
 
-    def lend(self, size: int) -> StagingBuffer | None:
+    def lend(self, lane: Lane, size: int) -> StagingBuffer | None:
         """A block of at least `size` bytes, or None if there is no room. Never waits for one."""
         size = max(SMALLEST_BLOCK, 1 << (size - 1).bit_length())
         with self._lock:
@@ -88,7 +109,7 @@ class Cache:
                 if self._total - sum(sizes) + size > self._budget:
                     return None
                 self._shrink_to(self._budget - size)
-            block = _pinned_block(size)
+            block = pinned_block(type(lane), lane.device, size)
             if block is not None:
                 self._total += size
             return block
@@ -99,6 +120,27 @@ class Cache:
             with self._lock:
                 self._idle.append(block)
                 self._shrink_to(self._budget)
+
+    def claim(self, size: int) -> bool:
+        """Count other pinned memory against the budget, if a quarter is still left for blocks."""
+        with self._lock:
+            if self._claimed + size > self._budget - self._budget // 4:
+                return False
+            self._shrink_to(self._budget - size)
+            if self._total + size > self._budget:
+                return False
+            self._claimed += size
+            self._total += size
+            return True
+
+    def refund(self, size: int) -> None:
+        with self._lock:
+            self._claimed -= size
+            self._total -= size
+
+    @property
+    def is_overdrawn(self) -> bool:
+        return self._claimed > self._budget - self._budget // 4
 
     def resize(self, budget: int) -> None:
         with self._lock:
@@ -111,29 +153,3 @@ class Cache:
 
 
 CACHE = Cache()
-
-
-def configure(*, pinned_bytes: int = DEFAULT_BUDGET) -> None:
-    """Bound the pinned memory that this process keeps for staging. The default is 256 MiB.
-
-    Idle memory over the new bound is unpinned now, and memory in use when its copy ends.
-    """
-    CACHE.resize(_checked_size(pinned_bytes, "pinned_bytes"))
-
-
-def pinned_buffer(nbytes: int) -> memoryview:
-    """A writable, uninitialised buffer that the device copies to and from directly.
-
-    Pinning is slow, so keep the buffer and reuse it. It does not count against the staging budget,
-    and is unpinned when its last view dies.
-    """
-    size = _checked_size(nbytes, "nbytes")
-    block = _pinned_block(size) if size else None
-    return (block or pageable_buffer(size)).memory
-
-
-def _checked_size(size: int, name: str) -> int:
-    size = operator.index(size)
-    if size < 0:
-        raise ValueError(f"{name} must be 0 or more, not {size}")
-    return size

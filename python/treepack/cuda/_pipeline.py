@@ -1,96 +1,110 @@
-"""Keeps staging blocks for as long as the device may use them, in either direction."""
+"""Keeps memory for as long as the device may use it, in either direction."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Self
 
-from treepack._arrays.cuda import Lane
-from treepack.cuda._pinned import CACHE, StagingBuffer, pageable_buffer
+from treepack.cuda import _shared
+from treepack.cuda._lane import Event, Lane, StagingBuffer
+from treepack.cuda._pinned import CACHE, pageable_buffer
 
 # One block is being copied by the device while the host copies the other.
 _DOUBLE_BUFFERED = 2
 
 
-class _Step(NamedTuple):
+@dataclass
+class _Step:
     lane: Lane
-    done: Any
-    block: StagingBuffer | None
-    then: Callable[[], None] | None
+    done: Event | None
+    block: StagingBuffer | None = None
+    then: Callable[[], None] | None = None
+    kept: object = None
+
+    def wait(self) -> None:
+        # On a thread that has no device yet, even destroying an event would make a context.
+        with self.lane.on_device(self.lane.device):
+            if self.done is not None:
+                self.done.synchronize()
+            self.done = self.kept = None
 
 
 class Pipeline:
     """Steps that were queued on the device and not yet waited for, oldest first.
 
     One that runs in the `background` takes as many blocks as the budget has before it waits.
+    An exception that leaves its `with` block leaves nothing in flight.
     """
 
     def __init__(self, *, background: bool = False) -> None:
         self._background = background
         self._steps: deque[_Step] = deque()
         self._blocks: dict[int, StagingBuffer] = {}
-        self._lanes: set[Lane] = set()
+        self._registration: ExitStack | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None:
+            self._close()
 
     @contextmanager
-    def queueing(self, lane: Lane) -> Iterator[None]:
-        """Copies are queued in here, so that an exception leaves none in flight."""
-        self._lanes.add(lane)
-        try:
-            with lane.current():
+    def queueing(self, lane: Lane, frame: object) -> Iterator[None]:
+        """Copies are queued in here. `frame` is what owns their bytes on the host."""
+        with lane.current():
+            if self._registration is None:
+                self._registration = ExitStack()
+                self._registration.enter_context(_shared.registered(frame, lane))
+            try:
                 yield
-        except BaseException:
-            self._abandon()
-            raise
+            except BaseException:
+                self.submit(lane)
+                raise
 
-    def borrow(self, size: int) -> StagingBuffer:
+    def borrow(self, lane: Lane, size: int) -> StagingBuffer:
         """A block for the next step. It is pageable if others hold the whole budget."""
         while not self._background and len(self._blocks) >= _DOUBLE_BUFFERED:
             self._retire()
-        while (block := CACHE.lend(size)) is None and self._blocks:
+        while (block := CACHE.lend(lane, size)) is None and self._blocks:
             self._retire()
         block = block or pageable_buffer(size)
         self._blocks[block.address] = block
         return block
 
     def submit(
-        self, lane: Lane, block: StagingBuffer | None = None, then: Callable[[], None] | None = None
+        self,
+        lane: Lane,
+        block: StagingBuffer | None = None,
+        then: Callable[[], None] | None = None,
+        kept: object = None,
     ) -> None:
-        """End a step. Once its copies are done, `then` is called and `block` given back."""
-        self._steps.append(_Step(lane, lane.mark(sleep=self._background), block, then))
+        """End a step. Once it is done `kept` is dropped, `then` called and `block` given back."""
+        self._steps.append(_Step(lane, lane.mark(sleep=self._background), block, then, kept))
 
     def finish(self) -> None:
         """Wait for every step."""
         try:
             while self._steps:
-                if self._background:
-                    # A new thread starts on device 0, and would make a context there.
-                    lane = self._steps[0].lane
-                    lane.cuda.Device(lane.device).use()
                 self._retire()
-        except BaseException:
-            self._abandon()
-            raise
+        finally:
+            self._close()
 
     def _retire(self) -> None:
+        self._steps[0].wait()
         step = self._steps.popleft()
-        step.done.synchronize()
         if step.then is not None:
             step.then()
         if step.block is not None:
             CACHE.take_back(self._blocks.pop(step.block.address))
 
-    def _abandon(self) -> None:
+    def _close(self) -> None:
         # The stack runs every callback, last first, even if one of them fails.
-        with ExitStack() as cleanup:
+        with self._registration or ExitStack() as cleanup:
             while self._blocks:
                 cleanup.callback(CACHE.take_back, self._blocks.popitem()[1])
-            while self._lanes:
-                cleanup.callback(_wait_for, self._lanes.pop())
-            self._steps.clear()
-
-
-def _wait_for(lane: Lane) -> None:
-    with lane.current():
-        lane.stream.synchronize()
+            while self._steps:
+                cleanup.callback(self._steps.pop().wait)

@@ -2,24 +2,16 @@
 
 from __future__ import annotations
 
-import ctypes
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from treepack import _native
-from treepack._arrays import cupy
-from treepack._arrays.cuda import (
-    CudaUsageError,
-    Lane,
-    NamedStream,
-    check_stream_serves,
-    has_cupy,
-    name_stream,
-)
-from treepack._arrays.library import HOST, Column, Library, loaded_classes, with_code
+from treepack._arrays.cuda import CudaUsageError, NamedStream, check_stream_serves, name_stream
+from treepack._arrays.library import HOST, Column, Library, with_code
+from treepack.cuda import _sources
 from treepack.cuda._chunks import Span
+from treepack.cuda._lane import Lane, RefusedError, any_runtime, lane_of, runtime_of
 from treepack.cuda._pinned import CACHE, is_pinned
 from treepack.cuda._pipeline import Pipeline
 from treepack.errors import UnpackError
@@ -32,34 +24,38 @@ _SLACK = 4096
 
 def upload(columns: Sequence[Any], device: Any, stream: Any) -> list[list[Any] | None]:
     """The device arrays of each column, ready on any stream; None if it stays on the host."""
-    try:
-        return _upload([Column(*column) for column in columns], device, name_stream(stream))
-    except CudaUsageError as error:
-        raise UnpackError(str(error)) from error.__cause__
+    with _sources.reader() as read:
+        try:
+            return _upload([Column(*it) for it in columns], device, name_stream(stream), read)
+        except CudaUsageError as error:
+            raise UnpackError(str(error)) from error.__cause__
 
 
 def _upload(
-    columns: list[Column], device: Any, stream: NamedStream | None
+    columns: list[Column], device: Any, stream: NamedStream | None, read: _sources.Read
 ) -> list[list[Any] | None]:
-    arrays: list[list[Any] | None] = [None] * len(columns)
     groups = _group(columns, _Target(device, stream))
     check_stream_serves(stream, {number for number, _, _ in groups})
     arenas = [
-        _Arena(number, library, stream, {index: columns[index] for index in indices})
+        _Arena(library, lane_of(library, number, stream), {at: columns[at] for at in indices}, read)
         for (number, library, _), indices in groups.items()
     ]
-    pipeline = Pipeline()
     try:
+        arrays = _fill(arenas, may_be_pinned=True)
+    except RefusedError:
+        arrays = _fill(arenas, may_be_pinned=False)
+    return [arrays.get(index) for index in range(len(columns))]
+
+
+def _fill(arenas: list[_Arena], *, may_be_pinned: bool) -> dict[int, list[Any]]:
+    with Pipeline() as pipeline:
         for arena in arenas:
-            arena.fill(pipeline)
+            arena.fill(pipeline, may_be_pinned)
         # The views are made while the last copies run.
-        for arena in arenas:
-            for index in arena.columns:
-                try:
-                    arrays[index] = arena.views(index)
-                except (OverflowError, RuntimeError, ValueError) as error:
-                    raise UnpackError(f"the device cannot hold an array: {error}") from error
-    finally:
+        try:
+            arrays = {index: arena.views(index) for arena in arenas for index in arena.columns}
+        except (OverflowError, RuntimeError, ValueError) as error:
+            raise UnpackError(f"the device cannot hold an array: {error}") from error
         pipeline.finish()
     return arrays
 
@@ -83,22 +79,19 @@ class _Target:
         if self.name == "source" and column.source_device == HOST:
             return HOST
         number = column.source_device if self.name == "source" else self._number
-        return _find_device(number, library)
+        return _find_device(number, runtime_of(library))
 
     def check(self) -> None:
         """A device that is not there is refused even if no array would go to it."""
         if self.name.startswith("cuda"):
-            loaded = () if has_cupy() else map(with_code, loaded_classes().values())
-            _find_device(
-                self._number, next((it for it in loaded if not it.needs_cupy), cupy.LIBRARY)
-            )
+            _find_device(self._number, any_runtime())
 
 
-def _find_device(number: int | None, library: Library) -> int:
-    """`number` if that device exists; for None, the library's current device."""
-    count, current = library.devices()
+def _find_device(number: int | None, runtime: type[Lane]) -> int:
+    """`number` if that device exists; for None, the current device."""
+    count = runtime.count_devices()
     if number is None:
-        return int(current())
+        return runtime.current_device()
     if number >= count:
         present = "only cuda:0" if count == 1 else f"cuda:0 to cuda:{count - 1}"
         raise CudaUsageError(
@@ -124,28 +117,24 @@ class _Arena:
     """One device allocation, from one library, and its columns."""
 
     def __init__(
-        self, device: int, library: Library, stream: NamedStream | None, columns: dict[int, Column]
+        self, library: Library, lane: Lane, columns: dict[int, Column], read: _sources.Read
     ) -> None:
-        self.columns, self._device, self._library = columns, device, library
-        self._stream = library.stream_on(device, stream)
-        self._lane = Lane(device, self._stream) if library.needs_cupy or has_cupy() else None
-        self._lay_out()
-
-    def _lay_out(self) -> None:
-        """Give each column its position, and list the host spans to copy there."""
-        sources = sorted(
+        self.columns, self._library, self._lane, self._read = columns, library, lane, read
+        self._sources = sorted(
             (column.data.__array_interface__["data"][0], column.data.size, index)
-            for index, column in self.columns.items()
+            for index, column in columns.items()
             if column.data.size
         )
-        self._direct = self._lane is not None and self._all_pinned(self._lane, sources)
+
+    def _lay_out(self, direct: bool) -> None:
+        """Give each column its position, and list the host spans to copy there."""
         self._positions = dict.fromkeys(self.columns, 0)
         self._spans: list[Span] = []
         end = 0
-        for address, size, index in sources:
+        for address, size, index in self._sources:
             position = end + -end % _ALIGNMENT
             span = Span(position, size, address)
-            if self._direct and self._spans:
+            if direct and self._spans:
                 last = self._spans[-1]
                 distance = address - last.address
                 # No dtype asks for more than 16 bytes of alignment.
@@ -158,35 +147,25 @@ class _Arena:
         # Never empty: CuPy cannot add even 0 to a null pointer.
         self._size = end + -end % _ALIGNMENT or _ALIGNMENT
 
-    @staticmethod
-    def _all_pinned(lane: Lane, sources: list[tuple[int, int, int]]) -> bool:
-        with lane.current():
-            return all(is_pinned(address, size) for address, size, _ in sources)
-
-    def fill(self, pipeline: Pipeline) -> None:
+    def fill(self, pipeline: Pipeline, may_be_pinned: bool) -> None:
         """Allocate, on the stream that will use the arrays, and queue the copies."""
-        library, lane = self._library, self._lane
-        self._memory, base = library.allocate(self._size, self._device, self._stream, lane)
-        if lane is None:
-            library.upload(self._memory, self._spans, self._stream)
-        else:
-            with pipeline.queueing(lane):
-                self._queue(lane, pipeline, base)
-
-    def _queue(self, lane: Lane, pipeline: Pipeline, base: int) -> None:
-        if self._direct:
-            for span in self._spans:
-                lane.copy_to_device(base + span.offset, span.address, span.size)
-            pipeline.submit(lane)
-            return
-        for start, spans in _windows(self._spans, CACHE.chunk_size):
-            size = spans[-1].offset + spans[-1].size - start
-            block = pipeline.borrow(size)
-            for offset, length, address in spans:
-                source = (ctypes.c_char * length).from_address(address)
-                _native.copy(block.memory[offset - start : offset - start + length], source)
-            lane.copy_to_device(base + start, block.address, size)
-            pipeline.submit(lane, block)
+        lane = self._lane
+        with pipeline.queueing(lane, next(iter(self.columns.values())).data.base):
+            direct = may_be_pinned and all(is_pinned(lane, *it[:2]) for it in self._sources)
+            self._lay_out(direct)
+            self._memory, base = lane.allocate(self._size)
+            if direct:
+                for span in self._spans:
+                    lane.copy_to_device(base + span.offset, span.address, span.size)
+                pipeline.submit(lane)
+                return
+            for start, spans in _windows(self._spans, CACHE.chunk_size):
+                size = spans[-1].offset + spans[-1].size - start
+                block = pipeline.borrow(lane, size)
+                room = block.memory
+                self._read([(room[it.offset - start :][: it.size], it.address) for it in spans])
+                lane.copy_to_device(base + start, block.address, size)
+                pipeline.submit(lane, block)
 
     def views(self, index: int) -> list[Any]:
         return self._library.views(self._memory, self._positions[index], self.columns[index])

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+from contextlib import nullcontext
 from typing import Any, Unpack
 
 from treepack import _native
 from treepack._options import PackOptions, UnpackOptions, with_options_of
 from treepack.codec import unpack
-from treepack.codec._frames import MappedFile
+from treepack.codec._frames import MappedFile, regular_file
 from treepack.errors import UnpackError
 from treepack.files import _replacing
 from treepack.streams import _writer
@@ -42,10 +43,25 @@ def load(path: _Path, **options: Unpack[UnpackOptions]) -> Any:
         raise TypeError("load(path) takes a path; for a frame in memory, use unpack")
     path = _checked_path(path, "load(path)", "read")
     try:
+        if str(options.get("device")).startswith(("cuda", "source")):
+            return _load_to_device(path, options)
         return unpack(MappedFile(path, writable=True).only_frame(), **options)
     except UnpackError as error:
         error.add_note(f"in the file {path!r}")
         raise
+
+
+def _load_to_device(path: str, options: UnpackOptions) -> Any:
+    """Faulting the map in page by page would take longer than the transfer."""
+    from treepack.cuda._sources import from_file
+
+    regular_file(path, "treepack.read")
+    with open(path, "rb", buffering=0) as file:
+        mapped = MappedFile(path, writable=True)
+        # If `save` has just replaced the file, the map may be of the new one.
+        is_mapped = os.path.samestat(os.fstat(file.fileno()), os.stat(path))
+        with from_file(file.fileno(), mapped.content) if is_mapped else nullcontext():
+            return unpack(mapped.only_frame(), **options)
 
 
 def _checked_path(path: _Path, call: str, for_streams: str) -> str:

@@ -56,16 +56,27 @@ impl Survey<'_, '_> {
     fn add(&mut self, arrays: &Arrays, span: Span, budget: &mut Budget) -> Done {
         let (py, reader, style) = (self.batches.py(), self.frame.reader(), arrays.style);
         let dtype = arrays.dtype(&reader)?;
-        let (shapes, mut starts, mut end) = (PyList::empty(py), Vec::new(), 0);
+        let (mut dims, mut starts, mut end) = (Vec::new(), Vec::new(), 0);
+        let (rank, mut are_adjacent) = (usize::from(style.rank), true);
         arrays.try_for_each(&reader, span.items(), dtype.item_size(), |shape, bytes| {
+            are_adjacent &= starts.is_empty() || bytes.start == end;
             starts.add(bytes.start)?;
             end = end.max(bytes.end);
-            Ok::<_, Fault>(shapes.append(raw::new_tuple(
-                py,
-                &mut ints(py, shape)?.into_iter(),
-                shape.len(),
-            )?)?)
+            dims.room(rank)?;
+            dims.extend(shape.iter().copied());
+            Ok::<_, Fault>(())
         })?;
+        let are_rows = are_adjacent
+            && style.is_c_order()
+            && rank > 0
+            && starts.len() > 1
+            && dims.chunks_exact(rank).all(|shape| shape[1..].iter().eq(&dims[1..rank]));
+        let trailing = are_rows.then(|| tuple_of(py, &dims[1..rank])).transpose()?;
+        let dims = grow::try_collect((0..starts.len()).map(|item| match &dims[item * rank..] {
+            shape if are_rows => Ok(raw::new_int(py, shape[0] as i64, false)?),
+            shape => tuple_of(py, &shape[..rank]),
+        }))?;
+        let dims = raw::new_list(py, &mut dims.into_iter(), starts.len())?;
         let first = starts.iter().copied().min().unwrap_or(end);
         for start in &mut starts {
             *start -= first;
@@ -83,13 +94,12 @@ impl Survey<'_, '_> {
             None => dtypes::to_numpy(py, &dtype)?.into_any(),
         };
         let (flags, device) = (style.flags & ArrayStyle::MARKS, style.device.map_or(-1, i64::from));
-        let rank = usize::from(style.rank);
         let axes: Vec<_> = match Order::stored(style) {
             Order::C => (0..rank).collect(),
             Order::Fortran => (0..rank).rev().collect(),
             Order::Permuted(axes) => axes.order(rank).collect(),
         };
-        let axes = raw::new_tuple(py, &mut ints(py, &axes)?.into_iter(), rank)?;
+        let axes = tuple_of(py, &axes)?;
         self.spans.add(span)?;
         Ok(self.batches.append((
             data,
@@ -99,9 +109,14 @@ impl Survey<'_, '_> {
             device,
             axes,
             starts,
-            shapes,
+            dims,
+            trailing,
         ))?)
     }
+}
+
+fn tuple_of<'py>(py: Python<'py>, sizes: &[usize]) -> Done<Object<'py>> {
+    Ok(raw::new_tuple(py, &mut ints(py, sizes)?.into_iter(), sizes.len())?)
 }
 
 fn ints<'py>(py: Python<'py>, sizes: &[usize]) -> Done<Vec<Object<'py>>> {

@@ -8,9 +8,7 @@ DLPack and NVRTC are CuPy's and NVIDIA's own.
 import os
 import sys
 
-from cupy_backends.cuda.api import driver, runtime
-
-from gpu.standin.api import Driver, Runtime
+from gpu.standin import libraries
 from gpu.standin.hooks import replace_functions
 from gpu.standin.machine import Machine
 
@@ -18,6 +16,11 @@ from gpu.standin.machine import Machine
 def install():
     """Put a machine of two devices under CuPy, for the rest of this process."""
     assert "cupy" not in sys.modules, "CuPy has already bound the real runtime"
+    libraries.provide()
+    from cupy_backends.cuda.api import driver, runtime
+
+    from gpu.standin.api import Driver, Runtime
+
     # Every run then compiles the kernel with NVRTC.
     os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
     machine = Machine(devices=2)

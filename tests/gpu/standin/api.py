@@ -1,13 +1,15 @@
 """The calls of CUDA's runtime and driver that CuPy makes, under CuPy's names for them."""
 
 import ctypes
+import os
 
 from cupy_backends.cuda.api import runtime
 
 from gpu.standin import twin
-from gpu.standin.machine import DEVICE, PAGEABLE, PINNED, Access
+from gpu.standin.machine import DEVICE, LEGACY, PAGEABLE, PINNED, Access
 
-_NOT_READY, _INVALID_DEVICE = 600, 101
+_INVALID_VALUE, _NOT_INITIALISED, _INVALID_DEVICE, _NOT_READY = 1, 3, 101, 600
+_ALREADY_REGISTERED, _WOULD_JOIN_A_CAPTURE = 712, 906
 # The attributes for the major and minor number, which CuPy names only once it is imported.
 _COMPUTE_CAPABILITY = {75: 9, 76: 0}
 _DIRECTIONS = {
@@ -22,7 +24,7 @@ class Runtime:
         self.machine = machine
 
     def _ensure_context(self):
-        pass
+        self.machine.need_context()
 
     def driverGetVersion(self):
         return 13000
@@ -31,6 +33,8 @@ class Runtime:
         return self.machine.devices
 
     def getDevice(self):
+        if os.getpid() != self.machine.pid:
+            raise runtime.CUDARuntimeError(_NOT_INITIALISED)
         return self.machine.device
 
     def setDevice(self, device):
@@ -43,7 +47,8 @@ class Runtime:
 
     def deviceSynchronize(self):
         self.machine.counts["waits"] += 1
-        self.machine.wait_for_all()
+        self.machine.need_context()
+        self.machine.wait_for_all(self.machine.device)
 
     def memGetInfo(self):
         return 1 << 33, 1 << 33
@@ -53,8 +58,16 @@ class Runtime:
         return self.machine.allocate(size, DEVICE)
 
     def hostAlloc(self, size, flags):
-        self.machine.counts["pinned allocations"] += 1
         return self.machine.allocate(size, PINNED)
+
+    def hostRegister(self, address, size, flags):
+        self.machine.counts["registrations"] += 1
+        self.machine.require(flags & 1, "memory was pinned for one device alone")
+        if not self.machine.register(address, size):
+            raise runtime.CUDARuntimeError(_ALREADY_REGISTERED)
+
+    def hostUnregister(self, address):
+        self.free(address)
 
     def free(self, address):
         self.machine.counts["waits"] += 1
@@ -68,6 +81,7 @@ class Runtime:
         return found.kind if found else PAGEABLE
 
     def pointerGetAttributes(self, address):
+        self.machine.need_context()
         found = self.machine.find(address)
         device, kind = (found.device, found.kind) if found else (-2, PAGEABLE)
         return runtime.PointerAttributes(device, address, address, kind)
@@ -75,11 +89,21 @@ class Runtime:
     def streamCreateWithPriority(self, flags, priority):
         return self.machine.new_stream(blocking=not flags & runtime.streamNonBlocking)
 
+    def streamCreateWithFlags(self, flags):
+        return self.streamCreateWithPriority(flags, 0)
+
+    def streamCreate(self):
+        return self.streamCreateWithPriority(0, 0)
+
     def streamDestroy(self, stream):
         """Its queued work still runs."""
 
     def streamIsCapturing(self, stream):
-        return False
+        machine = self.machine
+        machine.need_context()
+        if stream <= LEGACY and any(machine.stream(it).blocking for it in machine.capturing):
+            raise runtime.CUDARuntimeError(_WOULD_JOIN_A_CAPTURE)
+        return stream in machine.capturing
 
     def streamQuery(self, stream):
         return _status(self.machine.stream(stream).last)
@@ -95,15 +119,17 @@ class Runtime:
         self.machine.queue("wait for an event", stream, after=self.machine.events[event][1])
 
     def eventCreateWithFlags(self, flags):
+        self.machine.need_context()
         event = next(self.machine.handles)
         self.machine.events[event] = self.machine.device, None
         return event
 
     def eventDestroy(self, event):
+        self.machine.need_context()
         del self.machine.events[event]
 
     def eventRecord(self, event, stream):
-        device, _ = self.machine.events[event]
+        device = self.machine.events[event][0]
         self.machine.require(device == self.machine.device, "an event of another device")
         self.machine.events[event] = device, self.machine.queue("event", stream)
 
@@ -111,6 +137,7 @@ class Runtime:
         return _status(self.machine.events[event][1])
 
     def eventSynchronize(self, event):
+        self.machine.need_context()
         self.machine.counts["waits"] += 1
         self.machine.wait(self.machine.events[event][1])
 
@@ -122,8 +149,14 @@ class Runtime:
         if _check_range(self.machine, address, size, on_device=True):
             self.machine.queue("memset", stream, run)
 
+    def memcpy(self, target, source, size, direction):
+        self.memcpyAsync(target, source, size, direction, LEGACY)
+        self.streamSynchronize(LEGACY)
+
     def memcpyAsync(self, target, source, size, direction, stream):
         machine = self.machine
+        if _is_partly_pinned(machine, source, size) or _is_partly_pinned(machine, target, size):
+            raise runtime.CUDARuntimeError(_INVALID_VALUE)
         machine.counts["transfers"] += 1
         from_device, to_device = _DIRECTIONS.get(direction, (None, None))
         valid = _check_range(machine, source, size, from_device)
@@ -144,6 +177,13 @@ def _status(work):
     return 0 if work is None or work.done else _NOT_READY
 
 
+def _is_partly_pinned(machine, address, size):
+    return any(
+        it.kind == PINNED and not it.start <= address <= it.start + it.size - size
+        for it in machine.overlapping(address, size)
+    )
+
+
 def _check_range(machine, address, size, on_device):
     found = machine.find(address)
     kind = found.kind if found else PAGEABLE
@@ -161,6 +201,12 @@ class Driver:
         self.machine = machine
         self.modules = {}
         self.functions = {}
+
+    def ctxGetCurrent(self):
+        return 0 if self.machine.context is None else 1 + self.machine.context
+
+    def ctxSetCurrent(self, context):
+        self.machine.context = context - 1 if context else None
 
     def moduleLoadData(self, image):
         self.machine.require(image.startswith(b"\x7fELF"), "a module that is not a cubin")
@@ -190,7 +236,7 @@ class Driver:
         table, buffer = (ctypes.c_uint64.from_address(pointer).value for pointer in pointers)
 
         def run():
-            memory = machine.ranges(DEVICE, device)
+            memory = sorted(machine.ranges(DEVICE, device) + machine.ranges(PINNED))
             fault, accesses = twin.gather(blocks, threads, table, buffer, memory)
             machine.require(fault is None, f"the kernel made {fault}")
             return accesses

@@ -2,7 +2,7 @@
 
 CuPy links CUDA's runtime statically, so there is no library to swap. But its modules call each
 other through the capsules in `__pyx_capi__`, which they read when they are imported. This is
-private machinery, and the reason that the tests pin CuPy's version.
+private machinery, and the reason that the tests pin CuPy's versions.
 """
 
 import ctypes
@@ -30,7 +30,8 @@ _keep_forever = _python_api("Py_IncRef", None, ctypes.py_object)
 def replace_functions(module, replacements, faults):
     """Each method of `replacements` takes the place of the function of its name in `module`."""
     for name in vars(type(replacements)):
-        if not name.startswith("__"):
+        # No version of CuPy has them all.
+        if not name.startswith("__") and name in module.__pyx_capi__:
             function = getattr(replacements, name)
             setattr(module, name, function)
             signature = _capsule_name(module.__pyx_capi__[name])

@@ -2,9 +2,11 @@
 
 import bisect
 import collections
+import contextlib
 import ctypes
 import itertools
 import mmap
+import os
 import threading
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -20,7 +22,8 @@ class Allocation(NamedTuple):
     size: int
     kind: int
     device: int
-    memory: mmap.mmap
+    # None if it is the program's own, and was registered.
+    memory: mmap.mmap | None
 
 
 class Access(NamedTuple):
@@ -56,9 +59,14 @@ class Machine:
         self.devices = devices
         # What a GPU would answer with an error, or with wrong bytes now and then.
         self.faults = []
-        # Of "transfers", "waits", "kernels", "pinned allocations" and "device allocations".
+        # Of "transfers", "waits", "kernels", "registrations" and "device allocations".
         self.counts = collections.Counter()
         self.events = {}
+        # The devices that have a context, each of which takes hundreds of megabytes there.
+        self.contexts = set()
+        # The handles of the streams whose work goes into a graph.
+        self.capturing = set()
+        self.pid = os.getpid()
         self.handles = itertools.count(0x100, 0x10)
         self._lock = threading.RLock()
         self._thread = threading.local()
@@ -70,19 +78,62 @@ class Machine:
 
     @property
     def device(self):
-        return getattr(self._thread, "device", 0)
+        """That of the thread's context, or else the last that the runtime was told."""
+        return getattr(self._thread, "chosen", 0) if self.context is None else self.context
 
     @device.setter
     def device(self, device):
-        self._thread.device = device
+        self._thread.chosen = self.context = device
+        self.contexts.add(device)
+
+    @property
+    def context(self):
+        return getattr(self._thread, "context", None)
+
+    @context.setter
+    def context(self, device):
+        self._thread.context = device
+
+    def need_context(self):
+        """Almost every call of the runtime makes one if the thread has none."""
+        self.context = self.device
+        self.contexts.add(self.device)
+
+    @contextlib.contextmanager
+    def visiting(self, device):
+        """As torch switches devices: the way back makes no context."""
+        before = vars(self._thread).copy()
+        self.device = device
+        try:
+            yield
+        finally:
+            vars(self._thread).clear()
+            vars(self._thread).update(before)
 
     def require(self, condition, fault):
         if not condition:
             self.faults.append(fault)
         return condition
 
+    def register(self, start, size):
+        """Returns false if any of the range is registered already."""
+        self.need_context()
+        with self._lock:
+            if self.overlapping(start, size):
+                return False
+            bisect.insort(self._allocations, Allocation(start, size, PINNED, self.device, None))
+        return True
+
+    def overlapping(self, start, size):
+        with self._lock:
+            first = max(0, bisect.bisect(self._allocations, (start + 1,)) - 1)
+            near = self._allocations[first : bisect.bisect(self._allocations, (start + size,))]
+        return [each for each in near if start < each.start + each.size]
+
     def allocate(self, size, kind):
-        memory = mmap.mmap(-1, size)
+        self.need_context()
+        # With a gap after it, so that an access just beyond is not in a neighbour.
+        memory = mmap.mmap(-1, size + 4096)
         start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         ctypes.memset(start, POISON, size)
         with self._lock:
@@ -90,9 +141,11 @@ class Machine:
         return start
 
     def free(self, start):
+        self.need_context()
         self.wait_for_all()
         with self._lock:
-            del self._allocations[bisect.bisect(self._allocations, (start,))]
+            freed = self._allocations.pop(bisect.bisect(self._allocations, (start,)))
+        self.require(freed.start == start, "memory was freed that was never allocated")
 
     def find(self, address):
         """The allocation that holds `address`, or None for pageable memory."""
@@ -108,6 +161,7 @@ class Machine:
         return [(each.start, each.size) for each in chosen if device in (None, each.device)]
 
     def new_stream(self, blocking):
+        self.need_context()
         handle = next(self.handles)
         with self._lock:
             self._streams[handle] = Stream(self.device, blocking)
@@ -121,6 +175,8 @@ class Machine:
             return self._streams.setdefault((self.device, owner), Stream(self.device, True))
 
     def queue(self, name, handle, run=None, after=None):
+        self.need_context()
+        self.require(handle not in self.capturing, f"{name} went into a graph, and did not run")
         with self._lock:
             stream, legacy = self.stream(handle), self.stream(LEGACY)
             self.require(stream.device == self.device, f"{name} on another device's stream")
@@ -145,9 +201,9 @@ class Machine:
             else:
                 self._run(pending.pop())
 
-    def wait_for_all(self):
+    def wait_for_all(self, device=None):
         with self._lock:
-            last = [stream.last for stream in list(self._streams.values())]
+            last = [it.last for it in list(self._streams.values()) if device in (None, it.device)]
         for work in last:
             self.wait(work)
 

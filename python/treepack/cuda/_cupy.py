@@ -1,0 +1,131 @@
+"""CUDA through CuPy, from 12.3 on."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from treepack._arrays.cupy import load_cupy, on_device
+from treepack.cuda import _gather
+from treepack.cuda._chunks import Box, Chunk, Run
+from treepack.cuda._lane import Allocation, Event, Lane, RefusedError, StagingBuffer
+
+# CUDA's numbers. A "device" array can lie in mapped host memory, so CUDA infers the direction.
+_INFERRED_DIRECTION, _PORTABLE = 4, 1
+_INVALID_VALUE, _WOULD_JOIN_A_CAPTURE = 1, 906
+
+
+def _runtime() -> Any:
+    from cupy.cuda import runtime
+
+    return runtime
+
+
+class CuPyLane(Lane):
+    @staticmethod
+    def count_devices() -> int:
+        return int(load_cupy().cuda.runtime.getDeviceCount())
+
+    @staticmethod
+    def current_device() -> int:
+        return int(_runtime().getDevice())
+
+    @staticmethod
+    def on_device(device: int) -> AbstractContextManager[object]:
+        return on_device(device)
+
+    @staticmethod
+    def pin(address: int, size: int) -> None:
+        try:
+            _runtime().hostRegister(address, size, _PORTABLE)
+        except _runtime().CUDARuntimeError as error:
+            raise RefusedError(str(error)) from error
+
+    @staticmethod
+    def unpin(address: int) -> None:
+        _runtime().hostUnregister(address)
+
+    @staticmethod
+    def is_pinned(address: int) -> bool:
+        runtime = _runtime()
+        return bool(runtime.pointerGetAttributes(address).type == runtime.memoryTypeHost)
+
+    @functools.cached_property
+    def _cupy(self) -> Any:
+        return load_cupy()
+
+    @functools.cached_property
+    def _own_stream(self) -> Any:
+        cuda = self._cupy.cuda
+        if isinstance(self.stream.owner, cuda.Stream):
+            return self.stream.owner
+        if hasattr(cuda.Stream, "from_external"):
+            return cuda.Stream.from_external(self.stream)
+        return cuda.ExternalStream(self.stream.handle)
+
+    def _is_capturing(self) -> bool:
+        runtime = self._cupy.cuda.runtime
+        try:
+            return bool(runtime.streamIsCapturing(self.stream.handle))
+        except runtime.CUDARuntimeError as error:
+            if error.status != _WOULD_JOIN_A_CAPTURE:
+                raise
+            return True
+
+    def allocate(self, size: int) -> Allocation:
+        cuda = self._cupy.cuda
+        # Leaving a `with` would go back to the enclosing one's stream, and lose a `use()`.
+        before = cuda.get_current_stream()
+        try:
+            self._own_stream.use()
+            memory = cuda.alloc(size)
+        finally:
+            before.use()
+        pool = getattr(cuda.get_allocator(), "__self__", None)
+        if pool is not self._cupy.get_default_memory_pool():
+            # Another allocator may have work for this memory on any stream, as thinc's has.
+            cuda.runtime.deviceSynchronize()
+        return Allocation(memory, memory.ptr)
+
+    def copy_to_host(self, destination: int, source: int, size: int) -> None:
+        runtime = self._cupy.cuda.runtime
+        try:
+            runtime.memcpyAsync(destination, source, size, _INFERRED_DIRECTION, self.stream.handle)
+        except runtime.CUDARuntimeError as error:
+            if error.status == _INVALID_VALUE:
+                raise RefusedError(str(error)) from error
+            raise
+
+    copy_to_device = copy_to_host
+
+    def mark(self, *, sleep: bool = False) -> Event:
+        event: Event = self._own_stream.record(self._cupy.cuda.Event(sleep, disable_timing=True))
+        return event
+
+    def follow(self, other: Lane) -> None:
+        self._own_stream.wait_event(other.mark())
+
+    def table_size(self, chunk: Chunk[Run | Box]) -> int:
+        return _gather.Table(chunk).size
+
+    def gather(self, chunk: Chunk[Run | Box], block: StagingBuffer) -> Allocation | None:
+        kernel = _gather.kernel_for(self.device)
+        if kernel is None:
+            return None
+        table, table_at = _gather.Table(chunk), chunk.size + -chunk.size % 8
+        try:
+            scratch = self.allocate(table_at + table.size)
+        except MemoryError:
+            # A full device is a common reason to move arrays off it.
+            return None
+        table.write(block)
+        self.copy_to_device(scratch.address + table_at, block.address, table.size)
+        arguments = np.uint64(scratch.address + table_at), np.uint64(scratch.address)
+        kernel((table.pieces,), (_gather.THREADS,), arguments, stream=self._own_stream)
+        return scratch
+
+
+RUNTIME = CuPyLane

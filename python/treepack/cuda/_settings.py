@@ -1,0 +1,40 @@
+"""The calls with which a program sets how much memory is pinned."""
+
+from __future__ import annotations
+
+import operator
+
+from treepack.cuda import _shared
+from treepack.cuda._lane import any_runtime
+from treepack.cuda._pinned import CACHE, DEFAULT_BUDGET, pageable_buffer, pinned_block
+
+
+def configure(*, pinned_bytes: int = DEFAULT_BUDGET) -> None:
+    """Bound the pinned memory that this process keeps for staging and for pinned channels.
+
+    The default is 256 MiB. Idle memory over the new bound is unpinned now, and memory in use when
+    its copy ends.
+    """
+    CACHE.resize(_checked_size(pinned_bytes, "pinned_bytes"))
+    _shared.release_where(lambda _: CACHE.is_overdrawn)
+
+
+def pinned_buffer(nbytes: int) -> memoryview:
+    """A writable, uninitialised buffer that the device copies to and from directly.
+
+    Pinning is slow, so keep the buffer and reuse it. It does not count against the staging budget,
+    and is unpinned when its last view dies.
+    """
+    size = _checked_size(nbytes, "nbytes")
+    if not size:
+        return pageable_buffer(0).memory
+    runtime = any_runtime()
+    with runtime.on_device(device := runtime.current_device()):
+        return (pinned_block(runtime, device, size) or pageable_buffer(size)).memory
+
+
+def _checked_size(size: int, name: str) -> int:
+    size = operator.index(size)
+    if size < 0:
+        raise ValueError(f"{name} must be 0 or more, not {size}")
+    return size

@@ -1,0 +1,66 @@
+"""Lets tests that speak in NumPy's and CuPy's arrays run on torch's tensors."""
+
+import contextlib
+
+import cupy
+import ml_dtypes  # noqa: F401 - it gives NumPy the names of its dtypes
+import numpy as np
+import torch
+
+from gpu import STANDIN
+from treepack._arrays.cuda import CudaUsageError
+from treepack.cuda._cupy import CuPyLane
+
+
+def use(patch, alone=True):
+    """If torch is `alone`, treepack finds no CuPy. The tests themselves still use it."""
+
+    def refuse():
+        raise CudaUsageError("this test has no CuPy")
+
+    if STANDIN:
+        from gpu.standin import torch_cuda
+
+        torch_cuda.install(patch)
+    if alone:
+        patch.setattr(CuPyLane, "count_devices", staticmethod(refuse))
+
+
+def _shaped(flat, array):
+    steps = [stride // array.itemsize for stride in array.strides]
+    return flat.view(getattr(torch, array.dtype.name)).as_strided(array.shape, steps)
+
+
+def from_numpy(array):
+    array = array.copy("K")
+    flat = torch.zeros(max(array.nbytes, array.itemsize), dtype=torch.uint8)
+    flat.numpy()[: array.nbytes] = array.ravel("K").view(np.uint8)
+    return _shaped(flat, array)
+
+
+def from_cupy(array):
+    """A tensor on the memory of a dense array."""
+    with torch.cuda.device(number := array.data.device_id), cupy.cuda.Device(number):
+        flat = cupy.ndarray(array.nbytes, "u1", array.data) if array.size else cupy.empty(16, "u1")
+        return _shaped(torch.as_tensor(flat, device=f"cuda:{number}"), array)
+
+
+def as_array(tensor):
+    """An array of NumPy or CuPy on the same memory."""
+    dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+    storage, offset = tensor.untyped_storage(), tensor.storage_offset() * dtype.itemsize
+    strides = tuple(step * dtype.itemsize for step in tensor.stride())
+    if tensor.is_cpu:
+        flat = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+        return np.ndarray(tensor.shape, dtype, flat, offset, strides if tensor.numel() else None)
+    memory = cupy.cuda.UnownedMemory(
+        storage.data_ptr(), storage.nbytes(), tensor, tensor.get_device()
+    )
+    return cupy.ndarray(tensor.shape, dtype, cupy.cuda.MemoryPointer(memory, offset), strides)
+
+
+@contextlib.contextmanager
+def using(stream):
+    number = cupy.cuda.runtime.getDevice()
+    with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr, number)):
+        yield stream
