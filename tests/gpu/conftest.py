@@ -15,7 +15,8 @@ collect_ignore = [] if "torch" in LIBRARIES else ["test_spacy.py", "test_torch.p
 def pytest_generate_tests(metafunc):
     marks = {mark.name for mark in metafunc.definition.iter_markers()}
     if "each_library" in marks and "cupy_only" not in marks:
-        metafunc.parametrize("library", LIBRARIES, indirect=True)
+        is_out_of_reach = "breaks_cupy" in marks and not STANDIN
+        metafunc.parametrize("library", ["cupy"] if is_out_of_reach else LIBRARIES, indirect=True)
 
 
 def pytest_terminal_summary(terminalreporter):

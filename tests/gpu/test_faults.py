@@ -51,9 +51,9 @@ import cupy
 """
 
 
-def awkward(arrays):
+def awkward(arrays, step=2):
     grid, ragged = arrays
-    return [grid, grid[::2, 1::3], grid.T[5:], grid[:, 7], ragged]
+    return [grid, grid[::step, 1::3], grid.T[5:], grid[:, 7], ragged]
 
 
 @pytest.fixture
@@ -70,9 +70,9 @@ def every_way(tree, expected):
 
 @cupy_only
 def test_without_the_kernel(host, request, any_budget):
-    tree = awkward(to_device(host))
+    tree = awkward(to_device(host), -2)
     frame = treepack.pack(tree)
-    assert_same(treepack.unpack(frame), awkward(host))
+    assert_same(treepack.unpack(frame), awkward(host, -2))
     request.getfixturevalue("broken_compiler")
     message = only_warning(lambda: every_way(tree, frame))
     assert "cannot compile" in message
@@ -91,6 +91,7 @@ def test_without_the_kernel_a_wide_view_comes_in_parts_and_in_order(broken_compi
     assert_same(treepack.unpack(frame), filled(host[:, 5], 3))
 
 
+@pytest.mark.breaks_cupy
 def test_without_pinned_memory(host, monkeypatch, fresh_warnings):
     def refuse(address, size, flags):
         raise runtime.CUDARuntimeError(OUT_OF_MEMORY)
@@ -108,6 +109,7 @@ def test_without_pinned_memory(host, monkeypatch, fresh_warnings):
     assert not is_pinned(pinned_buffer(100))
 
 
+@pytest.mark.breaks_cupy
 def test_a_full_device_still_packs(host):
     tree, pool = awkward(to_device(host)), cupy.cuda.MemoryPool()
     frame = treepack.pack(tree)
@@ -134,6 +136,7 @@ def fail_at(monkeypatch, owner, name, count, error):
 @pytest.mark.parametrize("where", [(runtime, "memcpyAsync"), (treepack._native, "copy")])
 @pytest.mark.parametrize("call", ["pack", "pack_async", "unpack"])
 @pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.breaks_cupy
 def test_an_exception_midway_leaves_nothing_behind(count, call, where, error, monkeypatch):
     host, stream = [random(192 * KB, np.uint8), rows(60)], side_stream()
     tree, frame = to_device(host), treepack.pack(own(host))
@@ -170,6 +173,7 @@ def test_a_failure_to_make_the_views_waits_for_the_upload(host, monkeypatch):
 
 
 @two_devices
+@pytest.mark.breaks_cupy
 def test_a_failure_on_one_device_waits_for_the_other(monkeypatch):
     first = to_device(random(100 * KB))
     with cupy.cuda.Device(1):
@@ -193,6 +197,7 @@ def test_a_bad_device(tree):
 
 
 @two_devices
+@pytest.mark.breaks_cupy
 def test_a_source_device_that_is_not_here(monkeypatch):
     with cupy.cuda.Device(1):
         frame = treepack.pack(to_device(random(3)))

@@ -1,5 +1,7 @@
 """spaCy's and thinc's objects whose arrays are on the GPU."""
 
+import os
+
 import cupy
 import numpy as np
 import pytest
@@ -9,8 +11,8 @@ from gpu.device import to_device
 from support.compare import assert_same
 from treepack import pack, unpack
 
-if not STANDIN:
-    pytest.importorskip("spacy", reason="the stand-in runs these where spaCy is installed")
+if not STANDIN or "TREEPACK_TEST_GPU" in os.environ:
+    pytest.importorskip("spacy", reason="`make test-all` runs these")
 
 import spacy
 import thinc.types
