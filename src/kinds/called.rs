@@ -4,6 +4,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCFunction, PyType};
 
 use super::native::{Hooks, Native, Numbers, Parts, Shape};
+use crate::errors::tolerate;
 use crate::raw::{Object, Row};
 
 struct Called {
@@ -41,6 +42,12 @@ impl Hooks for Called {
         parts: Parts<'_, 'py>,
     ) -> PyResult<Option<Object<'py>>> {
         let state = Some(parts.get(0)).filter(|it| it.is_exact_instance(self.state.bind(py)));
-        state.map(|state| self.decode.bind(py).call1((state,))).transpose()
+        let decode = self.decode.bind(py);
+        let decoded = state.map(|state| decode.call1((state,))).transpose();
+        // A C function may be stricter than its kind, and runs no signal handler.
+        if decoded.is_err() && decode.is_instance_of::<PyCFunction>() {
+            return Ok(tolerate(py, decoded)?.flatten());
+        }
+        decoded
     }
 }

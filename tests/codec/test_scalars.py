@@ -187,3 +187,9 @@ def test_a_structured_scalar_does_not_change_with_the_frame():
 
 def test_the_masked_constant():
     assert unpack(pack([1, np.ma.masked]))[1] is np.ma.masked
+
+
+@pytest.mark.parametrize("count", [1, 40])
+def test_a_decimal_that_only_the_constructor_reads(count):
+    frame = pack([decimal.Decimal("11.25")] * count).replace(b"11.25", b" 1.25")
+    assert unpack(frame) == [decimal.Decimal("1.25")] * count

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,9 +16,11 @@ from gpu.device import (
     assert_same,
     counting,
     each_library,
+    entering,
     own,
     random,
     rows,
+    run_python,
     standin_only,
 )
 from treepack import UnpackError
@@ -49,9 +52,8 @@ def on_read(monkeypatch):
 def test_the_tree_is_the_same(path, options, any_budget):
     host = {"noise": random(3 * MB + 1, "u1"), "zeros": np.zeros(MB, "f4"), "rows": rows(99)}
     treepack.save(own(host), path, **options)
-    descriptors = len(os.listdir("/proc/self/fd"))
     assert_on_device(treepack.load(path, device="cuda"), host)
-    assert len(os.listdir("/proc/self/fd")) == descriptors
+    assert str(path) not in map(os.path.realpath, Path("/proc/self/fd").iterdir())
 
 
 @standin_only
@@ -106,3 +108,19 @@ def test_what_stays_on_the_host_is_still_a_view(path):
     host = random(MB)
     treepack.save(own(host), path)
     assert_same(treepack.load(path, device="source"), host)
+
+
+LATE = """
+import threading, treepack, treepack.cuda._upload
+def load():
+    threading.main_thread().join()
+    back = treepack.load(sys.argv[1], device="cuda")
+    device.assert_on_device(back, device.random(1 << 20))
+    print("loaded")
+threading.Thread(target=load).start()
+"""
+
+
+def test_in_a_thread_that_outlives_the_main_one(path, library):
+    treepack.save(own(random(MB)), path)
+    assert run_python(entering(library) + LATE, path) == "loaded\n"

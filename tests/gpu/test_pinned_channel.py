@@ -2,6 +2,8 @@
 
 import gc
 import multiprocessing
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -167,7 +169,10 @@ def test_an_ordinary_channel_registers_none_of_its_blocks():
 
 
 @cupy_only
-def test_the_first_process_decides_for_a_path(tmp_path):
+def test_the_first_process_decides_for_a_path(request):
+    # Linux does not pin the pages of a file on a disk.
+    tmp_path = Path(tempfile.mkdtemp(dir="/dev/shm"))
+    request.addfinalizer(tmp_path.rmdir)
     with Channel(path=tmp_path / "pinned", pinned=True), Channel(path=tmp_path / "pinned") as later:
         through(later, random(MB))
         later.put(random(MB))
@@ -196,3 +201,23 @@ def test_between_processes():
     child.join(60)
     assert child.exitcode == 0
     assert_on_device(received, [filled(random(MB), byte) for byte in range(6)])
+
+
+@standin_only
+@pytest.mark.parametrize("pinned", [False, True], ids=["staging block", "shared block"])
+@pytest.mark.parametrize("registers", [False, True])
+def test_a_ctrl_c_around_registering_leaves_nothing_pinned(pinned, registers, monkeypatch):
+    def interrupted(*arguments):
+        if registers:
+            register(*arguments)
+        raise KeyboardInterrupt
+
+    gc.collect()
+    host, register, before = random(MB), runtime.hostRegister, pinned_bytes()
+    with Channel(pinned=pinned) as channel:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(runtime, "hostRegister", interrupted)
+            channel.put(to_device(host))
+        gc.collect()
+        assert pinned_bytes() == before
+        through(channel, host)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -124,10 +125,23 @@ def _primary_context(device: int) -> int:
 
 def on_another_thread(device: int, call: Callable[[], Any]) -> Any:
     """For what takes `setDevice`, which a thread cannot undo without making a context."""
-    from concurrent.futures import ThreadPoolExecutor
+    from concurrent.futures import Future
 
-    from cupy.cuda import runtime
+    from cupy.cuda import Device, runtime
 
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(runtime.setDevice, device).result()
-        return thread.submit(call).result()
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            runtime.setDevice(device)
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    try:
+        threading.Thread(target=run, name="treepack-device").start()
+    except RuntimeError:
+        # There are no more threads to be had, or the interpreter is shutting down.
+        with Device(device):
+            run()
+    return outcome.result()

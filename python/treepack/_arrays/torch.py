@@ -184,6 +184,8 @@ def _resolved(tensor: Any) -> Any:
     """A copy with the lazy conjugation and negation applied."""
     if not tensor.is_cuda:
         return tensor.detach().resolve_conj().resolve_neg()
+    if torch.cuda.is_current_stream_capturing():
+        raise TypeError("cannot pack a tensor while a CUDA graph is being captured")
     # The copy runs on the current stream, and the caller may have named another one.
     torch.cuda.synchronize(tensor.device)
     resolved = tensor.detach().resolve_conj().resolve_neg()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,14 @@ def _runtime() -> Any:
     return runtime
 
 
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except _runtime().CUDARuntimeError as error:
+        raise RefusedError(str(error)) from error
+
+
 class CuPyLane(Lane):
     @staticmethod
     def count_devices() -> int:
@@ -39,14 +48,13 @@ class CuPyLane(Lane):
 
     @staticmethod
     def pin(address: int, size: int) -> None:
-        try:
+        with _refusals():
             _runtime().hostRegister(address, size, _PORTABLE)
-        except _runtime().CUDARuntimeError as error:
-            raise RefusedError(str(error)) from error
 
     @staticmethod
     def unpin(address: int) -> None:
-        _runtime().hostUnregister(address)
+        with _refusals():
+            _runtime().hostUnregister(address)
 
     @staticmethod
     def is_pinned(address: int) -> bool:

@@ -74,11 +74,12 @@ class Download:
         lanes = [lane_of(with_code(code), device, stream) for device, code in groups]
         with self._pipeline:
             for lane, rows in zip(lanes, groups.values(), strict=True):
-                with self._pipeline.queueing(lane, self._frame.obj):
+                with self._pipeline.queueing(lane, self._frame.obj) as is_sound:
                     producers = self._producers(lane, rows)
                     for producer in producers:
                         lane.follow(producer)
-                    direct = may_be_pinned and is_pinned(lane, self._address, len(self._frame))
+                    direct = may_be_pinned and is_sound
+                    direct = direct and is_pinned(lane, self._address, len(self._frame))
                     self._queue_lane(lane, rows, direct)
                     for producer in producers:
                         producer.follow(lane)

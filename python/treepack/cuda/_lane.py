@@ -34,7 +34,7 @@ class Event(Protocol):
 
 
 class RefusedError(RuntimeError):
-    """CUDA will not pin some host memory, or will not copy a range that is not pinned as one."""
+    """CUDA will not pin or unpin some host memory, or copy a range that is not pinned as one."""
 
 
 class Lane:

@@ -31,17 +31,29 @@ def is_pinned(lane: Lane, address: int, size: int) -> bool:
 
 
 class Pin:
-    """Host memory that is registered with CUDA. `device` is current, and it must stay mapped."""
+    """Host memory to register with CUDA, which stays mapped until `release`.
+
+    Whoever is to release it must have it before `take`: a Ctrl-C often comes just after that call.
+    """
 
     def __init__(self, runtime: type[Lane], device: int, address: int, size: int) -> None:
-        runtime.pin(address, size)
-        self._runtime, self._device, self._address = runtime, device, address
+        self._runtime, self._device, self._address, self._size = runtime, device, address, size
+        self._pid: int | None = None
+
+    def take(self) -> None:
+        """The device is current."""
         self._pid = os.getpid()
+        try:
+            self._runtime.pin(self._address, self._size)
+        except RefusedError:
+            self._pid = None
+            raise
 
     def release(self) -> None:
-        if os.getpid() == self._pid:
-            with self._runtime.on_device(self._device):
+        if self._pid == os.getpid():
+            with self._runtime.on_device(self._device), contextlib.suppress(RefusedError):
                 self._runtime.unpin(self._address)
+        self._pid = None
 
 
 # Pages that were unmapped while pinned would still be copied to, so only a release lets them go.
@@ -61,17 +73,16 @@ def pageable_buffer(size: int) -> StagingBuffer:
 def pinned_block(runtime: type[Lane], device: int, size: int) -> StagingBuffer | None:
     """`device` is current. The libraries' own pools are unbounded, and round sizes up."""
     try:
-        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-        # Fewer pages are quicker to pin.
-        with contextlib.suppress(AttributeError, OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        address = address_of(pages)
+        # Shared, or after a fork a write could move a page away from under the device.
+        pages = mmap.mmap(-1, size)
+        lender, address = np.frombuffer(pages, np.uint8), address_of(pages)
         pin = Pin(runtime, device, address, size)
+        _mapped[pin] = pages
+        weakref.finalize(lender, _unmap, pin).atexit = False
+        pin.take()
     except (OSError, RefusedError) as error:
         warn_once("cannot pin host memory, and copies more slowly without it", error)
         return None
-    _mapped[pin], lender = pages, np.frombuffer(pages, np.uint8)
-    weakref.finalize(lender, _unmap, pin).atexit = False
     return StagingBuffer(lender.data, address, pinned=True)
 
 

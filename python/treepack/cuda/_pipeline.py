@@ -53,14 +53,19 @@ class Pipeline:
             self._close()
 
     @contextmanager
-    def queueing(self, lane: Lane, frame: object) -> Iterator[None]:
-        """Copies are queued in here. `frame` is what owns their bytes on the host."""
+    def queueing(self, lane: Lane, frame: object) -> Iterator[bool]:
+        """Copies are queued in here. `frame` is what owns their bytes on the host.
+
+        Gives false if they must be staged, whatever CUDA says of them.
+        """
         with lane.current():
             if self._registration is None:
                 self._registration = ExitStack()
-                self._registration.enter_context(_shared.registered(frame, lane))
+                self._may_be_pinned = self._registration.enter_context(
+                    _shared.registered(frame, lane)
+                )
             try:
-                yield
+                yield self._may_be_pinned
             except BaseException:
                 self.submit(lane)
                 raise

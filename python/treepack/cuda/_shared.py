@@ -11,7 +11,8 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from treepack import _native
 from treepack._arrays.cuda import warn_once
@@ -25,23 +26,27 @@ if TYPE_CHECKING:
 _FORGOTTEN_AFTER = 256
 
 
-class _Registration(NamedTuple):
+@dataclass
+class _Registration:
     backing: Backing
     pin: Pin
-    last_used: int
+    # None while it is in use, which only the one holder of its block can do.
+    last_used: int | None = None
 
 
-# By address. One that is in use is not here: its block has a single holder.
-_idle: dict[int, _Registration] = {}
+# By address.
+_registrations: dict[int, _Registration] = {}
+# The channels whose memory CUDA would not pin.
+_refused: set[int] = set()
 _messages = 0
-# Held until one that has been taken out is released, so that no thread meets it half gone.
+# So that no thread meets a registration that is half gone.
 _lock = threading.RLock()
 
 
 def _forget() -> None:
     global _lock
     _lock = threading.RLock()
-    _idle.clear()
+    _registrations.clear()
 
 
 if hasattr(os, "register_at_fork"):
@@ -51,66 +56,75 @@ if hasattr(os, "register_at_fork"):
 def meet(handle: Any, backing: Backing) -> None:
     """Called for each large block that a pinned channel is about to write or has received."""
     if handle._unpin is None:
-        channel = backing.channel
-        handle._unpin = weakref.finalize(
-            handle, release_where, lambda it: it.backing.channel == channel
-        )
+        handle._unpin = weakref.finalize(handle, _leave, backing.channel)
         handle._unpin.atexit = False
     with _lock:
-        known = _idle.get(backing.address)
+        known = _registrations.get(backing.address)
         if known is not None and not known.backing.is_current:
-            _release(_idle.pop(backing.address, None))
+            _release(known)
 
 
 @contextmanager
-def registered(memory: object, lane: Lane) -> Iterator[None]:
-    """Pins `memory` if it is such a block and there is room. Enter it with `lane` current."""
-    global _messages
+def registered(memory: object, lane: Lane) -> Iterator[bool]:
+    """Pins `memory` if it is such a block. Gives false for one that must be staged.
+
+    Enter it with `lane` current.
+    """
     backing = getattr(memory, "backing", None) if type(memory) is _native.Memory else None
     if backing is None:
-        yield
+        yield True
         return
-    with _lock:
-        _messages += 1
-        held = _idle.pop(backing.address, None) or _register(backing, lane)
     try:
-        yield
+        yield _hold(backing, lane)
     finally:
-        if held is not None and held.backing.is_current and not CACHE.is_overdrawn:
-            _idle[backing.address] = held._replace(last_used=_messages)
-        else:
-            _release(held)
+        with _lock:
+            if held := _registrations.get(backing.address):
+                held.last_used = _messages
+                if CACHE.is_overdrawn or not held.backing.is_current:
+                    _release(held)
 
 
 def release_where(is_unwanted: Callable[[_Registration], bool]) -> None:
     with _lock:
-        for address, registration in _idle.copy().items():
-            if is_unwanted(registration):
-                _release(_idle.pop(address, None))
+        for registration in list(_registrations.values()):
+            if registration.last_used is not None and is_unwanted(registration):
+                _release(registration)
 
 
-def _register(backing: Backing, lane: Lane) -> _Registration | None:
-    # Not simply the least recent: if more blocks take turns than fit, each would go just before
-    # its next use, and registering is slower than staging.
-    oldest = _messages - _FORGOTTEN_AFTER
-    release_where(lambda it: it.last_used < oldest or not it.backing.is_current)
-    if not CACHE.claim(backing.size):
-        return None
-    pin = None
-    try:
+def _leave(channel: int) -> None:
+    _refused.discard(channel)
+    release_where(lambda it: it.backing.channel == channel)
+
+
+def _hold(backing: Backing, lane: Lane) -> bool:
+    global _messages
+    with _lock:
+        _messages += 1
+        if held := _registrations.get(backing.address):
+            held.last_used = None
+            return True
+        # Not simply the least recent: if more blocks take turns than fit, each would go just before
+        # its next use, and registering is slower than staging.
+        oldest = _messages - _FORGOTTEN_AFTER
+        release_where(lambda it: (it.last_used or 0) < oldest or not it.backing.is_current)
+        if backing.channel in _refused or not CACHE.claim(backing.size):
+            return False
         pin = Pin(type(lane), lane.device, backing.address, backing.size)
-    except RefusedError as error:
-        warn_once("cannot pin a channel's memory, and copies more slowly without it", error)
-        return None
-    finally:
-        if pin is None:
-            CACHE.refund(backing.size)
-    return _Registration(backing, pin, _messages)
-
-
-def _release(registration: _Registration | None) -> None:
-    if registration is not None:
+        held = _registrations[backing.address] = _Registration(backing, pin)
         try:
-            registration.pin.release()
-        finally:
-            CACHE.refund(registration.backing.size)
+            pin.take()
+        except BaseException as error:
+            _release(held)
+            if not isinstance(error, RefusedError):
+                raise
+            _refused.add(backing.channel)
+            warn_once("cannot pin a channel's memory, and copies more slowly without it", error)
+            return False
+        return True
+
+
+def _release(registration: _Registration) -> None:
+    """It stays known until CUDA has let go, so that one that is interrupted is done again."""
+    registration.pin.release()
+    if _registrations.pop(registration.backing.address, None):
+        CACHE.refund(registration.backing.size)

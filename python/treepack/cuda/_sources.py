@@ -72,7 +72,11 @@ def _read(file: _File, threads: ThreadPoolExecutor, parts: list[tuple[memoryview
                 continue
             for start in range(0, len(room), _LARGEST_READ):
                 piece, offset = room[start:][:_LARGEST_READ], address + start - file.addresses.start
-                reads.append(threads.submit(_read_all, file.descriptor, piece, offset))
+                try:
+                    reads.append(threads.submit(_read_all, file.descriptor, piece, offset))
+                except RuntimeError:
+                    # There are no more threads to be had, or the main one has ended.
+                    _read_all(file.descriptor, piece, offset)
         for read in reads:
             read.result()
     finally:

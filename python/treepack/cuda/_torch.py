@@ -49,15 +49,11 @@ class TorchLane(Lane):
     @staticmethod
     def pin(address: int, size: int) -> None:
         # torch's own pinned memory comes in powers of two, and is never given back.
-        if status := int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE)):
-            # The next kernel would be blamed for it, and only such a launch clears it.
-            with suppress(RuntimeError):
-                torch.ones(1, device="cuda")
-            raise RefusedError(f"cudaHostRegister failed with error {status}")
+        _check(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE))
 
     @staticmethod
     def unpin(address: int) -> None:
-        torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(address))
+        _check(torch.cuda.cudart().cudaHostUnregister(address))
 
     @staticmethod
     def is_pinned(address: int) -> bool:
@@ -159,6 +155,14 @@ class TorchLane(Lane):
 
 
 RUNTIME = TorchLane
+
+
+def _check(status: Any) -> None:
+    if int(status):
+        # The next kernel would be blamed for it, and only such a launch clears it.
+        with suppress(RuntimeError):
+            torch.ones(1, device="cuda")
+        raise RefusedError(f"CUDA error {int(status)}")
 
 
 def _width(numbers: Iterable[int]) -> int:

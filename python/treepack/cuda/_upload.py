@@ -150,8 +150,9 @@ class _Arena:
     def fill(self, pipeline: Pipeline, may_be_pinned: bool) -> None:
         """Allocate, on the stream that will use the arrays, and queue the copies."""
         lane = self._lane
-        with pipeline.queueing(lane, next(iter(self.columns.values())).data.base):
-            direct = may_be_pinned and all(is_pinned(lane, *it[:2]) for it in self._sources)
+        with pipeline.queueing(lane, next(iter(self.columns.values())).data.base) as is_sound:
+            direct = may_be_pinned and is_sound
+            direct = direct and all(is_pinned(lane, *it[:2]) for it in self._sources)
             self._lay_out(direct)
             self._memory, base = lane.allocate(self._size)
             if direct:

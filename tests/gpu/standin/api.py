@@ -9,7 +9,7 @@ from gpu.standin import twin
 from gpu.standin.machine import DEVICE, LEGACY, PAGEABLE, PINNED, Access
 
 _INVALID_VALUE, _NOT_INITIALISED, _INVALID_DEVICE, _NOT_READY = 1, 3, 101, 600
-_ALREADY_REGISTERED, _WOULD_JOIN_A_CAPTURE = 712, 906
+_ALREADY_REGISTERED, _NOT_REGISTERED, _WOULD_JOIN_A_CAPTURE = 712, 713, 906
 # The attributes for the major and minor number, which CuPy names only once it is imported.
 _COMPUTE_CAPABILITY = {75: 9, 76: 0}
 _DIRECTIONS = {
@@ -67,6 +67,8 @@ class Runtime:
             raise runtime.CUDARuntimeError(_ALREADY_REGISTERED)
 
     def hostUnregister(self, address):
+        if self.machine.find(address) is None:
+            raise runtime.CUDARuntimeError(_NOT_REGISTERED)
         self.free(address)
 
     def free(self, address):

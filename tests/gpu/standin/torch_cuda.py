@@ -207,7 +207,6 @@ def install(patch):
         "ExternalStream": Stream,
         "Event": Event,
         "cudart": lambda: cudart,
-        "check_error": lambda status: machine.require(not status, f"CUDA error {status}"),
     }
     methods = {
         "is_cpu": property(lambda tensor: _home(tensor) < 0),
