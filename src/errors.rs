@@ -122,10 +122,12 @@ pub fn caused_by(py: Python, cause: PyErr, explain: impl FnOnce(String) -> PyErr
 }
 
 /// `error` as an `E` about the value at `path`, unless it is urgent or finding that is interrupted.
+/// `advice` follows its cause.
 #[cold]
 pub fn at_path<'py, E: PyTypeInfo>(
     py: Python<'py>,
     error: PyErr,
+    advice: &str,
     path: impl FnOnce() -> PyResult<Vec<Step<'py>>>,
 ) -> PyErr {
     if is_urgent(py, &error) {
@@ -144,7 +146,7 @@ pub fn at_path<'py, E: PyTypeInfo>(
                 format!("{}: {}", text_of(value.get_type().qualname()?.as_any())?, text_of(value)?)
             }
         };
-        let located = PyErr::new::<E, _>((cause, show(&path()?)?));
+        let located = PyErr::new::<E, _>((cause + advice, show(&path()?)?));
         located.set_cause(py, if ours { error.cause(py) } else { Some(error) });
         Ok(located)
     };

@@ -198,6 +198,5 @@ fn hashed_fields<'py>(class: &Object<'py>) -> PyResult<Vec<Bound<'py, PyString>>
     if by_identity || kind.shared || kind.splits != Splits::States(Flavor::Dataclass) {
         return Ok(Vec::new());
     }
-    let fields = py.import("dataclasses")?.call_method1("fields", (class,))?;
-    fields.try_iter()?.map(|field| Ok(field?.getattr("name")?.cast_into()?)).collect()
+    py.import("treepack._kinds")?.call_method1("field_names", (class,))?.extract()
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use treepack_format::Library;
@@ -46,8 +47,38 @@ pub fn wrapper(py: Python<'_>, library: Library) -> PyResult<Option<Bound<'_, Py
     if matches!(library, Library::NUMPY | Library::NUMPY_SCALAR) {
         return Ok(None);
     }
-    let wrap = with_code(py, library.0)?.getattr(pyo3::intern!(py, "wrap"))?;
+    let wrap = with_code(py, library.0)?.getattr(intern!(py, "wrap"))?;
     Ok((!wrap.is_none()).then_some(wrap))
+}
+
+/// The library that `arrays=` names.
+pub fn named<'py>(name: &Object<'py>) -> PyResult<Object<'py>> {
+    static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    LOOKUP.import(name.py(), MODULE, "named")?.call1((name,))
+}
+
+pub fn check_has_devices(library: &Object) -> PyResult<()> {
+    library.call_method0(intern!(library.py(), "check_has_devices")).map(drop)
+}
+
+/// How arrays become those of the library that `arrays=` names.
+pub struct Conversion<'py> {
+    pub library: Library,
+    pub wrap: Object<'py>,
+    pub needs_writable: bool,
+}
+
+/// `None` if they stay NumPy's. `dtype` is as `wrap` takes it.
+pub fn conversion<'py>(library: &Object<'py>, dtype: &Object) -> PyResult<Option<Conversion<'py>>> {
+    let py = library.py();
+    if !library.call_method1(intern!(py, "takes"), (dtype,))?.is_truthy()? {
+        return Ok(None);
+    }
+    Ok(Some(Conversion {
+        library: Library(library.getattr(intern!(py, "code"))?.extract()?),
+        wrap: library.getattr(intern!(py, "wrap"))?,
+        needs_writable: library.getattr(intern!(py, "needs_writable"))?.is_truthy()?,
+    }))
 }
 
 /// Whether each owner still keeps its addresses valid.
@@ -66,9 +97,7 @@ pub fn holds<'py>(
         raw::new_list(py, &mut ints.into_iter(), claims.len())
     };
     let (starts, ends) = (column(|it| it.start)?, column(|it| it.end)?);
-    with_code(py, code)?
-        .call_method1(pyo3::intern!(py, "holds"), (owners, starts, ends))?
-        .is_truthy()
+    with_code(py, code)?.call_method1(intern!(py, "holds"), (owners, starts, ends))?.is_truthy()
 }
 
 /// The name of the class of its arrays. This imports no library.

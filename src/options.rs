@@ -6,6 +6,7 @@ use pyo3::types::{PyDict, PyString};
 use treepack_format::Codec;
 
 use crate::errors::text_of;
+use crate::libraries;
 use crate::raw::Object;
 
 /// The `**options` of a call.
@@ -14,11 +15,14 @@ pub type Keywords<'py> = Bound<'py, PyDict>;
 /// Passes the names of a set of options, and their defaults as Python writes them, to a macro.
 macro_rules! with_options {
     (packs $then:ident $($rest:tt)*) => {
-        $then! { [checksum "False", compress "None", stream "None"] $($rest)* }
+        $then! { [checksum "False", compress "None", stream "None", allow_pickle "False"] $($rest)* }
     };
     (unpacks($trusted:literal) $then:ident $($rest:tt)*) => {
         $then! {
-            [copy "False", device "'cpu'", stream "None", trusted $trusted, context "None", max_size "None"]
+            [
+                copy "False", device "'cpu'", stream "None", trusted $trusted, context "None",
+                max_size "None", allow_pickle "False", arrays "None"
+            ]
             $($rest)*
         }
     };
@@ -36,6 +40,7 @@ macro_rules! function {
     ([$($name:ident $default:literal),*] $(#[$doc:meta])* fn $call:ident($first:ident, $options:ident: $type:ty) $body:block) => {
         #[doc = signature!([$($name $default),*] concat!(stringify!($call), "(", stringify!($first)))]
         $(#[$doc])*
+        #[allow(clippy::too_many_arguments, reason = "they are keywords")]
         #[pyfunction]
         #[pyo3(signature = ($first, *, $($name = None),*), text_signature = None)]
         pub fn $call<'py>($first: &Object<'py>, $(#[pyo3(from_py_with = crate::options::passed)] $name: Option<Object<'py>>),*) -> PyResult<Object<'py>> {
@@ -54,14 +59,19 @@ pub struct PackOptions<'py> {
     pub checksum: bool,
     pub compress: Option<Codec>,
     pub stream: Option<Object<'py>>,
+    pub allow_pickle: bool,
 }
 
 impl<'py> PackOptions<'py> {
     #[inline]
     pub fn new(keywords: Option<&Keywords<'py>>) -> PyResult<Self> {
-        let mut options = Self::default();
-        keywords.map_or(Ok(()), |it| read(it, |name, value| options.set(name, value)))?;
-        Ok(options)
+        Self::default().with(keywords)
+    }
+
+    #[inline]
+    pub fn with(mut self, keywords: Option<&Keywords<'py>>) -> PyResult<Self> {
+        keywords.map_or(Ok(()), |it| read(it, |name, value| self.set(name, value)))?;
+        Ok(self)
     }
 
     pub fn set(&mut self, name: &str, value: Object<'py>) -> PyResult<bool> {
@@ -71,6 +81,7 @@ impl<'py> PackOptions<'py> {
                 self.compress = value.extract::<Option<&str>>()?.map(codec).transpose()?;
             }
             "stream" => self.stream = given(value),
+            "allow_pickle" => self.allow_pickle = value.extract()?,
             _ => return Ok(false),
         }
         Ok(true)
@@ -86,6 +97,9 @@ pub struct UnpackOptions<'py> {
     pub trusted: bool,
     pub context: Option<Object<'py>>,
     pub max_size: Option<usize>,
+    pub allow_pickle: bool,
+    /// The `Library` whose arrays are wanted.
+    pub arrays: Option<Object<'py>>,
     pub purpose: Purpose,
 }
 
@@ -102,10 +116,14 @@ pub enum Purpose {
 
 impl<'py> UnpackOptions<'py> {
     #[inline]
-    pub fn new(keywords: Option<&Keywords<'py>>, trusted: bool) -> PyResult<Self> {
-        let mut options = Self { trusted, ..Self::default() };
-        keywords.map_or(Ok(()), |it| read(it, |name, value| options.set(name, value)))?;
-        Ok(options)
+    pub fn new(keywords: Option<&Keywords<'py>>) -> PyResult<Self> {
+        Self::default().with(keywords)
+    }
+
+    #[inline]
+    pub fn with(mut self, keywords: Option<&Keywords<'py>>) -> PyResult<Self> {
+        keywords.map_or(Ok(()), |it| read(it, |name, value| self.set(name, value)))?;
+        Ok(self)
     }
 
     pub fn set(&mut self, name: &str, value: Object<'py>) -> PyResult<bool> {
@@ -117,13 +135,20 @@ impl<'py> UnpackOptions<'py> {
             "trusted" => self.trusted = value.extract()?,
             "context" => self.context = given(value),
             "max_size" => self.max_size = given(value).as_ref().map(limit).transpose()?,
+            "allow_pickle" => self.allow_pickle = value.extract()?,
+            "arrays" => self.arrays = given(value).as_ref().map(libraries::named).transpose()?,
             _ => return Ok(false),
+        }
+        if let (Some(library), Some(_)) = (&self.arrays, &self.device) {
+            libraries::check_has_devices(library)?;
         }
         Ok(true)
     }
 
     pub fn of(purpose: Purpose) -> Self {
-        Self { purpose, trusted: purpose == Purpose::Share, ..Self::default() }
+        // A shared tree is sealed by one of the program's own processes.
+        let trusted = purpose == Purpose::Share;
+        Self { purpose, trusted, allow_pickle: trusted, ..Self::default() }
     }
 
     #[inline]
@@ -136,7 +161,7 @@ impl<'py> UnpackOptions<'py> {
 #[pyfunction]
 #[pyo3(signature = (**options))]
 pub fn check_options(options: Option<&Keywords>) -> PyResult<()> {
-    UnpackOptions::new(options, false).map(drop)
+    UnpackOptions::new(options).map(drop)
 }
 
 fn read<'py>(

@@ -36,6 +36,7 @@ class Native:
     def record(
         owner: type, names: tuple[str, ...], slots: tuple[Any, ...], has_dict: bool, encode: Any
     ) -> Native | None: ...
+    def build(self, values: tuple[Any, ...]) -> Any: ...
     @staticmethod
     def enumeration(members: dict[str, Any]) -> Native: ...
     @staticmethod
@@ -142,6 +143,7 @@ if sys.platform == "linux":
 
     @disjoint_base
     class Endpoint:
+        _allow_pickle: bool
         def __new__(cls, *args: Any, **kwargs: Any) -> Self: ...
         def put(
             self,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypedDict, TypeVar
+from typing import Any, Literal, TypedDict, TypeVar
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -14,6 +14,7 @@ class PackOptions(TypedDict, total=False):
     checksum: bool
     compress: str | None
     stream: Any
+    allow_pickle: bool
 
 
 class UnpackOptions(TypedDict, total=False):
@@ -23,6 +24,8 @@ class UnpackOptions(TypedDict, total=False):
     trusted: bool
     context: Any
     max_size: int | None
+    allow_pickle: bool
+    arrays: Literal["numpy", "torch", "jax"] | None
 
 
 @functools.cache

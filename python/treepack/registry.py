@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import functools
 import importlib
@@ -17,7 +18,16 @@ from numpy.typing import NDArray
 from treepack import _kinds, _native
 from treepack._arrays import dlpack, library
 from treepack._kinds import arrays, ragged
-from treepack._kinds.kind import ARRAY, CONTAINER, REGISTERED, VALUE, Kind, describe_class, quote
+from treepack._kinds.kind import (
+    ARRAY,
+    CONTAINER,
+    REGISTERED,
+    VALUE,
+    Kind,
+    default_name,
+    describe_class,
+    quote,
+)
 from treepack.errors import PackError, UnpackError
 
 __all__ = ["register"]
@@ -75,8 +85,8 @@ def register(
 ) -> Any:
     """Teach the codec a type, and let frames build it. Returns `cls`, so it is also a decorator.
 
-    `encode(obj)` returns a tree and `decode(tree)` rebuilds the object; dataclasses, named tuples
-    and enums need neither. Frames know the type by `name`, by default `module:qualname`.
+    `encode(obj)` returns a tree and `decode(tree)` rebuilds the object; enums and records, such as
+    dataclasses, need neither. Frames know the type by `name`, by default `module:qualname`.
 
     `subclasses=True` covers the subclasses too. `context=True` calls `decode(tree, context)` with
     the `context` given to `unpack`. `shared=True` stores each object once in a frame, and gives it
@@ -85,7 +95,7 @@ def register(
 
     def add(cls: type) -> type:
         _check_class(cls)
-        stored_name = _default_name(cls) if name is None else name
+        stored_name = default_name(cls) if name is None else name
         if type(stored_name) is not str or not stored_name:
             raise TypeError(f"name must be a non-empty str, not {name!r}")
         kind = _choose_kind(cls, stored_name, encode, decode, context)._replace(shared=bool(shared))
@@ -123,18 +133,26 @@ def _kind_of_array(array: NDArray[Any]) -> Kind:
 
 
 def _kind_named(
-    flavor: int, name: str, trusted: bool, context: Any, is_lazy: bool
-) -> tuple[Kind, bool]:
-    """How to rebuild the type that a frame names, and whether that holds for any read likewise."""
+    flavor: int,
+    name: str,
+    trusted: bool,
+    allow_pickle: bool,
+    context: Any,
+    purpose: tuple[bool, bool],
+) -> tuple[Kind | None, bool]:
+    """How to rebuild the type that a frame names, and whether that holds for any read likewise.
+
+    With no kind, a view gives the state.
+    """
+    is_lazy, is_view = purpose
     if flavor in (VALUE, CONTAINER):
         if (flavor, name) == (CONTAINER, "Ragged"):
             return ragged.LAZY if is_lazy else _BUILT_IN_BY_NAME[flavor, name], False
         if kind := _BUILT_IN_BY_NAME.get((flavor, name)):
             return kind, True
-        raise UnpackError(
-            f"the frame holds the built-in type {quote(name)}, which this version does not know: "
-            "upgrade treepack"
-        )
+        if flavor == VALUE and name.startswith("pickle:"):
+            return _pickle_kind(name, allow_pickle), False
+        return _kind_of_package(flavor, name, is_view)
     if flavor == REGISTERED and name not in _by_name:
         _import_adapter_named_by(name)
     if registration := _by_name.get(name):
@@ -148,7 +166,13 @@ def _kind_named(
             f"type {quote(name)} is not registered here: call treepack.register with its encode "
             "and decode hooks first"
         )
+    trusted = trusted or allow_pickle
     cls = _find_class(name, trusted=trusted)
+    if cls is None and allow_pickle:
+        # As pickle would.
+        with contextlib.suppress(ModuleNotFoundError):
+            importlib.import_module(name.partition(":")[0])
+        cls = _find_imported(name)
     if cls is None:
         fix = (
             "and no such class is at the top level of an imported module: import its module, or "
@@ -160,6 +184,39 @@ def _kind_named(
         raise UnpackError(f"{_family(flavor)} {quote(name)} is not registered here, {fix}")
     _check_flavor(name, flavor, _kinds.flavor_of(cls))
     return _kinds.of_family(cls, name), False
+
+
+def _pickle_kind(name: str, allow_pickle: bool) -> Kind:
+    if not allow_pickle:
+        raise UnpackError(
+            f"this {quote(name.partition(':')[2])} was pickled, and unpickling can run any code: "
+            "unpack with allow_pickle=True if you trust the frame"
+        )
+    from treepack._kinds import pickled
+
+    return pickled.KIND
+
+
+def _kind_of_package(flavor: int, name: str, is_view: bool) -> tuple[Kind | None, bool]:
+    package = name.partition(".")[0]
+    # A view makes no tensors to build these from.
+    has_tensors = package in ("torch", "tensordict")
+    if is_view and has_tensors:
+        return None, False
+    try:
+        kind = _kinds.of_package_named(name)
+    except ImportError as error:
+        if is_view:
+            return None, False
+        raise UnpackError(
+            f"the frame holds a {quote(name)}, which needs {package}: install it ({error})"
+        ) from error
+    if kind is None or kind.flavor != flavor:
+        raise UnpackError(
+            f"the frame holds the built-in type {quote(name)}, which this version does not know: "
+            "upgrade treepack"
+        )
+    return kind, not has_tensors
 
 
 def _is_built_in(cls: type) -> bool:
@@ -181,8 +238,9 @@ def _choose_kind(cls: type, name: str, encode: Any, decode: Any, context: bool) 
         return Kind.per_object(REGISTERED, name, encode, decode)
     if _kinds.flavor_of(cls) is None:
         raise TypeError(
-            f"{describe_class(cls)} is not a dataclass, named tuple or enum, so it needs encode "
-            "and decode hooks (as a decorator, @register goes above @dataclass)"
+            f"{describe_class(cls)} is not a dataclass, named tuple or enum, nor a class of attrs, "
+            "msgspec or pydantic, so it needs encode and decode "
+            "hooks (as a decorator, @register goes above @dataclass)"
         )
     if context:
         raise TypeError("context=True needs encode and decode hooks")
@@ -194,7 +252,7 @@ def _add(registration: _Registration) -> None:
     cls, name = registration.cls, registration.kind.name
     holder = _by_name.get(name)
     # The same module and qualified name mean that the definition ran again: the newest one wins.
-    if holder and _default_name(holder.cls) != _default_name(cls):
+    if holder and default_name(holder.cls) != default_name(cls):
         raise ValueError(
             f"the name {name!r} is already registered for {describe_class(holder.cls)}: "
             f"give {describe_class(cls)} another"
@@ -202,12 +260,6 @@ def _add(registration: _Registration) -> None:
     _by_name[name] = _by_class[cls] = registration
     _revision += 1
     _native.forget_kinds()
-
-
-def _default_name(cls: type) -> str:
-    # A spawned process imports the main script under another name.
-    module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__
-    return f"{module}:{cls.__qualname__}"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -223,11 +275,13 @@ def _resolve(cls: type, revision: int) -> tuple[Kind, type | None]:
     for family in families:
         if family.kind.flavor == REGISTERED:
             return family.kind, family.cls
+    if kind := _kinds.of_package(cls):
+        return kind, None
     if _kinds.flavor_of(cls) is not None:
         shared = any(family.kind.shared for family in families)
-        return _kinds.of_family(cls, _default_name(cls), shared), cls
+        return _kinds.of_family(cls, default_name(cls), shared), cls
     _refuse_subclass(cls)
-    return Kind(ARRAY, "array", functools.partial(map, _describe_foreign)), None
+    return _FOREIGN, None
 
 
 def _refuse_subclass(cls: type) -> None:
@@ -256,6 +310,9 @@ def _describe_foreign(value: object) -> Any:
     raise PackError(f"cannot pack an object of type {describe_class(cls)}: {fix}")
 
 
+_FOREIGN = Kind(ARRAY, "array", functools.partial(map, _describe_foreign))
+
+
 def _import_adapters(cls: type) -> None:
     for base in cls.__mro__:
         package = str(base.__module__).partition(".")[0]
@@ -275,7 +332,7 @@ def _import_adapter_named_by(name: str) -> None:
 
 
 def _find_class(name: str, *, trusted: bool) -> type | None:
-    """The unregistered dataclass, named tuple or enum that a default name may be built as."""
+    """The unregistered record or enum that a default name may be built as."""
     if trusted and (cls := _find_imported(name)):
         return cls
     pending = [
@@ -286,7 +343,7 @@ def _find_class(name: str, *, trusted: bool) -> type | None:
     # Newest first: an earlier definition of a class lingers until it is collected.
     while pending:
         cls = pending.pop()
-        if _default_name(cls) == name:
+        if default_name(cls) == name:
             return cls
         pending.extend(type.__subclasses__(cls))
     return None

@@ -2,6 +2,8 @@
 
 use std::os::fd::{AsRawFd, RawFd};
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
@@ -25,13 +27,17 @@ enum State {
 
 /// A handle on shared memory, which starts out closed.
 #[pyclass(frozen, subclass, module = "treepack._native")]
-pub struct Endpoint(Mutex<State>);
+pub struct Endpoint {
+    state: Mutex<State>,
+    /// The default of this handle's calls.
+    allow_pickle: AtomicBool,
+}
 
 impl Endpoint {
     /// Held only with the GIL, so a fork never finds it taken.
     #[inline]
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     #[inline]
@@ -54,6 +60,26 @@ impl Endpoint {
         Ok(())
     }
 
+    #[inline]
+    fn plan<'py>(&self, tree: &Object<'py>, options: Option<&Keywords<'py>>) -> PyResult<Plan> {
+        let defaults = PackOptions { allow_pickle: self.allow_pickle(), ..PackOptions::default() };
+        Plan::build(tree, defaults.with(options)?)
+    }
+
+    /// Fails on a device that cannot be used, while that does not yet cost a message.
+    #[inline]
+    fn usable<'py>(&self, options: Option<&Keywords<'py>>) -> PyResult<UnpackOptions<'py>> {
+        static UPLOAD: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let (trusted, allow_pickle) = (true, self.allow_pickle());
+        let options =
+            UnpackOptions { trusted, allow_pickle, ..Default::default() }.with(options)?;
+        if let Some(device) = &options.device {
+            let upload = UPLOAD.import(device.py(), "treepack.cuda._upload", "upload")?;
+            upload.call1((PyList::empty(device.py()), device, &options.stream))?;
+        }
+        Ok(options)
+    }
+
     fn run<T: Send>(
         &self,
         py: Python,
@@ -68,24 +94,22 @@ fn truth(value: &Object) -> PyResult<bool> {
     value.is_truthy()
 }
 
-/// Fails on a device that cannot be used, while that does not yet cost a message.
-#[inline]
-fn usable<'py>(options: Option<&Keywords<'py>>) -> PyResult<UnpackOptions<'py>> {
-    static UPLOAD: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let options = UnpackOptions::new(options, true)?;
-    if let Some(device) = &options.device {
-        let upload = UPLOAD.import(device.py(), "treepack.cuda._upload", "upload")?;
-        upload.call1((PyList::empty(device.py()), device, &options.stream))?;
-    }
-    Ok(options)
-}
-
 #[pymethods]
 impl Endpoint {
     #[new]
     #[pyo3(signature = (*_args, **_kwargs), text_signature = "(*args, **kwargs)")]
     fn new(_args: &Bound<PyTuple>, _kwargs: Option<&Bound<PyDict>>) -> Self {
-        Self(Mutex::new(State::Closed))
+        Self { state: Mutex::new(State::Closed), allow_pickle: AtomicBool::new(false) }
+    }
+
+    #[getter(_allow_pickle)]
+    fn allow_pickle(&self) -> bool {
+        self.allow_pickle.load(Relaxed)
+    }
+
+    #[setter(_allow_pickle)]
+    fn set_allow_pickle(&self, allow: bool) {
+        self.allow_pickle.store(allow, Relaxed);
     }
 
     #[doc = with_options!(packs signature "put($self, tree, block=True, timeout=None")]
@@ -103,7 +127,7 @@ impl Endpoint {
         options: Option<&Keywords<'py>>,
     ) -> PyResult<()> {
         let (endpoint, timeout) = (slf.get().endpoint()?, transfer::patience(block, timeout)?);
-        let plan = Plan::build(tree, PackOptions::new(options)?)?;
+        let plan = slf.get().plan(tree, options)?;
         transfer::send(slf, &endpoint, &plan, timeout)
     }
 
@@ -121,7 +145,7 @@ impl Endpoint {
         options: Option<&Keywords<'py>>,
     ) -> PyResult<Object<'py>> {
         let (endpoint, timeout) = (slf.get().endpoint()?, transfer::patience(block, timeout)?);
-        let options = usable(options)?;
+        let options = slf.get().usable(options)?;
         transfer::receive(slf, &endpoint, timeout, &options)?.ok_or_else(|| raise(Error::Ended))
     }
 
@@ -130,7 +154,7 @@ impl Endpoint {
     }
 
     fn __next__<'py>(slf: &Bound<'py, Self>) -> PyResult<Option<Object<'py>>> {
-        transfer::receive(slf, &*slf.get().endpoint()?, None, &usable(None)?)
+        transfer::receive(slf, &*slf.get().endpoint()?, None, &slf.get().usable(None)?)
     }
 
     /// The number of messages that are queued.
@@ -209,7 +233,7 @@ impl Endpoint {
         options: Option<&Keywords<'py>>,
     ) -> PyResult<Object<'py>> {
         let (py, endpoint) = (slf.py(), slf.get().endpoint()?);
-        let plan = Plan::build(tree, PackOptions::new(options)?)?;
+        let plan = slf.get().plan(tree, options)?;
         if plan.size() < COPIED_BELOW {
             return plan.to_bytes(py);
         }

@@ -2,8 +2,9 @@
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple, PyType};
+use treepack_format::Group;
 
-use super::native::Native;
+use super::native::{Native, Numbers, Parts};
 use super::{called, enums, records, times, uuids};
 use crate::raw::Object;
 
@@ -19,6 +20,15 @@ impl Native {
         encode: Py<PyAny>,
     ) -> PyResult<Option<Self>> {
         records::native(owner, names, slots, has_dict, encode)
+    }
+
+    /// The record whose fields are `values`, for a class that Python cannot make an empty one of.
+    fn build<'py>(&self, values: &Bound<'py, PyTuple>) -> PyResult<Option<Object<'py>>> {
+        if self.shape.group != Some(Group::Record(values.len())) {
+            return Ok(None);
+        }
+        let parts = Parts { columns: values.as_slice(), rows: 1 };
+        self.hooks.join(values.py(), &Numbers::default(), parts)
     }
 
     #[staticmethod]

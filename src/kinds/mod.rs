@@ -14,20 +14,29 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use smallvec::SmallVec;
-use treepack_format::Flavor;
-use treepack_format::grow::Grow;
+use treepack_format::grow::{self, Grow};
+use treepack_format::{Extensions, Flavor};
 
 pub use known::{Kinds, forget_kinds};
 pub use native::{MAX_NUMBERS, Native, Numbers, Parts};
 
-use crate::errors::{Done, tolerate};
+use crate::errors::{Done, Fault, tolerate};
 use crate::options::{Purpose, UnpackOptions};
 use crate::raw::{self, Object};
 
 const MODULE: &str = "treepack.registry";
+const REFUSALS: &str = "treepack._refusals";
 const ARRAY: u8 = 6;
+const REPLACE: u8 = 7;
 /// How many members of an enum are known again, and so given to its kind once.
 const KNOWN_MEMBERS: usize = 32;
+
+/// What to add to the cause of `error`, which is about `object`: how else it could be packed.
+#[cold]
+pub fn ways_out(object: &Object, error: &PyErr) -> PyResult<String> {
+    let py = object.py();
+    py.import(REFUSALS)?.call_method1("ways_out", (object, error.value(py)))?.extract()
+}
 
 /// What a kind splits its objects into.
 #[derive(Clone, Copy, PartialEq)]
@@ -37,6 +46,8 @@ pub enum Splits {
     Arrays,
     /// Objects to pack in their place.
     Replacements,
+    /// Arrays of bytes, which are stored end to end as one.
+    Pieces,
 }
 
 /// The fields of `treepack._kinds.kind.Kind`.
@@ -50,24 +61,48 @@ pub struct Kind {
     pub extras: Option<Py<PyAny>>,
     native: Option<Py<Native>>,
     pub repeats: bool,
+    pub feature: Extensions,
 }
 
 impl Kind {
     /// With whether that holds until the next `register`, here and below.
     pub fn of_class(class: &Object) -> PyResult<(Arc<Self>, bool)> {
         static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        Self::answered(&LOOKUP.import(class.py(), MODULE, "_kind_of_class")?.call1((class,))?)
+        let answer = LOOKUP.import(class.py(), MODULE, "_kind_of_class")?.call1((class,))?;
+        let (kind, lasts) = answer.extract()?;
+        Ok((Self::new(&kind)?, lasts))
     }
 
+    /// `None` if a view is to give the state instead.
     pub fn named(
         flavor: Flavor,
         name: &Object,
         with: &UnpackOptions,
-    ) -> PyResult<(Arc<Self>, bool)> {
+    ) -> PyResult<(Option<Arc<Self>>, bool)> {
         static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let (lookup, is_lazy) =
-            (LOOKUP.import(name.py(), MODULE, "_kind_named")?, with.purpose != Purpose::Unpack);
-        Self::answered(&lookup.call1((flavor as u8, name, with.trusted, &with.context, is_lazy))?)
+        let lookup = LOOKUP.import(name.py(), MODULE, "_kind_named")?;
+        let purpose = (with.purpose != Purpose::Unpack, with.is_view());
+        let arguments =
+            (flavor as u8, name, with.trusted, with.allow_pickle, &with.context, purpose);
+        let (kind, lasts): (Option<Object>, _) = lookup.call1(arguments)?.extract()?;
+        Ok((kind.as_ref().map(Self::new).transpose()?, lasts))
+    }
+
+    /// For each of `objects`, of which one was refused: the kind that takes it after all, if its own
+    /// does not. With `at_once`, its own is not tried.
+    pub fn instead(
+        objects: &[Object],
+        allow_pickle: bool,
+        at_once: bool,
+    ) -> Done<Vec<Option<Arc<Self>>>> {
+        static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let Some(py) = objects.first().map(Bound::py) else { return Ok(Vec::new()) };
+        let lookup = LOOKUP.import(py, REFUSALS, "kinds_instead")?;
+        let kinds = lookup.call1((raw::list_of(py, objects)?, allow_pickle, at_once))?;
+        grow::try_collect(kinds.try_iter()?.map(|kind| {
+            let kind = Some(kind?).filter(|kind| !kind.is_none());
+            Ok::<_, Fault>(kind.as_ref().map(Self::new).transpose()?)
+        }))
     }
 
     /// For an array that holds objects or variable strings.
@@ -76,27 +111,28 @@ impl Kind {
         Self::new(&LOOKUP.import(array.py(), MODULE, "_kind_of_array")?.call1((array,))?)
     }
 
-    fn answered(answer: &Object) -> PyResult<(Arc<Self>, bool)> {
-        let (kind, lasts) = answer.extract()?;
-        Ok((Self::new(&kind)?, lasts))
-    }
-
     fn new(kind: &Object) -> PyResult<Arc<Self>> {
-        let (flavor, name, split, join, shared, costs, extras, native, repeats): (
-            _,
-            Object,
-            _,
-            _,
-            _,
-            _,
-            _,
-            _,
-            _,
-        ) = kind.extract()?;
-        let unstored = if flavor == ARRAY { Splits::Arrays } else { Splits::Replacements };
-        let (splits, name) =
-            (Flavor::from_code(flavor).map_or(unstored, Splits::States), name.str()?.into());
-        Ok(Arc::new(Self { splits, name, split, join, shared, costs, extras, native, repeats }))
+        let (flavor, name, split, join, shared, costs, extras, native, repeats, feature) =
+            kind.extract()?;
+        let splits = match Flavor::from_code(flavor) {
+            Some(flavor) => Splits::States(flavor),
+            None if flavor == ARRAY => Splits::Arrays,
+            None if flavor == REPLACE => Splits::Replacements,
+            None => Splits::Pieces,
+        };
+        let (name, feature) = (Object::str(&name)?.into(), Extensions::from_bits(feature));
+        Ok(Arc::new(Self {
+            splits,
+            name,
+            split,
+            join,
+            shared,
+            costs,
+            extras,
+            native,
+            repeats,
+            feature,
+        }))
     }
 
     #[inline]

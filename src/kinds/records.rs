@@ -1,4 +1,4 @@
-//! Dataclasses and named tuples, whose fields are read and set where they are stored.
+//! Dataclasses, named tuples and their like, whose fields are read and set where they are stored.
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple, PyType};

@@ -28,7 +28,8 @@ with_options! { packs function
     ///
     /// What packs comes back equal and of the same type; anything else raises `PackError` with its
     /// path. `checksum` adds a CRC that every full read checks. `compress` is "lz4" or "zstd".
-    /// `stream` is the CUDA stream that produced the tree's device arrays.
+    /// `stream` is the CUDA stream that produced the tree's device arrays. `allow_pickle` pickles
+    /// each value that would be refused; the receiver must pass it too.
     fn pack(tree, options: PackOptions) {
         Plan::pack(tree, options)
     }

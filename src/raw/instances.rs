@@ -1,5 +1,6 @@
 //! The storage of instances of Python classes, read and written with no descriptor between.
 
+use std::ffi::CStr;
 use std::ptr;
 
 use pyo3::exceptions::PyTypeError;
@@ -10,7 +11,8 @@ use pyo3::types::{PyDict, PyType};
 
 use super::Object;
 
-/// A class that is written in Python on `object` or on `tuple`, and some of its `__slots__`.
+/// A class that is written in Python on `object`, `tuple` or msgspec's `Struct`, and some of its
+/// `__slots__`.
 pub struct Instances {
     class: Py<PyType>,
     offsets: Vec<usize>,
@@ -32,11 +34,24 @@ impl Instances {
             // Every class statement gives this destructor, and only they do.
             let destructor =
                 |class: *mut ffi::PyTypeObject| (*class).tp_dealloc.map(|it| it as usize);
-            while destructor(base) == destructor(of_statements.as_ptr().cast()) {
+            let is_named =
+                |class: *mut ffi::PyTypeObject, name| CStr::from_ptr((*class).tp_name) == name;
+            // A `Struct` with `gc=False` is made as a statement would be, and then given another.
+            let is_struct = |class: *mut ffi::PyTypeObject| {
+                let mut metaclass = ffi::Py_TYPE(class.cast());
+                while !metaclass.is_null() && !is_named(metaclass, c"msgspec._core.StructMeta") {
+                    metaclass = (*metaclass).tp_base;
+                }
+                !metaclass.is_null()
+            };
+            while destructor(base) == destructor(of_statements.as_ptr().cast()) || is_struct(base) {
                 base = (*base).tp_base;
             }
             let is_tuple = base == &raw mut ffi::PyTuple_Type;
-            if base == own || !(is_tuple || base == &raw mut ffi::PyBaseObject_Type) {
+            let is_empty = base == &raw mut ffi::PyBaseObject_Type
+                || (is_named(base, c"msgspec._core._StructMixin")
+                    && (*base).tp_basicsize == size_of::<PyObject>() as isize);
+            if base == own || !(is_tuple || is_empty) {
                 return Err(refusal());
             }
             let offset = |slot: &Object| {
@@ -87,7 +102,7 @@ impl Instances {
         value: impl Fn(usize) -> Object<'py>,
     ) -> PyResult<Object<'py>> {
         let items = if self.is_tuple { count as isize } else { 0 };
-        // SAFETY: this is all that `object.__new__` and `tuple.__new__` do. The memory comes
+        // SAFETY: this is all that `object.__new__`, `tuple.__new__` and msgspec do. The memory comes
         // zeroed, and each place in it is given one reference.
         unsafe {
             let object = ffi::PyType_GenericAlloc(self.class.as_ptr().cast(), items);

@@ -92,6 +92,11 @@ impl<'py> Pulse<'py> {
         self.set_aside.take().map_or(Ok(()), |error| Err(*error))
     }
 
+    /// For an error that did come again, and was then dealt with.
+    pub fn dismiss(&self, is_dealt_with: impl FnOnce(&PyErr) -> bool) {
+        self.set_aside.set(self.set_aside.take().filter(|error| !is_dealt_with(error)));
+    }
+
     /// Keeps the cyclic collector from scanning a tree again and again while it is being built.
     #[inline]
     pub fn pause_collector(&self) {

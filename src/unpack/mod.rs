@@ -77,8 +77,10 @@ with_options! { unpacks("False") function
     ///
     /// `copy` gives owned, writable arrays. `device` is "cpu", "cuda", "cuda:N" or "source", and
     /// `stream` is the CUDA stream that will use the arrays. `trusted` rebuilds unregistered
-    /// dataclasses, named tuples and enums from modules already imported. `context` goes to the
+    /// records, such as dataclasses, and enums from modules already imported. `context` goes to the
     /// `decode` hooks that ask for it. `max_size` bounds the memory that the frame may decode to.
+    /// `allow_pickle` lets the frame run any code. `arrays` is "numpy", "torch" or "jax": the
+    /// library whose arrays to give.
     fn unpack(buffer, options: UnpackOptions) {
         if buffer.is_instance_of::<PyString>() {
             let why = "unpack takes the bytes of a frame; to open a file, use load";

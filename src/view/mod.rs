@@ -64,7 +64,7 @@ impl Items {
         index: Option<usize>,
         options: Option<&Keywords<'py>>,
     ) -> Done<Object<'py>> {
-        let (options, frame) = (UnpackOptions::new(options, false)?, self.frame(py)?);
+        let (options, frame) = (UnpackOptions::new(options)?, self.frame(py)?);
         if index.map(|index| self.item(index)).transpose()? == Some(frame.reader().root()) {
             return Ok(unpack::unpack_root(py, &mut frame.afresh(py)?, &options)?);
         }

@@ -150,3 +150,16 @@ def test_host_values_stay_put(ragged):
 def test_unknown_device(ragged, device):
     with pytest.raises(ValueError, match="cuda:N"):
         ragged.to(device)
+
+
+def test_padding_to_a_length_on_either_side():
+    ragged = Ragged(np.arange(1, 4), [0, 1, 3, 3])
+    padded, mask = ragged.to_padded(length=3, side="left")
+    assert padded.tolist() == [[0, 0, 1], [0, 2, 3], [0, 0, 0]] and (mask == (padded > 0)).all()
+    assert ragged.to_padded(9, length=3)[0][1].tolist() == [2, 3, 9]
+    nested = Ragged(ragged, [0, 1, 3]).to_padded(side="left")[0]
+    assert nested.tolist() == [[[0, 0], [0, 1]], [[2, 3], [0, 0]]]
+    with pytest.raises(ValueError, match="row 1, which has 2 values"):
+        ragged.to_padded(length=1)
+    with pytest.raises(ValueError, match="side must be"):
+        ragged.to_padded(side="both")

@@ -1,9 +1,7 @@
 """What would not come back exactly is refused, with its path."""
 
-import array
 import collections
 import datetime
-import fractions
 import pickle
 import types
 
@@ -28,14 +26,14 @@ def subclass(base, *arguments):
 @pytest.mark.parametrize(
     "value",
     [
-        *(BAD, Plain(), Plain, int, print, lambda: 0, types, ..., NotImplemented, ValueError()),
-        *(fractions.Fraction(1, 3), array.array("i"), np.dtype("f4"), collections.ChainMap()),
-        *(collections.UserDict(), types.MappingProxyType({}), np.random.default_rng(0)),
+        *(BAD, Plain(), Plain, int, print, lambda: 0, types, ..., NotImplemented),
+        *(subclass(ValueError), collections.ChainMap()),
+        *(collections.UserDict(), types.MappingProxyType({}), np.random.RandomState(0)),
     ],
     ids=lambda value: type(value).__name__,
 )
 def test_unknown_types_are_named_with_the_fix(value):
-    error = refusal({"a": [value]}, f"{type(value).__name__}.*treepack.register")
+    error = refusal({"a": [value]}, f"{type(value).__name__}.*treepack.register.*allow_pickle=True")
     assert error.path == 'tree["a"][0]'
 
 

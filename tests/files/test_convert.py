@@ -130,12 +130,11 @@ def test_a_bad_destination_is_the_one_named(cli):
 
 
 REFUSED = {
-    "text": (b"id,text\n1,hello\n", "not msgpack, .npy, .npz or safetensors"),
+    "text": (b"id,text\n1,hello\n", "not msgpack, .npy, .npz, safetensors"),
     "png": (b"\x89PNG\r\n\x1a\n" + bytes(40), "not msgpack"),
     "text after a map": (b"\x80 and then text", "not msgpack"),
     "treepack": (treepack.pack(1), "a treepack file already"),
     "pickle": (pickle.dumps(TENSORS), "it is a pickle"),
-    "torch": (zipped("archive/data.pkl"), "torch.save pickle"),
     "zip": (zipped("notes.txt"), "zip archive that holds notes.txt"),
     "gzip": (gzip.compress(b"\x80"), "decompress it first"),
     "other zlib": (zlib.compress(b"text"), "something else"),

@@ -24,7 +24,7 @@ from format.caps import cap_memory, time_cap
 from format.explore import explore
 from format.mutate import Seed, mutate
 from format.reader import read
-from golden.cases import CASES, DECODERS
+from golden.cases import CASES, DECODERS, PICKLED_CASES
 from support.compare import assert_same
 from treepack import PackError, UnpackError
 
@@ -40,7 +40,8 @@ def seeds():
     # Many parts are arrays that differ only in dtype.
     parts = [part for at, part in enumerate(parts) if type(part) is not np.ndarray or at % 3 == 0]
     rows = [[{"part": part, "id": index} for index in range(2)] for part in parts]
-    return [Seed(treepack.pack(tree), DECODERS) for tree in trees + parts + rows]
+    pickled = [Seed(case.path.read_bytes(), DECODERS) for case in PICKLED_CASES]
+    return [Seed(treepack.pack(tree), DECODERS) for tree in trees + parts + rows] + pickled
 
 
 def check(frame):

@@ -45,7 +45,7 @@ class Reader:
         magic, version, length, structure, data, root, features, crc = HEADER.unpack_from(frame)
         check(magic == b"\x89TPK" and version == 1 and crc == zlib.crc32(frame[:44]))
         check(length % 64 == 0 and 0 < length <= len(frame))
-        check(features < 256 and features & (LZ4 | ZSTD) != LZ4 | ZSTD)
+        check(features < 1024 and features & (LZ4 | ZSTD) != LZ4 | ZSTD)
         frame = frame[:length]
         if features & CHECKSUM:
             frame, trailer = frame[:-4], frame[-4:]
@@ -59,7 +59,11 @@ class Reader:
         self.structure = frame[: 48 + structure]
         self.data = frame[data_start : data_start + data]
         check(len(self.structure) == 48 + structure and len(self.data) == data)
-        self.root, self.features, self.decoders = root, features, decoders or {}
+        self.root, self.features, self.decoders = (
+            root,
+            features,
+            {} if decoders is None else decoders,
+        )
         self.columns, self._built = {}, {}
 
     def tree(self):

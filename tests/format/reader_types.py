@@ -1,9 +1,12 @@
 """The built-in custom types of docs/format.md, rebuilt from their states."""
 
+import argparse
+import array
 import builtins
 import collections
 import datetime
 import decimal
+import fractions
 import pathlib
 import types
 import uuid
@@ -13,9 +16,40 @@ import numpy as np
 
 from treepack.ragged import Ragged
 
+LIBRARIES = {"pandas", "pyarrow", "polars", "scipy", "PIL", "torch", "tensordict"}
+
 
 def rebuild(flavor, name, *parts):
+    if flavor == 0 and name.startswith("builtins."):
+        return _exception(getattr(builtins, name.removeprefix("builtins.")), *parts[0])
+    if (flavor == 0 and name.startswith("pickle:")) or name.partition(".")[0] in LIBRARIES:
+        # This reader runs no code, and imports no library for a type.
+        return name, *parts
     return (VALUES, CONTAINERS)[flavor][name](*parts)
+
+
+def _exception(cls, args, members, attributes):
+    if issubclass(cls, BaseExceptionGroup):
+        error = cls(members["message"], members["exceptions"])
+    else:
+        error = cls.__new__(cls)
+        for name, value in members.items():
+            setattr(error, name, value)
+    error.args = args
+    return _with_attributes(error, attributes)
+
+
+def _generator(state, seed):
+    if seed is not None:
+        names = "entropy", "spawn_key", "pool_size", "n_children_spawned"
+        seed = np.random.SeedSequence(**dict(zip(names, seed, strict=True)))
+    bits = getattr(np.random, state["bit_generator"])(seed)
+    bits.state = state
+    return np.random.Generator(bits)
+
+
+def _typed_array(code, items):
+    return array.array(code, items if type(items) is str else items.astype(code).tobytes())
 
 
 def _shaped(items, dtype, shape, fortran):
@@ -33,8 +67,8 @@ def _fields(shape, fortran, layout, arrays):
     fields = dict(zip(["names", "titles", "offsets", "itemsize", "aligned"], layout, strict=True))
     formats = [(array.dtype, array.shape[len(shape) :]) for array in arrays]
     result = np.zeros(shape, np.dtype({**fields, "formats": formats}), "F" if fortran else "C")
-    for name, array in zip(fields["names"], arrays, strict=True):
-        result[name] = array
+    for name, field in zip(fields["names"], arrays, strict=True):
+        result[name] = field
     return result
 
 
@@ -74,6 +108,12 @@ VALUES = {
     "numpy.strings": lambda state: _strings(*state),
     "numpy.fields": lambda state: _fields(*state),
     "numpy.void": lambda array: array[()],
+    "fractions.Fraction": lambda state: fractions.Fraction(*state),
+    "array.array": lambda state: _typed_array(*state),
+    "numpy.dtype": lambda empty: (
+        np.dtype((empty.dtype, empty.shape[1:])) if empty.ndim > 1 else empty.dtype
+    ),
+    "numpy.Generator": lambda state: _generator(*state),
 }
 CONTAINERS = {
     "OrderedDict": lambda content, extra: _with_attributes(collections.OrderedDict(content), extra),
@@ -85,4 +125,5 @@ CONTAINERS = {
     "SimpleNamespace": lambda content, _: _with_attributes(types.SimpleNamespace(), content),
     "numpy.objects": lambda content, extra: _shaped(content, object, *extra),
     "Ragged": Ragged,
+    "argparse.Namespace": lambda content, _: _with_attributes(argparse.Namespace(), content),
 }

@@ -4,19 +4,21 @@ import pickle
 
 import treepack
 from golden import pickle_cases
-from golden.cases import CASES
+from golden.cases import CASES, PICKLED_CASES
 
 
 def add(case):
     frame = treepack.pack(case.expected(), **case.options)
+    case.path.parent.mkdir(exist_ok=True)
     with case.path.open("xb") as file:
         file.write(frame)
 
 
 if __name__ == "__main__":
     from golden.adapter_cases import ADAPTER_CASES
+    from golden.library_cases import LIBRARY_CASES
 
-    for case in CASES + ADAPTER_CASES:
+    for case in CASES + PICKLED_CASES + ADAPTER_CASES + LIBRARY_CASES:
         if not case.path.exists():
             add(case)
             print("added", case.path)

@@ -1,10 +1,13 @@
 """What each golden frame holds. Once its file exists, a case's value must not change."""
 
+import argparse
+import array
 import collections
 import dataclasses
 import datetime as dt
 import decimal
 import enum
+import fractions
 import math
 import os
 import pathlib
@@ -331,3 +334,29 @@ def wide_text():
 def permuted_axes():
     images = [counting("u1", rows, 3, 2).transpose(2, 0, 1) for rows in (2, 4)]
     return {"channels_last": counting("f4", 2, 3, 4, 5).transpose(0, 3, 1, 2), "images": images}
+
+
+@case(CASES)
+def more_types():
+    missing = FileNotFoundError(2, "No such file", "a.txt")
+    missing.add_note("a note")
+    generator = np.random.Generator(np.random.PCG64(7))
+    return {
+        "Fraction": [fractions.Fraction(-1, 3), fractions.Fraction(2**70)],
+        "array": (array.array("h", [1, -2]), array.array("d")),
+        "Namespace": argparse.Namespace(rate=0.1, layers=[1, 2]),
+        "exceptions": [missing, UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad")],
+        "group": ExceptionGroup("several", [KeyError("a")]),
+        "dtypes": [np.dtype(">f4"), np.dtype("(2,3)i2"), np.dtype("O")],
+        "Generator": generator,
+        "twister": np.random.Generator(np.random.MT19937([1, 2])),
+    }
+
+
+# Only `allow_pickle=True` opens these.
+PICKLED_CASES = []
+
+
+@case(PICKLED_CASES, "pickled/values", allow_pickle=True)
+def pickled_values():
+    return {"beside": 1, "pickled": collections.UserDict(large=counting("i4", 2000), small=1)}

@@ -9,7 +9,7 @@ from format.reader import KINDS, Reader
 from format.reader_dtypes import PLAIN
 from format.reader_types import CONTAINERS, VALUES
 from golden.add import add
-from golden.cases import CASES, DECODERS, FOLDER
+from golden.cases import CASES, DECODERS, FOLDER, PICKLED_CASES
 from support.compare import assert_same
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -52,6 +52,15 @@ def test_what_equality_does_not_show():
     assert ordered._metadata == {"version": 1}
 
 
+@pytest.mark.parametrize("case", PICKLED_CASES, ids=lambda case: case.name)
+def test_pickled_values(case):
+    tree, expected = treepack.load(case.path, allow_pickle=True), case.expected()
+    assert type(tree["pickled"]) is type(expected["pickled"])
+    assert_same(tree["pickled"].data, expected["pickled"].data)
+    name, (_, buffers, _) = Reader(case.path.read_bytes()).tree()["pickled"]
+    assert (name, buffers[0].nbytes) == ("pickle:collections:UserDict", 8000)
+
+
 def test_every_frame_has_a_case():
     assert sorted(FOLDER.glob("*.tpk")) == sorted(case.path for case in CASES)
 
@@ -87,4 +96,4 @@ def test_the_frames_cover_the_format():
     # The adapters' frames have the one dtype that is torch's alone.
     plain = {code for code, name in PLAIN.items() if code < 17 or hasattr(ml_dtypes, name)}
     assert codes == plain | set(range(96, 104))
-    assert {reader.features for reader in readers} >= {0, 1, 2, 4, 8, 8 | 16, 32, 64, 128}
+    assert {reader.features for reader in readers} >= {0, 1, 2, 4, 8, 8 | 16, 32, 64, 128, 8 | 256}

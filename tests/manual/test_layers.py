@@ -16,7 +16,7 @@ LAYERS = [
     {"_arrays"},
     {"ragged"},
     {"_kinds"},
-    {"registry", "codec"},
+    {"registry", "_refusals", "codec"},
     {"streams", "files", "packed", "channel", "cuda"},
     {"msgpack", "spacy", "thinc", "torch", "transformers"},
     {""},
@@ -111,3 +111,5 @@ def test_importing_the_package_imports_no_extra():
     script = "import sys, treepack; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"tqdm", "torch", "cupy", "msgpack", "pyarrow", "ml_dtypes"} & {*loaded}
+    assert not {"attr", "msgspec", "pydantic", "pandas", "polars", "scipy", "PIL"} & {*loaded}
+    assert not {"jax", "tensordict", "fractions", "argparse", "numpy.random"} & {*loaded}

@@ -1,5 +1,7 @@
 """The value rule as an assertion: equal, and of the same type, all the way down."""
 
+import argparse
+import array
 import collections
 import dataclasses
 import datetime
@@ -11,6 +13,11 @@ import types
 import numpy as np
 
 from treepack.ragged import Ragged
+
+_EXCEPTION_MEMBERS = (
+    *("errno", "strerror", "filename", "name", "path", "value", "code", "msg", "lineno", "text"),
+    *("encoding", "object", "start", "end", "reason", "message", "exceptions"),
+)
 
 
 def assert_same(actual, expected, path="tree"):
@@ -39,7 +46,12 @@ def _parts(value):
         return _attributes(value, "start", "stop", "step")
     if dataclasses.is_dataclass(value):
         return _attributes(value, *(field.name for field in dataclasses.fields(value)))
-    if isinstance(value, types.SimpleNamespace):
+    if isinstance(value, BaseException):
+        members = [name for name in _EXCEPTION_MEMBERS if hasattr(value, name)]
+        return _attributes(value, "args", "__dict__", *members)
+    if isinstance(value, np.random.Generator):
+        return [(".state", value.bit_generator.state)]
+    if isinstance(value, types.SimpleNamespace | argparse.Namespace):
         return [(".__dict__", vars(value))]
     if isinstance(value, dict):
         parts = [(".keys()", list(value)), *((f"[{k!r}]", v) for k, v in value.items())]
@@ -73,6 +85,8 @@ def _identity(leaf):
     """What must match, where `==` is too kind (0.0 and -0.0, time zones) or too harsh (NaN)."""
     if isinstance(leaf, float):
         return struct.pack("d", leaf)
+    if isinstance(leaf, array.array):
+        return leaf.typecode, leaf.tobytes()
     if isinstance(leaf, complex):
         return struct.pack("dd", leaf.real, leaf.imag)
     if isinstance(leaf, decimal.Decimal | datetime.datetime | datetime.time | np.ma.MaskedArray):

@@ -7,7 +7,11 @@ from pathlib import Path
 
 def run_function(function, *arguments):
     """Calls `function`, which is at the top of a test module. It must return, and not warn."""
-    script = f"from {function.__module__} import {function.__name__} as call; call(*{arguments!r})"
+    module = function.__module__
+    # A folder that is no package has its modules at the top.
+    root = Path(sys.modules[module].__file__).parents[module.count(".")]
+    script = f"import sys; sys.path.append({str(root)!r}); from {module} import {function.__name__}"
+    script += f" as call; call(*{arguments!r})"
     child = subprocess.run(
         [sys.executable, "-c", script],
         cwd=Path(__file__).parents[1],

@@ -33,13 +33,22 @@ impl Extensions {
     pub const CODED_VALUES: Self = Self(32);
     pub const WIDE_TEXT: Self = Self(64);
     pub const PERMUTED_AXES: Self = Self(128);
-    pub const ALL: Self = Self(16 | 32 | 64 | 128);
-    const NAMES: [(Self, &str); 4] = [
+    pub const MORE_TYPES: Self = Self(256);
+    pub const PICKLES: Self = Self(512);
+    pub const ALL: Self = Self(16 | 32 | 64 | 128 | 256 | 512);
+    const NAMES: [(Self, &str); 6] = [
         (Self::CODED_BYTES, "coded bytes"),
         (Self::CODED_VALUES, "coded values"),
         (Self::WIDE_TEXT, "wide text"),
         (Self::PERMUTED_AXES, "permuted axes"),
+        (Self::MORE_TYPES, "more types"),
+        (Self::PICKLES, "pickles"),
     ];
+
+    /// Those of `bits` that there are.
+    pub fn from_bits(bits: u32) -> Self {
+        Self(bits & Self::ALL.0)
+    }
 
     #[inline]
     pub fn has(self, other: Self) -> bool {

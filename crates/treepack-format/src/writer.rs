@@ -311,6 +311,11 @@ impl Writer {
         self.links(position, states)
     }
 
+    /// For the features that go with the names of custom types.
+    pub fn require(&mut self, features: Extensions) {
+        self.extensions.insert(features);
+    }
+
     pub fn references(&mut self, positions: &[usize], indices: &[usize]) -> usize {
         self.references = true;
         let count = positions.len();

@@ -27,8 +27,10 @@ class Foreign(NamedTuple):
 
 def recognises(value: object) -> bool:
     """It takes the instance, where `__cuda_array_interface__` may be set."""
-    offers = () if isinstance(value, type) else {*dir(type(value)), *getattr(value, "__dict__", ())}
-    return "__dlpack__" in offers or "__cuda_array_interface__" in offers
+    if isinstance(value, type):
+        return False
+    offers = getattr(value, "__dict__", ()), *map(vars, type(value).__mro__)
+    return any("__dlpack__" in it or "__cuda_array_interface__" in it for it in offers)
 
 
 def describe(foreign: Any) -> Description:

@@ -20,6 +20,10 @@ _LIBRARIES = {
     1: ("cupy", "cupy.ndarray"),
     2: ("torch", "torch.Tensor", "torch.nn.Parameter"),
 }
+# Those whose arrays are stored as NumPy's: the file, and the base class of the arrays.
+_UNTAGGED = {"jax": "jax.Array"}
+# What `arrays=` takes.
+_WANTED = "numpy", "torch", "jax"
 _NUMPY_SCALAR = 3
 HOST = -1
 
@@ -78,13 +82,15 @@ class Library:
     # `dtype` is the format's name for it, or else a NumPy dtype. One that NumPy lacks is in
     # `arrays` as unsigned ints. With None, arrays come back on the host as NumPy's.
     wrap: Callable[[list[Any], Any, int], Iterable[Any]] | None = None
+    needs_writable = True
     has_rows = False
     # The file in `treepack.cuda` whose `Lane` moves its arrays.
     lane = "_cupy"
 
     def __init__(self) -> None:
         file = type(self).__module__.rpartition(".")[2]
-        self.code = next(code for code, entry in _LIBRARIES.items() if entry[0] == file)
+        self.name, stored_as = file, "numpy" if file in _UNTAGGED else file
+        self.code = next(code for code, entry in _LIBRARIES.items() if entry[0] == stored_as)
         if self.code == _NUMPY_SCALAR or not 0 <= self.code < 256:
             raise ValueError(f"{file} needs a code from 4 to 255, not {self.code}")
 
@@ -95,6 +101,18 @@ class Library:
     def holds(self, owners: list[Any], starts: list[int], ends: list[int]) -> bool:
         """Whether the owner of each movable array still has its addresses."""
         raise NotImplementedError
+
+    # For `arrays=`.
+    def takes(self, dtype: Any) -> bool:
+        """Whether `wrap` gives exactly this dtype."""
+        return False
+
+    def adopt(self, array: NDArray[Any]) -> Any:
+        """One of its arrays, for any NumPy array."""
+        raise NotImplementedError
+
+    def check_has_devices(self) -> None:
+        raise ValueError(f"arrays={self.name!r} gives host arrays, so device must be 'cpu'")
 
     # With `has_rows`, a `Ragged` can hold its arrays.
     def concatenate(self, arrays: list[Any]) -> Any:
@@ -133,10 +151,21 @@ def with_code(code: int) -> Library:
         raise UnpackError(f"an array is of an unknown library ({code}): upgrade treepack")
     file, name, *_ = _LIBRARIES[code]
     try:
-        library: Library = importlib.import_module(f"treepack._arrays.{file}").LIBRARY
+        return _in_file(file)
     except ImportError as error:
         needs = f"a {name} needs the {name.partition('.')[0]} package"
         raise UnpackError(f"{needs}; install it, or read the frame with view()") from error
+
+
+def named(name: object) -> Library:
+    if type(name) is not str or name not in _WANTED:
+        raise ValueError(f"arrays must be None, 'numpy', 'torch' or 'jax', not {name!r}")
+    return _in_file(name)
+
+
+@functools.cache
+def _in_file(name: str) -> Library:
+    library: Library = importlib.import_module(f"treepack._arrays.{name}").LIBRARY
     return library
 
 
@@ -154,5 +183,9 @@ def loaded_classes() -> dict[type, int]:
 @functools.lru_cache(maxsize=256)
 def of_class(cls: type) -> Library | None:
     """The library of a class of array, or of a subclass of one."""
+    for file, path in _UNTAGGED.items():
+        module, _, name = path.rpartition(".")
+        if issubclass(cls, getattr(sys.modules.get(module), name, ())):
+            return _in_file(file)
     codes = (code for known, code in loaded_classes().items() if issubclass(cls, known))
     return next(map(with_code, codes), None)

@@ -32,10 +32,13 @@ _DTYPES_BY_NAME = {
     for name in (*_SHARED_WITH_NUMPY, *_NOT_IN_NUMPY)
     if hasattr(torch, name)
 }
+# NumPy tells these from the types that they equal.
+_ALIASES = {"longlong": "int64", "ulonglong": "uint64"}
 _STORED_DTYPES = {
     dtype: np.dtype(name) if name in _SHARED_WITH_NUMPY else name
     for name, dtype in _DTYPES_BY_NAME.items()
 }
+_DTYPES_BY_NAME |= {alias: _DTYPES_BY_NAME[name] for alias, name in _ALIASES.items()}
 
 _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
 # A newer torch has no named tensors.
@@ -49,12 +52,31 @@ class Torch(Library):
         return map(_describe, arrays)
 
     def wrap(self, arrays: list[Any], dtype: Any, marks: int) -> Iterable[Any]:
-        if type(dtype) is not str or dtype not in _DTYPES_BY_NAME:
+        if not self.takes(dtype):
             raise UnpackError(f"torch {torch.__version__} has no tensors of dtype {dtype}")
+        if dtype in _ALIASES:
+            arrays = [array.view(_ALIASES[dtype]) for array in arrays]
         tensors: Iterable[Any] = map(torch.from_numpy, arrays)
         if dtype in _NOT_IN_NUMPY:
             tensors = map(operator.methodcaller("view", _DTYPES_BY_NAME[dtype]), tensors)
         return _marked(tensors, marks) if marks else tensors
+
+    def takes(self, dtype: Any) -> bool:
+        return type(dtype) is str and dtype in _DTYPES_BY_NAME
+
+    def check_has_devices(self) -> None:
+        pass
+
+    def adopt(self, array: Any) -> Any:
+        """A tensor on a NumPy array, or on a copy if torch cannot share it."""
+        name = array.dtype.name
+        own = np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"])
+        if not self.takes(name):
+            raise TypeError(f"torch has no tensors of dtype {array.dtype}")
+        [tensor] = self.wrap(
+            [own.view(f"u{own.itemsize}" if name in _NOT_IN_NUMPY else name)], name, 0
+        )
+        return tensor
 
     def holds(self, owners: list[Any], starts: list[int], ends: list[int]) -> bool:
         try:
@@ -100,7 +122,7 @@ class Torch(Library):
 
     def place(self, dtype: Any) -> tuple[Library, Hashable] | None:
         # `torch.save` refuses tensors of different dtypes on one storage.
-        return (self, dtype) if type(dtype) is str and dtype in _DTYPES_BY_NAME else None
+        return (self, dtype) if self.takes(dtype) else None
 
     def current_stream(self, device: int) -> NamedStream:
         stream = torch.cuda.current_stream(device)
@@ -131,7 +153,7 @@ def _describe(tensor: Any) -> Description:
     if type(tensor) is _Parameter:
         marks |= _PARAMETER
     if tensor.__dict__ or (_has_names and _has_names(tensor)):
-        _refuse_annotations(tensor)
+        refuse_annotations(tensor)
     dtype = tensor.dtype
     if tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
         tensor = _resolved(tensor)
@@ -193,7 +215,7 @@ def _resolved(tensor: Any) -> Any:
     return resolved
 
 
-def _refuse_annotations(tensor: Any) -> None:
+def refuse_annotations(tensor: Any) -> None:
     if _has_names and _has_names(tensor):
         raise TypeError("cannot pack a tensor with named dimensions: pack tensor.rename(None)")
     # Libraries keep private notes on parameters, which are no part of their value.
@@ -209,15 +231,10 @@ def _refuse_annotations(tensor: Any) -> None:
 
 
 def _why_not(tensor: Any, error: Exception) -> str:
-    if tensor.is_nested:
-        return "cannot pack a nested tensor: pack list(tensor.unbind()) or a Ragged"
     if tensor.is_quantized:
         return "cannot pack a quantized tensor: pack tensor.int_repr() or tensor.dequantize()"
     if tensor.layout is not torch.strided:
-        return (
-            f"cannot pack a tensor of layout {tensor.layout}: "
-            "pack tensor.to_dense(), or its indices and values"
-        )
+        return f"cannot pack a tensor of layout {tensor.layout}: pack tensor.to_dense()"
     if tensor.dtype not in _STORED_DTYPES:
         return f"cannot pack a tensor of dtype {tensor.dtype}: pack a view of it as integers"
     return f"cannot pack a tensor that has no memory of its own ({error})"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, OrderedDict, defaultdict, deque
+from functools import partial
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
@@ -75,10 +76,10 @@ def _decode_deque(content: Any, maxlen: Any) -> deque[Any]:
     return deque(content, maxlen)
 
 
-def _decode_namespace(content: Any, extra: Any) -> SimpleNamespace:
+def decode_namespace(cls: type, content: Any, extra: Any) -> Any:
     if type(content) is not dict or extra is not None:
-        raise damaged("SimpleNamespace")
-    namespace = SimpleNamespace()
+        raise damaged(cls.__name__)
+    namespace = cls()
     vars(namespace).update(content)
     return namespace
 
@@ -91,6 +92,6 @@ KINDS: dict[type, Kind] = {
         "deque", list, _decode_deque, cost=lambda *_: _DEQUE_BLOCK, extra=attrgetter("maxlen")
     ),
     SimpleNamespace: container_kind(
-        "SimpleNamespace", vars, _decode_namespace, extra=lambda _: None
+        "SimpleNamespace", vars, partial(decode_namespace, SimpleNamespace), extra=lambda _: None
     ),
 }

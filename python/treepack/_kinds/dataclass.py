@@ -3,100 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from collections.abc import Callable
-from types import MemberDescriptorType
 from typing import Any
 
-from treepack._kinds.fields import (
-    complete,
-    constant,
-    disposable_attributes,
-    native_record,
-    refuse_attributes,
-    refuse_native_bases,
-)
-from treepack._kinds.kind import (
-    DATACLASS,
-    USE_HOOKS,
-    Hook,
-    describe_class,
-)
+from treepack._kinds.fields import constant, refuse_native_bases
+from treepack._kinds.kind import DATACLASS, Hook
+from treepack._kinds.storage import stored_hooks
 from treepack._native import Native
-from treepack.errors import PackError
 
 FLAVOR, NAME = DATACLASS, "dataclass"
 recognises = dataclasses.is_dataclass
 
 
+def field_names(cls: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(cls))
+
+
 def hooks(cls: Any) -> tuple[Hook, Hook, Native | None]:
     refuse_native_bases(cls, object)
-    fields = dataclasses.fields(cls)
-    names = tuple(field.name for field in fields)
     defaults: dict[str, Callable[[], Any]] = {}
-    for field in fields:
+    for field in dataclasses.fields(cls):
         if field.default_factory is not dataclasses.MISSING:
             defaults[field.name] = field.default_factory
         elif field.default is not dataclasses.MISSING:
             defaults[field.name] = constant(field.default)
-    slots = {
-        name: slot
-        for base in reversed(cls.__mro__)
-        for name, slot in vars(base).items()
-        if type(slot) is MemberDescriptorType
-    }
-    has_dict = bool(cls.__dictoffset__)
-    allowed = disposable_attributes(cls) | set(names)
-    new, set_attribute = object.__new__, object.__setattr__
-
-    # Storage is read and written directly, so no property or `__setattr__` converts a value twice.
-    def encode_any(value: Any) -> dict[str, Any]:
-        stored = dict(value.__dict__) if has_dict else {}
-        for name, slot in slots.items():
-            try:
-                stored[name] = slot.__get__(value)
-            except AttributeError:
-                continue
-        if tuple(stored) == names:
-            return stored
-        refuse_attributes(cls, stored.keys() - allowed)
-        return {name: stored[name] if name in stored else _unset(cls, name) for name in names}
-
-    def encode_dict(value: Any) -> Any:
-        stored = value.__dict__
-        return stored if tuple(stored) == names else encode_any(value)
-
-    def decode_any(state: Any) -> Any:
-        if type(state) is not dict or tuple(state) != names:
-            state = complete(cls, state, names, defaults)
-        value = new(cls)
-        for name, item in state.items():
-            if name in slots:
-                slots[name].__set__(value, item)
-            elif has_dict:
-                value.__dict__[name] = item
-        return value
-
-    def decode_dict(state: Any) -> Any:
-        if type(state) is not dict or tuple(state) != names:
-            state = complete(cls, state, names, defaults)
-        value = new(cls)
-        set_attribute(value, "__dict__", state)
-        return value
-
-    if has_dict and not slots:
-        return encode_dict, decode_dict, native_record(cls, names, encode_dict)
-    is_slotted = slots.keys() == set(names)
-    native = native_record(cls, names, encode_any, map(slots.get, names)) if is_slotted else None
-    return encode_any, decode_any, native
-
-
-def _unset(cls: type, name: str) -> Any:
-    """A field that the instance does not store: `init=False` leaves its default on the class."""
-    default = inspect.getattr_static(cls, name, dataclasses.MISSING)
-    if default is dataclasses.MISSING or hasattr(type(default), "__get__"):
-        raise PackError(
-            f"this {describe_class(cls)} stores no value for its field {name!r}: "
-            f"set it, or {USE_HOOKS}"
-        )
-    return default
+    return stored_hooks(cls, field_names(cls), defaults)

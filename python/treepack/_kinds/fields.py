@@ -1,4 +1,4 @@
-"""What dataclasses and named tuples have in common."""
+"""What records of every kind have in common."""
 
 from __future__ import annotations
 

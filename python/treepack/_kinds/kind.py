@@ -16,8 +16,11 @@ from treepack.errors import UnpackError
 
 # The flavors of docs/format.md.
 VALUE, CONTAINER, REGISTERED, DATACLASS, NAMED_TUPLE, ENUM = range(6)
-# Never stored: `split` describes the memory of arrays, or gives objects to pack instead.
-ARRAY, REPLACE = 6, 7
+# Never stored: `split` describes the memory of arrays, gives objects to pack instead, or gives
+# arrays of bytes to store end to end as one.
+ARRAY, REPLACE, PIECES = 6, 7, 8
+# Feature bits of docs/format.md.
+MORE_TYPES, PICKLES = 256, 512
 USE_HOOKS = "register the class with encode and decode hooks"
 
 Hook = Callable[..., Any]
@@ -46,6 +49,8 @@ class Kind(NamedTuple):
     native: Native | None = None
     # For a native kind whose state is one value: whether equal objects in a column are stored once.
     repeats: bool = False
+    # What a frame that holds one requires of its reader.
+    feature: int = 0
 
     @staticmethod
     def per_object(
@@ -66,6 +71,21 @@ class Kind(NamedTuple):
 
 value_kind = partial(Kind.per_object, VALUE)
 container_kind = partial(Kind.per_object, CONTAINER)
+
+
+def later_kind(
+    name: str,
+    encode: Hook,
+    decode: Hook,
+    *,
+    shared: bool = False,
+    cost: Hook | None = None,
+    extra: Hook | None = None,
+) -> Kind:
+    """A built-in type that the first release lacks. With `extra`, it is a container."""
+    flavor = VALUE if extra is None else CONTAINER
+    kind = Kind.per_object(flavor, name, encode, decode, shared, cost, extra)
+    return kind._replace(feature=MORE_TYPES)
 
 
 def damaged(name: str) -> UnpackError:
@@ -94,6 +114,12 @@ _brief.maxstring = 200
 def quote(name: object) -> str:
     """A name from a frame, safe to put in a message whatever it turns out to be."""
     return _brief.repr(name) if type(name) is str else f"<{type(name).__name__}>"
+
+
+def default_name(cls: type) -> str:
+    # A spawned process imports the main script under another name.
+    module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__
+    return f"{module}:{cls.__qualname__}"
 
 
 def describe_class(cls: type) -> str:

@@ -24,7 +24,8 @@ class Channel(Handle):
 
     `put` waits while `capacity` bytes (64 MiB) are unread. `max_bytes` bounds all of the
     channel's memory, by default to half of the machine's or the cgroup's. With `pinned`, GPUs
-    copy straight to and from that memory. Linux only.
+    copy straight to and from that memory. `allow_pickle` is the default for `put` and `get`,
+    and goes with the handle to other processes. Linux only.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Channel(Handle):
         max_bytes: int | None = None,
         path: str | os.PathLike[str] | None = None,
         pinned: bool = False,
+        allow_pickle: bool = False,
     ) -> None:
         absolute = None if path is None else Path(path).absolute()
         try:
@@ -43,6 +45,7 @@ class Channel(Handle):
             if absolute is not None and error.errno is not None:
                 error.filename = str(absolute)
             raise
+        self._allow_pickle = bool(allow_pickle)
 
     @contextlib.contextmanager
     def producer(self) -> Iterator[Self]:

@@ -71,12 +71,13 @@ class Handle(Endpoint):
         identity, descriptor, path = self._address()
         origin = _system.OpenFile.of(descriptor)
         _drop_delivered_invitations()
+        state = (None, {"_allow_pickle": True}) if self._allow_pickle else None
         if (popen := _system.launching()) is None:
-            return _reopen, (type(self), identity, origin, path)
+            return _reopen, (type(self), identity, origin, path), state
         invitation = self._invite()
         _invitations.setdefault(popen, []).append(invitation)
         passed = _system.passed_at_launch(invitation.fileno())
-        return _arrive, (type(self), identity, origin, path, passed, invitation.serial)
+        return _arrive, (type(self), identity, origin, path, passed, invitation.serial), state
 
 
 def _positive(name: str, value: int | None) -> int | None:

@@ -24,14 +24,15 @@ from treepack.streams import _writer
 _open: dict[tuple[int, int], weakref.ref[Shared]] = {}
 
 
-def share(tree: object) -> Shared:
+def share(tree: object, *, allow_pickle: bool = False) -> Shared:
     """Pack `tree` once into sealed shared memory, and return a handle that pickles in a few bytes.
 
     The handle has `len`, and indexing it unpacks that item alone, with read-only arrays. So it
-    serves as a map-style dataset that workers do not duplicate. Linux only.
+    serves as a map-style dataset that workers do not duplicate. `allow_pickle` is as for `pack`,
+    and holds for the handle's reads too. Linux only.
     """
     _system.require_linux("share")
-    plan = _native.Plan(tree)
+    plan = _native.Plan(tree, allow_pickle=allow_pickle)
     # Past a cgroup's limit the kernel would kill the process rather than fail the write.
     if plan.size > _system.memory_limit():
         raise MemoryError(f"the tree takes {plan.size} bytes, which is more than the memory here")

@@ -5,19 +5,28 @@ from __future__ import annotations
 import argparse
 import errno
 import io
+import itertools
 import os
 from collections.abc import Callable
 
 from treepack import _native, streams
-from treepack.cli import _sources, _terminal
+from treepack.cli import _exports, _sources, _terminal
+from treepack.cli._sniff import sniff
+from treepack.codec._frames import MappedFile
+from treepack.errors import UnpackError
 from treepack.files import _replacing
 
-SUMMARY = "make a treepack file from msgpack (srsly, spaCy), .npy, .npz or safetensors"
+SUMMARY = (
+    "make a treepack file from msgpack (srsly, spaCy, Flax), .npy, .npz, safetensors or a torch "
+    "checkpoint; or make .safetensors or .npz from any of those"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SRC", help="known by its content, not by its name")
-    parser.add_argument("destination", metavar="DST")
+    parser.add_argument(
+        "destination", metavar="DST", help="a treepack file, unless it ends in .safetensors or .npz"
+    )
     parser.add_argument("-f", "--force", action="store_true", help="replace DST if it exists")
     parser.add_argument("--checksum", action="store_true", help="add a checksum to each frame")
     parser.add_argument("--compress", choices=["lz4", "zstd"], help="compress each frame")
@@ -29,13 +38,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    export = _exports.WRITERS.get(os.path.splitext(arguments.destination)[1].lower())
+    if export and (arguments.checksum or arguments.compress):
+        _terminal.warn(arguments.destination, "--checksum and --compress are for treepack files")
+        return _terminal.TROUBLE
     try:
-        source, frames, written = _convert(arguments)
+        source, count, written = _export(arguments, export) if export else _convert(arguments)
     except _terminal.EXPECTED as error:
         return _terminal.report(arguments.source, error)
     if source.left_out:
         _terminal.warn(arguments.source, source.left_out)
-    outcome = f"{_terminal.counted(frames, 'frame')}, {_terminal.size(written)}"
+    outcome = (
+        f"{_terminal.counted(count, 'array' if export else 'frame')}, {_terminal.size(written)}"
+    )
     print(_terminal.printable(f"{arguments.destination}: {outcome}, from {source.format}"))
     return _terminal.OK
 
@@ -59,6 +74,32 @@ def _convert(arguments: argparse.Namespace) -> tuple[_sources.Source, int, int]:
         return frames, written
 
     with _terminal.progress(arguments.destination, total) as bar:
+        return source, *_replacing.replace(arguments.destination, write)
+
+
+def _export(
+    arguments: argparse.Namespace, export: _exports.Writer
+) -> tuple[_sources.Source, int, int]:
+    mapped = MappedFile(arguments.source)
+    _check_free(arguments)
+    if sniff(mapped.content).name == "treepack":
+        source, frame = _sources.Source("treepack", iter(())), mapped.only_frame()
+    else:
+        source = _sources.open_source(arguments.source, keep_metadata=arguments.metadata)
+        # Through a frame, so that every library's arrays are read in one way.
+        first, *rest = (_native.pack(tree) for tree in itertools.islice(source.trees, 2))
+        if rest:
+            raise UnpackError("it holds several documents, and the target holds one")
+        frame = _native.Frame(first)
+
+    def write(file: io.FileIO) -> tuple[int, int]:
+        _native.verify(frame)
+        with open(file.fileno(), "wb", closefd=False) as buffered:
+            counts = export(frame, buffered, bar.update), buffered.tell()
+        _check_free(arguments)
+        return counts
+
+    with _terminal.progress(arguments.destination, frame.size) as bar:
         return source, *_replacing.replace(arguments.destination, write)
 
 

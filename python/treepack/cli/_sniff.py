@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 _CONVERT = "; use `treepack convert`"
 _UNPICKLE = ", which treepack never opens; if you trust it, load it in Python and use treepack.save"
+_TORCH = f": it is a torch.save pickle{_CONVERT}"
+# The pickled number that such a file starts with, before torch 1.6.
+_OLD_TORCH = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 # The tags that start a msgpack map or array.
 MSGPACK_CONTAINERS = frozenset([*range(0x80, 0xA0), *range(0xDC, 0xE0)])
 
@@ -23,12 +26,16 @@ def sniff(content: memoryview) -> Format:
     if head.startswith(b"\x93NUMPY"):
         return Format("npy", f": it is a .npy array{_CONVERT}")
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        if b"data.pkl" in head:
-            return Format("pickle", f": it is a torch.save pickle{_UNPICKLE}")
+        # The first member is in a folder that has the name of the file.
+        name = bytes(content[30 : 30 + int.from_bytes(head[26:28], "little")])
+        if name.endswith(b"/data.pkl"):
+            return Format("torch", _TORCH)
         return Format("npz", f": it is a zip or .npz archive{_CONVERT}")
     # A length, then JSON. The length's first byte can be anything, so this goes before the rest.
     if head[4:9] == b"\0\0\0\0{":
         return Format("safetensors", f": it is safetensors{_CONVERT}")
+    if _OLD_TORCH in head[:32] and head.startswith(b"\x80"):
+        return Format("old torch", _TORCH)
     if head.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
         return Format("pickle", f": it is a pickle{_UNPICKLE}")
     if head.startswith(b"\x1f\x8b"):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import importlib
 import io
+import pickle
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -18,11 +20,11 @@ from treepack.cli._sniff import MSGPACK_CONTAINERS, sniff
 from treepack.codec._frames import MappedFile
 from treepack.errors import TreepackError, UnpackError
 
-_FORMATS = "not msgpack, .npy, .npz or safetensors"
+_FORMATS = "not msgpack, .npy, .npz, safetensors or a torch checkpoint"
 # NumPy's own limit is reached by a dtype of a few hundred fields.
 _MAX_HEADER = 16 << 20
 # What safetensors cannot give as NumPy arrays itself, with the names that ml_dtypes has for them.
-_FLOAT8 = {
+FLOAT8 = {
     "F8_E4M3": "float8_e4m3fn",
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2": "float8_e5m2",
@@ -51,16 +53,18 @@ def open_source(path: str, *, keep_metadata: bool) -> Source:
             return Source("msgpack in zlib", _msgpack_in_zlib(path))
         case "safetensors":
             return _safetensors(path, keep_metadata)
+        case "torch" | "old torch":
+            return Source("a torch checkpoint", _torch(path, is_zip=found.name == "torch"))
         case "treepack":
-            raise UnpackError("this is a treepack file already")
+            raise UnpackError("this is a treepack file already; DST can be .safetensors or .npz")
     raise UnpackError(_FORMATS + found.remark)
 
 
-def _need(name: str) -> ModuleType:
+def _need(name: str, extra: str = "convert") -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError:
-        raise ImportError(f"reading it needs {name}: pip install 'treepack[convert]'") from None
+        raise ImportError(f"reading it needs {name}: pip install 'treepack[{extra}]'") from None
 
 
 @contextlib.contextmanager
@@ -105,6 +109,29 @@ def _npz(path: str) -> Iterator[Any]:
     yield tree
 
 
+def _torch(path: str, *, is_zip: bool) -> Iterator[Any]:
+    torch = _need("torch", "torch")
+    if torch.__version__ < (2, 6):
+        # Before that, a crafted file could run code in spite of `weights_only`.
+        raise ImportError(f"reading it safely needs torch 2.6 or later, not {torch.__version__}")
+    with _reading("the torch checkpoint"), torch.sparse.check_sparse_tensor_invariants():
+        try:
+            # Through a file if its name would make torch take it for another format.
+            is_mapped = is_zip and not path.endswith(".safetensors")
+            with open(path, "rb") as file:
+                tree = torch.load(
+                    path if is_mapped else file, "cpu", weights_only=True, mmap=is_mapped
+                )
+        except pickle.UnpicklingError as error:
+            found = re.search(r"GLOBAL (\S+)", str(error))
+            what = "something" if is_zip else "the format from before torch 1.6"
+            raise UnpackError(
+                f"it holds {found[1] if found else what}, which torch reads only by running "
+                "code; if you trust it, load it in Python and use treepack.save"
+            ) from None
+    yield tree
+
+
 def _msgpack_file(path: str) -> Iterator[Any]:
     with open(path, "rb") as file:
         yield from _msgpack(file, Path(path).stat().st_size)
@@ -123,16 +150,14 @@ def _msgpack_in_zlib(path: str) -> Iterator[Any]:
 
 def _msgpack(file: IO[bytes], size: int) -> Iterator[Any]:
     _need("msgpack")
+    from treepack.cli import _flax
     from treepack.msgpack import _documents
 
-    def refuse_extension(code: int, data: bytes) -> None:
-        raise UnpackError(f"it holds msgpack extension type {code}, which only its writer knows")
-
-    for tree in _documents(file, size, ext_hook=refuse_extension):
+    for tree in _documents(file, size, ext_hook=_flax.extension):
         # Most bytes are a document by themselves, so any other file would pass for a run of them.
         if not isinstance(tree, dict | list | np.ndarray | np.generic | complex):
             raise UnpackError(f"{_FORMATS}: what follows its first map or array is neither")
-        yield tree
+        yield _flax.unchunked(tree)
 
 
 def _safetensors(path: str, keep_metadata: bool) -> Source:
@@ -150,11 +175,11 @@ def _tensors(path: str, extra: dict[str, Any]) -> Iterator[Any]:
     with _reading("the safetensors file"), safetensors.safe_open(path, "numpy") as file:
         dtypes = {key: file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
         for key, dtype in dtypes.items():
-            if dtype.startswith(("F4", "F6_", "F8_")) and dtype not in _FLOAT8:
+            if dtype.startswith(("F4", "F6_", "F8_")) and dtype not in FLOAT8:
                 raise UnpackError(f"{key} has dtype {dtype}, which NumPy cannot hold")
         if "BF16" in dtypes.values():
             _need("ml_dtypes")
-        float8 = _float8_tensors(path) if _FLOAT8.keys() & dtypes.values() else {}
+        float8 = _float8_tensors(path) if FLOAT8.keys() & dtypes.values() else {}
         tree = {key: float8[key] if key in float8 else file.get_tensor(key) for key in dtypes}
     yield tree | extra
 
@@ -162,7 +187,7 @@ def _tensors(path: str, extra: dict[str, Any]) -> Iterator[Any]:
 def _float8_tensors(path: str) -> dict[str, Any]:
     ml_dtypes = _need("ml_dtypes")
     return {
-        key: np.ndarray(raw["shape"], getattr(ml_dtypes, _FLOAT8[raw["dtype"]]), raw["data"])
+        key: np.ndarray(raw["shape"], getattr(ml_dtypes, FLOAT8[raw["dtype"]]), raw["data"])
         for key, raw in _need("safetensors").deserialize(Path(path).read_bytes())
-        if raw["dtype"] in _FLOAT8
+        if raw["dtype"] in FLOAT8
     }

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import operator
+import sys
 from collections.abc import Iterable, Iterator
-from typing import Any, SupportsIndex, overload
+from typing import Any, Literal, SupportsIndex, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from treepack._arrays.library import Library, of_class
+from treepack._arrays.library import Library, named, of_class
 from treepack.errors import UnpackError
 from treepack.ragged import _arrow
 
@@ -21,9 +22,9 @@ __all__ = ["Ragged"]
 class Ragged:
     """Rows of like arrays on one buffer: row `i` is `values[offsets[i]:offsets[i + 1]]`.
 
-    `values` is a NumPy, CuPy or torch array of rank 1 or more, or another `Ragged`, and is never
-    copied. `offsets` is n+1 non-decreasing integers on the host. Values outside the offsets are
-    trimmed away, so `.offsets` always runs from 0 to `len(.values)`.
+    `values` is a NumPy, CuPy, torch or JAX array of rank 1 or more, or another `Ragged`, and is
+    never copied. `offsets` is n+1 non-decreasing integers on the host. Values outside the offsets
+    are trimmed away, so `.offsets` always runs from 0 to `len(.values)`.
     """
 
     __slots__ = ("__weakref__", "_is_checked", "_stored", "_values")
@@ -127,6 +128,11 @@ class Ragged:
         return self._values[start:stop]
 
     def __iter__(self) -> Iterator[Any]:
+        # Lightning takes the size of a batch from the first tensor that iterating finds in it, and
+        # has no other way to ask. A row would make it weigh each batch by that row's length.
+        caller = sys._getframe().f_back
+        if caller and caller.f_code.co_name == "_extract_batch_size" and "torch" in sys.modules:
+            return iter([sys.modules["torch"].empty(len(self), 0)])
         values = self._values
         return (values[start:stop] for start, stop in itertools.pairwise(self._offsets.tolist()))
 
@@ -145,19 +151,49 @@ class Ragged:
             return [row.to_list() for row in self]
         return list(self)
 
-    def to_padded(self, fill: Any = 0) -> tuple[Any, Any]:
+    def to_padded(
+        self, fill: Any = 0, *, length: int | None = None, side: Literal["left", "right"] = "right"
+    ) -> tuple[Any, Any]:
         """A dense array padded with `fill`, and a bool mask that is true where a row has a value.
 
-        Both are in the library and on the device of `values`. The mask has one axis for the rows
-        and one for each ragged level. A `fill` that the dtype cannot hold is a `ValueError`.
+        Rows are padded on `side` to `length`, by default that of the longest. Both results are in
+        the library and on the device of `values`. The mask has one axis for the rows and one for
+        each ragged level. A longer row, or a `fill` that the dtype cannot hold, is a `ValueError`.
         """
+        if side not in ("left", "right"):
+            raise ValueError(f"side must be 'left' or 'right', not {side!r}")
         lengths = self.lengths
-        present = np.arange(lengths.max(initial=0)) < lengths[:, None]
+        longest = int(lengths.max(initial=0))
+        length = longest if length is None else operator.index(length)
+        if length < longest:
+            row = f"row {lengths.argmax()}, which has {longest} values" if longest else "0"
+            raise ValueError(f"length is {length}, and must be at least that of {row}")
+        places = np.arange(length)
+        present = (places if side == "right" else places[::-1]) < lengths[:, None]
         if isinstance(self._values, Ragged):
-            padded, mask = self._values.to_padded(fill)
+            padded, mask = self._values.to_padded(fill, side=side)
             scatter = _library(padded).scatter
             return scatter(padded, present, fill)[0], scatter(mask, present, False)[0]
         return _library(self._values).scatter(self._values, present, fill)
+
+    def to_nested(self) -> Any:
+        """torch's jagged nested tensor, on the same values. Read-only NumPy values are copied."""
+        import torch
+
+        values, lengths, tensors = self._values, self.lengths, named("torch")
+        if isinstance(values, Ragged):
+            raise ValueError("a nested tensor has one ragged level, and this Ragged has more")
+        if isinstance(values, np.ma.MaskedArray):
+            raise TypeError("torch has no masked arrays: fill the masked values first")
+        if (library := _library(values)) is not tensors:
+            host = library.to_numpy(values)
+            values = torch.from_dlpack(values) if host is None else tensors.adopt(host)
+        # Given these, torch need not wait for the device to find them.
+        least, most = (int(lengths.min()), int(lengths.max())) if len(self) else (0, 0)
+        offsets = torch.tensor(self._offsets, device=values.device)
+        return torch.nested.nested_tensor_from_jagged(
+            values, offsets, min_seqlen=least, max_seqlen=most
+        )
 
     def to(self, device: Any, *, non_blocking: bool = False) -> Ragged:
         """The same rows on `device`: "cpu", "cuda" or "cuda:N". Offsets stay on the host.

@@ -15,6 +15,7 @@ from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from treepack.ragged import Ragged
+from treepack.torch._layout import Layout
 
 _NUMBERS = (int, float, np.number, np.bool_)
 _NUMBER_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64}
@@ -24,11 +25,14 @@ _TENSOR_DTYPES = "?bBhHiIlLqQefdFD"
 _TORCH_HANDLERS = default_collate.__module__
 
 
-def collate_samples(samples: Sequence[Any], ragged: bool) -> Any:
+def collate_samples(samples: Sequence[Any], layout: Layout) -> Any:
     """A batch. A sample that is a list, such as `[image, label]`, may be its fields."""
-    if ragged and all(map(_lists_fields, samples)) and len(set(map(len, samples))) == 1:
-        return _transpose(samples, ragged)
-    return collate_field(samples, ragged)
+    if layout.ragged and all(map(_lists_fields, samples)) and len(set(map(len, samples))) == 1:
+        batch = _transpose(samples, layout)
+    else:
+        batch = collate_field(samples, layout)
+    layout.check_all_met()
+    return batch
 
 
 def _lists_fields(sample: Any) -> bool:
@@ -38,9 +42,26 @@ def _lists_fields(sample: Any) -> bool:
     return len(kinds) > 1 or issubclass(kinds.pop(), np.ndarray | torch.Tensor)
 
 
-def collate_field(samples: Sequence[Any], ragged: bool) -> Any:
+def collate_field(samples: Sequence[Any], layout: Layout) -> Any:
     """One field of every sample as a tensor, a `Ragged`, a container of those, or a list."""
-    kinds = set(map(type, samples))
+    field = _collate(samples, layout)
+    if layout.fill is None:
+        return field
+    if type(field) is Ragged:
+        rows, lengths = len(field), field.lengths
+        if (lengths == lengths[0]).all():
+            return field.values.unflatten(0, (rows, int(lengths[0])))
+        return field.to_padded(layout.fill)[0]
+    if layout.asked_by and type(field) in (list, tuple) and type(samples[0]) is not tuple:
+        raise ValueError(
+            f"the field {layout.asked_by[0]!r} cannot be padded: its samples must be arrays that "
+            "differ only in their first axis, or lists of numbers"
+        )
+    return field
+
+
+def _collate(samples: Sequence[Any], layout: Layout) -> Any:
+    kinds, ragged = set(map(type, samples)), layout.ragged
 
     def all_are(kind: Any) -> bool:
         return all(issubclass(each, kind) for each in kinds)
@@ -56,9 +77,9 @@ def collate_field(samples: Sequence[Any], ragged: bool) -> Any:
     if all_are((str, bytes)):
         return samples
     if all_are(Mapping):
-        return _collate_mappings(samples, ragged)
+        return _collate_mappings(samples, layout)
     if all_are(Sequence) and not any(issubclass(each, str | bytes) for each in kinds):
-        return _collate_sequences(samples, ragged)
+        return _collate_sequences(samples, layout)
     if ragged and all_are((torch.Tensor, np.ndarray, list, tuple)):
         return _collate_rows(samples)
     return _as_list(samples)
@@ -148,28 +169,36 @@ def _ragged(values: Any, lengths: Any) -> Ragged:
     return Ragged(values, list(itertools.accumulate(lengths, initial=0)))
 
 
-def _collate_mappings(samples: Sequence[Any], ragged: bool) -> Any:
+def _collate_mappings(samples: Sequence[Any], layout: Layout) -> Any:
     first = samples[0]
     keys = first.keys()
     if any(sample.keys() != keys for sample in samples):
         return _as_list(samples)
-    fields = {key: collate_field([sample[key] for sample in samples], ragged) for key in keys}
+    fields = {
+        key: collate_field([sample[key] for sample in samples], layout.of_field(key))
+        for key in keys
+    }
     return _like(first, fields)
 
 
-def _collate_sequences(samples: Sequence[Any], ragged: bool) -> Any:
+def _collate_sequences(samples: Sequence[Any], layout: Layout) -> Any:
+    ragged = layout.ragged
     even = len(set(map(len, samples))) == 1
     # Under `ragged`, only a tuple is taken for fields, so that equal lengths change nothing.
     if even and (not ragged or all(isinstance(sample, tuple) for sample in samples)):
-        return _transpose(samples, ragged)
+        return _transpose(samples, layout)
     values = _numbers(list(itertools.chain.from_iterable(samples)), promote=ragged)
     if values is None:
         return _as_list(samples)
     return _ragged(torch.from_numpy(values), map(len, samples))
 
 
-def _transpose(samples: Sequence[Any], ragged: bool) -> Any:
-    fields = [collate_field(field, ragged) for field in zip(*samples, strict=True)]
+def _transpose(samples: Sequence[Any], layout: Layout) -> Any:
+    names = getattr(samples[0], "_fields", ())
+    fields = [
+        collate_field(field, layout.of_field(*names[at : at + 1], at))
+        for at, field in enumerate(zip(*samples, strict=True))
+    ]
     return _like(samples[0], fields)
 
 

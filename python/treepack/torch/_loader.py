@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
@@ -15,30 +15,37 @@ from torch.utils.data._utils.fetch import _BaseDatasetFetcher
 
 from treepack.channel._pool import BlockPool, Ticket
 from treepack.torch._batching import collate_samples, convert_sample
+from treepack.torch._layout import Layout
 
 
 def collate(
-    fn: Callable[[Any], Any] | None = None, *, ragged: bool = False
+    fn: Callable[[Any], Any] | None = None,
+    *,
+    ragged: bool | Collection[Hashable] = False,
+    pad: Any = None,
 ) -> Callable[[Any], Any]:
     """A `collate_fn` for `DataLoader` that sends each batch through reused shared memory.
 
     The batch is what `fn(samples)` returns. With no `fn`, a field is stacked as torch stacks it
     where its shapes agree, is a `Ragged` where only the first axis differs, and is a list
-    otherwise. `ragged=True` treats rows of equal lengths as it does those that differ.
+    otherwise. `ragged=True` treats rows of equal lengths as it does those that differ, and
+    a collection of names does so for those fields. `pad` is a fill value, or a dict of field name
+    to fill value: those fields are dense tensors, padded to the batch's longest row.
 
     Give the result to the loader as it is: in a worker it returns a ticket, not the batch.
     """
     if fn is not None and not callable(fn):
         raise TypeError(f"fn must be callable or None, not {type(fn).__name__}")
-    if fn is not None and ragged:
-        raise ValueError("ragged=True applies only without fn, which makes the batch itself")
-    return fn if isinstance(fn, _Collate) else _Collate(fn, ragged)
+    layout = Layout.of(ragged, pad)
+    if fn is not None and (layout.ragged or layout.named):
+        raise ValueError("ragged and pad apply only without fn, which makes the batch itself")
+    return fn if isinstance(fn, _Collate) else _Collate(fn, ragged, pad)
 
 
 class _Collate:
-    def __init__(self, fn: Callable[[Any], Any] | None, ragged: bool) -> None:
-        self._fn = fn
-        self._ragged = ragged
+    def __init__(self, fn: Callable[[Any], Any] | None, ragged: Any, pad: Any = None) -> None:
+        self._fn, self._ragged, self._pad = fn, ragged, pad
+        self._layout = Layout.of(ragged, pad)
         # A worker can have no workers, so a loader made inside one keeps its batches there.
         self._pool = BlockPool() if get_worker_info() is None else None
         self._swept = False
@@ -51,7 +58,7 @@ class _Collate:
             # An epoch that was left early never read the tickets that it had prefetched.
             self._pool.discard_orphans()
             self._swept = True
-        ticket = self._pool.put(batch)
+        ticket = self._pool.put(batch, allow_pickle=True)
         # Looking for device arrays slows a small batch. Packing one would have loaded this module.
         return _Sent(ticket, "source" if "treepack.cuda" in sys.modules else "cpu")
 
@@ -62,13 +69,14 @@ class _Collate:
             if not (isinstance(samples, Sequence | np.ndarray | torch.Tensor) and _is_batching()):
                 return convert_sample(samples)
             samples = list(samples)
-        return collate_samples(samples, self._ragged) if samples else samples
+        layout = self._layout._replace(met=set()) if self._layout.named else self._layout
+        return collate_samples(samples, layout) if samples else samples
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if get_spawning_popen() is not None:
             return super().__reduce_ex__(protocol)
         # Not on its way to a child process: a checkpoint or another machine needs its own pool.
-        return _Collate, (self._fn, self._ragged)
+        return _Collate, (self._fn, self._ragged, self._pad)
 
 
 def _is_batching() -> bool:
@@ -102,7 +110,7 @@ class _Sent:
 
 def _receive(content: Any, device: str) -> Any:
     try:
-        return Ticket(content).redeem(device=device)
+        return Ticket(content).redeem(device=device, allow_pickle=True)
     except Exception:
         # Raising here would lose the batch's turn and end the pin thread. The loader raises this
         # in order, as it does a worker's errors.

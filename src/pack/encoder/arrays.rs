@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use numpy::PyArrayDescrMethods;
-use treepack_format::dtype::Dtype;
+use pyo3::prelude::*;
+use treepack_format::dtype::{Dtype, Plain};
 use treepack_format::grow::{self, Grow};
 use treepack_format::{ArrayStyle, BlobKind, DtypeField, LARGE_BUFFER, Layout, Library};
 
@@ -14,7 +15,9 @@ use super::Encoder;
 use super::classes::Class;
 use crate::dtypes::{self, NumPyDtype};
 use crate::errors::{Done, out_of_memory, refusal};
+use crate::kinds::Kind;
 use crate::pack::job::{Job, Role, Stage};
+use crate::pack::sheet::Sheet;
 use crate::pack::state::{ArrayState, StoredDtype, Target};
 use crate::raw::{self, Array, Builtin, Piece};
 
@@ -110,6 +113,41 @@ impl<'py> Encoder<'_, 'py> {
         let position = self.finish_arrays(&column, job.role == Role::Unrelated)?;
         self.sheet.links.add(position)?;
         Ok(())
+    }
+
+    /// One array of bytes for each object, straight from the arrays that its kind splits it into.
+    pub fn joined_bytes(&mut self, job: Job, kind: &Kind) -> Done {
+        if job.count() > 1 {
+            return self.sort_by(job, |_, index| Ok(Class::Other(index)));
+        }
+        let parts = kind.apply(kind.split.bind(self.py), &self.items[job.items()], false)?()?;
+        let Sheet { writer, data, pulse, links, .. } = &mut *self.sheet;
+        let first = data.pieces.len();
+        for part in parts.try_iter()? {
+            let part = part?;
+            let is_bytes = |it: &Array| raw::plain_dtype(&it.dtype()) == Some(Plain::UINT8);
+            let part = Array::of(&part).filter(is_bytes).ok_or_else(|| refusal("not bytes"))?;
+            data.pieces.room(1)?;
+            Piece::push_array(&mut data.pieces, part, part.signature().2, None);
+            pulse.tick(2)?;
+        }
+        let size = data.pieces[first..].iter().map(Piece::size).sum();
+        let base = writer.reserve(size);
+        data.pieces[first..].iter_mut().fold(base, |offset, piece| {
+            piece.offset = offset;
+            offset + piece.size()
+        });
+        if size >= LARGE_BUFFER {
+            data.buffers.add(base..base + size)?;
+        }
+        let (style, dtype) =
+            (ArrayStyle::plain(Library::NUMPY, 1), DtypeField::Plain(Plain::UINT8));
+        Ok(links.add(writer.arrays(
+            style,
+            dtype,
+            base,
+            Layout::Stacked { trailing: &[], ends: &[size] },
+        ))?)
     }
 
     #[inline]

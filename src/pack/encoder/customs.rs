@@ -40,6 +40,7 @@ impl Encoder<'_, '_> {
         match kind.splits {
             Splits::Arrays => self.foreign_arrays(job, &kind),
             Splits::Replacements => self.replace(job, &kind),
+            Splits::Pieces => self.joined_bytes(job, &kind),
             Splits::States(_) if kind.shared => self.open_shared(job),
             Splits::States(Flavor::Registered)
                 if job.count() > SCOUTED_FROM && self.is_inside_own_type(job) =>
@@ -89,7 +90,9 @@ impl Encoder<'_, '_> {
         }
         targets.try_reserve(1).map_err(out_of_memory)?;
         targets.insert(object.as_ptr().addr(), (object.clone(), None));
-        let kind = if Array::of(object).is_some() {
+        let kind = if let Some(kind) = self.diverted(job.start) {
+            kind.clone()
+        } else if Array::of(object).is_some() {
             Kind::of_array(object)?
         } else {
             self.kind(job.start)?
@@ -138,6 +141,7 @@ impl Encoder<'_, '_> {
         for start in (marks.items..self.items.len()).step_by(job.count()) {
             self.jobs.add(child.of(start..start + job.count()))?;
         }
+        self.sheet.writer.require(kind.feature);
         let name = self.sheet.names.position(&mut self.sheet.writer, name)?;
         self.open(job, Branch::Custom { flavor, name, group: None }, marks);
         Ok(())

@@ -9,6 +9,7 @@ mod foreign;
 mod natives;
 mod numbers;
 mod path;
+mod refusals;
 mod strings;
 mod vocabulary;
 
@@ -37,11 +38,15 @@ static OPEN: Spare<Open> = Spare::new();
 
 /// Writes the columns of `tree`, and returns the position of the root.
 #[inline(always)]
-pub fn encode<'py>(tree: &Object<'py>, sheet: &mut Sheet<'py>) -> PyResult<usize> {
+pub fn encode<'py>(
+    tree: &Object<'py>,
+    sheet: &mut Sheet<'py>,
+    allow_pickle: bool,
+) -> PyResult<usize> {
     let mut singles = Singles::new(sheet, 0, false);
     let root = singles.run(std::slice::from_ref(tree), Place { depth: 0, may_repeat: false })?;
     let refused = singles.into_refused();
-    let root = root.map_or_else(|| encode_columns(tree, sheet, &refused), Ok)?;
+    let root = root.map_or_else(|| encode_columns(tree, sheet, &refused, allow_pickle), Ok)?;
     sheet.release(tree.py());
     sheet.pulse.settle().map(|()| root)
 }
@@ -51,23 +56,11 @@ fn encode_columns<'py>(
     tree: &Object<'py>,
     sheet: &mut Sheet<'py>,
     refused: &[usize],
+    allow_pickle: bool,
 ) -> PyResult<usize> {
-    let py = tree.py();
-    sheet.data.begin(py);
-    let mut encoder = Encoder {
-        py,
-        sheet,
-        items: ITEMS.take(py),
-        sizes: SIZES.take(py),
-        jobs: JOBS.take(py),
-        open: OPEN.take(py),
-        culprit: 0,
-        refused: refused.iter().map(|&address| (address, 0)).collect(),
-        arrays: ArrayState::default(),
-        customs: CustomState::default(),
-        guard: Guard::default(),
-    };
-    encoder.run(tree).map_err(|error| encoder.locate(error.into()))
+    let mut encoder = Encoder::new(tree.py(), sheet, allow_pickle);
+    encoder.refused.extend(refused.iter().map(|&address| (address, 0)));
+    encoder.run(tree).or_else(|fault| encoder.start_over(tree, fault.into()))
 }
 
 struct Encoder<'s, 'py> {
@@ -86,23 +79,46 @@ struct Encoder<'s, 'py> {
     arrays: ArrayState<'py>,
     customs: CustomState<'py>,
     guard: Guard<'py>,
+    allow_pickle: bool,
 }
 
-impl<'py> Encoder<'_, 'py> {
+impl<'s, 'py> Encoder<'s, 'py> {
+    #[inline]
+    fn new(py: Python<'py>, sheet: &'s mut Sheet<'py>, allow_pickle: bool) -> Self {
+        sheet.data.begin(py);
+        Self {
+            py,
+            sheet,
+            items: ITEMS.take(py),
+            sizes: SIZES.take(py),
+            jobs: JOBS.take(py),
+            open: OPEN.take(py),
+            culprit: 0,
+            refused: Vec::new(),
+            arrays: ArrayState::default(),
+            customs: CustomState::default(),
+            guard: Guard::default(),
+            allow_pickle,
+        }
+    }
+
     fn run(&mut self, tree: &Object<'py>) -> Done<usize> {
         self.items.push(tree.clone());
-        self.enter(Job::default().of(0..1))?;
+        self.enter_or_divert(Job::default().of(0..1))?;
         while let Some(top) = self.open.last_mut() {
             if let Some(&job) = self.jobs.get(top.next) {
                 top.next += 1;
                 self.sheet.pulse.tick(1)?;
                 match self.short_cut(&job)? {
                     Some(position) => self.sheet.links.add(position)?,
-                    None => self.enter(job)?,
+                    None => self.enter_or_divert(job)?,
                 }
             } else {
                 self.close()?;
             }
+        }
+        if self.customs.diverted.is_some() {
+            self.sheet.pulse.dismiss(|error| refusals::may_be_refusal(self.py, error));
         }
         ITEMS.give(self.py, take(&mut self.items));
         SIZES.give(self.py, take(&mut self.sizes));
@@ -168,6 +184,9 @@ impl<'py> Encoder<'_, 'py> {
         let Some(first) = self.items[job.items()].first() else {
             return Ok(self.sheet.links.add(self.sheet.writer.nones(0))?);
         };
+        if self.customs.diverted.is_some() && self.has_diverted(job) {
+            return self.sort_out_diverted(job);
+        }
         let class = first.get_type_ptr();
         let mut is_uniform = true;
         for part in self.sheet.pulse.parts(job.start + 1..job.end) {

@@ -6,6 +6,7 @@ use treepack_format::{Flavor, Group};
 
 use super::Encoder;
 use crate::errors::{self, Done, PackError, Step, refusal};
+use crate::kinds;
 use crate::pack::job::{Branch, Job, Open};
 use crate::raw::{self, Object};
 
@@ -16,10 +17,25 @@ impl<'py> Encoder<'_, 'py> {
     pub fn count(&mut self, index: usize, weight: usize, job: &Job) -> Done<bool> {
         self.culprit = index;
         let is_repeat = self.guard.count(&self.items[index], weight, job)?;
-        if is_repeat && self.guard.suspects_cycle() && self.trace(|_| Ok(false))?.1 {
+        if is_repeat && self.guard.suspects_cycle() && self.cycle()?.is_some() {
             return Err(refusal(CYCLE).into());
         }
         Ok(is_repeat)
+    }
+
+    /// The first value that is twice on the path to the culprit.
+    pub fn cycle(&self) -> PyResult<Option<Object<'py>>> {
+        Ok(self.trace(|_| Ok(false))?.1)
+    }
+
+    /// The nearest object that has the culprit among its fields, at any depth.
+    pub fn record_above(&self) -> Option<Object<'py>> {
+        let mut index = self.culprit;
+        self.open.iter().rev().find_map(|open| {
+            index = self.climb(open, index).0;
+            matches!(open.branch, Branch::Custom { flavor, .. } if flavor.has_fields())
+                .then(|| self.items[index].clone())
+        })
     }
 
     /// `error` as a `PackError` with the path to the culprit.
@@ -29,25 +45,33 @@ impl<'py> Encoder<'_, 'py> {
             return error;
         }
         // A cycle may first show as too much depth or too many repeats.
-        let (path, has_cycle) = match self.trace(is_namespace) {
+        let (path, cycle) = match self.trace(is_namespace) {
             Ok(trace) => trace,
             Err(urgent) => return urgent,
         };
-        let error = if has_cycle && error.is_instance_of::<PackError>(self.py) {
+        let error = if cycle.is_some() && error.is_instance_of::<PackError>(self.py) {
             refusal(CYCLE)
         } else {
             error
         };
-        errors::at_path::<PackError>(self.py, error, || Ok(path))
+        let culprit = cycle.as_ref().unwrap_or(&self.items[self.culprit]);
+        let advice = (!self.allow_pickle).then(|| kinds::ways_out(culprit, &error)).transpose();
+        match errors::tolerate(self.py, advice) {
+            Ok(advice) => {
+                let advice = advice.flatten().unwrap_or_default();
+                errors::at_path::<PackError>(self.py, error, &advice, || Ok(path))
+            }
+            Err(urgent) => urgent,
+        }
     }
 
-    /// The path to the culprit, or as far as a value that is on it twice, and whether one is.
+    /// The path to the culprit, or as far as a value that is on it twice, and that value.
     /// It runs no Python code, unless `names_attributes` does.
     #[cold]
     fn trace(
         &self,
         names_attributes: fn(&Object) -> PyResult<bool>,
-    ) -> PyResult<(Vec<Step<'py>>, bool)> {
+    ) -> PyResult<(Vec<Step<'py>>, Option<Object<'py>>)> {
         // From the culprit up: each value, and the step down to it from the value before.
         let mut chain: Vec<(&Object, Option<Step>)> = vec![(&self.items[self.culprit], None)];
         let (mut index, mut below_is_entry) = (self.culprit, false);
@@ -80,10 +104,10 @@ impl<'py> Encoder<'_, 'py> {
         for (value, step) in chain.into_iter().rev() {
             path.extend(step);
             if !seen.insert(value.as_ptr()) {
-                return Ok((path, true));
+                return Ok((path, Some(value.clone())));
             }
         }
-        Ok((path, false))
+        Ok((path, None))
     }
 
     /// Which item of `open` holds the item at `index` of its current child, and by which step.
@@ -124,5 +148,6 @@ impl<'py> Encoder<'_, 'py> {
 }
 
 fn is_namespace(object: &Object) -> PyResult<bool> {
-    Ok(object.get_type().is(object.py().import("types")?.getattr("SimpleNamespace")?))
+    let name = object.get_type().fully_qualified_name()?;
+    Ok(name == "types.SimpleNamespace" || name == "argparse.Namespace")
 }

@@ -19,6 +19,7 @@ struct Making<'py> {
     item_size: usize,
     /// What then makes them another library's.
     wrap: Option<Object<'py>>,
+    marks: u8,
     copy: bool,
     writable: bool,
 }
@@ -38,7 +39,8 @@ impl<'py> Decoder<'_, 'py> {
         }
         let (reader, start) = (self.reader, self.values.len());
         let dtype = arrays.dtype(&reader)?;
-        let making = self.making(column, arrays.style, &dtype)?;
+        let converts = self.converts(arrays.style, visit);
+        let making = self.making(column, arrays.style, &dtype, converts)?;
         arrays.try_for_each(&reader, visit.span.items(), making.item_size, |shape, bytes| {
             let array = self.array(&making, shape, bytes, budget)?;
             self.values.push(array);
@@ -53,16 +55,16 @@ impl<'py> Decoder<'_, 'py> {
         } else if let Some(wrap) = making.wrap {
             let plain =
                 raw::new_list(self.py, &mut self.values.drain(start..), visit.span.count())?;
-            let marks = arrays.style.flags & ArrayStyle::MARKS;
             let wrapped =
-                wrap.call1((plain, foreign_dtype(self.py, &dtype)?, marks))?.try_iter()?;
+                wrap.call1((plain, foreign_dtype(self.py, &dtype)?, making.marks))?.try_iter()?;
             for _ in visit.span.items() {
                 self.pulse.tick(16)?;
                 self.values.push(raw::next(self.py, &wrapped)?);
             }
         }
         if remembers {
-            self.built.merge(visit.span, &mut self.values[start..])?;
+            let built = if converts { &mut self.converted } else { &mut self.built };
+            built.merge(visit.span, &mut self.values[start..])?;
         }
         Ok(())
     }
@@ -76,7 +78,9 @@ impl<'py> Decoder<'_, 'py> {
         bytes: &[u8],
     ) -> PyResult<Option<Object<'py>>> {
         let (frame, options) = (self.frame, self.options);
-        let is_plain = !frame.header().references && !options.copy && options.device.is_none();
+        let is_plain = !(frame.header().references || options.copy)
+            && options.device.is_none()
+            && options.arrays.is_none();
         let dtype = raw::numpy_dtype(self.py, dtype).filter(|_| is_plain);
         let array_type = dtype
             .map(|dtype| ArrayType::new(dtype.clone(), Order::C))
@@ -91,30 +95,53 @@ impl<'py> Decoder<'_, 'py> {
     pub fn known(&mut self, column: &Column, visit: Visit) -> bool {
         let may_be_uploaded =
             matches!(column.form, Form::Arrays(arrays) if moves(arrays.style, visit));
+        let converts =
+            matches!(column.form, Form::Arrays(arrays) if self.converts(arrays.style, visit));
+        let built = if converts { &self.converted } else { &self.built };
         (may_be_uploaded && self.uploaded.append_to(visit.span, &mut self.values))
-            || self.built.append_to(visit.span, &mut self.values)
+            || built.append_to(visit.span, &mut self.values)
     }
 
     #[inline]
-    fn making(&mut self, column: &Column, style: ArrayStyle, dtype: &Dtype) -> Done<Making<'py>> {
+    fn converts(&self, style: ArrayStyle, visit: Visit) -> bool {
+        self.options.arrays.is_some() && !visit.in_custom && style.library != Library::NUMPY_SCALAR
+    }
+
+    #[inline]
+    fn making(
+        &mut self,
+        column: &Column,
+        style: ArrayStyle,
+        dtype: &Dtype,
+        converts: bool,
+    ) -> Done<Making<'py>> {
         let (options, py) = (self.options, self.py);
         let (mut copy, mut writable) =
             (options.copy, options.copy || (self.frame.is_writable() && !options.is_view()));
         let is_foreign = !matches!(style.library, Library::NUMPY | Library::NUMPY_SCALAR);
-        let mut wrap = None;
-        if is_foreign && !options.is_view() {
+        // Not even `ml_dtypes` has pairs of floats.
+        let is_pairs = matches!(dtype, Dtype::Plain(plain) if plain.name().ends_with("_x2"));
+        let (mut wrap, mut needs_writable, mut marks) = (None, false, 0);
+        if let Some(wanted) = options.arrays.as_ref().filter(|_| converts && !is_pairs) {
+            self.pulse.resume_collector();
+            if let Some(it) = libraries::conversion(wanted, &foreign_dtype(py, dtype)?)? {
+                marks =
+                    if it.library == style.library { style.flags & ArrayStyle::MARKS } else { 0 };
+                (wrap, needs_writable) = (Some(it.wrap), it.needs_writable);
+            }
+        } else if is_foreign && !options.is_view() {
             self.pulse.resume_collector();
             wrap = libraries::wrapper(py, style.library)?;
             // Few libraries have read-only arrays.
-            (copy, writable) = (copy || (wrap.is_some() && !writable), writable || wrap.is_some());
+            (needs_writable, marks) = (wrap.is_some(), style.flags & ArrayStyle::MARKS);
         }
+        (copy, writable) = (copy || (needs_writable && !writable), writable || needs_writable);
         let stored = match (style.library, dtype) {
-            // A library reinterprets the bits itself. Not even `ml_dtypes` has pairs of floats.
+            // A library reinterprets the bits itself.
             (_, &Dtype::Plain(plain))
-                if is_foreign
-                    && !plain.is_in_numpy()
+                if !plain.is_in_numpy()
                     && !plain.is_big_endian()
-                    && (wrap.is_some() || plain.name().ends_with("_x2")) =>
+                    && (wrap.is_some() || (is_foreign && is_pairs)) =>
             {
                 let bits = Plain::named(&format!("uint{}", plain.item_size() * 8), false);
                 &Dtype::Plain(bits.unwrap_or(plain))
@@ -137,7 +164,7 @@ impl<'py> Decoder<'_, 'py> {
             self.pulse.resume_collector();
         }
         let array_type = ArrayType::new(dtypes::to_numpy(py, stored)?, Order::stored(style));
-        Ok(Making { array_type, item_size: dtype.item_size(), wrap, copy, writable })
+        Ok(Making { array_type, item_size: dtype.item_size(), wrap, marks, copy, writable })
     }
 
     /// The array of `bytes`, a range of the data section.
@@ -187,7 +214,7 @@ impl<'py> Decoder<'_, 'py> {
         budget: &mut Budget,
     ) -> Done<Object<'py>> {
         let style = ArrayStyle::plain(library, 1);
-        let (py, making) = (self.py, self.making(column, style, dtype)?);
+        let (py, making) = (self.py, self.making(column, style, dtype, false)?);
         if let [range] = ranges {
             return self.array(&making, shape, range.clone(), budget);
         }

@@ -26,7 +26,7 @@ impl Decoder<'_, '_> {
         self.has_stand_in |= kind.is_none() && visit.in_custom;
         let is_built_in = matches!(flavor, Flavor::Value | Flavor::Container);
         let may_be_target = self.frame.header().references
-            && (!is_built_in || kind.as_ref().is_some_and(|kind| kind.shared));
+            && (!is_built_in || kind.as_ref().is_none_or(|kind| kind.shared));
         if visit.role == Role::Shared && !may_be_target {
             return Err(Error::damaged(
                 "a reference names a type that is never shared",
@@ -81,7 +81,7 @@ impl Decoder<'_, '_> {
                 Err(error) if is_optional && error.is_instance_of::<UnpackError>(self.py) => {
                     Ok((None, false))
                 }
-                found => Ok::<_, Fault>(found.map(|(kind, lasts)| (Some(kind), lasts))?),
+                found => Ok::<_, Fault>(found?),
             }
         });
         self.kinds = kinds;

@@ -43,6 +43,8 @@ pub struct Decoder<'a, 'py> {
     /// The arrays and custom objects so far, if references may name them.
     built: Built<Object<'py>>,
     uploaded: Built<Object<'py>>,
+    /// Those that `arrays=` applies to. One may be inside a custom type too, where it does not.
+    converted: Built<Object<'py>>,
     kinds: Kinds,
     /// Whether a view has put a state in place of an unknown type, inside another custom type.
     has_stand_in: bool,
@@ -65,6 +67,7 @@ impl<'a, 'py> Decoder<'a, 'py> {
             points: Vec::new(),
             built: Built::default(),
             uploaded: Built::default(),
+            converted: Built::default(),
             kinds: Kinds::default(),
             has_stand_in: false,
             pulse,
@@ -277,5 +280,5 @@ pub fn locate(py: Python, frame: &Reading, walk: &Walk, offset: usize, error: Py
         })
     };
     let path = || walk.trail(&reader, offset).into_iter().map(step).collect();
-    errors::at_path::<UnpackError>(py, error, path)
+    errors::at_path::<UnpackError>(py, error, "", path)
 }

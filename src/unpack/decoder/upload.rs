@@ -23,6 +23,7 @@ impl Decoder<'_, '_> {
         let py = self.py;
         let mut survey = Survey {
             frame: self.frame,
+            wanted: self.options.arrays.as_ref(),
             batches: PyList::empty(py),
             spans: Vec::new(),
             seen: Built::default(),
@@ -47,15 +48,26 @@ impl Decoder<'_, '_> {
 
 struct Survey<'a, 'py> {
     frame: &'a Reading,
+    /// The library that `arrays=` names.
+    wanted: Option<&'a Object<'py>>,
     batches: Bound<'py, PyList>,
     spans: Vec<Span>,
     seen: Built<()>,
 }
 
 impl Survey<'_, '_> {
-    fn add(&mut self, arrays: &Arrays, span: Span, budget: &mut Budget) -> Done {
-        let (py, reader, style) = (self.batches.py(), self.frame.reader(), arrays.style);
-        let dtype = arrays.dtype(&reader)?;
+    fn add(&mut self, arrays: &Arrays, visit: Visit, budget: &mut Budget) -> Done {
+        let (py, reader, mut style) = (self.batches.py(), self.frame.reader(), arrays.style);
+        let (span, dtype) = (visit.span, arrays.dtype(&reader)?);
+        if let Some(wanted) = self.wanted.filter(|_| !visit.in_custom) {
+            let Some(conversion) = libraries::conversion(wanted, &foreign_dtype(py, &dtype)?)?
+            else {
+                return Ok(());
+            };
+            style.flags &=
+                if conversion.library == style.library { !0 } else { !ArrayStyle::MARKS };
+            style.library = conversion.library;
+        }
         let (mut dims, mut starts, mut end) = (Vec::new(), Vec::new(), 0);
         let (rank, mut are_adjacent) = (usize::from(style.rank), true);
         arrays.try_for_each(&reader, span.items(), dtype.item_size(), |shape, bytes| {
@@ -132,7 +144,7 @@ impl Visitor for Survey<'_, '_> {
             && !self.seen.append_to(visit.span, &mut Vec::new())
         {
             self.seen.merge(visit.span, &mut vec![(); visit.span.count()])?;
-            self.add(arrays, visit.span, budget)?;
+            self.add(arrays, visit, budget)?;
         }
         Ok(())
     }

@@ -1,0 +1,126 @@
+"""pyarrow's tables and record batches, stored as Arrow's own IPC stream."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from treepack._kinds.kind import damaged, later_kind, parts, quote
+from treepack._kinds.pieces import Pieces, is_bytes
+from treepack.errors import PackError, UnpackError
+
+_TABLE, _BATCH = "pyarrow.Table", "pyarrow.RecordBatch"
+_OPTIONS = pa.ipc.IpcWriteOptions(allow_64bit=True)
+# A slice of a view type keeps all the text of its source.
+_WITHOUT_VIEWS = {"string_view": pa.large_string(), "binary_view": pa.large_binary()}
+
+
+class _Collector(io.RawIOBase):
+    """Arrow lends a file the buffers of each column, and copies none."""
+
+    def __init__(self) -> None:
+        self.buffers: list[Any] = []
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, buffer: Any) -> int:
+        self.buffers.append(buffer)
+        return len(buffer)
+
+
+def _encode(table: Any) -> Any:
+    if not getattr(table, "is_cpu", True):
+        raise PackError("the Arrow data is on a device: copy it to the host")
+    schema = table.schema
+    types = list(_nested_types(schema.types))
+    if extensions := _extension_names(types):
+        known = _extension_names(_nested_types(pa.ipc.read_schema(schema.serialize()).types))
+        if known != extensions:
+            raise PackError(
+                f"the extension type {min({*extensions} - {*known}, default='')!r} would come back "
+                "as its storage: call pyarrow.register_extension_type"
+            )
+    try:
+        table.validate(full=True)
+    except pa.ArrowInvalid as error:
+        raise PackError(f"Arrow finds the data invalid ({error})") from None
+    if any(not kind.num_fields and str(kind) in _WITHOUT_VIEWS for kind in types):
+        plain = pa.schema([it.with_type(_without_views(it.type)) for it in schema])
+        table = table.cast(plain).cast(schema)
+    sink = _Collector()
+    with pa.ipc.new_stream(pa.PythonFile(sink, "w"), schema, options=_OPTIONS) as writer:
+        writer.write(table)
+    return Pieces(sink.buffers), extensions
+
+
+def _nested_types(types: Any) -> Iterator[Any]:
+    for kind in types:
+        yield kind
+        if isinstance(kind, pa.BaseExtensionType):
+            yield from _nested_types([kind.storage_type])
+        elif pa.types.is_dictionary(kind):
+            yield from _nested_types([kind.value_type])
+        elif kind.num_fields:
+            yield from _nested_types(kind.field(at).type for at in range(kind.num_fields))
+
+
+def _extension_names(types: Any) -> list[str]:
+    return [kind.extension_name for kind in types if isinstance(kind, pa.BaseExtensionType)]
+
+
+def _without_views(kind: Any) -> Any:
+    def plain(field: Any) -> Any:
+        return field.with_type(_without_views(field.type))
+
+    if pa.types.is_struct(kind):
+        return pa.struct(map(plain, kind))
+    if pa.types.is_map(kind):
+        return pa.map_(plain(kind.key_field), plain(kind.item_field), kind.keys_sorted)
+    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        return pa.list_(plain(kind.value_field), getattr(kind, "list_size", -1))
+    if pa.types.is_large_list(kind):
+        return pa.large_list(plain(kind.value_field))
+    return _WITHOUT_VIEWS.get(str(kind), kind)
+
+
+def _read(state: Any, name: str) -> tuple[Any, list[Any]]:
+    stream, extensions = parts(state, name, None, list)
+    if not is_bytes(stream):
+        raise damaged(name)
+    if int(pa.__version__.partition(".")[0]) < 15:
+        # Older versions unpickle what a schema holds.
+        raise UnpackError(f"reading a table needs pyarrow 15 or later, not {pa.__version__}")
+    reader = pa.ipc.open_stream(pa.py_buffer(stream))
+    known = _extension_names(_nested_types(reader.schema.types))
+    for extension in extensions:
+        if extension not in known:
+            raise UnpackError(
+                f"the Arrow extension type {quote(extension)} is not registered here: "
+                "call pyarrow.register_extension_type"
+            )
+    batches = list(reader)
+    for batch in batches:
+        batch.validate(full=True)
+    return reader.schema, batches
+
+
+def _decode_table(state: Any) -> Any:
+    schema, batches = _read(state, _TABLE)
+    return pa.Table.from_batches(batches, schema)
+
+
+def _decode_batch(state: Any) -> Any:
+    _, batches = _read(state, _BATCH)
+    if len(batches) != 1:
+        raise damaged(_BATCH)
+    return batches[0]
+
+
+KINDS = {
+    pa.Table: later_kind(_TABLE, _encode, _decode_table, shared=True),
+    pa.RecordBatch: later_kind(_BATCH, _encode, _decode_batch, shared=True),
+}

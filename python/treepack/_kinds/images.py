@@ -1,0 +1,118 @@
+"""Pillow's images, stored as their pixels."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+import numpy as np
+import PIL
+from PIL import Image, ImageFile
+from PIL.PngImagePlugin import iTXt
+from PIL.TiffImagePlugin import IFDRational
+
+from treepack._kinds.kind import Kind, damaged, later_kind, parts
+from treepack._kinds.pieces import is_bytes
+from treepack.errors import PackError
+
+_NAME = "PIL.Image"
+_PALETTE_MODES = "RGB", "RGBA", "CMYK"
+
+
+def _encode(image: Any) -> Any:
+    if getattr(image, "is_animated", False):
+        raise PackError(
+            "the image has several frames, and only the current one would be kept: "
+            "pack image.copy(), or a list of its frames"
+        )
+    # First: it loads an image that was only opened, and that can change its mode and its info.
+    pixels = np.frombuffer(image.tobytes(), np.uint8)
+    palette = None
+    if image.mode in ("P", "PA") and (colors := image.getpalette(None)) is not None:
+        palette = image.im.getpalettemode(), bytes(colors)
+    return image.mode, image.size, pixels, palette, image.info, getattr(image, "filename", None)
+
+
+@functools.cache
+def _bits_per_pixel(mode: str) -> int:
+    return len(Image.new(mode, (8, 1)).tobytes())
+
+
+def _cost(state: Any) -> int:
+    mode, size, *_ = parts(state, _NAME, str, tuple, None, None, dict, None)
+    width, height = parts(size, _NAME, int, int)
+    if mode not in Image.MODES or min(size) < 0:
+        raise damaged(_NAME)
+    # Pillow keeps a pointer to each row.
+    return int(height * (8 + width * (1 if _bits_per_pixel(mode) <= 8 else 4)))
+
+
+def _decode(cls: Any, state: Any) -> Any:
+    mode, (width, height), pixels, palette, info, filename = state
+    if not is_bytes(pixels) or len(pixels) != height * ((width * _bits_per_pixel(mode) + 7) // 8):
+        raise damaged(_NAME)
+    if len(pixels):
+        image = Image.frombuffer(mode, (width, height), pixels, "raw", mode, 0, 1)
+        image.readonly = image.readonly and not pixels.flags.writeable
+    else:
+        image = Image.new(mode, (width, height))
+    if palette is not None:
+        palette_mode, colors = parts(palette, _NAME, str, bytes)
+        if mode not in ("P", "PA") or palette_mode not in _PALETTE_MODES:
+            raise damaged(_NAME)
+        image.putpalette(colors, palette_mode)
+        image.load()
+    image.info = info
+    if cls is not Image.Image:
+        # As pickle leaves it: of its format's class, with no file behind it.
+        image.__class__, image.tile, image.fp = cls, [], None
+    if filename is not None:
+        image.filename = filename
+    return image
+
+
+@functools.cache
+def _kind(cls: type) -> Kind:
+    name = _NAME if cls is Image.Image else f"{cls.__module__}.{cls.__name__}"
+    return later_kind(name, _encode, functools.partial(_decode, cls), shared=True, cost=_cost)
+
+
+def kind_of(cls: type) -> Kind | None:
+    """`Image.open` gives a class for each format."""
+    is_of_plugin = cls.__module__.removeprefix("PIL.") in PIL._plugins
+    return _kind(cls) if is_of_plugin and issubclass(cls, ImageFile.ImageFile) else None
+
+
+def named(name: str) -> Kind | None:
+    module, _, cls = name.rpartition(".")
+    if module.removeprefix("PIL.") not in PIL._plugins:
+        return None
+    found = vars(importlib.import_module(module)).get(cls)
+    return kind_of(found) if isinstance(found, type) else None
+
+
+def _decode_ratio(state: Any) -> Any:
+    terms = parts(state, "PIL.IFDRational", None, int)
+    if type(terms[0]) not in (int, float) or not all(abs(term) < 1 << 1024 for term in terms):
+        raise damaged("PIL.IFDRational")
+    return IFDRational(*terms)
+
+
+def _decode_text(state: Any) -> Any:
+    return iTXt(*parts(state, "PIL.iTXt", str, None, None))
+
+
+KINDS: dict[type, Kind] = {
+    Image.Image: _kind(Image.Image),
+    # What the `info` of a photograph or of a PNG file holds.
+    IFDRational: later_kind(
+        "PIL.IFDRational", lambda it: (it.numerator, it.denominator), _decode_ratio
+    ),
+    iTXt: later_kind(
+        "PIL.iTXt",
+        lambda it: (str.__str__(it), it.lang, it.tkey),
+        _decode_text,
+        cost=lambda state: 4 * len(parts(state, "PIL.iTXt", str, None, None)[0]),
+    ),
+}

@@ -1,0 +1,68 @@
+"""polars' frames and series, stored as Arrow tables."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import polars as pl
+
+from treepack._kinds.kind import damaged, later_kind
+from treepack.errors import PackError
+
+_FRAME, _SERIES = "polars.DataFrame", "polars.Series"
+
+
+@contextlib.contextmanager
+def _without_panics() -> Iterator[None]:
+    try:
+        yield
+    except pl.exceptions.PanicException as error:
+        raise ValueError(f"polars cannot convert it: {error}") from None
+
+
+def _encode_frame(frame: Any) -> Any:
+    try:
+        import pyarrow as pa
+    except ImportError:
+        raise PackError("packing polars data needs pyarrow: install it") from None
+    # Arrow would be given the addresses of the objects.
+    if "Object" in map(str, frame.dtypes):
+        raise PackError("a polars column of Python objects has no Arrow form: use .to_list()")
+    try:
+        with _without_panics():
+            table = frame.to_arrow()
+            back = _decode_frame(table.schema.empty_table()).schema
+    except (pa.ArrowException, pl.exceptions.PolarsError, ValueError) as error:
+        raise PackError(f"a polars column has no Arrow form ({error}): cast it") from None
+    if back != frame.schema:
+        raise PackError(f"Arrow would turn the columns {frame.schema} into {back}: cast them")
+    return table
+
+
+def _decode_frame(table: Any) -> Any:
+    import pyarrow as pa
+
+    if type(table) is not pa.Table:
+        raise damaged(_FRAME)
+    with _without_panics():
+        frame = pl.from_arrow(table, rechunk=False)
+        # polars names a column that has no name.
+        if frame.columns != table.column_names:
+            frame.columns = table.column_names
+    return frame
+
+
+def _decode_series(table: Any) -> Any:
+    if (frame := _decode_frame(table)).width != 1:
+        raise damaged(_SERIES)
+    return frame.to_series()
+
+
+KINDS = {
+    pl.DataFrame: later_kind(_FRAME, _encode_frame, _decode_frame, shared=True),
+    pl.Series: later_kind(
+        _SERIES, lambda series: _encode_frame(series.to_frame()), _decode_series, shared=True
+    ),
+}

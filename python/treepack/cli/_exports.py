@@ -1,0 +1,145 @@
+"""A frame as the named arrays of a safetensors or `.npz` file."""
+
+from __future__ import annotations
+
+import json
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from treepack._kinds.kind import describe_class
+from treepack._native import Frame
+from treepack.cli._sources import FLOAT8
+from treepack.cli._summary import summarise
+from treepack.codec._view import View, view
+from treepack.errors import PackError
+from treepack.ragged import Ragged
+
+_METADATA = "__metadata__"
+_SAFETENSORS_DTYPES = {
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    **{
+        f"{kind}{bits}": f"{kind[0].upper()}{bits}"
+        for kind in ("int", "uint")
+        for bits in (8, 16, 32, 64)
+    },
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{name: code for code, name in FLOAT8.items()},
+}
+_CHUNK = 8 << 20
+
+
+class Leaf(NamedTuple):
+    path: str
+    array: Any
+
+
+Count = Callable[[int], object]
+Writer = Callable[[Frame, IO[bytes], Count], int]
+
+
+def _root(frame: Frame) -> Any:
+    # A view gives these as bytes, and nothing about the array says so.
+    pending: list[Any] = [summarise(frame, limit=1 << 20, depth=100)]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, dict) and str(node.get("dtype")).endswith("_x2"):
+            raise PackError(f"it holds a tensor of {node['dtype']}, which only torch has")
+        if isinstance(node, dict | list):
+            pending += node.values() if isinstance(node, dict) else node
+    return view(frame)  # type: ignore[arg-type]
+
+
+def _flatten(tree: Any) -> dict[str, Leaf]:
+    leaves: dict[str, Leaf] = {}
+    for steps, leaf in _leaves(tree):
+        name = ".".join(steps) if steps else "arr_0"
+        if name in leaves:
+            raise PackError(f"its name, {name!r}, is that of {leaves[name].path} too", leaf.path)
+        if "\0" in name or name != name.encode(errors="replace").decode():
+            raise PackError("its name holds a character that cannot be stored", leaf.path)
+        leaves[name] = leaf
+    return leaves
+
+
+def _leaves(tree: Any) -> Iterator[tuple[tuple[str, ...], Leaf]]:
+    pending: list[tuple[tuple[str, ...], str, Any]] = [((), "tree", tree)]
+    while pending:
+        steps, path, value = pending.pop()
+        if isinstance(value, Ragged):
+            names = "offsets", "values"
+            pending += (((*steps, it), f"{path}.{it}", getattr(value, it)) for it in names)
+        elif isinstance(value, View) or (value is tree and isinstance(value, dict)):
+            if steps and not len(value):
+                raise PackError("an empty container has no arrays, and would be lost", path)
+            entries: Any = value.items() if isinstance(value, Mapping) else enumerate(value)  # type: ignore[arg-type]
+            for key, item in reversed(list(entries)):
+                if type(key) not in (str, int):
+                    raise PackError(f"a key must be a str or an int, not {key!r}", path)
+                pending.append(
+                    ((*steps, str(key)), f"{path}[{json.dumps(key, ensure_ascii=False)}]", item)
+                )
+        else:
+            yield steps, Leaf(path, _array(value, path))
+
+
+def _array(value: Any, path: str) -> Any:
+    if type(value) in (np.ndarray, bool, int, float, complex) or isinstance(value, np.generic):
+        array = np.asarray(value)
+        if not array.dtype.hasobject:
+            return array
+        raise PackError("only a pickle could hold this array of objects, or this large int", path)
+    found = "None" if value is None else f"a value stored as {describe_class(type(value))}"
+    raise PackError(f"the target holds only arrays and numbers, and this is {found}", path)
+
+
+def _safetensors(frame: Frame, file: IO[bytes], count: Count) -> int:
+    """Written here, since the library would first make a copy of the whole in memory."""
+    tree = _root(frame)
+    header: dict[str, Any] = {}
+    if isinstance(tree, Mapping) and _METADATA in tree:
+        tree, metadata = dict(tree.items()), tree[_METADATA]
+        entries = metadata.items() if isinstance(metadata, Mapping) else [(None, None)]
+        if not all(type(key) is type(value) is str for key, value in entries):
+            raise PackError("metadata must be a dict of strings", f'tree["{_METADATA}"]')
+        header[_METADATA] = dict(tree.pop(_METADATA))
+    # The widest first, so that each is aligned.
+    leaves = sorted(_flatten(tree).items(), key=lambda entry: -entry[1].array.itemsize)
+    end = 0
+    for name, (path, array) in leaves:
+        if (dtype := _SAFETENSORS_DTYPES.get(array.dtype.name)) is None:
+            raise PackError(f"safetensors has no dtype {array.dtype}", path)
+        start, end = end, end + array.nbytes
+        header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for _, (_, array) in leaves:
+        stored = array if array.dtype.byteorder != ">" else array.astype(array.dtype.newbyteorder())
+        content = stored.ravel().view(np.uint8)
+        for start in range(0, len(content), _CHUNK):
+            count(file.write(content[start : start + _CHUNK]))
+    return len(leaves)
+
+
+def _npz(frame: Frame, file: IO[bytes], count: Count) -> int:
+    leaves = _flatten(_root(frame))
+    for path, array in leaves.values():
+        # NumPy would write a dtype of another package as raw bytes.
+        if np.lib.format.descr_to_dtype(np.lib.format.dtype_to_descr(array.dtype)) != array.dtype:
+            raise PackError(f".npz has no dtype {array.dtype}; try .safetensors", path)
+    # Not `np.savez`, whose own keywords, such as "file", could not be names.
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, (_, array) in leaves.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+            count(array.nbytes)
+    return len(leaves)
+
+
+# By the extension of the destination. Each returns how many arrays it wrote.
+WRITERS: dict[str, Writer] = {".safetensors": _safetensors, ".npz": _npz}
