@@ -17,6 +17,8 @@ from treepack._kinds.pieces import is_bytes
 from treepack.errors import PackError
 
 _NAME = "PIL.Image"
+# Those whose pixels Pillow can use where they lie.
+_MAPPED_MODES = "L", "P", "RGBX", "RGBA", "CMYK", "I;16", "I;16L", "I;16B"
 _PALETTE_MODES = "RGB", "RGBA", "CMYK"
 
 
@@ -52,11 +54,13 @@ def _decode(cls: Any, state: Any) -> Any:
     mode, (width, height), pixels, palette, info, filename = state
     if not is_bytes(pixels) or len(pixels) != height * ((width * _bits_per_pixel(mode) + 7) // 8):
         raise damaged(_NAME)
-    if len(pixels):
+    if len(pixels) and mode in _MAPPED_MODES:
         image = Image.frombuffer(mode, (width, height), pixels, "raw", mode, 0, 1)
-        image.readonly = image.readonly and not pixels.flags.writeable
+        image.readonly = int(not pixels.flags.writeable)
     else:
-        image = Image.new(mode, (width, height))
+        # With no colour, it is not filled first.
+        image = Image.new(mode, (width, height), None if len(pixels) else 0)
+        image.frombytes(pixels)
     if palette is not None:
         palette_mode, colors = parts(palette, _NAME, str, bytes)
         if mode not in ("P", "PA") or palette_mode not in _PALETTE_MODES:
