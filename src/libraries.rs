@@ -12,6 +12,7 @@ use crate::errors::out_of_memory;
 use crate::raw::{self, Object};
 
 const MODULE: &str = "treepack._arrays.library";
+const NOWHERE: i32 = -2;
 
 /// The fields of `treepack._arrays.library.Style`.
 pub struct Style<'py> {
@@ -21,6 +22,8 @@ pub struct Style<'py> {
     pub device: Option<u32>,
     pub marks: u8,
     pub is_movable: bool,
+    /// Whether it has no memory yet.
+    pub is_blank: bool,
 }
 
 impl<'py> Style<'py> {
@@ -32,6 +35,7 @@ impl<'py> Style<'py> {
             device: device.try_into().ok(),
             marks,
             is_movable,
+            is_blank: device == NOWHERE,
         })
     }
 }

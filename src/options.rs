@@ -60,6 +60,8 @@ pub struct PackOptions<'py> {
     pub compress: Option<Codec>,
     pub stream: Option<Object<'py>>,
     pub allow_pickle: bool,
+    /// No keyword sets it.
+    pub allows_blanks: bool,
 }
 
 impl<'py> PackOptions<'py> {

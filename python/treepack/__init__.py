@@ -1,13 +1,24 @@
 """Pack nested and ragged trees of arrays into one zero-copy frame, and get them back exactly."""
 
 import importlib as _importlib
-from types import ModuleType as _ModuleType
+import typing as _typing
 
 from treepack import codec
 from treepack._native import __version__ as __version__
 from treepack.channel import Channel
+from treepack.channel._blank import Blank
+from treepack.channel._broadcast import Broadcast
 from treepack.channel._shared import share
-from treepack.codec import pack, pack_into, pack_parts, unpack, view
+from treepack.codec import (
+    HEADER_SIZE,
+    frame_size,
+    pack,
+    pack_into,
+    pack_parts,
+    unpack,
+    unpack_parts,
+    view,
+)
 from treepack.codec._view import View
 from treepack.errors import (
     BufferTooSmallError,
@@ -23,9 +34,16 @@ from treepack.ragged import Ragged
 from treepack.registry import register
 from treepack.streams import iter_read, read, write
 
+if _typing.TYPE_CHECKING:
+    from treepack._executor import Executor
+
 __all__ = [
+    "HEADER_SIZE",
+    "Blank",
+    "Broadcast",
     "BufferTooSmallError",
     "Channel",
+    "Executor",
     "PackError",
     "Packed",
     "PeerDiedError",
@@ -35,6 +53,7 @@ __all__ = [
     "UnpackError",
     "View",
     "codec",
+    "frame_size",
     "iter_read",
     "load",
     "pack",
@@ -45,13 +64,16 @@ __all__ = [
     "save",
     "share",
     "unpack",
+    "unpack_parts",
     "view",
     "write",
 ]
 
 
-def __getattr__(name: str) -> _ModuleType:
-    """Modules that need an extra are imported when they are first used."""
+def __getattr__(name: str) -> _typing.Any:
+    """What needs an extra, or takes long to import, is imported when it is first used."""
+    if name == "Executor":
+        return _importlib.import_module(f"{__name__}._executor").Executor
     if name in ("cuda", "msgpack", "torch"):
         return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -64,7 +64,7 @@ def ways_out(value: object, error: BaseException) -> str:
     cls = type(value)
     if not isinstance(error, _REFUSALS) or "allow_pickle" in (cause := str(error)):
         return ""
-    if "while it was being packed" in cause:
+    if "while it was being packed" in cause or "`reserve`" in cause:
         return ""
     is_built_in = registry._is_built_in(cls)
     if not isinstance(error, PackError) and not is_built_in:

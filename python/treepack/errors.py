@@ -52,6 +52,12 @@ class BufferTooSmallError(TreepackError, ValueError):
 class ProducerError(TreepackError):
     """An exception left a channel's `producer()` block. The message holds its traceback."""
 
+    # The producer's process.
+    pid: int | None = None
+
 
 class PeerDiedError(TreepackError):
     """A process at the other end of a channel ended without finishing."""
+
+    # That process, if it is known which one it was.
+    pid: int | None = None

@@ -152,6 +152,8 @@ def _kind_named(
             return kind, True
         if flavor == VALUE and name.startswith("pickle:"):
             return _pickle_kind(name, allow_pickle), False
+        if name.startswith("treepack."):
+            return _handle_kind(flavor, name, trusted or allow_pickle, is_view), False
         return _kind_of_package(flavor, name, is_view)
     if flavor == REGISTERED and name not in _by_name:
         _import_adapter_named_by(name)
@@ -195,6 +197,17 @@ def _pickle_kind(name: str, allow_pickle: bool) -> Kind:
     from treepack._kinds import pickled
 
     return pickled.KIND
+
+
+def _handle_kind(flavor: int, name: str, trusted: bool, is_view: bool) -> Kind | None:
+    if is_view:
+        return None
+    if not trusted:
+        raise UnpackError(
+            f"the frame holds a {quote(name)}, which opens another process's memory: "
+            "pass trusted=True if you trust the frame"
+        )
+    return _kind_of_package(flavor, name, is_view)[0]
 
 
 def _kind_of_package(flavor: int, name: str, is_view: bool) -> tuple[Kind | None, bool]:

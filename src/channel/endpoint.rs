@@ -17,6 +17,7 @@ use super::transfer;
 use crate::options::{Keywords, PackOptions, UnpackOptions, signature, with_options};
 use crate::pack::Plan;
 use crate::raw::{COPIED_BELOW, Object};
+use crate::unpack::unpack_buffer;
 
 enum State {
     Open(Arc<shm::Endpoint>),
@@ -41,7 +42,7 @@ impl Endpoint {
     }
 
     #[inline]
-    fn endpoint(&self) -> PyResult<Arc<shm::Endpoint>> {
+    pub(super) fn endpoint(&self) -> PyResult<Arc<shm::Endpoint>> {
         match &*self.state() {
             State::Open(endpoint) => Ok(endpoint.clone()),
             State::Closed => Err(raise(Error::Closed)),
@@ -61,14 +62,25 @@ impl Endpoint {
     }
 
     #[inline]
-    fn plan<'py>(&self, tree: &Object<'py>, options: Option<&Keywords<'py>>) -> PyResult<Plan> {
-        let defaults = PackOptions { allow_pickle: self.allow_pickle(), ..PackOptions::default() };
-        Plan::build(tree, defaults.with(options)?)
+    pub(super) fn plan<'py>(
+        &self,
+        tree: &Object<'py>,
+        options: Option<&Keywords<'py>>,
+    ) -> PyResult<Plan> {
+        Plan::build(tree, self.pack_defaults().with(options)?)
+    }
+
+    #[inline]
+    pub(super) fn pack_defaults<'py>(&self) -> PackOptions<'py> {
+        PackOptions { allow_pickle: self.allow_pickle(), ..PackOptions::default() }
     }
 
     /// Fails on a device that cannot be used, while that does not yet cost a message.
     #[inline]
-    fn usable<'py>(&self, options: Option<&Keywords<'py>>) -> PyResult<UnpackOptions<'py>> {
+    pub(super) fn usable<'py>(
+        &self,
+        options: Option<&Keywords<'py>>,
+    ) -> PyResult<UnpackOptions<'py>> {
         static UPLOAD: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let (trusted, allow_pickle) = (true, self.allow_pickle());
         let options =
@@ -90,7 +102,7 @@ impl Endpoint {
     }
 }
 
-fn truth(value: &Object) -> PyResult<bool> {
+pub(super) fn truth(value: &Object) -> PyResult<bool> {
     value.is_truthy()
 }
 
@@ -146,7 +158,15 @@ impl Endpoint {
     ) -> PyResult<Object<'py>> {
         let (endpoint, timeout) = (slf.get().endpoint()?, transfer::patience(block, timeout)?);
         let options = slf.get().usable(options)?;
-        transfer::receive(slf, &endpoint, timeout, &options)?.ok_or_else(|| raise(Error::Ended))
+        let frame = transfer::receive(slf, &endpoint, timeout)?;
+        unpack_buffer(&frame.ok_or_else(|| raise(Error::Ended))?, &options)
+    }
+
+    /// As `get`, but not yet unpacked.
+    #[pyo3(name = "_get_frame")]
+    fn get_frame<'py>(slf: &Bound<'py, Self>, timeout: Option<f64>) -> PyResult<Object<'py>> {
+        let (endpoint, timeout) = (slf.get().endpoint()?, transfer::patience(true, timeout)?);
+        transfer::receive(slf, &endpoint, timeout)?.ok_or_else(|| raise(Error::Ended))
     }
 
     fn __iter__(slf: Bound<'_, Self>) -> Bound<'_, Self> {
@@ -154,7 +174,8 @@ impl Endpoint {
     }
 
     fn __next__<'py>(slf: &Bound<'py, Self>) -> PyResult<Option<Object<'py>>> {
-        transfer::receive(slf, &*slf.get().endpoint()?, None, &slf.get().usable(None)?)
+        let frame = transfer::receive(slf, &*slf.get().endpoint()?, None)?;
+        frame.map(|frame| unpack_buffer(&frame, &slf.get().usable(None)?)).transpose()
     }
 
     /// The number of messages that are queued.
@@ -173,14 +194,29 @@ impl Endpoint {
         py: Python,
         path: Option<PathBuf>,
         settings: (Option<u64>, Option<u64>, Option<u64>, bool),
+        topic: (bool, Option<u64>),
         defaults: (u64, u64),
     ) -> PyResult<()> {
         let (capacity, max_bytes, producers, pinned) = settings;
-        let settings = Settings { capacity, max_bytes, producers, pinned };
+        let (is_broadcast, subscribers) = topic;
+        let settings =
+            Settings { capacity, max_bytes, producers, pinned, is_broadcast, subscribers };
         self.start(py, move || match path {
             Some(path) => shm::Endpoint::open(&path, settings, defaults),
             None => shm::Endpoint::create(settings, defaults),
         })
+    }
+
+    #[pyo3(name = "_subscribe")]
+    fn subscribe(&self, py: Python, topic: &Self, latest: bool) -> PyResult<()> {
+        let endpoint = topic.endpoint()?;
+        self.set_allow_pickle(topic.allow_pickle());
+        self.start(py, || endpoint.subscribe(latest))
+    }
+
+    #[pyo3(name = "_check")]
+    fn check(&self, py: Python) -> PyResult<()> {
+        self.run(py, shm::Endpoint::check)
     }
 
     /// Opens channel `id`, which without a descriptor must be open in this process already.

@@ -21,6 +21,10 @@ pub fn import(py: Python) -> PyResult<()> {
     Ok(())
 }
 
+fn about(error: PyErr, pid: Option<u32>) -> PyErr {
+    Python::attach(|py| error.value(py).setattr("pid", pid).err().unwrap_or(error))
+}
+
 #[cold]
 pub fn raise(error: Error) -> PyErr {
     let text = error.to_string();
@@ -28,9 +32,13 @@ pub fn raise(error: Error) -> PyErr {
         Error::Empty => Empty::new_err(()),
         Error::Full => Full::new_err(()),
         Error::Ended => PyEOFError::new_err(text),
-        Error::Closed | Error::Mismatch { .. } | Error::NotPinned => PyValueError::new_err(text),
-        Error::ProducerFailed(_) => ProducerError::new_err(text),
-        Error::PeerDied(_) => PeerDiedError::new_err(text),
+        Error::Closed
+        | Error::Mismatch { .. }
+        | Error::NotPinned
+        | Error::OtherKind(_)
+        | Error::Inherited(_) => PyValueError::new_err(text),
+        Error::ProducerFailed(_, pid) => about(ProducerError::new_err(text), pid),
+        Error::PeerDied(_, pid) => about(PeerDiedError::new_err(text), pid),
         Error::TooLarge { .. }
         | Error::OverLimit { .. }
         | Error::NoSpace { .. }

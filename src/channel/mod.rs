@@ -1,8 +1,10 @@
 //! Trees through shared memory: the native half of `Channel` and of the block pool.
 
+mod attempts;
 mod endpoint;
 mod errors;
 mod members;
+mod reservation;
 mod transfer;
 
 use pyo3::prelude::*;
@@ -14,6 +16,9 @@ use errors::raise;
 
 pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<crate::backing::Backing>()?;
+    module.add_class::<attempts::Attempt>()?;
+    module.add_class::<attempts::Bell>()?;
+    module.add_class::<reservation::Reservation>()?;
     module.add_class::<endpoint::Endpoint>()?;
     module.add_class::<members::Invitation>()?;
     module.add_class::<members::Producer>()?;

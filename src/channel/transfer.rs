@@ -5,15 +5,13 @@ use std::time::Duration;
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use treepack_shm::{self as shm, Draft, Error, Wait};
+use treepack_shm::{self as shm, Draft, Error, Lease, Wait};
 
 use super::errors::raise;
 use super::members::Invitation;
 use crate::backing::Backing;
-use crate::options::UnpackOptions;
 use crate::pack::Plan;
 use crate::raw::{Memory, Object};
-use crate::unpack;
 
 /// How long a call may wait, by the rules of `queue.Queue`. `None` is for ever.
 #[inline]
@@ -27,7 +25,7 @@ pub fn patience(block: bool, timeout: Option<f64>) -> PyResult<Option<Duration>>
 }
 
 /// Runs slices of a wait without the GIL, and Python's signal handlers between them.
-fn wait_for<T: Send>(
+pub fn wait_for<T: Send>(
     handle: &Object,
     mut slice: impl FnMut() -> shm::Result<Option<T>> + Send,
 ) -> PyResult<shm::Result<T>> {
@@ -62,9 +60,13 @@ pub fn write<'a>(
         let wait = wait.insert(Wait::new(timeout));
         wait_for(handle, || endpoint.reserve(size, wait))?.map_err(raise)?
     };
+    fill(handle, plan, &mut draft).map(|()| draft)
+}
+
+#[inline]
+pub fn fill(handle: &Object, plan: &Plan, draft: &mut Draft) -> PyResult<()> {
     draft.backing().map_or(Ok(()), |it| Backing(it).meet(handle))?;
-    plan.write(handle.py(), &mut draft)?;
-    Ok(draft)
+    plan.write(handle.py(), draft)
 }
 
 #[inline]
@@ -83,13 +85,12 @@ pub fn send(
     Ok(())
 }
 
-/// The next tree, or `None` at the end of the stream.
+/// The next frame, or `None` at the end of the stream.
 #[inline]
 pub fn receive<'py>(
     handle: &Object<'py>,
     endpoint: &shm::Endpoint,
     timeout: Option<Duration>,
-    options: &UnpackOptions<'py>,
 ) -> PyResult<Option<Object<'py>>> {
     let lease = if let Some(lease) = endpoint.receive_now().map_err(raise)? {
         lease
@@ -100,6 +101,17 @@ pub fn receive<'py>(
             outcome => outcome.map_err(raise)?,
         }
     };
+    frame_of(handle, endpoint, lease).map(Some)
+}
+
+#[inline]
+pub fn frame_of<'py>(
+    handle: &Object<'py>,
+    endpoint: &shm::Endpoint,
+    lease: Lease,
+) -> PyResult<Object<'py>> {
     lease.backing().map_or(Ok(()), |it| Backing(it).meet(handle))?;
-    unpack::unpack_buffer(Bound::new(handle.py(), Memory::from(lease))?.as_any(), options).map(Some)
+    // Other subscribers read the same memory.
+    let memory = Memory::from(lease).writable_if(!endpoint.is_subscription());
+    Ok(Bound::new(handle.py(), memory)?.into_any())
 }

@@ -42,7 +42,7 @@ impl Plan {
     /// The frame itself. One that is all in its writer needs no plan.
     #[inline(always)]
     pub fn pack<'py>(tree: &Object<'py>, options: PackOptions) -> PyResult<Object<'py>> {
-        let (py, mut sheet) = (tree.py(), Sheet::new(tree.py()));
+        let (py, mut sheet) = (tree.py(), Sheet::new(tree.py(), false));
         let root = encode(tree, &mut sheet, options.allow_pickle)?;
         if !sheet.data.pieces.is_empty() || options.checksum || options.compress.is_some() {
             return Self::of(py, sheet, root, options)?.into_final(py)?.to_bytes(py);
@@ -61,7 +61,7 @@ impl Plan {
 
     /// Plans the frame as it is before compression.
     pub fn plain(tree: &Object, options: PackOptions) -> PyResult<Self> {
-        let mut sheet = Sheet::new(tree.py());
+        let mut sheet = Sheet::new(tree.py(), options.allows_blanks);
         let root = encode(tree, &mut sheet, options.allow_pickle)?;
         Self::of(tree.py(), sheet, root, options)
     }

@@ -23,6 +23,7 @@ pub struct Sheet<'py> {
     pub numbers: Vec<i64>,
     pub data: Data,
     pub pulse: Pulse<'py>,
+    pub allows_blanks: bool,
 }
 
 /// The memory that the columns refer to.
@@ -41,7 +42,7 @@ pub struct Data {
 
 impl<'py> Sheet<'py> {
     #[inline(always)]
-    pub fn new(py: Python<'py>) -> Self {
+    pub fn new(py: Python<'py>, allows_blanks: bool) -> Self {
         Self {
             writer: Writer::new(Image::spare_head(py)),
             names: Names::new(py),
@@ -50,6 +51,7 @@ impl<'py> Sheet<'py> {
             numbers: NUMBERS.take(py),
             data: Data::default(),
             pulse: Pulse::new(py),
+            allows_blanks,
         }
     }
 

@@ -77,6 +77,13 @@ impl Destination<'_> {
         .map(drop)
     }
 
+    /// As [`Destination::copy_from`], on this thread and with no look for signals.
+    pub fn copy_here(mut self, bytes: &[u8]) {
+        assert_eq!(self.size, bytes.len());
+        // SAFETY: there are as many bytes as it takes.
+        unsafe { self.write(bytes.as_ptr()) };
+    }
+
     /// Has `fill` write each part, given the part's offset. With `hash`, returns the CRC of it all.
     #[inline]
     pub(super) fn fill_with(

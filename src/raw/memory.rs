@@ -183,6 +183,12 @@ impl Memory {
         Ok(Self { address, size, writable: true, keeper })
     }
 
+    #[must_use]
+    #[cfg(target_os = "linux")]
+    pub fn writable_if(self, writable: bool) -> Self {
+        Self { writable: self.writable && writable, ..self }
+    }
+
     /// A writable buffer over a new `bytes` object, whose content is not yet set.
     pub fn draft(py: Python, size: usize) -> PyResult<Self> {
         let (bytes, address) = uninitialised_bytes(py, size)?;

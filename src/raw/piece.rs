@@ -50,6 +50,8 @@ enum Detail {
         dense: bool,
     },
     Texts(Texts),
+    /// Left for the sender to write in place.
+    Blank,
     Owned(#[expect(dead_code, reason = "held for its drop")] Vec<u8>),
 }
 
@@ -98,6 +100,7 @@ impl Piece {
             .and_then(|strides| Strided::new(item_size, array.shape(), strides));
         let detail = match device {
             _ if size == 0 => None,
+            _ if style.is_blank => Some(Box::new(Detail::Blank)),
             None => gathered(strided, mask),
             Some(device) => {
                 Some(Box::new(Detail::Device { device, library, dense: strided.is_none() }))
@@ -235,7 +238,7 @@ impl Piece {
         match self.detail.as_deref() {
             Some(Detail::Gathered { strided: Some(strided), .. }) => strided.extent(self.address),
             // No writable buffer is a part of a string.
-            Some(Detail::Texts(_)) => 0..0,
+            Some(Detail::Texts(_) | Detail::Blank) => 0..0,
             _ => self.address..self.address + self.size,
         }
     }
@@ -250,7 +253,7 @@ impl Piece {
         }
     }
 
-    /// Fills `out` with the bytes from `skip` on. Device bytes are left as they are.
+    /// Fills `out` with the bytes from `skip` on. Device bytes and blanks are left as they are.
     #[inline]
     pub(super) fn write(&self, skip: usize, mut out: Destination) {
         assert!(skip + out.len() <= self.size);
@@ -260,7 +263,7 @@ impl Piece {
         unsafe {
             match self.detail.as_deref() {
                 None | Some(Detail::Owned(_)) => out.write(first.add(skip)),
-                Some(Detail::Device { .. }) => {}
+                Some(Detail::Device { .. } | Detail::Blank) => {}
                 Some(Detail::Texts(texts)) => texts.write(skip, out),
                 Some(Detail::Gathered { strided, mask }) => {
                     let (to, size) = (out.as_mut_ptr(), out.len());

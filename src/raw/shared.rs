@@ -26,6 +26,7 @@ pub struct Message {
 
 enum Keeper {
     Received(Lease),
+    Reserved(#[expect(dead_code, reason = "held for its drop")] Arc<Lease>),
     Unsent(
         #[expect(dead_code, reason = "held for its drop")] Arc<dyn Send + Sync>,
         Option<Box<Backing>>,
@@ -39,7 +40,7 @@ impl Message {
         match &self.keeper {
             Keeper::Received(lease) => lease.backing(),
             Keeper::Unsent(_, backing) => backing.as_deref().cloned(),
-            Keeper::Copied(_) => None,
+            Keeper::Reserved(_) | Keeper::Copied(_) => None,
         }
     }
 }
@@ -58,6 +59,15 @@ impl From<Lease> for Message {
         // SAFETY: the lease covers `size` bytes, and the vector has room for them.
         unsafe { copy.copy_from_nonoverlapping(first, size) };
         Self { addresses: of(copy), keeper: Keeper::Copied(room) }
+    }
+}
+
+/// Never copied, since its writer is yet to fill it.
+impl From<Arc<Lease>> for Message {
+    fn from(lease: Arc<Lease>) -> Self {
+        let (first, size) = (lease.as_ptr().cast::<u8>().as_ptr(), lease.as_ptr().len());
+        let addresses = first.expose_provenance()..first.addr() + size;
+        Self { addresses, keeper: Keeper::Reserved(lease) }
     }
 }
 

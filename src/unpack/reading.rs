@@ -95,7 +95,11 @@ impl Reading {
     #[inline]
     fn check_checksum(&self, py: Python) -> Done {
         if self.header().checksum {
-            let crc = raw::checksum(py, &self.bytes()[self.header().body()])?.finalize();
+            let crc = match &self.frame.parts {
+                Some(parts) => parts.checksum(py, self.header().body()),
+                None => raw::checksum(py, &self.bytes()[self.header().body()]),
+            }?
+            .finalize();
             self.header().check_trailer(self.bytes(), crc)?;
         }
         Ok(())
@@ -103,9 +107,10 @@ impl Reading {
 
     #[inline]
     pub fn reader(&self) -> Reader<'_> {
-        match self.inflated {
-            Some(_) => Reader::paged(self.header(), self),
-            None => Reader::plain(self.header(), self.bytes()),
+        if self.inflated.is_some() || self.frame.parts.as_ref().is_some_and(|it| it.has_large()) {
+            Reader::paged(self.header(), self)
+        } else {
+            Reader::plain(self.header(), self.bytes())
         }
         .with_max_size(self.max_size)
         .with_bookmarks(self.lazy.as_deref())
@@ -119,7 +124,7 @@ impl Reading {
 
     #[inline]
     pub fn is_writable(&self) -> bool {
-        self.frame.source.is_writable()
+        self.frame.parts.as_ref().map_or(self.frame.source.is_writable(), |it| it.is_writable)
     }
 
     /// What keeps alive `bytes`, which its reader gave, if an array may be a view of them.
@@ -133,7 +138,7 @@ impl Reading {
                 let may_view = self.lazy.is_none() || (bytes.len() >= WORTH_SHARING && !writable);
                 may_view.then(|| inflated.image())
             }
-            _ => Some(&self.frame.source),
+            _ => Some(self.frame.parts.as_ref().map_or(&self.frame.source, |it| it.holder(bytes))),
         }
     }
 
@@ -157,9 +162,11 @@ impl Reading {
 
 impl Pager for Reading {
     fn read(&self, range: Range<usize>) -> treepack_format::Result<&[u8]> {
-        match &self.inflated {
-            Some(inflated) => inflated.read(self.bytes(), range),
-            None => Ok(&self.bytes()[range]),
+        let legend = self.header().legend_size;
+        match (&self.inflated, &self.frame.parts) {
+            (Some(inflated), _) => inflated.read(self.bytes(), range),
+            (None, Some(parts)) => Ok(parts.read(range.start + legend..range.end + legend)),
+            (None, None) => Ok(&self.bytes()[range]),
         }
     }
 }

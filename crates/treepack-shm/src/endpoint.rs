@@ -3,12 +3,14 @@
 use std::fs::File;
 use std::os::fd::{AsRawFd, RawFd};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, OnceLock};
 
 use crate::fork::Registry;
-use crate::layout::{ATTACHED, DIED, Header, Role, TOOK_PART};
+use crate::layout::{
+    ATTACHED, BROADCAST_MAGIC, DIED, Header, MAGIC, PINNED_MAGIC, Role, TOOK_PART,
+};
 use crate::locked::Patience;
 use crate::member::{Invitation, Member, Membership};
 use crate::region::Region;
@@ -24,6 +26,9 @@ pub struct Settings {
     pub producers: Option<u64>,
     /// Whether members may hand its pages to a device. See [`Backing`](crate::Backing).
     pub pinned: bool,
+    pub is_broadcast: bool,
+    /// The first message of a broadcast waits for this many subscriptions.
+    pub subscribers: Option<u64>,
 }
 
 /// One handle on a channel, for any number of threads. A forked child may go on using it.
@@ -32,6 +37,10 @@ pub struct Endpoint {
     /// For each role, the serial under which this endpoint took it, which a child does not share.
     roles: [AtomicU32; 3],
     closed: AtomicBool,
+    /// Set if it is a subscription. A forked child has another membership, and so is none.
+    pub(crate) subscribed_as: Option<Membership>,
+    /// The member that holds the blocks that are written in place. Set with the registry locked.
+    pub(crate) keeper: OnceLock<Arc<Member>>,
 }
 
 impl Endpoint {
@@ -47,12 +56,16 @@ impl Endpoint {
         (capacity, max_bytes): (u64, u64),
     ) -> Result<Self> {
         let capacity = settings.capacity.unwrap_or(capacity);
-        let region = Region::create(
-            file,
-            capacity,
-            settings.max_bytes.unwrap_or(max_bytes),
-            settings.pinned,
-        )?;
+        let magic = match settings {
+            Settings { is_broadcast: true, .. } => BROADCAST_MAGIC,
+            Settings { pinned: true, .. } => PINNED_MAGIC,
+            _ => MAGIC,
+        };
+        let region =
+            Region::create(file, capacity, settings.max_bytes.unwrap_or(max_bytes), magic)?;
+        if let Some(topic) = region.topic() {
+            topic.wanted.set(settings.subscribers.unwrap_or(0));
+        }
         region.header().producers.set(settings.producers.unwrap_or(0));
         let mut registry = Registry::lock();
         let member = registry.join(region, name)?;
@@ -83,12 +96,22 @@ impl Endpoint {
     pub(crate) fn new(_: &Registry, member: Arc<Member>) -> Result<Self> {
         member.slot(member.membership()?).flags.raise(ATTACHED);
         member.endpoints.fetch_add(1, Relaxed);
-        Ok(Self { member, roles: Default::default(), closed: AtomicBool::new(false) })
+        Ok(Self {
+            member,
+            roles: Default::default(),
+            closed: AtomicBool::new(false),
+            subscribed_as: None,
+            keeper: OnceLock::new(),
+        })
     }
 
-    /// Checks `settings` against the channel's. Only `producers` may be declared late.
+    /// Checks `settings` against the channel's. Only `producers` and `subscribers` may be declared late.
     pub(crate) fn agree_on(&self, settings: Settings) -> Result<()> {
         let header = self.header();
+        let topic = self.member.region.topic();
+        if topic.is_some() != settings.is_broadcast {
+            return Err(Error::OtherKind(if topic.is_some() { "Broadcast" } else { "Channel" }));
+        }
         if settings.pinned && !header.is_pinned() {
             return Err(Error::NotPinned);
         }
@@ -97,7 +120,8 @@ impl Endpoint {
             ("max_bytes", &header.max_bytes, settings.max_bytes),
             ("producers", &header.producers, settings.producers),
         ];
-        for (name, field, asked) in fields {
+        let wanted = topic.map(|topic| ("subscribers", &topic.wanted, settings.subscribers));
+        for (name, field, asked) in fields.into_iter().chain(wanted) {
             if let Some(asked) = asked
                 && !field.replace(0, asked)
                 && field.get() != asked
@@ -113,6 +137,10 @@ impl Endpoint {
         self.member.region.header()
     }
 
+    pub fn is_subscription(&self) -> bool {
+        self.subscribed_as.is_some()
+    }
+
     pub fn id(&self) -> u64 {
         self.header().id.get()
     }
@@ -123,7 +151,14 @@ impl Endpoint {
 
     #[inline]
     pub(crate) fn membership(&self) -> Result<Membership> {
-        if self.closed.load(Relaxed) { Err(Error::Closed) } else { self.member.membership() }
+        if self.closed.load(Relaxed) {
+            return Err(Error::Closed);
+        }
+        let membership = self.member.membership()?;
+        if self.subscribed_as.is_some_and(|own| own != membership) {
+            return Err(Error::Inherited("subscription"));
+        }
+        Ok(membership)
     }
 
     #[inline]
@@ -195,6 +230,18 @@ impl Endpoint {
         Ok(self.header().busy.queued.get())
     }
 
+    /// Fails with the next death or failure of a peer that this thread has not been told of.
+    pub fn check(&self) -> Result<()> {
+        self.membership()?;
+        let locked = match self.member.lock(Patience::Slice) {
+            Err(Error::Stalled) => return Ok(()),
+            locked => locked?,
+        };
+        locked.sweep();
+        locked.write_off_absent_producers();
+        locked.next_fault(None).or_else(|| locked.next_dead_consumer()).map_or(Ok(()), Err)
+    }
+
     /// What the pool holds once the dead are cleared away.
     pub fn usage(&self) -> Result<Usage> {
         self.membership()?;
@@ -206,6 +253,7 @@ impl Endpoint {
     /// Closes after a failure: if this was the last consumer, waiting writers are told.
     pub fn abandon(&self) {
         if self.membership().is_ok_and(|membership| self.drop_role(Role::Getter, membership)) {
+            self.header().gone_consumer.set(std::process::id().into());
             self.header().peers.consumer_gone.raise(DIED);
         }
         self.close();
@@ -219,6 +267,9 @@ impl Endpoint {
         let _registry = Registry::lock();
         let is_last = self.member.endpoints.fetch_sub(1, Relaxed) == 1;
         let Ok(membership) = self.member.membership() else { return };
+        if self.subscribed_as == Some(membership) {
+            self.unsubscribe(membership.slot);
+        }
         self.drop_role(Role::Putter, membership);
         self.drop_role(Role::Getter, membership);
         if self.drop_role(Role::Invited, membership) {

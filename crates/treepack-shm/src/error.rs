@@ -17,10 +17,15 @@ pub enum Error {
     Closed,
     #[error("a stopped process holds the channel's lock")]
     Stalled,
+    /// With the process, if that is known.
     #[error("{0}")]
-    ProducerFailed(String),
+    ProducerFailed(String, Option<u32>),
     #[error("{0}")]
-    PeerDied(String),
+    PeerDied(String, Option<u32>),
+    #[error("this {0} belongs to the process that made it, and a forked child must make its own")]
+    Inherited(&'static str),
+    #[error("the path is that of a {0}")]
+    OtherKind(&'static str),
     #[error("a message of {needed} bytes cannot fit in max_bytes={limit}")]
     TooLarge { needed: u64, limit: u64 },
     #[error(

@@ -1,25 +1,40 @@
-//! The log of failed producers, which every consuming thread reads once.
+//! The logs of failed producers and dead consumers, which every thread reads once.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::Error;
-use crate::layout::{ABSENT, FAULT_TEXT, Fault, KEPT_FAULTS, RAISED};
+use crate::layout::{ABSENT, FAULT_TEXT, Fault, KEPT_FAULTS, RAISED, Slot};
 use crate::locked::Locked;
 
 thread_local! {
-    /// How many faults this thread has been told of, by channel ID.
-    static TOLD: RefCell<HashMap<u64, u64>> = RefCell::default();
+    /// How many entries this thread has been told of, by channel ID and by who reads which log.
+    static TOLD: RefCell<HashMap<(u64, Reader), u64>> = RefCell::default();
+}
+
+#[derive(PartialEq, Eq, Hash)]
+enum Reader {
+    /// With the serial of its subscription, if it has one.
+    OfFaults(Option<u32>),
+    OfDeaths,
+}
+
+pub fn known_pid(pid: u64) -> Option<u32> {
+    Some(pid as u32).filter(|&pid| pid != 0)
+}
+
+/// Each log has one entry more than it shows, so that a half-written one is never read.
+fn place(number: u64) -> usize {
+    (number % (KEPT_FAULTS + 1)) as usize
 }
 
 impl Locked<'_> {
-    /// The log has one entry more than it shows, so that a half-written one is never read.
     fn fault(&self, number: u64) -> &Fault {
-        &self.header.peers.faults[(number % (KEPT_FAULTS + 1)) as usize]
+        &self.header.peers.faults[place(number)]
     }
 
-    pub fn record_fault(&self, source: u64, text: &str) {
+    pub fn record_fault(&self, source: u64, pid: u64, text: &str) {
         let count = self.header.peers.fault_count.get();
         // A sweep that was cut short meets the same dead serial again.
         let is_repeat = !matches!(source, RAISED | ABSENT)
@@ -34,27 +49,49 @@ impl Locked<'_> {
         }
         fault.length.set(text.len() as u64);
         fault.source.set(source);
+        self.header.fault_pids[place(count)].set(pid);
         self.header.peers.fault_count.set(count + 1);
     }
 
-    pub fn next_fault(&self) -> Option<Error> {
+    pub fn next_fault(&self, subscription: Option<u32>) -> Option<Error> {
         let count = self.header.peers.fault_count.get();
-        if count == 0 {
-            return None;
-        }
-        let number = TOLD.with_borrow_mut(|told| {
-            let told = told.entry(self.header.id.get()).or_default();
-            let number = count.saturating_sub(KEPT_FAULTS).max(*told);
-            *told = count.min(number + 1);
-            (number < count).then_some(number)
-        })?;
-        let fault = self.fault(number);
+        let number = self.next_untold(Reader::OfFaults(subscription), count)?;
+        let (fault, pid) =
+            (self.fault(number), known_pid(self.header.fault_pids[place(number)].get()));
         let cells = fault.text.iter().take(fault.length.get() as usize);
         let bytes: Vec<u8> = cells.map(|cell| cell.load(Relaxed)).collect();
         let text = String::from_utf8_lossy(&bytes).into_owned();
         Some(match fault.source.get() {
-            RAISED => Error::ProducerFailed(text),
-            _ => Error::PeerDied(text),
+            RAISED => Error::ProducerFailed(text, pid),
+            _ => Error::PeerDied(text, pid),
+        })
+    }
+
+    pub fn record_dead_consumer(&self, slot: &Slot) {
+        let (header, death) = (self.header, slot.serial.get() << 32 | slot.pid.get());
+        let count = header.death_count.get();
+        let is_repeat = count != 0 && header.deaths[place(count - 1)].get() == death;
+        if !is_repeat && header.ended.get() == 0 {
+            header.deaths[place(count)].set(death);
+            header.death_count.set(count + 1);
+        }
+    }
+
+    pub fn next_dead_consumer(&self) -> Option<Error> {
+        let number = self.next_untold(Reader::OfDeaths, self.header.death_count.get())?;
+        let pid = self.header.deaths[place(number)].get() as u32;
+        Some(Error::PeerDied(format!("a consumer (pid {pid}) died"), Some(pid)))
+    }
+
+    fn next_untold(&self, reader: Reader, count: u64) -> Option<u64> {
+        if count == 0 {
+            return None;
+        }
+        TOLD.with_borrow_mut(|told| {
+            let told = told.entry((self.header.id.get(), reader)).or_default();
+            let number = count.saturating_sub(KEPT_FAULTS).max(*told);
+            *told = count.min(number + 1);
+            (number < count).then_some(number)
         })
     }
 }

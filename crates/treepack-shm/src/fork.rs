@@ -32,10 +32,18 @@ impl Registry {
     }
 
     pub fn join(&mut self, region: Region, name: Option<PathBuf>) -> Result<Arc<Member>> {
-        let member = Member::new(region, name)?;
+        Ok(self.add(Member::new(Arc::new(region), name, false)?))
+    }
+
+    /// A further member beside `first`. Each has one bit to hold a block with.
+    pub fn join_again(&mut self, first: &Member) -> Result<Arc<Member>> {
+        Ok(self.add(Member::new(first.region.clone(), first.name.clone(), true)?))
+    }
+
+    fn add(&mut self, member: Arc<Member>) -> Arc<Member> {
         self.0.retain(|member| member.strong_count() != 0);
         self.0.push(Arc::downgrade(&member));
-        Ok(member)
+        member
     }
 
     fn members(&self) -> impl Iterator<Item = Arc<Member>> {
@@ -43,8 +51,9 @@ impl Registry {
     }
 
     pub fn find(&self, id: u64) -> Option<Arc<Member>> {
-        self.members()
-            .find(|member| member.region.header().id.get() == id && member.membership().is_ok())
+        self.members().find(|member| {
+            !member.is_extra && member.region.header().id.get() == id && member.membership().is_ok()
+        })
     }
 }
 
@@ -57,6 +66,7 @@ pub fn prepare_to_exit() {
         let slot = member.slot(membership);
         slot.flags.raise(LEAVING);
         if slot.plays(Role::Getter) {
+            member.region.header().gone_consumer.set(slot.pid.get());
             member.region.header().peers.consumer_gone.raise(LEFT);
         }
         member.remove_if_deserted();
@@ -89,7 +99,8 @@ fn admit_child(member: Arc<Member>) -> ChildMembership {
     let membership = Membership::claim(&member.region, Patience::Slice);
     let child = membership.as_ref().map_or(PINNED, |(membership, _)| membership.slot);
     for (_, block) in member.region.blocks() {
-        if block.is_held_by(parent.slot) && block.stamp.get() == 0 {
+        // What an extra member holds may be queued as well.
+        if block.is_held_by(parent.slot) && (member.is_extra || block.stamp.get() == 0) {
             block.hold(child);
         }
     }

@@ -13,6 +13,8 @@ use crate::sys::HUGE_PAGE;
 pub const MAGIC: u64 = u64::from_le_bytes(*b"tpkchan\x01");
 /// The same, in a channel whose members all keep [`Header::generations`], as older ones do not.
 pub const PINNED_MAGIC: u64 = u64::from_le_bytes(*b"tpkchan\x02");
+/// Of a broadcast, which has a [`Topic`] too.
+pub const BROADCAST_MAGIC: u64 = u64::from_le_bytes(*b"tpkchan\x03");
 pub const PAGE: u64 = 4096;
 pub const MIN_BLOCK: u64 = 256;
 /// Class `c` holds blocks of `1 << c` bytes.
@@ -27,8 +29,9 @@ pub const FAULT_TEXT: usize = 8168;
 
 pub const TABLE_START: u64 = (size_of::<Header>() as u64).next_multiple_of(1 << 16);
 pub const DESCRIPTOR: u64 = size_of::<Block>() as u64;
-pub const PAYLOAD_START: u64 =
-    (TABLE_START + (MAX_BLOCKS + 1) * DESCRIPTOR).next_multiple_of(HUGE_PAGE);
+pub const TOPIC_START: u64 = (TABLE_START + (MAX_BLOCKS + 1) * DESCRIPTOR).next_multiple_of(PAGE);
+pub const PAYLOAD_START: u64 = TOPIC_START.next_multiple_of(HUGE_PAGE);
+const _: () = assert!(TOPIC_START + size_of::<Topic>() as u64 <= PAYLOAD_START);
 
 /// A shared integer. Stores are ordered, so a process that dies leaves a prefix of its work.
 #[repr(transparent)]
@@ -118,9 +121,19 @@ pub struct Header {
     pub peers: Peers,
     /// Each changes whenever a block of its number, modulo their count, gains or loses memory.
     generations: [Field; 1024],
+    // The first release neither reads nor writes the rest. Its members are then noticed later.
+    pub for_messages: Bells,
+    pub for_room: Bells,
+    /// The process of each entry of the fault log, or zero.
+    pub fault_pids: [Field; KEPT_FAULTS as usize + 1],
+    /// Consumers that died: each one's serial, above its process ID.
+    pub deaths: [Field; KEPT_FAULTS as usize + 1],
+    pub death_count: Field,
+    /// The process that last set `Peers::consumer_gone`.
+    pub gone_consumer: Field,
 }
 
-// Channels of both versions have their table at one place.
+// Channels of every version have their table at one place.
 const _: () = assert!(TABLE_START == 3 << 16);
 
 impl Header {
@@ -133,6 +146,43 @@ impl Header {
         &self.generations[block as usize % self.generations.len()]
     }
 }
+
+/// The event loops that wait at a gate. More than fit here look again from time to time.
+#[repr(C, align(64))]
+pub struct Bells {
+    pub any: Field,
+    pub tokens: [Field; 95],
+}
+
+/// What a broadcast has besides. A message stays queued until every subscriber in order has had it.
+#[repr(C)]
+pub struct Topic {
+    /// How many subscriptions the first message waits for, and how many there have been.
+    pub wanted: Field,
+    pub joined: Field,
+    /// No slot from here on has ever subscribed.
+    pub reach: Field,
+    /// Derived: the last message published. It keeps its stamp even once it has left the queue.
+    pub newest: Field,
+    /// By slot: each subscription is a member of its own.
+    pub subscribers: [Subscriber; MAX_MEMBERS],
+}
+
+#[repr(C)]
+pub struct Subscriber {
+    pub readable: Gate,
+    /// Zero, `IN_ORDER` or `LATEST`.
+    pub mode: Field,
+    /// The stamp of the last message that it had, or that came before it.
+    pub seen: Field,
+    /// Derived: if it reads in order, its next message.
+    pub next: Field,
+    /// The token of the event loop that waits for it, or zero.
+    pub bell: Field,
+}
+
+pub const IN_ORDER: u64 = 1;
+pub const LATEST: u64 = 2;
 
 /// The one cache line that every operation writes. All of it but `serial` is derived.
 #[repr(C, align(64))]

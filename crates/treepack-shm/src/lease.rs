@@ -101,7 +101,7 @@ impl<'a> Draft<'a> {
         if locked.header.ended.get() != 0 {
             return Err(Error::Ended);
         }
-        locked.publish(std::mem::take(&mut self.index), self.membership.slot);
+        locked.publish(std::mem::take(&mut self.index), Some(self.membership.slot));
         Ok(true)
     }
 
@@ -111,6 +111,20 @@ impl<'a> Draft<'a> {
             return Ok(Some(()));
         }
         wait.outlast_stall(Error::Full).map(|()| None)
+    }
+
+    /// Passes the block to `keeper`, another member of this process.
+    pub(crate) fn keep(self, keeper: &Arc<Member>) -> Result<Lease> {
+        let block = self.member.region.block(self.index);
+        block.hold(keeper.membership()?.slot);
+        // It may be held for any length of time, so no writer should wait for its memory.
+        block.stamp.set(0);
+        Ok(Lease {
+            member: keeper.clone(),
+            index: self.index,
+            start: self.start,
+            length: self.length,
+        })
     }
 
     /// Keeps the message outside the queue, even past this process's end, for `Endpoint::redeem`.
@@ -138,8 +152,8 @@ impl Drop for Draft<'_> {
 
 /// A received message. Its block is reused once this and the copies in forked children are gone.
 pub struct Lease {
-    member: Arc<Member>,
-    index: u64,
+    pub(crate) member: Arc<Member>,
+    pub(crate) index: u64,
     start: NonNull<u8>,
     length: usize,
 }

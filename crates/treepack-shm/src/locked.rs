@@ -1,9 +1,9 @@
-//! Possession of the lock. `pool`, `queue`, `peers`, `faults` and `repair` add its operations.
+//! Possession of the lock. `pool`, `queue`, `topic`, `peers`, `faults` and `repair` add to it.
 
 use crate::layout::Header;
 use crate::lock::Acquired;
 use crate::region::Region;
-use crate::{Error, Result, sys};
+use crate::{Error, Result, bell, sys};
 
 /// How long to wait for a living owner, in probes of 10 ms.
 #[derive(Clone, Copy)]
@@ -46,8 +46,19 @@ impl Drop for Locked<'_> {
         }
         let ended = header.ended.get() != 0;
         let has_room = self.is_worth_refilling() && header.starved.get() == 0;
-        let wake_reader = header.readable.set(ended || header.busy.queued.get() != 0);
+        let has_news = ended || header.busy.queued.get() != 0;
+        let wake_reader = header.readable.set(has_news);
         let wake_writer = header.writable.set(ended || has_room);
+        let (mut subscribers, mut bells) = (Vec::new(), Vec::new());
+        if has_news {
+            header.for_messages.take_all(&mut bells);
+        }
+        if ended || has_room {
+            header.for_room.take_all(&mut bells);
+        }
+        if let Some(topic) = self.region.topic() {
+            topic.set_gates(self.region, ended, &mut subscribers, &mut bells);
+        }
         #[cfg(test)]
         crate::tests::crash_point();
         header.busy.lock.release();
@@ -58,6 +69,12 @@ impl Drop for Locked<'_> {
         }
         if wake_writer {
             header.writable.wake();
+        }
+        for gate in subscribers {
+            gate.wake();
+        }
+        if !bells.is_empty() {
+            bell::ring(bells);
         }
     }
 }

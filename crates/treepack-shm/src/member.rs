@@ -57,7 +57,9 @@ impl Membership {
 }
 
 pub struct Member {
-    pub region: Region,
+    pub region: Arc<Region>,
+    /// Whether it is a further member of this process, so that what it holds is counted apart.
+    pub is_extra: bool,
     pub name: Option<PathBuf>,
     /// Replaced in a forked child. In one that got no membership, the top half is zero and the rest is
     /// the `errno` of the cause, if that had one.
@@ -73,11 +75,12 @@ pub struct Member {
 
 impl Member {
     /// To be called with the registry locked, so that no child inherits the new serial number.
-    pub fn new(region: Region, name: Option<PathBuf>) -> Result<Arc<Self>> {
+    pub fn new(region: Arc<Region>, name: Option<PathBuf>, is_extra: bool) -> Result<Arc<Self>> {
         let (membership, holder) = Membership::claim(&region, Patience::Long)?;
         let proof = sys::bind_to_process(&holder)?;
         let member = Arc::new(Self {
             region,
+            is_extra,
             name,
             membership: AtomicU64::new(0),
             proof: Mutex::new(None),

@@ -1,8 +1,9 @@
 //! Noticing who has gone, and what that means for the stream.
 
+use crate::faults::known_pid;
 use crate::layout::{ABSENT, ATTACHED, DIED, FORKED, LEAVING, LEFT, Role, Slot, TOOK_PART};
 use crate::locked::Locked;
-use crate::sys;
+use crate::{Error, sys};
 
 const SWEEP_EVERY_MS: u64 = 40;
 /// How long a declared producer may stay unaccounted for, as between two tasks of a pool.
@@ -53,13 +54,16 @@ impl Locked<'_> {
         let died = slot.flags.get() & (ATTACHED | LEAVING) == ATTACHED;
         if slot.is_producing() || (died && slot.plays(Role::Putter)) {
             let text = format!("a producer (pid {}) ended without finishing", slot.pid.get());
-            self.record_fault(slot.serial.get(), &text);
+            self.record_fault(slot.serial.get(), slot.pid.get(), &text);
+        } else if died && slot.plays(Role::Getter) {
+            self.record_dead_consumer(slot);
         } else if slot.plays(Role::Invited) {
             peers.absent_invited.increment();
         } else if !slot.flags.has(TOOK_PART) && (died || slot.flags.has(FORKED)) {
             peers.absent_others.increment();
         }
         if died && slot.plays(Role::Getter) {
+            self.header.gone_consumer.set(slot.pid.get());
             peers.consumer_gone.raise(DIED);
         }
     }
@@ -70,6 +74,10 @@ impl Locked<'_> {
             role.set(0);
         }
         slot.settled.set(slot.entered.get());
+        if let Some(topic) = self.region.topic() {
+            topic.subscribers[number].mode.set(0);
+            self.retire(topic);
+        }
         for (index, block) in self.region.blocks() {
             if block.is_held_by(number) {
                 block.let_go(number);
@@ -110,7 +118,7 @@ impl Locked<'_> {
                 "{absent} of the {wanted} declared producers never began: a process that had the \
                  channel ended before it entered producer()"
             );
-            self.record_fault(ABSENT, &text);
+            self.record_fault(ABSENT, 0, &text);
             peers.written_off.add(absent);
             peers.absent_invited.set(0);
             peers.absent_others.set(others.saturating_sub(absent.saturating_sub(invited)));
@@ -121,22 +129,32 @@ impl Locked<'_> {
 
     /// Why nobody will make room, if that is so. The weaker signs count only for a writer that
     /// would otherwise wait `forever`.
-    pub fn missing_consumer(&self, forever: bool, is_named: bool) -> Option<&'static str> {
+    pub fn missing_consumer(&self, forever: bool, is_named: bool) -> Option<Error> {
         let peers = &self.header.peers;
+        let gone = |why: &str, pid| Some(Error::PeerDied(why.into(), known_pid(pid)));
+        if let Some(topic) = self.region.topic() {
+            return gone(self.missing_subscriber(topic).filter(|_| forever)?, 0);
+        }
         if self.present().any(|slot| slot.plays(Role::Getter)) {
             return None;
         }
         if peers.consumer_gone.has(DIED) {
-            return Some("the channel is full and its last consumer died");
+            return gone(
+                "the channel is full and its last consumer died",
+                self.header.gone_consumer.get(),
+            );
         }
         if forever && peers.consumer_gone.has(LEFT) {
-            return Some("the channel is full and its last consumer has exited");
+            return gone(
+                "the channel is full and its last consumer has exited",
+                self.header.gone_consumer.get(),
+            );
         }
         let someone_went = peers.absent_invited.get() != 0
             || self.present().all(|slot| slot.serial.get() != peers.creator.get());
         let only_writers =
             self.present().all(|slot| slot.plays(Role::Putter) || slot.is_producing());
         (forever && !is_named && someone_went && only_writers)
-            .then_some("the channel is full and every process that could read it has gone")
+            .then(|| gone("the channel is full and every process that could read it has gone", 0))?
     }
 }

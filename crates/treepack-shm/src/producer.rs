@@ -41,7 +41,7 @@ impl Producer {
             return Ok(());
         };
         if let Some(text) = failure {
-            member.lock(Patience::Long)?.record_fault(RAISED, text);
+            member.lock(Patience::Long)?.record_fault(RAISED, std::process::id().into(), text);
         }
         self.endpoint.drop_role(Role::Putter, membership);
         member.slot(membership).settled.increment();

@@ -1,6 +1,6 @@
 //! The order of published blocks, and blocks parked outside it.
 
-use crate::layout::{PARKED, WRITING};
+use crate::layout::{PARKED, Topic, WRITING};
 use crate::lock::MAX_SERIAL;
 use crate::locked::Locked;
 use crate::{Error, Result, sys};
@@ -13,7 +13,12 @@ const _: () = assert!((MAX_SERIAL as u64) << COUNT_BITS < WRITING);
 impl Locked<'_> {
     #[inline]
     pub fn is_full(&self) -> bool {
-        self.header.busy.queued_bytes.get() >= self.header.capacity.get()
+        self.header.busy.queued_bytes.get() >= self.header.capacity.get() || self.is_gathering()
+    }
+
+    #[inline]
+    fn is_gathering(&self) -> bool {
+        self.region.topic().is_some_and(Topic::is_gathering)
     }
 
     /// Writers of small messages are woken for many at a time, and do not follow the reader into
@@ -22,6 +27,7 @@ impl Locked<'_> {
     pub fn is_worth_refilling(&self) -> bool {
         let capacity = self.header.capacity.get();
         self.header.busy.queued_bytes.get() < capacity - (capacity / 4).min(REFILL)
+            && !self.is_gathering()
     }
 
     #[inline]
@@ -30,12 +36,18 @@ impl Locked<'_> {
         self.header.busy.sequence.get()
     }
 
+    /// `writer` is the slot that lets go of the block, if one does.
     #[inline]
-    pub fn publish(&self, index: u64, slot: usize) {
+    pub fn publish(&self, index: u64, writer: Option<usize>) {
         let block = self.region.block(index);
         block.stamp.set(self.next_in_sequence());
-        block.let_go(slot);
+        if let Some(slot) = writer {
+            block.let_go(slot);
+        }
         self.append(index);
+        if let Some(topic) = self.region.topic() {
+            self.offer(topic, index);
+        }
     }
 
     #[inline]
@@ -53,8 +65,10 @@ impl Locked<'_> {
     /// Hands the oldest message to `slot`, once its memory is mapped here.
     #[inline]
     pub fn take(&self, slot: usize) -> Result<Option<u64>> {
-        let busy = &self.header.busy;
-        let index = busy.head.get();
+        if let Some(topic) = self.region.topic() {
+            return self.take_for(topic, slot);
+        }
+        let index = self.header.busy.head.get();
         if index == 0 {
             return Ok(None);
         }
@@ -62,13 +76,20 @@ impl Locked<'_> {
         self.region.payload(block)?;
         block.hold(slot);
         block.stamp.set(0);
+        self.remove_head();
+        Ok(Some(index))
+    }
+
+    #[inline]
+    pub fn remove_head(&self) {
+        let busy = &self.header.busy;
+        let block = self.region.block(busy.head.get());
         busy.head.set(block.link.get());
         if busy.head.get() == 0 {
             busy.tail.set(0);
         }
         busy.queued.sub(1);
         busy.queued_bytes.sub(block.weight());
-        Ok(Some(index))
     }
 
     /// Keeps a written block for whoever brings the returned stamp.

@@ -8,8 +8,8 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use crate::layout::{
-    Block, DESCRIPTOR, Header, LISTED, MAGIC, MAX_BLOCKS, PAGE, PAYLOAD_START, PINNED_MAGIC,
-    TABLE_START,
+    BROADCAST_MAGIC, Block, DESCRIPTOR, Header, LISTED, MAGIC, MAX_BLOCKS, PAGE, PAYLOAD_START,
+    PINNED_MAGIC, TABLE_START, TOPIC_START, Topic,
 };
 use crate::sys::{HUGE_PAGE, Mapping};
 use crate::{Result, sys};
@@ -22,21 +22,26 @@ const SEGMENTS: usize = 32;
 pub struct Region {
     pub file: File,
     control: Mapping,
+    is_broadcast: bool,
     /// Not `OnceLock`s, which a fork could catch half initialised.
     segments: [AtomicPtr<Mapping>; SEGMENTS],
 }
 
 impl Region {
     /// Lays out an empty file that nobody else has yet.
-    pub fn create(file: File, capacity: u64, max_bytes: u64, is_pinned: bool) -> Result<Self> {
+    pub fn create(file: File, capacity: u64, max_bytes: u64, magic: u64) -> Result<Self> {
         sys::commit(&file, 0, TABLE_START)?;
-        let region = Self::map(file)?;
+        let mut region = Self::map(file)?;
+        if magic == BROADCAST_MAGIC {
+            sys::commit(&region.file, TOPIC_START, size_of::<Topic>() as u64)?;
+            region.is_broadcast = true;
+        }
         let header = region.header();
         header.id.set(sys::random()?);
         header.capacity.set(capacity);
         header.max_bytes.set(max_bytes);
         header.extent.set(PAYLOAD_START);
-        header.magic.set(if is_pinned { PINNED_MAGIC } else { MAGIC });
+        header.magic.set(magic);
         Ok(region)
     }
 
@@ -50,7 +55,7 @@ impl Region {
             let mut bytes = [0; 8];
             file.read_exact_at(&mut bytes, offset).map(|()| u64::from_ne_bytes(bytes))
         };
-        if ![MAGIC, PINNED_MAGIC].contains(&word_at(0)?) {
+        if ![MAGIC, PINNED_MAGIC, BROADCAST_MAGIC].contains(&word_at(0)?) {
             return Ok(None);
         }
         Ok(Some(word_at(8)?))
@@ -58,11 +63,17 @@ impl Region {
 
     /// The file must be a channel: see `identify`.
     pub fn map(file: File) -> Result<Self> {
-        Ok(Self {
-            control: Mapping::new(&file, 0, PAYLOAD_START)?,
-            file,
-            segments: Default::default(),
-        })
+        let control = Mapping::new(&file, 0, PAYLOAD_START)?;
+        let mut region = Self { control, file, is_broadcast: false, segments: Default::default() };
+        region.is_broadcast = region.header().magic.get() == BROADCAST_MAGIC;
+        Ok(region)
+    }
+
+    #[inline]
+    pub fn topic(&self) -> Option<&Topic> {
+        // SAFETY: as for the header; a broadcast has memory there.
+        self.is_broadcast
+            .then(|| unsafe { &*self.control.as_ptr().add(TOPIC_START as usize).cast() })
     }
 
     #[inline]

@@ -41,8 +41,11 @@ impl Locked<'_> {
             }
         }
         queued.sort_unstable();
-        for (_, index) in queued {
+        for &(_, index) in &queued {
             self.append(index);
+        }
+        if let Some(topic) = self.region.topic() {
+            self.repair_topic(topic, &queued);
         }
         self.sweep();
     }

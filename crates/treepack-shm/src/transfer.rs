@@ -6,16 +6,23 @@
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
-use crate::layout::Role;
+use crate::gate::Gate;
+use crate::layout::{Field, Role, Subscriber};
 use crate::locked::{Locked, Patience};
 use crate::member::Membership;
 use crate::pool::{LARGEST_BLOCK, footprint};
-use crate::{Draft, Endpoint, Error, Lease, Result, Ticket, Wait};
+use crate::{Bell, Draft, Endpoint, Error, Lease, Result, Ticket, Wait};
 
 /// Larger messages take long enough to write that the blocking form's extra work is free.
 const QUICK_LENGTH: usize = 32 << 10;
 /// How long consumers get to drop what they hold before a writer runs out of memory.
 const MEMORY_GRACE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy)]
+pub enum Direction {
+    Send,
+    Receive,
+}
 
 impl Endpoint {
     #[inline]
@@ -104,15 +111,48 @@ impl Endpoint {
 
     fn check_consumers(&self, locked: &Locked, wait: &Wait) -> Result<()> {
         match locked.missing_consumer(wait.is_forever(), self.name().is_some()) {
-            Some(why) if wait.may_block() => Err(Error::PeerDied(why.into())),
+            Some(error) if wait.may_block() => Err(error),
             _ => Ok(()),
+        }
+    }
+
+    #[inline]
+    fn subscriber(&self) -> Option<&Subscriber> {
+        let slot = self.subscribed_as?.slot;
+        Some(&self.member.region.topic()?.subscribers[slot])
+    }
+
+    #[inline]
+    fn readable(&self) -> &Gate {
+        self.subscriber().map_or(&self.header().readable, |it| &it.readable)
+    }
+
+    /// Has `bell` rung once, when the call that is waiting is worth making again: perhaps now.
+    pub fn ring_when_ready(&self, direction: Direction, bell: &Bell) {
+        let Ok(_locked) = self.membership().and_then(|_| self.member.lock(Patience::Brief)) else {
+            return;
+        };
+        match (direction, self.subscriber()) {
+            (Direction::Send, _) => self.header().for_room.leave(bell.token()),
+            (Direction::Receive, None) => self.header().for_messages.leave(bell.token()),
+            (Direction::Receive, Some(subscriber)) => subscriber.bell.set(bell.token()),
+        }
+    }
+
+    /// Whether `bell` has yet to be rung for that. It takes no lock.
+    pub fn is_yet_to_ring(&self, direction: Direction, bell: &Bell) -> bool {
+        let is_left = |cell: &Field| cell.get() == bell.token();
+        match (direction, self.subscriber()) {
+            (Direction::Send, _) => self.header().for_room.tokens.iter().any(is_left),
+            (Direction::Receive, None) => self.header().for_messages.tokens.iter().any(is_left),
+            (Direction::Receive, Some(subscriber)) => is_left(&subscriber.bell),
         }
     }
 
     #[inline]
     pub fn receive_now(&self) -> Result<Option<Lease>> {
         let membership = self.join_as(Role::Getter)?;
-        if !self.header().readable.is_open() {
+        if !self.readable().is_open() {
             return Ok(None);
         }
         let Ok(locked) = self.member.lock(Patience::Brief) else { return Ok(None) };
@@ -128,7 +168,7 @@ impl Endpoint {
     /// Queued messages come first, then each failed producer once a thread, then the end.
     pub fn receive(&self, wait: &mut Wait) -> Result<Option<Lease>> {
         let membership = self.join_as(Role::Getter)?;
-        wait.slice(&self.header().readable, &self.member.for_messages, Error::Empty, |_| {
+        wait.slice(self.readable(), &self.member.for_messages, Error::Empty, |_| {
             let locked = self.member.lock(Patience::Slice)?;
             if let Some(index) = locked.take(membership.slot)? {
                 drop(locked);
@@ -136,7 +176,7 @@ impl Endpoint {
             }
             locked.sweep_if_due();
             locked.write_off_absent_producers();
-            let news = locked.next_fault();
+            let news = locked.next_fault(self.subscribed_as.map(|it| it.serial));
             let news = news.or((locked.header.ended.get() != 0).then_some(Error::Ended));
             drop(locked);
             // The sweep may have freed a dead process's blocks.

@@ -23,6 +23,10 @@ pub struct Wait {
     overdue_since: Option<Instant>,
     /// Since when memory has been short with nothing on its way to being freed.
     pub(crate) hopeless_since: Option<Instant>,
+    /// Whether the caller does the sleeping, as an event loop must.
+    is_polled: bool,
+    /// When it was last left to, and whether a spin had just failed.
+    left_at: Option<(Instant, bool)>,
 }
 
 impl Wait {
@@ -32,7 +36,18 @@ impl Wait {
             may_block: timeout != Some(Duration::ZERO),
             overdue_since: None,
             hopeless_since: None,
+            is_polled: false,
+            left_at: None,
         }
+    }
+
+    /// Its slices never sleep.
+    pub fn polled(timeout: Option<Duration>) -> Self {
+        Self { is_polled: true, ..Self::new(timeout) }
+    }
+
+    pub fn time_left(&self) -> Option<Duration> {
+        self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
     }
 
     pub(crate) fn is_forever(&self) -> bool {
@@ -65,14 +80,23 @@ impl Wait {
         timed_out: Error,
         mut attempt: impl FnMut(&mut Self) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        let spun_in_vain = self.may_block && spinner.spin(gate);
+        let left_at = self.left_at.take();
+        if let Some((since, spun_in_vain)) = left_at {
+            spinner.slept(since, spun_in_vain);
+        }
+        let spun_in_vain = self.may_block && left_at.is_none() && spinner.spin(gate);
         for is_first in [true, false] {
             match attempt(self) {
                 Err(Error::Stalled) => return self.outlast_stall(timed_out).map(|()| None),
                 Ok(None) if self.is_over() => return Err(timed_out),
+                Ok(None) if self.is_polled => {
+                    self.left_at = Some((Instant::now(), spun_in_vain));
+                    break;
+                }
                 Ok(None) if is_first => {
-                    let left = self.deadline.map(|it| it.saturating_duration_since(Instant::now()));
-                    spinner.sleep(gate, left.map_or(SLICE, |left| left.min(SLICE)), spun_in_vain);
+                    let start = Instant::now();
+                    gate.sleep(self.time_left().map_or(SLICE, |left| left.min(SLICE)));
+                    spinner.slept(start, spun_in_vain);
                 }
                 outcome => return outcome,
             }
@@ -116,10 +140,8 @@ impl Spinner {
         true
     }
 
-    fn sleep(&self, gate: &Gate, timeout: Duration, spun_in_vain: bool) {
-        let start = Instant::now();
-        gate.sleep(timeout);
-        let was_long = start.elapsed() > LONG_SLEEP;
+    fn slept(&self, since: Instant, spun_in_vain: bool) {
+        let was_long = since.elapsed() > LONG_SLEEP;
         self.slept_long.store(was_long, Relaxed);
         if spun_in_vain && !was_long {
             let penalty = self.penalty.load(Relaxed);

@@ -25,7 +25,8 @@ _UNTAGGED = {"jax": "jax.Array"}
 # What `arrays=` takes.
 _WANTED = "numpy", "torch", "jax"
 _NUMPY_SCALAR = 3
-HOST = -1
+# In place of a device. An array that is nowhere is yet to be written.
+HOST, NOWHERE = -1, -2
 
 
 class Style(NamedTuple):

@@ -27,6 +27,7 @@ _FILES_BY_PACKAGE = {
     "scipy": "sparse",
     "tensordict": "tensordict",
     "torch": "tensors",
+    "treepack": ".channel._kinds",
 }
 # Each takes any class that it `recognises`, and stores it by name. The first wins.
 _FAMILIES = (enumeration, named_tuple, dataclass)
@@ -39,7 +40,7 @@ _FAMILIES_BY_MARK = {
 
 
 def _file(name: str) -> Any:
-    return importlib.import_module(f"{__name__}.{name}")
+    return importlib.import_module(f".{name}", __name__)
 
 
 BUILT_IN: dict[type, Kind] = {cls: it for file in _FILES for cls, it in _file(file).KINDS.items()}
@@ -49,8 +50,6 @@ FAMILY_NAMES: dict[int | None, str] = {family.FLAVOR: family.NAME for family in 
 def of_package(cls: type) -> Kind | None:
     """A file may have `kind_of` too, for classes that it cannot list."""
     package = str(cls.__module__).partition(".")[0]
-    if package == "treepack":
-        return _file("pieces").KINDS.get(cls)  # type: ignore[no-any-return]
     if package not in _FILES_BY_PACKAGE or package not in sys.modules:
         return None
     file = _file(_FILES_BY_PACKAGE[package])

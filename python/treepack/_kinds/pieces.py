@@ -24,4 +24,4 @@ def is_bytes(array: Any) -> bool:
     return type(array) is np.ndarray and array.dtype == np.uint8 and array.ndim == 1
 
 
-KINDS = {Pieces: Kind(PIECES, "pieces", partial(map, attrgetter("arrays")))}
+KINDS: dict[type, Kind] = {Pieces: Kind(PIECES, "pieces", partial(map, attrgetter("arrays")))}

@@ -6,11 +6,13 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from queue import Empty, Full
 from typing import Any, Self, Unpack
 
 from treepack import _native
 from treepack._options import PackOptions, UnpackOptions
+from treepack.channel import _awaiting
+from treepack.channel._blank import Reserved
 from treepack.channel._handle import Handle
 
 __all__ = ["Channel"]
@@ -38,13 +40,7 @@ class Channel(Handle):
         pinned: bool = False,
         allow_pickle: bool = False,
     ) -> None:
-        absolute = None if path is None else Path(path).absolute()
-        try:
-            self._open(absolute, capacity, max_bytes, producers, pinned)
-        except OSError as error:
-            if absolute is not None and error.errno is not None:
-                error.filename = str(absolute)
-            raise
+        self._open(path, capacity, max_bytes, producers, pinned)
         self._allow_pickle = bool(allow_pickle)
 
     @contextlib.contextmanager
@@ -73,6 +69,43 @@ class Channel(Handle):
         """Iterate as `for tree in channel` does, with the options of `get`."""
         _native.check_options(**options)
         return _Messages(functools.partial(self.get, **options))
+
+    def reserve(
+        self, tree: object, block: bool = True, timeout: float | None = None
+    ) -> contextlib.AbstractContextManager[Any]:
+        """For `with`: gives `tree` in shared memory, with a writable array for each `Blank`.
+
+        It is sent when the block ends, unless by an exception. Waits for room as `put` does.
+        """
+        return Reserved(self, tree, block, timeout)
+
+    async def aput(
+        self, tree: object, timeout: float | None = None, **options: Unpack[PackOptions]
+    ) -> None:
+        """`put`, for asyncio. If it is cancelled, nothing has been sent."""
+        await _awaiting.finish(_native.Attempt.to_send(self, tree, timeout, options), self, Full)
+
+    async def aget(self, timeout: float | None = None, **options: Unpack[UnpackOptions]) -> Any:
+        """`get`, for asyncio. If it is cancelled, nothing has been taken."""
+        return await _awaiting.finish(
+            _native.Attempt.to_receive(self, timeout, options), self, Empty
+        )
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        try:
+            return await self.aget()
+        except EOFError:
+            raise StopAsyncIteration from None
+
+    def check(self) -> None:
+        """Raise the next failure of a producer, or death of a consumer, even behind a backlog.
+
+        Each thread hears of each once, from this or from `get`. The error's `pid` says whose it is.
+        """
+        self._check()
 
     def empty(self) -> bool:
         """Whether no message is queued."""

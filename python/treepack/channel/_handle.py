@@ -35,21 +35,31 @@ class Handle(Endpoint):
 
     def _open(
         self,
-        path: Path | None,
+        path: str | os.PathLike[str] | None,
         capacity: int | None,
         max_bytes: int | None,
         producers: int | None,
         pinned: bool = False,
+        *,
+        is_broadcast: bool = False,
+        subscribers: int | None = None,
     ) -> None:
-        _system.require_linux(type(self).__name__)
+        _system.require_linux("Broadcast" if is_broadcast else type(self).__name__)
         settings = (
             _positive("capacity", capacity),
             _positive("max_bytes", max_bytes),
             _positive("producers", producers),
             bool(pinned),
         )
+        topic = is_broadcast, _positive("subscribers", subscribers)
+        absolute = None if path is None else Path(path).absolute()
         _install_hooks()
-        self._create(path, settings, (DEFAULT_CAPACITY, _system.memory_limit() // 2))
+        try:
+            self._create(absolute, settings, topic, (DEFAULT_CAPACITY, _system.memory_limit() // 2))
+        except OSError as error:
+            if absolute is not None and error.errno is not None:
+                error.filename = str(absolute)
+            raise
 
     def _while_waiting(self) -> None:
         _drop_delivered_invitations()
@@ -78,6 +88,22 @@ class Handle(Endpoint):
         _invitations.setdefault(popen, []).append(invitation)
         passed = _system.passed_at_launch(invitation.fileno())
         return _arrive, (type(self), identity, origin, path, passed, invitation.serial), state
+
+
+class Wrapper:
+    """What has a handle, and offers only some of its calls."""
+
+    _handle: Handle
+
+    def close(self) -> None:
+        """Detach. Others go on, and arrays already received stay valid."""
+        self._handle.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 def _positive(name: str, value: int | None) -> int | None:
@@ -161,6 +187,7 @@ def _start_worker(_: object) -> None:
     # A forked worker inherits every handle. Those among its arguments were meant for it.
     process = current_process()
     for argument in (*getattr(process, "_args", ()), *getattr(process, "_kwargs", {}).values()):
-        if isinstance(argument, Handle):
+        handle = argument._handle if isinstance(argument, Wrapper) else argument
+        if isinstance(handle, Handle):
             with contextlib.suppress(ValueError, TreepackError):
-                argument._arrive_invited(None)
+                handle._arrive_invited(None)

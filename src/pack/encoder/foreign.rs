@@ -92,6 +92,11 @@ impl<'py> Encoder<'_, 'py> {
         variants: &mut Vec<Variant>,
     ) -> Done<Run<'py>> {
         let (own, shape) = (Style::new(&array.style)?, Shape::from_slice(array.shape()));
+        if own.is_blank && !self.sheet.allows_blanks {
+            return Err(
+                refusal("a Blank has no content: it belongs in the tree of `reserve`").into()
+            );
+        }
         let dtype = self.foreign_dtype(&own)?;
         let order = array.order(dtype.item_size);
         let style = order.style(own.library, shape.len() as u8);

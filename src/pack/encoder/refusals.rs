@@ -116,7 +116,7 @@ impl<'py> Encoder<'_, 'py> {
             };
             of_pickle = of_pickle.or((!is_of_shape).then_some(located));
             larger.push(if larger.len() < MOST_STARTS { next } else { tree.clone() });
-            *self.sheet = Sheet::new(py);
+            *self.sheet = Sheet::new(py, self.sheet.allows_blanks);
             self = Self::new(py, self.sheet, true);
             self.divert(&larger, true)?;
             match self.run(tree) {

@@ -4,17 +4,17 @@ use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 
 use super::*;
-use crate::layout::{BACKED, DESCRIPTOR, LISTED, PAGE, TABLE_START};
+use crate::layout::{BACKED, DESCRIPTOR, IN_ORDER, LISTED, PAGE, TABLE_START};
 use crate::locked::Patience;
 use crate::{Error, Producer};
 
 /// Calls `round` with 1, 2, ... until it says that its child completed.
-fn at_every_store(mut round: impl FnMut(u64) -> bool) {
+pub fn at_every_store(mut round: impl FnMut(u64) -> bool) {
     let stores = (1..10_000).find(|&store| round(store)).expect("the child never completed");
     assert!(stores > 10, "the crash points are not reached");
 }
 
-fn run_until(store: u64, work: impl FnOnce()) -> bool {
+pub fn run_until(store: u64, work: impl FnOnce()) -> bool {
     completed(fork(|| {
         crash_before(store);
         work();
@@ -22,7 +22,7 @@ fn run_until(store: u64, work: impl FnOnce()) -> bool {
 }
 
 /// Checks the derived state against the facts, without `repair`'s help.
-fn audit(channel: &Endpoint) {
+pub fn audit(channel: &Endpoint) {
     channel.usage().unwrap();
     let locked = channel.member.lock(Patience::Long).unwrap();
     let (region, header) = (locked.region, locked.header);
@@ -34,6 +34,14 @@ fn audit(channel: &Endpoint) {
 
     let mut queued: Vec<_> = region.blocks().filter(|(_, block)| block.is_queued()).collect();
     queued.sort_by_key(|(_, block)| block.stamp.get());
+    if let Some(topic) = region.topic() {
+        assert_eq!(topic.newest.get(), queued.last().map_or(0, |it| it.0));
+        let in_order = || topic.subscribers.iter().filter(|it| it.mode.get() == IN_ORDER);
+        let unseen = |seen| queued.iter().find(|it| it.1.stamp.get() > seen).map_or(0, |it| it.0);
+        assert!(in_order().all(|it| it.next.get() == unseen(it.seen.get())));
+        // The newest keeps its stamp once everyone has had it.
+        queued.pop_if(|_| in_order().all(|it| it.next.get() == 0));
+    }
     assert_eq!(follow(header.busy.head.get()), queued.iter().map(|it| it.0).collect::<Vec<_>>());
     assert_eq!(header.busy.tail.get(), queued.last().map_or(0, |it| it.0));
     assert_eq!(header.busy.queued.get(), queued.len() as u64);
@@ -57,12 +65,14 @@ fn audit(channel: &Endpoint) {
 
     // What is said to be backed is, and nothing beyond a slab in the making goes uncharged.
     let real = region.file.metadata().unwrap().blocks() * 512 - TABLE_START;
+    let real =
+        real - region.topic().map_or(0, |it| (size_of_val(it) as u64).next_multiple_of(PAGE));
     let backed = region.blocks().filter(|it| it.1.charge.has(BACKED)).map(|it| it.1.charged());
     assert!((backed.sum::<u64>()..=charged + 2 * PAGE).contains(&real));
 }
 
 /// Everything queued, and the error that follows.
-fn drain(channel: &Endpoint) -> (Vec<u8>, Error) {
+pub fn drain(channel: &Endpoint) -> (Vec<u8>, Error) {
     let mut bytes = Vec::new();
     loop {
         match get(channel) {
@@ -72,7 +82,7 @@ fn drain(channel: &Endpoint) -> (Vec<u8>, Error) {
     }
 }
 
-fn assert_recovered(channel: &Endpoint) {
+pub fn assert_recovered(channel: &Endpoint) {
     audit(channel);
     let usage = channel.usage().unwrap();
     assert_eq!((usage.blocks_in_use, usage.members), (0, 1));
@@ -97,7 +107,7 @@ fn a_writer_dies_carving_growing_or_publishing() {
         audit(&channel);
         put(&channel, 9, 2000).unwrap();
         let (bytes, error) = drain(&channel);
-        assert!(matches!(error, Error::PeerDied(_)) || bytes == [1, 9]);
+        assert!(matches!(error, Error::PeerDied(..)) || bytes == [1, 9]);
         assert!(matches!(get(&channel), Err(Error::Empty)));
         assert_recovered(&channel);
         outcomes.insert(bytes);
@@ -162,7 +172,7 @@ fn a_process_dies_repairing_after_another() {
         put(&channel, 5, 5000).unwrap();
         let (bytes, error) = drain(&channel);
         assert_eq!((bytes, filling(&kept)), (vec![3, 4, 5], 1));
-        assert!(matches!(error, Error::PeerDied(_)));
+        assert!(matches!(error, Error::PeerDied(..)));
         assert!(matches!(get(&channel), Err(Error::Empty)), "one death is reported once");
         drop(kept);
         assert_recovered(&channel);
@@ -186,7 +196,7 @@ fn a_declared_producer_never_seems_finished_when_it_was_cut_short() {
         loop {
             match channel.receive(&mut wait) {
                 Ok(lease) => received += lease.iter().count(),
-                Err(Error::PeerDied(_)) => deaths += 1,
+                Err(Error::PeerDied(..)) => deaths += 1,
                 Err(Error::Ended) => break,
                 Err(error) => panic!("{error}"),
             }

@@ -1,5 +1,6 @@
 //! Tests with real processes. Every store to shared memory is a point where a child can be killed.
 
+mod broadcast;
 mod crashes;
 mod queue;
 

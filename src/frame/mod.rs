@@ -1,5 +1,7 @@
 //! One frame, and what keeps its bytes. Every read starts from here.
 
+mod parts;
+
 use std::fs::File;
 use std::sync::Arc;
 
@@ -7,6 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use treepack_format::{Codec, Header};
 
+use self::parts::Parts;
 use crate::errors::unreadable;
 use crate::raw::{Object, Source};
 
@@ -17,6 +20,8 @@ pub struct Frame {
     pub header: Header,
     /// The sealed file that the buffer is all of.
     pub file: Option<Arc<File>>,
+    /// Set if it came in several buffers. `source` then lacks the large ones.
+    pub parts: Option<Arc<Parts>>,
 }
 
 #[pymethods]
@@ -31,7 +36,20 @@ impl Frame {
             return Ok(frame.get().clone_ref(buffer.py()));
         }
         let source = Source::new(buffer)?;
-        Ok(Self { header: Header::parse(source.bytes()).map_err(unreadable)?, source, file: None })
+        Ok(Self {
+            header: Header::parse(source.bytes()).map_err(unreadable)?,
+            source,
+            file: None,
+            parts: None,
+        })
+    }
+
+    #[staticmethod]
+    fn of_parts(parts: &Object) -> PyResult<Self> {
+        let (py, parts) = (parts.py(), Parts::new(parts)?);
+        let source = parts.joined.clone_ref(py);
+        let header = Header::parse(source.bytes()).map_err(unreadable)?;
+        Ok(Self { source, header, file: None, parts: Some(Arc::new(parts)) })
     }
 
     /// In a sealed file. The descriptor stays the caller's.
@@ -73,6 +91,11 @@ impl Frame {
 
 impl Frame {
     pub fn clone_ref(&self, py: Python) -> Self {
-        Self { source: self.source.clone_ref(py), header: self.header, file: self.file.clone() }
+        Self {
+            source: self.source.clone_ref(py),
+            header: self.header,
+            file: self.file.clone(),
+            parts: self.parts.clone(),
+        }
     }
 }

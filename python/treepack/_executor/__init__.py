@@ -1,0 +1,106 @@
+"""A process pool whose arguments and results travel as frames."""
+
+from __future__ import annotations
+
+import collections
+import concurrent.futures
+import itertools
+import multiprocessing
+import operator
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from multiprocessing.context import BaseContext
+from typing import Any, ParamSpec, TypeVar
+
+from treepack._executor.manager import Manager
+from treepack._executor.worker import run_chunk
+from treepack.channel._system import require_linux
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class Executor(concurrent.futures.Executor):
+    """A `ProcessPoolExecutor` whose arguments and results travel through shared memory.
+
+    A worker that dies fails its own task alone, with `PeerDiedError`, and is replaced. Linux only.
+    """
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        mp_context: BaseContext | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+    ) -> None:
+        require_linux("Executor")
+        count = len(os.sched_getaffinity(0)) if max_workers is None else operator.index(max_workers)
+        if count <= 0:
+            raise ValueError("max_workers must be greater than 0")
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
+        # Libraries such as Dask read this.
+        self._max_workers = count
+        context = mp_context or multiprocessing.get_context()
+        self._manager = Manager(count, context, initializer, tuple(initargs))
+        weakref.finalize(self, self._manager.abandon)
+
+    def submit(
+        self,
+        fn: Callable[_Arguments, _Result],
+        /,
+        *args: _Arguments.args,
+        **kwargs: _Arguments.kwargs,
+    ) -> Future[_Result]:
+        """Have a worker call `fn(*args, **kwargs)`."""
+        return self._manager.submit(fn, args, kwargs)
+
+    def map(
+        self,
+        fn: Callable[..., _Result],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[_Result]:
+        """The results of `fn` on the items of `iterables`, in order.
+
+        Each task is `chunksize` calls. With `buffersize`, only that many tasks are submitted ahead
+        of the result that is next.
+        """
+        if operator.index(chunksize) < 1:
+            raise ValueError("chunksize must be >= 1.")
+        if buffersize is not None and not isinstance(buffersize, int):
+            raise TypeError("buffersize must be an integer or None")
+        if buffersize is not None and buffersize < 1:
+            raise ValueError("buffersize must be None or > 0")
+        deadline = None if timeout is None else time.monotonic() + timeout
+        calls, submit = zip(*iterables, strict=False), self._manager.submit
+        if chunksize == 1:
+            tasks = (submit(fn, arguments, {}) for arguments in calls)
+        else:
+            chunks = iter(lambda: list(itertools.islice(calls, chunksize)), [])
+            tasks = (submit(run_chunk, (fn, chunk), {}) for chunk in chunks)
+        ahead = collections.deque(itertools.islice(tasks, buffersize))
+        results = self._results(ahead, tasks, deadline)
+        return results if chunksize == 1 else itertools.chain.from_iterable(results)
+
+    def _results(
+        self, ahead: collections.deque[Future[Any]], tasks: Iterator[Future[Any]], deadline: Any
+    ) -> Iterator[Any]:
+        """A method, so that the executor lasts while tasks are yet to be submitted."""
+        try:
+            while ahead:
+                ahead[0].exception(deadline and deadline - time.monotonic())
+                ahead.extend(itertools.islice(tasks, 1))
+                yield ahead.popleft().result()
+        finally:
+            for future in ahead:
+                future.cancel()
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more tasks, and end the workers once those submitted are done."""
+        self._manager.shutdown(wait, cancel_futures)

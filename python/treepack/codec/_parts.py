@@ -1,0 +1,28 @@
+"""Frames that arrive in pieces, as from ZeroMQ or a stream."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Unpack
+
+from treepack import _native
+from treepack._options import UnpackOptions, with_options_of
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+
+@with_options_of(_native.unpack)
+def unpack_parts(parts: Iterable[ReadableBuffer], **options: Unpack[UnpackOptions]) -> Any:
+    """`unpack` of the concatenation of `parts`. An array that lies in a large part is a view of it.
+
+    The options are those of `unpack`.
+    """
+    if isinstance(parts, bytes | bytearray | memoryview | str):
+        raise TypeError("unpack_parts takes several buffers; for one, use unpack")
+    return _native.unpack(_native.Frame.of_parts(parts), **options)
+
+
+def frame_size(header: ReadableBuffer) -> int:
+    """The length of a whole frame, from its first `HEADER_SIZE` bytes."""
+    return _native.Frame.measure(header)
