@@ -48,6 +48,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(kinds::forget_kinds, module)?)?;
     module.add_class::<kinds::Native>()?;
     module.add_class::<outline::Outline>()?;
+    module.add_class::<pack::Blank>()?;
     module.add_class::<pack::Plan>()?;
     module.add_class::<frame::Frame>()?;
     module.add_class::<raw::Memory>()?;

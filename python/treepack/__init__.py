@@ -4,9 +4,9 @@ import importlib as _importlib
 import typing as _typing
 
 from treepack import codec
+from treepack._native import Blank
 from treepack._native import __version__ as __version__
 from treepack.channel import Channel
-from treepack.channel._blank import Blank
 from treepack.channel._broadcast import Broadcast
 from treepack.channel._shared import share
 from treepack.codec import (

@@ -2,11 +2,11 @@ import sys
 from collections.abc import Callable, Iterable
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self, TypeAlias, Unpack, final
+from typing import Any, Self, SupportsIndex, TypeAlias, Unpack, final
 
 import numpy as np
 from _typeshed import ReadableBuffer, WriteableBuffer
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from typing_extensions import disjoint_base
 
 from treepack._options import PackOptions, UnpackOptions
@@ -50,6 +50,14 @@ class Native:
         state: type,
         cost_per_character: int = 0,
     ) -> Native: ...
+
+@final
+class Blank:
+    def __new__(cls, shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike) -> Self: ...
+    @property
+    def _shape(self) -> tuple[int, ...]: ...
+    @property
+    def _dtype(self) -> np.dtype[Any]: ...
 
 @final
 class Frame:
@@ -166,11 +174,11 @@ if sys.platform == "linux":
 
     @final
     class Reservation:
-        @staticmethod
-        def of(
-            handle: Endpoint, tree: Any, block: bool, timeout: float | None
-        ) -> tuple[Reservation, Any]: ...
-        def send(self) -> None: ...
+        def __new__(
+            cls, handle: Endpoint, tree: Any, block: bool, timeout: float | None
+        ) -> Self: ...
+        def __enter__(self) -> Any: ...
+        def __exit__(self, kind: object, error: object, traceback: object, /) -> None: ...
 
     @disjoint_base
     class Endpoint:

@@ -102,7 +102,7 @@ impl Endpoint {
     }
 }
 
-pub(super) fn truth(value: &Object) -> PyResult<bool> {
+fn truth(value: &Object) -> PyResult<bool> {
     value.is_truthy()
 }
 

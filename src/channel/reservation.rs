@@ -2,50 +2,108 @@
 
 use std::time::Duration;
 
+use foldhash::HashSet;
+use pyo3::exceptions::PyValueError;
+use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList, PyTuple};
 use treepack_shm::{self as shm, Wait};
 
-use super::endpoint::{Endpoint, truth};
+use super::endpoint::Endpoint;
 use super::errors::raise;
 use super::transfer;
 use crate::options::PackOptions;
 use crate::pack::Plan;
-use crate::raw::{Memory, Object};
+use crate::raw::{self, Builtin, Memory, Object};
 use crate::unpack::unpack_buffer;
 
+/// What `reserve` gives to `with`.
 #[pyclass(module = "treepack._native")]
 pub struct Reservation {
     handle: Py<Endpoint>,
-    block: shm::Reservation,
+    tree: Py<PyAny>,
     timeout: Option<Duration>,
+    /// The block and the arrays in it, while it is being written.
+    open: Option<(shm::Reservation, Vec<Py<PyAny>>)>,
 }
 
 #[pymethods]
 impl Reservation {
-    /// With the tree as it lies in the block.
-    #[staticmethod]
-    fn of<'py>(
-        handle: Bound<'py, Endpoint>,
-        tree: &Object<'py>,
-        #[pyo3(from_py_with = truth)] block: bool,
+    #[new]
+    fn new(
+        handle: Py<Endpoint>,
+        tree: Py<PyAny>,
+        block: &Object,
         timeout: Option<f64>,
-    ) -> PyResult<(Self, Object<'py>)> {
-        let (endpoint, timeout) = (handle.get().endpoint()?, transfer::patience(block, timeout)?);
-        let plan =
-            Plan::build(tree, PackOptions { allows_blanks: true, ..handle.get().pack_defaults() })?;
-        let draft = transfer::write(&handle, &endpoint, &plan, timeout, &mut None)?;
-        let reservation = endpoint.keep(draft).map_err(raise)?;
-        let frame = Bound::new(handle.py(), Memory::from(reservation.lease()))?;
-        let tree = unpack_buffer(&frame, &handle.get().usable(None)?)?;
-        Ok((Self { handle: handle.unbind(), block: reservation, timeout }, tree))
+    ) -> PyResult<Self> {
+        Ok(Self {
+            handle,
+            tree,
+            timeout: transfer::patience(block.is_truthy()?, timeout)?,
+            open: None,
+        })
     }
 
-    fn send(&mut self, py: Python) -> PyResult<()> {
+    fn __enter__<'py>(&mut self, py: Python<'py>) -> PyResult<Object<'py>> {
+        if self.open.is_some() {
+            return Err(PyValueError::new_err(
+                "this reservation is open already: call reserve again",
+            ));
+        }
+        let (handle, endpoint) = (self.handle.bind(py), self.handle.get().endpoint()?);
+        let options = PackOptions { allows_blanks: true, ..handle.get().pack_defaults() };
+        let plan = Plan::build(self.tree.bind(py), options)?;
+        let draft = transfer::write(handle, &endpoint, &plan, self.timeout, &mut None)?;
+        let block = endpoint.keep(draft).map_err(raise)?;
+        let frame = Bound::new(py, Memory::from(block.lease()))?;
+        let tree = unpack_buffer(&frame, &handle.get().usable(None)?)?;
+        self.open = Some((block, arrays_in(&tree)?));
+        Ok(tree)
+    }
+
+    #[pyo3(signature = (kind, _error, _traceback, /))]
+    fn __exit__(&mut self, kind: &Object, _error: &Object, _traceback: &Object) -> PyResult<()> {
+        let (py, Some((mut block, arrays))) = (kind.py(), self.open.take()) else { return Ok(()) };
+        // A late write would change the message under its receiver.
+        for array in arrays {
+            array.into_bound(py).call_method1(intern!(py, "setflags"), (false,))?;
+        }
+        if !kind.is_none() {
+            return Ok(());
+        }
         let (endpoint, mut wait) = (self.handle.get().endpoint()?, Wait::new(self.timeout));
-        let mut publish = || self.block.publish(&endpoint, &mut wait);
+        let mut publish = || block.publish(&endpoint, &mut wait);
         match publish().map_err(raise)? {
             Some(()) => Ok(()),
             None => transfer::wait_for(self.handle.bind(py), publish)?.map_err(raise),
         }
     }
+}
+
+/// Those in its dicts, lists, tuples and dataclasses.
+fn arrays_in(tree: &Object) -> PyResult<Vec<Py<PyAny>>> {
+    let (mut arrays, mut pending, mut opened) =
+        (Vec::new(), vec![tree.clone()], HashSet::default());
+    while let Some(value) = pending.pop() {
+        match raw::builtin(&value) {
+            Builtin::Array => arrays.push(value.unbind()),
+            Builtin::None | Builtin::Bool | Builtin::Int | Builtin::Float | Builtin::Str => {}
+            // What was pickled may hold a cycle.
+            _ if !opened.insert(value.as_ptr().addr()) => {}
+            _ => {
+                if let Ok(dict) = value.cast::<PyDict>() {
+                    pending.extend(dict.values());
+                } else if let Ok(list) = value.cast::<PyList>() {
+                    pending.extend(list);
+                } else if let Ok(tuple) = value.cast::<PyTuple>() {
+                    pending.extend(tuple);
+                } else if let Some(fields) = value.get_type().getattr_opt("__dataclass_fields__")? {
+                    for name in fields.try_iter()? {
+                        pending.extend(value.getattr_opt(name?.str()?)?);
+                    }
+                }
+            }
+        }
+    }
+    Ok(arrays)
 }

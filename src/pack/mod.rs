@@ -1,5 +1,6 @@
 //! Trees to frames: an [`encoder`] lays out a [`Plan`], which then fills a destination once.
 
+mod blank;
 mod encoder;
 mod forms;
 mod guard;
@@ -14,6 +15,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 
+pub use blank::Blank;
 pub use plan::Plan;
 
 use crate::errors::{BufferTooSmallError, caused_by, refusal};

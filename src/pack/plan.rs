@@ -114,6 +114,10 @@ impl Plan {
     pub fn write(&self, py: Python, room: &mut impl Room) -> PyResult<()> {
         self.stage(py, 0..self.size(), room)?;
         let (image, mut out) = (self.image.unmoved(py, 0..self.size())?, room.destination());
+        if !self.header.checksum && self.size() >= raw::PARALLEL_FROM && self.is_mostly_blank() {
+            image.fill_here(0, out.take(self.size()));
+            return Ok(());
+        }
         if !self.header.checksum {
             return image.fill(py, 0, out.take(self.size()), false).map(drop);
         }
@@ -121,6 +125,13 @@ impl Plan {
         image.fill_here(0, out.take(HEADER_SIZE));
         let crc = image.fill(py, HEADER_SIZE, out.take(self.header.body().len()), true)?;
         out.copy_from(py, &crc.unwrap_or_default().finalize().to_le_bytes())
+    }
+
+    /// Whether there is too little to write for other threads to help.
+    fn is_mostly_blank(&self) -> bool {
+        let few = self.image.pieces().iter().take(64);
+        let blank: usize = few.filter(|piece| piece.is_blank()).map(Piece::size).sum();
+        self.size() - blank < raw::PARALLEL_FROM
     }
 
     #[inline]

@@ -4,9 +4,11 @@ use std::mem::take;
 use std::ops::Range;
 
 use pyo3::prelude::*;
+use treepack_format::dtype::Plain;
 use treepack_format::grow::Grow;
 use treepack_format::{ArrayStyle, DtypeField, LARGE_BUFFER, Layout, Library, Writer};
 
+use super::blank::Blank;
 use super::names::Names;
 use crate::kinds::Kinds;
 use crate::raw::{self, Array, Image, Piece, Pulse, Spare};
@@ -80,26 +82,46 @@ impl Data {
             return None;
         };
         let plain = raw::plain_dtype(&dtype).filter(|_| order == raw::Order::C)?;
-        self.begin(dtype.py());
-        self.pieces.room(1).ok()?;
-        if array.size() >= LARGE_BUFFER {
-            self.buffers.room(1).ok()?;
-        }
+        self.make_room(dtype.py())?;
         Piece::push_array(&mut self.pieces, array, order, None);
+        array.with_shape(|shape| self.write_last(writer, plain, rank, shape))
+    }
+
+    /// Likewise.
+    pub fn write_blank(&mut self, py: Python, writer: &mut Writer, blank: &Blank) -> Option<usize> {
+        let plain = blank.plain.filter(|_| !blank.shape.is_empty())?;
+        self.make_room(py)?;
+        self.pieces.push(Piece::blank(plain.item_size() * blank.shape.iter().product::<usize>()));
+        self.write_last(writer, plain, blank.shape.len() as u8, &blank.shape)
+    }
+
+    #[inline(always)]
+    fn make_room(&mut self, py: Python) -> Option<()> {
+        self.begin(py);
+        self.pieces.room(1).ok()
+    }
+
+    /// The column of the piece that was added last.
+    #[inline(always)]
+    fn write_last(
+        &mut self,
+        writer: &mut Writer,
+        plain: Plain,
+        rank: u8,
+        shape: &[usize],
+    ) -> Option<usize> {
         let piece = self.pieces.last_mut()?;
+        if piece.size() >= LARGE_BUFFER && self.buffers.room(1).is_err() {
+            self.pieces.pop();
+            return None;
+        }
         piece.offset = writer.reserve(piece.size());
         if piece.size() >= LARGE_BUFFER {
             self.buffers.push(piece.range());
         }
-        Some(array.with_shape(|shape| {
-            let (style, (ends, trailing)) =
-                (ArrayStyle::plain(Library::NUMPY, rank), shape.split_at(1));
-            writer.arrays(
-                style,
-                DtypeField::Plain(plain),
-                piece.offset,
-                Layout::Stacked { trailing, ends },
-            )
-        }))
+        let (style, (ends, trailing)) =
+            (ArrayStyle::plain(Library::NUMPY, rank), shape.split_at(1));
+        let layout = Layout::Stacked { trailing, ends };
+        Some(writer.arrays(style, DtypeField::Plain(plain), piece.offset, layout))
     }
 }

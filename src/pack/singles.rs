@@ -8,6 +8,7 @@ use pyo3::types::PyBool;
 use treepack_format::grow::Grow;
 use treepack_format::{BlobKind, MAX_DEPTH, SequenceKind, Writer};
 
+use super::blank::Blank;
 use super::forms::{
     HELD_AT_MOST, KEYS_PER_DICT, LONG_STRING, MAX_TUPLE_WIDTH, append_text, write_states,
 };
@@ -273,6 +274,14 @@ impl<'s, 'py> Singles<'s, 'py> {
     fn object(&mut self, object: &Object<'py>, place: Place) -> Option<usize> {
         // The encoder knows those, and the registry does not.
         (!raw::is_numpy_scalar(object)).then_some(())?;
+        if self.sheet.allows_blanks
+            && let Ok(blank) = object.cast_exact::<Blank>()
+        {
+            let Sheet { writer, data, .. } = &mut *self.sheet;
+            return self
+                .takes_arrays
+                .then(|| data.write_blank(object.py(), writer, blank.get()))?;
+        }
         self.objects += 1;
         let (py, kind) = (object.py(), self.sheet.kinds.of(object));
         let kind = self.set_aside(kind)?;

@@ -122,6 +122,14 @@ impl Piece {
         Self { size, detail: Some(Box::new(Detail::Texts(texts))), ..Self::unowned(0, &[]) }
     }
 
+    pub fn blank(size: usize) -> Self {
+        Self { size, detail: Some(Box::new(Detail::Blank)), ..Self::unowned(0, &[]) }
+    }
+
+    pub fn is_blank(&self) -> bool {
+        matches!(self.detail.as_deref(), Some(Detail::Blank))
+    }
+
     pub fn of_source(py: Python, source: &Source) -> Self {
         Self { owner: Some(source.owner().clone_ref(py)), ..Self::unowned(0, source.bytes()) }
     }

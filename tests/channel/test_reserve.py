@@ -105,3 +105,14 @@ def test_misuse():
         Blank((2, -1), "u1")
     with pytest.raises(TypeError, match="pointers"):
         Blank(1, object)
+
+
+@pytest.mark.parametrize("dtype", ["f4", ">i2", "i1,f8", "(2,3)u1", "M8[s]"])
+@pytest.mark.parametrize("shape", [(), 3, [2, 3]])
+def test_any_dtype_alone_and_in_a_column(dtype, shape):
+    channel, expected = Channel(), np.zeros(shape, dtype)
+    with channel.reserve([Blank(shape, dtype), [Blank(shape, dtype)] * 9]) as (alone, column):
+        for array in alone, *column:
+            array[...] = expected
+        assert len(set(map(address, column))) == 9
+    assert_same(channel.get(), [expected, [expected] * 9])

@@ -12,7 +12,6 @@ from typing import Any, Self, Unpack
 from treepack import _native
 from treepack._options import PackOptions, UnpackOptions
 from treepack.channel import _awaiting
-from treepack.channel._blank import Reserved
 from treepack.channel._handle import Handle
 
 __all__ = ["Channel"]
@@ -77,7 +76,7 @@ class Channel(Handle):
 
         It is sent when the block ends, unless by an exception. Waits for room as `put` does.
         """
-        return Reserved(self, tree, block, timeout)
+        return _native.Reservation(self, tree, block, timeout)
 
     async def aput(
         self, tree: object, timeout: float | None = None, **options: Unpack[PackOptions]

@@ -10,7 +10,6 @@ from typing import Any, NoReturn, Self, Unpack
 from treepack import _native
 from treepack._options import PackOptions, UnpackOptions, with_options_of
 from treepack.channel import _awaiting
-from treepack.channel._blank import Reserved
 from treepack.channel._handle import Handle, Wrapper
 
 
@@ -58,7 +57,7 @@ class Broadcast(Wrapper):
         self, tree: object, block: bool = True, timeout: float | None = None
     ) -> contextlib.AbstractContextManager[Any]:
         """As `Channel.reserve`."""
-        return Reserved(self._handle, tree, block, timeout)
+        return _native.Reservation(self._handle, tree, block, timeout)
 
     def subscribe(self, *, latest: bool = False) -> Subscription:
         """A subscription to every later message, in order.

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from pathlib import Path
 from typing import Any
 
+from treepack._arrays.library import NOWHERE, Description, Style
 from treepack._kinds import pieces
 from treepack._kinds.kind import ARRAY, Kind, later_kind, parts
-from treepack.channel import Channel, _blank, _handle, _shared
+from treepack._native import Blank
+from treepack.channel import Channel, _handle, _shared
 from treepack.channel._broadcast import Broadcast
 from treepack.channel._system import OpenFile
+
+# In place of addresses, so that no two blanks are taken for one array.
+_numbers = itertools.count(1)
+
+
+def _describe_blanks(blanks: list[Blank]) -> list[Description]:
+    return [(it, next(_numbers), it._shape, None, Style(0, it._dtype, NOWHERE)) for it in blanks]
 
 
 def _origin(state: Any) -> OpenFile:
@@ -43,7 +53,7 @@ _SHARED = later_kind(
 )
 KINDS: dict[type, Kind] = {
     **pieces.KINDS,
-    _blank.Blank: Kind(ARRAY, "blank", _blank.describe),
+    Blank: Kind(ARRAY, "blank", _describe_blanks),
     Channel: later_kind(
         "treepack.Channel", _encode_handle, lambda it: _decode_handle(Channel, it), shared=True
     ),

@@ -9,6 +9,7 @@ use super::Encoder;
 use crate::errors::{Done, out_of_memory, refusal, text_of};
 use crate::kinds::Kind;
 use crate::libraries::Style;
+use crate::pack::blank::MISPLACED;
 use crate::pack::job::{Job, Role};
 use crate::pack::state::{Identity, Likeness, StoredDtype};
 use crate::raw::{Foreign, Object, Order, Piece};
@@ -93,9 +94,7 @@ impl<'py> Encoder<'_, 'py> {
     ) -> Done<Run<'py>> {
         let (own, shape) = (Style::new(&array.style)?, Shape::from_slice(array.shape()));
         if own.is_blank && !self.sheet.allows_blanks {
-            return Err(
-                refusal("a Blank has no content: it belongs in the tree of `reserve`").into()
-            );
+            return Err(refusal(MISPLACED).into());
         }
         let dtype = self.foreign_dtype(&own)?;
         let order = array.order(dtype.item_size);
