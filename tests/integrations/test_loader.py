@@ -273,3 +273,16 @@ def test_writing_to_a_sample_of_a_shared_dataset(make_fn, size):
         assert sample["x"].sum() == size
     stored = os.pread(dataset._descriptor, 10**6, 0)
     assert not treepack.unpack(stored)[0]["x"].any()
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_without_shared_memory_the_same_batches_take_the_loader_s_queue(monkeypatch, method):
+    samples = [{"ids": np.arange(n), "label": n} for n in range(1, 3000, 500)]
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr("sys.platform", "darwin")
+        portable = collate()
+    assert portable._pool is None
+    loader = DataLoader(samples, 2, num_workers=1, collate_fn=portable, multiprocessing_context=method)
+    for batch, expected in zip(loader, DataLoader(samples, 2, collate_fn=portable), strict=True):
+        assert torch.equal(batch["ids"].values, expected["ids"].values)
+        assert batch["ids"].lengths.tolist() == batch["label"].tolist()

@@ -14,6 +14,7 @@ from torch.utils.data import default_convert, get_worker_info
 from torch.utils.data._utils.fetch import _BaseDatasetFetcher
 
 from treepack.channel._pool import BlockPool, Ticket
+from treepack.codec import pack
 from treepack.torch._batching import collate_samples, convert_sample
 from treepack.torch._layout import Layout
 
@@ -47,20 +48,28 @@ class _Collate:
         self._fn, self._ragged, self._pad = fn, ragged, pad
         self._layout = Layout.of(ragged, pad)
         # A worker can have no workers, so a loader made inside one keeps its batches there.
-        self._pool = BlockPool() if get_worker_info() is None else None
+        self._is_outermost = get_worker_info() is None
+        self._pool = BlockPool() if self._is_outermost and sys.platform == "linux" else None
         self._swept = False
 
     def __call__(self, samples: Any) -> Any:
         batch = self._batch(samples)
-        if self._pool is None or get_worker_info() is None:
+        if not self._is_outermost or get_worker_info() is None:
             return batch
-        if not self._swept:
-            # An epoch that was left early never read the tickets that it had prefetched.
-            self._pool.discard_orphans()
-            self._swept = True
-        ticket = self._pool.put(batch, allow_pickle=True)
+        if self._pool is None:
+            # Through the loader's own queue, as one frame.
+            ticket = Ticket(pack(batch, allow_pickle=True))
+        else:
+            ticket = self._park(self._pool, batch)
         # Looking for device arrays slows a small batch. Packing one would have loaded this module.
         return _Sent(ticket, "source" if "treepack.cuda" in sys.modules else "cpu")
+
+    def _park(self, pool: BlockPool, batch: Any) -> Ticket:
+        if not self._swept:
+            # An epoch that was left early never read the tickets that it had prefetched.
+            pool.discard_orphans()
+            self._swept = True
+        return pool.put(batch, allow_pickle=True)
 
     def _batch(self, samples: Any) -> Any:
         if self._fn is not None:
@@ -94,7 +103,7 @@ def _is_batching() -> bool:
 
 
 class _Sent:
-    """A batch that is in shared memory. Unpickling this gives the batch."""
+    """A batch that has been packed. Unpickling this gives the batch."""
 
     __slots__ = ("_arguments",)
 
