@@ -9,7 +9,7 @@ export VIRTUAL_ENV := $(abspath $(VENV))
 export PYO3_PYTHON := $(BIN)/python
 unexport CONDA_PREFIX
 
-.PHONY: demo test test-all test-cupy12 test-cupy13 test-install gpu-bundle bench build lint
+.PHONY: demo test test-all test-cupy12 test-cupy13 test-install gpu-bundle wheel bench build lint
 .NOTPARALLEL:
 
 demo: $(VENV)/.demo build
@@ -32,6 +32,11 @@ test-cupy12 test-cupy13: test-cupy%: build
 
 gpu-bundle: $(VENV)/.build
 	$(BIN)/python tests/gpu_bundle/prepare.py build/gpu-bundle
+
+# zig links against an older C library than this machine's.
+wheel: $(VENV)/.wheel
+	PATH=$(BIN):$$PATH $(BIN)/maturin build --release --zig --compatibility manylinux_2_28 \
+		--interpreter $(BIN)/python --out dist
 
 # Builds a wheel and an sdist, and installs each, and the git repository, into a new environment.
 test-install: $(VENV)/.test
