@@ -26,7 +26,7 @@ mod view;
 
 use pyo3::prelude::*;
 
-#[pymodule(gil_used = true)]
+#[pymodule(gil_used = false)]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     let py = module.py();
     raw::check_interpreter(py)?;

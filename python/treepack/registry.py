@@ -7,6 +7,7 @@ import datetime
 import functools
 import importlib
 import sys
+import threading
 from collections.abc import Callable, Iterator, MappingView
 from itertools import repeat
 from types import ModuleType
@@ -58,6 +59,7 @@ _by_class: dict[type, _Registration] = {}
 _by_name: dict[str, _Registration] = {}
 # Part of the cache's key, so that an answer worked out during a `register` is never used after it.
 _revision = 0
+_registering = threading.RLock()
 
 
 class _Options(TypedDict, total=False):
@@ -101,7 +103,8 @@ def register(
         kind = _choose_kind(cls, stored_name, encode, decode, context)._replace(shared=bool(shared))
         # An adapter imported later would replace the caller's hooks with its own.
         _import_adapters(cls)
-        _add(_Registration(cls, kind, subclasses, context))
+        with _registering:
+            _add(_Registration(cls, kind, subclasses, context))
         return cls
 
     return add if cls is None else add(cls)

@@ -2,6 +2,8 @@
 
 use std::cell::RefCell;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use foldhash::HashMap;
 use pyo3::prelude::*;
@@ -17,6 +19,9 @@ const MOST_KEPT: usize = 1024;
 /// What holds until the next `register`.
 static LASTING: GilCell<RefCell<Option<Tables>>> = GilCell::new(RefCell::new(None));
 
+/// Counts the calls of `register`. An answer that was worked out during one is not kept.
+static REVISION: AtomicUsize = AtomicUsize::new(0);
+
 type ByName = HashMap<Box<[u8]>, Option<Arc<Kind>>>;
 
 #[derive(Default)]
@@ -25,19 +30,20 @@ struct Tables {
     by_class: HashMap<usize, (Py<PyAny>, Arc<Kind>)>,
     /// For each flavor. A type that a view does not know has `None`.
     by_name: [ByName; 6],
-    /// An answer that was worked out during a `register` is not kept.
+    /// The value of `REVISION` that they hold for.
     revision: usize,
 }
 
 /// Called by `register`.
 #[pyfunction]
 pub fn forget_kinds(py: Python) {
-    let revision = revision(py) + 1;
-    drop(LASTING.get(py).replace(Some(Tables { revision, ..Tables::default() })));
+    REVISION.fetch_add(1, AcqRel);
+    drop(LASTING.get(py).take());
 }
 
-fn revision(py: Python) -> usize {
-    LASTING.get(py).borrow().as_ref().map_or(0, |tables| tables.revision)
+#[inline(always)]
+fn revision() -> usize {
+    REVISION.load(Acquire)
 }
 
 /// Those that last, and those that hold for one call.
@@ -51,7 +57,7 @@ impl Kinds {
         if let Some(kind) = self.find(py, |it| it.by_class.get(&address).map(|it| it.1.clone())) {
             return Ok(kind);
         }
-        let (class, revision) = (object.get_type().into_any(), revision(py));
+        let (class, revision) = (object.get_type().into_any(), revision());
         let (kind, lasts) = Kind::of_class(&class)?;
         self.keep(py, lasts.then_some(revision), |tables| {
             tables.by_class.try_reserve(1).map_err(out_of_memory)?;
@@ -73,7 +79,7 @@ impl Kinds {
         }
         // A copy, since the frame may change.
         let name = treepack_format::grow::collect(name.iter().copied()).map_err(out_of_memory)?;
-        let (revision, (kind, lasts)) = (revision(py), ask(&name)?);
+        let (revision, (kind, lasts)) = (revision(), ask(&name)?);
         Ok(self.keep(py, lasts.then_some(revision), |tables| {
             let table = &mut tables.by_name[flavor as usize];
             table.try_reserve(1).map_err(out_of_memory)?;
@@ -84,7 +90,10 @@ impl Kinds {
 
     #[inline(always)]
     fn find<T>(&self, py: Python, get: impl Fn(&Tables) -> Option<T>) -> Option<T> {
-        self.0.as_deref().and_then(&get).or_else(|| LASTING.get(py).borrow().as_ref().and_then(get))
+        // Without the GIL, another thread's `register` does not reach this one's tables.
+        let is_current = |it: &&Tables| cfg!(not(Py_GIL_DISABLED)) || it.revision == revision();
+        let own = self.0.as_deref().and_then(&get);
+        own.or_else(|| LASTING.get(py).borrow().as_ref().filter(is_current).and_then(get))
     }
 
     /// `add` drops the last reference to nothing, and so runs no Python code.
@@ -94,11 +103,13 @@ impl Kinds {
         lasting_since: Option<usize>,
         add: impl FnOnce(&mut Tables) -> PyResult<T>,
     ) -> PyResult<T> {
-        if LASTING.get(py).borrow().as_ref().is_some_and(|it| it.by_class.len() >= MOST_KEPT) {
-            forget_kinds(py);
+        let is_spent = |it: &Tables| it.by_class.len() >= MOST_KEPT || it.revision != revision();
+        if LASTING.get(py).borrow().as_ref().is_some_and(is_spent) {
+            drop(LASTING.get(py).take());
         }
-        if lasting_since == Some(revision(py)) {
-            return add(LASTING.get(py).borrow_mut().get_or_insert_default());
+        if let Some(revision) = lasting_since.filter(|&since| since == revision()) {
+            let mut tables = LASTING.get(py).borrow_mut();
+            return add(tables.get_or_insert_with(|| Tables { revision, ..Tables::default() }));
         }
         add(self.0.get_or_insert_default())
     }

@@ -183,6 +183,8 @@ impl<'s, 'py> Singles<'s, 'py> {
             links[field] = names.of_key(writer, &key).ok()??;
             self.sheet.links[field + width] = self.inlined_value(&value, place)?;
         }
+        // Another thread may have added a key since it was measured.
+        (cfg!(not(Py_GIL_DISABLED)) || entries.next().is_none()).then_some(())?;
         if self.objects != objects {
             // The dict may have been reordered meanwhile, and have shown a key twice.
             let keys = &self.sheet.links[mark..mark + width];
@@ -201,7 +203,7 @@ impl<'s, 'py> Singles<'s, 'py> {
         let inner = if count == 0 {
             self.sheet.writer.nones(0)
         } else if let Some(numbers) =
-            (!is_row && count > 1).then(|| self.numbers(sequence)).flatten()
+            (!is_row && count > 1).then(|| self.numbers(sequence, count)).flatten()
         {
             numbers
         } else {
@@ -217,8 +219,8 @@ impl<'s, 'py> Singles<'s, 'py> {
     }
 
     #[inline(always)]
-    fn numbers(&mut self, sequence: Sequence) -> Option<usize> {
-        let (Sheet { writer, numbers, .. }, count) = (&mut *self.sheet, sequence.len());
+    fn numbers(&mut self, sequence: Sequence, count: usize) -> Option<usize> {
+        let Sheet { writer, numbers, .. } = &mut *self.sheet;
         let first = sequence.get(0)?;
         if count > MAX_NUMBERS || sequence.get(count - 1)?.get_type_ptr() != first.get_type_ptr() {
             return None;

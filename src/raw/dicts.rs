@@ -10,6 +10,7 @@ use pyo3::exceptions::PyImportError;
 use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 
+use super::gil::unchanging;
 use super::{AHEAD, Object, Pulse, Row, new_dict, prefetch, same_key, set_entry, spread};
 use crate::errors::Done;
 
@@ -110,7 +111,21 @@ fn next_entry(
     None
 }
 
+/// The keys and values that a dict has now. Taken one by one, a key could come twice.
+#[cfg(Py_GIL_DISABLED)]
+pub fn entries<'py>(dict: &Object<'py>) -> impl Iterator<Item = (Object<'py>, Object<'py>)> {
+    let mut all = smallvec::SmallVec::<[_; 16]>::new();
+    unchanging(dict, || {
+        // With no room there are none, which reads as a dict that has changed.
+        if all.try_reserve(dict_len(dict)).is_ok() {
+            all.extend(Entries { dict, position: 0, left: dict_len(dict) });
+        }
+    });
+    all.into_iter()
+}
+
 /// The keys and values of a dict, which may change between two of them.
+#[cfg(not(Py_GIL_DISABLED))]
 #[inline(always)]
 pub fn entries<'py>(dict: &Object<'py>) -> impl Iterator<Item = (Object<'py>, Object<'py>)> {
     Entries { dict, position: 0, left: dict_len(dict) }
@@ -138,6 +153,15 @@ impl<'py> Iterator for Entries<'_, 'py> {
 /// If `dict` has just `keys`, in that order, pushes its values. Otherwise it may push a few.
 #[inline(always)]
 pub fn push_values<'py>(dict: &Object<'py>, keys: &[Object<'py>], row: &mut Row<'py>) -> bool {
+    unchanging(dict, || push_unchanging_values(dict, keys, row))
+}
+
+#[inline(always)]
+fn push_unchanging_values<'py>(
+    dict: &Object<'py>,
+    keys: &[Object<'py>],
+    row: &mut Row<'py>,
+) -> bool {
     let (table, mut position) = (Table::of(dict), 0);
     dict_len(dict) == keys.len()
         && keys.iter().all(|expected| {

@@ -1,4 +1,4 @@
-//! All that is sound only because the GIL is held. The module declares that it needs it.
+//! All that rests on the GIL where there is one, and what takes its place where there is none.
 
 use std::cell::{Cell, RefCell, UnsafeCell};
 use std::mem;
@@ -15,30 +15,53 @@ pub fn check_interpreter(py: Python) -> PyResult<()> {
             "treepack needs a CPython whose ints have 30-bit digits",
         ));
     }
-    let gil = py.import("sys")?.getattr("flags")?.getattr_opt("gil")?;
-    if gil.map(|gil| gil.eq(0)).transpose()? == Some(true) {
-        return Err(PyImportError::new_err("treepack needs the GIL: run without PYTHON_GIL=0"));
-    }
     Ok(())
 }
 
-/// A static that needs no lock.
+/// A static that needs no lock: without the GIL, each thread has its own.
 pub struct GilCell<T>(UnsafeCell<T>);
 
-// SAFETY: it is only touched with the GIL held.
+// SAFETY: it is only touched with the GIL held, or else only copied.
 unsafe impl<T: Send> Sync for GilCell<T> {}
 
-impl<T> GilCell<T> {
+impl<T: 'static> GilCell<T> {
+    /// Only for statics, whose first value cannot own anything.
     pub const fn new(value: T) -> Self {
         Self(UnsafeCell::new(value))
+    }
+
+    #[cfg(not(Py_GIL_DISABLED))]
+    #[inline(always)]
+    fn place(&'static self) -> *mut T {
+        self.0.get()
+    }
+
+    #[cfg(Py_GIL_DISABLED)]
+    fn place(&'static self) -> *mut T {
+        thread_local! {
+            /// By the address of each static.
+            static OWN: RefCell<Vec<(usize, Box<dyn std::any::Any>)>> = RefCell::default();
+        }
+        // SAFETY: the static is never written to, and owns nothing, so each copy stands alone.
+        let fresh = || Box::new(UnsafeCell::new(unsafe { self.0.get().read() }));
+        let find = |own: &RefCell<Vec<(usize, Box<dyn std::any::Any>)>>| {
+            let (mut own, key) = (own.borrow_mut(), self.0.get().addr());
+            let index = own.iter().position(|it| it.0 == key).unwrap_or_else(|| {
+                own.push((key, fresh()));
+                own.len() - 1
+            });
+            own[index].1.downcast_ref::<UnsafeCell<T>>().map(UnsafeCell::get)
+        };
+        // A thread that is ending has lost its own.
+        OWN.try_with(find).ok().flatten().unwrap_or_else(|| Box::leak(fresh()).get())
     }
 
     /// # Safety
     /// `access` runs no Python code, and does not come back to this cell.
     #[inline(always)]
-    pub(super) unsafe fn with<R>(&self, _: Python, access: impl FnOnce(&mut T) -> R) -> R {
-        // SAFETY: the GIL is held all the while, so this is the only borrow.
-        access(unsafe { &mut *self.0.get() })
+    pub(super) unsafe fn with<R>(&'static self, _: Python, access: impl FnOnce(&mut T) -> R) -> R {
+        // SAFETY: no other thread can reach it meanwhile, so this is the only borrow.
+        access(unsafe { &mut *self.place() })
     }
 }
 
@@ -46,9 +69,16 @@ impl<T> GilCell<RefCell<T>> {
     /// No Python code may run during a borrow, or another thread's would panic.
     #[inline(always)]
     pub fn get<'py>(&'static self, _: Python<'py>) -> &'py RefCell<T> {
-        // SAFETY: the reference cannot leave this thread, or be used without the GIL.
-        unsafe { &*self.0.get() }
+        // SAFETY: the reference cannot leave this thread, or be used while that is detached.
+        unsafe { &*self.place() }
     }
+}
+
+/// No other thread changes `container` during `read`, which runs no Python code. With the GIL
+/// that is so anyway, and this costs nothing.
+#[inline(always)]
+pub(super) fn unchanging<R>(container: &Object, read: impl FnOnce() -> R) -> R {
+    pyo3::sync::critical_section::with_critical_section(container, read)
 }
 
 /// The room of a stack, kept from one call for the next, for items of the size and alignment of `T`.
@@ -57,7 +87,7 @@ impl<T> GilCell<RefCell<T>> {
 /// fresh pages. A call owns what it takes, so one that re-enters, or overlaps it, just finds none.
 pub struct Spare<T>(GilCell<Vec<T>>);
 
-impl<T> Spare<T> {
+impl<T: 'static> Spare<T> {
     /// A larger vector is freed.
     const MAX_KEPT: usize = 2 << 20;
 
@@ -67,14 +97,14 @@ impl<T> Spare<T> {
 
     /// An empty vector.
     #[inline]
-    pub fn take<U>(&self, py: Python) -> Vec<U> {
+    pub fn take<U>(&'static self, py: Python) -> Vec<U> {
         // SAFETY: this only moves the vector.
         retype(unsafe { self.0.with(py, mem::take) })
     }
 
     /// Drops the items, and keeps their room.
     #[inline]
-    pub fn give<U>(&self, py: Python, mut vector: Vec<U>) {
+    pub fn give<U>(&'static self, py: Python, mut vector: Vec<U>) {
         vector.clear();
         if (1..=Self::MAX_KEPT).contains(&(vector.capacity() * size_of::<U>())) {
             // SAFETY: the vector that this frees is empty.
@@ -98,6 +128,7 @@ pub fn is_aliased(object: &Object) -> bool {
 }
 
 /// The cyclic collector's one switch. It is on again before other code or threads can see it off.
+/// Without the GIL they always could, so it is left alone.
 #[derive(Default)]
 pub struct Collector(Cell<bool>);
 
@@ -105,7 +136,7 @@ impl Collector {
     #[inline]
     pub fn pause(&self, _: Python) {
         // SAFETY: the GIL is held.
-        self.0.set(unsafe { ffi::PyGC_Disable() } != 0);
+        self.0.set(cfg!(not(Py_GIL_DISABLED)) && unsafe { ffi::PyGC_Disable() } != 0);
     }
 
     /// Returns whether it was paused.

@@ -10,6 +10,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyType};
 
 use super::Object;
+use super::gil::unchanging;
 
 /// A class that is written in Python on `object`, `tuple` or msgspec's `Struct`, and some of its
 /// `__slots__`.
@@ -72,10 +73,11 @@ impl Instances {
     pub fn slots<'py>(&self, object: &Object<'py>) -> impl Iterator<Item = Option<Object<'py>>> {
         self.offsets.iter().map(|&offset| {
             // SAFETY: an instance has a null or a live object there.
-            self.has(object).then(|| unsafe {
+            let read = || unsafe {
                 let slot = object.as_ptr().byte_add(offset).cast::<*mut PyObject>();
                 Bound::from_borrowed_ptr_or_opt(object.py(), *slot)
-            })?
+            };
+            unchanging(object, || self.has(object).then(read))?
         })
     }
 

@@ -39,7 +39,7 @@ pub fn ascii_word<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Option<Object<
 fn recent<'py>(
     py: Python<'py>,
     bytes: &[u8],
-    strings: &GilCell<Strings>,
+    strings: &'static GilCell<Strings>,
 ) -> PyResult<Option<Object<'py>>> {
     let Some(short) = Short::of(bytes, 1) else { return new_ascii(py, bytes) };
     let index = short.slot(SLOTS);
@@ -55,7 +55,7 @@ fn recent<'py>(
 fn remember<'py>(
     py: Python<'py>,
     bytes: &[u8],
-    strings: &GilCell<Strings>,
+    strings: &'static GilCell<Strings>,
     index: usize,
 ) -> PyResult<Option<Object<'py>>> {
     let key = new_ascii(py, bytes)?;

@@ -1,6 +1,6 @@
 //! All of the module's unsafe code, behind safe functions.
 //!
-//! What rests on the GIL is in `gil`. Array data and frames can be rewritten by other threads and
+//! What rests on the GIL, or stands in for it, is in `gil`. Array data and frames can be rewritten by other threads and
 //! processes at any moment, so bytes are always copied before they are checked, and no address or
 //! size is read twice.
 

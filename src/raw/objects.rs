@@ -10,6 +10,7 @@ use pyo3::types::PyBytes;
 use treepack_format::grow::Grow;
 use treepack_format::text;
 
+use super::gil::unchanging;
 use super::{Object, arrays};
 use crate::errors::Done;
 
@@ -278,33 +279,50 @@ impl<'a, 'py> Sequence<'a, 'py> {
     #[inline]
     pub fn get(self, index: usize) -> Option<Object<'py>> {
         // SAFETY: taking a reference runs no code.
-        unsafe { self.items() }.get(index).cloned()
+        unsafe { self.with_items(|items| items.get(index).cloned()) }
     }
 
-    /// # Panics
-    /// If it does not have that `part`, here and below.
+    /// Returns whether it still has that `part`.
     #[inline]
-    pub fn append_items(self, part: Range<usize>, out: &mut Vec<Object<'py>>) {
+    pub fn append_items(self, part: Range<usize>, out: &mut Vec<Object<'py>>) -> bool {
         // SAFETY: taking references runs no code.
-        out.extend_from_slice(&unsafe { self.items() }[part]);
+        unsafe {
+            self.with_items(|items| items.get(part).map(|it| out.extend_from_slice(it)).is_some())
+        }
     }
 
-    /// Appends the items, and returns whether they all were ints that fit.
+    /// Appends the items, and returns whether they all were there, and were ints that fit.
     #[inline]
     pub fn append_ints(self, part: Range<usize>, out: &mut Vec<i64>) -> bool {
         // SAFETY: reading a number runs no code.
-        append_all(&unsafe { self.items() }[part], out, small_int)
+        unsafe {
+            self.with_items(|items| {
+                items.get(part).is_some_and(|it| append_all(it, out, small_int))
+            })
+        }
     }
 
-    /// Appends the bits of the items, and returns whether they all were floats.
+    /// Likewise for the bits of floats.
     #[inline]
     pub fn append_floats(self, part: Range<usize>, out: &mut Vec<i64>) -> bool {
         // SAFETY: reading a number runs no code.
-        append_all(&unsafe { self.items() }[part], out, float_bits)
+        unsafe {
+            self.with_items(|items| {
+                items.get(part).is_some_and(|it| append_all(it, out, float_bits))
+            })
+        }
     }
 
     /// # Safety
-    /// No Python code may run while the slice is in use.
+    /// `read` runs no Python code.
+    #[inline(always)]
+    unsafe fn with_items<R>(self, read: impl FnOnce(&[Object<'py>]) -> R) -> R {
+        // SAFETY: nothing changes it meanwhile.
+        unchanging(self.0, || read(unsafe { self.items() }))
+    }
+
+    /// # Safety
+    /// Nothing may change it while the slice is in use.
     #[inline]
     unsafe fn items(self) -> &'a [Object<'py>] {
         let object = self.0.as_ptr();

@@ -49,10 +49,11 @@ impl<'py> Encoder<'_, 'py> {
             self.open(job, Branch::Sequence(kind), marks);
         } else {
             self.items.room(total)?;
-            self.for_each_part(job, marks, |sequence, part, items, _| {
-                sequence.append_items(part, items);
-                true
-            })?;
+            if !self.for_each_part(job, marks, |sequence, part, items, _| {
+                sequence.append_items(part, items)
+            })? {
+                return Err(changed_size());
+            }
             self.open_sequence(job, kind, child, marks)?;
         }
         Ok(())
