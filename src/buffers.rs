@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
 
-use crate::raw::{Memory, Object, Room, Source};
+use crate::raw::{self, Memory, Object, Room, Source};
 
 /// Zeroed, aligned memory. If large, it takes no room until it is touched.
 #[pyfunction]
@@ -47,4 +47,16 @@ pub fn copy(destination: &Object, source: &Object) -> PyResult<()> {
         return Err(PyValueError::new_err("the buffers differ in size, or overlap"));
     }
     to.destination().copy_from(source.py(), from.bytes())
+}
+
+/// Turns off the kernel's read-ahead in a map.
+#[pyfunction]
+pub fn expect_random(buffer: &Object) -> PyResult<()> {
+    Source::new(buffer).map(|it| raw::expect_random(it.bytes()))
+}
+
+/// Starts reading a part of a map from the disk.
+#[pyfunction]
+pub fn read_ahead(buffer: &Object) -> PyResult<()> {
+    Source::new(buffer).map(|it| raw::read_ahead(it.bytes()))
 }

@@ -7,6 +7,7 @@ mod backing;
 mod buffers;
 #[cfg(target_os = "linux")]
 mod channel;
+mod dataset;
 #[cfg(target_os = "linux")]
 mod descriptors;
 mod dtypes;
@@ -45,7 +46,12 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(buffers::draft, module)?)?;
     module.add_function(wrap_pyfunction!(options::check_options, module)?)?;
     module.add_function(wrap_pyfunction!(buffers::map_file, module)?)?;
+    module.add_function(wrap_pyfunction!(buffers::expect_random, module)?)?;
+    module.add_function(wrap_pyfunction!(buffers::read_ahead, module)?)?;
     module.add_function(wrap_pyfunction!(kinds::forget_kinds, module)?)?;
+    module.add_class::<dataset::Group>()?;
+    module.add_class::<dataset::Shard>()?;
+    module.add_class::<dataset::Table>()?;
     module.add_class::<kinds::Native>()?;
     module.add_class::<outline::Outline>()?;
     module.add_class::<pack::Blank>()?;

@@ -5,7 +5,7 @@ mod model;
 
 use model::{Inflated, Value, read};
 use treepack_format::cost::Budget;
-use treepack_format::{Bookmarks, Error, Form, Header, Reader, Span, Walk, verify};
+use treepack_format::{Bookmarks, Error, Form, Header, Keep, Reader, Span, Walk, gather, verify};
 
 /// Small, to keep runs quick. The reader does not act on the limit until it is reached.
 const LIMIT: usize = 1 << 18;
@@ -24,7 +24,7 @@ pub fn check_frame(frame: &[u8]) {
     }
 }
 
-/// A frame verifies exactly if it reads, and a lazy read gives what the full one gave.
+/// A frame verifies exactly if it reads, and a lazy read and a copy give what the full one gave.
 fn check_tree(reader: &Reader) {
     let mut walk = Walk::default();
     let verified = verify(reader, &mut walk, &mut Budget::new(LIMIT), |_| Ok::<_, Error>(()));
@@ -33,12 +33,23 @@ fn check_tree(reader: &Reader) {
             walk.trail(reader, offset);
         }
     }
+    let sources = [(reader.with_max_size(Some(LIMIT)), reader.root())];
+    let copy = gather(&sources, Keep::Whole, false).map(|it| it.to_bytes(None).unwrap());
     let tree = match read(reader, reader.root(), &mut Budget::new(LIMIT)) {
         Ok(mut trees) => trees.remove(0),
         Err(Error::TooLarge { .. }) => return,
         Err(error) => return assert!(verified.is_err(), "it verifies, yet {error}"),
     };
     verified.expect("it reads, so it must verify");
+    match copy {
+        Ok(copy) => {
+            let header = Header::parse(&copy).unwrap();
+            let copy = Reader::plain(&header, &copy);
+            let found = read(&copy, copy.list().unwrap(), &mut Budget::new(usize::MAX));
+            assert!(found.unwrap()[0] == tree, "a gathered copy differs");
+        }
+        Err((_, error)) => assert!(matches!(error, Error::TooLarge { .. }), "no copy: {error}"),
+    }
     if let (Value::Sequence(_, items), Form::Sequence { inner, .. }) =
         (&*tree.value, reader.column(reader.root()).unwrap().form)
     {

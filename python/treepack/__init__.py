@@ -20,6 +20,7 @@ from treepack.codec import (
     view,
 )
 from treepack.codec._view import View
+from treepack.dataset import Dataset, Writer
 from treepack.errors import (
     BufferTooSmallError,
     PackError,
@@ -43,6 +44,7 @@ __all__ = [
     "Broadcast",
     "BufferTooSmallError",
     "Channel",
+    "Dataset",
     "Executor",
     "PackError",
     "Packed",
@@ -52,6 +54,7 @@ __all__ = [
     "TreepackError",
     "UnpackError",
     "View",
+    "Writer",
     "codec",
     "frame_size",
     "iter_read",

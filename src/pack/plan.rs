@@ -100,6 +100,11 @@ impl Plan {
         self.header.length
     }
 
+    /// What a read of the frame is charged.
+    pub fn cost(&self) -> usize {
+        self.cost
+    }
+
     /// Whether writing to these addresses would change the tree.
     pub fn overlaps(&self, addresses: &Range<usize>) -> bool {
         self.image.pieces().iter().any(|piece| piece.overlaps(addresses))

@@ -291,6 +291,14 @@ impl Source {
         Self { owner: self.owner.clone_ref(py), ..*self }
     }
 
+    /// # Panics
+    /// If it does not have that part.
+    #[inline]
+    pub fn part(&self, py: Python, part: Range<usize>) -> Self {
+        let size = self.bytes()[part.clone()].len();
+        Self { address: self.address + part.start, size, ..self.clone_ref(py) }
+    }
+
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         if self.size == 0 {

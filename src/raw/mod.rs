@@ -4,6 +4,7 @@
 //! processes at any moment, so bytes are always copied before they are checked, and no address or
 //! size is read twice.
 
+mod advice;
 mod arrays;
 mod build;
 mod copy;
@@ -27,6 +28,7 @@ mod strided;
 mod texts;
 mod times;
 
+pub use advice::{expect_random, read_ahead};
 pub use arrays::{
     Array, ArrayType, import_numpy, is_numpy_scalar, numpy_dtype, plain_dtype, scalar_to_array,
 };

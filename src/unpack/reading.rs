@@ -93,7 +93,7 @@ impl Reading {
     }
 
     #[inline]
-    fn check_checksum(&self, py: Python) -> Done {
+    pub fn check_checksum(&self, py: Python) -> Done {
         if self.header().checksum {
             let crc = match &self.frame.parts {
                 Some(parts) => parts.checksum(py, self.header().body()),

@@ -104,10 +104,10 @@ pub fn stack<'py>(
         }
         let (Some((_, dtype)), style) = (&last, arrays.style) else { return Ok(None) };
         offsets.room(span.count() * 8)?;
-        arrays.try_for_each(reader, span.items(), dtype.item_size(), |shape, bytes| {
+        let mut add = |shape: &[usize], bytes: Range<usize>| {
             let Some((&length, trailing)) = shape.split_first().filter(|_| are_like) else {
                 are_like = false;
-                return Ok::<_, Error>(());
+                return Ok::<_, Error>(0);
             };
             let rows = rows.get_or_insert_with(|| Rows {
                 column: *column,
@@ -126,9 +126,19 @@ pub fn stack<'py>(
                 },
                 None => {}
             }
-            offsets.extend(rows.shape[0].to_le_bytes());
-            Ok(())
-        })?;
+            Ok(rows.shape[0])
+        };
+        let (items, item_size) = (span.items(), dtype.item_size());
+        if let Some((all, ranges)) = arrays.stack(reader, items.clone(), item_size)? {
+            let start = add(&all.shape, all.bytes)?.saturating_sub(all.shape[0]);
+            for range in ranges {
+                offsets.extend((start + range?.end).to_le_bytes());
+            }
+        } else {
+            arrays.try_for_each(reader, items, item_size, |shape, bytes| {
+                add(shape, bytes).map(|end| offsets.extend(end.to_le_bytes()))
+            })?;
+        }
         Ok(None)
     })?;
     let Some(Rows { column, library, dtype, shape, bytes }) = rows.filter(|_| are_like) else {

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use pyo3::exceptions::{PyIndexError, PyKeyError, PyTypeError};
 use pyo3::prelude::*;
 use treepack_format::cost::Budget;
-use treepack_format::{Lack, Span, Value, Values, grow};
+use treepack_format::{Form, Keep, Lack, Span, Value, Values, gather, grow};
 
 use crate::errors::{Done, Fault, tolerate, unreadable};
 use crate::frame::Frame;
@@ -120,6 +120,30 @@ impl Items {
     fn nested<'py>(&self, py: Python<'py>) -> Done<Option<(Self, Object<'py>)>> {
         let nested = columns::nested(py, &*self.frame(py)?, &self.values)?;
         nested.map(|(members, offsets)| Ok((self.of(Values::new(members)?), offsets))).transpose()
+    }
+
+    /// If the values are stored as records of the same keys: those, and what they have under each.
+    fn fields(&self, py: Python) -> Done<Option<(Self, Vec<Self>)>> {
+        let (frame, &[mut span]) = (self.frame(py)?, self.values.spans()) else { return Ok(None) };
+        let reader = &frame.reader();
+        let mut column = reader.column(span)?;
+        while let Some(content) = column.content(reader)? {
+            span.column = content;
+            column = reader.column(span)?;
+        }
+        let Form::Record(links) = column.form else { return Ok(None) };
+        let mut keys = column.children(reader, span.items(), &mut reader.budget())?;
+        let fields = keys.drain(links.count / 2..).map(|it| Values::new(vec![it]));
+        let fields = grow::try_collect(fields.map(|values| values.map(|it| self.of(it))))?;
+        Ok(Some((self.of(Values::new(keys)?), fields)))
+    }
+
+    /// A frame of a list of the values alone.
+    fn to_frame<'py>(&self, py: Python<'py>) -> Done<Object<'py>> {
+        let frame = self.frame(py)?;
+        let sources = grow::collect(self.values.spans().iter().map(|&it| (frame.reader(), it)))?;
+        let gathered = gather(&sources, Keep::Whole, false).map_err(|(_, error)| error)?;
+        Ok(raw::new_bytes(py, &gathered.to_bytes(None)?)?)
     }
 
     /// Refuses to spend `size` bytes if that is over the frame's limit.

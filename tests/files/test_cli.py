@@ -46,7 +46,6 @@ def test_no_command_shows_the_usage(capsys):
     ("make", "status", "cause"),
     [
         (lambda path: None, 2, "No such file or directory"),
-        (Path.mkdir, 2, "Is a directory"),
         (os.mkfifo, 2, "Not a regular file"),
         (Path.touch, 1, "the file is empty"),
         (lambda path: path.write_text("<!DOCTYPE html>"), 1, "not "),
@@ -59,6 +58,15 @@ def test_a_file_that_cannot_be_read_gets_one_line(cli, command, make, status, ca
     assert (outcome.status, outcome.out, outcome.err.count("\n")) == (status, "", 1)
     assert outcome.err.startswith(r"treepack: in\nput: ")
     assert cause in outcome.err
+
+
+def test_a_folder_that_is_no_dataset(cli):
+    os.mkdir("in")
+    assert cli("convert", "in", "out.tpk") == (2, "", "treepack: in: Is a directory\n")
+    for command in "inspect", "verify":
+        status, out, err = cli(command, "in")
+        assert (status, out) == (1, "")
+        assert "holds no dataset" in err
 
 
 @pytest.mark.parametrize("command", ["inspect", "verify"])

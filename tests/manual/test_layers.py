@@ -17,7 +17,7 @@ LAYERS = [
     {"ragged"},
     {"_kinds"},
     {"registry", "_refusals", "codec"},
-    {"streams", "files", "packed", "channel", "cuda", "_executor"},
+    {"streams", "files", "dataset", "packed", "channel", "cuda", "_executor"},
     {"msgpack", "spacy", "thinc", "torch", "transformers"},
     {""},
     {"cli", "__main__"},

@@ -139,6 +139,11 @@ impl Arrays {
         }
     }
 
+    #[inline]
+    pub(crate) fn plain_dtype(&self) -> Option<Plain> {
+        if let StoredDtype::Plain(plain) = self.dtype { Some(plain) } else { None }
+    }
+
     /// Empty for a plain dtype.
     pub fn description<'a>(&self, reader: &Reader<'a>) -> Result<&'a [u8]> {
         match self.dtype {

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::fields::Fields;
 use crate::reader::Cursor;
 use crate::terms::kind;
 use crate::{
@@ -114,6 +115,25 @@ impl Blobs {
 impl<'a> Reader<'a> {
     pub fn root(&self) -> Span {
         Span::item(self.header.root, 0)
+    }
+
+    /// The items of the list that is the tree.
+    #[inline]
+    pub fn list(&self) -> Result<Span> {
+        // As a writer stores it, for the many that a batch reads.
+        if let Some(&[kind::SEQUENCE, 1, 0, ref rest @ ..]) = self.structure.get(self.header.root..)
+            && self.header.root >= HEADER_SIZE
+            && let mut fields = (Fields { origin: self.header.root, rest })
+            && let (Some(inner), Some(count)) = (fields.link(), fields.constant())
+        {
+            return Ok(Span::new(inner, 0..count));
+        }
+        match self.column(self.root())?.form {
+            Form::Sequence { kind: SequenceKind::List, inner, offsets } => {
+                Ok(Span::new(inner, offsets.load(self, 0..1)?.extent))
+            }
+            _ => Err(Error::damaged("it does not hold a list", self.header.root)),
+        }
     }
 
     /// Parses the column of `span`, and checks that it has those items.

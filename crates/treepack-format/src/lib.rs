@@ -17,7 +17,7 @@
 //!
 //! A [`Reader`] parses one column at a time, and a [`Walk`] takes a [`Visitor`] through a whole
 //! subtree on a small stack, within the limits on depth and size. A [`Writer`] takes columns,
-//! children before parents.
+//! children before parents, and [`gather()`] copies values from many frames into one.
 
 #![forbid(unsafe_code)]
 
@@ -33,7 +33,9 @@ pub mod cost;
 mod crc;
 pub mod dtype;
 mod error;
+mod fields;
 mod frame;
+mod gather;
 pub mod grow;
 mod header;
 mod mixed;
@@ -57,6 +59,7 @@ pub use children::Role;
 pub use column::{Blobs, Column, Form};
 pub use error::{Error, Result};
 pub use frame::Frame;
+pub use gather::{Gathered, Keep, gather, touch};
 pub use header::{
     CHECKSUM_SIZE, Codec, Extensions, FRAME_ALIGNMENT, HEADER_SIZE, Header, LARGE_BUFFER,
 };

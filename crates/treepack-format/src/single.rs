@@ -6,6 +6,7 @@
 use crate::arrays::{BUFFER_ALIGNMENT, STACKED};
 use crate::cost::{self, Budget};
 use crate::dtype::Plain;
+use crate::fields::Fields;
 use crate::terms::kind;
 use crate::visitor::{MAX_RANK, cost_of};
 use crate::{
@@ -317,48 +318,7 @@ impl<'a, 'r, V: Visitor> ShortCut<'a, 'r, V> {
     }
 }
 
-#[derive(Clone, Copy)]
-struct Fields<'a> {
-    origin: usize,
-    rest: &'a [u8],
-}
-
 impl<'a> Fields<'a> {
-    #[inline(always)]
-    fn byte(&mut self) -> Option<u8> {
-        self.rest.split_off_first().copied()
-    }
-
-    /// Only those below 2^63.
-    #[inline(always)]
-    fn varint(&mut self) -> Option<usize> {
-        let (mut value, mut shift) = (usize::from(self.byte()?), 14);
-        if value < 0x80 {
-            return Some(value);
-        }
-        value ^= (usize::from(self.byte()?) ^ 1) << 7;
-        while value >> shift != 0 {
-            if shift == 63 {
-                return None;
-            }
-            value ^= (usize::from(self.byte()?) ^ 1) << shift;
-            shift += 7;
-        }
-        Some(value)
-    }
-
-    /// The varint of constant ints or offsets.
-    #[inline(always)]
-    fn constant(&mut self) -> Option<usize> {
-        if self.byte()? == 0 { self.varint() } else { None }
-    }
-
-    #[inline(always)]
-    fn link(&mut self) -> Option<usize> {
-        let distance = self.varint()?;
-        (distance.wrapping_sub(1) < self.origin - HEADER_SIZE).then(|| self.origin - distance)
-    }
-
     #[inline(always)]
     fn string(mut self, structure: &'a [u8]) -> Option<&'a [u8]> {
         let size = match *self.rest {

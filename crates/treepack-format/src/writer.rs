@@ -30,6 +30,32 @@ pub enum Layout<'a> {
     Placed { dims: &'a [usize], starts: &'a [usize] },
 }
 
+impl Layout<'_> {
+    /// If arrays of these dims are the rows of one array: sets where each ends, and returns its size.
+    #[inline]
+    pub fn stack(
+        dims: &[usize],
+        rank: usize,
+        item_size: usize,
+        ends: &mut [usize],
+    ) -> Option<usize> {
+        let (trailing, mut rows) = (&dims[1..rank], 0_usize);
+        for (shape, end) in dims.chunks_exact(rank).zip(ends) {
+            if shape[1..].iter().ne(trailing) {
+                return None;
+            }
+            rows = rows.checked_add(shape[0])?;
+            *end = rows;
+        }
+        // Even an empty array must have strides that fit.
+        let bound =
+            trailing.iter().try_fold(rows.checked_mul(item_size.max(1))?, |size, &dim| {
+                size.checked_mul(dim.max(1))
+            })?;
+        isize::try_from(bound).ok().map(|_| rows * item_size * trailing.iter().product::<usize>())
+    }
+}
+
 #[derive(Debug, Clone, Copy)]
 pub struct Checkpoint {
     held: usize,

@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable
 
 from treepack import _native, streams
-from treepack.cli import _exports, _sources, _terminal
+from treepack.cli import _datasets, _exports, _samples, _sources, _terminal
 from treepack.cli._sniff import sniff
 from treepack.codec._frames import MappedFile
 from treepack.errors import UnpackError
@@ -18,14 +18,17 @@ from treepack.files import _replacing
 
 SUMMARY = (
     "make a treepack file from msgpack (srsly, spaCy, Flax), .npy, .npz, safetensors or a torch "
-    "checkpoint; or make .safetensors or .npz from any of those"
+    "checkpoint; or make .safetensors or .npz from any of those; or make a dataset from JSON Lines "
+    "or Parquet"
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SRC", help="known by its content, not by its name")
     parser.add_argument(
-        "destination", metavar="DST", help="a treepack file, unless it ends in .safetensors or .npz"
+        "destination",
+        metavar="DST",
+        help="a treepack file, unless it ends in .safetensors or .npz; or a dataset's folder",
     )
     parser.add_argument("-f", "--force", action="store_true", help="replace DST if it exists")
     parser.add_argument("--checksum", action="store_true", help="add a checksum to each frame")
@@ -43,6 +46,13 @@ def run(arguments: argparse.Namespace) -> int:
         _terminal.warn(arguments.destination, "--checksum and --compress are for treepack files")
         return _terminal.TROUBLE
     try:
+        found = sniff(MappedFile(arguments.source).content).name
+        if samples := _samples.reader_of(arguments.source, found):
+            name, read = samples
+            if export:
+                _terminal.warn(arguments.destination, f"{name} converts only to a dataset's folder")
+                return _terminal.TROUBLE
+            return _done(arguments, _datasets.convert(arguments, read), name)
         source, count, written = _export(arguments, export) if export else _convert(arguments)
     except _terminal.EXPECTED as error:
         return _terminal.report(arguments.source, error)
@@ -51,7 +61,11 @@ def run(arguments: argparse.Namespace) -> int:
     outcome = (
         f"{_terminal.counted(count, 'array' if export else 'frame')}, {_terminal.size(written)}"
     )
-    print(_terminal.printable(f"{arguments.destination}: {outcome}, from {source.format}"))
+    return _done(arguments, outcome, source.format)
+
+
+def _done(arguments: argparse.Namespace, outcome: str, origin: str) -> int:
+    print(_terminal.printable(f"{arguments.destination}: {outcome}, from {origin}"))
     return _terminal.OK
 
 

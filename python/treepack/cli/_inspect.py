@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 from collections.abc import Callable
 from typing import Any
 
 from treepack._native import Frame
-from treepack.cli import _frames, _terminal
+from treepack.cli import _datasets, _frames, _terminal
 from treepack.cli._render import lines
 from treepack.cli._summary import summarise
 from treepack.codec._frames import MappedFile
@@ -21,7 +22,7 @@ _MAX_DEPTH = 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE")
+    parser.add_argument("file", metavar="FILE", help="or a dataset's folder")
     parser.add_argument("--json", action="store_true", help="print JSON")
     for name, default, least, meaning in [
         ("--frame", 0, 0, "the frame to show, in a file of several"),
@@ -42,7 +43,9 @@ def _at_least(least: int) -> Callable[[str], int]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    path = arguments.file
+    path, depth = arguments.file, min(arguments.depth, _MAX_DEPTH)
+    if os.path.isdir(path):
+        return _dataset(arguments, depth)
     try:
         file = _frames.open_file(path)
         with _terminal.progress(path, len(file.content)) as bar:
@@ -53,7 +56,6 @@ def run(arguments: argparse.Namespace) -> int:
                 return _terminal.TROUBLE
             offset, frame = found
             with _frames.blaming(arguments.frame, offset):
-                depth = min(arguments.depth, _MAX_DEPTH)
                 tree = summarise(frame, limit=arguments.limit, depth=depth)
     except _terminal.EXPECTED as error:
         return _terminal.report(path, error)
@@ -67,12 +69,31 @@ def run(arguments: argparse.Namespace) -> int:
         "compress": frame.compress,
         "tree": tree,
     }
-    if arguments.json:
+    _show(report, _heading(report), arguments.json)
+    return _terminal.report(path, damage) if damage else _terminal.OK
+
+
+def _dataset(arguments: argparse.Namespace, depth: int) -> int:
+    path = arguments.file
+    if arguments.frame:
+        _terminal.warn(path, "--frame is for a file; name one of the shards")
+        return _terminal.TROUBLE
+    try:
+        report, faults = _datasets.describe(path, limit=arguments.limit, depth=depth)
+    except _terminal.EXPECTED as error:
+        return _terminal.report(path, error)
+    _show(report, _datasets.heading(report), arguments.json)
+    for fault in faults:
+        _terminal.warn(path, fault)
+    return _terminal.BAD_CONTENT if faults else _terminal.OK
+
+
+def _show(report: dict[str, Any], heading: str, as_json: bool) -> None:
+    if as_json:
         print(json.dumps(report, indent=2))
     else:
-        for line in _heading(report), *lines(tree):
+        for line in heading, *lines(report["tree"]):
             print(_terminal.printable(line))
-    return _terminal.report(path, damage) if damage else _terminal.OK
 
 
 def _find(

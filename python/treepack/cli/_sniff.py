@@ -34,6 +34,8 @@ def sniff(content: memoryview) -> Format:
     # A length, then JSON. The length's first byte can be anything, so this goes before the rest.
     if head[4:9] == b"\0\0\0\0{":
         return Format("safetensors", f": it is safetensors{_CONVERT}")
+    if head.startswith(b"PAR1"):
+        return Format("parquet", f": it is Parquet{_CONVERT}")
     if _OLD_TORCH in head[:32] and head.startswith(b"\x80"):
         return Format("old torch", _TORCH)
     if head.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):

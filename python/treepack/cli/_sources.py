@@ -20,7 +20,7 @@ from treepack.cli._sniff import MSGPACK_CONTAINERS, sniff
 from treepack.codec._frames import MappedFile
 from treepack.errors import TreepackError, UnpackError
 
-_FORMATS = "not msgpack, .npy, .npz, safetensors or a torch checkpoint"
+_FORMATS = "not msgpack, .npy, .npz, safetensors, a torch checkpoint, JSON Lines or Parquet"
 # NumPy's own limit is reached by a dtype of a few hundred fields.
 _MAX_HEADER = 16 << 20
 # What safetensors cannot give as NumPy arrays itself, with the names that ml_dtypes has for them.

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import os
 
 from treepack import _native
-from treepack.cli import _frames, _terminal
+from treepack.cli import _datasets, _frames, _terminal
 
-SUMMARY = "check every frame of each file, without needing its classes or libraries"
+SUMMARY = "check every frame of each file or dataset, without needing its classes or libraries"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", metavar="FILE", nargs="+")
+    parser.add_argument("files", metavar="FILE", nargs="+", help="or a dataset's folder")
     parser.add_argument("-q", "--quiet", action="store_true", help="print only what is wrong")
 
 
@@ -19,11 +20,13 @@ def run(arguments: argparse.Namespace) -> int:
     status = _terminal.OK
     for path in arguments.files:
         try:
-            verdict = _verify(path)
+            is_folder = os.path.isdir(path)
+            verdict, own = _datasets.verify(path) if is_folder else (_verify(path), _terminal.OK)
         except _terminal.EXPECTED as error:
             status = max(status, _terminal.report(path, error))
             continue
-        if not arguments.quiet:
+        status = max(status, own)
+        if own == _terminal.OK and not arguments.quiet:
             print(_terminal.printable(f"{path}: {verdict}"), flush=True)
     return status
 

@@ -70,12 +70,7 @@ class View:
 
         Bools, ints and floats give an array, like arrays a `Ragged`, and anything else a `View`.
         """
-        values = self._rows("column").field(key)
-        numbers = values.numbers()
-        if numbers is not None:
-            return numbers
-        ragged = _stack(values)
-        return _SequenceView(values, None, values) if ragged is None else ragged
+        return _column(self._rows("column").field(key), _SequenceView)
 
     def to_ragged(self) -> Ragged:
         """A list of like arrays, or nested lists of them, as a `Ragged` on the frame's memory.
@@ -200,12 +195,20 @@ def _enter(items: _native.Items, index: int) -> Any:
     return _MappingView(items, index, keys, values)
 
 
+def _column(values: _native.Items, otherwise: type[View]) -> Any:
+    numbers = values.numbers()
+    if numbers is not None:
+        return numbers
+    ragged = _stack(values)
+    return otherwise(values, None, values) if ragged is None else ragged
+
+
 def _stack(items: _native.Items) -> Ragged | None:
     stack = items.stack()
     if stack is None:
         return None
     values, offsets = stack
-    return _gather(items) if values is None else Ragged(values, offsets)
+    return _gather(items) if values is None else Ragged._of_counted(values, offsets)
 
 
 def _to_ragged(items: _native.Items) -> Ragged:

@@ -47,10 +47,7 @@ def replace(path: str, write: Callable[[io.FileIO], _Result]) -> _Result:
             result = write(file)
             if old is not None:
                 _inherit(file.fileno(), old)
-            file.sync()
-            if file.name != draft:
-                # Given a folder's descriptor, which an absolute path ignores, it follows links.
-                os.link(f"/proc/self/fd/{file.fileno()}", draft, src_dir_fd=file.fileno())
+            _settle(file, draft)
         os.replace(draft, target)
     except BaseException as error:
         with contextlib.suppress(OSError):
@@ -74,6 +71,14 @@ def _create(draft: str, mode: int) -> _EagerFile:
             opener = functools.partial(_native.nameless_file, mode=mode)
             return _EagerFile(os.path.dirname(draft), "wb", opener=opener)
     return _EagerFile(draft, "xb", opener=functools.partial(os.open, mode=mode))
+
+
+def _settle(file: _EagerFile, draft: str) -> None:
+    """Put what `_create` gave on the disk, under the name `draft`."""
+    file.sync()
+    if file.name != draft:
+        # Given a folder's descriptor, which an absolute path ignores, it follows links.
+        os.link(f"/proc/self/fd/{file.fileno()}", draft, src_dir_fd=file.fileno())
 
 
 def _inherit(descriptor: int, old: os.stat_result) -> None:

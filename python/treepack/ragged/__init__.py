@@ -40,6 +40,14 @@ class Ragged:
         self._stored: NDArray[np.int64] = np.frombuffer(rebased.tobytes(), np.int64)
         self._is_checked = True
 
+    @classmethod
+    def _of_counted(cls, values: Any, offsets: NDArray[np.int64]) -> Ragged:
+        """For offsets that were just counted up from the rows of `values`."""
+        self = cls.__new__(cls)
+        self._values, self._is_checked = values, True
+        self._stored = np.frombuffer(offsets.tobytes(), np.int64)
+        return self
+
     def _with_unchecked(self, offsets: NDArray[np.int64]) -> Ragged:
         """Take the offsets in a frame, each of which is checked when it is first needed."""
         self._stored, self._is_checked = offsets, False

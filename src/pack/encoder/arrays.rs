@@ -257,7 +257,7 @@ impl<'py> Encoder<'_, 'py> {
         };
         let (base, layout);
         if let Some(size) =
-            stackable.then(|| stack(dims, rank, column.dtype.item_size, places)).flatten()
+            stackable.then(|| Layout::stack(dims, rank, column.dtype.item_size, places)).flatten()
         {
             base = self.sheet.writer.reserve(size);
             note(base, size)?;
@@ -287,22 +287,4 @@ impl ArrayState<'_> {
         let known = || Some(self.dtypes.as_ref()?.get(&dtype.as_ptr().addr())?.field);
         raw::plain_dtype(dtype).map(DtypeField::Plain).or_else(known) == Some(stored.field)
     }
-}
-
-/// If arrays of these dims are the rows of one array: sets where each ends, and returns its size.
-#[inline]
-fn stack(dims: &[usize], rank: usize, item_size: usize, ends: &mut [usize]) -> Option<usize> {
-    let (trailing, mut rows) = (&dims[1..rank], 0_usize);
-    for (shape, end) in dims.chunks_exact(rank).zip(ends) {
-        if shape[1..].iter().ne(trailing) {
-            return None;
-        }
-        rows = rows.checked_add(shape[0])?;
-        *end = rows;
-    }
-    // Even an empty array must have strides that fit.
-    let bound = trailing
-        .iter()
-        .try_fold(rows.checked_mul(item_size.max(1))?, |size, &dim| size.checked_mul(dim.max(1)))?;
-    isize::try_from(bound).ok().map(|_| rows * item_size * trailing.iter().product::<usize>())
 }

@@ -83,6 +83,13 @@ impl<'py> Decoder<'_, 'py> {
         start: usize,
         budget: &mut Budget,
     ) -> Done {
+        // One row of a long column, which is not worth a template of its own.
+        if count == 1
+            && let Some(dict) = self.one_record(start, width)?
+        {
+            self.made.push(dict);
+            return Ok(self.pulse.tick(1 + width)?);
+        }
         let (py, (keys, fields)) = (self.py, self.values[start..].split_at(width));
         key_work::charge(keys, count, budget, &self.pulse)?;
         let template = Template::new(py, keys).map_err(|error| bad_key(py, column, error))?;

@@ -5,6 +5,7 @@ mod columns;
 mod depth;
 mod dtypes;
 mod encode;
+mod gather;
 mod header;
 mod model;
 mod strategies;

@@ -1,0 +1,238 @@
+//! A short cut for one item from each of many like columns, which is what a batch of rows is.
+//!
+//! It writes nothing until it has read all. At anything unusual or wrong it declines, and the
+//! general way does the work or finds the error.
+
+use std::ops::Range;
+
+use super::classes::Run;
+use super::gathered::touch;
+use super::leaves::Leaves;
+use crate::arrays::{BUFFER_ALIGNMENT, STACKED};
+use crate::cost::Budget;
+use crate::fields::Fields;
+use crate::grow::{self, Grow};
+use crate::terms::kind;
+use crate::{BlobKind, DtypeField, Form, HEADER_SIZE, Layout, Reader, Span};
+
+/// One item, and the fields of its column.
+struct Item<'a> {
+    fields: Fields<'a>,
+    count: usize,
+    index: usize,
+}
+
+pub struct Singles<'s, 'a> {
+    sources: &'s [(Reader<'a>, Span)],
+    runs: &'s [Run],
+    kind: u8,
+}
+
+impl<'s, 'a> Singles<'s, 'a> {
+    pub fn new(sources: &'s [(Reader<'a>, Span)], runs: &'s [Run]) -> Option<Self> {
+        let start = |run: &Run| sources[run.source].0.structure.get(run.span.column..);
+        touch(runs.iter().filter_map(start));
+        Some(Self { sources, runs, kind: *start(runs.first()?)?.first()? })
+    }
+
+    /// If they are records with the same short strings as keys: the runs of each field.
+    pub fn fields(&self, budget: &mut Budget) -> Option<Vec<Vec<Run>>> {
+        (self.kind == kind::RECORD && self.runs.iter().all(|run| run.span.count() == 1))
+            .then_some(())?;
+        let (reader, mut keys) = (&self.sources[self.runs[0].source].0, Vec::new());
+        let Form::Record(links) = reader.column(self.runs[0].span).ok()?.form else { return None };
+        let width = links.count / 2;
+        let size = self.runs.len().checked_mul(width)?.checked_mul(size_of::<Run>())?;
+        budget.afford(size).then_some(())?;
+        for key in links.iter(reader).take(width) {
+            // The string, and then its whole column.
+            let key = key.ok()?;
+            let &[kind::STR, 1, size @ 0..0x80, 0, end] = reader.structure.get(key..key + 5)?
+            else {
+                return None;
+            };
+            let start = key.checked_sub(size.into()).filter(|_| size == end)?;
+            keys.add(reader.structure.get(start..key + 5)?).ok()?;
+        }
+        let mut fields = grow::filled(Vec::new(), width).ok()?;
+        fields.iter_mut().try_for_each(|runs| runs.room(self.runs.len())).ok()?;
+        self.each(|reader, run, Item { fields: mut links, .. }| {
+            (links.varint()? == width).then_some(())?;
+            for &key in &keys {
+                let end = links.link()? + 5;
+                let start = end.checked_sub(key.len()).filter(|&start| start >= HEADER_SIZE)?;
+                is_same(reader.structure.get(start..end)?, key).then_some(())?;
+            }
+            for runs in &mut fields {
+                runs.push(Run { span: Span { column: links.link()?, ..run.span }, ..*run });
+            }
+            Some(())
+        })?;
+        Some(fields)
+    }
+
+    /// If they are numbers, strings or stacked arrays: writes their column.
+    pub fn write(&self, leaves: &mut Leaves<'a>, budget: &mut Budget) -> Option<usize> {
+        match self.kind {
+            kind::BOOL => Some(leaves.writer.bools(&self.collect(|_, item| item.int())?)),
+            kind::INT => Some(leaves.writer.ints(&self.collect(|_, item| item.int())?, false)),
+            kind::FLOAT => {
+                let bits = self.collect(|_, item| item.get().map(i64::from_le_bytes))?;
+                Some(leaves.writer.floats(&bits))
+            }
+            kind::STR => self.blobs(BlobKind::Str, leaves, budget),
+            kind::BYTES => self.blobs(BlobKind::Bytes, leaves, budget),
+            kind::ARRAY => self.arrays(leaves, budget),
+            _ => None,
+        }
+    }
+
+    fn blobs(&self, kind: BlobKind, leaves: &mut Leaves, budget: &mut Budget) -> Option<usize> {
+        let texts = self.collect(|reader, mut item| {
+            let (end, size) = (item.fields.origin, item.fields.varint()?);
+            let start = end.checked_sub(size).filter(|&start| start >= HEADER_SIZE)?;
+            reader.structure.get(start..end)?.get(item.range()?)
+        })?;
+        let ends = ends(texts.iter().map(|text| text.len()))?;
+        budget.afford(*ends.last()?).then_some(())?;
+        touch(texts.iter().copied());
+        for text in texts {
+            leaves.writer.append(text);
+        }
+        Some(leaves.writer.blobs(kind, &ends))
+    }
+
+    fn arrays(&self, leaves: &mut Leaves<'a>, budget: &mut Budget) -> Option<usize> {
+        let (reader, run) = (&self.sources[self.runs[0].source].0, &self.runs[0]);
+        let Form::Arrays(first) = reader.column(run.span).ok()?.form else { return None };
+        let plain = first.plain_dtype()?;
+        let shape = first.stack(reader, run.span.items(), plain.item_size()).ok()??.0.shape;
+        let (style, trailing) = (first.style, &shape[1..]);
+        let row_size = Some(trailing.iter().product::<usize>() * plain.item_size());
+        let row_size = row_size.filter(|&size| size > 0 && style.device.is_none())?;
+        let head = [style.flags | STACKED, style.library.0, 0, plain.code(), style.rank];
+        let rows = self.collect(|reader, mut item| {
+            // A reference may name one of them.
+            (*item.fields.rest.split_off(..5)? == head && !reader.header.references)
+                .then_some(())?;
+            let base = item.fields.varint().filter(|it| it.is_multiple_of(BUFFER_ALIGNMENT))?;
+            item.has_dims(trailing)?;
+            let (rows, place) =
+                (item.range()?, |row: usize| row.checked_mul(row_size)?.checked_add(base));
+            Some((rows.len(), reader.data(place(rows.start)?..place(rows.end)?).ok()?))
+        })?;
+        let ends = ends(rows.iter().map(|&(count, _)| count))?;
+        let size = ends.last()?.checked_mul(row_size).filter(|&size| budget.afford(size))?;
+        leaves.data.room(rows.len()).ok()?;
+        let base = leaves.writer.reserve(size);
+        rows.iter().fold(base, |offset, &(_, bytes)| {
+            leaves.data.push((offset, bytes));
+            offset + bytes.len()
+        });
+        let layout = Layout::Stacked { trailing, ends: &ends };
+        Some(leaves.writer.arrays(style, DtypeField::Plain(plain), base, layout))
+    }
+
+    #[inline(always)]
+    fn collect<T>(&self, read: impl Fn(&Reader<'a>, Item<'a>) -> Option<T>) -> Option<Vec<T>> {
+        let mut all = Vec::new();
+        all.room(self.runs.len()).ok()?;
+        self.each(|reader, _, item| read(reader, item).map(|it| all.push(it)))?;
+        Some(all)
+    }
+
+    #[inline(always)]
+    fn each(&self, mut each: impl FnMut(&Reader<'a>, &Run, Item<'a>) -> Option<()>) -> Option<()> {
+        for run @ Run { source, span } in self.runs {
+            let reader = &self.sources[*source].0;
+            let (&kind, rest) = reader.structure.get(span.column..)?.split_first()?;
+            let mut fields = Fields { origin: span.column, rest };
+            let count = fields.varint()?;
+            let is_one = span.count() == 1 && span.end <= count && span.column >= HEADER_SIZE;
+            (is_one && kind == self.kind).then_some(())?;
+            each(reader, run, Item { fields, count, index: span.start })?;
+        }
+        Some(())
+    }
+}
+
+impl Item<'_> {
+    /// Of a vector that is all that is left of the fields.
+    #[inline(always)]
+    fn get<const N: usize>(&self) -> Option<[u8; N]> {
+        self.fields.rest.as_chunks().0.get(..self.count)?.get(self.index).copied()
+    }
+
+    #[inline(always)]
+    fn unsigned(&self, width: u8) -> Option<u64> {
+        match width {
+            1 => self.get().map(u8::from_le_bytes).map(Into::into),
+            2 => self.get().map(u16::from_le_bytes).map(Into::into),
+            4 => self.get().map(u32::from_le_bytes).map(Into::into),
+            8 => self.get().map(u64::from_le_bytes),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    fn int(mut self) -> Option<i64> {
+        match self.fields.byte()? {
+            0 => self.fields.varint().map(|zigzag| (zigzag as i64 >> 1) ^ -(zigzag as i64 & 1)),
+            width @ ..0x80 => self.unsigned(width)?.try_into().ok(),
+            code => {
+                let (bits, spare) = (self.unsigned(code - 0x80)?, 64 - 8 * (code - 0x80));
+                Some((bits << spare).cast_signed() >> spare)
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn range(mut self) -> Option<Range<usize>> {
+        let width = self.fields.byte()?;
+        if width == 0 {
+            let step = self.fields.varint()?;
+            return Some(self.index.checked_mul(step)?..(self.index + 1).checked_mul(step)?);
+        }
+        let end = self.unsigned(width)? as usize;
+        let Some(index) = self.index.checked_sub(1) else { return Some(0..end) };
+        Some(Self { index, ..self }.unsigned(width)? as usize..end)
+    }
+
+    /// Passes over a vector, if it is `dims`.
+    #[inline(always)]
+    fn has_dims(&mut self, dims: &[usize]) -> Option<()> {
+        let width = self.fields.byte()?;
+        if width == 0 {
+            let zigzag = self.fields.varint()?;
+            return dims.iter().all(|&dim| zigzag == 2 * dim).then_some(());
+        }
+        let stored = |index| Self { fields: self.fields, count: dims.len(), index }.unsigned(width);
+        (0..dims.len()).all(|index| stored(index) == Some(dims[index] as u64)).then_some(())?;
+        self.fields.rest.split_off(..dims.len() * usize::from(width)).map(drop)
+    }
+}
+
+fn ends(sizes: impl ExactSizeIterator<Item = usize>) -> Option<Vec<usize>> {
+    let mut end = 0_usize;
+    let ends = sizes.map(|size| {
+        end = end.saturating_add(size);
+        end
+    });
+    grow::collect(ends).ok()
+}
+
+/// Of two slices of one length, which is 4 or more. For a few bytes, a call of `memcmp` takes longer.
+#[inline(always)]
+fn is_same(left: &[u8], right: &[u8]) -> bool {
+    match left.len() {
+        ..8 => {
+            left.first_chunk::<4>() == right.first_chunk()
+                && left.last_chunk::<4>() == right.last_chunk()
+        }
+        8..=16 => {
+            left.first_chunk::<8>() == right.first_chunk()
+                && left.last_chunk::<8>() == right.last_chunk()
+        }
+        _ => left == right,
+    }
+}

@@ -1,0 +1,88 @@
+"""What the commands do with a dataset's folder."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import errno
+import os
+from typing import Any
+
+from treepack.cli import _samples, _terminal
+from treepack.cli._summary import summarise
+from treepack.dataset import Dataset, Writer, _folder, _shards
+from treepack.errors import PackError, UnpackError
+
+# So many samples are described, or as many as take about so many bytes.
+_SHOWN, _SHOWN_BYTES = 1000, 64 << 20
+_PART = "data"
+
+
+def describe(folder: str, *, limit: int, depth: int) -> tuple[dict[str, Any], list[str]]:
+    """The report of `inspect`, and what keeps the dataset from being whole."""
+    _, faults, writers = _folder.survey(folder)
+    data = Dataset(folder, partial=True)
+    size = sum(map(os.path.getsize, data.shards))
+    shown = min(len(data), _SHOWN, 1 + _SHOWN_BYTES * len(data) // max(size, 1))
+    frame = data._table.gather(range(shown), None, None)
+    report = {"file": folder, "size": size, "samples": len(data), "shards": len(data.shards)}
+    tree = summarise(frame, limit=limit, depth=depth)
+    return report | {"writers": writers, "shown": shown, "tree": tree}, faults
+
+
+def heading(report: dict[str, Any]) -> str:
+    counts = [_terminal.counted(report[f"{noun}s"], noun) for noun in ("sample", "shard", "writer")]
+    part = f"; the first {report['shown']:,}:" if report["shown"] < report["samples"] else ""
+    return f"{report['file']}: {', '.join(counts)}, {_terminal.size(report['size'])}{part}"
+
+
+def verify(folder: str) -> tuple[str, int]:
+    """The verdict if all is well, and the exit status. It reports each fault, and goes on."""
+    entries, faults, _ = _folder.survey(folder)
+    status, samples, is_protected = _terminal.OK, 0, True
+    for fault in faults:
+        status = _terminal.report(folder, UnpackError(fault))
+    size = sum(os.path.getsize(entry.path) for entry in entries)
+    with _terminal.progress(folder, size) as bar:
+        for entry in entries:
+            try:
+                is_protected &= _shards.verify(entry, bar.update)
+            except _terminal.EXPECTED as error:
+                status = max(status, _terminal.report(folder, error))
+            samples += entry.rows or 0
+    scope = "checksums match" if is_protected else "no checksum, so a changed value would not show"
+    counts = _terminal.counted(samples, "sample"), _terminal.counted(len(entries), "shard")
+    return f"ok ({', '.join(counts)}, {_terminal.size(size)}, {scope})", status
+
+
+def convert(arguments: argparse.Namespace, read: _samples.Reader) -> str:
+    """Make the dataset, and say what it holds. After a failure, the folder is as it was."""
+    folder, is_new = arguments.destination, not os.path.lexists(arguments.destination)
+    if is_new:
+        os.mkdir(folder)
+    elif files := os.listdir(folder):
+        if _folder.parts(files).keys() != {_PART}:
+            raise OSError(errno.ENOTEMPTY, "It holds files that convert did not make", folder)
+        if not arguments.force:
+            raise FileExistsError(errno.EEXIST, "File exists; pass --force to replace it", folder)
+    writer, count = None, 0
+    try:
+        with (
+            _terminal.progress(folder, os.path.getsize(arguments.source)) as bar,
+            Writer(folder, _PART, compress=arguments.compress) as writer,
+        ):
+            for sample in read(arguments.source, lambda done: bar.update(done - bar.n)):
+                count += 1
+                try:
+                    writer.append(sample)
+                except PackError as error:
+                    raise PackError(f"sample {count}, counted from 1: {error}") from None
+    except BaseException:
+        with contextlib.suppress(OSError):
+            if writer:
+                writer._withdraw()
+            if is_new:
+                os.rmdir(folder)
+        raise
+    counts = _terminal.counted(count, "sample"), _terminal.counted(len(writer._sizes), "shard")
+    return f"{', '.join(counts)}, {_terminal.size(sum(writer._sizes))}"

@@ -1,0 +1,52 @@
+"""A gathered frame of samples, as a dict of columns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from treepack import _native
+from treepack.codec._view import _column, _enter, _SequenceView, view
+from treepack.ragged import Ragged
+
+
+class _Column(_SequenceView):
+    """It pickles as a frame of its values, so that a loader's worker can send it."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self._values.to_frame(),)
+
+
+def _restore(frame: bytes) -> _Column:
+    values = view(frame)._values
+    return _Column(values, None, values)
+
+
+def split(frame: _native.Frame, keys: list[Any] | None) -> dict[Any, Any]:
+    rows = _enter(_native.Items(frame, None), 0)
+    if keys is None and (alike := rows._values.fields()):
+        keys, fields = alike[0].keys(), alike[1]
+    else:
+        keys = _keys(rows) if keys is None else keys
+        fields = list(map(rows._values.field, keys))
+    return dict(zip(keys, map(_own_column, fields), strict=True))
+
+
+def _keys(rows: _SequenceView) -> list[Any]:
+    """Those of every row, so that none is left out in silence."""
+    keys: dict[Any, None] = {}
+    for number, row in enumerate(rows):
+        if not isinstance(row, Mapping):
+            raise TypeError(f"row {number} is not a dict or a record, and so has no columns")
+        keys.update(dict.fromkeys(row))
+    return list(keys)
+
+
+def _own_column(values: _native.Items) -> Any:
+    """The frame is this batch's alone, so its arrays may be changed."""
+    column = _column(values, _Column)
+    if type(column) is not _Column:
+        (column.values if type(column) is Ragged else column).setflags(write=True)
+    return column

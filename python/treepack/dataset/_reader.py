@@ -1,0 +1,135 @@
+"""Reading a dataset by index, in order, or by column."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, SupportsIndex, Unpack
+
+from treepack import _native
+from treepack._options import UnpackOptions
+from treepack.dataset import _columns, _folder, _shards
+from treepack.dataset._folder import Entry
+from treepack.errors import UnpackError
+from treepack.files import _checked_path, _Path
+
+# Each takes a map, of which a process gets about 65,000.
+_MOST_OPEN = 2048
+# A file that `save` made is one group, of any size.
+_SCANNED_AT_ONCE = 1024
+
+
+class Dataset:
+    """The samples in a folder that `Writer`s made, in a list of shards, or in a saved list.
+
+    A folder with an unfinished writer or a missing shard is an `UnpackError`, unless `partial`
+    asks for its whole shards. The options are those of `unpack`, but `copy` is true by default.
+    """
+
+    def __init__(
+        self,
+        source: _Path | Iterable[_Path],
+        *,
+        partial: bool = False,
+        **options: Unpack[UnpackOptions],
+    ) -> None:
+        _native.check_options(**options)
+        self.__setstate__({"_entries": _list(source, partial), "_options": options or None})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._entries: list[Entry] = state["_entries"]
+        self._options: UnpackOptions | None = state["_options"]
+        starts = [0, *itertools.accumulate(entry.rows or 0 for entry in self._entries)]
+        self._count = starts[-1]
+        if self._count > sys.maxsize:
+            raise UnpackError(f"the dataset claims {self._count} samples, which none can have")
+        self._table = _native.Table(starts, functools.partial(_open, self._entries), _MOST_OPEN)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_table"}
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: SupportsIndex) -> Any:
+        return self._table.sample(index, self._options)
+
+    def __getitems__(self, indices: Iterable[SupportsIndex]) -> list[Any]:
+        """The samples at `indices`, whose pages are asked of the disk together."""
+        return self._table.samples(_plain(indices), self._options)
+
+    def __iter__(self) -> Iterator[Any]:
+        for entry in self._entries:
+            # A map of its own, which the kernel reads ahead in.
+            (shard, count), row = _shards.open_shard(entry), 0
+            while row < count:
+                samples = shard.scan(row, _SCANNED_AT_ONCE, self._options)
+                row += len(samples)
+                yield from samples
+
+    def __repr__(self) -> str:
+        return f"<Dataset of {self._count} samples in {len(self._entries)} shards>"
+
+    @property
+    def shards(self) -> list[str]:
+        """The paths of the shards, in order. Any list of them is a dataset too."""
+        return [entry.path for entry in self._entries]
+
+    def take(
+        self, indices: Iterable[SupportsIndex], columns: Iterable[Any] | None = None
+    ) -> dict[Any, Any]:
+        """The samples at `indices`, as a dict of columns in the forms of `View.column`."""
+        if isinstance(columns, str | bytes):
+            raise TypeError(f"columns is a list of keys: pass [{columns!r}]")
+        return self._gather(_plain(indices), None if columns is None else list(columns))
+
+    def column(self, key: Any) -> Any:
+        """The field `key` of every sample, in a form of `View.column`. It is a copy."""
+        return self._gather(None, [key])[key]
+
+    def verify(self) -> None:
+        """Check every shard, and every checksum. Raises `UnpackError`."""
+        for entry in self._entries:
+            _shards.verify(entry)
+
+    def _gather(self, indices: Iterable[Any] | None, keys: list[Any] | None) -> dict[Any, Any]:
+        names = None
+        if keys is not None and all(type(key) is str for key in keys):
+            names = [key.encode(errors="surrogatepass") for key in keys]
+        max_size = (self._options or {}).get("max_size")
+        return _columns.split(self._table.gather(indices, names, max_size), keys)
+
+
+def _plain(indices: Any) -> Iterable[Any]:
+    """An array or a tensor gives its numbers far faster at once than one by one."""
+    return iter(indices.tolist() if hasattr(indices, "tolist") else indices)
+
+
+def _open(entries: list[Entry], number: int) -> _native.Shard:
+    return _shards.open_shard(entries[number], at_random=True)[0]
+
+
+def _list(source: _Path | Iterable[_Path], partial: bool) -> list[Entry]:
+    is_one = isinstance(source, str | bytes | os.PathLike) or not isinstance(source, Iterable)
+    given: Any = [source] if is_one else source
+    paths = [os.path.abspath(_checked_path(it, "Dataset(source)", "iter_read")) for it in given]
+    entries = [Entry(path) for path in paths]
+    if is_one and os.path.isdir(paths[0]):
+        entries, faults, _ = _folder.survey(paths[0])
+        if faults and not partial:
+            more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
+            raise UnpackError(
+                f"the dataset is not whole: {'; '.join(faults[:3])}{more}. "
+                "Write that part again, or pass partial=True for the shards that there are"
+            )
+    return [_counted(entry) for entry in entries]
+
+
+def _counted(entry: Entry) -> Entry:
+    if entry.rows is not None:
+        return entry
+    return entry._replace(rows=_shards.open_shard(entry, at_random=True)[1])

@@ -1,0 +1,9 @@
+//! The hot loops of `treepack.dataset`: filling groups of samples, and reading them at random.
+
+mod group;
+mod shard;
+mod table;
+
+pub use group::Group;
+pub use shard::Shard;
+pub use table::Table;

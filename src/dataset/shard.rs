@@ -1,0 +1,219 @@
+//! One mapped shard: where its groups are, and which of them have been checked.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use treepack_format::grow;
+use treepack_format::{Error, Header, Reader, Span};
+
+use crate::errors::{Done, Fault, UnpackError};
+use crate::frame::Frame;
+use crate::options::{Keywords, UnpackOptions};
+use crate::raw::{self, Object, Source};
+use crate::unpack::{self, Decoder, Reading};
+
+/// A larger group is not worth reading whole for a part of it.
+const SMALL_GROUP: usize = 256 << 10;
+
+#[pyclass(frozen, module = "treepack._native")]
+pub struct Shard {
+    /// As errors show it.
+    name: String,
+    content: Source,
+    /// Each has one more item than there are groups: where each starts, and where the last ends.
+    offsets: Vec<usize>,
+    rows: Vec<usize>,
+    checked: Vec<AtomicBool>,
+}
+
+/// How much of its samples a read uses.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Use {
+    Whole,
+    Fields,
+}
+
+#[pymethods]
+impl Shard {
+    /// `offsets` and `rows` are buffers of 64-bit numbers.
+    #[new]
+    fn new(name: String, content: &Object, offsets: &Object, rows: &Object) -> Done<Self> {
+        let numbers = |buffer| {
+            let buffer = Source::new(buffer)?;
+            let numbers = buffer.bytes().as_chunks().0.iter().map(|&it| usize::from_le_bytes(it));
+            Ok::<_, Fault>(grow::collect(numbers)?)
+        };
+        let (content, offsets, rows) = (Source::new(content)?, numbers(offsets)?, numbers(rows)?);
+        if offsets.len() != rows.len()
+            || rows.first() != Some(&0)
+            || !(offsets.is_sorted() && rows.is_sorted())
+            || offsets.last() > Some(&content.bytes().len())
+        {
+            return Err(UnpackError::new_err("its index is damaged").into());
+        }
+        let checked = grow::collect((1..rows.len()).map(|_| AtomicBool::new(false)))?;
+        Ok(Self { name, content, offsets, rows, checked })
+    }
+
+    #[getter]
+    pub fn groups(&self) -> usize {
+        self.checked.len()
+    }
+
+    /// At most `most` samples from `row` on, all of one group. Its first comes with its checksum.
+    fn scan<'py>(
+        &self,
+        py: Python<'py>,
+        row: usize,
+        most: usize,
+        options: Option<&Keywords<'py>>,
+    ) -> PyResult<Object<'py>> {
+        let (options, group) = (sample_options(options)?, self.group_of(row)?);
+        let rows = row..self.rows[group + 1].min(row.saturating_add(most));
+        let read = || {
+            let frame = self.frame(py, group, self.header(group)?, options.max_size)?;
+            if row == self.rows[group] {
+                frame.check_checksum(py)?;
+            }
+            let (span, mut budget) = (self.span(&frame.reader(), group, rows)?, frame.budget(None));
+            let samples = unpack::unpack_spans(py, &frame, &[span], &options, &mut budget)?;
+            Ok(raw::new_list(py, &mut samples.into_iter(), span.count())?)
+        };
+        read().map_err(|fault| self.blame(py, group, fault))
+    }
+
+    /// Checks all of a group. Returns its size, and whether it has a checksum.
+    fn verify(&self, py: Python, group: usize) -> PyResult<(usize, bool)> {
+        if group >= self.groups() {
+            return Err(PyValueError::new_err("the shard has no such group"));
+        }
+        let check = || {
+            let frame = self.frame(py, group, self.header(group)?, None)?;
+            unpack::verify_frame(py, &frame)?;
+            self.span(&frame.reader(), group, self.rows_of(group))?;
+            Ok((frame.header().length, frame.header().checksum))
+        };
+        check().map_err(|fault| self.blame(py, group, fault))
+    }
+}
+
+impl Shard {
+    #[inline]
+    pub fn group_of(&self, row: usize) -> PyResult<usize> {
+        let group = self.rows.partition_point(|&start| start <= row) - 1;
+        let is_there = group < self.groups();
+        is_there.then_some(group).ok_or_else(|| PyValueError::new_err("the shard has no such row"))
+    }
+
+    pub fn rows_of(&self, group: usize) -> Range<usize> {
+        self.rows[group]..self.rows[group + 1]
+    }
+
+    #[inline]
+    pub fn bytes_of(&self, group: usize) -> &[u8] {
+        &self.content.bytes()[self.offsets[group]..self.offsets[group + 1]]
+    }
+
+    /// Whether a read takes the whole group from the disk, and so can check it at little cost.
+    #[inline]
+    fn is_read_whole(&self, group: usize, usage: Use) -> bool {
+        self.bytes_of(group).len() <= SMALL_GROUP
+            || (usage == Use::Whole && self.rows_of(group).len() == 1)
+    }
+
+    /// Asks for a group's pages in one request, if it is new or the cache may have lost it.
+    #[inline]
+    pub fn prefetch(&self, group: usize, usage: Use, is_cold: bool) {
+        if (is_cold || !self.checked[group].load(Relaxed)) && self.is_read_whole(group, usage) {
+            raw::read_ahead(self.bytes_of(group));
+        }
+    }
+
+    /// The header of a group, whose checksum is checked if this is the first read of it all.
+    #[inline(always)]
+    pub fn open(&self, py: Python, group: usize, usage: Use) -> Done<Header> {
+        let header = self.header(group)?;
+        if !self.checked[group].load(Relaxed) && self.is_read_whole(group, usage) {
+            self.frame(py, group, header, None)?.check_checksum(py)?;
+            self.checked[group].store(true, Relaxed);
+        }
+        Ok(header)
+    }
+
+    #[inline]
+    pub fn sample<'py>(
+        &self,
+        py: Python<'py>,
+        (group, row): (usize, usize),
+        options: &UnpackOptions<'py>,
+    ) -> PyResult<Object<'py>> {
+        let read = || {
+            let frame =
+                self.frame(py, group, self.open(py, group, Use::Whole)?, options.max_size)?;
+            let span = self.span(&frame.reader(), group, row..row + 1)?;
+            let mut decoder = Decoder::new(py, &frame, options);
+            Ok(decoder.run(Some(&[span]), &mut frame.budget(None))?.swap_remove(0))
+        };
+        read().map_err(|fault| self.blame(py, group, fault))
+    }
+
+    #[inline(always)]
+    fn header(&self, group: usize) -> Done<Header> {
+        let header = Header::parse(self.bytes_of(group))?;
+        if header.length != self.bytes_of(group).len() {
+            return Err(Error::damaged("it is not as long as the shard's index says", 8).into());
+        }
+        Ok(header)
+    }
+
+    #[inline(always)]
+    pub fn frame(
+        &self,
+        py: Python,
+        group: usize,
+        header: Header,
+        max_size: Option<usize>,
+    ) -> Done<Reading> {
+        let source = self.content.part(py, self.offsets[group]..self.offsets[group + 1]);
+        Ok(Reading::new(py, Frame { source, header, file: None }, max_size)?)
+    }
+
+    /// Where `rows` of the shard are in their group's frame.
+    #[inline(always)]
+    pub fn span(&self, reader: &Reader, group: usize, rows: Range<usize>) -> Done<Span> {
+        let (all, first) = (reader.list()?, self.rows[group]);
+        if all.count() != self.rows_of(group).len() {
+            let what = "it has not as many samples as the shard's index says";
+            return Err(Error::damaged(what, reader.header.root).into());
+        }
+        Ok(Span::new(all.column, all.start + (rows.start - first)..all.start + (rows.end - first)))
+    }
+
+    /// Adds the file's name to an `UnpackError`.
+    #[cold]
+    pub fn blame(&self, py: Python, group: usize, fault: Fault) -> PyErr {
+        let error = PyErr::from(fault);
+        let named = || {
+            let (cause, path) =
+                (error.value(py).getattr("cause")?, error.value(py).getattr("path")?);
+            let place = format!(", in the frame at byte {} of {}", self.offsets[group], self.name);
+            let named = UnpackError::new_err((cause.add(place)?.unbind(), path.unbind()));
+            named.set_cause(py, error.cause(py));
+            Ok(named)
+        };
+        if error.is_instance_of::<UnpackError>(py) {
+            named().unwrap_or_else(|it| it)
+        } else {
+            error
+        }
+    }
+}
+
+/// A sample owns its arrays unless the caller says otherwise: it may be changed, and keeps no map.
+#[inline]
+pub fn sample_options<'py>(keywords: Option<&Keywords<'py>>) -> PyResult<UnpackOptions<'py>> {
+    UnpackOptions { copy: true, ..UnpackOptions::default() }.with(keywords)
+}

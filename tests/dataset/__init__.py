@@ -1,0 +1,1 @@
+"""Writer, Dataset and the commands that take a folder."""

@@ -1,0 +1,1 @@
+from files.conftest import cli  # noqa: F401
