@@ -1,7 +1,8 @@
-//! A word that processes can sleep on. The loom tests put a model in this module's place.
+//! The words that processes share and sleep on. The loom tests put a model in this module's place.
 
 use std::ops::Deref;
 use std::sync::atomic::AtomicU32;
+pub use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use rustix::io::Errno;
@@ -9,6 +10,8 @@ use rustix::thread::futex::{self, Flags, Timespec};
 
 /// How often a contender looks at a busy lock before it sleeps.
 pub const LOCK_SPINS: u32 = 200;
+/// Longer than a wake-up takes, or two processes that have both slept would never meet again.
+pub const GATE_SPIN: Duration = Duration::from_micros(50);
 
 #[repr(transparent)]
 pub struct Futex(AtomicU32);

@@ -2,9 +2,10 @@
 //!
 //! Every field is an atomic for which all zeroes is the initial state.
 
+use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use std::sync::atomic::{AtomicU8, AtomicU64};
 
+use crate::futex::AtomicU64;
 use crate::gate::Gate;
 use crate::lock::Lock;
 use crate::sys::HUGE_PAGE;

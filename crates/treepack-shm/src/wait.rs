@@ -4,14 +4,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
 
+use crate::futex::GATE_SPIN;
 use crate::gate::Gate;
 use crate::{Error, Result};
 
 const SLICE: Duration = Duration::from_millis(50);
 /// A lock holder that is merely off its core must not make a ready channel look empty or full.
 const STALL_GRACE: Duration = Duration::from_millis(200);
-/// Longer than a wake-up takes, or two processes that have both slept would never meet again.
-const SPIN: Duration = Duration::from_micros(50);
 const LONG_SLEEP: Duration = Duration::from_micros(500);
 const MOST_SKIPS: u32 = 256;
 
@@ -128,7 +127,7 @@ impl Spinner {
             return false;
         }
         let start = Instant::now();
-        while start.elapsed() < SPIN {
+        while start.elapsed() < GATE_SPIN {
             for _ in 0..16 {
                 if gate.is_open() {
                     self.penalty.store(self.penalty.load(Relaxed) / 2, Relaxed);
