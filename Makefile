@@ -9,7 +9,8 @@ export VIRTUAL_ENV := $(abspath $(VENV))
 export PYO3_PYTHON := $(BIN)/python
 unexport CONDA_PREFIX
 
-.PHONY: demo test test-all test-cupy12 test-cupy13 test-install gpu-bundle wheel bench build lint
+.PHONY: demo test test-all test-cupy12 test-cupy13 test-install test-windows test-arm
+.PHONY: gpu-bundle wheel bench build lint
 .NOTPARALLEL:
 
 demo: $(VENV)/.demo build
@@ -29,6 +30,10 @@ test-cupy12 test-cupy13: test-cupy%: build
 	$(MAKE) VENV=.venv-cupy$* .venv-cupy$*/.cupy$*
 	PYTHONPATH=$(abspath python) TREEPACK_TEST_LIBRARIES=cupy \
 		.venv-cupy$*/bin/python -m pytest tests/gpu
+
+# Under Wine and qemu. TESTS gives options to pytest.
+test-windows test-arm: test-%: $(VENV)/.build
+	tests/emulated/run $* $(TESTS)
 
 gpu-bundle: $(VENV)/.build
 	$(BIN)/python tests/gpu_bundle/prepare.py build/gpu-bundle

@@ -29,12 +29,13 @@ pub fn map_file(path: &Object, writable: bool) -> PyResult<Memory> {
         let file = File::open(name)?;
         Memory::of_file(&file, 0..file.metadata()?.len() as usize, writable)
     };
-    path.py().detach(map).or_else(|error: io::Error| match error.raw_os_error() {
+    path.py().detach(map).map_err(|error: io::Error| match error.raw_os_error() {
         Some(code) if error.kind() != io::ErrorKind::OutOfMemory => {
-            let text = path.py().import("os")?.call_method1("strerror", (code,))?;
-            Err(PyOSError::new_err((code, text.unbind(), path.clone().unbind())))
+            let text = error.to_string().replace(&format!(" (os error {code})"), "");
+            // On Windows the code is not an errno. There Python works one out from the last argument.
+            PyOSError::new_err((code, text, path.clone().unbind(), code))
         }
-        _ => Err(error.into()),
+        _ => error.into(),
     })
 }
 

@@ -72,4 +72,4 @@ def ways_out(value: object, error: BaseException) -> str:
         if _is_fault_of_hook(kind, error):
             return ""
     hooks = "" if is_built_in or "register" in cause else "call treepack.register, or "
-    return f". Or {hooks}pass allow_pickle=True at both ends"
+    return f"{'' if cause.endswith('.') else '.'} Or {hooks}pass allow_pickle=True at both ends"

@@ -321,6 +321,8 @@ def _describe_foreign(value: object) -> Any:
         fix = f"as a tzinfo, use datetime.timezone or zoneinfo.ZoneInfo, or {fix}"
     elif cls.__module__ in ("treepack.codec._view", "treepack.packed"):
         fix = "call its .unpack() first"
+    elif cls.__module__ == "treepack.channel._broadcast":
+        fix = "send the Broadcast, and subscribe there"
     elif isinstance(value, Iterator | MappingView):
         fix = "convert it with list(...)"
     raise PackError(f"cannot pack an object of type {describe_class(cls)}: {fix}")

@@ -22,7 +22,7 @@ pub struct Group {
     checksum: bool,
     compress: Option<Codec>,
     allow_pickle: bool,
-    /// Locked only with the GIL held, and while no Python code runs.
+    /// Locked only while attached to the interpreter, and while no Python code runs.
     samples: Mutex<Samples>,
 }
 
@@ -88,11 +88,11 @@ impl Group {
         let gathered = gather(&sources, Keep::Whole, self.checksum).map_err(|(_, error)| error)?;
         let (frame, count) = (gathered.to_bytes(self.compress)?, sources.len());
         frames.clear();
-        if let mut samples = self.samples()
-            && samples.frames.is_empty()
-        {
+        let mut samples = self.samples();
+        if samples.frames.is_empty() {
             samples.frames = frames;
         }
+        drop(samples);
         Ok((raw::new_bytes(py, &frame)?, count))
     }
 }

@@ -178,7 +178,7 @@ impl Shard {
         max_size: Option<usize>,
     ) -> Done<Reading> {
         let source = self.content.part(py, self.offsets[group]..self.offsets[group + 1]);
-        Ok(Reading::new(py, Frame { source, header, file: None }, max_size)?)
+        Ok(Reading::new(py, Frame { source, header, file: None, parts: None }, max_size)?)
     }
 
     /// Where `rows` of the shard are in their group's frame.

@@ -34,7 +34,7 @@ pub struct Table {
     /// Gives the `Shard` of a number.
     opener: Py<PyAny>,
     most_open: usize,
-    /// Locked only with the GIL held, and while no Python code runs. So no fork finds it locked.
+    /// Locked only while attached and running no Python code, so no fork finds it locked.
     open: Mutex<Open>,
     cold_reads: AtomicU32,
 }
@@ -269,5 +269,5 @@ fn frame_of(py: Python, gathered: &Gathered) -> PyResult<Frame> {
         pulse.tick(bytes.len() / 256)?;
         out.take(bytes.len()).copy_from(py, bytes)
     })?;
-    Ok(Frame { source, header: gathered.header, file: None })
+    Ok(Frame { source, header: gathered.header, file: None, parts: None })
 }

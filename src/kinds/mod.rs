@@ -150,6 +150,7 @@ impl Kind {
         paired: bool,
     ) -> Done<impl FnMut() -> PyResult<Object<'py>> + use<'py>> {
         let (py, list) = (hook.py(), |items| raw::list_of(hook.py(), items));
+        raw::check_stack()?;
         // For each row of an enum, which of the distinct ones it is.
         let (mut distinct, mut places) = (Vec::new(), Vec::new());
         let is_few = !paired && rows.len() > 1 && self.splits == Splits::States(Flavor::Enum);

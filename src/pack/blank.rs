@@ -30,6 +30,9 @@ impl Blank {
         } else {
             vec![shape.extract()?]
         };
+        if dtype.is_none() {
+            return Err(PyTypeError::new_err("a Blank needs a dtype, not None"));
+        }
         let mut dtype = PyArrayDescr::new(shape.py(), dtype)?;
         if dtype.has_object() {
             return Err(PyTypeError::new_err("the items of a Blank cannot be pointers to objects"));

@@ -93,6 +93,9 @@ pub fn scalar_to_array<'py>(object: &Object<'py>) -> PyResult<Option<Object<'py>
 }
 
 /// An exact `numpy.ndarray`.
+///
+/// NumPy has no lock for its fields, so without the GIL no thread may set the shape or dtype of an
+/// array that another uses in any way. docs/safety.md says so.
 #[derive(Clone, Copy)]
 pub struct Array<'a, 'py>(pub(super) &'a Object<'py>);
 

@@ -51,7 +51,8 @@ pub fn new_dict(py: Python<'_>) -> PyResult<Object<'_>> {
 
 /// For that many entries. Growing a large one step by step would look at each key several times.
 pub fn new_dict_for(py: Python<'_>, entries: usize) -> PyResult<Object<'_>> {
-    #[cfg(not(Py_3_15))]
+    // On Windows, PyO3 links only the calls that it declares.
+    #[cfg(not(any(Py_3_15, windows)))]
     if entries >= 1024 {
         unsafe extern "C" {
             fn _PyDict_NewPresized(entries: ffi::Py_ssize_t) -> *mut ffi::PyObject;
@@ -59,6 +60,7 @@ pub fn new_dict_for(py: Python<'_>, entries: usize) -> PyResult<Object<'_>> {
         // SAFETY: CPython 3.11 to 3.14 export this call, which returns a new reference or an error.
         return unsafe { Bound::from_owned_ptr_or_err(py, _PyDict_NewPresized(entries as isize)) };
     }
+    let _ = entries;
     new_dict(py)
 }
 

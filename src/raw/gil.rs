@@ -123,8 +123,9 @@ fn retype<T, U>(empty: Vec<T>) -> Vec<U> {
 /// Whether anything holds `object` besides the caller and the one container it came from.
 #[inline]
 pub fn is_aliased(object: &Object) -> bool {
+    // Without the GIL the count is two numbers, which cannot be read at one moment.
     // SAFETY: the object is alive.
-    unsafe { ffi::Py_REFCNT(object.as_ptr()) > 2 }
+    cfg!(Py_GIL_DISABLED) || unsafe { ffi::Py_REFCNT(object.as_ptr()) > 2 }
 }
 
 /// The cyclic collector's one switch. It is on again before other code or threads can see it off.

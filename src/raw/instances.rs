@@ -32,7 +32,8 @@ impl Instances {
         // SAFETY: the classes are alive, and so are the bases and the descriptors.
         unsafe {
             let (own, mut base) = (class.as_type_ptr(), class.as_type_ptr());
-            // Every class statement gives this destructor, and only they do.
+            // Every class statement gives this destructor. A C class may have it too, and then
+            // `refuse_native_bases` has turned it away.
             let destructor =
                 |class: *mut ffi::PyTypeObject| (*class).tp_dealloc.map(|it| it as usize);
             let is_named =

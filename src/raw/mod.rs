@@ -1,8 +1,8 @@
 //! All of the module's unsafe code, behind safe functions.
 //!
-//! What rests on the GIL, or stands in for it, is in `gil`. Array data and frames can be rewritten by other threads and
-//! processes at any moment, so bytes are always copied before they are checked, and no address or
-//! size is read twice.
+//! What rests on the GIL, or stands in for it, is in `gil`. Array data and frames can be rewritten
+//! by other threads and processes at any moment, so bytes are always copied before they are
+//! checked, and no address or size is read twice.
 
 mod advice;
 mod arrays;
@@ -24,6 +24,7 @@ mod reserve;
 #[cfg(target_os = "linux")]
 mod shared;
 mod spread;
+mod stack;
 mod strided;
 mod texts;
 mod times;
@@ -56,6 +57,7 @@ pub use reserve::{check_headroom, check_memory};
 #[cfg(target_os = "linux")]
 pub use shared::{COPIED_BELOW, duplicate};
 pub use spread::{Row, spread};
+pub use stack::check_stack;
 pub use strided::Order;
 pub use texts::Texts;
 pub use times::DateTimeMaker;

@@ -20,10 +20,12 @@ pub fn ticks(py: Python) -> impl Fn(usize) -> Done {
 }
 
 /// The values as a bool, int64, uint64 or float64 array, if one of those holds them all exactly.
+/// With `scalars`, NumPy's numbers of one type give an array of that type.
 pub fn numbers<'py>(
     py: Python<'py>,
     frame: &Reading,
     values: &Values,
+    scalars: bool,
 ) -> Done<Option<Object<'py>>> {
     let (reader, mut bytes) = (&frame.reader(), Vec::new());
     let (mut name, mut is_uniform) = (None, true);
@@ -33,6 +35,14 @@ pub fn numbers<'py>(
             Form::Bool(_) => Some("bool"),
             Form::Int(_) => Some("int64"),
             Form::Float { .. } => Some("float64"),
+            Form::Arrays(arrays) if scalars && arrays.style.library == Library::NUMPY_SCALAR => {
+                let is_number = |it: &Plain| it.is_in_numpy() && !it.is_big_endian();
+                arrays
+                    .plain_dtype()
+                    .filter(is_number)
+                    .filter(|_| arrays.style.rank == 0)
+                    .map(Plain::name)
+            }
             _ => None,
         };
         is_uniform &= own.is_some() && *name.get_or_insert(own) == own;
@@ -56,6 +66,14 @@ pub fn numbers<'py>(
                 })?;
             }
             Form::Float { at } => bytes.extend(reader.floats(*at, span.items())?.as_flattened()),
+            Form::Arrays(arrays) => {
+                let size = arrays.plain_dtype().map_or(0, Plain::item_size);
+                bytes.room(span.count() * size)?;
+                arrays.try_for_each(reader, span.items(), size, |_, range| {
+                    reader.data(range).map(|item| bytes.extend_from_slice(item))
+                })?;
+                any_negative |= own == Some("int64");
+            }
             _ => {}
         }
         Ok(None)

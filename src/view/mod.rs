@@ -109,8 +109,9 @@ impl Items {
         }
     }
 
-    fn numbers<'py>(&self, py: Python<'py>) -> Done<Option<Object<'py>>> {
-        columns::numbers(py, &*self.frame(py)?, &self.values)
+    #[pyo3(signature = (scalars = false))]
+    fn numbers<'py>(&self, py: Python<'py>, scalars: bool) -> Done<Option<Object<'py>>> {
+        columns::numbers(py, &*self.frame(py)?, &self.values, scalars)
     }
 
     fn stack<'py>(&self, py: Python<'py>) -> Done<Option<(Option<Object<'py>>, Object<'py>)>> {

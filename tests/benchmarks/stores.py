@@ -78,7 +78,7 @@ class Treepack:
 
 
 class Lmdb:
-    """One transaction of appends. Read with no locks or copies, and at random with no read-ahead."""
+    """One transaction of appends. Read with no locks or copies, and no read-ahead if at random."""
 
     name = "LMDB + pickle"
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from channel.workers import KB, LONG, MB, die, filled, join, kill, start, until
-from treepack import Blank, Broadcast, Channel, PeerDiedError
+from treepack import Blank, Broadcast, Channel, PackError, PeerDiedError, pack
 
 
 def listen(topic, report):
@@ -157,3 +157,13 @@ def test_misuse():
             call()
     with pytest.raises(ValueError, match="subscribers"):
         Broadcast(subscribers=0)
+
+
+def test_settings_that_cannot_be_meant():
+    for make in Channel, Broadcast:
+        with pytest.raises(TypeError, match="allow_pickle"):
+            make(allow_pickle="false")
+    with pytest.raises(ValueError, match="at most 699"):
+        Broadcast(subscribers=700)
+    with pytest.raises(PackError, match="send the Broadcast"):
+        pack(Broadcast().subscribe())

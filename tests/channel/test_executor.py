@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import dataclasses
 import functools
 import gc
 import itertools
@@ -173,3 +174,22 @@ def test_workers_end_with_the_parent(context):
         pids += (child.pid for child in psutil.Process(parent.pid).children(recursive=True))
         parent.kill()
     until(lambda: not any(map(is_running, pids)))
+
+
+@dataclasses.dataclass(frozen=True)
+class FrozenError(Exception):
+    arrives_as_text: bool
+
+    def __reduce__(self):
+        return (str if self.arrives_as_text else FrozenError), (False,)
+
+
+def raise_frozen(arrives_as_text):
+    raise FrozenError(arrives_as_text)
+
+
+def test_an_odd_exception_fails_its_own_task_alone():
+    with Executor(1) as pool:
+        assert type(pool.submit(raise_frozen, False).exception()) is FrozenError
+        assert "arrived as a str" in str(pool.submit(raise_frozen, True).exception())
+        assert pool.submit(abs, -1).result() == 1

@@ -116,3 +116,14 @@ def test_any_dtype_alone_and_in_a_column(dtype, shape):
             array[...] = expected
         assert len(set(map(address, column))) == 9
     assert_same(channel.get(), [expected, [expected] * 9])
+
+
+def test_a_blank_that_could_not_be_written_is_refused():
+    class Box:
+        pass
+
+    treepack.register(Box, encode=lambda _: Blank(3, "u1"), decode=np.copy)
+    with pytest.raises(PackError, match="type with hooks"), Channel().reserve([Box()]):
+        pass
+    with pytest.raises(TypeError, match="needs a dtype"):
+        Blank(3, None)

@@ -31,7 +31,9 @@ class Plain:
 
 def fresh(rng):
     """Nothing else holds it, so replacing it frees it."""
-    return rng.choice([rng.random, lambda: str(rng.random()), lambda: [10**20 + rng.randrange(9)]])()
+    return rng.choice(
+        [rng.random, lambda: str(rng.random()), lambda: [10**20 + rng.randrange(9)]]
+    )()
 
 
 def change(container, rng):

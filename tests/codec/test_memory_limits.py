@@ -1,7 +1,6 @@
 """Under any limit on memory, a call gives its result or `MemoryError`. The process goes on."""
 
 import os
-import resource
 import sys
 import tempfile
 import traceback
@@ -35,6 +34,8 @@ def calls(tree, folder):
 
 def under_limit(call, room):
     """In a forked child: 0 if the call returned, 3 if it ran out."""
+    import resource
+
     limits, status = resource.getrlimit(resource.RLIMIT_AS), 1
     try:
         resource.setrlimit(

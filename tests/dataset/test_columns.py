@@ -14,7 +14,7 @@ from dataset.test_samples import stored, trees
 from golden.cases import Point
 from support import strategies
 from support.compare import assert_same
-from treepack import Dataset, View
+from treepack import Dataset, View, Writer
 
 
 def assert_columns(batch, samples, keys):
@@ -102,3 +102,13 @@ def test_take_builds_no_object_for_each_sample(tmp_path):
     tracemalloc.stop()
     # The columns take 25 bytes a row, and an array alone would take 112.
     assert peak < 60 * 500
+
+
+@pytest.mark.parametrize("kind", [np.int64, np.uint8, np.float32, np.bool_, np.complex128])
+def test_numpy_s_numbers_are_an_array_too(tmp_path, kind):
+    labels = np.arange(3000).astype(kind)
+    with Writer(tmp_path) as writer:
+        writer.extend({"y": label} for label in labels)
+    data = Dataset(tmp_path)
+    for column, expected in (data.column("y"), labels), (data.take([9, 0])["y"], labels[[9, 0]]):
+        assert column.dtype == kind and (column == expected).all() and column.flags.writeable

@@ -117,6 +117,16 @@ def test_parquet(cli):
     assert_same(list(Dataset("train")), expected)
 
 
+def test_parquet_values_are_exact_or_refused(cli):
+    images = np.arange(8, dtype="f4").reshape(2, 2, 2)
+    pq.write_table(pa.table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(images)}), "a.pq")
+    cli("convert", "a.pq", "tensors")
+    assert_same(list(Dataset("tensors")), [{"x": image} for image in images])
+    for column in pa.array([1001], pa.time64("ns")), pa.array([2**60], pa.timestamp("us")):
+        pq.write_table(pa.table({"when": column}), "b.pq")
+        assert "no exact value for the column 'when'" in cli("convert", "b.pq", "times").err
+
+
 def test_inspect(cli):
     write("train", range(1000), "a")
     write("train", range(500), "b")

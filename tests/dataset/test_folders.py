@@ -180,3 +180,10 @@ def test_a_failure_at_each_sync_finishes_nothing(tmp_path, monkeypatch, error, h
         with pytest.raises(UnpackError, match="has not finished"):
             Dataset(folder)
         assert len(Dataset(folder, partial=True).shards) == failing == len(os.listdir(folder)) - 1
+
+
+def test_slips_that_would_store_something_else(tmp_path):
+    with pytest.raises(FileNotFoundError, match="names no folder"):
+        Writer("")
+    with Writer(tmp_path) as writer, pytest.raises(TypeError, match="for one dict, append"):
+        writer.extend({"a": 1})

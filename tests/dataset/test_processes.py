@@ -157,8 +157,9 @@ def fork_with_both_open(root):
         writer.extend(map(sample, range(500)))
         if (child := os.fork()) == 0:
             assert_holds(data.__getitems__([2999, 1]), [2999, 1])
-            with pytest.raises(RuntimeError, match="after a fork"):
-                writer.close()
+            for call in writer.close, lambda: writer.append(1):
+                with pytest.raises(RuntimeError, match="after a fork"):
+                    call()
             os._exit(0)
         assert os.waitpid(child, 0)[1] == 0
     assert_holds(Dataset(f"{root}/written"), range(500))

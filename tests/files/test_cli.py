@@ -5,11 +5,9 @@ import io
 import os
 import pickle
 import pkgutil
-import pty
 import select
 import subprocess
 import sys
-import termios
 import time
 import tomllib
 from pathlib import Path
@@ -19,6 +17,7 @@ import pytest
 
 import treepack
 from files.trees import large, sample
+from support.memory import linux_only
 from treepack import _native
 from treepack.cli import _doctor, main
 
@@ -46,7 +45,7 @@ def test_no_command_shows_the_usage(capsys):
     ("make", "status", "cause"),
     [
         (lambda path: None, 2, "No such file or directory"),
-        (os.mkfifo, 2, "Not a regular file"),
+        pytest.param(lambda path: os.mkfifo(path), 2, "Not a regular file", marks=linux_only),
         (Path.touch, 1, "the file is empty"),
         (lambda path: path.write_text("<!DOCTYPE html>"), 1, "not "),
         (lambda path: path.write_bytes(pickle.dumps(1)), 1, "it is a pickle"),
@@ -109,6 +108,9 @@ def test_an_interrupt_is_quiet_and_leaves_nothing(cli, monkeypatch):
 def test_long_work_shows_a_bar_on_a_terminal(cli, monkeypatch, command, slow_step):
     treepack.save(1, "a.tpk")
     np.save("a.npy", 1)
+    import pty
+    import termios
+
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 80))
     with io.FileIO(screen) as shown, open(terminal, "w") as stderr, monkeypatch.context() as patch:

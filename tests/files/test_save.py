@@ -4,7 +4,6 @@ import errno
 import gc
 import io
 import os
-import resource
 import signal
 import stat
 import subprocess
@@ -171,6 +170,8 @@ class TestTheOldFileSurvives:
         assert os.listdir(path.parent) == [path.name]
 
     def test_a_write_that_fails_midway(self, path):
+        import resource
+
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
         try:
@@ -229,7 +230,9 @@ def test_permissions_are_those_that_open_would_leave(path):
         os.umask(mask)
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+@pytest.mark.skipif(
+    sys.platform == "win32" or os.geteuid() != 0, reason="only root can give a file away"
+)
 def test_the_owner_and_group_are_kept(path):
     treepack.save(1, path)
     os.chown(path, 1234, 5678)

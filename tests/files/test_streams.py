@@ -3,7 +3,6 @@ import gzip
 import io
 import lzma
 import os
-import resource
 import socket
 import struct
 import subprocess
@@ -196,6 +195,8 @@ def test_a_false_length_is_not_allocated(length, sent):
             treepack.read(file)
 
     # Not even as address space.
+    import resource
+
     limits = resource.getrlimit(resource.RLIMIT_AS)
     room = psutil.Process().memory_info().vms + 500 * MB
     resource.setrlimit(resource.RLIMIT_AS, (room, limits[1]))

@@ -271,3 +271,8 @@ def test_a_damaged_state_is_refused(name, state):
 def test_mutated_frames():
     read, _, refused, _ = run_function(fuzz_libraries.main, 60, 0, 3000).split()
     assert int(read) > 100 and int(refused) > 100
+
+
+def test_a_matrix_with_unsorted_rows_can_be_summed():
+    matrix = sparse.csr_array((np.arange(3.0), [2, 0, 1], [0, 3]), (1, 3))
+    assert treepack.unpack(treepack.pack(matrix)).sum() == 3

@@ -282,7 +282,9 @@ def test_without_shared_memory_the_same_batches_take_the_loader_s_queue(monkeypa
         elsewhere.setattr("sys.platform", "darwin")
         portable = collate()
     assert portable._pool is None
-    loader = DataLoader(samples, 2, num_workers=1, collate_fn=portable, multiprocessing_context=method)
+    loader = DataLoader(
+        samples, 2, num_workers=1, collate_fn=portable, multiprocessing_context=method
+    )
     for batch, expected in zip(loader, DataLoader(samples, 2, collate_fn=portable), strict=True):
         assert torch.equal(batch["ids"].values, expected["ids"].values)
         assert batch["ids"].lengths.tolist() == batch["label"].tolist()

@@ -136,3 +136,11 @@ def test_accelerate_moves_a_ragged():
     assert [len(batch["tokens"]) for batch in Accelerator(cpu=True).prepare(loader)] == [2, 2]
     batch, _ = prepare_data_loader(loader, torch.device("meta"), put_on_device=True)
     assert batch["tokens"].values.is_meta and batch["tokens"].lengths.tolist() == [99, 2]
+
+
+def test_even_lengths_decide_nothing():
+    assert collate(pad={"x": 0})([{"x": (1, 2)}, {"x": (3, 4)}])["x"].tolist() == [[1, 2], [3, 4]]
+    with pytest.raises(ValueError, match="'x' cannot be padded.*-100"):
+        collate(pad={"x": -100})([{"x": np.ones(2, "u1")}] * 2)
+    with pytest.raises(TypeError, match="fill value"):
+        collate(pad=["x"])

@@ -140,7 +140,7 @@ impl Arrays {
     }
 
     #[inline]
-    pub(crate) fn plain_dtype(&self) -> Option<Plain> {
+    pub fn plain_dtype(&self) -> Option<Plain> {
         if let StoredDtype::Plain(plain) = self.dtype { Some(plain) } else { None }
     }
 

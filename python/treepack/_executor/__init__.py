@@ -42,6 +42,8 @@ class Executor(concurrent.futures.Executor):
             raise ValueError("max_workers must be greater than 0")
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
+        if mp_context is not None and not hasattr(mp_context, "Process"):
+            raise TypeError("mp_context must come from multiprocessing.get_context")
         # Libraries such as Dask read this.
         self._max_workers = count
         context = mp_context or multiprocessing.get_context()

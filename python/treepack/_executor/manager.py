@@ -171,7 +171,10 @@ class Manager:
             number, trace, value = lazy[0], lazy[1] or "", error
         worker = self._workers[number]
         if trace:
-            value.__cause__ = RemoteTraceback(f'\n"""\n{trace}"""')
+            if not isinstance(value, BaseException):
+                value = TypeError(f"the task's exception arrived as a {type(value).__name__}")
+            # Its class may be frozen.
+            BaseException.__setattr__(value, "__cause__", RemoteTraceback(f'\n"""\n{trace}"""'))
         task, worker.task = worker.task, None
         if task is None and trace is not None:
             self._broken = value

@@ -18,6 +18,7 @@ from typing import Any
 
 from treepack import _native
 from treepack.channel import Channel
+from treepack.errors import PackError
 
 _PARENT_CHECK_SECONDS = 0.25
 
@@ -61,7 +62,8 @@ def _reply_failure(replies: Channel, number: int, error: BaseException) -> None:
     try:
         replies.put((number, trace, error))
     except Exception as refusal:
-        replies.put((number, trace, refusal))
+        cause = f"the task raised a {type(error).__name__} that cannot be sent: {refusal}"
+        replies.put((number, trace, PackError(cause)))
 
 
 def _end_with_parent(launcher: int) -> None:

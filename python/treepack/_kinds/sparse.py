@@ -67,7 +67,9 @@ def _build_compressed(cls: Any, shape: Shape, data: Any, indices: Any, pointers:
     # The constructor may have narrowed the indices, and copies a small view of a large buffer.
     if matrix.indices.itemsize <= indices.itemsize:
         matrix.data, matrix.indices, matrix.indptr = data, indices, pointers
-    return matrix
+    # Even a sum sorts the rows in place, unless they are in order.
+    is_frozen = not (matrix.data.flags.writeable and matrix.indices.flags.writeable)
+    return matrix.copy() if is_frozen and not matrix.has_canonical_format else matrix
 
 
 def _split_coo(matrix: Any) -> tuple[Any, tuple[Any, ...]]:

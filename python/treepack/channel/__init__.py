@@ -39,6 +39,7 @@ class Channel(Handle):
         pinned: bool = False,
         allow_pickle: bool = False,
     ) -> None:
+        _native.check_options(allow_pickle=allow_pickle)
         self._open(path, capacity, max_bytes, producers, pinned)
         self._allow_pickle = bool(allow_pickle)
 

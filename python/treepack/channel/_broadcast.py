@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
 from queue import Empty, Full
 from typing import Any, NoReturn, Self, Unpack
@@ -11,6 +12,9 @@ from treepack import _native
 from treepack._options import PackOptions, UnpackOptions, with_options_of
 from treepack.channel import _awaiting
 from treepack.channel._handle import Handle, Wrapper
+
+# The sender takes one of the places of a channel's members.
+_MOST_SUBSCRIBERS = 699
 
 
 class Broadcast(Wrapper):
@@ -29,6 +33,9 @@ class Broadcast(Wrapper):
         path: str | os.PathLike[str] | None = None,
         allow_pickle: bool = False,
     ) -> None:
+        _native.check_options(allow_pickle=allow_pickle)
+        if subscribers is not None and operator.index(subscribers) > _MOST_SUBSCRIBERS:
+            raise ValueError(f"subscribers can be at most {_MOST_SUBSCRIBERS}, not {subscribers}")
         self._handle = Handle()
         self._handle._open(
             path, capacity, max_bytes, None, is_broadcast=True, subscribers=subscribers

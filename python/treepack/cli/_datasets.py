@@ -76,7 +76,8 @@ def convert(arguments: argparse.Namespace, read: _samples.Reader) -> str:
                 try:
                     writer.append(sample)
                 except PackError as error:
-                    raise PackError(f"sample {count}, counted from 1: {error}") from None
+                    cause = str(error).partition(". Or ")[0]
+                    raise PackError(f"sample {count}, counted from 1: {cause}") from None
     except BaseException:
         with contextlib.suppress(OSError):
             if writer:

@@ -106,20 +106,24 @@ def _parquet(path: str, progress: Progress) -> Iterator[Any]:
         size = sum(facts.row_group(it).total_byte_size for it in range(facts.num_row_groups))
         rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES * facts.num_rows // max(size, 1))
         for batch in file.iter_batches(rows):
-            columns = [_values(arrow, column) for column in batch.columns]
+            columns = [_values(arrow, *it) for it in zip(batch.columns, names, strict=True)]
             for row in zip(*columns, strict=True):
                 yield dict(zip(names, row, strict=True))
             done += batch.num_rows
             progress(os.path.getsize(path) * done // max(facts.num_rows, 1))
 
 
-def _values(arrow: Any, column: Any) -> list[Any]:
+def _values(arrow: Any, column: Any, name: str) -> list[Any]:
     """A list of numbers becomes an array of their type, unless it has a null."""
     types, kind = arrow.types, column.type
+    if isinstance(kind, arrow.FixedShapeTensorType):
+        tensors = iter(
+            column.drop_null().to_numpy_ndarray() if column.null_count < len(column) else ()
+        )
+        return [next(tensors) if is_valid else None for is_valid in column.is_valid().to_pylist()]
     is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
     if not is_list or not (types.is_integer(kind.value_type) or types.is_floating(kind.value_type)):
-        values: list[Any] = column.to_pylist()
-        return values
+        return _objects(arrow, column, name)
     if column.null_count or column.flatten().null_count:
         return [
             row.values.to_numpy() if row.is_valid and not row.values.null_count else row.as_py()
@@ -127,3 +131,16 @@ def _values(arrow: Any, column: Any) -> list[Any]:
         ]
     ends = np.cumsum(_need("pyarrow.compute").list_value_length(column).to_numpy())
     return np.split(column.flatten().to_numpy(), ends[:-1]) if len(column) else []
+
+
+def _objects(arrow: Any, column: Any, name: str) -> list[Any]:
+    try:
+        values: list[Any] = column.to_pylist()
+        # Arrow drops these nanoseconds, and the shapes of nested tensors, without a word.
+        if "time64[ns]" in str(column.type) and not arrow.array(values, column.type).equals(column):
+            raise ValueError("a time of day has nanoseconds")
+        if "fixed_shape_tensor" in str(column.type):
+            raise ValueError("it has tensors inside another type")
+    except (ValueError, OverflowError) as error:
+        raise UnpackError(f"Python has no exact value for the column {name!r}: {error}") from None
+    return values

@@ -30,7 +30,11 @@ def split(frame: _native.Frame, keys: list[Any] | None) -> dict[Any, Any]:
         keys, fields = alike[0].keys(), alike[1]
     else:
         keys = _keys(rows) if keys is None else keys
-        fields = list(map(rows._values.field, keys))
+        try:
+            fields = list(map(rows._values.field, keys))
+        except KeyError as error:
+            error.add_note("not every sample asked for has this key; `columns` picks the keys")
+            raise
     return dict(zip(keys, map(_own_column, fields), strict=True))
 
 
@@ -46,7 +50,8 @@ def _keys(rows: _SequenceView) -> list[Any]:
 
 def _own_column(values: _native.Items) -> Any:
     """The frame is this batch's alone, so its arrays may be changed."""
-    column = _column(values, _Column)
+    numbers = values.numbers(scalars=True)
+    column = _column(values, _Column) if numbers is None else numbers
     if type(column) is not _Column:
         (column.values if type(column) is Ragged else column).setflags(write=True)
     return column

@@ -29,6 +29,9 @@ class Dataset:
     asks for its whole shards. The options are those of `unpack`, but `copy` is true by default.
     """
 
+    # Stored pickles name the class, so they name it where it will stay.
+    __module__ = "treepack"
+
     def __init__(
         self,
         source: _Path | Iterable[_Path],
@@ -41,7 +44,7 @@ class Dataset:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._entries: list[Entry] = state["_entries"]
+        self._entries: list[Entry] = list(map(Entry._make, state["_entries"]))
         self._options: UnpackOptions | None = state["_options"]
         starts = [0, *itertools.accumulate(entry.rows or 0 for entry in self._entries)]
         self._count = starts[-1]
@@ -50,7 +53,8 @@ class Dataset:
         self._table = _native.Table(starts, functools.partial(_open, self._entries), _MOST_OPEN)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_table"}
+        state = {name: value for name, value in vars(self).items() if name != "_table"}
+        return state | {"_entries": list(map(tuple, self._entries))}
 
     def __len__(self) -> int:
         return self._count

@@ -7,8 +7,10 @@ import errno
 import operator
 import os
 import re
+import sys
 import threading
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
@@ -22,6 +24,18 @@ from treepack.files import _checked_path, _Path, _replacing
 _GROUP_BYTES = 32 << 10
 # What is left of a file name's 255 bytes.
 _MAX_NAME = 200
+
+_writers: weakref.WeakSet[Writer] = weakref.WeakSet()
+
+
+def _end_inherited() -> None:
+    """What a child appended would stay in its own memory."""
+    for writer in _writers:
+        writer._ended = "is its parent's"
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_end_inherited)
 
 
 class Writer:
@@ -51,7 +65,9 @@ class Writer:
             compress=compress,
             allow_pickle=allow_pickle,
         )
-        self._folder = os.path.abspath(_checked_path(folder, "Writer(folder)", "write"))
+        if not (folder := _checked_path(folder, "Writer(folder)", "write")):
+            raise FileNotFoundError(errno.ENOENT, "The path names no folder", folder)
+        self._folder = os.path.abspath(folder)
         self._name, self._attempt, self._shard_bytes = name, os.urandom(6).hex(), shard_bytes
         self._marker = self._path(_folder.marker_name(name, self._attempt))
         self._draft: Draft | None = None
@@ -62,6 +78,7 @@ class Writer:
         self._ended: str | None = None
         self._is_done = self._is_writing = False
         self._replaced = self._begin()
+        _writers.add(self)
 
     def append(self, sample: Any) -> None:
         """Add a copy of `sample`. After a `PackError`, the writer is as it was."""
@@ -81,6 +98,8 @@ class Writer:
 
     def extend(self, samples: Iterable[Any]) -> None:
         """Append each of `samples`."""
+        if isinstance(samples, Mapping | str | bytes):
+            raise TypeError(f"extend takes many samples: for one {type(samples).__name__}, append")
         for sample in samples:
             self.append(sample)
 
@@ -138,12 +157,12 @@ class Writer:
     def _remove(self, files: Iterable[str]) -> None:
         for file in files:
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(self._path(file))
+                _replacing.remove(self._path(file))
 
     def _guarded(self, work: Callable[..., None], *arguments: Any) -> None:
         """After any failure some samples may be lost, so the part must never be finished."""
         if os.getpid() != self._pid:
-            raise RuntimeError("a Writer cannot be used after a fork: make one in each process")
+            self._refuse()
         with self._lock:
             # The flag stays set even if a second interrupt strikes in the handler below.
             if self._ended or self._is_writing:
@@ -160,6 +179,8 @@ class Writer:
                 raise
 
     def _refuse(self) -> NoReturn:
+        if os.getpid() != self._pid:
+            raise RuntimeError("a Writer cannot be used after a fork: make one in each process")
         raise ValueError(f"the writer {self._name!r} {self._ended or 'was interrupted'}")
 
     def _abandon(self, cause: type[BaseException]) -> None:

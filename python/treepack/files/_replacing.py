@@ -48,7 +48,7 @@ def replace(path: str, write: Callable[[io.FileIO], _Result]) -> _Result:
             if old is not None:
                 _inherit(file.fileno(), old)
             _settle(file, draft)
-        os.replace(draft, target)
+        _rename(draft, target)
     except BaseException as error:
         with contextlib.suppress(OSError):
             os.unlink(draft)
@@ -61,6 +61,30 @@ def replace(path: str, write: Callable[[io.FileIO], _Result]) -> _Result:
         raise
     _sync_folder(folder)
     return result
+
+
+def _rename(draft: str, target: str) -> None:
+    try:
+        os.replace(draft, target)
+    except PermissionError:
+        # Windows lets a mapped file be renamed, but not replaced. A read-only one must stay.
+        if sys.platform != "win32" or not os.access(target, os.W_OK):
+            raise
+        old = f"{draft}.old"
+        try:
+            os.rename(target, old)
+            os.rename(draft, target)
+        finally:
+            with contextlib.suppress(OSError):
+                remove(old) if os.path.exists(target) else os.rename(old, target)
+
+
+def remove(path: str) -> None:
+    """Windows removes a mapped file only this way, and only once its last map is gone."""
+    if sys.platform == "win32":
+        os.close(os.open(path, os.O_RDONLY | os.O_TEMPORARY))
+    else:
+        os.unlink(path)
 
 
 def _create(draft: str, mode: int) -> _EagerFile:

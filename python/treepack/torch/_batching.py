@@ -48,16 +48,27 @@ def collate_field(samples: Sequence[Any], layout: Layout) -> Any:
     if layout.fill is None:
         return field
     if type(field) is Ragged:
-        rows, lengths = len(field), field.lengths
-        if (lengths == lengths[0]).all():
-            return field.values.unflatten(0, (rows, int(lengths[0])))
-        return field.to_padded(layout.fill)[0]
+        try:
+            return _padded(field, layout)
+        except (TypeError, ValueError, OverflowError) as error:
+            names = "".join(f" {name!r}" for name in layout.asked_by)
+            raise ValueError(f"the field{names} cannot be padded: {error}") from None
     if layout.asked_by and type(field) in (list, tuple) and type(samples[0]) is not tuple:
         raise ValueError(
             f"the field {layout.asked_by[0]!r} cannot be padded: its samples must be arrays that "
             "differ only in their first axis, or lists of numbers"
         )
     return field
+
+
+def _padded(field: Ragged, layout: Layout) -> Any:
+    lengths = field.lengths
+    if (lengths != lengths[0]).any():
+        return field.to_padded(layout.fill)[0]
+    if layout.asked_by:
+        # Its own fill must not wait for the first uneven batch to be refused.
+        field[:0].to_padded(layout.fill)
+    return field.values.unflatten(0, (len(field), int(lengths[0])))
 
 
 def _collate(samples: Sequence[Any], layout: Layout) -> Any:
@@ -185,11 +196,13 @@ def _collate_sequences(samples: Sequence[Any], layout: Layout) -> Any:
     ragged = layout.ragged
     even = len(set(map(len, samples))) == 1
     # Under `ragged`, only a tuple is taken for fields, so that equal lengths change nothing.
-    if even and (not ragged or all(isinstance(sample, tuple) for sample in samples)):
+    are_fields = even and (not ragged or all(isinstance(sample, tuple) for sample in samples))
+    # A plain tuple of numbers is a row, though, in a field that was named.
+    if are_fields and not (layout.asked_by and type(samples[0]) is tuple):
         return _transpose(samples, layout)
     values = _numbers(list(itertools.chain.from_iterable(samples)), promote=ragged)
     if values is None:
-        return _as_list(samples)
+        return _transpose(samples, layout) if are_fields else _as_list(samples)
     return _ragged(torch.from_numpy(values), map(len, samples))
 
 

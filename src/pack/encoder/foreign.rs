@@ -3,14 +3,14 @@
 use pyo3::prelude::*;
 use treepack_format::dtype::Plain;
 use treepack_format::grow::Grow;
-use treepack_format::{ArrayStyle, Shape};
+use treepack_format::{ArrayStyle, Flavor, Shape};
 
 use super::Encoder;
 use crate::errors::{Done, out_of_memory, refusal, text_of};
 use crate::kinds::Kind;
 use crate::libraries::Style;
 use crate::pack::blank::MISPLACED;
-use crate::pack::job::{Job, Role};
+use crate::pack::job::{Branch, Job, Open, Role};
 use crate::pack::state::{Identity, Likeness, StoredDtype};
 use crate::raw::{Foreign, Object, Order, Piece};
 
@@ -95,6 +95,13 @@ impl<'py> Encoder<'_, 'py> {
         let (own, shape) = (Style::new(&array.style)?, Shape::from_slice(array.shape()));
         if own.is_blank && !self.sheet.allows_blanks {
             return Err(refusal(MISPLACED).into());
+        }
+        let is_hooked =
+            |it: &Open| matches!(it.branch, Branch::Custom { flavor: Flavor::Registered, .. });
+        if own.is_blank && self.open.iter().any(is_hooked) {
+            let cause = "a Blank cannot be in a type with hooks, whose `decode` might give \
+                         `reserve` a copy to write to";
+            return Err(refusal(cause).into());
         }
         let dtype = self.foreign_dtype(&own)?;
         let order = array.order(dtype.item_size);
