@@ -10,7 +10,7 @@ export PYO3_PYTHON := $(BIN)/python
 unexport CONDA_PREFIX
 
 .PHONY: demo test test-all test-cupy12 test-cupy13 test-install test-windows test-arm
-.PHONY: gpu-bundle wheel bench build lint
+.PHONY: gpu-bundle wheel bench build lint lint-platforms
 .NOTPARALLEL:
 
 demo: $(VENV)/.demo build
@@ -64,6 +64,9 @@ lint: $(VENV)/.test build
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml \
 		--allowlist .ci/stubtest-allowlist treepack._native
+
+lint-platforms:
+	tests/emulated/lint
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

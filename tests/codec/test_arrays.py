@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from support.compare import assert_same
+from support.compare import assert_same, stored_class
 from support.roundtrip import refusal, round_trip, round_trip_everywhere
 from support.strategies import random_array
 from treepack import pack, unpack
@@ -56,7 +56,7 @@ def test_simple_dtypes(code, order):
     array = random_array(np.dtype(code).newbyteorder(order), (3, 2))
     round_trip_everywhere(array)
     round_trip([array[:1], array[1:], array[:0]])
-    assert round_trip(array).dtype.type is array.dtype.type
+    assert round_trip(array).dtype.type is stored_class(array.dtype.type)
 
 
 @pytest.mark.parametrize("dtype", STRUCTURED, ids=lambda dtype: ascii(dtype)[:50])

@@ -141,6 +141,16 @@ def test_a_hook_that_packs_itself_without_end():
         pack(trigger)
 
 
+def test_a_hook_that_unpacks_itself_without_end():
+    class Endless:
+        pass
+
+    register(Endless, encode=lambda _: 0, decode=lambda _: unpack(frame))
+    frame = pack(Endless())
+    with pytest.raises((UnpackError, RecursionError), match="recursion"):
+        unpack(frame)
+
+
 def test_a_decode_hook_that_overwrites_the_frame():
     class Scribbler:
         pass

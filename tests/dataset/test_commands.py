@@ -83,7 +83,7 @@ def test_what_is_in_the_way(cli):
     for arguments, cause in [
         (["mine"], "--force"),
         (["theirs", "--force"], "did not make"),
-        (["a.jsonl", "--force"], "Not a directory"),
+        (["a.jsonl", "--force"], "a.jsonl: "),
         (["a.npz"], "only to a dataset"),
     ]:
         status, _, err = cli("convert", "a.jsonl", *arguments)

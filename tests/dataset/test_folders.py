@@ -55,6 +55,15 @@ def test_a_writer_that_lost_its_name_cannot_finish(tmp_path):
     assert len(os.listdir(tmp_path)) == 2
 
 
+def test_a_part_is_replaced_while_it_is_being_read(tmp_path):
+    old = Dataset(write(tmp_path, range(3000)), copy=False)
+    kept = old[2999]
+    assert_holds(Dataset(write(tmp_path, range(5))), range(5))
+    assert_holds([kept], [2999])
+    del old, kept
+    assert len(list(tmp_path.iterdir())) == 2
+
+
 def test_a_closed_writer(tmp_path):
     with Writer(tmp_path) as writer:
         writer.close()

@@ -1,5 +1,6 @@
 """What all commands share, and `verify` and `doctor`."""
 
+import ctypes
 import dataclasses
 import io
 import os
@@ -17,12 +18,13 @@ import pytest
 
 import treepack
 from files.trees import large, sample
-from support.memory import linux_only
+from support.memory import not_on_windows
 from treepack import _native
 from treepack.cli import _doctor, main
 
 MODULE = [sys.executable, "-m", "treepack"]
 READERS = [["inspect"], ["inspect", "--json"], ["verify"], ["convert"]]
+MISSING = ctypes.FormatError(2).rstrip(".") if sys.platform == "win32" else os.strerror(2)
 
 
 def test_the_module_and_the_script_are_one_command(tmp_path):
@@ -31,7 +33,10 @@ def test_the_module_and_the_script_are_one_command(tmp_path):
     result = subprocess.run([*MODULE, "--version"], capture_output=True, text=True)
     assert result.stdout == f"treepack {treepack.__version__}\n"
     result = subprocess.run([*MODULE, "verify", "none"], capture_output=True, cwd=tmp_path)
-    assert (result.returncode, result.stderr) == (2, b"treepack: none: No such file or directory\n")
+    assert (result.returncode, result.stderr) == (
+        2,
+        f"treepack: none: {MISSING}{os.linesep}".encode(),
+    )
 
 
 def test_no_command_shows_the_usage(capsys):
@@ -44,18 +49,18 @@ def test_no_command_shows_the_usage(capsys):
 @pytest.mark.parametrize(
     ("make", "status", "cause"),
     [
-        (lambda path: None, 2, "No such file or directory"),
-        pytest.param(lambda path: os.mkfifo(path), 2, "Not a regular file", marks=linux_only),
+        (lambda path: None, 2, MISSING),
+        pytest.param(lambda path: os.mkfifo(path), 2, "Not a regular file", marks=not_on_windows),
         (Path.touch, 1, "the file is empty"),
         (lambda path: path.write_text("<!DOCTYPE html>"), 1, "not "),
         (lambda path: path.write_bytes(pickle.dumps(1)), 1, "it is a pickle"),
     ],
 )
 def test_a_file_that_cannot_be_read_gets_one_line(cli, command, make, status, cause):
-    make(Path("in\nput"))
-    outcome = cli(*command, "in\nput", *["out.tpk"] * (command == ["convert"]))
+    make(Path("in\u2028put"))
+    outcome = cli(*command, "in\u2028put", *["out.tpk"] * (command == ["convert"]))
     assert (outcome.status, outcome.out, outcome.err.count("\n")) == (status, "", 1)
-    assert outcome.err.startswith(r"treepack: in\nput: ")
+    assert outcome.err.startswith(r"treepack: in\u2028put: ")
     assert cause in outcome.err
 
 
@@ -101,6 +106,7 @@ def test_an_interrupt_is_quiet_and_leaves_nothing(cli, monkeypatch):
     assert os.listdir() == ["a.npy"]
 
 
+@not_on_windows
 @pytest.mark.parametrize(
     ("command", "slow_step"),
     [(["verify", "a.tpk"], (_native, "verify")), (["convert", "a.npy", "b.tpk"], (os, "fsync"))],

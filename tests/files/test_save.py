@@ -16,7 +16,7 @@ import pytest
 import treepack
 from files.trees import large, sample
 from support.compare import assert_same
-from support.memory import MB, linux_only, peak_growth
+from support.memory import MB, linux_only, not_on_windows, peak_growth
 
 
 @pytest.fixture
@@ -69,8 +69,19 @@ def test_a_loaded_tree_can_be_changed_and_saved_over_its_file(path):
     treepack.save(tree, path)
     assert_same(treepack.load(path), tree)
     assert treepack.load(path)["steps"][5] == -7
+    del tree
+    assert os.listdir(path.parent) == [path.name]
 
 
+def test_the_system_s_errors_keep_their_type(tmp_path):
+    for path, kind in (tmp_path / "no" / "such", FileNotFoundError), (tmp_path, OSError):
+        with pytest.raises(kind) as raised:
+            treepack._native.map_file(path, False)
+        assert raised.value.filename == path
+        assert raised.value.errno in (errno.ENOENT, errno.EISDIR, errno.EACCES, errno.ENODEV)
+
+
+@not_on_windows
 @pytest.mark.parametrize("open_tree", [treepack.load, treepack.view])
 def test_no_descriptor_is_held_and_the_map_is_released(path, open_tree):
     treepack.save(large(), path)
@@ -169,6 +180,7 @@ class TestTheOldFileSurvives:
             treepack.save(large() | {"bad": object()}, path)
         assert os.listdir(path.parent) == [path.name]
 
+    @not_on_windows
     def test_a_write_that_fails_midway(self, path):
         import resource
 
@@ -192,6 +204,7 @@ class TestTheOldFileSurvives:
             treepack.save(large(), path)
         assert os.listdir(path.parent) == [path.name]
 
+    @not_on_windows
     def test_a_kill_midway(self, path):
         # The kernel kills the writer as its file passes 1 MB, with no chance to clean up.
         script = """
@@ -214,9 +227,11 @@ def test_the_data_is_synced_before_the_rename_and_the_folder_after(path, monkeyp
 
     monkeypatch.setattr(os, "fsync", record)
     treepack.save(large(), path)
-    assert synced == [(len(treepack.pack(large())), False), ("folder", True)]
+    folder = [] if sys.platform == "win32" else [("folder", True)]
+    assert synced == [(len(treepack.pack(large())), False), *folder]
 
 
+@not_on_windows
 def test_permissions_are_those_that_open_would_leave(path):
     mask = os.umask(0o027)
     try:
@@ -256,6 +271,7 @@ def test_a_mount_that_refuses_what_is_not_needed(path, monkeypatch, refused):
     assert (treepack.load(path), os.listdir(path.parent)) == (2, [path.name])
 
 
+@not_on_windows
 def test_a_link_stays_a_link(path):
     link = path.with_name("latest.tpk")
     link.symlink_to(path.name)
@@ -276,10 +292,11 @@ def test_what_is_no_regular_file_is_refused(tmp_path, call):
             call(nameless)
     with pytest.raises(IsADirectoryError):
         call(tmp_path)
-    os.mkfifo(tmp_path / "pipe")
-    with pytest.raises(OSError, match="Not a regular file"):
-        call(tmp_path / "pipe")
-    assert (tmp_path / "pipe").is_fifo()
+    if sys.platform != "win32":
+        os.mkfifo(tmp_path / "pipe")
+        with pytest.raises(OSError, match="Not a regular file"):
+            call(tmp_path / "pipe")
+        assert (tmp_path / "pipe").is_fifo()
     with pytest.raises(TypeError, match="takes a path, not BytesIO"):
         call(io.BytesIO())
 
@@ -308,6 +325,6 @@ def test_the_cause_and_the_file_are_named(path, open_tree, content, cause):
     path.write_bytes(content(treepack.pack(sample())))
     with pytest.raises(treepack.UnpackError) as raised:
         open_tree(path)
-    assert str(path) in raised.value.__notes__[0]
+    assert repr(str(path)) in raised.value.__notes__[0]
     raised.value.__notes__.clear()
     raised.match(cause)

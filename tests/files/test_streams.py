@@ -18,7 +18,7 @@ import pytest
 import treepack
 from files.trees import large, sample
 from support.compare import assert_same
-from support.memory import MB, linux_only, peak_growth
+from support.memory import MB, linux_only, not_on_windows, peak_growth
 
 TREES = [sample(), None, large(size=100_000), [], "last"]
 FRAMES = [treepack.pack(tree) for tree in TREES]
@@ -281,6 +281,7 @@ def test_gzip_over_a_socket_delivers_each_frame_as_it_is_sent():
             assert_same(treepack.read(source), sample(seed))
 
 
+@not_on_windows
 @pytest.mark.parametrize("checksum", [False, True])
 @pytest.mark.parametrize("count", [500, 511, 512, 1500])
 def test_parts_fit_one_call_of_writev(tmp_path, count, checksum):

@@ -12,7 +12,9 @@ _LINK = re.compile(r"\]\(([\w./-]*)(?:#([\w-]+))?\)")
 
 @pytest.mark.parametrize("page", pages(needing="nothing"))
 def test_examples_run(page, tmp_path):
-    if sys.platform != "linux" and re.search(r"\b(Channel|share)\(", "".join(blocks(page))):
+    if sys.platform != "linux" and re.search(
+        r"\b(Channel|Broadcast|Executor|share)\(", "".join(blocks(page))
+    ):
         pytest.skip("shared memory needs Linux")
     run(blocks(page), tmp_path)
 

@@ -20,9 +20,22 @@ _EXCEPTION_MEMBERS = (
 )
 
 
+# On Windows, C's `int` is a second class for 32-bit numbers. Frames do not tell the two apart.
+_ALIASES = {
+    cls(np.dtype(code)): cls(np.dtype(np.dtype(code).name))
+    for code in "iI"
+    for cls in (type, lambda dtype: dtype.type)
+}
+
+
+def stored_class(cls):
+    return _ALIASES.get(cls, cls)
+
+
 def assert_same(actual, expected, path="tree"):
     """Fail unless `actual` is indistinguishable from `expected`. Floats match bit for bit."""
-    assert type(actual) is type(expected), f"{path}: {type(actual)} is not {type(expected)}"
+    classes = stored_class(type(actual)), stored_class(type(expected))
+    assert classes[0] is classes[1], f"{path}: {classes[0]} is not {classes[1]}"
     if isinstance(expected, np.ndarray | np.generic) and expected is not np.ma.masked:
         _assert_same_array(actual, expected, path)
         return

@@ -11,6 +11,7 @@ MB = 10**6
 _PR_SET_THP_DISABLE = 41
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+not_on_windows = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such thing")
 
 
 def peak_growth(call, *, huge_pages=False):

@@ -143,7 +143,9 @@ class Writer:
         with contextlib.suppress(FileNotFoundError, UnpackError):
             finished = _folder.read_manifest(self._folder, name)[0]
         is_draft = re.compile(rf"\.{re.escape(name)}\.[0-9a-f]{{12}}\.[0-9]+\.tpk\.tmp").fullmatch
-        self._remove(filter(is_draft, own))
+        # Windows keeps one that its writer has open. That writer will discard it.
+        with contextlib.suppress(PermissionError):
+            self._remove(filter(is_draft, own))
         shards = {
             attempt: [_folder.shard_name(name, attempt, number) for number in numbers]
             for attempt, numbers in part.shards.items()
