@@ -132,7 +132,7 @@ def test_a_function_s_batch_passes_through_untouched():
 def test_bad_arguments():
     with pytest.raises(TypeError, match="callable"):
         collate([np.ones(1)])
-    with pytest.raises(ValueError, match="ragged=True"):
+    with pytest.raises(ValueError, match="only without fn"):
         collate(list, ragged=True)
 
 

@@ -176,7 +176,10 @@ treepack.register(Fragile, encode=lambda _: None, decode=refuse)
 @pytest.mark.parametrize("pin_memory", [False, pytest.param(True, marks=needs_gpu)])
 @pytest.mark.parametrize(
     ("bad", "error", "cause"),
-    [(object(), treepack.PackError, "object"), (Fragile(), treepack.UnpackError, "no way back")],
+    [
+        ((n for n in ()), treepack.PackError, "generator"),
+        (Fragile(), treepack.UnpackError, "no way back"),
+    ],
 )
 def test_a_bad_batch_raises_in_its_turn_and_the_rest_arrive(bad, error, cause, pin_memory):
     samples = [[n, np.ones(5000), bad if n == 1 else None] for n in range(4)]

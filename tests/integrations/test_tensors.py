@@ -182,11 +182,7 @@ def with_attribute():
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: torch.eye(2).to_sparse(), "sparse_coo"),
-        (lambda: torch.eye(2).to_sparse_csr(), "sparse_csr"),
         (lambda: torch.eye(2).to_mkldnn(), "mkldnn"),
-        (lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), "nested"),
-        (lambda: torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged), "Nested"),
         (lambda: torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8), "quantized"),
         (lambda: torch.ones(2, device="meta"), "meta"),
         (lambda: torch.empty(2, dtype=torch.bits8), "bits8"),

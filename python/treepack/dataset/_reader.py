@@ -110,7 +110,8 @@ class Dataset:
 
 def _plain(indices: Any) -> Iterable[Any]:
     """An array or a tensor gives its numbers far faster at once than one by one."""
-    return iter(indices.tolist() if hasattr(indices, "tolist") else indices)
+    numbers: Iterable[Any] = indices.tolist() if hasattr(indices, "tolist") else indices
+    return iter(numbers)
 
 
 def _open(entries: list[Entry], number: int) -> _native.Shard:
