@@ -152,7 +152,7 @@ impl<'py> Scale<'py> {
             }
             // A view gives the fields of an unknown class in its place, and compares them.
             Builtin::Dict => {
-                self.pending.extend(raw::entries(object).map(|(_, value)| value));
+                self.pending.extend(raw::entries(object)?.map(|(_, value)| value));
                 1
             }
             Builtin::List => {

@@ -175,7 +175,7 @@ impl<'s, 'py> Singles<'s, 'py> {
     fn dict(&mut self, dict: &Object<'py>, place: Place) -> Option<usize> {
         let width = Some(raw::dict_len(dict)).filter(|&width| width <= KEYS_PER_DICT)?;
         let place = self.enter(dict, width + CONTAINER_WEIGHT, place)?;
-        let (mark, mut entries) = (self.make_links(2 * width)?, raw::entries(dict));
+        let (mark, mut entries) = (self.make_links(2 * width)?, raw::entries(dict).ok()?);
         let objects = self.objects;
         for field in mark..mark + width {
             let (key, value) = entries.next()?;

@@ -113,23 +113,25 @@ fn next_entry(
 
 /// The keys and values that a dict has now. Taken one by one, a key could come twice.
 #[cfg(Py_GIL_DISABLED)]
-pub fn entries<'py>(dict: &Object<'py>) -> impl Iterator<Item = (Object<'py>, Object<'py>)> {
+pub fn entries<'py>(dict: &Object<'py>) -> PyResult<impl Iterator<Item = Entry<'py>>> {
     let mut all = smallvec::SmallVec::<[_; 16]>::new();
     unchanging(dict, || {
-        // With no room there are none, which reads as a dict that has changed.
-        if all.try_reserve(dict_len(dict)).is_ok() {
-            all.extend(Entries { dict, position: 0, left: dict_len(dict) });
-        }
-    });
-    all.into_iter()
+        let left = dict_len(dict);
+        all.try_reserve(left).map(|()| all.extend(Entries { dict, position: 0, left }))
+    })
+    .map_err(crate::errors::out_of_memory)?;
+    Ok(all.into_iter())
 }
 
 /// The keys and values of a dict, which may change between two of them.
 #[cfg(not(Py_GIL_DISABLED))]
 #[inline(always)]
-pub fn entries<'py>(dict: &Object<'py>) -> impl Iterator<Item = (Object<'py>, Object<'py>)> {
-    Entries { dict, position: 0, left: dict_len(dict) }
+#[expect(clippy::unnecessary_wraps, reason = "without the GIL it allocates")]
+pub fn entries<'py>(dict: &Object<'py>) -> PyResult<impl Iterator<Item = Entry<'py>>> {
+    Ok(Entries { dict, position: 0, left: dict_len(dict) })
 }
+
+type Entry<'py> = (Object<'py>, Object<'py>);
 
 struct Entries<'a, 'py> {
     dict: &'a Object<'py>,
@@ -138,7 +140,7 @@ struct Entries<'a, 'py> {
 }
 
 impl<'py> Iterator for Entries<'_, 'py> {
-    type Item = (Object<'py>, Object<'py>);
+    type Item = Entry<'py>;
 
     #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
@@ -233,7 +235,7 @@ impl Template {
         // SAFETY: the call returns a new reference or an error.
         let dict = unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyDict_Copy(self.0.as_ptr())) }?;
         let Some(table) = Table::of(&dict).filter(|it| it.length == dict_len(&dict)) else {
-            let mut keys = entries(self.0.bind(py)).enumerate();
+            let mut keys = entries(self.0.bind(py))?.enumerate();
             keys.try_for_each(|(field, (key, _))| set_entry(&dict, &key, value(field)))?;
             return Ok(dict);
         };

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +36,8 @@ except MemoryError:
     ids=["repeated numbers", "repeated objects", "decoded text", "wide text"],
 )
 def test_more_than_the_memory_holds(call, given):
+    if call == "unpack" and sysconfig.get_config_var("Py_GIL_DISABLED"):
+        pytest.skip("this Python keeps the address space of freed strings, which hides the cap")
     child = subprocess.run(
         [sys.executable, "-c", CAPPED.format(call=call, given=given)],
         cwd=Path(__file__).parents[1],

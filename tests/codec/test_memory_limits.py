@@ -1,7 +1,9 @@
 """Under any limit on memory, a call gives its result or `MemoryError`. The process goes on."""
 
+import gc
 import os
 import sys
+import sysconfig
 import tempfile
 import traceback
 
@@ -57,6 +59,9 @@ def under_limit(call, room):
 
 
 def sweep(name):
+    # Without the GIL the collector needs memory too, and complains.
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        gc.disable()
     tree, statuses = LARGE_TREES[name](SIZE), set()
     with tempfile.TemporaryDirectory() as folder:
         for what, call in calls(tree, folder):
@@ -86,5 +91,6 @@ def take_spare_memory():
 def test_every_limit(name, monkeypatch):
     # A thread's heap is address space that is taken already, and would be spare too.
     monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
+    monkeypatch.setenv("MIMALLOC_ARENA_RESERVE", "0")
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
     run_function(sweep, name)

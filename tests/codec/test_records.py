@@ -54,7 +54,11 @@ COUNTS = [1, 3, 100]
 
 
 @pytest.mark.parametrize("cls", [Plain, Slotted, Named])
-def test_no_python_runs_for_a_row(cls):
+def test_no_python_runs_for_a_row(cls, request):
+    # A collection would run other code's callbacks and finalizers.
+    request.addfinalizer(gc.enable)
+    gc.disable()
+
     def calls(count):
         rows, seen = [cls(n, Colour(1 + n % 2)) for n in range(count)], []
         sys.setprofile(lambda _frame, event, _arg: seen.append(event))

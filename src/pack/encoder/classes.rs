@@ -143,7 +143,7 @@ impl Encoder<'_, '_> {
                 Some(value) if u64::try_from(value).is_ok() => Class::Unsigned,
                 _ => Class::BigInt,
             },
-            Builtin::Dict => Class::Shaped(Builtin::Dict, key_signature(item)),
+            Builtin::Dict => Class::Shaped(Builtin::Dict, key_signature(item)?),
             Builtin::List => content_signature(item)
                 .map_or(Class::Of(Builtin::List), |hash| Class::Shaped(Builtin::List, hash)),
             Builtin::Array => {
@@ -157,12 +157,12 @@ impl Encoder<'_, '_> {
 }
 
 #[inline]
-fn key_signature(dict: &Object) -> u64 {
-    raw::entries(dict).fold(0, |hash: u64, (key, _)| {
+fn key_signature(dict: &Object) -> Done<u64> {
+    Ok(raw::entries(dict)?.fold(0, |hash: u64, (key, _)| {
         (hash.rotate_left(23) ^ raw::key_hash(&key))
             .wrapping_add(1)
             .wrapping_mul(0x9e37_79b9_7f4a_7c15)
-    })
+    }))
 }
 
 /// Tells lists of one thing from lists of another, so that each gets a uniform inner column and

@@ -133,7 +133,7 @@ impl<'py> Encoder<'_, 'py> {
         self.items.room(2 * total)?;
         for (index, &end) in job.items().zip(&self.sizes[marks.sizes..]) {
             let (dict, length) = (self.items[index].clone(), end - values.len());
-            for (key, value) in raw::entries(&dict).take(length) {
+            for (key, value) in raw::entries(&dict)?.take(length) {
                 self.items.push(key);
                 values.push(value);
                 self.sheet.pulse.tick(1)?;
@@ -176,7 +176,7 @@ impl<'py> Encoder<'_, 'py> {
             return Ok(false);
         }
         self.items.room(width)?;
-        self.items.extend(raw::entries(&first).map(|(key, _)| key).take_while(is_name));
+        self.items.extend(raw::entries(&first)?.map(|(key, _)| key).take_while(is_name));
         let keys = marks.items..self.items.len();
         if keys.len() != width
             || !raw::spread_values(&mut self.items, job.items(), keys.clone(), &self.sheet.pulse)?
@@ -197,7 +197,7 @@ impl<'py> Encoder<'_, 'py> {
     /// As [`Encoder::records`], in one pass.
     #[inline]
     fn one_record(&mut self, job: Job, child: Job, marks: Marks) -> Done<bool> {
-        for (key, value) in raw::entries(&self.items[job.start].clone()) {
+        for (key, value) in raw::entries(&self.items[job.start].clone())? {
             if !is_name(&key) {
                 self.items.truncate(marks.items);
                 self.sheet.links.truncate(marks.links);

@@ -121,7 +121,9 @@ impl<'py> Encoder<'_, 'py> {
             (item, offset - item.checked_sub(1).map_or(0, |before| sizes()[before]))
         };
         let entry = |item: usize, entry: usize| {
-            let entry = raw::entries(&self.items[open.job.start + item]).nth(entry);
+            let entry = raw::entries(&self.items[open.job.start + item])
+                .ok()
+                .and_then(|mut all| all.nth(entry));
             Step::Entry(
                 entry.map_or_else(|| self.py.Ellipsis().into_bound(self.py), |(key, _)| key),
             )
