@@ -301,7 +301,8 @@ impl Source {
 
     #[inline]
     pub fn bytes(&self) -> &[u8] {
-        if self.size == 0 {
+        // Any other empty source keeps its address, so that it holds its own bytes.
+        if self.address == 0 {
             return &[];
         }
         // SAFETY: the owner keeps them valid. They may change, which readers allow for.

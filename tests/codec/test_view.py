@@ -232,6 +232,13 @@ def test_to_ragged_makes_no_copy(lengths):
     assert is_view_of(ragged.values, frame) == bool(sum(lengths))
 
 
+def test_to_ragged_of_empty_rows_that_lie_apart():
+    rows = [np.ones((count, 2), "f4") for count in (0, 3, 0)]
+    ragged = view(pack(rows))[::2].to_ragged()
+    assert_same(ragged.values, np.ones((0, 2), "f4"))
+    assert ragged.lengths.tolist() == [0, 0]
+
+
 def test_to_ragged_does_not_depend_on_how_the_rows_were_stored():
     tied, fortran = np.arange(3.0), np.arange(6.0).reshape(2, 3).T
     for rows in [tied, np.ones(2), tied], [fortran, np.ones((1, 2))]:

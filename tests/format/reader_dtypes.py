@@ -43,6 +43,8 @@ def _little_endian(code, cursor, is_field):
             check(is_field)
             shape = tuple(cursor.varint() for _ in range(cursor.byte()))
             return np.dtype((read_dtype(cursor, is_field), shape))
+        case 31:
+            return np.dtype("u1")
         case _:
             return np.dtype(PLAIN[code] if code < 17 else getattr(ml_dtypes, PLAIN[code]))
 
