@@ -1,7 +1,11 @@
 """Two threads beside one. It needs a free-threaded Python, and none of the peers."""
 
+import gc
+import multiprocessing
 import sysconfig
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -9,21 +13,44 @@ from benchmarks.workloads import build
 from treepack import pack, unpack
 
 TRIPS = 8
+own = threading.local()
+
+
+def make_tree():
+    # Each packs a tree that it has made, as the workers of a pipeline do.
+    own.tree = build("records")
+
+
+def start_process():
+    make_tree()
+    gc.freeze()
+
+
+def round_trips(count):
+    for _ in range(count):
+        unpack(pack(own.tree))
+
+
+def on(pools):
+    for future in [it.submit(round_trips, TRIPS // len(pools)) for it in pools]:
+        future.result()
 
 
 @pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="there is a GIL")
 def test_two_threads(race):
-    def round_trips(tree, count):
-        for _ in range(count):
-            unpack(pack(tree))
-
-    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
-        # Each packs a tree that it has made, as the workers of a pipeline do.
-        trees = {pool: pool.submit(build, "records").result() for pool in (first, second)}
-
-        def on(*pools):
-            for future in [it.submit(round_trips, trees[it], TRIPS // len(pools)) for it in pools]:
-                future.result()
-
-        calls = {"two threads": lambda: on(first, second), "one thread": lambda: on(first)}
-        race(calls, must=1.7, items=TRIPS, rounds=21)
+    spawn = multiprocessing.get_context("spawn")
+    threads = [ThreadPoolExecutor(1, initializer=make_tree) for _ in range(2)]
+    # Processes share nothing, so they show what the machine's second core is worth.
+    processes = [ProcessPoolExecutor(1, spawn, start_process) for _ in range(2)]
+    with ExitStack() as stack:
+        for pool in threads + processes:
+            stack.enter_context(pool).submit(int).result()
+        calls = {
+            "two threads": lambda: on(threads),
+            "one thread": lambda: on(threads[:1]),
+            "two processes": lambda: on(processes),
+            "one process": lambda: on(processes[:1]),
+        }
+        seconds = race.time(calls, items=TRIPS, rounds=21)
+    race.compare({name: seconds[name] for name in ("two threads", "one thread")}, must=1.7)
+    race.compare({name: seconds[name] for name in ("two processes", "one process")})
