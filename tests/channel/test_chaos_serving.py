@@ -82,6 +82,8 @@ def test_killing_senders_and_subscribers():
 
 
 def task(number, size):
+    # Otherwise nearly every kill finds its worker idle.
+    time.sleep(number % 3 / 1000)
     return np.full(size, number)
 
 
@@ -103,6 +105,7 @@ def test_killing_workers():
                 futures.append((number, pool.submit(task, number, rng.choice(SIZES))))
             for _ in range(rng.randrange(20)):
                 settle()
+            time.sleep(rng.uniform(0, 0.002))
             living = [it.pid for it in multiprocessing.active_children() if it.pid not in killed]
             if len(living) > 1:
                 killed.add(pid := rng.choice(living))
@@ -116,4 +119,4 @@ def test_killing_workers():
             worker.kill()
         until(lambda: pool._manager._replies._usage()["in_use"] == 0)
     print(f"{KILLS} kills: {outcomes[True]} tasks done, {outcomes[False]} failed")
-    assert outcomes[False] <= KILLS < outcomes[True]
+    assert 0 < outcomes[False] <= KILLS < outcomes[True]
