@@ -20,7 +20,6 @@ from treepack.codec import (
     view,
 )
 from treepack.codec._view import View
-from treepack.dataset import Dataset, Writer
 from treepack.errors import (
     BufferTooSmallError,
     PackError,
@@ -37,6 +36,7 @@ from treepack.streams import iter_read, read, write
 
 if _typing.TYPE_CHECKING:
     from treepack._executor import Executor
+    from treepack.dataset import Dataset, Writer
 
 __all__ = [
     "HEADER_SIZE",
@@ -77,6 +77,8 @@ def __getattr__(name: str) -> _typing.Any:
     """What needs an extra, or takes long to import, is imported when it is first used."""
     if name == "Executor":
         return _importlib.import_module(f"{__name__}._executor").Executor
-    if name in ("cuda", "msgpack", "torch"):
+    if name in ("Dataset", "Writer"):
+        return getattr(_importlib.import_module(f"{__name__}.dataset"), name)
+    if name in ("cuda", "dataset", "msgpack", "torch"):
         return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -113,3 +113,4 @@ def test_importing_the_package_imports_no_extra():
     assert not {"tqdm", "torch", "cupy", "msgpack", "pyarrow", "ml_dtypes"} & {*loaded}
     assert not {"attr", "msgspec", "pydantic", "pandas", "polars", "scipy", "PIL"} & {*loaded}
     assert not {"jax", "tensordict", "fractions", "argparse", "numpy.random"} & {*loaded}
+    assert "treepack.dataset" not in loaded
