@@ -2,7 +2,6 @@
 
 import gc
 import multiprocessing
-import sysconfig
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -10,6 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from benchmarks.workloads import build
+from support.memory import FREE_THREADED
 from treepack import pack, unpack
 
 TRIPS = 8
@@ -36,7 +36,7 @@ def on(pools):
         future.result()
 
 
-@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="there is a GIL")
+@pytest.mark.skipif(not FREE_THREADED, reason="there is a GIL")
 def test_two_threads(race):
     spawn = multiprocessing.get_context("spawn")
     threads = [ThreadPoolExecutor(1, initializer=make_tree) for _ in range(2)]

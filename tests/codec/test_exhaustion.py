@@ -2,14 +2,13 @@
 
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from format.craft import Craft, steps
-from support.memory import linux_only
+from support.memory import FREE_THREADED, linux_only
 from treepack import PackError, UnpackError, pack, pack_parts, view
 
 CAPPED = """
@@ -36,7 +35,7 @@ except MemoryError:
     ids=["repeated numbers", "repeated objects", "decoded text", "wide text"],
 )
 def test_more_than_the_memory_holds(call, given):
-    if call == "unpack" and sysconfig.get_config_var("Py_GIL_DISABLED"):
+    if call == "unpack" and FREE_THREADED:
         pytest.skip("this Python keeps the address space of freed strings, which hides the cap")
     child = subprocess.run(
         [sys.executable, "-c", CAPPED.format(call=call, given=given)],

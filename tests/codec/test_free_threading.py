@@ -4,17 +4,17 @@ import contextlib
 import dataclasses
 import random
 import sys
-import sysconfig
 import threading
 import time
 
 import pytest
 
 import treepack
+from support.memory import FREE_THREADED
 from treepack import PackError, pack, unpack
 
 
-@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="there is a GIL")
+@pytest.mark.skipif(not FREE_THREADED, reason="there is a GIL")
 def test_importing_leaves_the_gil_off():
     assert not sys._is_gil_enabled()
 

@@ -3,7 +3,6 @@
 import gc
 import os
 import sys
-import sysconfig
 import tempfile
 import traceback
 
@@ -12,7 +11,7 @@ import pytest
 
 import treepack
 from support.large_trees import LARGE_TREES
-from support.memory import MB, linux_only
+from support.memory import FREE_THREADED, MB, linux_only
 from support.programs import run_function
 
 # More makes a longer and finer sweep.
@@ -60,7 +59,7 @@ def under_limit(call, room):
 
 def sweep(name):
     # Without the GIL the collector needs memory too, and complains.
-    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+    if FREE_THREADED:
         gc.disable()
     tree, statuses = LARGE_TREES[name](SIZE), set()
     with tempfile.TemporaryDirectory() as folder:

@@ -3,10 +3,12 @@
 import ctypes
 import gc
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
 
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 MB = 10**6
 _PR_SET_THP_DISABLE = 41
 
