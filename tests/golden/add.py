@@ -3,7 +3,7 @@
 import pickle
 
 import treepack
-from golden import pickle_cases
+from golden import pickle_cases, store_cases
 from golden.cases import CASES, PICKLED_CASES
 
 
@@ -25,4 +25,9 @@ if __name__ == "__main__":
     for name, (make, protocol) in pickle_cases.PICKLES.items():
         if not (path := pickle_cases.FOLDER / f"{name}.pickle").exists():
             path.write_bytes(pickle.dumps(make(), protocol))
+            print("added", path)
+    store_cases.FOLDER.mkdir(exist_ok=True)
+    for name, write in store_cases.STORES.items():
+        if not (path := store_cases.FOLDER / name).exists():
+            write(path)
             print("added", path)

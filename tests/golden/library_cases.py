@@ -61,6 +61,12 @@ def of_pandas():
     }
 
 
+@case(LIBRARY_CASES, "libraries/pandas_spans")
+def of_pandas_spans():
+    spans = pd.array(counting("i8", 3).view("m8[ms]"))
+    return {"spans": spans, "none": spans[:0]}
+
+
 @case(LIBRARY_CASES, "libraries/arrow")
 def of_arrow():
     field = pa.field("id", pa.int32(), nullable=False, metadata={"unit": "m"})

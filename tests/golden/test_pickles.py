@@ -33,5 +33,19 @@ def test_errors():
     assert list(map(facts, load("errors"))) == list(map(facts, errors()))
 
 
+def test_dataset(monkeypatch):
+    monkeypatch.chdir(FOLDER.parent)
+    data = load("dataset")
+    assert_same(list(data), list(treepack.Dataset("dataset")))
+    assert not data[3]["ids"].flags.writeable
+
+
+@pytest.mark.skipif(np.__version__ < "2", reason="it holds the pickle of a NumPy 2 array")
+def test_batch():
+    batch = load("batch")
+    assert batch["text"].unpack() == ["né 3", "né 0"]
+    assert (batch["id"].tolist(), batch["ids"].lengths.tolist()) == ([3, 0], [3, 0])
+
+
 def test_every_pickle_has_a_case():
     assert {path.stem for path in FOLDER.iterdir()} == PICKLES.keys()

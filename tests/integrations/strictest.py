@@ -32,6 +32,8 @@ def assert_identical(actual, expected):
         case pd.Index():
             pd.testing.assert_index_equal(actual, expected, exact=True)
             assert getattr(actual, "freq", None) == getattr(expected, "freq", None)
+        case pd.api.extensions.ExtensionArray():
+            pd.testing.assert_extension_array_equal(actual, expected, **_EXACT)
         case pd.Timestamp() | pd.Timedelta():
             assert (actual, actual.unit, repr(actual)) == (expected, expected.unit, repr(expected))
         case pa.Table() | pa.RecordBatch():

@@ -76,6 +76,13 @@ def test_pickled_collates():
     assert collates["function"](samples) == 2
 
 
+def test_pickled_padding_collate():
+    collate = pickle.loads((pickle_cases.FOLDER / "padding_collate.pickle").read_bytes())
+    batch = collate([{"ids": np.arange(2), "labels": np.arange(size)} for size in (1, 2)])
+    assert batch["ids"].lengths.tolist() == [2, 2]
+    assert batch["labels"].tolist() == [[0, -100], [0, 1]]
+
+
 @pytest.mark.parametrize("release", releases())
 @pytest.mark.parametrize("module", sorted(HEAVY_MODULES))
 def test_nothing_that_was_released_goes_or_changes(release, module):

@@ -1,0 +1,66 @@
+"""What each golden dataset and log holds. Once it is stored, a case's value must not change."""
+
+import collections
+import pathlib
+
+import numpy as np
+
+import treepack
+
+FOLDER = pathlib.Path(__file__).with_name("stores")
+
+
+def numbered():
+    return {f"part-{it}": [{"part": it, "row": row} for row in range(2)] for it in (1, 2, 10)}
+
+
+def unusual():
+    """A sample that is a group by itself, a tied array, a type with a cost, and a pickle."""
+    tied = np.arange(4, dtype="<i2")
+    return [
+        {"x": np.arange(9000, dtype="<i4") // 100},
+        {"x": tied, "again": tied},
+        {"x": collections.deque([1], 5)},
+        {"x": collections.UserString("pickled")},
+    ]
+
+
+def saved_list():
+    shared = np.arange(3, dtype="<f4")
+    return [{"id": it, "x": shared} for it in range(5)]
+
+
+def log():
+    return [{"step": it, "loss": np.full(2, it / 4)} for it in range(4)]
+
+
+def _write_numbered(path):
+    for name, samples in numbered().items():
+        with treepack.Writer(path, name) as writer:
+            writer.extend(samples)
+
+
+def _write_unusual(path):
+    with treepack.Writer(path, compress="lz4", checksum=False, allow_pickle=True) as writer:
+        writer.extend(unusual())
+
+
+def _write_unfinished(path):
+    treepack.Writer(path, shard_bytes=1).extend(log())
+
+
+def _write_log(path):
+    options = {}, {"checksum": True}, {"compress": "zstd"}, {"checksum": False}
+    with open(path, "xb") as file:
+        for entry, own in zip(log(), options, strict=True):
+            treepack.write(entry, file, **own)
+
+
+# Name -> what writes it. A folder's name has the dataset layout that it was written in.
+STORES = {
+    "numbered_1": _write_numbered,
+    "unusual_1": _write_unusual,
+    "unfinished_1": _write_unfinished,
+    "list.tpk": lambda path: treepack.save(saved_list(), path),
+    "log.tpk": _write_log,
+}
