@@ -1,12 +1,12 @@
 //! Memory for the Python layers that move frames: files, streams and device staging.
 
 use std::fs::File;
-use std::io;
 use std::path::PathBuf;
 
-use pyo3::exceptions::{PyOSError, PyValueError};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
+use crate::errors::file_error;
 use crate::raw::{self, Memory, Object, Room, Source};
 
 /// Zeroed, aligned memory. If large, it takes no room until it is touched.
@@ -21,22 +21,21 @@ pub fn draft(py: Python, size: usize) -> PyResult<Memory> {
     Memory::draft(py, size)
 }
 
-/// A private map of a file, or a copy of a small one. It holds no descriptor.
+/// A private map of a file, or a copy of a small one. It holds no descriptor. A `guarded` one turns
+/// to zeros if a page of the file is gone.
 #[pyfunction]
-pub fn map_file(path: &Object, writable: bool) -> PyResult<Memory> {
+#[pyo3(signature = (path, writable, guarded=false))]
+pub fn map_file(path: &Object, writable: bool, guarded: bool) -> PyResult<Memory> {
     let name: PathBuf = path.extract()?;
     let map = || {
-        let file = File::open(name)?;
+        let file = File::open(&name)?;
         Memory::of_file(&file, 0..file.metadata()?.len() as usize, writable)
     };
-    path.py().detach(map).map_err(|error: io::Error| match error.raw_os_error() {
-        Some(code) if error.kind() != io::ErrorKind::OutOfMemory => {
-            let text = error.to_string().replace(&format!(" (os error {code})"), "");
-            // On Windows the code is not an errno. There Python works one out from the last argument.
-            PyOSError::new_err((code, text, path.clone().unbind(), code))
-        }
-        _ => error.into(),
-    })
+    let mut memory = path.py().detach(map).map_err(|error| file_error(&name, error))?;
+    if guarded {
+        memory.guard();
+    }
+    Ok(memory)
 }
 
 /// Copies one buffer to another of its size, on several threads and without the GIL when large.
@@ -50,10 +49,10 @@ pub fn copy(destination: &Object, source: &Object) -> PyResult<()> {
     to.destination().copy_from(source.py(), from.bytes())
 }
 
-/// Turns off the kernel's read-ahead in a map.
+/// Turns the kernel's read-ahead in a map off, or on again.
 #[pyfunction]
-pub fn expect_random(buffer: &Object) -> PyResult<()> {
-    Source::new(buffer).map(|it| raw::expect_random(it.bytes()))
+pub fn expect_random(buffer: &Object, is_random: bool) -> PyResult<()> {
+    Source::new(buffer).map(|it| raw::expect_random(it.bytes(), is_random))
 }
 
 /// Starts reading a part of a map from the disk.

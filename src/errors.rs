@@ -186,3 +186,16 @@ fn shorten(text: &Bound<PyString>) -> String {
         None => text.into(),
     }
 }
+
+/// The `OSError` that Python would raise, with the file's name.
+pub fn file_error(path: &std::path::Path, error: std::io::Error) -> PyErr {
+    match error.raw_os_error() {
+        Some(code) if error.kind() != std::io::ErrorKind::OutOfMemory => {
+            let text = error.to_string().replace(&format!(" (os error {code})"), "");
+            let name = path.as_os_str().to_owned();
+            // On Windows the code is not an errno. There Python works one out from the last argument.
+            pyo3::exceptions::PyOSError::new_err((code, text, name, code))
+        }
+        _ => error.into(),
+    }
+}

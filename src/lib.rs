@@ -22,6 +22,7 @@ mod pack;
 #[allow(unsafe_code)]
 mod raw;
 mod short;
+mod stream_lock;
 mod unpack;
 mod view;
 
@@ -49,6 +50,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(buffers::expect_random, module)?)?;
     module.add_function(wrap_pyfunction!(buffers::read_ahead, module)?)?;
     module.add_function(wrap_pyfunction!(kinds::forget_kinds, module)?)?;
+    module.add_function(wrap_pyfunction!(stream_lock::with_stream_lock, module)?)?;
     module.add_class::<dataset::Group>()?;
     module.add_class::<dataset::Shard>()?;
     module.add_class::<dataset::Table>()?;

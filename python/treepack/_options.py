@@ -28,10 +28,20 @@ class UnpackOptions(TypedDict, total=False):
     arrays: Literal["numpy", "torch", "jax"] | None
 
 
+def with_checksum(options: PackOptions) -> PackOptions:
+    """What is stored has a checksum unless the caller says otherwise."""
+    return {"checksum": True, **options}
+
+
 @functools.cache
-def with_options_of(native: Callable[..., Any]) -> Callable[[_Function], _Function]:
+def with_options_of(
+    native: Callable[..., Any], **defaults: object
+) -> Callable[[_Function], _Function]:
     """Spell out a function's `**options` for `help` and `inspect`, with their defaults."""
-    given = inspect.signature(native).parameters.values()
+    given = [
+        option.replace(default=defaults.get(name, option.default))
+        for name, option in inspect.signature(native).parameters.items()
+    ]
 
     def decorate(function: _Function) -> _Function:
         own = inspect.signature(function)

@@ -1,6 +1,5 @@
 //! The samples that a writer has copied, until they are enough for one frame of a shard.
 
-use std::mem::take;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
@@ -30,7 +29,25 @@ pub struct Group {
 #[derive(Default)]
 struct Samples {
     frames: Vec<u8>,
-    cost: usize,
+    /// What a read of each is charged.
+    costs: Vec<usize>,
+    total_cost: usize,
+    /// How many came before these.
+    released: usize,
+}
+
+impl Samples {
+    /// Drops those that are among the first `stored` of all that were ever added.
+    fn release(&mut self, stored: usize) -> Result<(), Error> {
+        let (count, mut size) = (stored.saturating_sub(self.released).min(self.costs.len()), 0);
+        for _ in 0..count {
+            size += Header::frame_length(&self.frames[size..])?;
+        }
+        self.frames.drain(..size);
+        self.total_cost -= self.costs.drain(..count).sum::<usize>();
+        self.released += count;
+        Ok(())
+    }
 }
 
 #[pymethods]
@@ -66,16 +83,19 @@ impl Group {
         })?;
         let (frame, mut samples) = (Source::new(&frame)?, self.samples());
         samples.frames.room(plan.size())?;
+        samples.costs.add(plan.cost())?;
         samples.frames.extend_from_slice(frame.bytes());
-        samples.cost += plan.cost();
-        let is_full = samples.frames.len() >= self.size || samples.cost >= MAX_COST;
+        samples.total_cost += plan.cost();
+        let is_full = samples.frames.len() >= self.size || samples.total_cost >= MAX_COST;
         Ok(PyBool::new(py, is_full).to_owned().into_any())
     }
 
-    /// The frame of the samples so far, and how many they are. The group is then empty.
-    fn finish<'py>(&self, py: Python<'py>) -> Done<(Object<'py>, usize)> {
-        let Samples { mut frames, .. } = take(&mut *self.samples());
-        let (mut headers, mut rest) = (Vec::new(), &frames[..]);
+    /// The frame of the samples that follow the first `stored`, and how many they are. They stay
+    /// until they are released, so a write that is interrupted can be done again.
+    fn frame<'py>(&self, py: Python<'py>, stored: usize) -> Done<(Object<'py>, usize)> {
+        let mut samples = self.samples();
+        samples.release(stored)?;
+        let (mut headers, mut rest) = (Vec::new(), &samples.frames[..]);
         while !rest.is_empty() {
             let header = Header::parse(rest)?;
             headers.add((header, rest))?;
@@ -85,15 +105,17 @@ impl Group {
             let reader = Reader::plain(header, frame);
             Ok::<_, Error>((reader, reader.list()?))
         }))?;
-        let gathered = gather(&sources, Keep::Whole, self.checksum).map_err(|(_, error)| error)?;
+        let mut gathered =
+            gather(&sources, Keep::Whole, self.checksum).map_err(|(_, error)| error)?;
+        gathered.charge(samples.total_cost);
         let (frame, count) = (gathered.to_bytes(self.compress)?, sources.len());
-        frames.clear();
-        let mut samples = self.samples();
-        if samples.frames.is_empty() {
-            samples.frames = frames;
-        }
         drop(samples);
         Ok((raw::new_bytes(py, &frame)?, count))
+    }
+
+    /// Drops the first `stored` of all the samples that were ever added.
+    fn release(&self, stored: usize) -> Done {
+        Ok(self.samples().release(stored)?)
     }
 }
 

@@ -1,13 +1,13 @@
 //! One mapped shard: where its groups are, and which of them have been checked.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, fence};
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use treepack_format::grow;
-use treepack_format::{Error, Header, Reader, Span};
+use treepack_format::grow::{self, Grow};
+use treepack_format::{Error, HEADER_SIZE, Header, Reader, Span};
 
 use crate::errors::{Done, Fault, UnpackError};
 use crate::frame::Frame;
@@ -17,6 +17,8 @@ use crate::unpack::{self, Decoder, Reading};
 
 /// A larger group is not worth reading whole for a part of it.
 const SMALL_GROUP: usize = 256 << 10;
+/// A scan that builds its samples one by one stops once they take this much memory.
+const SCAN_BYTES: usize = 16 << 20;
 
 #[pyclass(frozen, module = "treepack._native")]
 pub struct Shard {
@@ -27,6 +29,9 @@ pub struct Shard {
     offsets: Vec<usize>,
     rows: Vec<usize>,
     checked: Vec<AtomicBool>,
+    /// What tells this content from any other that a file of this name may get.
+    #[pyo3(get)]
+    fingerprint: u128,
 }
 
 /// How much of its samples a read uses.
@@ -55,7 +60,14 @@ impl Shard {
             return Err(UnpackError::new_err("its index is damaged").into());
         }
         let checked = grow::collect((1..rows.len()).map(|_| AtomicBool::new(false)))?;
-        Ok(Self { name, content, offsets, rows, checked })
+        Ok(Self {
+            name,
+            fingerprint: fingerprint(content.bytes()),
+            content,
+            offsets,
+            rows,
+            checked,
+        })
     }
 
     #[getter]
@@ -79,10 +91,16 @@ impl Shard {
                 frame.check_checksum(py)?;
             }
             let (span, mut budget) = (self.span(&frame.reader(), group, rows)?, frame.budget(None));
-            let samples = unpack::unpack_spans(py, &frame, &[span], &options, &mut budget)?;
-            Ok(raw::new_list(py, &mut samples.into_iter(), span.count())?)
+            let samples = if frame.header().references {
+                unshared(py, &frame, span, &options)?
+            } else {
+                unpack::unpack_spans(py, &frame, &[span], &options, &mut budget)?
+            };
+            Ok(raw::list_of(py, &samples)?)
         };
-        read().map_err(|fault| self.blame(py, group, fault))
+        raw::renew_map_guards();
+        let samples = read().map_err(|fault| self.blame(py, group, fault));
+        self.check_unchanged().and(samples)
     }
 
     /// Checks all of a group. Returns its size, and whether it has a checksum.
@@ -96,7 +114,8 @@ impl Shard {
             self.span(&frame.reader(), group, self.rows_of(group))?;
             Ok((frame.header().length, frame.header().checksum))
         };
-        check().map_err(|fault| self.blame(py, group, fault))
+        let facts = check().map_err(|fault| self.blame(py, group, fault));
+        self.check_unchanged().and(facts)
     }
 }
 
@@ -117,7 +136,19 @@ impl Shard {
         &self.content.bytes()[self.offsets[group]..self.offsets[group + 1]]
     }
 
-    /// Whether a read takes the whole group from the disk, and so can check it at little cost.
+    /// Fails if the file was rewritten or cut short since it was opened. It follows each read, since
+    /// a rewrite starts with the header.
+    #[inline]
+    pub fn check_unchanged(&self) -> PyResult<()> {
+        fence(Acquire);
+        if fingerprint(self.content.bytes()) == self.fingerprint {
+            return Ok(());
+        }
+        let why = format!("the file was changed or lost while it was open, in {}", self.name);
+        Err(UnpackError::new_err(why))
+    }
+
+    /// Whether a read of a group that has been checked takes all of it from the disk.
     #[inline]
     fn is_read_whole(&self, group: usize, usage: Use) -> bool {
         self.bytes_of(group).len() <= SMALL_GROUP
@@ -132,11 +163,16 @@ impl Shard {
         }
     }
 
-    /// The header of a group, whose checksum is checked if this is the first read of it all.
+    /// The header of a group, whose checksum is checked if this is the first read of it.
     #[inline(always)]
-    pub fn open(&self, py: Python, group: usize, usage: Use) -> Done<Header> {
+    pub fn open(&self, py: Python, group: usize) -> Done<Header> {
         let header = self.header(group)?;
-        if !self.checked[group].load(Relaxed) && self.is_read_whole(group, usage) {
+        if !self.checked[group].load(Relaxed) {
+            // A large sample, of which `prefetch` may have left all to be read page by page.
+            let bytes = self.bytes_of(group);
+            if header.checksum && bytes.len() > SMALL_GROUP && self.rows_of(group).len() == 1 {
+                raw::read_ahead(bytes);
+            }
             self.frame(py, group, header, None)?.check_checksum(py)?;
             self.checked[group].store(true, Relaxed);
         }
@@ -151,8 +187,7 @@ impl Shard {
         options: &UnpackOptions<'py>,
     ) -> PyResult<Object<'py>> {
         let read = || {
-            let frame =
-                self.frame(py, group, self.open(py, group, Use::Whole)?, options.max_size)?;
+            let frame = self.frame(py, group, self.open(py, group)?, options.max_size)?;
             let span = self.span(&frame.reader(), group, row..row + 1)?;
             let mut decoder = Decoder::new(py, &frame, options);
             Ok(decoder.run(Some(&[span]), &mut frame.budget(None))?.swap_remove(0))
@@ -178,7 +213,7 @@ impl Shard {
         max_size: Option<usize>,
     ) -> Done<Reading> {
         let source = self.content.part(py, self.offsets[group]..self.offsets[group + 1]);
-        Ok(Reading::new(py, Frame { source, header, file: None, parts: None }, max_size)?)
+        Ok(Reading::new(py, Frame::of(source, header), max_size)?)
     }
 
     /// Where `rows` of the shard are in their group's frame.
@@ -210,6 +245,34 @@ impl Shard {
             error
         }
     }
+}
+
+/// The end of the first header and the end of the last frame, each of which is a checksum.
+#[inline]
+fn fingerprint(content: &[u8]) -> u128 {
+    let end_of = |bytes: &[u8]| bytes.last_chunk().map_or(0, |&word| u64::from_le_bytes(word));
+    u128::from(end_of(content.get(..HEADER_SIZE).unwrap_or_default())) << 64
+        | u128::from(end_of(content))
+}
+
+/// The first samples of `span`, each built alone, so that none shares an object with another.
+fn unshared<'py>(
+    py: Python<'py>,
+    frame: &Reading,
+    span: Span,
+    options: &UnpackOptions<'py>,
+) -> Done<Vec<Object<'py>>> {
+    let (mut samples, mut spent) = (Vec::new(), 0);
+    for index in span.items() {
+        let (item, mut budget) = ([Span::item(span.column, index)], frame.budget(None));
+        samples
+            .add(Decoder::new(py, frame, options).run(Some(&item), &mut budget)?.swap_remove(0))?;
+        spent += budget.spent();
+        if spent > SCAN_BYTES {
+            break;
+        }
+    }
+    Ok(samples)
 }
 
 /// A sample owns its arrays unless the caller says otherwise: it may be changed, and keeps no map.

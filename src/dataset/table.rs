@@ -11,7 +11,7 @@ use pyo3::exceptions::{PyIndexError, PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyList};
 use treepack_format::grow::{self, Grow};
-use treepack_format::{Error, Gathered, Header, Keep, Reader, gather, touch};
+use treepack_format::{Error, Gathered, Header, Keep, Reader, cost, gather, touch};
 
 use super::shard::{Shard, Use, sample_options};
 use crate::errors::{Done, Fault};
@@ -91,23 +91,27 @@ impl Table {
     }
 
     /// A frame of one list: the samples at `indices`, or all. It may lack fields not in `names`.
-    #[expect(clippy::needless_pass_by_value, reason = "PyO3 gives no borrowed list")]
+    /// With it comes its limit, which is that of its sources together.
     fn gather(
         &self,
         py: Python,
         indices: Option<&Object>,
         names: Option<Vec<Vec<u8>>>,
         max_size: Option<&Object>,
-    ) -> Done<Frame> {
+    ) -> Done<(Frame, usize)> {
         let max_size = max_size.map(crate::options::limit).transpose()?;
-        let (keep, usage) = match names.as_deref() {
+        let names = names.map(foldhash::HashSet::from_iter);
+        let (keep, usage) = match &names {
             Some(names) => (Keep::Only(names), Use::Fields),
             None => (Keep::Fields, Use::Whole),
         };
-        let mut frames = Vec::new();
+        let (mut frames, mut limit) = (Vec::new(), cost::default_limit(0));
         let mut copy = |places: &[Place]| {
-            let frame =
-                self.reading(places, usage, || copy_of(py, places, keep, usage, max_size))?;
+            for Place { shard, group, .. } in places {
+                let default = cost::default_limit(shard.get().bytes_of(*group).len());
+                limit = limit.saturating_add(default.max(max_size.unwrap_or(0)));
+            }
+            let frame = self.reading(places, usage, || copy_of(py, places, keep, max_size))?;
             frames.add(frame)?;
             Ok::<_, Fault>(py.check_signals()?)
         };
@@ -128,14 +132,21 @@ impl Table {
             }
         }
         if frames.len() == 1 {
-            return Ok(frames.swap_remove(0));
+            return Ok((frames.swap_remove(0), limit));
         }
         // They are copies that were made within the limit.
         let unlimited = |frame| Reading::new(py, frame, Some(usize::MAX)).map_err(Fault::from);
         let frames = grow::try_collect(frames.into_iter().map(unlimited))?;
         let lists = frames.iter().map(|it| Ok::<_, Error>((it.reader(), it.reader().list()?)));
         let gathered = gather(&grow::try_collect(lists)?, Keep::Whole, false);
-        Ok(frame_of(py, &gathered.map_err(|(_, error)| error)?)?)
+        Ok((frame_of(py, &gathered.map_err(|(_, error)| error)?)?, limit))
+    }
+
+    /// The shard of that number, which stays open until too many others are.
+    #[inline]
+    fn shard<'py>(&self, py: Python<'py>, number: usize) -> PyResult<Bound<'py, Shard>> {
+        let known = self.open().shards[number].as_ref().map(|shard| shard.bind(py).clone());
+        known.map_or_else(|| self.open_shard(py, number), Ok)
     }
 }
 
@@ -181,8 +192,7 @@ impl Table {
     #[inline]
     fn locate<'py>(&self, py: Python<'py>, index: usize) -> PyResult<Place<'py>> {
         let number = self.starts.partition_point(|&start| start <= index) - 1;
-        let known = self.open().shards[number].as_ref().map(|shard| shard.bind(py).clone());
-        let shard = known.map_or_else(|| self.open_shard(py, number), Ok)?;
+        let shard = self.shard(py, number)?;
         let row = index - self.starts[number];
         Ok(Place { group: shard.get().group_of(row)?, shard, rows: row..row + 1 })
     }
@@ -220,30 +230,25 @@ impl Table {
         for place in places {
             place.shard.get().prefetch(place.group, usage, cold_reads > 0);
         }
+        raw::renew_map_guards();
         let start = Instant::now();
         let result = read();
         let is_slow = start.elapsed() > SLOW * places.len() as u32;
         let left =
             if is_slow { COLD_READS } else { cold_reads.saturating_sub(places.len() as u32) };
         self.cold_reads.store(left, Relaxed);
-        result
+        places.iter().try_for_each(|place| place.shard.get().check_unchanged()).and(result)
     }
 }
 
-fn copy_of(
-    py: Python,
-    places: &[Place],
-    keep: Keep,
-    usage: Use,
-    max_size: Option<usize>,
-) -> PyResult<Frame> {
+fn copy_of(py: Python, places: &[Place], keep: Keep, max_size: Option<usize>) -> PyResult<Frame> {
     let blame = |place: &Place, fault| place.shard.get().blame(py, place.group, fault);
     let bytes: Vec<_> = places.iter().map(|it| it.shard.get().bytes_of(it.group)).collect();
     touch(bytes.iter().copied());
     let mut frames = Vec::<(Header, Option<Box<Reading>>)>::with_capacity(places.len());
     for place @ Place { shard, group, .. } in places {
         let open = || {
-            let header = shard.get().open(py, *group, usage)?;
+            let header = shard.get().open(py, *group)?;
             let inflating = header.codec.map(|_| shard.get().frame(py, *group, header, max_size));
             Ok((header, inflating.transpose()?.map(Box::new)))
         };
@@ -269,5 +274,5 @@ fn frame_of(py: Python, gathered: &Gathered) -> PyResult<Frame> {
         pulse.tick(bytes.len() / 256)?;
         out.take(bytes.len()).copy_from(py, bytes)
     })?;
-    Ok(Frame { source, header: gathered.header, file: None, parts: None })
+    Ok(Frame::of(source, gathered.header))
 }

@@ -85,7 +85,7 @@ pub fn pack_parts<'py>(
 ) -> PyResult<Bound<'py, PyList>> {
     let parts = PyList::empty(tree.py());
     let plan = Plan::build(tree, PackOptions::new(options)?)?;
-    plan.for_each_part(tree.py(), usize::MAX, MAX_PARTS, |part| parts.append(part))?;
+    plan.for_each_part(tree.py(), usize::MAX, Some(MAX_PARTS), |part| parts.append(part))?;
     Ok(parts)
 }
 
@@ -95,6 +95,13 @@ impl Plan {
     #[pyo3(signature = (tree, **options))]
     fn new(tree: &Object, options: Option<&Keywords>) -> PyResult<Self> {
         Self::plain(tree, PackOptions::new(options)?)
+    }
+
+    /// The plan of the final frame: compressed already, if it is to be.
+    #[staticmethod]
+    #[pyo3(signature = (tree, **options))]
+    fn compressing(tree: &Object, options: Option<&Keywords>) -> PyResult<Self> {
+        Self::build(tree, PackOptions::new(options)?)
     }
 
     #[getter]
@@ -121,8 +128,11 @@ impl Plan {
     }
 
     /// Passes the frame to `callback` in parts, or in one if it is no longer than `whole`.
-    #[pyo3(signature = (callback, whole=0))]
-    fn write_to(&self, callback: &Object, whole: usize) -> PyResult<usize> {
+    ///
+    /// Each part is a copy, which the callback may keep. With `lend`, large arrays are passed as they
+    /// are, unless there is a checksum: another thread could change them after it is computed.
+    #[pyo3(signature = (callback, whole=0, lend=false))]
+    fn write_to(&self, callback: &Object, whole: usize, lend: bool) -> PyResult<usize> {
         let py = callback.py();
         let compressed = self.compressed(py)?;
         let (plan, emit) =
@@ -132,7 +142,8 @@ impl Plan {
         } else {
             // Host bytes should stay in the cache on their way, and device bytes come in few transfers.
             let window = if plan.has_holes() { 64 << 20 } else { 1 << 20 };
-            plan.for_each_part(py, window, usize::MAX, emit)?;
+            let most_lent = (lend && !plan.has_checksum()).then_some(usize::MAX);
+            plan.for_each_part(py, window, most_lent, emit)?;
         }
         Ok(plan.size())
     }

@@ -144,17 +144,16 @@ impl Plan {
         Source::new_bytes(py, self.size(), |room| self.write(py, room))
     }
 
-    /// Passes the frame to `emit` in parts. Large arrays are lent, and what lies between them is
-    /// copied about `window` bytes at a time. If that makes more parts than `most`, only the
-    /// largest arrays are lent.
+    /// Passes the frame to `emit` in parts, which are copied about `window` bytes at a time. With
+    /// `most`, large arrays are lent instead: only the largest, if there would be more parts.
     pub fn for_each_part<'py>(
         &self,
         py: Python<'py>,
         window: usize,
-        most: usize,
+        most: Option<usize>,
         mut emit: impl FnMut(Bound<'py, PyMemoryView>) -> PyResult<()>,
     ) -> PyResult<()> {
-        let least = self.least_lent(most)?;
+        let least = most.map_or(Ok((usize::MAX, 0)), |most| self.least_lent(most))?;
         let is_lent = |piece: &Piece| (piece.size(), piece.offset) >= least && piece.is_lendable();
         let (mut at, end, mut crc) = (0, self.header.body().end, Hasher::new());
         while at < end {
@@ -224,6 +223,10 @@ impl Plan {
             out.take(crc.len()).copy_from(py, &crc)?;
         }
         Ok(())
+    }
+
+    pub fn has_checksum(&self) -> bool {
+        self.header.checksum
     }
 
     pub fn has_holes(&self) -> bool {

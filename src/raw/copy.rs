@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use super::in_parallel;
 
 /// One huge page, so that no two threads fault on the same one.
-const CHUNK: usize = 2 << 20;
+pub(super) const CHUNK: usize = 2 << 20;
 /// Below this, the GIL is not worth retaking, and a thread costs more to start than it saves.
 pub const PARALLEL_FROM: usize = 4 << 20;
 /// A mere copy that is smaller stays in the cache, where a second thread only slows it.
@@ -165,7 +165,7 @@ pub fn checksum(py: Python, bytes: &[u8]) -> PyResult<Hasher> {
 }
 
 #[expect(clippy::needless_pass_by_value, reason = "made for `fold`")]
-fn combine(mut before: Hasher, after: Hasher) -> Hasher {
+pub(super) fn combine(mut before: Hasher, after: Hasher) -> Hasher {
     before.combine(&after);
     before
 }

@@ -27,7 +27,12 @@ const MANY_FILE_MAPS: usize = 32 << 10;
 
 static FILE_MAPS: AtomicUsize = AtomicUsize::new(0);
 
-struct FileMap(#[expect(dead_code, reason = "held for its drop")] MmapRaw);
+struct FileMap {
+    /// Dropped before the map.
+    #[cfg(unix)]
+    guard: Option<super::map_guard::MapGuard>,
+    _map: MmapRaw,
+}
 
 impl Drop for FileMap {
     fn drop(&mut self) {
@@ -47,7 +52,7 @@ pub struct Memory {
 enum Keeper {
     Export(#[expect(dead_code, reason = "held for its drop")] Export),
     Map(#[expect(dead_code, reason = "held for its drop")] MmapRaw),
-    File(#[expect(dead_code, reason = "held for its drop")] FileMap),
+    File(#[cfg_attr(not(unix), expect(dead_code, reason = "held for its drop"))] FileMap),
     Heap(#[expect(dead_code, reason = "held for its drop")] Vec<Line>),
     Object(Py<PyAny>),
     #[cfg(target_os = "linux")]
@@ -145,14 +150,9 @@ impl Memory {
     pub fn of_file(file: &File, part: Range<usize>, writable: bool) -> io::Result<Self> {
         let is_crowded = FILE_MAPS.load(Relaxed) >= MANY_FILE_MAPS;
         if part.len() < if is_crowded { 64 << 20 } else { MAPPED_FROM } {
-            let memory = Self::zeroed(part.len()).map_err(|_| io::ErrorKind::OutOfMemory)?;
-            let first = ptr::with_exposed_provenance_mut(memory.address);
-            // SAFETY: the memory is new and has that size.
-            let bytes = unsafe { slice::from_raw_parts_mut(first, memory.size) };
-            #[cfg(unix)]
-            std::os::unix::fs::FileExt::read_exact_at(file, bytes, part.start as u64)?;
-            #[cfg(not(unix))]
-            io::Read::read_exact(&mut { file }, bytes)?;
+            let mut memory = Self::zeroed(part.len()).map_err(|_| io::ErrorKind::OutOfMemory)?;
+            // SAFETY: the memory is new.
+            super::read_exact_at(file, unsafe { memory.bytes_mut() }, part.start)?;
             return Ok(Self { writable, ..memory });
         }
         let mut options = MmapOptions::new();
@@ -168,7 +168,32 @@ impl Memory {
         };
         FILE_MAPS.fetch_add(1, Relaxed);
         let (address, size) = (map.as_mut_ptr().expose_provenance(), map.len());
-        Ok(Self { address, size, writable, keeper: Keeper::File(FileMap(map)) })
+        let map = FileMap {
+            #[cfg(unix)]
+            guard: None,
+            _map: map,
+        };
+        Ok(Self { address, size, writable, keeper: Keeper::File(map) })
+    }
+
+    /// If it is a read-only map of a whole file: it turns to zeros where it would kill the process.
+    #[cfg_attr(not(unix), expect(clippy::unused_self))]
+    pub fn guard(&mut self) {
+        #[cfg(unix)]
+        if let (Keeper::File(map), false) = (&mut self.keeper, self.writable) {
+            let addresses = self.address..self.address + self.size;
+            // SAFETY: the map drops its guard first, and frames are read as memory that may change.
+            map.guard = unsafe { super::map_guard::MapGuard::new(addresses) };
+        }
+    }
+
+    /// # Safety
+    /// It was allocated here, and has not been lent.
+    pub(super) unsafe fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: such memory is initialised and writable, and only `self` refers to it.
+        unsafe {
+            slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(self.address), self.size)
+        }
     }
 
     fn zeroed(size: usize) -> Result<Self, NoMemory> {

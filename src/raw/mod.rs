@@ -9,17 +9,22 @@ mod arrays;
 mod build;
 mod copy;
 mod dicts;
+mod file_lock;
 mod foreign;
 mod gil;
 mod image;
 mod inflated;
 mod instances;
 mod keys;
+#[cfg(unix)]
+mod map_guard;
 mod memory;
 mod objects;
 mod parallel;
 mod piece;
+mod pread;
 mod pulse;
+mod reading;
 mod reserve;
 #[cfg(target_os = "linux")]
 mod shared;
@@ -39,12 +44,15 @@ pub use build::{
 };
 pub use copy::{Destination, PARALLEL_FROM, checksum};
 pub use dicts::{Template, check_dicts, dict_len, entries, push_values, spread_values};
+pub use file_lock::{FileLock, file_id};
 pub use foreign::{Foreign, Strides};
 pub use gil::{GilCell, Spare, check_interpreter, is_aliased};
 pub use image::Image;
 pub use inflated::Inflated;
 pub use instances::Instances;
 pub use keys::{ascii_key, ascii_word, recent_template};
+#[cfg(unix)]
+pub use map_guard::renew_map_guards;
 pub use memory::{Memory, Room, Source};
 pub use objects::{
     AHEAD, Builtin, Sequence, Text, builtin, float_bits, int_value, key_hash, prefetch, same_key,
@@ -52,7 +60,9 @@ pub use objects::{
 };
 pub use parallel::in_parallel;
 pub use piece::Piece;
+pub use pread::read_exact_at;
 pub use pulse::Pulse;
+pub use reading::read_file;
 pub use reserve::{check_headroom, check_memory};
 #[cfg(target_os = "linux")]
 pub use shared::{COPIED_BELOW, duplicate};
@@ -63,3 +73,7 @@ pub use texts::Texts;
 pub use times::DateTimeMaker;
 
 pub type Object<'py> = pyo3::Bound<'py, pyo3::PyAny>;
+
+/// Windows does not let a mapped file be cut short.
+#[cfg(not(unix))]
+pub fn renew_map_guards() {}

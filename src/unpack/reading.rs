@@ -94,15 +94,7 @@ impl Reading {
 
     #[inline]
     pub fn check_checksum(&self, py: Python) -> Done {
-        if self.header().checksum {
-            let crc = match &self.frame.parts {
-                Some(parts) => parts.checksum(py, self.header().body()),
-                None => raw::checksum(py, &self.bytes()[self.header().body()]),
-            }?
-            .finalize();
-            self.header().check_trailer(self.bytes(), crc)?;
-        }
-        Ok(())
+        Ok(self.frame.check_checksum(py)?)
     }
 
     #[inline]

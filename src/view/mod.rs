@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::exceptions::{PyIndexError, PyKeyError, PyTypeError};
 use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList};
 use treepack_format::cost::Budget;
 use treepack_format::{Form, Keep, Lack, Span, Value, Values, gather, grow};
 
@@ -84,25 +85,29 @@ impl Items {
         Ok(self.of(self.values.select(&self.frame(py)?.reader(), start, step, count)?))
     }
 
-    /// What each value has under `key`.
-    fn field(&self, key: &Object) -> Done<Self> {
-        let (py, options) = (key.py(), UnpackOptions::of(Purpose::View));
-        let (frame, hash, pulse) = (self.frame(py)?, key.hash()?, Pulse::new(py));
-        let matches = |keys: &Values, budget: &mut Budget| {
-            let keys = unpack::unpack_spans(py, &frame, keys.spans(), &options, budget)?;
-            grow::try_collect(keys.chunks(1).map(|found| {
+    /// What each value has under each of `keys`, which are distinct.
+    fn under(&self, keys: &Bound<PyList>) -> Done<Vec<Self>> {
+        let (py, options) = (keys.py(), UnpackOptions::of(Purpose::View));
+        let (frame, numbers, pulse) = (self.frame(py)?, PyDict::new(py), Pulse::new(py));
+        keys.iter().enumerate().try_for_each(|(number, key)| numbers.set_item(key, number))?;
+        let identify = |stored: &Values, budget: &mut Budget| {
+            let stored = unpack::unpack_spans(py, &frame, stored.spans(), &options, budget)?;
+            grow::try_collect(stored.chunks(1).map(|found| {
                 key_work::charge(found, 1, budget, &pulse)?;
                 pulse.tick(1)?;
-                Ok::<_, Fault>(tolerate(py, found[0].hash())? == Some(hash) && found[0].eq(key)?)
+                if tolerate(py, found[0].hash())?.is_none() {
+                    return Ok::<_, Fault>(None);
+                }
+                Ok(numbers.get_item(&found[0])?.map(|number| number.extract()).transpose()?)
             }))
         };
-        match self.values.field(&frame.reader(), columns::ticks(py), matches)? {
-            Ok(values) => Ok(self.of(values)),
+        match self.values.fields(&frame.reader(), keys.len(), columns::ticks(py), identify)? {
+            Ok(fields) => Ok(grow::collect(fields.into_iter().map(|values| self.of(values)))?),
             Err(Lack::Record(row)) => {
                 Err(PyTypeError::new_err(format!("row {row} is not a dict or a record")).into())
             }
-            Err(Lack::Key(row)) => {
-                let error = PyKeyError::new_err((key.clone().unbind(),));
+            Err(Lack::Key(row, key)) => {
+                let error = PyKeyError::new_err((keys.get_item(key)?.unbind(),));
                 error.add_note(py, format!("row {row} does not have it"))?;
                 Err(error.into())
             }
@@ -139,12 +144,12 @@ impl Items {
         Ok(Some((self.of(Values::new(keys)?), fields)))
     }
 
-    /// A frame of a list of the values alone.
-    fn to_frame<'py>(&self, py: Python<'py>) -> Done<Object<'py>> {
+    /// A frame of a list of the values alone, and the limit under which they can be read.
+    fn to_frame<'py>(&self, py: Python<'py>) -> Done<(Object<'py>, usize)> {
         let frame = self.frame(py)?;
         let sources = grow::collect(self.values.spans().iter().map(|&it| (frame.reader(), it)))?;
         let gathered = gather(&sources, Keep::Whole, false).map_err(|(_, error)| error)?;
-        Ok(raw::new_bytes(py, &gathered.to_bytes(None)?)?)
+        Ok((raw::new_bytes(py, &gathered.to_bytes(None)?)?, frame.budget(None).left()))
     }
 
     /// Refuses to spend `size` bytes if that is over the frame's limit.

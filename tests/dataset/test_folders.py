@@ -32,14 +32,15 @@ def test_samples_are_ordered_by_writer_name(tmp_path):
 def test_a_name_is_replaced_only_when_the_new_part_is_whole(tmp_path):
     write(tmp_path, range(500), "a", shard_bytes=4000)
     before = Dataset(write(tmp_path, [7], "b"))
-    with pytest.raises(ZeroDivisionError), Writer(tmp_path, "a", shard_bytes=4000) as writer:
+    writer = Writer(tmp_path, "a", shard_bytes=4000, overwrite=True)
+    with pytest.raises(ZeroDivisionError), writer:
         writer.extend(sample(1 // (400 - it)) for it in range(500))
     with pytest.raises(ValueError, match="stopped by ZeroDivisionError"):
         writer.close()
     with pytest.raises(UnpackError, match="writer 'a' has not finished"):
         Dataset(tmp_path)
     assert_holds(Dataset(tmp_path, partial=True), [*range(500), 7])
-    assert_holds(Dataset(write(tmp_path, [1, 2], "a")), [1, 2, 7])
+    assert_holds(Dataset(write(tmp_path, [1, 2], "a", overwrite=True)), [1, 2, 7])
     assert len(os.listdir(tmp_path)) == 4
     with pytest.raises(UnpackError, match="removed or replaced"):
         before[0]
@@ -49,7 +50,7 @@ def test_a_writer_that_lost_its_name_cannot_finish(tmp_path):
     slow = Writer(tmp_path, shard_bytes=4000)
     slow.extend(map(sample, range(100)))
     write(tmp_path, [5, 6])
-    with pytest.raises(FileNotFoundError, match="Another writer has taken this name"):
+    with pytest.raises(FileExistsError, match="Another writer has taken the name"):
         slow.close()
     assert_holds(Dataset(tmp_path), [5, 6])
     assert len(os.listdir(tmp_path)) == 2
@@ -58,7 +59,7 @@ def test_a_writer_that_lost_its_name_cannot_finish(tmp_path):
 def test_a_part_is_replaced_while_it_is_being_read(tmp_path):
     old = Dataset(write(tmp_path, range(3000)), copy=False)
     kept = old[2999]
-    assert_holds(Dataset(write(tmp_path, range(5))), range(5))
+    assert_holds(Dataset(write(tmp_path, range(5), overwrite=True)), range(5))
     assert_holds([kept], [2999])
     del old, kept
     assert len(list(tmp_path.iterdir())) == 2
@@ -80,6 +81,8 @@ def test_a_closed_writer(tmp_path):
         {"shard_bytes": 0},
         {"shard_bytes": 1e6},
         {"compress": "gzip"},
+        {"parts": 0},
+        {"parts": "4"},
     ],
 )
 def test_a_wrong_argument_makes_nothing(tmp_path, options):
@@ -161,7 +164,7 @@ def test_damage_with_no_checksum_is_an_error_or_a_value(tmp_path):
 
 
 def test_a_newer_layout_says_so(tmp_path):
-    treepack.save({"part": 2}, tmp_path / "data.done")
+    treepack.save({"part": 3}, tmp_path / "data.done")
     with pytest.raises(UnpackError, match="too new.*data.done"):
         Dataset(tmp_path)
 
@@ -173,7 +176,7 @@ def test_a_newer_layout_says_so(tmp_path):
 def test_a_failure_at_each_sync_finishes_nothing(tmp_path, monkeypatch, error, has_nameless_files):
     if not has_nameless_files:
         monkeypatch.setattr(_replacing.os, "access", lambda *_: False)
-    monkeypatch.setattr(_replacing, "_sync_folder", lambda _: None)
+    monkeypatch.setattr(_replacing, "sync_folder", lambda _: None)
     count = len(Dataset(write(tmp_path / "whole", range(300), shard_bytes=9000)).shards)
     for failing in range(count + 1):
         folder, calls = tmp_path / str(failing), iter(range(failing))
@@ -188,7 +191,9 @@ def test_a_failure_at_each_sync_finishes_nothing(tmp_path, monkeypatch, error, h
         assert str(folder) in getattr(failure.value, "filename", str(folder))
         with pytest.raises(UnpackError, match="has not finished"):
             Dataset(folder)
-        assert len(Dataset(folder, partial=True).shards) == failing == len(os.listdir(folder)) - 1
+        assert len(Dataset(folder, partial=True).shards) == failing
+        # Besides the shards: the marker, and the tally of attempts.
+        assert len(os.listdir(folder)) == failing + 2
 
 
 def test_slips_that_would_store_something_else(tmp_path):

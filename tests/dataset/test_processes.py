@@ -27,7 +27,7 @@ def kill_writers(root, kills):
 
     def attempt(folder, first, seconds):
         if (child := os.fork()) == 0:
-            write(folder, range(first, first + count), "part", shard_bytes=8000)
+            write(folder, range(first, first + count), "part", shard_bytes=8000, overwrite=True)
             os._exit(0)
         if seconds is not None:
             time.sleep(seconds)
@@ -49,9 +49,8 @@ def kill_writers(root, kills):
                 return
             if first % 2000 == 0:
                 old = first + 500
-                assert_holds(
-                    Dataset(write(folder, range(old, old + count), "part")), range(old, old + count)
-                )
+                write(folder, range(old, old + count), "part", overwrite=True)
+                assert_holds(Dataset(folder), range(old, old + count))
                 assert len(list(folder.glob("*part*"))) == 2
             elif not list(folder.glob("*.writing")):
                 old = Dataset(folder)[0]["id"]

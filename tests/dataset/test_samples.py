@@ -40,7 +40,7 @@ def grouped(samples, **options):
     group = _native.Group(1 << 30, **options)
     for it in samples:
         group.add(it)
-    return group.finish()[0]
+    return group.frame(0)[0]
 
 
 @pytest.mark.parametrize("compress", [None, "lz4", "zstd"])
@@ -130,7 +130,7 @@ def test_a_refused_sample_leaves_the_writer_usable(tmp_path):
             writer.append(deep)
         writer.append(sample(1))
     assert_holds(Dataset(tmp_path), [0, 1])
-    assert treepack.pack(stored(tmp_path, [deep[0]])[0]) == treepack.pack(deep[0])
+    assert treepack.pack(stored(tmp_path / "deep", [deep[0]])[0]) == treepack.pack(deep[0])
 
 
 @dataclasses.dataclass

@@ -143,7 +143,7 @@ class TestVerify:
     @pytest.mark.parametrize("compress", [None, "lz4", "zstd"])
     def test_good_files_say_how_far_they_were_checked(self, cli, compress):
         treepack.save([Unknown(1), large()], "checked.tpk", checksum=True, compress=compress)
-        treepack.save(None, "bare.tpk")
+        treepack.save(None, "bare.tpk", checksum=False)
         Path("both.tpk").write_bytes(treepack.pack(1) + treepack.pack(2, checksum=True))
         status, out, err = cli("verify", "checked.tpk", "bare.tpk", "both.tpk")
         assert (status, err) == (0, "")

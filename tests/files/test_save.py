@@ -1,6 +1,7 @@
 import ctypes
 import dataclasses
 import errno
+import functools
 import gc
 import io
 import os
@@ -18,6 +19,8 @@ from files.trees import large, sample
 from support.compare import assert_same
 from support.memory import MB, linux_only, not_on_windows, peak_growth
 
+load_mapped = functools.partial(treepack.load, mmap=True)
+
 
 @pytest.fixture
 def path(tmp_path):
@@ -27,7 +30,7 @@ def path(tmp_path):
 @pytest.mark.parametrize("spell", [str, os.fsencode, lambda path: path])
 def test_round_trip(path, spell):
     treepack.save(sample(), spell(path))
-    assert path.read_bytes() == treepack.pack(sample())
+    assert path.read_bytes() == treepack.pack(sample(), checksum=True)
     loaded = treepack.load(spell(path))
     assert_same(loaded, sample())
     assert loaded["head"] is loaded["embedding"]
@@ -41,19 +44,20 @@ def test_relative_and_long_names(tmp_path, monkeypatch, name):
     assert treepack.load(name) == 1
 
 
-def test_loaded_arrays_are_copy_on_write(path):
+@pytest.mark.parametrize("load", [treepack.load, load_mapped])
+def test_changing_loaded_arrays_changes_nothing_else(path, load):
     treepack.save(large(), path)
     path.chmod(0o444)
-    first, second = treepack.load(path), treepack.load(path)
+    first, second = load(path), load(path)
     assert not first["steps"].flags.owndata
     first["steps"][:] = -1
     assert_same(second, large())
-    assert path.read_bytes() == treepack.pack(large())
+    assert path.read_bytes() == treepack.pack(large(), checksum=True)
 
 
 def test_loaded_arrays_outlive_their_file(path):
     treepack.save(large(0), path)
-    old, lazy = treepack.load(path), treepack.view(path)
+    old, lazy = load_mapped(path), treepack.view(path)
     treepack.save(large(1, size=4096), path)
     assert_same(treepack.load(path), large(1, size=4096))
     path.unlink()
@@ -64,7 +68,7 @@ def test_loaded_arrays_outlive_their_file(path):
 
 def test_a_loaded_tree_can_be_changed_and_saved_over_its_file(path):
     treepack.save(large(), path)
-    tree = treepack.load(path)
+    tree = load_mapped(path)
     tree["steps"][5] = -7
     treepack.save(tree, path)
     assert_same(treepack.load(path), tree)
@@ -77,12 +81,12 @@ def test_the_system_s_errors_keep_their_type(tmp_path):
     for path, kind in (tmp_path / "no" / "such", FileNotFoundError), (tmp_path, OSError):
         with pytest.raises(kind) as raised:
             treepack._native.map_file(path, False)
-        assert raised.value.filename == path
+        assert raised.value.filename == str(path)
         assert raised.value.errno in (errno.ENOENT, errno.EISDIR, errno.EACCES, errno.ENODEV)
 
 
 @not_on_windows
-@pytest.mark.parametrize("open_tree", [treepack.load, treepack.view])
+@pytest.mark.parametrize("open_tree", [load_mapped, treepack.view])
 def test_no_descriptor_is_held_and_the_map_is_released(path, open_tree):
     treepack.save(large(), path)
     process = psutil.Process()
@@ -124,7 +128,8 @@ def test_save_makes_no_second_copy(path, shape, checksum):
     block = np.ones((3200, 2500))
     tree = {"one array": block, "small arrays": list(block), "strided": block[:, ::-1]}[shape]
     assert peak_growth(lambda: treepack.save(tree, path, checksum=checksum)) < 16 * MB
-    assert peak_growth(lambda: treepack.load(path)) < (80 if checksum else 16) * MB
+    assert peak_growth(lambda: treepack.load(path)) < path.stat().st_size + 2 * MB
+    assert peak_growth(lambda: load_mapped(path)) < 16 * MB
     assert np.array_equal(treepack.load(path), tree)
 
 
@@ -172,7 +177,7 @@ class TestTheOldFileSurvives:
         treepack.save(sample(), path)
         loaded = treepack.load(path)
         yield
-        assert path.read_bytes() == treepack.pack(sample())
+        assert path.read_bytes() == treepack.pack(sample(), checksum=True)
         assert_same(loaded, sample())
 
     def test_a_pack_error(self, path):
@@ -228,7 +233,7 @@ def test_the_data_is_synced_before_the_rename_and_the_folder_after(path, monkeyp
     monkeypatch.setattr(os, "fsync", record)
     treepack.save(large(), path)
     folder = [] if sys.platform == "win32" else [("folder", True)]
-    assert synced == [(len(treepack.pack(large())), False), *folder]
+    assert synced == [(len(treepack.pack(large(), checksum=True)), False), *folder]
 
 
 @not_on_windows
@@ -302,8 +307,13 @@ def test_what_is_no_regular_file_is_refused(tmp_path, call):
 
 
 def test_swapped_arguments_and_frames_in_place_of_paths_are_named(path):
-    with pytest.raises(TypeError, match=r"save\(tree, path\) takes a path, not dict"):
-        treepack.save(path, sample())
+    for first, second in (path, sample()), ("ck.tpk", [1]), ("ck.tpk", np.ones(2)):
+        with pytest.raises(TypeError, match=r"arguments are swapped: it is save\(tree, path\)"):
+            treepack.save(first, second)
+    with pytest.raises(TypeError, match="for an open file, use write"):
+        treepack.save("a string is a tree", io.BytesIO())
+    with pytest.raises(TypeError, match=r"arguments are swapped: it is write\(tree, file\)"):
+        treepack.write(io.BytesIO(), sample())
     with pytest.raises(TypeError, match="use unpack"):
         treepack.load(treepack.pack(1))
 
@@ -320,9 +330,9 @@ def test_swapped_arguments_and_frames_in_place_of_paths_are_named(path):
         (lambda frame: frame + b"\0" * 100, "100 bytes that are not a frame"),
     ],
 )
-@pytest.mark.parametrize("open_tree", [treepack.load, treepack.view])
+@pytest.mark.parametrize("open_tree", [treepack.load, load_mapped, treepack.view])
 def test_the_cause_and_the_file_are_named(path, open_tree, content, cause):
-    path.write_bytes(content(treepack.pack(sample())))
+    path.write_bytes(content(treepack.pack(sample(), checksum=True)))
     with pytest.raises(treepack.UnpackError) as raised:
         open_tree(path)
     assert repr(str(path)) in raised.value.__notes__[0]

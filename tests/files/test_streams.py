@@ -21,7 +21,7 @@ from support.compare import assert_same
 from support.memory import MB, linux_only, not_on_windows, peak_growth
 
 TREES = [sample(), None, large(size=100_000), [], "last"]
-FRAMES = [treepack.pack(tree) for tree in TREES]
+FRAMES = [treepack.pack(tree, checksum=True) for tree in TREES]
 
 
 class Trickle(io.RawIOBase):
@@ -262,7 +262,7 @@ def test_an_upload_that_cannot_flush(method):
     sent = io.BytesIO()
     setattr(Upload, method, unsupported)
     treepack.write(sample(), Upload())
-    assert sent.getvalue() == treepack.pack(sample())
+    assert sent.getvalue() == FRAMES[0]
 
 
 def test_gzip_over_a_socket_delivers_each_frame_as_it_is_sent():

@@ -1,6 +1,7 @@
 """What each golden dataset and log holds. Once it is stored, a case's value must not change."""
 
 import collections
+import functools
 import pathlib
 
 import numpy as np
@@ -34,9 +35,9 @@ def log():
     return [{"step": it, "loss": np.full(2, it / 4)} for it in range(4)]
 
 
-def _write_numbered(path):
+def _write_numbered(path, **options):
     for name, samples in numbered().items():
-        with treepack.Writer(path, name) as writer:
+        with treepack.Writer(path, name, **options) as writer:
             writer.extend(samples)
 
 
@@ -59,6 +60,7 @@ def _write_log(path):
 # Name -> what writes it. A folder's name has the dataset layout that it was written in.
 STORES = {
     "numbered_1": _write_numbered,
+    "numbered_2": functools.partial(_write_numbered, parts=3),
     "unusual_1": _write_unusual,
     "unfinished_1": _write_unfinished,
     "list.tpk": lambda path: treepack.save(saved_list(), path),

@@ -22,6 +22,8 @@ PROTOCOLS = {
     f"__{name}__"
     for name in ("call", "contains", "enter", "exit", "getitem", "iter", "len", "next", "reversed")
 }
+# Each has its upgrade step in CHANGELOG.md.
+CHANGED_DEFAULTS = {"save": {"checksum": "True"}, "write": {"checksum": "True"}}
 # What users get without naming its class.
 RESULTS = {
     "a view of a list": lambda: treepack.view(treepack.pack([1])),
@@ -125,7 +127,14 @@ def _arguments(parser, command):
 
 
 def releases():
-    return {path.stem: json.loads(path.read_text()) for path in sorted(FOLDER.glob("*.json"))}
+    """What each release had, but with the defaults that were changed on purpose since."""
+    found = {path.stem: json.loads(path.read_text()) for path in sorted(FOLDER.glob("*.json"))}
+    for sections in found.values():
+        for entries in sections.values():
+            for name in CHANGED_DEFAULTS.keys() & entries.keys():
+                for parameter in entries[name]["parameters"]:
+                    parameter[2] = CHANGED_DEFAULTS[name].get(parameter[0], parameter[2])
+    return found
 
 
 if __name__ == "__main__":

@@ -4,9 +4,11 @@ import struct
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import treepack
 from format.reader import read
+from golden import store_cases
 from support.compare import assert_same
 
 FOLDER = Path(__file__).with_name("dataset")
@@ -28,14 +30,26 @@ def test_dataset_reads_it():
     assert_same(data.__getitems__(range(len(data))), expected)
 
 
-def test_the_page_describes_it():
+@pytest.mark.parametrize(
+    ("folder", "expected", "facts"),
+    [
+        (FOLDER, parts(), {"part": 1}),
+        (
+            store_cases.FOLDER / "numbered_2",
+            store_cases.numbered(),
+            {"part": 2, "parts": 3, "generation": 0, "superseded": []},
+        ),
+    ],
+    ids=["layout 1", "layout 2"],
+)
+def test_the_page_describes_it(folder, expected, facts):
     found = {}
-    for path in sorted(FOLDER.glob("*.done")):
+    for path in sorted(folder.glob("*.done")):
         part, samples = read(path.read_bytes()), found.setdefault(path.stem, [])
-        assert part["part"] == 1
+        assert {key: part[key] for key in part.keys() - {"attempt", "rows", "sizes"}} == facts
         for number, (count, size) in enumerate(zip(part["rows"], part["sizes"], strict=True)):
             name = f"{path.stem}.{part['attempt']}.{number:05}.tpk"
-            shard = (FOLDER / name).read_bytes()
+            shard = (folder / name).read_bytes()
             head = read(shard)
             index = read(shard[head["index"] :])
             offsets, rows = index["offsets"], index["rows"]
@@ -44,4 +58,4 @@ def test_the_page_describes_it():
             groups = [read(shard[offset:]) for offset in offsets[:-1]]
             assert list(map(len, groups)) == np.diff(rows).tolist()
             samples += [it for group in groups for it in group]
-    assert_same(found, parts())
+    assert_same(found, dict(sorted(expected.items())))

@@ -1,5 +1,7 @@
 """The datasets and logs that a release stored open whole, and in the same order."""
 
+import shutil
+
 import pytest
 
 import treepack
@@ -11,6 +13,27 @@ def test_layout_1_keeps_its_parts_in_the_order_of_code_points():
     parts = numbered()
     expected = [*parts["part-1"], *parts["part-10"], *parts["part-2"]]
     assert list(treepack.Dataset(FOLDER / "numbered_1")) == expected
+
+
+def test_layout_2_has_them_in_natural_order():
+    expected = [sample for samples in numbered().values() for sample in samples]
+    assert list(treepack.Dataset(FOLDER / "numbered_2")) == expected
+
+
+def test_a_folder_of_layout_1_keeps_its_order_until_all_of_it_is_replaced(tmp_path):
+    folder = shutil.copytree(FOLDER / "numbered_1", tmp_path / "train")
+    for name, order in ("part-10", [1, 10, 2]), ("part-1", [1, 10, 2]), ("part-2", [1, 2, 10]):
+        with treepack.Writer(folder, name, overwrite=True) as writer:
+            writer.extend(numbered()[name])
+        assert treepack.Dataset(folder).column("part")[::2].tolist() == order
+    assert len(list(folder.iterdir())) == 6
+
+
+def test_a_retry_clears_an_unfinished_part_of_layout_1(tmp_path):
+    folder = shutil.copytree(FOLDER / "unfinished_1", tmp_path / "train")
+    with treepack.Writer(folder) as writer:
+        writer.append(1)
+    assert (list(treepack.Dataset(folder)), len(list(folder.iterdir()))) == ([1], 2)
 
 
 def test_unusual_samples():

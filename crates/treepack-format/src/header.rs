@@ -98,6 +98,13 @@ impl Header {
         checked(bytes).and_then(length)
     }
 
+    /// What the checksum covers, if the frame that starts with `bytes` has one.
+    pub fn checksummed(bytes: &[u8]) -> Result<Option<Range<usize>>> {
+        let fields = checked(bytes)?;
+        let body = HEADER_SIZE..length(fields)? - CHECKSUM_SIZE;
+        Ok((u32_at(&fields, 40) & CHECKSUM != 0).then_some(body))
+    }
+
     /// Parses the header of the frame at the start of `bytes`, which must all be there.
     #[inline(always)]
     pub fn parse(bytes: &[u8]) -> Result<Self> {

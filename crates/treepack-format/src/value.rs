@@ -185,15 +185,17 @@ impl<'a> Value<'a> {
     }
 
     fn field_of(&self, rows: &Values, key: &str) -> Result<Result<Values, Lack>> {
-        let matches = |keys: &Values, budget: &mut Budget| {
+        let identify = |keys: &Values, budget: &mut Budget| {
             budget.charge(keys.len().saturating_mul(crate::cost::SLOT))?;
             let is_wanted = |kind| match kind {
                 Kind::Wide(text) => text.to_utf8(key.len() + 1) == key.as_bytes(),
                 _ => kind == Kind::Blob(BlobKind::Str, key.as_bytes()),
             };
-            grow::try_collect(keys.iter(self.reader).map(|found| Ok(is_wanted(found?.kind()?))))
+            let keys = keys.iter(self.reader);
+            grow::try_collect(keys.map(|found| Ok(is_wanted(found?.kind()?).then_some(0))))
         };
-        rows.field(&self.reader, |_| Ok(()), matches)
+        let fields = rows.fields::<Error>(&self.reader, 1, |_| Ok(()), identify)?;
+        Ok(fields.map(|mut fields| fields.swap_remove(0)))
     }
 }
 

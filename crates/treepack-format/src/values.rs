@@ -19,7 +19,8 @@ pub struct Values {
 pub enum Lack {
     /// It is no dict or record.
     Record(usize),
-    Key(usize),
+    /// With the number of the key, among those asked for.
+    Key(usize, usize),
 }
 
 impl Values {
@@ -105,48 +106,58 @@ impl Values {
         Ok(())
     }
 
-    /// What each of them has under one key. `matches` says which of some keys are that one.
-    pub fn field<E: From<Error> + From<NoMemory>>(
+    /// What each of them has under each of `count` keys, found in one pass. `identify` says which of
+    /// those keys each of some stored keys is, if any.
+    pub fn fields<E: From<Error> + From<NoMemory>>(
         &self,
         reader: &Reader,
+        count: usize,
         progress: impl Fn(usize) -> Result<(), E>,
-        mut matches: impl FnMut(&Self, &mut Budget) -> Result<Vec<bool>, E>,
-    ) -> Result<Result<Self, Lack>, E> {
-        let (mut found, mut rows, mut lack) = (Vec::new(), 0, None);
-        // For each record column so far, its column of values under the key.
-        let mut known: HashMap<usize, Option<usize>> = HashMap::default();
-        let place = |matches: &[bool]| matches.iter().position(|&is_match| is_match);
-        self.for_each_run(reader, &mut reader.budget(), progress, |column, span, budget| {
+        mut identify: impl FnMut(&Self, &mut Budget) -> Result<Vec<Option<usize>>, E>,
+    ) -> Result<Result<Vec<Self>, Lack>, E> {
+        let (mut found, mut rows, mut lack) = (grow::filled(Vec::new(), count)?, 0, None);
+        // For each record column so far, its column of values under each key.
+        let mut known: HashMap<usize, Vec<usize>> = HashMap::default();
+        let mut places = grow::filled(None, count)?;
+        self.for_each_run(reader, &mut reader.budget(), &progress, |column, span, budget| {
             match &column.form {
                 _ if lack.is_some() => {}
                 Form::Record(links) => {
                     if !known.contains_key(&column.position) {
                         let mut keys = column.children(reader, span.items(), budget)?;
                         let values = grow::collect(keys.drain(links.count / 2..))?;
-                        let place = place(&matches(&Self::new(keys)?, budget)?);
+                        if let Some(key) =
+                            locate(&identify(&Self::new(keys)?, budget)?, &mut places)
+                        {
+                            lack = Some(Lack::Key(rows, key));
+                            return Ok(None);
+                        }
+                        let columns = places.iter().flatten().map(|&place| values[place].column);
                         known.try_reserve(1).map_err(no_memory)?;
-                        known.insert(column.position, place.map(|place| values[place].column));
+                        known.insert(column.position, grow::collect(columns)?);
                     }
-                    match known[&column.position] {
-                        Some(values) => extend(&mut found, Span { column: values, ..span })?,
-                        None => lack = Some(Lack::Key(rows)),
+                    progress(count)?;
+                    for (spans, &column) in found.iter_mut().zip(&known[&column.position]) {
+                        extend(spans, Span { column, ..span })?;
                     }
                 }
                 Form::Map { keys, values, offsets } => {
                     let ranges = offsets.load(reader, span.items())?;
                     let entries = ranges.extent.clone();
-                    let matches =
-                        matches(&Self::new(vec![Span::new(*keys, entries.clone())])?, budget)?;
+                    let identities =
+                        identify(&Self::new(vec![Span::new(*keys, entries.clone())])?, budget)?;
                     for (range, row) in ranges.zip(rows..) {
                         let range = range?;
-                        let Some(place) = place(&matches[range.clone()]) else {
-                            lack = Some(Lack::Key(row));
+                        if let Some(key) = locate(&identities[range.clone()], &mut places) {
+                            lack = Some(Lack::Key(row, key));
                             break;
-                        };
-                        extend(
-                            &mut found,
-                            Span::item(*values, entries.start + range.start + place),
-                        )?;
+                        }
+                        for (spans, place) in found.iter_mut().zip(places.iter().flatten()) {
+                            extend(
+                                spans,
+                                Span::item(*values, entries.start + range.start + place),
+                            )?;
+                        }
                     }
                 }
                 _ => match column.content(reader)? {
@@ -157,8 +168,19 @@ impl Values {
             rows += span.count();
             Ok(None)
         })?;
-        Ok(lack.map_or(Ok(Self::new(found)?), Err))
+        Ok(lack.map_or(Ok(grow::try_collect(found.into_iter().map(Self::new))?), Err))
     }
+}
+
+/// Sets the place of each wanted key among a row's. Returns the first key that the row lacks.
+fn locate(identities: &[Option<usize>], places: &mut [Option<usize>]) -> Option<usize> {
+    places.fill(None);
+    for (place, key) in identities.iter().enumerate() {
+        if let Some(slot) = key.and_then(|key| places.get_mut(key)) {
+            slot.get_or_insert(place);
+        }
+    }
+    places.iter().position(Option::is_none)
 }
 
 /// Appends `span`, as part of the last one if it goes on from that.

@@ -17,7 +17,7 @@ from treepack import _native
 from treepack.channel import _system
 from treepack.errors import TreepackError
 from treepack.ragged import Ragged
-from treepack.streams import _writer
+from treepack.streams._writing import writer
 
 # By the inode of the file. A handle that reaches a process twice is one handle there.
 # Not a `WeakValueDictionary`, whose callback would swallow an interrupt.
@@ -37,7 +37,7 @@ def share(tree: object, *, allow_pickle: bool = False) -> Shared:
     if plan.size > _system.memory_limit():
         raise MemoryError(f"the tree takes {plan.size} bytes, which is more than the memory here")
     with io.FileIO("treepack-share", "r+b", opener=_native.memory_file) as file:
-        plan.write_to(_writer(file))
+        plan.write_to(writer(file), lend=True)
         _native.seal(file.fileno())
         shared = _handle_of(file.fileno())
     if shared._values is None and not _has_rows(tree):

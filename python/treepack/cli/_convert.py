@@ -9,12 +9,14 @@ import itertools
 import os
 from collections.abc import Callable
 
-from treepack import _native, streams
+from treepack import _native
 from treepack.cli import _datasets, _exports, _samples, _sources, _terminal
 from treepack.cli._sniff import sniff
 from treepack.codec._frames import MappedFile
 from treepack.errors import UnpackError
 from treepack.files import _replacing
+from treepack.streams._traits import CHUNK
+from treepack.streams._writing import writer
 
 SUMMARY = (
     "make a treepack file from msgpack (srsly, spaCy, Flax), .npy, .npz, safetensors or a torch "
@@ -76,7 +78,7 @@ def _convert(arguments: argparse.Namespace) -> tuple[_sources.Source, int, int]:
 
     def write(file: io.FileIO) -> tuple[int, int]:
         frames = written = 0
-        put = _counting(streams._writer(file), bar.update)
+        put = _counting(writer(file), bar.update)
         for tree in source.trees:
             plan = _native.Plan(tree, checksum=arguments.checksum, compress=arguments.compress)
             # Until the last tree is read, the source's size is the best guess at the total.
@@ -127,8 +129,8 @@ def _counting(
     put: Callable[[memoryview], None], count: Callable[[int], object]
 ) -> Callable[[memoryview], None]:
     def put_and_count(data: memoryview) -> None:
-        for start in range(0, len(data), streams._CHUNK):
-            with data[start : start + streams._CHUNK] as chunk:
+        for start in range(0, len(data), CHUNK):
+            with data[start : start + CHUNK] as chunk:
                 put(chunk)
                 count(len(chunk))
 

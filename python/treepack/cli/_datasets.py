@@ -11,6 +11,7 @@ from typing import Any
 from treepack.cli import _samples, _terminal
 from treepack.cli._summary import summarise
 from treepack.dataset import Dataset, Writer, _folder, _shards
+from treepack.dataset._survey import survey
 from treepack.errors import PackError, UnpackError
 
 # So many samples are described, or as many as take about so many bytes.
@@ -20,11 +21,11 @@ _PART = "data"
 
 def describe(folder: str, *, limit: int, depth: int) -> tuple[dict[str, Any], list[str]]:
     """The report of `inspect`, and what keeps the dataset from being whole."""
-    _, faults, writers = _folder.survey(folder)
+    _, faults, writers = survey(folder)
     data = Dataset(folder, partial=True)
     size = sum(map(os.path.getsize, data.shards))
     shown = min(len(data), _SHOWN, 1 + _SHOWN_BYTES * len(data) // max(size, 1))
-    frame = data._table.gather(range(shown), None, None)
+    frame, _ = data._table.gather(range(shown), None, None)
     report = {"file": folder, "size": size, "samples": len(data), "shards": len(data.shards)}
     tree = summarise(frame, limit=limit, depth=depth)
     return report | {"writers": writers, "shown": shown, "tree": tree}, faults
@@ -38,7 +39,7 @@ def heading(report: dict[str, Any]) -> str:
 
 def verify(folder: str) -> tuple[str, int]:
     """The verdict if all is well, and the exit status. It reports each fault, and goes on."""
-    entries, faults, _ = _folder.survey(folder)
+    entries, faults, _ = survey(folder)
     status, samples, is_protected = _terminal.OK, 0, True
     for fault in faults:
         status = _terminal.report(folder, UnpackError(fault))
@@ -69,7 +70,7 @@ def convert(arguments: argparse.Namespace, read: _samples.Reader) -> str:
     try:
         with (
             _terminal.progress(folder, os.path.getsize(arguments.source)) as bar,
-            Writer(folder, _PART, compress=arguments.compress) as writer,
+            Writer(folder, _PART, overwrite=arguments.force, compress=arguments.compress) as writer,
         ):
             for sample in read(arguments.source, lambda done: bar.update(done - bar.n)):
                 count += 1
@@ -81,9 +82,9 @@ def convert(arguments: argparse.Namespace, read: _samples.Reader) -> str:
     except BaseException:
         with contextlib.suppress(OSError):
             if writer:
-                writer._withdraw()
+                writer._attempt.withdraw()
             if is_new:
                 os.rmdir(folder)
         raise
-    counts = _terminal.counted(count, "sample"), _terminal.counted(len(writer._sizes), "shard")
-    return f"{', '.join(counts)}, {_terminal.size(sum(writer._sizes))}"
+    counts = _terminal.counted(count, "sample"), _terminal.counted(len(writer._shards), "shard")
+    return f"{', '.join(counts)}, {_terminal.size(sum(shard.size for shard in writer._shards))}"

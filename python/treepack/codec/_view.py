@@ -13,6 +13,7 @@ from treepack import _native
 from treepack._kinds.arrays import count_dtypes
 from treepack._options import UnpackOptions, with_options_of
 from treepack.codec._frames import MappedFile
+from treepack.codec._paths import local_path
 from treepack.errors import UnpackError
 from treepack.ragged import Ragged
 
@@ -34,7 +35,7 @@ def view(
     """
     if not isinstance(buffer_or_path, str | os.PathLike):
         return _enter(_native.Items(buffer_or_path, max_size), 0)
-    path = os.fsdecode(buffer_or_path)
+    path = local_path(buffer_or_path, "view(path)", "read")
     try:
         return _enter(_native.Items(MappedFile(path).only_frame(), max_size), 0)
     except UnpackError as error:
@@ -70,7 +71,7 @@ class View:
 
         Bools, ints and floats give an array, like arrays a `Ragged`, and anything else a `View`.
         """
-        return _column(self._rows("column").field(key), _SequenceView)
+        return _column(self._rows("column").under([key])[0], _SequenceView)
 
     def to_ragged(self) -> Ragged:
         """A list of like arrays, or nested lists of them, as a `Ragged` on the frame's memory.

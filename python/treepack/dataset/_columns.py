@@ -16,22 +16,23 @@ class _Column(_SequenceView):
     __slots__ = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self._values.to_frame(),)
+        return _restore, self._values.to_frame()
 
 
-def _restore(frame: bytes) -> _Column:
-    values = view(frame)._values
+# Stored pickles name this function.
+def _restore(frame: bytes, max_size: int | None = None) -> _Column:
+    values = view(frame, max_size=max_size)._values
     return _Column(values, None, values)
 
 
-def split(frame: _native.Frame, keys: list[Any] | None) -> dict[Any, Any]:
-    rows = _enter(_native.Items(frame, None), 0)
+def split(frame: _native.Frame, max_size: int, keys: list[Any] | None) -> dict[Any, Any]:
+    rows = _enter(_native.Items(frame, max_size), 0)
     if keys is None and (alike := rows._values.fields()):
         keys, fields = alike[0].keys(), alike[1]
     else:
-        keys = _keys(rows) if keys is None else keys
+        keys = _keys(rows) if keys is None else list(dict.fromkeys(keys))
         try:
-            fields = list(map(rows._values.field, keys))
+            fields = rows._values.under(keys)
         except KeyError as error:
             error.add_note("not every sample asked for has this key; `columns` picks the keys")
             raise

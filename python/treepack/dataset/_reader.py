@@ -11,10 +11,10 @@ from typing import Any, SupportsIndex, Unpack
 
 from treepack import _native
 from treepack._options import UnpackOptions
-from treepack.dataset import _columns, _folder, _shards
-from treepack.dataset._folder import Entry
+from treepack.codec._paths import Path, is_path, local_path
+from treepack.dataset import _columns, _shards
+from treepack.dataset._survey import Entry, survey
 from treepack.errors import UnpackError
-from treepack.files import _checked_path, _Path
 
 # Each takes a map, of which a process gets about 65,000.
 _MOST_OPEN = 2048
@@ -34,23 +34,54 @@ class Dataset:
 
     def __init__(
         self,
-        source: _Path | Iterable[_Path],
+        source: Path | Iterable[Path],
         *,
         partial: bool = False,
         **options: Unpack[UnpackOptions],
     ) -> None:
         _native.check_options(**options)
-        self.__setstate__({"_entries": _list(source, partial), "_options": options or None})
+        is_one = is_path(source) or not isinstance(source, Iterable)
+        given: Any = [source] if is_one else source
+        paths = [os.path.abspath(local_path(it, "Dataset(source)", "iter_read")) for it in given]
+        if not (is_one and os.path.isdir(paths[0])):
+            self._set_shards(list(map(Entry, paths)), options)
+        elif partial:
+            self._open_partial(paths[0], options)
+        else:
+            self._set_shards(_whole(paths[0]), options)
+
+    def _set_shards(self, entries: list[Entry], options: UnpackOptions) -> None:
+        self.__setstate__({"_entries": list(map(_counted, entries)), "_options": options or None})
+
+    def _open_partial(self, folder: str, options: UnpackOptions) -> None:
+        """Writers may be at work, so it opens the shards now, and starts over if one has gone."""
+        entries = survey(folder).entries
+        while True:
+            try:
+                self._set_shards(entries, options)
+                for number, entry in enumerate(entries[:_MOST_OPEN]):
+                    try:
+                        self._table.shard(number)
+                    except UnpackError:
+                        # Damage is for the read that meets it to report.
+                        os.stat(entry.path)
+                return
+            except FileNotFoundError:
+                before, entries = entries, survey(folder).entries
+                if entries == before:
+                    raise
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._entries: list[Entry] = list(map(Entry._make, state["_entries"]))
+        self._entries: list[Entry] = list(itertools.starmap(Entry, state["_entries"]))
         self._options: UnpackOptions | None = state["_options"]
         starts = [0, *itertools.accumulate(entry.rows or 0 for entry in self._entries)]
         self._count = starts[-1]
         if self._count > sys.maxsize:
             raise UnpackError(f"the dataset claims {self._count} samples, which none can have")
-        self._table = _native.Table(starts, functools.partial(_open, self._entries), _MOST_OPEN)
+        self._gives_views = not (self._options or {}).get("copy", True)
+        opener = functools.partial(_open, self._entries, self._gives_views)
+        self._table = _native.Table(starts, opener, _MOST_OPEN)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_table"}
@@ -67,10 +98,15 @@ class Dataset:
         return self._table.samples(_plain(indices), self._options)
 
     def __iter__(self) -> Iterator[Any]:
-        for entry in self._entries:
-            # A map of its own, which the kernel reads ahead in.
-            (shard, count), row = _shards.open_shard(entry), 0
-            while row < count:
+        for number, entry in enumerate(self._entries):
+            try:
+                # A map of its own, which the kernel reads ahead in.
+                shard, _ = _shards.open_shard(entry, for_views=self._gives_views)
+            except UnpackError:
+                # If the file has been replaced, the old one may still be open.
+                shard = self._table.shard(number)
+            row = 0
+            while row < (entry.rows or 0):
                 samples = shard.scan(row, _SCANNED_AT_ONCE, self._options)
                 row += len(samples)
                 yield from samples
@@ -105,7 +141,7 @@ class Dataset:
         if keys is not None and all(type(key) is str for key in keys):
             names = [key.encode(errors="surrogatepass") for key in keys]
         max_size = (self._options or {}).get("max_size")
-        return _columns.split(self._table.gather(indices, names, max_size), keys)
+        return _columns.split(*self._table.gather(indices, names, max_size), keys)
 
 
 def _plain(indices: Any) -> Iterable[Any]:
@@ -114,27 +150,23 @@ def _plain(indices: Any) -> Iterable[Any]:
     return iter(numbers)
 
 
-def _open(entries: list[Entry], number: int) -> _native.Shard:
-    return _shards.open_shard(entries[number], at_random=True)[0]
+def _open(entries: list[Entry], for_views: bool, number: int) -> _native.Shard:
+    return _shards.open_shard(entries[number], at_random=True, for_views=for_views)[0]
 
 
-def _list(source: _Path | Iterable[_Path], partial: bool) -> list[Entry]:
-    is_one = isinstance(source, str | bytes | os.PathLike) or not isinstance(source, Iterable)
-    given: Any = [source] if is_one else source
-    paths = [os.path.abspath(_checked_path(it, "Dataset(source)", "iter_read")) for it in given]
-    entries = [Entry(path) for path in paths]
-    if is_one and os.path.isdir(paths[0]):
-        entries, faults, _ = _folder.survey(paths[0])
-        if faults and not partial:
-            more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
-            raise UnpackError(
-                f"the dataset is not whole: {'; '.join(faults[:3])}{more}. "
-                "Write that part again, or pass partial=True for the shards that there are"
-            )
-    return [_counted(entry) for entry in entries]
+def _whole(folder: str) -> list[Entry]:
+    entries, faults, _ = survey(folder)
+    if faults:
+        more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise UnpackError(
+            f"the dataset is not whole: {'; '.join(faults[:3])}{more}. "
+            "Write that part again, or pass partial=True for the shards that there are"
+        )
+    return entries
 
 
 def _counted(entry: Entry) -> Entry:
     if entry.rows is not None:
         return entry
-    return entry._replace(rows=_shards.open_shard(entry, at_random=True)[1])
+    shard, rows = _shards.open_shard(entry, at_random=True)
+    return entry._replace(rows=rows, fingerprint=shard.fingerprint)

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import operator
 import os
 import re
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
 from treepack import _native
-from treepack.dataset import _folder
-from treepack.dataset._shards import Draft
-from treepack.errors import PackError, UnpackError
-from treepack.files import _checked_path, _Path, _replacing
+from treepack.codec._paths import Path, local_path
+from treepack.dataset._attempt import Attempt
+from treepack.dataset._draft import Draft, Totals, WriteGroup
+from treepack.errors import PackError
 
 # A cold read of one sample takes its whole group from the disk: see docs/performance.md.
 _GROUP_BYTES = 32 << 10
@@ -41,16 +41,20 @@ if sys.platform != "win32":
 class Writer:
     """Appends samples to the part `name` of the dataset in `folder`, in bounded memory.
 
-    The part is finished by `close`, or by leaving a `with` block without an exception. It then
-    replaces any earlier part of that name. Writers of different names may share the folder. A shard
-    is ended once it has `shard_bytes`. The other options are those of `pack`.
+    The part is finished by `close`, or by leaving a `with` block without an exception. A finished
+    part of that name is a `FileExistsError`, unless `overwrite` asks to replace it. Writers of
+    different names may share the folder, and `parts` says how many the job has, so that a reader
+    finds any that are missing or stale. A shard is ended once it has `shard_bytes`. The other
+    options are those of `pack`.
     """
 
     def __init__(
         self,
-        folder: _Path,
+        folder: Path,
         name: str = "data",
         *,
+        parts: int | None = None,
+        overwrite: bool = False,
         shard_bytes: int = 256 << 20,
         compress: str | None = None,
         checksum: bool = True,
@@ -59,25 +63,24 @@ class Writer:
         _check_name(name)
         if operator.index(shard_bytes) < 1:
             raise ValueError("shard_bytes must be 1 or more")
+        self._parts = None if parts is None else operator.index(parts)
+        if self._parts is not None and self._parts < 1:
+            raise ValueError("parts must be 1 or more")
         self._group = _native.Group(
             min(_GROUP_BYTES, shard_bytes),
             checksum=checksum,
             compress=compress,
             allow_pickle=allow_pickle,
         )
-        if not (folder := _checked_path(folder, "Writer(folder)", "write")):
+        if not (folder := local_path(folder, "Writer(folder)", "write")):
             raise FileNotFoundError(errno.ENOENT, "The path names no folder", folder)
-        self._folder = os.path.abspath(folder)
-        self._name, self._attempt, self._shard_bytes = name, os.urandom(6).hex(), shard_bytes
-        self._marker = self._path(_folder.marker_name(name, self._attempt))
+        self._name, self._shard_bytes, self._pid = name, shard_bytes, os.getpid()
+        self._shards: list[Totals] = []
         self._draft: Draft | None = None
-        self._rows: list[int] = []
-        self._sizes: list[int] = []
-        self._lock, self._pid = threading.RLock(), os.getpid()
         # Why it takes no more samples, once it does not.
         self._ended: str | None = None
-        self._is_done = self._is_writing = False
-        self._replaced = self._begin()
+        self._is_done = self._has_failed = False
+        self._attempt = Attempt(os.path.abspath(folder), name, overwrite)
         _writers.add(self)
 
     def append(self, sample: Any) -> None:
@@ -91,7 +94,7 @@ class Writer:
             path = error.path and re.sub(r"^tree\[0\]", "tree", error.path)
             raise PackError(error.cause, path) from error.__cause__
         if due:
-            self._guarded(self._flush, due)
+            self._locked(self._flush_if_open, due)
         elif self._ended:
             # Another thread closed it meanwhile.
             self._refuse()
@@ -105,9 +108,7 @@ class Writer:
 
     def close(self) -> None:
         """Finish the part. When this returns, it is on the disk."""
-        with self._lock:
-            if not self._is_done:
-                self._guarded(self._finish)
+        self._locked(self._finish)
 
     def __enter__(self) -> Self:
         return self
@@ -115,136 +116,120 @@ class Writer:
     def __exit__(
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None:
-        if kind is None:
+        if kind is not None:
+            return self._stop(kind)
+        try:
             self.close()
-        elif os.getpid() == self._pid:
-            with self._lock:
-                self._abandon(kind)
+        except BaseException as failure:
+            self._stop(type(failure))
+            raise
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Writer cannot be pickled: make one in each task, with a name of its own")
 
-    def _path(self, file: str) -> str:
-        return os.path.join(self._folder, file)
-
-    def _begin(self) -> list[str]:
-        """Take the name from any unfinished writer. Returns the shards of its finished part."""
-        os.makedirs(self._folder, exist_ok=True)
-        with open(self._marker, "xb"):
-            pass
-        # Or a power cut could leave a folder that seems whole without this part.
-        _replacing._sync_folder(self._folder)
-        name, files = self._name, os.listdir(self._folder)
-        own = [file for file in files if file.startswith((f"{name}.", f".{name}."))]
-        part = _folder.parts(own).get(name, _folder.Part())
-        # Markers first: a writer without its marker can no longer finish.
-        self._remove(_folder.marker_name(name, it) for it in part.unfinished if it != self._attempt)
-        finished = None
-        with contextlib.suppress(FileNotFoundError, UnpackError):
-            finished = _folder.read_manifest(self._folder, name)[0]
-        is_draft = re.compile(rf"\.{re.escape(name)}\.[0-9a-f]{{12}}\.[0-9]+\.tpk\.tmp").fullmatch
-        # Windows keeps one that its writer has open. That writer will discard it.
-        with contextlib.suppress(PermissionError):
-            self._remove(filter(is_draft, own))
-        shards = {
-            attempt: [_folder.shard_name(name, attempt, number) for number in numbers]
-            for attempt, numbers in part.shards.items()
-        }
-        # If the list of the finished part cannot be read, any shard may be one of them.
-        if finished or not part.is_done:
-            for attempt in shards.keys() - {finished}:
-                self._remove(shards.pop(attempt))
-        return [file for some in shards.values() for file in some]
-
-    def _remove(self, files: Iterable[str]) -> None:
-        for file in files:
-            with contextlib.suppress(FileNotFoundError):
-                _replacing.remove(self._path(file))
-
-    def _guarded(self, work: Callable[..., None], *arguments: Any) -> None:
-        """After any failure some samples may be lost, so the part must never be finished."""
+    def _locked(self, work: Callable[..., None], *arguments: Any) -> None:
         if os.getpid() != self._pid:
             self._refuse()
-        with self._lock:
-            # The flag stays set even if a second interrupt strikes in the handler below.
-            if self._ended or self._is_writing:
-                self._refuse()
-            try:
-                self._is_writing = True
-                work(*arguments)
-                self._is_writing = False
-            except BaseException as error:
-                path = self._marker if self._ended and not self._draft else self._shard_path()
-                self._abandon(type(error))
-                if isinstance(error, OSError) and error.errno and error.filename is None:
-                    raise OSError(error.errno, error.strerror, path) from None
+        _native.with_stream_lock(self, None, False, functools.partial(self._run, work, *arguments))
+
+    def _run(self, work: Callable[..., None], *arguments: Any) -> None:
+        """Work that is interrupted can be done again. After a failure of the disk, it is unknown
+        what the shard holds, so the part must never be finished.
+        """
+        try:
+            work(*arguments)
+        except OSError as error:
+            if not error.errno:
                 raise
+            path = self._draft.path if self._draft else self._attempt.marker
+            self._abandon(type(error))
+            if isinstance(error, FileNotFoundError):
+                self._attempt.check_is_running()
+            if error.filename is None:
+                raise OSError(error.errno, error.strerror, path) from None
+            raise
 
     def _refuse(self) -> NoReturn:
         if os.getpid() != self._pid:
             raise RuntimeError("a Writer cannot be used after a fork: make one in each process")
-        raise ValueError(f"the writer {self._name!r} {self._ended or 'was interrupted'}")
+        raise ValueError(f"the writer {self._name!r} {self._ended}")
+
+    def _stop(self, cause: type[BaseException]) -> None:
+        if os.getpid() == self._pid:
+            self._locked(self._abandon, cause)
 
     def _abandon(self, cause: type[BaseException]) -> None:
-        if not self._is_done:
-            self._ended = f"was stopped by {cause.__name__}, and its part is not finished"
+        if self._is_done or self._has_failed:
+            return
+        self._ended = f"was stopped by {cause.__name__}, and its part is not finished"
+        self._has_failed = True
         if self._draft:
             self._draft.discard()
             self._draft = None
+        # Another attempt may have ended this one, and could not remove shards that came later.
+        with contextlib.suppress(OSError):
+            self._attempt.check_is_running()
 
-    def _withdraw(self) -> None:
-        """Leave the folder as if this unfinished writer had never begun."""
-        if os.path.exists(self._marker):
-            numbers = range(len(self._rows) + 1)
-            self._remove(_folder.shard_name(self._name, self._attempt, it) for it in numbers)
-            self._remove([self._marker])
+    def _current_draft(self) -> Draft | None:
+        """An interrupt may have come between listing a draft as a shard and dropping it."""
+        is_current = self._draft and self._draft.path == self._attempt.shard_path(len(self._shards))
+        return self._draft if is_current else None
 
-    def _shard_path(self) -> str:
-        return self._path(_folder.shard_name(self._name, self._attempt, len(self._rows)))
+    def _stored_rows(self) -> int:
+        """How many of the samples that have passed through the group are stored."""
+        if draft := self._current_draft():
+            return draft.totals.buffered_rows
+        return self._shards[-1].buffered_rows if self._shards else 0
 
-    def _flush(self, alone: _native.Plan | bool) -> None:
-        frame, rows = self._group.finish()
+    def _flush_if_open(self, alone: _native.Plan | bool) -> None:
+        if self._ended:
+            self._refuse()
+        self._flush()
+        if isinstance(alone, _native.Plan):
+            self._add(functools.partial(alone.write_to, lend=True), 1, 0)
+
+    def _flush(self) -> None:
+        frame, rows = self._group.frame(self._stored_rows())
 
         def write(put: Callable[[memoryview], None]) -> int:
             put(memoryview(frame))
             return len(frame)
 
         if rows:
-            self._add(write, rows)
-        if isinstance(alone, _native.Plan):
-            self._add(alone.write_to, 1)
+            self._add(write, rows, rows)
+            self._group.release(self._stored_rows())
 
-    def _add(self, write: Callable[[Callable[[memoryview], None]], int], rows: int) -> None:
-        if self._draft is None:
-            self._draft = Draft(self._shard_path())
-        self._draft.add(write, rows)
-        if self._draft.size >= self._shard_bytes:
-            self._end_shard()
+    def _add(self, write: WriteGroup, rows: int, buffered_rows: int) -> None:
+        # The last call may have been interrupted as it ended the shard.
+        self._end_shard(self._shard_bytes)
+        if (draft := self._current_draft()) is None:
+            path = self._attempt.shard_path(len(self._shards))
+            draft = self._draft = Draft(path, self._stored_rows())
+        draft.add(write, rows, buffered_rows)
+        self._end_shard(self._shard_bytes)
 
-    def _end_shard(self) -> None:
-        if not os.path.exists(self._marker):
-            why = "Another writer has taken this name, or the folder was removed"
-            raise FileNotFoundError(errno.ENOENT, why, self._marker)
-        if self._draft:
-            rows, size = self._draft.finish()
+    def _end_shard(self, min_size: int) -> None:
+        draft = self._current_draft()
+        if draft and draft.totals.rows and draft.totals.size >= min_size:
+            self._attempt.check_is_running()
+            self._shards.append(draft.finish())
             self._draft = None
-            self._rows.append(rows)
-            self._sizes.append(size)
 
     def _finish(self) -> None:
-        self._ended = "is closed"
-        self._flush(False)
-        self._end_shard()
-        _replacing._sync_folder(self._folder)
-        # The marker becomes the list, so one rename finishes the part, unless the name was taken.
-        with open(self._marker, "r+b") as file:
-            file.write(_folder.manifest(self._attempt, self._rows, self._sizes))
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(self._marker, self._path(_folder.manifest_name(self._name)))
+        if self._is_done:
+            return
+        if self._has_failed:
+            self._refuse()
+        is_resumed, self._ended = self._ended is not None, "is closed"
+        if not (is_resumed and self._attempt.has_finished):
+            self._flush()
+            self._end_shard(0)
+            if self._draft:
+                self._draft.discard()
+            rows, sizes = [it.rows for it in self._shards], [it.size for it in self._shards]
+            self._attempt.publish(rows, sizes, self._parts)
+        self._attempt.clean_up()
         self._is_done = True
-        _replacing._sync_folder(self._folder)
-        self._remove(self._replaced)
 
 
 def _check_name(name: str) -> None:

@@ -1,4 +1,4 @@
-"""Files of one frame: replaced atomically, and read through a map."""
+"""Files of one frame: replaced atomically, and checked when they are read."""
 
 from __future__ import annotations
 
@@ -7,51 +7,62 @@ from contextlib import nullcontext
 from typing import Any, Unpack
 
 from treepack import _native
-from treepack._options import PackOptions, UnpackOptions, with_options_of
+from treepack._options import PackOptions, UnpackOptions, with_checksum, with_options_of
 from treepack.codec import unpack
-from treepack.codec._frames import MappedFile, regular_file
+from treepack.codec._frames import MappedFile, read_only_frame, regular_file
+from treepack.codec._paths import Path, is_path, local_path
 from treepack.errors import UnpackError
 from treepack.files import _replacing
-from treepack.streams import _writer
+from treepack.streams._writing import writer
 
 __all__ = ["load", "save"]
 
-_Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
-
-@with_options_of(_native.pack)
-def save(tree: Any, path: _Path, **options: Unpack[PackOptions]) -> None:
-    """Write `tree` to a file, as one frame. The options are those of `pack`.
+@with_options_of(_native.pack, checksum=True)
+def save(tree: Any, path: Path, **options: Unpack[PackOptions]) -> None:
+    """Write `tree` to a file, as one frame.
 
     The file is replaced in one step, once the new one is on disk. Whatever goes wrong, the old file
-    stays whole, and arrays loaded from it stay valid.
+    stays whole. The options are those of `pack`, but `checksum` is true by default.
     """
-    path = _checked_path(path, "save(tree, path)", "write")
-    plan = _native.Plan(tree, **options)
-    _replacing.replace(path, lambda file: plan.write_to(_writer(file)))
+    is_stream_or_path = is_path(path) or hasattr(path, "seekable")
+    if isinstance(tree, str | os.PathLike) and not is_stream_or_path:
+        raise TypeError("the arguments are swapped: it is save(tree, path)")
+    path = local_path(path, "save(tree, path)", "write")
+    plan = _native.Plan(tree, **with_checksum(options))
+    _replacing.replace(path, lambda file: plan.write_to(writer(file), lend=True))
 
 
 @with_options_of(_native.unpack)
-def load(path: _Path, **options: Unpack[UnpackOptions]) -> Any:
-    """The tree in a file of one frame. The options are those of `unpack`.
+def load(path: Path, *, mmap: bool = False, **options: Unpack[UnpackOptions]) -> Any:
+    """The tree in a file of one frame, read and checked. The options are those of `unpack`.
 
-    Arrays are writable views of a copy-on-write map: their pages are read when first touched, and
-    writing to them never changes the file.
+    With `mmap`, the arrays are views of a copy-on-write map instead. Their pages are read when
+    first touched, no checksum is checked, and the file must not change while they are alive.
     """
     # A frame's header holds zeros, and no path does.
     if isinstance(path, bytes) and b"\0" in path:
         raise TypeError("load(path) takes a path; for a frame in memory, use unpack")
-    path = _checked_path(path, "load(path)", "read")
+    path = local_path(path, "load(path)", "read")
     try:
+        if not mmap:
+            _native.check_options(**options)
+            return unpack(read_only_frame(path, options.get("max_size")), **options)
         if str(options.get("device")).startswith(("cuda", "source")):
-            return _load_to_device(path, options)
-        return unpack(MappedFile(path, writable=True).only_frame(), **options)
+            return _map_to_device(path, options)
+        return _unpack_map(MappedFile(path, writable=True), options)
     except UnpackError as error:
         error.add_note(f"in the file {path!r}")
         raise
 
 
-def _load_to_device(path: str, options: UnpackOptions) -> Any:
+def _unpack_map(file: MappedFile, options: UnpackOptions) -> Any:
+    frame = file.only_frame()
+    # A compressed frame is read whole anyway.
+    return unpack(frame if frame.compress else frame.unchecked(), **options)
+
+
+def _map_to_device(path: str, options: UnpackOptions) -> Any:
     """Faulting the map in page by page would take longer than the transfer."""
     from treepack.cuda._sources import from_file
 
@@ -61,11 +72,4 @@ def _load_to_device(path: str, options: UnpackOptions) -> Any:
         # If `save` has just replaced the file, the map may be of the new one.
         is_mapped = os.path.samestat(os.fstat(file.fileno()), os.stat(path))
         with from_file(file.fileno(), mapped.content) if is_mapped else nullcontext():
-            return unpack(mapped.only_frame(), **options)
-
-
-def _checked_path(path: _Path, call: str, for_streams: str) -> str:
-    if not isinstance(path, str | bytes | os.PathLike):
-        found = type(path).__name__
-        raise TypeError(f"{call} takes a path, not {found}; for an open file, use {for_streams}")
-    return os.fsdecode(path)
+            return _unpack_map(mapped, options)

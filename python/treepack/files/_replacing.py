@@ -24,6 +24,8 @@ _WRITEBACK = 8 << 20
 # It gets no further ahead of the disk than this.
 _AHEAD = 8 * _WRITEBACK
 _START_WRITING, _WAIT_AND_WRITE = 2, 3
+# From Windows, some network file systems, and a folder that may be written but not read.
+_CANNOT_SYNC = errno.EACCES, errno.EPERM, errno.EINVAL, errno.EBADF, errno.ENOTSUP, errno.ENOSYS
 
 
 def replace(path: str, write: Callable[[io.FileIO], _Result]) -> _Result:
@@ -35,6 +37,8 @@ def replace(path: str, write: Callable[[io.FileIO], _Result]) -> _Result:
         old = regular_file(path, "treepack.write")
     except FileNotFoundError:
         old = None
+    else:
+        check_writable(path)
     if not os.path.basename(path):
         raise FileNotFoundError(errno.ENOENT, "The path names no file", path)
     # A link keeps pointing at the file, as it would after open().
@@ -59,8 +63,15 @@ def replace(path: str, write: Callable[[io.FileIO], _Result]) -> _Result:
         ):
             raise OSError(error.errno, error.strerror, path) from None
         raise
-    _sync_folder(folder)
+    sync_folder(folder)
     return result
+
+
+def check_writable(path: str) -> None:
+    """A rename would replace a read-only file. Root may write to any, so its mode counts too."""
+    allowed = os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
+    if not allowed or not os.stat(path).st_mode & 0o222:
+        raise PermissionError(errno.EACCES, "The file is read-only", path)
 
 
 def _rename(draft: str, target: str) -> None:
@@ -164,14 +175,27 @@ def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)
 
 
-def _sync_folder(folder: str) -> None:
-    """Make a rename outlive a power cut. Windows and some network file systems cannot."""
+def make_folders(folder: str) -> None:
+    """As `os.makedirs`, and what it makes outlives a power cut. `folder` is absolute."""
+    parent = os.path.dirname(folder)
+    if parent != folder and not os.path.isdir(folder):
+        make_folders(parent)
+        os.makedirs(folder, exist_ok=True)
+        sync_folder(parent)
+
+
+def sync_folder(folder: str) -> None:
+    """Make a rename outlive a power cut, where the system can."""
     opened: list[int] = []
-    with contextlib.suppress(OSError):
-        try:
-            # With no bytecode between opening it and noting it, an interrupt cannot leak it.
-            opened.extend(map(os.open, [folder], [os.O_RDONLY]))
-            os.fsync(opened[0])
-        finally:
-            if opened:
-                os.close(opened[0])
+    try:
+        # With no bytecode between opening it and noting it, an interrupt cannot leak it.
+        opened.extend(map(os.open, [folder], [os.O_RDONLY]))
+        os.fsync(opened[0])
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            if error.errno:
+                error.filename = folder
+            raise
+    finally:
+        if opened:
+            os.close(opened[0])

@@ -4,7 +4,7 @@ use foldhash::HashMap;
 
 use crate::cost::Budget;
 use crate::grow::{self, Grow, no_memory};
-use crate::{BlobKind, Column, Error, Form, Kind, Reader, Result, Span, Value};
+use crate::{BlobKind, Column, Form, Kind, Reader, Result, Span, Value};
 
 /// Some adjacent items of a column in one of the sources.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -139,14 +139,6 @@ impl Sorter {
 /// Writes what tells the class of `part` from every other.
 #[inline]
 fn mark(reader: &Reader, part: &Part, out: &mut Vec<u8>, budget: &mut Budget) -> Result<()> {
-    let mut text = |out: &mut Vec<u8>, kind: u8, bytes: &[u8]| {
-        budget.charge(bytes.len() + 9)?;
-        out.room(bytes.len() + 9)?;
-        out.push(kind);
-        out.extend_from_slice(&bytes.len().to_le_bytes());
-        out.extend_from_slice(bytes);
-        Ok::<_, Error>(())
-    };
     match &part.column.form {
         _ if part.is_target => out.push(0),
         Form::Bool(_) => out.push(1),
@@ -168,42 +160,56 @@ fn mark(reader: &Reader, part: &Part, out: &mut Vec<u8>, budget: &mut Budget) ->
             out.extend(style.device.unwrap_or(0).to_le_bytes());
             match arrays.plain_dtype() {
                 Some(plain) => out.push(plain.code()),
-                None => text(out, 0, description)?,
+                None => mark_bytes(out, 0, description, budget)?,
             }
             if let Some(axes) = style.axes {
                 out.extend(axes.order(style.rank.into()).map(|axis| axis as u8));
             }
         }
         Form::Sequence { kind, .. } => out.extend([6, *kind as u8]),
-        Form::Tuple(links) => text(out, 7, &links.count.to_le_bytes())?,
+        Form::Tuple(links) => mark_bytes(out, 7, &links.count.to_le_bytes(), budget)?,
         Form::Map { .. } => out.push(8),
         Form::Custom { flavor, name, .. } => {
             out.push(9);
-            text(out, *flavor as u8, reader.first_blob(*name, BlobKind::Str)?)?;
+            mark_bytes(out, *flavor as u8, reader.first_blob(*name, BlobKind::Str)?, budget)?;
         }
         Form::Record(links) => {
             out.push(10);
             for key in links.iter(reader).take(links.count / 2) {
-                let key = key?;
-                if let Ok(name) = reader.first_blob(key, BlobKind::Str) {
-                    text(out, BlobKind::Str as u8, name)?;
-                    continue;
-                }
-                match Value::at(*reader, Span::item(key, 0))?.kind()? {
-                    Kind::Blob(kind, name) => text(out, kind as u8, name)?,
-                    Kind::Int(number) => text(out, 0, &number.to_le_bytes())?,
-                    // Any other key is known to equal only itself.
-                    _ => {
-                        text(
-                            out,
-                            1,
-                            [part.run.source, key].map(usize::to_le_bytes).as_flattened(),
-                        )?;
-                    }
-                }
+                mark_key(reader, Run { span: Span::item(key?, 0), ..part.run }, out, budget)?;
             }
         }
         Form::None | Form::Coded { .. } | Form::Mixed(_) | Form::Reference { .. } => out.push(11),
     }
+    Ok(())
+}
+
+/// Writes what tells the one item of `key` from every other key.
+#[inline]
+pub fn mark_key(reader: &Reader, key: Run, out: &mut Vec<u8>, budget: &mut Budget) -> Result<()> {
+    let Span { column, start, .. } = key.span;
+    if start == 0
+        && let Ok(name) = reader.first_blob(column, BlobKind::Str)
+    {
+        return mark_bytes(out, BlobKind::Str as u8, name, budget);
+    }
+    match Value::at(*reader, key.span)?.kind()? {
+        Kind::Blob(kind, name) => mark_bytes(out, kind as u8, name, budget),
+        Kind::Int(number) => mark_bytes(out, 0, &number.to_le_bytes(), budget),
+        // Any other key is known to equal only itself.
+        _ => {
+            let place = [key.source, column, start].map(usize::to_le_bytes);
+            mark_bytes(out, 1, place.as_flattened(), budget)
+        }
+    }
+}
+
+#[inline]
+fn mark_bytes(out: &mut Vec<u8>, kind: u8, bytes: &[u8], budget: &mut Budget) -> Result<()> {
+    budget.charge(bytes.len() + 9)?;
+    out.room(bytes.len() + 9)?;
+    out.push(kind);
+    out.extend_from_slice(&bytes.len().to_le_bytes());
+    out.extend_from_slice(bytes);
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::hint::black_box;
 
 use crate::grow::{self, Grow};
-use crate::{Codec, Header, Result, blocks};
+use crate::{Codec, HEADER_SIZE, Header, Result, blocks};
 
 const ZEROS: &[u8] = &[0; 4096];
 
@@ -16,6 +16,13 @@ pub struct Gathered<'a> {
 }
 
 impl Gathered<'_> {
+    /// Counts `cost` besides that of the columns. Only whoever packed a custom type knows its own.
+    pub fn charge(&mut self, cost: usize) {
+        self.cost = self.cost.saturating_add(cost);
+        self.header.fit(self.header.stored_data().end, self.cost);
+        self.head[..HEADER_SIZE].copy_from_slice(&self.header.to_bytes());
+    }
+
     /// Passes the frame to `put` in order, with zeros in place of a checksum.
     pub fn write<E>(&self, mut put: impl FnMut(&[u8]) -> Result<(), E>) -> Result<(), E> {
         let (base, mut at) = (self.header.stored_data().start, self.head.len());

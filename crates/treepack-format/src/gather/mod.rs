@@ -4,10 +4,11 @@ mod classes;
 mod gathered;
 mod leaves;
 mod singles;
+mod wide;
 
 use std::mem::take;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 pub use gathered::{Gathered, touch};
 
@@ -17,7 +18,8 @@ use self::singles::Singles;
 use crate::cost::Budget;
 use crate::grow::{self, Grow, no_memory};
 use crate::text::Wide;
-use crate::{BlobKind, Error, Extensions, Flavor, Form, Reader, Result, SequenceKind, Span};
+use crate::{BlobKind, Error, Extensions, Flavor, Form, Kind, Reader, Result, SequenceKind};
+use crate::{Span, Value};
 
 /// What becomes of the values.
 #[derive(Debug, Clone, Copy)]
@@ -27,7 +29,7 @@ pub enum Keep<'k> {
     /// They are rows, whose fields will be read as columns. So no two fields share an array.
     Fields,
     /// Likewise, and fields under other strings than these may be left out.
-    Only(&'k [Vec<u8>]),
+    Only(&'k HashSet<Vec<u8>>),
 }
 
 /// A frame that holds one list: the items of each span, in order. An error comes with the index of
@@ -58,11 +60,19 @@ enum Task {
     /// With whether the values are the rows themselves.
     Column(Vec<Run>, bool),
     Class(Vec<Part>, bool),
+    Rows(Record),
     /// An object that references name.
     Target(Run),
     /// With how many links it takes.
     Close(Branch, usize),
     Forget,
+}
+
+/// `count` dicts with the same keys, and the values under each key.
+struct Record {
+    keys: Vec<Run>,
+    fields: Vec<Vec<Run>>,
+    count: usize,
 }
 
 enum Branch {
@@ -107,6 +117,7 @@ impl Gather<'_, '_> {
             match task {
                 Task::Column(runs, are_rows) => self.column(&runs, are_rows)?,
                 Task::Class(parts, are_rows) => self.class(&parts, are_rows)?,
+                Task::Rows(record) => self.records(record, true)?,
                 Task::Target(run) => match self.targets.get(&run) {
                     Some(&position) => self.links.add(position)?,
                     None => self.open(Branch::Target(run), vec![Task::Column(vec![run], false)])?,
@@ -135,7 +146,8 @@ impl Gather<'_, '_> {
                 return Ok(self.links.add(position)?);
             }
             if let Some(fields) = singles.fields(&mut self.budget) {
-                return self.records(runs[0], fields, runs.len(), are_rows);
+                let keys = self.keys_of(runs[0])?;
+                return self.records(Record { keys, fields, count: runs.len() }, are_rows);
             }
         }
         let (mut classes, tags) =
@@ -159,11 +171,13 @@ impl Gather<'_, '_> {
                 return self.open(Branch::References, targets);
             }
             Form::Sequence { kind, .. } => (Branch::Sequence(kind, self.ends(parts)?), 1),
+            Form::Map { .. } if are_rows => return self.maps_as_records(parts),
             Form::Map { .. } => (Branch::Map(self.ends(parts)?), 2),
             Form::Tuple(links) => (Branch::Tuple(count), links.count),
             Form::Record(links) => {
                 let fields = self.children(parts, links.count / 2, links.count / 2)?;
-                return self.records(first.run, fields, count, are_rows);
+                let keys = self.keys_of(first.run)?;
+                return self.records(Record { keys, fields, count }, are_rows);
             }
             Form::Custom { flavor, extra, .. } => {
                 (Branch::Custom(count, flavor), 1 + usize::from(extra.is_some()))
@@ -187,29 +201,38 @@ impl Gather<'_, '_> {
         self.open(branch, children)
     }
 
-    /// The keys are those of `run`. They are written last, so that they lie next to the record.
-    fn records(
-        &mut self,
-        run: Run,
-        fields: Vec<Vec<Run>>,
-        count: usize,
-        are_rows: bool,
-    ) -> Result<()> {
-        let (reader, mut children, mut kept) =
-            (&self.sources[run.source].0, Vec::new(), Vec::new());
-        let keys = reader.column(run.span)?.children(reader, run.span.items(), &mut self.budget)?;
-        for (span, runs) in keys.into_iter().zip(fields) {
-            if let (Keep::Only(wanted), true) = (self.keep, are_rows)
-                && let Ok(name) = reader.first_blob(span.column, BlobKind::Str)
-                && Wide::of(reader.header, name).is_none()
-                && !wanted.iter().any(|it| it == name)
-            {
+    /// The keys of a record column.
+    fn keys_of(&mut self, run: Run) -> Result<Vec<Run>> {
+        let reader = &self.sources[run.source].0;
+        let links =
+            reader.column(run.span)?.children(reader, run.span.items(), &mut self.budget)?;
+        Ok(grow::collect(links[..links.len() / 2].iter().map(|&span| Run { span, ..run }))?)
+    }
+
+    /// Whether the rows keep their field under `key`.
+    fn is_wanted(&self, key: Run) -> bool {
+        let (Keep::Only(wanted), reader) = (self.keep, self.sources[key.source].0) else {
+            return true;
+        };
+        match Value::at(reader, key.span).and_then(|key| key.kind()) {
+            Ok(Kind::Blob(BlobKind::Str, name)) if Wide::of(reader.header, name).is_none() => {
+                wanted.contains(name)
+            }
+            _ => true,
+        }
+    }
+
+    /// The keys are written last, so that they lie next to the record.
+    fn records(&mut self, Record { keys, fields, count }: Record, are_rows: bool) -> Result<()> {
+        let (mut children, mut kept) = (Vec::new(), Vec::new());
+        for (key, runs) in keys.into_iter().zip(fields) {
+            if are_rows && !self.is_wanted(key) {
                 continue;
             }
             children.room(2)?;
             children.extend(are_rows.then_some(Task::Forget));
             children.push(Task::Column(runs, false));
-            kept.add(Task::Column(vec![Run { span, ..run }], false))?;
+            kept.add(Task::Column(vec![key], false))?;
         }
         children.room(kept.len())?;
         children.extend(kept);

@@ -77,7 +77,7 @@ proptest! {
         let ids = root.column("id").unwrap().unwrap();
         let ids: Vec<_> = ids.iter(frame.reader()).map(|id| id.unwrap().kind().unwrap()).collect();
         assert_eq!(ids, [7, 8, 9].map(Kind::Int));
-        assert_eq!(root.column("x").unwrap().unwrap_err(), Lack::Key(2));
+        assert_eq!(root.column("x").unwrap().unwrap_err(), Lack::Key(2, 0));
         let last = root.index(2).unwrap().unwrap();
         assert_eq!(last.key("id").unwrap().unwrap().kind().unwrap(), Kind::Int(9));
         assert!(last.key("x").unwrap().is_none() && root.key("id").unwrap().is_none());

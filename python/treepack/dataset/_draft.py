@@ -1,0 +1,83 @@
+"""Writing one shard: a head, groups of samples and an index, each of which is a frame."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from treepack.codec import pack
+from treepack.dataset._folder import draft_name, exists
+from treepack.dataset._shards import SHARD_VERSION
+from treepack.files import _replacing
+from treepack.streams._writing import writer
+
+# It passes a group's frame to its argument, and returns the frame's size.
+WriteGroup = Callable[[Callable[[memoryview], None]], int]
+
+
+class Totals(NamedTuple):
+    """What a shard has, up to the end of one of its groups or of its index."""
+
+    size: int
+    rows: int
+    # How many samples of the writer's buffer are stored, in this shard and those before it.
+    buffered_rows: int
+
+
+class Draft:
+    """A shard that is being written. It takes its name once it is whole and on the disk.
+
+    A call that is interrupted can be made again: a group counts only once its totals are appended.
+    """
+
+    def __init__(self, path: str, buffered_rows: int) -> None:
+        folder, self._name = os.path.split(path)
+        self.path, self._draft = path, os.path.join(folder, draft_name(self._name))
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._draft)
+        self._file = _replacing._create(self._draft, 0o666)
+        self._put = writer(self._file)
+        self._totals = [Totals(len(_head(0)), 0, buffered_rows)]
+
+    @property
+    def totals(self) -> Totals:
+        return self._totals[-1]
+
+    def add(self, write: WriteGroup, rows: int, buffered_rows: int) -> None:
+        before = self.totals
+        self._file.seek(before.size)
+        size = write(self._put)
+        self._totals.append(
+            Totals(before.size + size, before.rows + rows, before.buffered_rows + buffered_rows)
+        )
+
+    def finish(self) -> Totals:
+        offsets, rows, _ = np.array(self._totals, "<i8").T.copy()
+        index = pack({"name": self._name, "offsets": offsets, "rows": rows}, checksum=True)
+        if not self._file.closed:
+            self._file.seek(self.totals.size)
+            self._put(memoryview(index))
+            self._file.truncate()
+            self._file.seek(0)
+            self._put(memoryview(_head(self.totals.size)))
+            with contextlib.suppress(FileExistsError):
+                _replacing._settle(self._file, self._draft)
+            self._file.close()
+        if not exists(self.path):
+            os.replace(self._draft, self.path)
+        return self.totals._replace(size=self.totals.size + len(index))
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+        with contextlib.suppress(OSError):
+            os.unlink(self._draft)
+
+
+def _head(index: int) -> bytes:
+    """Its length is the same for any offset, since frames are padded."""
+    return pack({"shard": SHARD_VERSION, "index": index}, checksum=True)

@@ -1,0 +1,207 @@
+//! A lock that keeps other processes from writing a frame to the same file, pipe or socket.
+//!
+//! It covers one byte far past any content, so it stops no reader. The kernel releases it when its
+//! process dies. Where the system has no locks, nothing is locked.
+
+#[cfg(unix)]
+pub use unix::{FileLock, file_id};
+#[cfg(windows)]
+pub use windows::{FileLock, file_id};
+
+#[cfg(unix)]
+mod unix {
+    use std::ffi::c_int;
+    use std::fs::File;
+    use std::os::fd::{AsRawFd, RawFd};
+    use std::time::Duration;
+    use std::{io, mem, thread};
+
+    use pyo3::prelude::*;
+
+    const LOCKED_BYTE: libc::off_t = 1 << 62;
+
+    /// The `fcntl` commands that take a lock at once, and that wait for it.
+    type Commands = (c_int, c_int);
+    const OF_PROCESS: Commands = (libc::F_SETLK, libc::F_SETLKW);
+
+    pub struct FileLock {
+        descriptor: RawFd,
+        commands: Commands,
+        /// The open file that owns the lock, if the process does not.
+        _owner: Option<File>,
+    }
+
+    impl FileLock {
+        /// Waits for the lock. Gives none if the program has locked the file itself.
+        ///
+        /// A process loses its locks when any thread closes any descriptor of the file. That does
+        /// no harm to a single write, so only `many_writes` pays for a lock that survives it.
+        pub fn take(py: Python, descriptor: isize, many_writes: bool) -> PyResult<Option<Self>> {
+            let shared =
+                Self { descriptor: descriptor as RawFd, commands: OF_PROCESS, _owner: None };
+            let lock = if many_writes { shared.reopened() } else { shared };
+            let mut command = lock.commands.0;
+            loop {
+                let Err(error) = py.detach(|| lock.set(command, libc::F_WRLCK as _)) else {
+                    return Ok(Some(lock));
+                };
+                match error.raw_os_error() {
+                    Some(libc::EAGAIN | libc::EACCES) if command == lock.commands.0 => {
+                        if lock.is_locked_by_program(libc::F_GETLK) {
+                            return Ok(None);
+                        }
+                        command = lock.commands.1;
+                    }
+                    Some(libc::EINTR) => py.check_signals()?,
+                    // The kernel takes two threads that wait for different files for a deadlock.
+                    Some(libc::EDEADLK) => {
+                        py.detach(|| thread::sleep(Duration::from_millis(1)));
+                        py.check_signals()?;
+                    }
+                    _ => return Ok(None),
+                }
+            }
+        }
+
+        /// The same lock, owned by a new open file, which no forked process shares.
+        #[cfg(target_os = "linux")]
+        fn reopened(self) -> Self {
+            // Closing the new file would release the program's own locks.
+            if file_id(self.descriptor as isize).is_none()
+                || self.is_locked_by_program(libc::F_OFD_GETLK)
+            {
+                return self;
+            }
+            let path = format!("/proc/self/fd/{}", self.descriptor);
+            let Ok(file) = File::options().append(true).open(path) else { return self };
+            let commands = (libc::F_OFD_SETLK, libc::F_OFD_SETLKW);
+            Self { descriptor: file.as_raw_fd(), commands, _owner: Some(file) }
+        }
+
+        #[cfg(not(target_os = "linux"))]
+        fn reopened(self) -> Self {
+            self
+        }
+
+        /// Whether there is a lock on the file's content. To wait for that one could be to wait
+        /// for ourselves, since NFS turns a `flock` into such a lock.
+        fn is_locked_by_program(&self, query: c_int) -> bool {
+            self.fcntl(query, libc::F_WRLCK as _, (0, LOCKED_BYTE))
+                .is_ok_and(|found| found.l_type != libc::F_UNLCK as libc::c_short)
+        }
+
+        fn set(&self, command: c_int, kind: libc::c_short) -> io::Result<()> {
+            self.fcntl(command, kind, (LOCKED_BYTE, 1)).map(drop)
+        }
+
+        fn fcntl(
+            &self,
+            command: c_int,
+            kind: libc::c_short,
+            (start, length): (libc::off_t, libc::off_t),
+        ) -> io::Result<libc::flock> {
+            // SAFETY: it holds only integers. Zero counts from the start of the file.
+            let mut lock: libc::flock = unsafe { mem::zeroed() };
+            (lock.l_type, lock.l_start, lock.l_len) = (kind, start, length);
+            // SAFETY: each command takes one `flock`, and fails cleanly on a closed descriptor.
+            match unsafe { libc::fcntl(self.descriptor, command, &raw mut lock) } {
+                -1 => Err(io::Error::last_os_error()),
+                _ => Ok(lock),
+            }
+        }
+    }
+
+    impl Drop for FileLock {
+        fn drop(&mut self) {
+            let _ = self.set(self.commands.0, libc::F_UNLCK as _);
+        }
+    }
+
+    /// The device and inode of a regular file.
+    #[allow(clippy::unnecessary_cast, reason = "the types differ between systems")]
+    pub fn file_id(descriptor: isize) -> Option<(u64, u64)> {
+        // SAFETY: `stat` holds only integers, and the call fails cleanly on a closed descriptor.
+        let status = unsafe {
+            let mut status: libc::stat = mem::zeroed();
+            (libc::fstat(descriptor as RawFd, &raw mut status) == 0).then_some(status)
+        }?;
+        let is_regular = status.st_mode & libc::S_IFMT == libc::S_IFREG;
+        is_regular.then_some((status.st_dev as u64, status.st_ino as u64))
+    }
+}
+
+#[cfg(windows)]
+mod windows {
+    use std::time::Duration;
+    use std::{io, thread};
+
+    use pyo3::prelude::*;
+
+    /// Past the range that libraries lock when they mean the whole file.
+    const LOCKED_BYTE: [u32; 2] = [0, 0xFFFF_8000];
+    const EXCLUSIVE_AT_ONCE: u32 = 3;
+    const ERROR_LOCK_VIOLATION: i32 = 33;
+
+    #[repr(C)]
+    struct Overlapped {
+        internal: [usize; 2],
+        offset: [u32; 2],
+        event: isize,
+    }
+
+    const AT_LOCKED_BYTE: Overlapped =
+        Overlapped { internal: [0; 2], offset: LOCKED_BYTE, event: 0 };
+
+    #[link(name = "kernel32")]
+    unsafe extern "system" {
+        fn LockFileEx(
+            file: isize,
+            flags: u32,
+            reserved: u32,
+            size_low: u32,
+            size_high: u32,
+            at: *mut Overlapped,
+        ) -> i32;
+        fn UnlockFileEx(
+            file: isize,
+            reserved: u32,
+            size_low: u32,
+            size_high: u32,
+            at: *mut Overlapped,
+        ) -> i32;
+    }
+
+    pub struct FileLock(isize);
+
+    impl FileLock {
+        /// Waits for the lock. It polls, since nothing could interrupt the system's own wait.
+        pub fn take(py: Python, handle: isize, _many_writes: bool) -> PyResult<Option<Self>> {
+            loop {
+                let mut at = AT_LOCKED_BYTE;
+                // SAFETY: the call does not wait, so it is done with `at` when it returns. It fails
+                // cleanly on a closed handle.
+                if unsafe { LockFileEx(handle, EXCLUSIVE_AT_ONCE, 0, 1, 0, &raw mut at) } != 0 {
+                    return Ok(Some(Self(handle)));
+                }
+                if io::Error::last_os_error().raw_os_error() != Some(ERROR_LOCK_VIOLATION) {
+                    return Ok(None);
+                }
+                py.detach(|| thread::sleep(Duration::from_millis(1)));
+                py.check_signals()?;
+            }
+        }
+    }
+
+    impl Drop for FileLock {
+        fn drop(&mut self) {
+            let mut at = AT_LOCKED_BYTE;
+            // SAFETY: as when it was locked.
+            unsafe { UnlockFileEx(self.0, 0, 1, 0, &raw mut at) };
+        }
+    }
+
+    /// Here a lock belongs to a handle, so it keeps apart the threads that have their own.
+    pub fn file_id(_handle: isize) -> Option<(u64, u64)> {
+        None
+    }
+}
