@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
 
+from treepack._kinds.arrow_trim import trim_batch
 from treepack._kinds.kind import damaged, later_kind, parts, quote
 from treepack._kinds.pieces import Pieces, is_bytes
 from treepack.errors import PackError, UnpackError
 
 _TABLE, _BATCH = "pyarrow.Table", "pyarrow.RecordBatch"
 _OPTIONS = pa.ipc.IpcWriteOptions(allow_64bit=True)
-# A slice of a view type keeps all the text of its source.
-_WITHOUT_VIEWS = {"string_view": pa.large_string(), "binary_view": pa.large_binary()}
+# Writes of fewer bytes are joined, since a copy of them costs less than a call into Python.
+_SMALL_WRITE = 16 << 10
 
 
 class _Collector(io.RawIOBase):
@@ -36,8 +37,7 @@ def _encode(table: Any) -> Any:
     if not getattr(table, "is_cpu", True):
         raise PackError("the Arrow data is on a device: copy it to the host")
     schema = table.schema
-    types = list(_nested_types(schema.types))
-    if extensions := _extension_names(types):
+    if extensions := _extension_names(_nested_types(schema.types)):
         known = _extension_names(_nested_types(pa.ipc.read_schema(schema.serialize()).types))
         if known != extensions:
             raise PackError(
@@ -48,13 +48,19 @@ def _encode(table: Any) -> Any:
         table.validate(full=True)
     except pa.ArrowInvalid as error:
         raise PackError(f"Arrow finds the data invalid ({error})") from None
-    if any(not kind.num_fields and str(kind) in _WITHOUT_VIEWS for kind in types):
-        plain = pa.schema([it.with_type(_without_views(it.type)) for it in schema])
-        table = table.cast(plain).cast(schema)
-    sink = _Collector()
-    with pa.ipc.new_stream(pa.PythonFile(sink, "w"), schema, options=_OPTIONS) as writer:
-        writer.write(table)
-    return Pieces(sink.buffers), extensions
+    batches = table.to_batches() if isinstance(table, pa.Table) else [table]
+    return _write(schema, map(trim_batch, batches)), extensions
+
+
+def _write(schema: Any, batches: Iterable[Any]) -> Pieces:
+    collector = _Collector()
+    with (
+        pa.BufferedOutputStream(pa.PythonFile(collector, "w"), _SMALL_WRITE) as sink,
+        pa.ipc.new_stream(sink, schema, options=_OPTIONS) as writer,
+    ):
+        for batch in batches:
+            writer.write_batch(batch)
+    return Pieces(collector.buffers)
 
 
 def _nested_types(types: Any) -> Iterator[Any]:
@@ -70,21 +76,6 @@ def _nested_types(types: Any) -> Iterator[Any]:
 
 def _extension_names(types: Any) -> list[str]:
     return [kind.extension_name for kind in types if isinstance(kind, pa.BaseExtensionType)]
-
-
-def _without_views(kind: Any) -> Any:
-    def plain(field: Any) -> Any:
-        return field.with_type(_without_views(field.type))
-
-    if pa.types.is_struct(kind):
-        return pa.struct(map(plain, kind))
-    if pa.types.is_map(kind):
-        return pa.map_(plain(kind.key_field), plain(kind.item_field), kind.keys_sorted)
-    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
-        return pa.list_(plain(kind.value_field), getattr(kind, "list_size", -1))
-    if pa.types.is_large_list(kind):
-        return pa.large_list(plain(kind.value_field))
-    return _WITHOUT_VIEWS.get(str(kind), kind)
 
 
 def _read(state: Any, name: str) -> tuple[Any, list[Any]]:
