@@ -32,13 +32,42 @@ def _encode_frame(frame: Any) -> Any:
         raise PackError("a polars column of Python objects has no Arrow form: use .to_list()")
     try:
         with _without_panics():
-            table = frame.to_arrow()
-            back = _decode_frame(table.schema.empty_table()).schema
+            table = _to_table(frame)
+            # Older pyarrow's `empty_table` cannot make the dictionary of a nested `Categorical`.
+            empty = [pa.nulls(0, kind) for kind in table.schema.types]
+            back = _decode_frame(pa.Table.from_arrays(empty, schema=table.schema)).schema
     except (pa.ArrowException, pl.exceptions.PolarsError, ValueError) as error:
         raise PackError(f"a polars column has no Arrow form ({error}): cast it") from None
     if back != frame.schema:
         raise PackError(f"Arrow would turn the columns {frame.schema} into {back}: cast them")
     return table
+
+
+def _to_table(frame: Any) -> Any:
+    """polars gives Arrow only the strings of a `Categorical` that are in its buffers.
+
+    Inside a list or a struct, those buffers can hold other rows. So such a column is trimmed,
+    and converted again.
+    """
+    import pyarrow as pa
+
+    from treepack._kinds.arrow_trim import trim_batch
+
+    table = frame.to_arrow()
+    for at, dtype in enumerate(frame.dtypes):
+        if dtype.is_nested() and _has_categorical(dtype):
+            column = table.select([at])
+            trimmed = pa.Table.from_batches(map(trim_batch, column.to_batches()), column.schema)
+            table = table.set_column(at, table.field(at), _decode_frame(trimmed).to_arrow()[0])
+    return table
+
+
+def _has_categorical(dtype: Any) -> bool:
+    if isinstance(dtype, pl.Struct):
+        return any(_has_categorical(field.dtype) for field in dtype.fields)
+    if isinstance(dtype, pl.List | pl.Array):
+        return _has_categorical(dtype.inner)
+    return isinstance(dtype, pl.Categorical)
 
 
 def _decode_frame(table: Any) -> Any:

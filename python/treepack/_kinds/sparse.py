@@ -90,6 +90,20 @@ def _build_coo(cls: Any, shape: Shape, data: Any, *axes: Any) -> Any:
     return matrix
 
 
+def _split_dia(matrix: Any) -> tuple[Any, tuple[Any, ...]]:
+    """Clears the ends of diagonals that lie outside the matrix, where `resize` leaves old rows."""
+    data, (rows, columns) = matrix.data[:], matrix.shape
+    if data.ndim == 2 and matrix.offsets.shape == data.shape[:1]:
+        is_copy = False
+        for at, offset in enumerate(matrix.offsets.tolist()):
+            start, stop = max(offset, 0), max(min(rows + offset, columns), 0)
+            if np.count_nonzero(data[at, :start]) or np.count_nonzero(data[at, stop:]):
+                if not is_copy:
+                    data, is_copy = data.copy(), True
+                data[at, :start] = data[at, stop:] = 0
+    return data, (matrix.offsets[:],)
+
+
 def _is_dia(shape: Shape, data: Any, offsets: Any) -> bool:
     # SciPy adds an offset to a row in the type of the indices.
     reach = np.iinfo(offsets.dtype).max - max(shape)
@@ -116,7 +130,7 @@ _LAYOUTS = {
     ),
     "bsr": _Layout(_split_compressed, _is_bsr, _build_compressed),
     "coo": _Layout(_split_coo, _is_coo, _build_coo),
-    "dia": _Layout(lambda matrix: (matrix.data[:], (matrix.offsets[:],)), _is_dia, _build_dia),
+    "dia": _Layout(_split_dia, _is_dia, _build_dia),
     "dok": _EDITABLE,
     "lil": _EDITABLE,
 }

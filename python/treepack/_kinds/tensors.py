@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nested._internal.nested_tensor import NestedTensor
 
 from treepack._arrays.torch import refuse_annotations
 from treepack._kinds.kind import Kind, damaged, later_kind, parts
+from treepack._kinds.spans import used_items
 from treepack.errors import PackError
 
 _SPARSE, _NESTED, _JAGGED = "torch.sparse", "torch.nested", "torch.jagged"
@@ -107,7 +109,29 @@ def _encode_jagged(tensor: Any) -> Any:
     state = plain.values(), plain.offsets(), plain.lengths(), tensor._ragged_idx
     if not _is_jagged(*state):
         raise PackError("the nested tensor has rows that are out of order, or outside its values")
-    return *state, *_marks(tensor)
+    return *_without_unused_values(*state), *_marks(tensor)
+
+
+def _without_unused_values(values: Any, offsets: Any, lengths: Any, axis: int) -> tuple[Any, ...]:
+    """`torch.nested.narrow` leaves all the values of its source between the rows."""
+    bounds = offsets.cpu().long()
+    sizes = bounds.diff() if lengths is None else lengths.cpu().long()
+    extent, mask, starts = used_items(bounds[:-1].numpy(), sizes.numpy())
+    count = extent.stop - extent.start
+    if mask is None and count == values.shape[axis - 1]:
+        return values, offsets, lengths, axis
+    # torch wants as many values as the rows have together, even if they overlap.
+    needed = min(int(sizes.sum()), values.shape[axis - 1])
+    values = values.narrow(axis - 1, extent.start, count)
+    if mask is not None:
+        places = torch.from_numpy(mask.nonzero()[0]).to(values.device)
+        values = values.index_select(axis - 1, places)
+    if (missing := needed - values.shape[axis - 1]) > 0:
+        zeros = values.new_zeros((*values.shape[: axis - 1], missing, *values.shape[axis:]))
+        values = torch.cat([values, zeros], axis - 1)
+    # Tensors that share their offsets can be added together, so those are kept if they still fit.
+    moved = torch.from_numpy(np.append(starts, values.shape[axis - 1]))
+    return values, offsets if moved.equal(bounds) else moved.to(offsets), lengths, axis
 
 
 def _is_jagged(values: Any, offsets: Any, lengths: Any, axis: int) -> bool:

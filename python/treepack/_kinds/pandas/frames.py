@@ -47,7 +47,28 @@ def _decode_range(state: Any) -> Any:
 
 
 def _encode_multi(index: Any) -> Any:
-    return list(index.levels), list(index.codes), list(index.names), index.sortorder
+    pairs = list(map(_without_unused_labels, index.levels, index.codes))
+    levels, codes = map(list, zip(*pairs, strict=True))
+    return levels, codes, list(index.names), index.sortorder
+
+
+def _without_unused_labels(level: Any, codes: Any) -> tuple[Any, Any]:
+    """A slice has all the labels of its source. `remove_unused_levels` would reorder the rest."""
+    # The extra place at the end is for the code -1, a missing label.
+    used = np.zeros(len(level) + 1, np.bool_)
+    used[codes.astype(np.intp)] = True
+    places = used[:-1].nonzero()[0]
+    if len(places) == len(level):
+        return level, codes
+    if isinstance(level, pd.RangeIndex):
+        # It stays a range, from the first label that is used to the last.
+        start, stop = (places[0], places[-1] + 1) if len(places) else (0, 0)
+        places, kept = np.arange(start, stop), level[start:stop]
+    else:
+        kept = level[used[:-1]]
+    new_codes = np.full(len(used), -1, np.min_scalar_type(-1 - len(places)))
+    new_codes[places] = np.arange(len(places))
+    return kept, new_codes[codes]
 
 
 def _levels_cost(state: Any) -> int:
