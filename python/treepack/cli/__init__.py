@@ -8,9 +8,10 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from treepack import __version__
-from treepack.cli import _convert, _doctor, _inspect, _verify
+from treepack.cli import _convert, _doctor, _inspect, _terminal, _verify
 
 __all__ = ["main"]
 
@@ -39,8 +40,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """argparse quotes some arguments as they were given."""
+        super().error(_terminal.printable(message))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="treepack",
         description="Look inside, check and make treepack files.",
         epilog="Exit status: 0 if all is well, 1 for bad content, 2 if the work could not be done.",

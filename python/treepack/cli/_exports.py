@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any, NamedTuple
@@ -31,6 +32,12 @@ _SAFETENSORS_DTYPES = {
     **{name: code for code, name in FLOAT8.items()},
 }
 _CHUNK = 8 << 20
+# The most that each format's own reader accepts.
+_MAX_SAFETENSORS_HEADER, _MAX_NPY_HEADER, _MAX_ZIP_NAME = 100_000_000, 10_000, 65_535
+# An upper bound on the spaces that NumPy adds to a header.
+_NPY_PADDING = 100
+# A root, a drive or a parent folder. Windows takes a backslash for a slash.
+_LEAVES_ARCHIVE = re.compile(r"^/|^[A-Za-z]:|(^|/)\.\. */|\\")
 
 
 class Leaf(NamedTuple):
@@ -60,10 +67,15 @@ def _flatten(tree: Any) -> dict[str, Leaf]:
         name = ".".join(steps) if steps else "arr_0"
         if name in leaves:
             raise PackError(f"its name, {name!r}, is that of {leaves[name].path} too", leaf.path)
-        if "\0" in name or name != name.encode(errors="replace").decode():
+        if "\0" in name or not _is_unicode(name):
             raise PackError("its name holds a character that cannot be stored", leaf.path)
         leaves[name] = leaf
     return leaves
+
+
+def _is_unicode(text: str) -> bool:
+    """A lone surrogate is not."""
+    return text == text.encode(errors="replace").decode()
 
 
 def _leaves(tree: Any) -> Iterator[tuple[tuple[str, ...], Leaf]]:
@@ -107,6 +119,8 @@ def _safetensors(frame: Frame, file: IO[bytes], count: Count) -> int:
         if not all(type(key) is type(value) is str for key, value in entries):
             raise PackError("metadata must be a dict of strings", f'tree["{_METADATA}"]')
         header[_METADATA] = dict(tree.pop(_METADATA))
+        if not all(_is_unicode(key + value) for key, value in header[_METADATA].items()):
+            raise PackError("it holds a character that cannot be stored", f'tree["{_METADATA}"]')
     # The widest first, so that each is aligned.
     leaves = sorted(_flatten(tree).items(), key=lambda entry: -entry[1].array.itemsize)
     end = 0
@@ -115,8 +129,13 @@ def _safetensors(frame: Frame, file: IO[bytes], count: Count) -> int:
             raise PackError(f"safetensors has no dtype {array.dtype}", path)
         start, end = end, end + array.nbytes
         header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": [start, end]}
-    text = json.dumps(header, separators=(",", ":")).encode()
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
+    if len(text) > _MAX_SAFETENSORS_HEADER:
+        raise PackError(
+            f"its names and metadata make a header of {len(text):,} bytes, "
+            f"and safetensors opens at most {_MAX_SAFETENSORS_HEADER:,}"
+        )
     file.write(len(text).to_bytes(8, "little") + text)
     for _, (_, array) in leaves:
         stored = array if array.dtype.byteorder != ">" else array.astype(array.dtype.newbyteorder())
@@ -128,10 +147,9 @@ def _safetensors(frame: Frame, file: IO[bytes], count: Count) -> int:
 
 def _npz(frame: Frame, file: IO[bytes], count: Count) -> int:
     leaves = _flatten(_root(frame))
-    for path, array in leaves.values():
-        # NumPy would write a dtype of another package as raw bytes.
-        if np.lib.format.descr_to_dtype(np.lib.format.dtype_to_descr(array.dtype)) != array.dtype:
-            raise PackError(f".npz has no dtype {array.dtype}; try .safetensors", path)
+    for name, leaf in leaves.items():
+        _check_member_name(name, leaves)
+        _check_npy_dtype(leaf)
     # Not `np.savez`, whose own keywords, such as "file", could not be names.
     with zipfile.ZipFile(file, "w") as archive:
         for name, (_, array) in leaves.items():
@@ -139,6 +157,32 @@ def _npz(frame: Frame, file: IO[bytes], count: Count) -> int:
                 np.lib.format.write_array(member, array, allow_pickle=False)
             count(array.nbytes)
     return len(leaves)
+
+
+def _check_member_name(name: str, leaves: dict[str, Leaf]) -> None:
+    path = leaves[name].path
+    if (size := len(f"{name}.npy".encode())) > _MAX_ZIP_NAME:
+        cause = f"its name takes {size:,} bytes, and a zip archive allows {_MAX_ZIP_NAME:,}"
+        raise PackError(cause, f"{path[:60]}...")
+    if _LEAVES_ARCHIVE.search(name):
+        cause = "as a file in the archive, its name is absolute, or has a .. or a backslash"
+        raise PackError(f"{cause}; try .safetensors", path)
+    if other := leaves.get(f"{name}.npy"):
+        raise PackError(f"numpy.load would give {path} for its name; try .safetensors", other.path)
+
+
+def _check_npy_dtype(leaf: Leaf) -> None:
+    path, array = leaf
+    header = np.lib.format.header_data_from_array_1_0(array)
+    # NumPy would write a dtype of another package as raw bytes, or by a name that it cannot read.
+    try:
+        is_kept = np.lib.format.descr_to_dtype(header["descr"]) == array.dtype
+    except TypeError:
+        is_kept = False
+    if not is_kept:
+        raise PackError(f".npz has no dtype {array.dtype}; try .safetensors", path)
+    if len(repr(header)) + _NPY_PADDING > _MAX_NPY_HEADER:
+        raise PackError("its dtype has too many fields for numpy.load to open", path)
 
 
 # By the extension of the destination. Each returns how many arrays it wrote.
