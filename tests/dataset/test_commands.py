@@ -56,7 +56,7 @@ BAD = {
     "too deep to pack": (GOOD + b"[" * 600 + b"]" * 600, "too deep"),
     "cut gzip": (gzip.compress(GOOD)[:-6], "truncated or damaged after line"),
     "array": (b'[{"a": 1}, {"a": 2}]', "one JSON array"),
-    "indented": (b'{\n  "a": 1\n}', "line 1"),
+    "indented": (b'{\n  "a": 1\n}', "line 1: an object takes several lines"),
     "blank": (b"\n\n", "only blank lines"),
     "parquet": (b"PAR1 and no more", "Parquet file is truncated or damaged"),
 }
@@ -85,12 +85,16 @@ def test_what_is_in_the_way(cli):
         (["theirs", "--force"], "did not make"),
         (["a.jsonl", "--force"], "a.jsonl: "),
         (["a.npz"], "only to a dataset"),
+        (["a.parquet"], "not to a .parquet file"),
+        (["new", "--no-checksum"], "a dataset is made with checksums"),
     ]:
         status, _, err = cli("convert", "a.jsonl", *arguments)
         assert status == 2
         assert cause in err
     assert cli("convert", "a.jsonl", "mine", "--force").status == 0
     assert (list(Dataset("mine")), len(Dataset("theirs"))) == ([{}], 3)
+    assert cli("convert", "a.jsonl", "wiki.en/").status == 0
+    assert cli("convert", "a.jsonl", "wiki.en", "--force").status == 0
 
 
 def test_parquet(cli):

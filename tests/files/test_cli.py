@@ -45,6 +45,28 @@ def test_no_command_shows_the_usage(capsys):
     assert "usage: treepack" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["{}"],
+        ["doctor", "{}"],
+        ["inspect", "a", "{}"],
+        ["inspect", "a", "--limit", "{}"],
+        ["verify", "a", "--{}"],
+        ["convert", "a", "b", "--c={}"],
+        ["convert", "a", "b", "--force={}"],
+        ["convert", "a", "b", "--compress", "{}"],
+    ],
+    ids=" ".join,
+)
+def test_a_wrong_argument_cannot_drive_the_terminal(capsys, arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main([it.format("\x1b]0;title\x07\x9b2J\nnext") for it in arguments])
+    lines = capsys.readouterr().err.split("\n")
+    assert all(map(str.isprintable, lines))
+    assert r"\x1b]0;title\x07\x9b2J\nnext" in lines[-2]
+
+
 @pytest.mark.parametrize("command", READERS, ids=" ".join)
 @pytest.mark.parametrize(
     ("make", "status", "cause"),
@@ -66,7 +88,8 @@ def test_a_file_that_cannot_be_read_gets_one_line(cli, command, make, status, ca
 
 def test_a_folder_that_is_no_dataset(cli):
     os.mkdir("in")
-    assert cli("convert", "in", "out.tpk") == (2, "", "treepack: in: Is a directory\n")
+    refusal = "treepack: in: the folder holds no Parquet or JSON files\n"
+    assert cli("convert", "in", "out") == (1, "", refusal)
     for command in "inspect", "verify":
         status, out, err = cli(command, "in")
         assert (status, out) == (1, "")

@@ -75,9 +75,11 @@ def test_safetensors_whose_length_starts_like_another_format(cli):
     assert first_bytes >= {b"\x88\0", b"\x80\2", b"\x78\1"}
 
 
-def test_safetensors_dtypes_that_numpy_lacks(cli):
-    tree = {name: GRID.astype(getattr(ml_dtypes, name)) for name in ("bfloat16", "float8_e4m3fn")}
-    tree |= {"float8_e5m2": GRID.astype(ml_dtypes.float8_e5m2), "plain": GRID}
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_safetensors_dtypes_that_numpy_lacks(cli, name):
+    if name != "bfloat16" and safetensors.__version__.startswith("0.4."):
+        pytest.skip("this safetensors cannot save float8 from NumPy")
+    tree = {name: GRID.astype(getattr(ml_dtypes, name)), "plain": GRID}
     safetensors.numpy.save_file(tree, "model")
     assert cli("convert", "model", "model.tpk").status == 0
     assert_same(treepack.load("model.tpk"), tree)
@@ -108,17 +110,41 @@ def test_checksum_and_compress(cli):
     assert Path("zeros.tpk").read_bytes() == expected
 
 
+@pytest.mark.parametrize(("options", "checksum"), [([], True), (["--no-checksum"], False)])
+def test_a_checksum_is_the_default(cli, options, checksum):
+    np.save("grid.npy", GRID)
+    assert cli("convert", *options, "grid.npy", "grid.tpk").status == 0
+    assert Path("grid.tpk").read_bytes() == treepack.pack(GRID, checksum=checksum)
+
+
+@pytest.mark.parametrize("name", ["a.pt", "a.PTH", "a.npy", "a.bin", "a.h5", "a.7z", "a.tpk.gz"])
+def test_a_name_of_another_format_is_refused(cli, name):
+    np.savez("source.npz", **TENSORS)
+    status, out, err = cli("convert", "--force", "source.npz", name)
+    assert (status, out, os.listdir()) == (2, "", ["source.npz"])
+    assert f"does not write {Path(name).suffix.lower()} files; end the name in .tpk" in err
+
+
+@pytest.mark.parametrize("name", ["a", "a.TPK", "a.pt.tpk", "step.1000", "model.v2", "a-1.5-base"])
+def test_a_name_of_no_other_format_is_taken(cli, name):
+    np.savez("source.npz", **TENSORS)
+    assert cli("convert", "source.npz", name).status == 0
+    assert_same(treepack.load(name), TENSORS)
+
+
 def test_it_overwrites_only_with_force(cli):
     np.save("grid.npy", GRID)
     treepack.save("precious", "out.tpk")
     refusal = "treepack: out.tpk: File exists; pass --force to replace it\n"
     assert cli("convert", "grid.npy", "out.tpk") == (2, "", refusal)
-    assert cli("convert", "grid.npy", "grid.npy").status == 2
+    np.save("own.npy", GRID)
+    os.rename("own.npy", "own")
+    assert cli("convert", "own", "own").status == 2
     Path("cut.npy").write_bytes(Path("grid.npy").read_bytes()[:-1])
     assert cli("convert", "--force", "cut.npy", "out.tpk").status == 1
     assert treepack.load("out.tpk") == "precious"
-    for destination in "out.tpk", "grid.npy":
-        assert cli("convert", "--force", "grid.npy", destination).status == 0
+    for destination in "out.tpk", "own":
+        assert cli("convert", "--force", "own", destination).status == 0
         assert_same(treepack.load(destination), GRID)
 
 
@@ -138,6 +164,10 @@ REFUSED = {
     "zip": (zipped("notes.txt"), "zip archive that holds notes.txt"),
     "gzip": (gzip.compress(b"\x80"), "decompress it first"),
     "other zlib": (zlib.compress(b"text"), "something else"),
+    "newer dtype": (
+        safetensors.numpy.save(TENSORS).replace(b'"F32"', b'"X32"'),
+        "or too new for safetensors",
+    ),
     "pointer": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "objects in npy": (written_by(np.save, OBJECTS), "never unpickles"),
     "objects in npz": (written_by(np.savez, a=OBJECTS), "never unpickles"),

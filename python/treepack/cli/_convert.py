@@ -7,6 +7,7 @@ import errno
 import io
 import itertools
 import os
+import re
 from collections.abc import Callable
 
 from treepack import _native
@@ -20,9 +21,13 @@ from treepack.streams._writing import writer
 
 SUMMARY = (
     "make a treepack file from msgpack (srsly, spaCy, Flax), .npy, .npz, safetensors or a torch "
-    "checkpoint; or make .safetensors or .npz from any of those; or make a dataset from JSON Lines "
-    "or Parquet"
+    "checkpoint; or make .safetensors or .npz from any of those; or make a dataset from JSON, "
+    "Parquet or a folder of such parts"
 )
+
+_OWN_SUFFIXES = ".tpk", ".treepack"
+# A number, as in "step.1000" or "model.v2", names no format.
+_SUFFIX = re.compile(r"\.(?!v?[0-9]+$)[a-z0-9_]+")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,10 +35,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "destination",
         metavar="DST",
-        help="a treepack file, unless it ends in .safetensors or .npz; or a dataset's folder",
+        help="a .tpk, .safetensors or .npz file, or a dataset's folder",
     )
     parser.add_argument("-f", "--force", action="store_true", help="replace DST if it exists")
-    parser.add_argument("--checksum", action="store_true", help="add a checksum to each frame")
+    parser.add_argument(
+        "--checksum",
+        action=argparse.BooleanOptionalAction,
+        help="add a checksum to each frame, which is the default",
+    )
     parser.add_argument("--compress", choices=["lz4", "zstd"], help="compress each frame")
     parser.add_argument(
         "--metadata",
@@ -43,18 +52,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    export = _exports.WRITERS.get(os.path.splitext(arguments.destination)[1].lower())
-    if export and (arguments.checksum or arguments.compress):
-        _terminal.warn(arguments.destination, "--checksum and --compress are for treepack files")
-        return _terminal.TROUBLE
+    suffix = os.path.splitext(arguments.destination)[1].lower()
+    export = _exports.WRITERS.get(suffix)
     try:
-        found = sniff(MappedFile(arguments.source).content).name
-        if samples := _samples.reader_of(arguments.source, found):
-            name, read = samples
-            if export:
-                _terminal.warn(arguments.destination, f"{name} converts only to a dataset's folder")
-                return _terminal.TROUBLE
-            return _done(arguments, _datasets.convert(arguments, read), name)
+        samples = _samples.find(arguments.source)
+        if conflict := _conflict(arguments, suffix, samples):
+            _terminal.warn(arguments.destination, conflict)
+            return _terminal.TROUBLE
+        if samples:
+            return _done(arguments, _datasets.convert(arguments, samples), samples.format)
         source, count, written = _export(arguments, export) if export else _convert(arguments)
     except _terminal.EXPECTED as error:
         return _terminal.report(arguments.source, error)
@@ -66,6 +72,27 @@ def run(arguments: argparse.Namespace) -> int:
     return _done(arguments, outcome, source.format)
 
 
+def _conflict(
+    arguments: argparse.Namespace, suffix: str, samples: _samples.Samples | None
+) -> str | None:
+    """Why the destination and the options do not go with the source, if they do not."""
+    is_foreign = suffix not in _OWN_SUFFIXES and _SUFFIX.fullmatch(suffix)
+    if samples:
+        if is_foreign and not os.path.isdir(arguments.destination):
+            return (
+                f"the source converts only to a dataset's folder, not to a {suffix} file; "
+                "for a folder of this name, end it with /"
+            )
+        if arguments.checksum is False:
+            return "--no-checksum is for treepack files; a dataset is made with checksums"
+    elif suffix in _exports.WRITERS:
+        if arguments.checksum or arguments.compress:
+            return "--checksum and --compress are for treepack files"
+    elif is_foreign:
+        return f"convert does not write {suffix} files; end the name in .tpk, .safetensors or .npz"
+    return None
+
+
 def _done(arguments: argparse.Namespace, outcome: str, origin: str) -> int:
     print(_terminal.printable(f"{arguments.destination}: {outcome}, from {origin}"))
     return _terminal.OK
@@ -74,13 +101,13 @@ def _done(arguments: argparse.Namespace, outcome: str, origin: str) -> int:
 def _convert(arguments: argparse.Namespace) -> tuple[_sources.Source, int, int]:
     source = _sources.open_source(arguments.source, keep_metadata=arguments.metadata)
     _check_free(arguments)
-    total = os.path.getsize(arguments.source)
+    total, checksum = os.path.getsize(arguments.source), arguments.checksum is not False
 
     def write(file: io.FileIO) -> tuple[int, int]:
         frames = written = 0
         put = _counting(writer(file), bar.update)
         for tree in source.trees:
-            plan = _native.Plan(tree, checksum=arguments.checksum, compress=arguments.compress)
+            plan = _native.Plan(tree, checksum=checksum, compress=arguments.compress)
             # Until the last tree is read, the source's size is the best guess at the total.
             bar.total = max(total, written + plan.size)
             written += plan.write_to(put)
@@ -101,7 +128,8 @@ def _export(
     if sniff(mapped.content).name == "treepack":
         source, frame = _sources.Source("treepack", iter(())), mapped.only_frame()
     else:
-        source = _sources.open_source(arguments.source, keep_metadata=arguments.metadata)
+        keep_metadata = arguments.metadata or export is _exports.WRITERS[".safetensors"]
+        source = _sources.open_source(arguments.source, keep_metadata=keep_metadata)
         # Through a frame, so that every library's arrays are read in one way.
         first, *rest = (_native.pack(tree) for tree in itertools.islice(source.trees, 2))
         if rest:

@@ -56,7 +56,7 @@ def verify(folder: str) -> tuple[str, int]:
     return f"ok ({', '.join(counts)}, {_terminal.size(size)}, {scope})", status
 
 
-def convert(arguments: argparse.Namespace, read: _samples.Reader) -> str:
+def convert(arguments: argparse.Namespace, samples: _samples.Samples) -> str:
     """Make the dataset, and say what it holds. After a failure, the folder is as it was."""
     folder, is_new = arguments.destination, not os.path.lexists(arguments.destination)
     if is_new:
@@ -69,16 +69,17 @@ def convert(arguments: argparse.Namespace, read: _samples.Reader) -> str:
     writer, count = None, 0
     try:
         with (
-            _terminal.progress(folder, os.path.getsize(arguments.source)) as bar,
+            _terminal.progress(folder, samples.size) as bar,
             Writer(folder, _PART, overwrite=arguments.force, compress=arguments.compress) as writer,
         ):
-            for sample in read(arguments.source, lambda done: bar.update(done - bar.n)):
+            for sample in samples.read(lambda done: bar.update(done - bar.n)):
                 count += 1
                 try:
                     writer.append(sample)
                 except PackError as error:
-                    cause = str(error).partition(". Or ")[0]
-                    raise PackError(f"sample {count}, counted from 1: {cause}") from None
+                    raise PackError(f"sample {count}, counted from 1: {error}") from None
+            if not count and samples.format != _samples.PARQUET:
+                raise UnpackError("it has no samples, or only blank lines")
     except BaseException:
         with contextlib.suppress(OSError):
             if writer:

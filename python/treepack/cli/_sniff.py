@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 _CONVERT = "; use `treepack convert`"
@@ -9,6 +10,14 @@ _UNPICKLE = ", which treepack never opens; if you trust it, load it in Python an
 _TORCH = f": it is a torch.save pickle{_CONVERT}"
 # The pickled number that such a file starts with, before torch 1.6.
 _OLD_TORCH = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_COMPRESSIONS = {
+    "gzip": rb"\x1f\x8b",
+    "bzip2": rb"BZh[1-9]",
+    "xz": rb"\xfd7zXZ\x00",
+    # A frame, or a skippable frame, which is what pzstd starts with.
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+    "lz4": rb"\x04\x22\x4d\x18",
+}
 # The tags that start a msgpack map or array.
 MSGPACK_CONTAINERS = frozenset([*range(0x80, 0xA0), *range(0xDC, 0xE0)])
 
@@ -40,8 +49,11 @@ def sniff(content: memoryview) -> Format:
         return Format("old torch", _TORCH)
     if head.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
         return Format("pickle", f": it is a pickle{_UNPICKLE}")
-    if head.startswith(b"\x1f\x8b"):
-        return Format("gzip", ": it is compressed with gzip; decompress it first")
+    for compression, magic in _COMPRESSIONS.items():
+        if re.match(magic, head):
+            return Format(
+                compression, f": it is compressed with {compression}; decompress it first"
+            )
     if head.startswith((b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")):
         return Format("zlib", f": it looks like a .spacy file{_CONVERT}")
     if head.startswith(b"version https://git-lfs"):

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import io
 import pickle
 import re
+import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from treepack.cli import _torch_values
+from treepack.cli._libraries import need, reading
 from treepack.cli._sniff import MSGPACK_CONTAINERS, sniff
 from treepack.codec._frames import MappedFile
-from treepack.errors import TreepackError, UnpackError
+from treepack.errors import UnpackError
 
-_FORMATS = "not msgpack, .npy, .npz, safetensors, a torch checkpoint, JSON Lines or Parquet"
+_FORMATS = "not msgpack, .npy, .npz, safetensors, a torch checkpoint, JSON or Parquet"
 # NumPy's own limit is reached by a dtype of a few hundred fields.
 _MAX_HEADER = 16 << 20
 # What safetensors cannot give as NumPy arrays itself, with the names that ml_dtypes has for them.
@@ -60,31 +61,22 @@ def open_source(path: str, *, keep_metadata: bool) -> Source:
     raise UnpackError(_FORMATS + found.remark)
 
 
-def _need(name: str, extra: str = "convert") -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise ImportError(f"reading it needs {name}: pip install 'treepack[{extra}]'") from None
-
-
 @contextlib.contextmanager
-def _reading(what: str) -> Iterator[None]:
-    """The libraries raise errors of many types on a damaged file."""
-    try:
-        yield
-    except (TreepackError, ImportError, MemoryError, PermissionError):
-        raise
-    except Exception as error:
-        if "Header info length" in str(error):
-            raise UnpackError(f"{what} has a header of over {_MAX_HEADER} bytes") from None
-        if "Object arrays" in str(error) or "Python objects" in str(error):
-            cause = "holds an object array, which is a pickle, and treepack never unpickles"
-            raise UnpackError(f"{what} {cause}") from None
-        raise UnpackError(f"{what} is truncated or damaged ({error})") from None
+def _reading_numpy(what: str) -> Iterator[None]:
+    with reading(what):
+        try:
+            yield
+        except ValueError as error:
+            if "Header info length" in str(error):
+                raise UnpackError(f"{what} has a header of over {_MAX_HEADER} bytes") from None
+            if "Object arrays" in str(error) or "Python objects" in str(error):
+                cause = "holds an object array, which is a pickle, and treepack never unpickles"
+                raise UnpackError(f"{what} {cause}") from None
+            raise
 
 
 def _npy(path: str) -> Iterator[Any]:
-    with _reading("the .npy file"):
+    with _reading_numpy("the .npy file"):
         array = np.load(path, mmap_mode="r", allow_pickle=False, max_header_size=_MAX_HEADER)
     # Repeated np.save calls on one open file make this, and np.load sees only the first.
     if extra := Path(path).stat().st_size - array.offset - array.nbytes:
@@ -95,7 +87,7 @@ def _npy(path: str) -> Iterator[Any]:
 def _npz(path: str) -> Iterator[Any]:
     # Member by member: asked for the key "a.npy", `np.load` gives the member of that name.
     tree = {}
-    with _reading("the .npz file"), zipfile.ZipFile(path) as archive:
+    with _reading_numpy("the .npz file"), zipfile.ZipFile(path) as archive:
         for name in archive.namelist():
             if not name.endswith(".npy"):
                 raise UnpackError(f"{_FORMATS}: it is a zip archive that holds {name}")
@@ -110,11 +102,18 @@ def _npz(path: str) -> Iterator[Any]:
 
 
 def _torch(path: str, *, is_zip: bool) -> Iterator[Any]:
-    torch = _need("torch", "torch")
+    torch = need("torch", "torch")
     if torch.__version__ < (2, 6):
         # Before that, a crafted file could run code in spite of `weights_only`.
         raise ImportError(f"reading it safely needs torch 2.6 or later, not {torch.__version__}")
-    with _reading("the torch checkpoint"), torch.sparse.check_sparse_tensor_invariants():
+    builder = _torch_values.Builder()
+    with (
+        reading("the torch checkpoint"),
+        torch.sparse.check_sparse_tensor_invariants(),
+        torch.serialization.safe_globals(builder.allowed()),
+        # Its remarks on pickle protocols would come before our one line.
+        warnings.catch_warnings(action="ignore"),
+    ):
         try:
             # Through a file if its name would make torch take it for another format.
             is_mapped = is_zip and not path.endswith(".safetensors")
@@ -124,11 +123,14 @@ def _torch(path: str, *, is_zip: bool) -> Iterator[Any]:
                 )
         except pickle.UnpicklingError as error:
             found = re.search(r"GLOBAL (\S+)", str(error))
-            what = "something" if is_zip else "the format from before torch 1.6"
+            what = (
+                "an object or a pickle protocol" if is_zip else "the format from before torch 1.6"
+            )
             raise UnpackError(
                 f"it holds {found[1] if found else what}, which torch reads only by running "
                 "code; if you trust it, load it in Python and use treepack.save"
             ) from None
+        tree = builder.finish(tree)
     yield tree
 
 
@@ -138,7 +140,7 @@ def _msgpack_file(path: str) -> Iterator[Any]:
 
 
 def _msgpack_in_zlib(path: str) -> Iterator[Any]:
-    with _reading("the zlib stream"):
+    with reading("the zlib stream"):
         inflater = zlib.decompressobj()
         content = inflater.decompress(Path(path).read_bytes())
         if not inflater.eof or inflater.unused_data:
@@ -149,7 +151,7 @@ def _msgpack_in_zlib(path: str) -> Iterator[Any]:
 
 
 def _msgpack(file: IO[bytes], size: int) -> Iterator[Any]:
-    _need("msgpack")
+    need("msgpack")
     from treepack.cli import _flax
     from treepack.msgpack import _documents
 
@@ -161,8 +163,13 @@ def _msgpack(file: IO[bytes], size: int) -> Iterator[Any]:
 
 
 def _safetensors(path: str, keep_metadata: bool) -> Source:
-    safetensors = _need("safetensors")
-    with _reading("the safetensors file"), safetensors.safe_open(path, "numpy") as file:
+    safetensors = need("safetensors")
+    # It rejects the whole header for one dtype that it does not know.
+    newer = f", or too new for safetensors {safetensors.__version__}"
+    with (
+        reading("the safetensors file", lambda: newer),
+        safetensors.safe_open(path, "numpy") as file,
+    ):
         metadata = dict(sorted((file.metadata() or {}).items()))
     if keep_metadata:
         return Source("safetensors", _tensors(path, {"__metadata__": metadata}))
@@ -171,23 +178,23 @@ def _safetensors(path: str, keep_metadata: bool) -> Source:
 
 
 def _tensors(path: str, extra: dict[str, Any]) -> Iterator[Any]:
-    safetensors = _need("safetensors")
-    with _reading("the safetensors file"), safetensors.safe_open(path, "numpy") as file:
+    safetensors = need("safetensors")
+    with reading("the safetensors file"), safetensors.safe_open(path, "numpy") as file:
         dtypes = {key: file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
         for key, dtype in dtypes.items():
             if dtype.startswith(("F4", "F6_", "F8_")) and dtype not in FLOAT8:
                 raise UnpackError(f"{key} has dtype {dtype}, which NumPy cannot hold")
         if "BF16" in dtypes.values():
-            _need("ml_dtypes")
+            need("ml_dtypes")
         float8 = _float8_tensors(path) if FLOAT8.keys() & dtypes.values() else {}
         tree = {key: float8[key] if key in float8 else file.get_tensor(key) for key in dtypes}
     yield tree | extra
 
 
 def _float8_tensors(path: str) -> dict[str, Any]:
-    ml_dtypes = _need("ml_dtypes")
+    ml_dtypes = need("ml_dtypes")
     return {
         key: np.ndarray(raw["shape"], getattr(ml_dtypes, FLOAT8[raw["dtype"]]), raw["data"])
-        for key, raw in _need("safetensors").deserialize(Path(path).read_bytes())
+        for key, raw in need("safetensors").deserialize(Path(path).read_bytes())
         if raw["dtype"] in FLOAT8
     }

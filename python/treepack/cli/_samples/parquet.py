@@ -1,0 +1,117 @@
+"""The rows of a Parquet file, as dicts."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from treepack.cli import _terminal
+from treepack.cli._libraries import reading
+from treepack.cli._samples import columns, footer
+from treepack.errors import UnpackError
+
+# Nothing in a file says how large a row is once it is decoded: a few bytes can stand for a long
+# value, many times over. So rows are read a few at a time, and measured.
+_READ_ROWS = 16
+# Unless every column is of a fixed width.
+_READ_FIXED_ROWS = 4096
+_BATCH_BYTES = 4 << 20
+# Roughly what a value takes as a Python object, beyond its bytes.
+_OBJECT_BYTES = 32
+
+
+def column_types(path: str) -> dict[str, Any]:
+    with reading("the Parquet file"), open(path, "rb") as file:
+        return {field.name: field.type for field in pq.read_schema(file)}
+
+
+def rows(path: str, rows_before: int, progress: Callable[[int], object]) -> Iterator[Any]:
+    with reading("the Parquet file"), open(path, "rb") as source:
+        original = pq.ParquetFile(source)
+        metadata = original.metadata
+        file = pq.ParquetFile(
+            source,
+            metadata=footer.plain(source, metadata),
+            buffer_size=1 << 20,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        names, declared = file.schema_arrow.names, footer.declared_schema(original)
+        if len(set(names)) < len(names):
+            repeated = collections.Counter(names).most_common(1)[0][0]
+            raise UnpackError(f"it has two columns named {repeated!r}")
+        fields = {field.name: field for field in declared}
+        indexes = _range_indexes(path, metadata, names, rows_before)
+        keys, size, done = [*names, *indexes], os.path.getsize(path), 0
+        for batch in _batches(file):
+            values: list[Any] = [
+                columns.values(batch[name].combine_chunks(), fields.get(name), name)
+                for name in names
+            ]
+            values += (index[done : done + len(batch)] for index in indexes.values())
+            for row in zip(*values, strict=True):
+                yield dict(zip(keys, row, strict=True))
+            done += len(batch)
+            progress(size * done // max(metadata.num_rows, 1))
+        if names and done != metadata.num_rows:
+            raise ValueError(f"it has {done} of its {metadata.num_rows} rows")
+
+
+def _batches(file: Any) -> Iterator[Any]:
+    """Tables of about `_BATCH_BYTES` once decoded, or of one row that is larger."""
+    nested = [at for at, field in enumerate(file.schema_arrow) if field.type.num_fields]
+    is_fixed = all(map(pa.types.is_primitive, file.schema_arrow.types))
+    most_rows = _READ_FIXED_ROWS if is_fixed else _READ_ROWS
+    pending, pending_bytes = [], 0
+    for batch in file.iter_batches(1, use_threads=False):
+        count = len(batch) * batch.num_columns + sum(_count_inner(batch[at]) for at in nested)
+        size = batch.get_total_buffer_size() + _OBJECT_BYTES * count
+        fitting = _BATCH_BYTES * len(batch) // max(size, 1)
+        file.reader.set_batch_size(max(1, min(fitting, 2 * len(batch), most_rows)))
+        pending.append(batch)
+        pending_bytes += size
+        if pending_bytes >= _BATCH_BYTES:
+            yield pa.Table.from_batches(pending)
+            pending, pending_bytes = [], 0
+    if pending:
+        yield pa.Table.from_batches(pending)
+
+
+def _count_inner(array: Any) -> int:
+    """How many values the lists and structs in `array` hold. Nulls may take no bytes at all."""
+    if not array.type.num_fields:
+        return 0
+    children = array.flatten() if pa.types.is_struct(array.type) else [array.values]
+    return sum(len(child) + _count_inner(child) for child in children)
+
+
+def _range_indexes(
+    path: str, metadata: Any, names: list[str], rows_before: int
+) -> dict[str, range]:
+    """pandas stores an index of evenly spaced ints as a note in the metadata, and no column."""
+    levels = json.loads((metadata.metadata or {}).get(b"pandas", "{}")).get("index_columns", [])
+    indexes: dict[str, range] = {}
+    for number, level in enumerate(levels):
+        if not isinstance(level, dict):
+            continue
+        index, name = range(level["start"], level["stop"], level["step"]), level["name"]
+        is_row_number = index.step == 1 and index.start in (0, rows_before)
+        if name is None and len(levels) == 1 and is_row_number:
+            continue
+        if len(index) != metadata.num_rows:
+            # The note is about a larger or smaller table, so pandas ignores it too.
+            if name is not None:
+                _terminal.warn(path, f"its writer did not store the values of the index {name!r}")
+            continue
+        # As pyarrow names an index that it does store.
+        spare = (f"__index_level_{it}__" for it in itertools.count(number))
+        wanted = itertools.chain([] if name is None else [str(name)], spare)
+        indexes[next(it for it in wanted if it not in names and it not in indexes)] = index
+    return indexes
