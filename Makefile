@@ -10,7 +10,7 @@ export PYO3_PYTHON := $(BIN)/python
 unexport CONDA_PREFIX
 
 .PHONY: demo test test-all test-cupy12 test-cupy13 test-install test-windows test-arm
-.PHONY: gpu-bundle wheel bench build lint lint-platforms
+.PHONY: test-oldest test-pandas2 gpu-bundle wheel bench build lint lint-platforms
 .NOTPARALLEL:
 
 demo: $(VENV)/.demo build
@@ -30,6 +30,14 @@ test-cupy12 test-cupy13: test-cupy%: build
 	$(MAKE) VENV=.venv-cupy$* .venv-cupy$*/.cupy$*
 	PYTHONPATH=$(abspath python) TREEPACK_TEST_LIBRARIES=cupy \
 		.venv-cupy$*/bin/python -m pytest tests/gpu
+
+# convert, pandas and Arrow under older libraries. The oldest have no wheels for Python 3.13 or later.
+test-oldest test-pandas2: test-%: build
+	$(MAKE) VENV=.venv-$* .venv-$*/.$*
+	PYTHONPATH=$(abspath python) .venv-$*/bin/python -m pytest \
+		tests/files/test_convert.py tests/files/test_export.py tests/files/test_msgpack.py \
+		tests/dataset/test_commands.py tests/dataset/test_convert_*.py \
+		tests/codec/test_ragged_arrow.py tests/integrations/test_convert_pandas.py
 
 # Under Wine and qemu. TESTS gives options to pytest.
 test-windows test-arm: test-%: $(VENV)/.build
