@@ -23,7 +23,8 @@ PARTS = 8
 
 def tokenize(part, paragraphs, tokenizer, folder):
     """One task, and one writer. Its name comes from the task, so a retry replaces its own part."""
-    with treepack.Writer(folder, f"part-{part:03}", overwrite=True, shard_bytes=16 << 10) as writer:
+    name = f"part-{part}"
+    with treepack.Writer(folder, name, parts=PARTS, overwrite=True, shard_bytes=16 << 10) as writer:
         for number, (is_code, text) in enumerate(paragraphs):
             ids = np.array(tokenizer.encode(text).ids, np.int32)
             writer.append({"input_ids": ids, "is_code": is_code})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -213,12 +213,13 @@ def _parsing() -> Iterator[None]:
     raise UnpackError(cause)
 
 
-def _decode_pairs(pairs: list[tuple[Any, Any]]) -> Any:
-    return _decode(_fields(pairs))
+def _decode_pairs(pairs: Iterable[tuple[Any, Any]]) -> Any:
+    """Where msgpack has no compiled build, it passes a generator."""
+    return _decode(_fields(list(pairs)))
 
 
-def _decode_distinct_pairs(pairs: list[tuple[Any, Any]]) -> Any:
-    fields = _fields(pairs)
+def _decode_distinct_pairs(pairs: Iterable[tuple[Any, Any]]) -> Any:
+    fields = _fields(pairs := list(pairs))
     if len(fields) < len(pairs):
         raise UnpackError("a msgpack map has equal keys, and the value of one would be lost")
     return _decode(fields)

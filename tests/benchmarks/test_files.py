@@ -3,11 +3,14 @@
 import io
 import os
 import pickle
+import sys
 from functools import partial
 
 import numpy as np
 import pytest
 import safetensors.numpy
+import safetensors.torch
+import torch
 
 import treepack
 from benchmarks.workloads import build
@@ -28,7 +31,7 @@ def sync(path):
 
 
 def read_every_byte(tree):
-    return [array.reshape(-1).view(np.uint32).max() for array in tree.values()]
+    return [np.asarray(array).reshape(-1).view(np.uint32).max() for array in tree.values()]
 
 
 def test_save_weights(race, folder):
@@ -43,17 +46,43 @@ def test_save_weights(race, folder):
     race({"treepack": ours, "safetensors + fsync": save_file}, must=1, rounds=15)
 
 
-def test_load_weights_and_read_every_byte(race, folder):
-    tree, ours, theirs = build("weights"), folder / "weights.tpk", folder / "weights.safetensors"
-    treepack.save(tree, ours)
-    safetensors.numpy.save_file(tree, theirs)
-    assert read_every_byte(treepack.load(ours)) == read_every_byte(tree)
+@pytest.fixture
+def weights(folder):
+    """The paths of `weights` as each library stores it. All are in the page cache."""
+    tree = build("weights")
+    tensors = {name: torch.from_numpy(array) for name, array in tree.items()}
+    paths = {name: folder / name for name in ("arrays", "tensors", "safetensors", "torch")}
+    treepack.save(tree, paths["arrays"])
+    treepack.save(tensors, paths["tensors"])
+    safetensors.numpy.save_file(tree, paths["safetensors"])
+    torch.save(tensors, paths["torch"])
+    os.sync()
+    assert read_every_byte(treepack.load(paths["tensors"])) == read_every_byte(tree)
+    return paths
+
+
+def test_load_weights(race, weights):
+    """Each has read every byte when it returns. Only treepack has checked them."""
+    ours = partial(treepack.load, weights["arrays"])
     calls = {
-        "treepack, and reading": lambda: read_every_byte(treepack.load(ours)),
-        # It has read every byte when it returns.
-        "safetensors load_file": partial(safetensors.numpy.load_file, theirs),
+        "treepack": ours,
+        "safetensors.numpy": partial(safetensors.numpy.load_file, weights["safetensors"]),
+        "torch.load": partial(torch.load, weights["torch"]),
     }
-    race(calls, must=2)
+    race(calls, must=3)
+    if sys.platform == "linux":
+        growth = peak_growth(ours, huge_pages=True) / weights["arrays"].stat().st_size
+        race.figure("peak memory over the file's size", round(growth, 2), "x", at_most=1)
+
+
+@pytest.mark.parametrize("then", [len, read_every_byte], ids=["alone", "and_read_every_byte"])
+def test_map_weights(race, weights, then):
+    calls = {
+        "treepack": lambda: then(treepack.load(weights["tensors"], mmap=True)),
+        "safetensors.torch": lambda: then(safetensors.torch.load_file(weights["safetensors"])),
+        "torch.load(mmap=True)": lambda: then(torch.load(weights["torch"], mmap=True)),
+    }
+    race(calls, must=1)
 
 
 @linux_only

@@ -141,13 +141,14 @@ def test_pack_async_returns(race):
     race.figure("until the call returns, on weights", np.median(seconds) * 1e3, " ms")
 
 
-def test_load_a_2_gb_checkpoint(race, tmp_path):
+@pytest.mark.parametrize("mmap", [False, True], ids=["checked", "mmap"])
+def test_load_a_2_gb_checkpoint(race, tmp_path, mmap):
     """Both files are in the page cache."""
     tree = on_device(build("weights", scale=9), torch.from_numpy)
     ours, theirs = tmp_path / "tree.tpk", tmp_path / "tree.safetensors"
     treepack.save(tree, ours)
     safetensors.torch.save_file(tree, theirs)
-    loaded = treepack.load(ours, device="cuda")
+    loaded = treepack.load(ours, mmap=mmap, device="cuda")
     assert all(torch.equal(loaded[name].cpu(), tree[name]) for name in tree)
     del loaded
 
@@ -156,7 +157,7 @@ def test_load_a_2_gb_checkpoint(race, tmp_path):
         torch.cuda.synchronize()
 
     calls = {
-        "treepack": partial(treepack.load, ours, device="cuda"),
+        "treepack": partial(treepack.load, ours, mmap=mmap, device="cuda"),
         "safetensors": load_safetensors,
     }
     race(calls, must=2)

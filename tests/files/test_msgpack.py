@@ -227,3 +227,16 @@ def test_subclasses_of_builtins_are_written_as_msgpack_writes_them():
     tree = [type("Derived", (type(value),), {})(value) for value in values]
     tree += [np.float64(0.5), np.str_("a"), collections.namedtuple("ExtType", "a b")(1, 2)]
     assert dumps(tree) == msgpack.packb(tree)
+
+
+def test_without_msgpack_s_compiled_build(monkeypatch, cli):
+    from msgpack import fallback
+
+    monkeypatch.setattr(msgpack, "unpackb", fallback.unpackb)
+    monkeypatch.setattr(msgpack, "Unpacker", fallback.Unpacker)
+    tree = {"a": 1, (1, 2): 2, "b": 3}
+    with open("tree", "wb") as file:
+        file.write(document := msgpack.packb(tree))
+    assert treepack.msgpack.loads(document) == tree
+    assert cli("convert", "tree", "tree.tpk").status == 0
+    assert treepack.load("tree.tpk") == tree

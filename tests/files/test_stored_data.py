@@ -217,3 +217,13 @@ def test_the_parent_of_each_new_folder_is_synced(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
     treepack.Writer(tmp_path / "a" / "b").close()
     assert {os.stat(it).st_ino for it in (tmp_path, tmp_path / "a", tmp_path / "a/b")} <= synced
+
+
+@pytest.mark.parametrize(
+    "arguments", [["convert", "a.jsonl"], ["convert", "a.npy"], ["inspect"], ["verify"]], ids=str
+)
+def test_nor_is_a_url_on_the_command_line(cli, capsys, arguments):
+    with pytest.raises(SystemExit, match="2"):
+        cli(*arguments, "s3://bucket/train")
+    assert "s3://bucket/train is a URL" in capsys.readouterr().err
+    assert not os.listdir()

@@ -130,6 +130,8 @@ def releases():
     """What each release had, but with the defaults that were changed on purpose since."""
     found = {path.stem: json.loads(path.read_text()) for path in sorted(FOLDER.glob("*.json"))}
     for sections in found.values():
+        # On, unless the destination cannot have one. Its upgrade step is in CHANGELOG.md too.
+        sections["command line"]["treepack convert --checksum"]["default"] = "None"
         for entries in sections.values():
             for name in CHANGED_DEFAULTS.keys() & entries.keys():
                 for parameter in entries[name]["parameters"]:

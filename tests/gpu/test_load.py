@@ -1,4 +1,4 @@
-"""`load(device="cuda")` reads the file into the staging blocks, and not through its map."""
+"""`load` to a device. With `mmap`, it reads the file straight into the staging blocks."""
 
 import os
 import threading
@@ -48,12 +48,22 @@ def on_read(monkeypatch):
     return install
 
 
-@pytest.mark.parametrize("options", [{}, {"checksum": True}, {"compress": "lz4"}], ids=str)
-def test_the_tree_is_the_same(path, options, any_budget):
+@pytest.mark.parametrize("options", [{}, {"checksum": False}, {"compress": "lz4"}], ids=str)
+@pytest.mark.parametrize("mmap", [False, True])
+def test_the_tree_is_the_same(path, options, mmap, any_budget):
     host = {"noise": random(3 * MB + 1, "u1"), "zeros": np.zeros(MB, "f4"), "rows": rows(99)}
     treepack.save(own(host), path, **options)
-    assert_on_device(treepack.load(path, device="cuda"), host)
+    assert_on_device(treepack.load(path, mmap=mmap, device="cuda"), host)
     assert str(path) not in map(os.path.realpath, Path("/proc/self/fd").iterdir())
+
+
+def test_a_flipped_bit_never_reaches_the_device(path):
+    treepack.save(own(np.zeros(MB, "f4")), path)
+    with open(path, "r+b") as file:
+        file.seek(MB)
+        file.write(b"\1")
+    with pytest.raises(UnpackError, match="checksum"):
+        treepack.load(path, device="cuda")
 
 
 @standin_only
@@ -70,7 +80,7 @@ def test_large_arrays_are_read_in_bulk_while_the_last_chunk_goes_up(path, on_rea
 
     on_read(note)
     with counting() as counts:
-        back = treepack.load(path, device="cuda")
+        back = treepack.load(path, mmap=True, device="cuda")
     sizes, in_flight, threads = zip(*reads, strict=True)
     assert (sizes, counts["transfers"]) == ((4 * MB,) * 16, 4)
     assert in_flight == (0,) * 4 + (1,) * 12
@@ -82,14 +92,14 @@ def test_short_reads(path, on_read):
     host = random(MB)
     treepack.save(own(host), path)
     on_read(lambda size: min(size, 100 * KB + 1))
-    assert_on_device(treepack.load(path, device="cuda"), host)
+    assert_on_device(treepack.load(path, mmap=True, device="cuda"), host)
 
 
 def test_a_file_that_is_cut_short_meanwhile(path, on_read):
     treepack.save(own(random(MB)), path)
     on_read(lambda _: os.truncate(path, MB))
     with pytest.raises(UnpackError, match="cut short"):
-        treepack.load(path, device="cuda")
+        treepack.load(path, mmap=True, device="cuda")
 
 
 def test_a_file_that_is_replaced_as_it_is_opened(path, monkeypatch):
@@ -101,20 +111,20 @@ def test_a_file_that_is_replaced_as_it_is_opened(path, monkeypatch):
         return map_file(*arguments)
 
     monkeypatch.setattr(treepack._native, "map_file", replace_and_map)
-    assert_on_device(treepack.load(path, device="cuda"), newer)
+    assert_on_device(treepack.load(path, mmap=True, device="cuda"), newer)
 
 
 def test_what_stays_on_the_host_is_still_a_view(path):
     host = random(MB)
     treepack.save(own(host), path)
-    assert_same(treepack.load(path, device="source"), host)
+    assert_same(treepack.load(path, mmap=True, device="source"), host)
 
 
 LATE = """
 import threading, treepack, treepack.cuda._upload
 def load():
     threading.main_thread().join()
-    back = treepack.load(sys.argv[1], device="cuda")
+    back = treepack.load(sys.argv[1], mmap=True, device="cuda")
     device.assert_on_device(back, device.random(1 << 20))
     print("loaded")
 threading.Thread(target=load).start()

@@ -131,7 +131,6 @@ def test_frames_and_tables_pack(name):
     assert back[1].equals(table, check_metadata=True)
 
 
-@pytest.mark.xfail(pd.__version__ < "3", reason="it does not unpack", raises=treepack.UnpackError)
 def test_an_index_with_a_frequency_packs():
     index = pd.date_range("2024-01-01", periods=3)
     back = treepack.unpack(treepack.pack(index))

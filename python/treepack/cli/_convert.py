@@ -31,10 +31,16 @@ _SUFFIX = re.compile(r"\.(?!v?[0-9]+$)[a-z0-9_]+")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SRC", help="known by its content, not by its name")
+    parser.add_argument(
+        "source",
+        metavar="SRC",
+        type=_terminal.local_path,
+        help="known by its content, not by its name",
+    )
     parser.add_argument(
         "destination",
         metavar="DST",
+        type=_terminal.local_path,
         help="a .tpk, .safetensors or .npz file, or a dataset's folder",
     )
     parser.add_argument("-f", "--force", action="store_true", help="replace DST if it exists")

@@ -22,7 +22,9 @@ _MAX_DEPTH = 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="or a dataset's folder")
+    parser.add_argument(
+        "file", metavar="FILE", type=_terminal.local_path, help="or a dataset's folder"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
     for name, default, least, meaning in [
         ("--frame", 0, 0, "the frame to show, in a file of several"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import sys
 import threading
@@ -10,6 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from treepack.codec._paths import refuse_url
 from treepack.errors import TreepackError
 
 OK, BAD_CONTENT, TROUBLE = 0, 1, 2
@@ -17,6 +19,15 @@ OK, BAD_CONTENT, TROUBLE = 0, 1, 2
 EXPECTED = (TreepackError, OSError, ImportError, MemoryError)
 
 _TICK_SECONDS = 0.5
+
+
+def local_path(argument: str) -> str:
+    """The `type` of an argument that is a path."""
+    try:
+        refuse_url(argument)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{argument} is a URL: pass a local path") from None
+    return argument
 
 
 def printable(text: str) -> str:

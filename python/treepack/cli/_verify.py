@@ -12,7 +12,9 @@ SUMMARY = "check every frame of each file or dataset, without needing its classe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", metavar="FILE", nargs="+", help="or a dataset's folder")
+    parser.add_argument(
+        "files", metavar="FILE", type=_terminal.local_path, nargs="+", help="or a dataset's folder"
+    )
     parser.add_argument("-q", "--quiet", action="store_true", help="print only what is wrong")
 
 

@@ -34,7 +34,9 @@ def _index(cls: type) -> Kind:
         index = pd.Index(values, values.dtype, copy=False, name=label, tupleize_cols=False)
         if frequency is not None:
             # The public setter makes the whole range again, to compare it.
-            index = index._with_freq(decode_frequency(frequency))
+            if cls not in _WITH_FREQUENCY:
+                raise damaged(name)
+            index._data._freq = decode_frequency(frequency)
         if type(index) is not cls:
             raise damaged(name)
         return index
