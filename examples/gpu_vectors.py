@@ -28,7 +28,7 @@ def save(path):
 
 
 def open_anywhere(path):
-    # The frame holds host bytes only, so this maps the file and needs neither CuPy nor a driver.
+    # The frame holds host bytes only, so this needs neither CuPy nor a driver.
     table = treepack.load(path)
     vectors = table["vectors"]
     print(f"opened {vectors.shape} as {type(vectors).__module__}.{type(vectors).__name__}")

@@ -65,7 +65,7 @@ class Treepack:
 
     @staticmethod
     def write(folder, samples):
-        with treepack.Writer(folder) as writer:
+        with treepack.Writer(folder, overwrite=True) as writer:
             for sample in samples:
                 writer.append(sample)
 

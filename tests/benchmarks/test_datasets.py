@@ -176,3 +176,26 @@ def test_dataset_of_ten_times_the_samples(race, tmp_path):
     )
     race.figure("cost at ten times the samples", many / few, "x", at_most=1.25)
     shutil.rmtree(tmp_path)
+
+
+def test_dataset_costs_are_linear(race, tmp_path):
+    def write_parts(count):
+        folder, start = tmp_path / f"{count} parts", time.perf_counter()
+        for number in range(count):
+            with treepack.Writer(folder, f"part-{number}", parts=count) as writer:
+                writer.append(number)
+        assert len(treepack.Dataset(folder)) == count
+        return (time.perf_counter() - start) / count
+
+    def take_of(width):
+        rows = ({f"field {it}": row + it for it in range(width)} for row in range(256))
+        Treepack.write(folder := tmp_path / f"{width} fields", rows)
+        return partial(treepack.Dataset(folder).take, np.random.default_rng(0).permutation(256))
+
+    few, many = write_parts(400), write_parts(4000)
+    race.note(f"a part: {few * 1e3:.2f} ms among 400, {many * 1e3:.2f} ms among 4,000")
+    race.figure("cost of a part at ten times the parts", many / few, "x", at_most=1.5)
+    narrow, wide = race.time({"785": take_of(785), "7,850": take_of(7850)}).values()
+    race.note(f"take of 256: {narrow * 1e3:.1f} ms of 785 fields, {wide * 1e3:.0f} ms of 7,850")
+    race.figure("cost of a field at ten times the fields", wide / narrow / 10, "x", at_most=1.5)
+    shutil.rmtree(tmp_path)

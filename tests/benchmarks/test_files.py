@@ -1,9 +1,13 @@
 """Files beside safetensors, what opening a large one costs, and checksums and compression."""
 
+import collections
+import ctypes
 import io
+import multiprocessing
 import os
 import pickle
-import sys
+import statistics
+import time
 from functools import partial
 
 import numpy as np
@@ -15,6 +19,8 @@ import torch
 import treepack
 from benchmarks.workloads import build
 from support.memory import MB, linux_only, peak_growth
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 @pytest.fixture
@@ -61,18 +67,54 @@ def weights(folder):
     return paths
 
 
-def test_load_weights(race, weights):
+def loaders(paths):
     """Each has read every byte when it returns. Only treepack has checked them."""
-    ours = partial(treepack.load, weights["arrays"])
-    calls = {
-        "treepack": ours,
-        "safetensors.numpy": partial(safetensors.numpy.load_file, weights["safetensors"]),
-        "torch.load": partial(torch.load, weights["torch"]),
+    return {
+        "treepack": partial(treepack.load, paths["arrays"]),
+        "safetensors.numpy": partial(safetensors.numpy.load_file, paths["safetensors"]),
+        "torch.load": partial(torch.load, paths["torch"]),
     }
-    race(calls, must=3)
-    if sys.platform == "linux":
-        growth = peak_growth(ours, huge_pages=True) / weights["arrays"].stat().st_size
-        race.figure("peak memory over the file's size", round(growth, 2), "x", at_most=1)
+
+
+def time_loads(paths, memory):
+    """Each load is in a fork of a process that has only imported the libraries."""
+
+    def seconds_of(load):
+        if memory == "reused":
+            # malloc then keeps the pages of a freed tree, as it sometimes does by itself.
+            ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
+            ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
+            load()
+        else:
+            # A virtual machine's host takes back pages that lie free for a second.
+            np.ones(paths["arrays"].stat().st_size, np.uint8)
+        start, _tree = time.perf_counter(), load()
+        return time.perf_counter() - start
+
+    seconds = collections.defaultdict(list)
+    for name, load in [*loaders(paths).items()] * 15:
+        reader, writer = multiprocessing.Pipe(duplex=False)
+        if (child := os.fork()) == 0:
+            writer.send(seconds_of(load))
+            os._exit(0)
+        writer.close()
+        seconds[name].append(reader.recv())
+        os.waitpid(child, 0)
+    return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+@linux_only
+@pytest.mark.parametrize("memory", ["new", "reused"])
+def test_load_weights(race, weights, memory):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        race.compare(pool.apply(time_loads, [weights, memory]), must=3)
+
+
+@linux_only
+def test_load_weights_memory(race, weights):
+    growth = peak_growth(loaders(weights)["treepack"], huge_pages=True)
+    ratio = round(growth / weights["arrays"].stat().st_size, 2)
+    race.figure("peak memory over the file's size", ratio, "x", at_most=1)
 
 
 @pytest.mark.parametrize("then", [len, read_every_byte], ids=["alone", "and_read_every_byte"])
