@@ -71,7 +71,8 @@ impl Drop for ThreadLock {
 }
 
 /// Calls `write` while no other such call runs for `file`, whose descriptor (on Windows, its handle)
-/// may be given. It is native so that no interrupt can leave a lock held.
+/// may be given. `write` is told whether that holds for other processes too. This is native so that
+/// no interrupt can leave a lock held.
 #[pyfunction]
 pub fn with_stream_lock<'py>(
     file: &Object<'py>,
@@ -84,6 +85,6 @@ pub fn with_stream_lock<'py>(
         raw::file_id(descriptor).map_or(Stream::Descriptor(descriptor), Stream::File)
     });
     let _threads = ThreadLock::take(py, stream)?;
-    let _processes = descriptor.map(|it| FileLock::take(py, it, many_writes)).transpose()?;
-    write.call0()
+    let processes = descriptor.map(|it| FileLock::take(py, it, many_writes)).transpose()?.flatten();
+    write.call1((processes.is_some(),))
 }

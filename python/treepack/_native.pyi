@@ -32,7 +32,7 @@ def copy(destination: _Writable, source: _Readable) -> None: ...
 def expect_random(buffer: _Readable, is_random: bool) -> None: ...
 def read_ahead(buffer: _Readable) -> None: ...
 def with_stream_lock(
-    file: object, descriptor: int | None, many_writes: bool, write: Callable[[], _Result]
+    file: object, descriptor: int | None, many_writes: bool, write: Callable[[bool], _Result]
 ) -> _Result: ...
 def forget_kinds() -> None: ...
 
@@ -152,7 +152,13 @@ class Group:
 @final
 class Shard:
     def __new__(
-        cls, name: str, content: _Readable, offsets: _Readable, rows: _Readable
+        cls,
+        name: str,
+        content: _Readable,
+        offsets: _Readable,
+        rows: _Readable,
+        trailers: _Readable | None,
+        stamp: tuple[str, int, int] | None,
     ) -> Self: ...
     @property
     def groups(self) -> int: ...

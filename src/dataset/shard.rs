@@ -1,6 +1,7 @@
 //! One mapped shard: where its groups are, and which of them have been checked.
 
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, fence};
 
@@ -32,7 +33,14 @@ pub struct Shard {
     /// What tells this content from any other that a file of this name may get.
     #[pyo3(get)]
     fingerprint: u128,
+    /// The last four bytes of each group, if the index has them.
+    trailers: Option<Vec<[u8; 4]>>,
+    /// For a file that is one group, whose trailer changes only when a rewrite ends.
+    stamp: Option<Stamp>,
 }
+
+/// A file's path, its inode, and when it was last written, in nanoseconds.
+type Stamp = (PathBuf, u128, i128);
 
 /// How much of its samples a read uses.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,14 +53,26 @@ pub enum Use {
 impl Shard {
     /// `offsets` and `rows` are buffers of 64-bit numbers.
     #[new]
-    fn new(name: String, content: &Object, offsets: &Object, rows: &Object) -> Done<Self> {
+    fn new(
+        name: String,
+        content: &Object,
+        offsets: &Object,
+        rows: &Object,
+        trailers: Option<&Object>,
+        stamp: Option<Stamp>,
+    ) -> Done<Self> {
         let numbers = |buffer| {
             let buffer = Source::new(buffer)?;
             let numbers = buffer.bytes().as_chunks().0.iter().map(|&it| usize::from_le_bytes(it));
             Ok::<_, Fault>(grow::collect(numbers)?)
         };
         let (content, offsets, rows) = (Source::new(content)?, numbers(offsets)?, numbers(rows)?);
+        let trailers = trailers.map(Source::new).transpose()?;
+        let trailers = trailers
+            .map(|it| grow::collect(it.bytes().as_chunks().0.iter().copied()))
+            .transpose()?;
         if offsets.len() != rows.len()
+            || trailers.as_ref().is_some_and(|trailers| trailers.len() + 1 != rows.len())
             || rows.first() != Some(&0)
             || !(offsets.is_sorted() && rows.is_sorted())
             || offsets.last() > Some(&content.bytes().len())
@@ -67,6 +87,8 @@ impl Shard {
             offsets,
             rows,
             checked,
+            trailers,
+            stamp,
         })
     }
 
@@ -100,7 +122,7 @@ impl Shard {
         };
         raw::renew_map_guards();
         let samples = read().map_err(|fault| self.blame(py, group, fault));
-        self.check_unchanged().and(samples)
+        self.check_unchanged(group).and(self.check_stamp()).and(samples)
     }
 
     /// Checks all of a group. Returns its size, and whether it has a checksum.
@@ -115,7 +137,7 @@ impl Shard {
             Ok((frame.header().length, frame.header().checksum))
         };
         let facts = check().map_err(|fault| self.blame(py, group, fault));
-        self.check_unchanged().and(facts)
+        self.check_unchanged(group).and(facts)
     }
 }
 
@@ -136,16 +158,32 @@ impl Shard {
         &self.content.bytes()[self.offsets[group]..self.offsets[group + 1]]
     }
 
-    /// Fails if the file was rewritten or cut short since it was opened. It follows each read, since
-    /// a rewrite starts with the header.
+    /// Follows each read of a group. Fails if the file was rewritten or cut short since it was opened.
     #[inline]
-    pub fn check_unchanged(&self) -> PyResult<()> {
+    pub fn check_unchanged(&self, group: usize) -> PyResult<()> {
         fence(Acquire);
-        if fingerprint(self.content.bytes()) == self.fingerprint {
+        if fingerprint(self.content.bytes()) == self.fingerprint
+            && (self.trailers.as_ref())
+                .is_none_or(|all| self.bytes_of(group).ends_with(&all[group]))
+        {
             return Ok(());
         }
+        Err(self.changed())
+    }
+
+    /// As [`Shard::check_unchanged`], for what takes a system call and so follows a batch of reads.
+    pub fn check_stamp(&self) -> PyResult<()> {
+        if self.stamp.as_ref().is_some_and(was_written_since) {
+            Err(self.changed())
+        } else {
+            Ok(())
+        }
+    }
+
+    #[cold]
+    fn changed(&self) -> PyErr {
         let why = format!("the file was changed or lost while it was open, in {}", self.name);
-        Err(UnpackError::new_err(why))
+        UnpackError::new_err(why)
     }
 
     /// Whether a read of a group that has been checked takes all of it from the disk.
@@ -245,6 +283,21 @@ impl Shard {
             error
         }
     }
+}
+
+/// A file that has been replaced or removed is still whole in its map.
+#[cfg(unix)]
+fn was_written_since((path, inode, time): &Stamp) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    std::fs::metadata(path).is_ok_and(|now| {
+        let written = i128::from(now.mtime()) * 1_000_000_000 + i128::from(now.mtime_nsec());
+        u128::from(now.ino()) == *inode && written != *time
+    })
+}
+
+#[cfg(not(unix))]
+fn was_written_since(_: &Stamp) -> bool {
+    false
 }
 
 /// The end of the first header and the end of the last frame, each of which is a checksum.

@@ -237,7 +237,9 @@ impl Table {
         let left =
             if is_slow { COLD_READS } else { cold_reads.saturating_sub(places.len() as u32) };
         self.cold_reads.store(left, Relaxed);
-        places.iter().try_for_each(|place| place.shard.get().check_unchanged()).and(result)
+        places.iter().try_for_each(|place| place.shard.get().check_unchanged(place.group))?;
+        let mut shards = places.chunk_by(|left, right| left.shard.is(&right.shard));
+        shards.try_for_each(|alike| alike[0].shard.get().check_stamp()).and(result)
     }
 }
 
@@ -245,6 +247,8 @@ fn copy_of(py: Python, places: &[Place], keep: Keep, max_size: Option<usize>) ->
     let blame = |place: &Place, fault| place.shard.get().blame(py, place.group, fault);
     let bytes: Vec<_> = places.iter().map(|it| it.shard.get().bytes_of(it.group)).collect();
     touch(bytes.iter().copied());
+    // The trailers, which are compared after the read.
+    touch(bytes.iter().filter_map(|bytes| bytes.last_chunk::<4>().map(|it| &it[..])));
     let mut frames = Vec::<(Header, Option<Box<Reading>>)>::with_capacity(places.len());
     for place @ Place { shard, group, .. } in places {
         let open = || {

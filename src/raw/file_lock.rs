@@ -11,8 +11,9 @@ pub use windows::{FileLock, file_id};
 #[cfg(unix)]
 mod unix {
     use std::ffi::c_int;
-    use std::fs::File;
-    use std::os::fd::{AsRawFd, RawFd};
+    use std::os::fd::RawFd;
+    use std::sync::atomic::AtomicI32;
+    use std::sync::atomic::Ordering::SeqCst;
     use std::time::Duration;
     use std::{io, mem, thread};
 
@@ -28,11 +29,47 @@ mod unix {
         descriptor: RawFd,
         commands: Commands,
         /// The open file that owns the lock, if the process does not.
-        _owner: Option<File>,
+        _owner: Option<Unshared>,
+    }
+
+    /// The descriptors of the files that own locks, and -1 in each free slot.
+    #[cfg(target_os = "linux")]
+    static OWNERS: [AtomicI32; 64] = [const { AtomicI32::new(-1) }; 64];
+
+    /// An open file that a forked child closes, or its lock would outlive a killed parent.
+    struct Unshared(&'static AtomicI32);
+
+    impl Unshared {
+        #[cfg(target_os = "linux")]
+        fn new(file: std::fs::File) -> Option<Self> {
+            static AT_FORK: std::sync::Once = std::sync::Once::new();
+            extern "C" fn close_all() {
+                for slot in &OWNERS {
+                    drop(Unshared(slot));
+                }
+            }
+            // SAFETY: the handler is a plain function of a library that is never unloaded.
+            AT_FORK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(close_all)) });
+            let descriptor = std::os::fd::AsRawFd::as_raw_fd(&file);
+            let is_taken =
+                |slot: &&AtomicI32| slot.compare_exchange(-1, descriptor, SeqCst, SeqCst).is_ok();
+            let slot = OWNERS.iter().find(is_taken)?;
+            mem::forget(file);
+            Some(Self(slot))
+        }
+    }
+
+    impl Drop for Unshared {
+        fn drop(&mut self) {
+            if let descriptor @ 0.. = self.0.swap(-1, SeqCst) {
+                // SAFETY: the slot owned the descriptor, and only one swap can take it.
+                unsafe { libc::close(descriptor) };
+            }
+        }
     }
 
     impl FileLock {
-        /// Waits for the lock. Gives none if the program has locked the file itself.
+        /// Waits for the lock. Gives none if some program has locked the file itself.
         ///
         /// A process loses its locks when any thread closes any descriptor of the file. That does
         /// no harm to a single write, so only `many_writes` pays for a lock that survives it.
@@ -47,7 +84,7 @@ mod unix {
                 };
                 match error.raw_os_error() {
                     Some(libc::EAGAIN | libc::EACCES) if command == lock.commands.0 => {
-                        if lock.is_locked_by_program(libc::F_GETLK) {
+                        if lock.is_content_locked(libc::F_GETLK) {
                             return Ok(None);
                         }
                         command = lock.commands.1;
@@ -68,14 +105,15 @@ mod unix {
         fn reopened(self) -> Self {
             // Closing the new file would release the program's own locks.
             if file_id(self.descriptor as isize).is_none()
-                || self.is_locked_by_program(libc::F_OFD_GETLK)
+                || self.is_content_locked(libc::F_OFD_GETLK)
             {
                 return self;
             }
             let path = format!("/proc/self/fd/{}", self.descriptor);
-            let Ok(file) = File::options().append(true).open(path) else { return self };
+            let file = std::fs::File::options().append(true).open(path);
+            let Some(owner) = file.ok().and_then(Unshared::new) else { return self };
             let commands = (libc::F_OFD_SETLK, libc::F_OFD_SETLKW);
-            Self { descriptor: file.as_raw_fd(), commands, _owner: Some(file) }
+            Self { descriptor: owner.0.load(SeqCst), commands, _owner: Some(owner) }
         }
 
         #[cfg(not(target_os = "linux"))]
@@ -85,7 +123,7 @@ mod unix {
 
         /// Whether there is a lock on the file's content. To wait for that one could be to wait
         /// for ourselves, since NFS turns a `flock` into such a lock.
-        fn is_locked_by_program(&self, query: c_int) -> bool {
+        fn is_content_locked(&self, query: c_int) -> bool {
             self.fcntl(query, libc::F_WRLCK as _, (0, LOCKED_BYTE))
                 .is_ok_and(|found| found.l_type != libc::F_UNLCK as libc::c_short)
         }

@@ -81,3 +81,13 @@ def test_no_file_is_passed_over(cli, name, content, cause):
     put("0.parquet", [{"id": 0}])
     put(name, content)
     assert cause in refusal(cli, "in")
+
+
+def test_a_description_is_no_part_and_an_unfinished_job_is_refused(cli):
+    Path("parts/_temporary/0").mkdir(parents=True)
+    Path("parts/a.jsonl").write_text('{"id": 1}\n')
+    Path("parts/dataset_info.json").write_text('{"license": "mit"}')
+    assert cli("convert", "parts", "train").status == 0
+    assert list(Dataset("train")) == [{"id": 1}]
+    Path("parts/_temporary/0/b.jsonl").write_text('{"id": 2}\n')
+    assert "has not finished" in cli("convert", "parts", "other").err

@@ -104,6 +104,12 @@ def test_a_writer_that_is_killed_as_it_cleans_up_has_finished(folder, monkeypatc
     assert len(os.listdir(folder)) == 2
 
 
+def test_a_retry_mends_a_folder_that_was_copied_without_its_hidden_files(folder):
+    Writer(folder, shard_bytes=1).append(1)
+    (folder / ".data.attempts").unlink()
+    assert_holds(Dataset(write(folder, [2])), [2])
+
+
 def test_a_removed_folder_is_named(tmp_path):
     writer = Writer(tmp_path / "train")
     os.rename(tmp_path / "train", tmp_path / "moved")
@@ -120,7 +126,8 @@ def test_parts_are_in_natural_order(tmp_path):
 
 @pytest.mark.parametrize("before", [8, None])
 def test_a_rerun_with_fewer_parts_names_the_stale_ones(tmp_path, before):
-    job(job(tmp_path, range(8), parts=before), range(4), parts=4, overwrite=True)
+    job(job(tmp_path, range(8), parts=before), [7], parts=before, overwrite=True)
+    job(tmp_path, range(4), parts=4, overwrite=True)
     with pytest.raises(UnpackError, match="stale parts: 'part-4', 'part-5', 'part-6', 'part-7', w"):
         Dataset(tmp_path)
     for path in tmp_path.glob("part-[4-7].*"):

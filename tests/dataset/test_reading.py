@@ -188,6 +188,26 @@ def test_a_file_that_is_changed_in_place_is_an_error(tmp_path, scenario):
     run_function(scenario, str(tmp_path))
 
 
+@not_on_windows
+@pytest.mark.parametrize("source", ["folder", "list", "list with no checksum"])
+def test_half_of_a_like_file_is_written_over_it(tmp_path, source):
+    def make(name, value):
+        samples = [np.full(5000, value) for _ in range(100)]
+        if source == "folder":
+            return stored(tmp_path / name, samples)
+        treepack.save(samples, tmp_path / name, checksum=source == "list")
+        os.utime(tmp_path / name, (0, 0))
+        return Dataset(tmp_path / name)
+
+    data, other = make("old", 1), Path(make("new", 2).shards[0]).read_bytes()
+    data[0]
+    with open(data.shards[0], "r+b") as file:
+        file.write(other[: len(other) // 2])
+    for index in 0, 10:
+        with pytest.raises(UnpackError, match="changed"):
+            data[index]
+
+
 OTHER_BUS_ERRORS = {
     "fault": "view = treepack.view(path)[0]; os.truncate(path, 0); view.sum()",
     "sent": "os.kill(os.getpid(), signal.SIGBUS)",

@@ -119,6 +119,12 @@ class TestDamage:
         assert steps(entries) == [0, 1]
         assert [f"over {len(junk):,} bytes" in it for it in warned] == [True] * 3
 
+    @pytest.mark.parametrize("fault", [bytes(512), b"\x88" + frame(9)[1:]], ids=len)
+    def test_entries_between_a_large_torn_frame_and_more_damage(self, fault):
+        later = b"".join(frame(step, 5) for step in range(2, 50))
+        content = frame(1, 1_000_000)[:3000] + later + fault + frame(50)
+        assert steps(recover(io.BytesIO(content))[0]) == list(range(2, 51))
+
     def test_frames_that_a_damaged_entry_holds_are_no_entries(self):
         outer = treepack.pack({"frames": [frame(7), frame(8)], **entry(1)}, checksum=True)
         flipped = outer[:-9] + b"\1" + outer[-8:]
@@ -312,6 +318,33 @@ def hold_own_locks(path):
     assert read_steps(path) == [100, 600_000] * 2
 
 
+def append_under_a_reader_s_lock(path):
+    import fcntl
+
+    with open(path, "a+b") as file:
+        fcntl.lockf(file, fcntl.LOCK_SH)
+        calls = [functools.partial(append_entries, path, it, 800_000, 10) for it in (0, 10, 20)]
+        run_processes("fork", calls)
+    assert sorted(read_steps(path)) == list(range(30))
+
+
+def kill_a_writer_that_has_forked(path):
+    class Forking(io.FileIO):
+        def write(self, data):
+            if os.fork() == 0:
+                os.close(release)
+                os.read(wait, 1)
+            os._exit(0)
+
+    wait, release = os.pipe()
+    if (child := os.fork()) == 0:
+        treepack.write(entry(0, 600_000), Forking(path, "ab"))
+    os.waitpid(child, 0)
+    signal.alarm(20)
+    append_entries(path, 1, 10, 1)
+    assert read_steps(path) == [1]
+
+
 class TestManyWriters:
     @pytest.mark.parametrize(("size", "count"), [(30_000, 100), (600_000, 6)])
     def test_processes_with_threads_append_to_one_file(self, path, size, count):
@@ -322,7 +355,14 @@ class TestManyWriters:
 
     @linux_only
     @pytest.mark.parametrize(
-        "scenario", [append_through_one_descriptor, kill_a_writer, hold_own_locks]
+        "scenario",
+        [
+            append_through_one_descriptor,
+            kill_a_writer,
+            kill_a_writer_that_has_forked,
+            hold_own_locks,
+            append_under_a_reader_s_lock,
+        ],
     )
     def test_forks_kills_and_the_program_s_own_locks(self, path, scenario):
         run_function(scenario, str(path))

@@ -37,7 +37,7 @@ def test_dataset_reads_it():
         (
             store_cases.FOLDER / "numbered_2",
             store_cases.numbered(),
-            {"part": 2, "parts": 3, "generation": 0, "superseded": []},
+            {"part": 2, "parts": 3, "superseded": []},
         ),
     ],
     ids=["layout 1", "layout 2"],
@@ -46,7 +46,9 @@ def test_the_page_describes_it(folder, expected, facts):
     found = {}
     for path in sorted(folder.glob("*.done")):
         part, samples = read(path.read_bytes()), found.setdefault(path.stem, [])
-        assert {key: part[key] for key in part.keys() - {"attempt", "rows", "sizes"}} == facts
+        assert {
+            key: part[key] for key in part.keys() - {"attempt", "rows", "sizes", "time"}
+        } == facts
         for number, (count, size) in enumerate(zip(part["rows"], part["sizes"], strict=True)):
             name = f"{path.stem}.{part['attempt']}.{number:05}.tpk"
             shard = (folder / name).read_bytes()
@@ -55,6 +57,9 @@ def test_the_page_describes_it(folder, expected, facts):
             offsets, rows = index["offsets"], index["rows"]
             assert (head["shard"], index["name"], len(shard), rows[-1]) == (1, name, size, count)
             assert (offsets[0], offsets[-1]) == (*struct.unpack_from("<Q", shard, 8), head["index"])
+            if part["part"] > 1:
+                ends = b"".join(shard[end - 4 : end] for end in offsets[1:])
+                assert index["trailers"].tobytes() == ends
             groups = [read(shard[offset:]) for offset in offsets[:-1]]
             assert list(map(len, groups)) == np.diff(rows).tolist()
             samples += [it for group in groups for it in group]

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import itertools
 import os
+import time
 from collections.abc import Iterable
 from typing import NoReturn
 
@@ -25,7 +26,7 @@ class Attempt:
         self.marker = self._path(_folder.marker_name(name, self._id))
         self._manifest = self._path(_folder.manifest_name(name))
         # An empty file while this is the only unfinished attempt that there has been.
-        self._tally = self._path(f".{name}.attempts")
+        self._tally = self._path(_folder.tally_name(name))
         # The files of this name, as they were just before this attempt finished.
         self._files = Part()
         if _folder.exists(self._manifest):
@@ -58,9 +59,8 @@ class Attempt:
     def publish(self, rows: list[int], sizes: list[int], parts: int | None) -> None:
         """Finish the part, whose shards are whole. The marker becomes its manifest in one step."""
         _replacing.sync_folder(self._folder)
-        old, self._files = self._read_manifest(), self._find_others()
-        generation = old.generation + 1 if old else 0
-        manifest = Manifest(self._id, rows, sizes, parts, generation, self._files.unfinished)
+        self._files = self._find_others()
+        manifest = Manifest(self._id, rows, sizes, parts, time.time_ns(), self._files.unfinished)
         # With `overwrite`, another attempt can replace this one before it has cleaned up.
         self._files.shards[self._id] = set(range(len(rows)))
         try:

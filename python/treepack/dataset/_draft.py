@@ -26,6 +26,8 @@ class Totals(NamedTuple):
     rows: int
     # How many samples of the writer's buffer are stored, in this shard and those before it.
     buffered_rows: int
+    # The last four bytes so far: the checksum of a group that has one.
+    trailer: int = 0
 
 
 class Draft:
@@ -48,16 +50,22 @@ class Draft:
         return self._totals[-1]
 
     def add(self, write: WriteGroup, rows: int, buffered_rows: int) -> None:
-        before = self.totals
+        before, ending = self.totals, b""
+
+        def put(data: memoryview) -> None:
+            nonlocal ending
+            self._put(data)
+            ending = (ending + data[-4:])[-4:]
+
         self._file.seek(before.size)
-        size = write(self._put)
-        self._totals.append(
-            Totals(before.size + size, before.rows + rows, before.buffered_rows + buffered_rows)
-        )
+        size = before.size + write(put)
+        rows, buffered_rows = before.rows + rows, before.buffered_rows + buffered_rows
+        self._totals.append(Totals(size, rows, buffered_rows, int.from_bytes(ending, "little")))
 
     def finish(self) -> Totals:
-        offsets, rows, _ = np.array(self._totals, "<i8").T.copy()
-        index = pack({"name": self._name, "offsets": offsets, "rows": rows}, checksum=True)
+        offsets, rows, _, trailers = np.array(self._totals, "<i8").T.copy()
+        fields = {"offsets": offsets, "rows": rows, "trailers": trailers[1:].astype("<u4")}
+        index = pack({"name": self._name, **fields}, checksum=True)
         if not self._file.closed:
             self._file.seek(self.totals.size)
             self._put(memoryview(index))

@@ -36,8 +36,8 @@ class Manifest(NamedTuple):
     sizes: list[int]
     # How many parts its job has, if the writer was told.
     parts: int | None
-    # How many times the part has been replaced.
-    generation: int
+    # When it finished, in nanoseconds since 1970. Only the wording of an error depends on it.
+    time: int
     # The other attempts that were unfinished when this one finished.
     superseded: list[str]
     layout: int = LAYOUT
@@ -57,6 +57,10 @@ def draft_name(shard: str) -> str:
 
 def marker_name(name: str, attempt: str) -> str:
     return f"{name}.{attempt}.writing"
+
+
+def tally_name(name: str) -> str:
+    return f".{name}.attempts"
 
 
 def manifest_name(name: str) -> str:
@@ -93,13 +97,13 @@ def read_manifest(folder: str, name: str) -> Manifest | None:
         except FileNotFoundError:
             return None
         # Layout 1 has only the first three fields.
-        match tree and {"parts": None, "generation": 0, "superseded": []} | tree:
+        match tree and {"parts": None, "time": 0, "superseded": []} | tree:
             case {
                 "attempt": str(attempt),
                 "rows": list(rows),
                 "sizes": list(sizes),
                 "parts": int() | None as count,
-                "generation": int(generation),
+                "time": int(time),
                 "superseded": list(superseded),
             } if (
                 re.fullmatch("[0-9a-f]{12}", attempt)
@@ -107,7 +111,7 @@ def read_manifest(folder: str, name: str) -> Manifest | None:
                 and all(type(number) is int and number >= 0 for number in rows + sizes)
                 and all(type(other) is str for other in superseded)
             ):
-                return Manifest(attempt, rows, sizes, count, generation, superseded, tree["part"])
+                return Manifest(attempt, rows, sizes, count, time, superseded, tree["part"])
         raise UnpackError("it is not a writer's list of shards")
 
 

@@ -160,7 +160,8 @@ def _whole(folder: str) -> list[Entry]:
         more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise UnpackError(
             f"the dataset is not whole: {'; '.join(faults[:3])}{more}. "
-            "Write that part again, or pass partial=True for the shards that there are"
+            "Write that part again (with overwrite=True, if it has finished before), "
+            "or pass partial=True for the shards that there are"
         )
     return entries
 

@@ -34,6 +34,7 @@ def open_shard(
     """
     with naming(entry.path):
         try:
+            status = os.stat(entry.path)
             file = MappedFile(entry.path, guarded=not for_views)
         except FileNotFoundError:
             if entry.rows is None:
@@ -49,20 +50,21 @@ def open_shard(
         tree = view(first)  # type: ignore[arg-type]
         if first.size == size and isinstance(tree, _SequenceView):
             offsets, rows = np.array([0, size], "<i8"), np.array([0, len(tree)], "<i8")
+            trailers, stamp = None, (entry.path, status.st_ino, status.st_mtime_ns)
             # Nothing asks for the pages of so large a group ahead, so the kernel must.
             if is_advised:
                 _native.expect_random(file.content, False)
         else:
-            offsets, rows = _read_index(file, first, entry)
+            (offsets, rows, trailers), stamp = _read_index(file, first, entry), None
         if entry.rows not in (None, rows[-1]):
             raise UnpackError(f"the shard has {rows[-1]} samples, and had {entry.rows}")
-        shard = _native.Shard(repr(entry.path), file.content, offsets, rows)
+        shard = _native.Shard(repr(entry.path), file.content, offsets, rows, trailers, stamp)
         if entry.fingerprint not in (None, shard.fingerprint):
             raise UnpackError(_GONE)
         return shard, int(rows[-1])
 
 
-def _read_index(file: MappedFile, first: _native.Frame, entry: Entry) -> tuple[Any, Any]:
+def _read_index(file: MappedFile, first: _native.Frame, entry: Entry) -> tuple[Any, Any, Any]:
     head = versioned(unpack(first), "shard", SHARD_VERSION) if first.size <= _MAX_HEAD else None
     if head is None or type(start := head.get("index")) is not int or start < first.size:
         raise UnpackError("it is neither a shard nor a file that save made from a list")
@@ -70,7 +72,7 @@ def _read_index(file: MappedFile, first: _native.Frame, entry: Entry) -> tuple[A
         raise UnpackError(f"the shard is truncated: it ends before its index, at byte {start}")
     _native.read_ahead(file.content[start:])
     file.offset = start
-    match unpack(file.only_frame()):
+    match index := unpack(file.only_frame()):
         case {
             "name": str(name),
             "offsets": np.ndarray() as offsets,
@@ -81,7 +83,9 @@ def _read_index(file: MappedFile, first: _native.Frame, entry: Entry) -> tuple[A
         ) == (first.size, start):
             if entry.size is not None and name != os.path.basename(entry.path):
                 raise UnpackError(f"the shard was written as {name!r}")
-            return offsets, rows
+            trailers = index.get("trailers")
+            if trailers is None or (type(trailers) is np.ndarray and trailers.dtype == "<u4"):
+                return offsets, rows, trailers
     raise UnpackError("its index is damaged")
 
 

@@ -39,14 +39,14 @@ def survey(folder: str) -> Survey:
     found = {name: _survey_part(folder, name, part) for name, part in parts.items()}
     is_layout_1 = any(manifest and manifest.layout == 1 for manifest, _, _ in found.values())
     entries, faults, manifests = [], [], {}
-    for name in sorted(found, key=None if is_layout_1 else _natural_order):
+    for name in sorted(found, key=None if is_layout_1 else natural_order):
         manifests[name], own_entries, own_faults = found[name]
         entries += own_entries
         faults += own_faults
     return Survey(entries, _miscounted(manifests) + faults, len(found))
 
 
-def _natural_order(name: str) -> tuple[list[Any], str]:
+def natural_order(name: str) -> tuple[list[Any], str]:
     """Text and numbers take turns in the list, so like is compared with like."""
     pieces = re.split("([0-9]+)", name)
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
@@ -63,6 +63,9 @@ def _survey_part(
         if not missing or (newer := _folder.read_manifest(folder, name)) == manifest:
             ended = {manifest.attempt, *manifest.superseded}
             running = [attempt for attempt in part.unfinished if attempt not in ended]
+            if running and manifest.layout > 1 and not _has_tally(folder, name):
+                # They are older than the part, whose writer did not list so large a folder.
+                running = []
             faults = [f"the shard {path!r} is missing" for path in missing]
             return manifest, entries, _unfinished(folder, name, running) + faults
         manifest = newer
@@ -73,6 +76,10 @@ def _survey_part(
     attempt = max(sorted(part.shards), key=lambda other: len(part.shards[other]), default="")
     files = (_folder.shard_name(name, attempt, it) for it in sorted(part.shards.get(attempt, ())))
     return None, [Entry(os.path.join(folder, file)) for file in files], faults
+
+
+def _has_tally(folder: str, name: str) -> bool:
+    return _folder.exists(os.path.join(folder, _folder.tally_name(name)))
 
 
 def _listed_shards(
@@ -100,13 +107,13 @@ def _miscounted(manifests: dict[str, Manifest | None]) -> list[str]:
     finished = {name: manifest for name, manifest in manifests.items() if manifest}
     if all(manifest.parts is None for manifest in finished.values()):
         return []
-    latest = max(finished, key=lambda name: (finished[name].generation, finished[name].parts or 0))
+    latest = max(finished, key=lambda name: finished[name].time)
     count, faults = finished[latest].parts, []
     stale = {name: it.parts for name, it in finished.items() if it.parts != count}
     if stale:
         faults.append(
             f"stale parts: {_some(stale)}, written with parts={next(iter(stale.values()))} where "
-            f"{latest!r} has parts={count} (write them again, or remove their files)"
+            f"the latest, {latest!r}, has parts={count} (write them again, or remove their files)"
         )
     names = [name for name in manifests if name not in stale]
     if count is not None and len(names) > count:

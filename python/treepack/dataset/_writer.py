@@ -130,7 +130,7 @@ class Writer:
     def _locked(self, work: Callable[..., None], *arguments: Any) -> None:
         if os.getpid() != self._pid:
             self._refuse()
-        _native.with_stream_lock(self, None, False, functools.partial(self._run, work, *arguments))
+        _native.with_stream_lock(self, None, False, lambda _: self._run(work, *arguments))
 
     def _run(self, work: Callable[..., None], *arguments: Any) -> None:
         """Work that is interrupted can be done again. After a failure of the disk, it is unknown

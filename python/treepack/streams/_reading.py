@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import io
 import re
+import zlib
 from typing import Any, NamedTuple
 
 from treepack import _native
@@ -36,7 +37,7 @@ class FrameReader:
         """None at a clean end."""
         found = self._next()
         if isinstance(found, Damage):
-            hint = "in a damaged log, iter_read(file, recover=True) gives the later frames"
+            hint = "iter_read(file, recover=True) goes on at the next frame that has a checksum"
             raise UnpackError(f"{found.cause}; {hint}")
         return found
 
@@ -90,7 +91,7 @@ class FrameReader:
         while filled < len(buffer):
             try:
                 count = read_into(buffer[filled : filled + CHUNK])
-            except EOFError as error:
+            except (EOFError, zlib.error) as error:
                 self._cut_short(error)
                 break
             if count is None:
@@ -107,9 +108,9 @@ class FrameReader:
         buffer[: len(data)] = data
         return len(data)
 
-    def _cut_short(self, error: EOFError) -> None:
-        """From gzip, bz2 or lzma, this means a cut file. It must not pass for a clean end."""
-        raise UnpackError(f"the stream is truncated: {error}") from error
+    def _cut_short(self, error: Exception) -> None:
+        """From gzip, bz2 or lzma, this means a bad file. It must not pass for a clean end."""
+        raise UnpackError(f"the stream is truncated or damaged: {error}") from error
 
     def _peek(self) -> bytes:
         """The next few bytes of a stored file. Any other stream could make the reader wait."""
@@ -118,7 +119,7 @@ class FrameReader:
         if hasattr(self._file, "peek"):
             try:
                 return bytes(self._file.peek(1)[: len(MAGIC)])
-            except EOFError:
+            except (EOFError, zlib.error):
                 return b""
         following: bytes = self._file.read(len(MAGIC))
         self._file.seek(-len(following), io.SEEK_CUR)

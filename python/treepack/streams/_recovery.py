@@ -11,6 +11,9 @@ from treepack.errors import UnpackError
 from treepack.streams._reading import MAGIC, Damage, FrameReader, claimed_size
 from treepack.streams._traits import CHUNK
 
+# The padding in a frame is shorter.
+_PADDING = 64
+
 
 class RecoveringReader(FrameReader):
     __slots__ = ("_ahead", "_cut", "_offset")
@@ -31,7 +34,10 @@ class RecoveringReader(FrameReader):
         if found is not None:
             self._offset += found.size
         elif self._cut is not None:
-            _warn(f"all from byte {self._offset:,} on", f"the stream is truncated: {self._cut}")
+            _warn(
+                f"all from byte {self._offset:,} on",
+                f"the stream is truncated or damaged: {self._cut}",
+            )
         return found
 
     def _check(self, frame: Frame) -> Frame:
@@ -50,7 +56,7 @@ class RecoveringReader(FrameReader):
     def _fill_from_stream(self, buffer: memoryview, filled: int) -> int:
         return filled if self._cut else super()._fill(buffer, filled)
 
-    def _cut_short(self, error: EOFError) -> None:
+    def _cut_short(self, error: Exception) -> None:
         self._cut = str(error)
 
     def _peek(self) -> bytes:
@@ -101,11 +107,17 @@ class RecoveringReader(FrameReader):
         end = frame.size
         while end < damaged_size and self._has(end + 1):
             if self._ahead[end] != MAGIC[0]:
-                return end
+                return 0 if self._is_more_damage(end) else end
             if (frame := self._frame_at(end)) is None:
                 break
             end += frame.size
         return 0
+
+    def _is_more_damage(self, start: int) -> bool:
+        """Whether there is a frame whose first byte has changed, or the zeros of a power cut."""
+        self._has(start + _PADDING)
+        following = self._ahead[start : start + _PADDING]
+        return following[1:4] == MAGIC[1:] or not any(following)
 
     def _frame_at(self, start: int) -> Frame | None:
         """The frame at `start` of the bytes ahead, if it is whole and any checksum matches."""

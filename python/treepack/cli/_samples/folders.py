@@ -13,6 +13,7 @@ from typing import Any
 
 from treepack.cli import _terminal
 from treepack.cli._samples import files, json_files
+from treepack.dataset._survey import natural_order
 from treepack.errors import UnpackError
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -20,6 +21,8 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]*")
 # These tables keep the files of deleted rows. Only their logs say which files count.
 _TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
+# Hugging Face keeps these beside the parts.
+_DESCRIPTIONS = "dataset_info.json", "dataset_infos.json", "dataset_dict.json"
 
 
 def find(folder: str) -> files.Samples:
@@ -41,13 +44,17 @@ def find(folder: str) -> files.Samples:
 
 def _walk(folder: Path) -> Iterator[Path]:
     """The parts under `folder`, in natural order."""
-    for name in sorted(os.listdir(folder), key=_natural):
+    for name in sorted(os.listdir(folder), key=natural_order):
         path = folder / name
         if table := _TABLE_LOGS.get(name):
             raise UnpackError(
                 f"it holds a {table} table, whose files include deleted rows: "
                 "export the table to plain Parquet first"
             )
+        if name == "_temporary" and any(it.is_file() for it in path.rglob("*")):
+            raise UnpackError(f"the job that writes it has not finished: {path} still has files")
+        if name in _DESCRIPTIONS:
+            continue
         # Markers and checksums, such as _SUCCESS and .part-0.crc. A partition's key may start so.
         if name.startswith(".") or (name.startswith("_") and "=" not in name):
             continue
@@ -56,11 +63,6 @@ def _walk(folder: Path) -> Iterator[Path]:
         # Spark writes an empty JSON file for a task with no rows.
         elif path.stat().st_size or not json_files.is_named(name, ".json", ".jsonl", ".ndjson"):
             yield path
-
-
-def _natural(name: str) -> tuple[list[str | int], str]:
-    pieces = re.split(r"([0-9]+)", name)
-    return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], name
 
 
 def _open(root: Path, part: Path, rows_before: int = 0) -> files.Samples:
