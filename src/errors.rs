@@ -2,7 +2,9 @@
 
 use std::fmt::Write;
 
-use pyo3::exceptions::{PyException, PyMemoryError, PyRecursionError};
+use pyo3::exceptions::{
+    PyBufferError, PyException, PyMemoryError, PyRecursionError, PyTypeError, PyValueError,
+};
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use pyo3::{PyTypeInfo, import_exception, intern};
@@ -198,4 +200,18 @@ pub fn file_error(path: &std::path::Path, error: std::io::Error) -> PyErr {
         }
         _ => error.into(),
     }
+}
+
+/// A refusal that neither hooks nor pickle would get around, so that its message suggests neither.
+#[cold]
+pub fn final_refusal(py: Python, cause: &str) -> PyErr {
+    let error = refusal(cause);
+    error.value(py).setattr(intern!(py, "_is_final"), true).err().unwrap_or(error)
+}
+
+/// Libraries refuse with these too.
+pub fn may_be_refusal(py: Python, error: &PyErr) -> bool {
+    error.is_instance_of::<PyTypeError>(py)
+        || error.is_instance_of::<PyValueError>(py)
+        || error.is_instance_of::<PyBufferError>(py)
 }

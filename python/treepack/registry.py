@@ -18,10 +18,13 @@ from numpy.typing import NDArray
 
 from treepack import _kinds, _native
 from treepack._arrays import dlpack, library
-from treepack._kinds import arrays, ragged
+from treepack._kinds import arrays, fields, ragged
+from treepack._kinds import shared as wrappers
 from treepack._kinds.kind import (
     ARRAY,
     CONTAINER,
+    DATACLASS,
+    NAMED_TUPLE,
     REGISTERED,
     VALUE,
     Kind,
@@ -43,7 +46,7 @@ _NATIVE_TYPES = frozenset(
 )
 
 _BUILT_IN_BY_NAME: dict[tuple[int, str], Kind] = {}
-for _kind in *_kinds.BUILT_IN.values(), *arrays.BY_DTYPE.values():
+for _kind in *_kinds.BUILT_IN.values(), *arrays.BY_DTYPE.values(), *wrappers.BOTH:
     if _BUILT_IN_BY_NAME.setdefault((_kind.flavor, _kind.name), _kind) is not _kind:
         raise ValueError(f"two built-in kinds have the name {_kind.name!r}")
 
@@ -281,6 +284,15 @@ def _add(registration: _Registration) -> None:
 @functools.lru_cache(maxsize=1024)
 def _resolve(cls: type, revision: int) -> tuple[Kind, type | None]:
     """The kind, and the class that its name must stand for if it is a name of the user's."""
+    kind, owner = _look_up(cls)
+    if kind.flavor in (DATACLASS, NAMED_TUPLE):
+        fields.refuse_own_pickling(cls)
+    if kind.flavor in (REGISTERED, DATACLASS) and fields.compares_by_identity(cls):
+        kind = kind._replace(has_identity=True)
+    return kind, owner
+
+
+def _look_up(cls: type) -> tuple[Kind, type | None]:
     if cls not in _by_class:
         if (code := library.loaded_classes().get(cls)) is not None:
             return Kind(ARRAY, "array", library.with_code(code).describe), None
@@ -294,8 +306,8 @@ def _resolve(cls: type, revision: int) -> tuple[Kind, type | None]:
     if kind := _kinds.of_package(cls):
         return kind, None
     if _kinds.flavor_of(cls) is not None:
-        shared = any(family.kind.shared for family in families)
-        return _kinds.of_family(cls, default_name(cls), shared), cls
+        is_shared = any(family.kind.shared for family in families)
+        return _kinds.of_family(cls, default_name(cls), is_shared), cls
     _refuse_subclass(cls)
     return _FOREIGN, None
 

@@ -5,6 +5,7 @@ mod constructors;
 mod enums;
 mod known;
 mod native;
+mod pickler;
 mod records;
 mod times;
 mod uuids;
@@ -19,6 +20,7 @@ use treepack_format::{Extensions, Flavor};
 
 pub use known::{Kinds, forget_kinds};
 pub use native::{MAX_NUMBERS, Native, Numbers, Parts};
+pub use pickler::{Pickler, Reduced};
 
 use crate::errors::{Done, Fault, tolerate};
 use crate::options::{Purpose, UnpackOptions};
@@ -33,9 +35,9 @@ const KNOWN_MEMBERS: usize = 32;
 
 /// What to add to the cause of `error`, which is about `object`: how else it could be packed.
 #[cold]
-pub fn ways_out(object: &Object, error: &PyErr) -> PyResult<String> {
+pub fn error_hint(object: &Object, error: &PyErr) -> PyResult<String> {
     let py = object.py();
-    py.import(REFUSALS)?.call_method1("ways_out", (object, error.value(py)))?.extract()
+    py.import(REFUSALS)?.call_method1("error_hint", (object, error.value(py)))?.extract()
 }
 
 /// What a kind splits its objects into.
@@ -62,6 +64,7 @@ pub struct Kind {
     native: Option<Py<Native>>,
     pub repeats: bool,
     pub feature: Extensions,
+    pub has_identity: bool,
 }
 
 impl Kind {
@@ -89,16 +92,12 @@ impl Kind {
     }
 
     /// For each of `objects`, of which one was refused: the kind that takes it after all, if its own
-    /// does not. With `at_once`, its own is not tried.
-    pub fn instead(
-        objects: &[Object],
-        allow_pickle: bool,
-        at_once: bool,
-    ) -> Done<Vec<Option<Arc<Self>>>> {
+    /// does not.
+    pub fn instead(objects: &[Object]) -> Done<Vec<Option<Arc<Self>>>> {
         static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let Some(py) = objects.first().map(Bound::py) else { return Ok(Vec::new()) };
         let lookup = LOOKUP.import(py, REFUSALS, "kinds_instead")?;
-        let kinds = lookup.call1((raw::list_of(py, objects)?, allow_pickle, at_once))?;
+        let kinds = lookup.call1((raw::list_of(py, objects)?,))?;
         grow::try_collect(kinds.try_iter()?.map(|kind| {
             let kind = Some(kind?).filter(|kind| !kind.is_none());
             Ok::<_, Fault>(kind.as_ref().map(Self::new).transpose()?)
@@ -111,9 +110,51 @@ impl Kind {
         Self::new(&LOOKUP.import(array.py(), MODULE, "_kind_of_array")?.call1((array,))?)
     }
 
+    /// The wrapper that stores a container, or another built-in value, once.
+    pub fn shared(py: Python, is_container: bool) -> PyResult<Arc<Self>> {
+        static KINDS: [PyOnceLock<Arc<Kind>>; 2] = [PyOnceLock::new(), PyOnceLock::new()];
+        let name = if is_container { "CONTAINER" } else { "VALUE" };
+        let look_up = || Self::new(&py.import("treepack._kinds.shared")?.getattr(name)?);
+        KINDS[usize::from(is_container)].get_or_try_init(py, look_up).cloned()
+    }
+
+    /// Of an object that `pickler` pickles.
+    pub fn pickled<'py>(pickler: &Pickler<'py>, object: &Object<'py>) -> PyResult<Arc<Self>> {
+        Self::new(&pickler.python_kind(object)?)
+    }
+
+    /// Whether a reference may name one of its objects.
+    pub fn can_be_referenced(&self) -> bool {
+        let is_built_in = |flavor| matches!(flavor, Flavor::Value | Flavor::Container);
+        self.shared || matches!(self.splits, Splits::States(flavor) if !is_built_in(flavor))
+    }
+
+    /// Whether `object`, one of its own, can never change, so that a copy is as good.
+    pub fn is_constant(&self, object: &Object) -> bool {
+        match self.splits {
+            Splits::States(Flavor::Value) => {
+                let hash = object.get_type().getattr(pyo3::intern!(object.py(), "__hash__"));
+                !self.shared && hash.is_ok_and(|hash| !hash.is_none())
+            }
+            Splits::States(flavor) => flavor == Flavor::Enum,
+            Splits::Arrays | Splits::Replacements | Splits::Pieces => true,
+        }
+    }
+
     fn new(kind: &Object) -> PyResult<Arc<Self>> {
-        let (flavor, name, split, join, shared, costs, extras, native, repeats, feature) =
-            kind.extract()?;
+        let (
+            flavor,
+            name,
+            split,
+            join,
+            shared,
+            costs,
+            extras,
+            native,
+            repeats,
+            feature,
+            has_identity,
+        ) = kind.extract()?;
         let splits = match Flavor::from_code(flavor) {
             Some(flavor) => Splits::States(flavor),
             None if flavor == ARRAY => Splits::Arrays,
@@ -132,6 +173,7 @@ impl Kind {
             native,
             repeats,
             feature,
+            has_identity,
         }))
     }
 
@@ -170,6 +212,14 @@ impl Kind {
             Some(..KNOWN_MEMBERS) => raw::next(py, &results).inspect(|it| known.push(it.clone())),
             _ => raw::next(py, &results),
         })
+    }
+
+    pub fn apply_to_one<'py>(
+        &self,
+        hook: &Py<PyAny>,
+        object: &Object<'py>,
+    ) -> PyResult<Object<'py>> {
+        self.apply(hook.bind(object.py()), std::slice::from_ref(object), false)?()
     }
 
     /// As [`Kind::apply`], for the memory that joining each row takes besides its state. Anything

@@ -46,6 +46,8 @@ pub enum Role {
     Scalars,
     /// One shared object, to be written where references can name it.
     Target,
+    /// One shared object, inside the wrapper that references name.
+    Wrapped,
     /// The distinct values of a coded column.
     Words,
 }

@@ -10,6 +10,7 @@ mod plan;
 mod sheet;
 mod singles;
 mod state;
+mod survey;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -31,7 +32,7 @@ with_options! { packs function
     /// What packs comes back equal and of the same type; anything else raises `PackError` with its
     /// path. `checksum` adds a CRC that every full read checks. `compress` is "lz4" or "zstd".
     /// `stream` is the CUDA stream that produced the tree's device arrays. `allow_pickle` pickles
-    /// each value that would be refused; the receiver must pass it too.
+    /// what would be refused, and keeps every object's identity; the receiver must pass it too.
     fn pack(tree, options: PackOptions) {
         Plan::pack(tree, options)
     }
@@ -75,8 +76,8 @@ pub fn pack_into<'py>(
 #[doc = with_options!(packs signature "pack_parts(tree")]
 /// Pack `tree` as at most 1,024 memoryviews whose concatenation is the frame, for `writev` or ZeroMQ.
 ///
-/// Large arrays are borrowed, not copied: do not change, resize or move them (as torch's
-/// `share_memory_` does) until the parts are sent. The options are those of `pack`.
+/// Large NumPy arrays are borrowed, not copied: do not change or resize them until the parts are
+/// sent. The options are those of `pack`.
 #[pyfunction]
 #[pyo3(signature = (tree, **options), text_signature = None)]
 pub fn pack_parts<'py>(

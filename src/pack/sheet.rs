@@ -26,6 +26,8 @@ pub struct Sheet<'py> {
     pub data: Data,
     pub pulse: Pulse<'py>,
     pub allows_blanks: bool,
+    /// Whether it is known which of the objects that are left are met twice.
+    pub is_surveyed: bool,
 }
 
 /// The memory that the columns refer to.
@@ -54,6 +56,7 @@ impl<'py> Sheet<'py> {
             data: Data::default(),
             pulse: Pulse::new(py),
             allows_blanks,
+            is_surveyed: false,
         }
     }
 

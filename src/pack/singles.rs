@@ -287,9 +287,11 @@ impl<'s, 'py> Singles<'s, 'py> {
         self.objects += 1;
         let (py, kind) = (object.py(), self.sheet.kinds.of(object));
         let kind = self.set_aside(kind)?;
-        let (Some(native), Splits::States(flavor), false) =
-            (kind.native(), kind.splits, kind.shared)
-        else {
+        let (Some(native), Splits::States(flavor), false) = (
+            kind.native(),
+            kind.splits,
+            kind.shared || (kind.has_identity && !self.sheet.is_surveyed),
+        ) else {
             return None;
         };
         let (shape, start, mut numbers) = (&native.shape, self.parts.len(), Default::default());

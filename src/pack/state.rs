@@ -6,7 +6,6 @@ use foldhash::HashMap;
 use treepack_format::dtype::Plain;
 use treepack_format::{ArrayStyle, DtypeField, Shape};
 
-use crate::kinds::Kind;
 use crate::raw::{Object, Strides};
 
 #[derive(Clone)]
@@ -57,8 +56,6 @@ pub struct CustomState<'py> {
     pub targets: Option<HashMap<usize, (Object<'py>, Option<Written>)>>,
     /// By the address of each replaced object, likewise.
     pub replacements: Option<HashMap<usize, (Object<'py>, Object<'py>)>>,
-    /// By the address of each object that its own kind refused, likewise: the kind that takes it.
-    pub diverted: Option<HashMap<usize, (Object<'py>, Arc<Kind>)>>,
 }
 
 #[derive(Clone, Copy)]

@@ -145,6 +145,10 @@ impl<'a, 'py> Array<'a, 'py> {
         (trailing == other.shape().get(1..)).then(|| FixedState::default().hash_one(trailing))
     }
 
+    pub fn owns_data(self) -> bool {
+        self.fields().flags & npyffi::NPY_ARRAY_OWNDATA != 0
+    }
+
     /// In bytes.
     #[inline]
     pub fn size(self) -> usize {

@@ -173,7 +173,8 @@ impl Piece {
 
     /// Whether [`Piece::lend`] works.
     pub fn is_lendable(&self) -> bool {
-        self.detail.is_none() && self.owner.is_some()
+        // A library can take a movable array's memory at any time, as torch's `share_memory_` does.
+        self.detail.is_none() && self.owner.is_some() && !matches!(self.hold, Hold::Movable(_))
     }
 
     /// A read-only memoryview of the very bytes.
@@ -241,8 +242,27 @@ impl Piece {
         Ok(true)
     }
 
+    /// The CRC of its bytes as they are now.
+    pub fn checksum(&self, py: Python) -> PyResult<u32> {
+        const STEP: usize = 64 << 10;
+        Self::check_unmoved(py, slice::from_ref(self))?;
+        if self.detail.is_none() && self.size > 0 {
+            let first = ptr::with_exposed_provenance(self.address);
+            // SAFETY: the owner has these adjacent bytes. They may change, which a CRC allows for.
+            let bytes = unsafe { slice::from_raw_parts(first, self.size) };
+            return Ok(super::checksum(py, bytes)?.finalize());
+        }
+        let (mut hasher, mut buffer) = (crc32fast::Hasher::new(), vec![0; STEP.min(self.size)]);
+        for skip in (0..self.size).step_by(STEP) {
+            let part = &mut buffer[..STEP.min(self.size - skip)];
+            self.write(skip, Destination::from(&mut *part));
+            hasher.update(part);
+        }
+        Ok(hasher.finalize())
+    }
+
     /// The addresses that it is read from.
-    fn extent(&self) -> Range<usize> {
+    pub fn extent(&self) -> Range<usize> {
         match self.detail.as_deref() {
             Some(Detail::Gathered { strided: Some(strided), .. }) => strided.extent(self.address),
             // No writable buffer is a part of a string.

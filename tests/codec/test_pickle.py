@@ -24,7 +24,7 @@ from support.roundtrip import is_view_of, placed, refusal
 from treepack import PackError, UnpackError, pack, unpack, view
 from treepack.cli import main
 
-PICKLES = 512
+REFERENCES, PICKLES = 8, 512
 ran = []
 
 
@@ -132,8 +132,12 @@ def test_only_the_refused_value_is_pickled():
 
 @strategies.quick
 @given(strategies.trees)
-def test_a_tree_that_packs_gets_the_same_frame(tree):
-    assert pack(tree, allow_pickle=True) == pack(tree)
+def test_a_tree_that_packs_gets_no_pickle(tree):
+    frame = pack(tree, allow_pickle=True)
+    assert_same(unpack(frame, trusted=True), unpack(pack(tree), trusted=True))
+    # Only a value that is met twice makes a difference.
+    features = int.from_bytes(frame[40:44], "little")
+    assert frame == pack(tree) or features & REFERENCES
 
 
 def test_an_object_met_twice_is_one():
@@ -167,8 +171,7 @@ def test_cycles(count):
     tree = {"nodes": [cyclic() for _ in range(count)], "beside": np.arange(3)}
     back = there_and_back(tree)
     assert all(node["children"][0]["parent"] is node for node in back["nodes"])
-    if count < 9:
-        assert view(pack(tree, allow_pickle=True))["beside"].tolist() == [0, 1, 2]
+    assert view(pack(tree, allow_pickle=True))["beside"].tolist() == [0, 1, 2]
 
 
 def test_a_tree_that_would_blow_up():

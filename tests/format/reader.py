@@ -45,7 +45,7 @@ class Reader:
         magic, version, length, structure, data, root, features, crc = HEADER.unpack_from(frame)
         check(magic == b"\x89TPK" and version == 1 and crc == zlib.crc32(frame[:44]))
         check(length % 64 == 0 and 0 < length <= len(frame))
-        check(features < 1024 and features & (LZ4 | ZSTD) != LZ4 | ZSTD)
+        check(features < 4096 and features & (LZ4 | ZSTD) != LZ4 | ZSTD)
         frame = frame[:length]
         if features & CHECKSUM:
             frame, trailer = frame[:-4], frame[-4:]

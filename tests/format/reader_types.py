@@ -114,6 +114,7 @@ VALUES = {
         np.dtype((empty.dtype, empty.shape[1:])) if empty.ndim > 1 else empty.dtype
     ),
     "numpy.Generator": lambda state: _generator(*state),
+    "shared": lambda state: state,
 }
 CONTAINERS = {
     "OrderedDict": lambda content, extra: _with_attributes(collections.OrderedDict(content), extra),
@@ -125,5 +126,6 @@ CONTAINERS = {
     "SimpleNamespace": lambda content, _: _with_attributes(types.SimpleNamespace(), content),
     "numpy.objects": lambda content, extra: _shaped(content, object, *extra),
     "Ragged": Ragged,
+    "shared": lambda content, _: content,
     "argparse.Namespace": lambda content, _: _with_attributes(argparse.Namespace(), content),
 }

@@ -353,6 +353,12 @@ def more_types():
     }
 
 
+@case(CASES, allow_pickle=True)
+def shared_values():
+    items, buffer = [1, {"a": 2}], bytearray(b"ab")
+    return {"items": items, "again": [items, buffer], "buffer": buffer}
+
+
 # Only `allow_pickle=True` opens these.
 PICKLED_CASES = []
 
@@ -360,3 +366,12 @@ PICKLED_CASES = []
 @case(PICKLED_CASES, "pickled/values", allow_pickle=True)
 def pickled_values():
     return {"beside": 1, "pickled": collections.UserDict(large=counting("i4", 2000), small=1)}
+
+
+@case(PICKLED_CASES, "pickled/graph", allow_pickle=True)
+def pickled_graph():
+    """A pickle that refers to a list outside it, and a cycle that is entered in two places."""
+    items, first = [1], {}
+    first["next"] = second = {"next": first}
+    inside = collections.UserDict(large=counting("i4", 2000), items=items)
+    return {"items": items, "pickled": inside, "first": first, "second": second}

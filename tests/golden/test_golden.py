@@ -61,6 +61,14 @@ def test_pickled_values(case):
     assert (name, buffers[0].nbytes) == ("pickle:collections:UserDict", 8000)
 
 
+def test_shared_values_and_graphs():
+    shared = treepack.load(FOLDER / "shared_values.tpk")
+    assert shared["again"][0] is shared["items"] and shared["again"][1] is shared["buffer"]
+    graph = treepack.load(FOLDER / "pickled/graph.tpk", allow_pickle=True)
+    assert graph["pickled"]["items"] is graph["items"]
+    assert graph["first"]["next"] is graph["second"] and graph["second"]["next"] is graph["first"]
+
+
 def test_every_frame_has_a_case():
     assert sorted(FOLDER.glob("*.tpk")) == sorted(case.path for case in CASES)
 

@@ -35,14 +35,16 @@ impl Extensions {
     pub const PERMUTED_AXES: Self = Self(128);
     pub const MORE_TYPES: Self = Self(256);
     pub const PICKLES: Self = Self(512);
-    pub const ALL: Self = Self(16 | 32 | 64 | 128 | 256 | 512);
-    const NAMES: [(Self, &str); 6] = [
+    pub const SHARED_VALUES: Self = Self(2048);
+    pub const ALL: Self = Self(16 | 32 | 64 | 128 | 256 | 512 | 2048);
+    const NAMES: [(Self, &str); 7] = [
         (Self::CODED_BYTES, "coded bytes"),
         (Self::CODED_VALUES, "coded values"),
         (Self::WIDE_TEXT, "wide text"),
         (Self::PERMUTED_AXES, "permuted axes"),
         (Self::MORE_TYPES, "more types"),
         (Self::PICKLES, "pickles"),
+        (Self::SHARED_VALUES, "shared values"),
     ];
 
     /// Those of `bits` that there are.

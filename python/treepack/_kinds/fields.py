@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -17,6 +18,10 @@ from treepack._kinds.kind import (
 )
 from treepack._native import Native
 from treepack.errors import PackError, UnpackError
+
+_PICKLING_METHODS = "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"
+# The methods that these give to their records just copy the fields.
+_RECORD_LIBRARIES = {"attr", "dataclasses", "msgspec", "pydantic"}
 
 
 def constant(value: Any) -> Callable[[], Any]:
@@ -39,6 +44,26 @@ def refuse_attributes(cls: type, extra: Iterable[Any]) -> None:
             f"this {describe_class(cls)} has attributes beyond its fields, which would be lost "
             f"({listed}): make them fields, or {USE_HOOKS}"
         )
+
+
+def refuse_own_pickling(cls: type) -> None:
+    """Such a class says that its fields are not its state: one may be a secret, or a descriptor."""
+    own = ["a reducer in copyreg"] if cls in copyreg.dispatch_table else []
+    for name in _PICKLING_METHODS:
+        module = getattr(getattr(cls, name, None), "__globals__", {}).get("__name__")
+        if module and module.partition(".")[0] not in _RECORD_LIBRARIES:
+            own.append(f"its own {name}")
+    if own:
+        raise PackError(
+            f"{describe_class(cls)} has {own[0]}, which storing its fields would ignore: "
+            f"{USE_HOOKS}"
+        )
+
+
+def compares_by_identity(cls: Any) -> bool:
+    """A `msgspec.Struct` has an `__eq__` either way."""
+    has_struct_eq = getattr(getattr(cls, "__struct_config__", None), "eq", True)
+    return cls.__eq__ is object.__eq__ or not has_struct_eq
 
 
 def refuse_native_bases(cls: type, expected: type) -> None:

@@ -21,6 +21,7 @@ VALUE, CONTAINER, REGISTERED, DATACLASS, NAMED_TUPLE, ENUM = range(6)
 ARRAY, REPLACE, PIECES = 6, 7, 8
 # Feature bits of docs/format.md.
 MORE_TYPES, PICKLES = 256, 512
+SHARED_VALUES = 2048
 USE_HOOKS = "register the class with encode and decode hooks"
 
 Hook = Callable[..., Any]
@@ -51,6 +52,8 @@ class Kind(NamedTuple):
     repeats: bool = False
     # What a frame that holds one requires of its reader.
     feature: int = 0
+    # Whether an object is equal only to itself, so that a copy could not take its place.
+    has_identity: bool = False
 
     @staticmethod
     def per_object(

@@ -14,7 +14,7 @@ use treepack_format::{ArrayStyle, BlobKind, DtypeField, LARGE_BUFFER, Layout, Li
 use super::Encoder;
 use super::classes::Class;
 use crate::dtypes::{self, NumPyDtype};
-use crate::errors::{Done, out_of_memory, refusal};
+use crate::errors::{Done, final_refusal, out_of_memory, refusal};
 use crate::kinds::Kind;
 use crate::pack::job::{Job, Role, Stage};
 use crate::pack::sheet::Sheet;
@@ -92,7 +92,8 @@ impl<'py> Encoder<'_, 'py> {
                         && self.arrays.is_stored_as(&array.dtype(), &column.dtype))
             }) else {
                 self.culprit = index;
-                return Err(refusal(
+                return Err(final_refusal(
+                    self.py,
                     "the array's shape or dtype changed while it was being packed",
                 )
                 .into());
@@ -120,7 +121,7 @@ impl<'py> Encoder<'_, 'py> {
         if job.count() > 1 {
             return self.sort_by(job, |_, index| Ok(Class::Other(index)));
         }
-        let parts = kind.apply(kind.split.bind(self.py), &self.items[job.items()], false)?()?;
+        let parts = self.split(kind, &kind.split, job.items())?()?;
         let Sheet { writer, data, pulse, links, .. } = &mut *self.sheet;
         let first = data.pieces.len();
         for part in parts.try_iter()? {

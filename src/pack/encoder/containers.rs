@@ -8,7 +8,7 @@ use treepack_format::grow::Grow;
 
 use super::Encoder;
 use super::classes::content_signature;
-use crate::errors::{Done, Fault, refusal};
+use crate::errors::{Done, Fault, final_refusal};
 use crate::key_work;
 use crate::pack::forms::{KEYS_PER_DICT, MAX_TUPLE_WIDTH};
 use crate::pack::guard::CONTAINER_WEIGHT;
@@ -52,7 +52,7 @@ impl<'py> Encoder<'_, 'py> {
             if !self.for_each_part(job, marks, |sequence, part, items, _| {
                 sequence.append_items(part, items)
             })? {
-                return Err(changed_size());
+                return Err(changed_size(self.py));
             }
             self.open_sequence(job, kind, child, marks)?;
         }
@@ -87,7 +87,7 @@ impl<'py> Encoder<'_, 'py> {
                 let Some(sequence) = Sequence::of(&item).filter(|it| it.len() == end - start)
                 else {
                     self.culprit = index;
-                    return Err(changed_size());
+                    return Err(changed_size(self.py));
                 };
                 if !take(sequence, part, &mut self.items, &mut self.sheet.numbers) {
                     return Ok(false);
@@ -140,7 +140,7 @@ impl<'py> Encoder<'_, 'py> {
             }
             if values.len() != end || raw::dict_len(&dict) != length {
                 self.culprit = index;
-                return Err(changed_size());
+                return Err(changed_size(self.py));
             }
         }
         self.items.append(&mut values);
@@ -276,6 +276,6 @@ impl<'py> Encoder<'_, 'py> {
 }
 
 #[cold]
-fn changed_size() -> Fault {
-    refusal("the container changed size while it was being packed").into()
+fn changed_size(py: Python) -> Fault {
+    final_refusal(py, "the container changed size while it was being packed").into()
 }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use numpy::PyArrayDescrMethods;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
-use treepack_format::Flavor;
 use treepack_format::grow::Grow;
+use treepack_format::{Extensions, Flavor};
 
 use super::Encoder;
 use super::classes::Class;
 use super::path::CYCLE;
-use crate::errors::{Done, out_of_memory, refusal, tolerate};
+use crate::errors::{Done, final_refusal, out_of_memory, refusal, tolerate};
 use crate::kinds::{Kind, Splits};
 use crate::pack::guard::CUSTOM_WEIGHT;
 use crate::pack::job::{Branch, Job, Open, Role, Sharing, Stage};
@@ -29,6 +29,9 @@ impl Encoder<'_, '_> {
             return Ok(());
         }
         let kind = self.kind(job.start)?;
+        if self.needs_survey(&kind) {
+            return self.survey_and_enter(job);
+        }
         if let Some(native) = kind.native()
             && kind.repeats
             && job.role != Role::Words
@@ -49,6 +52,11 @@ impl Encoder<'_, '_> {
             }
             Splits::States(flavor) => self.states(job, flavor, &kind),
         }
+    }
+
+    fn needs_survey(&self, kind: &Kind) -> bool {
+        !self.sheet.is_surveyed
+            && (kind.has_identity || kind.splits == Splits::States(Flavor::Registered))
     }
 
     /// Whether the job's objects were made by the hook of their own type, and the first of them
@@ -99,7 +107,8 @@ impl Encoder<'_, '_> {
         };
         match kind.splits {
             Splits::States(flavor) => self.states(job, flavor, &kind),
-            _ => Err(refusal("the object's type changed while it was being packed").into()),
+            _ => Err(final_refusal(self.py, "the object's type changed while it was being packed")
+                .into()),
         }
     }
 
@@ -124,7 +133,7 @@ impl Encoder<'_, '_> {
         for hook in [&kind.split].into_iter().chain(&kind.extras) {
             self.culprit = job.start;
             self.items.room(job.count())?;
-            let mut next = kind.apply(hook.bind(self.py), &self.items[job.items()], false)?;
+            let mut next = self.split(kind, hook, job.items())?;
             for index in job.items() {
                 self.culprit = index;
                 self.sheet.pulse.tick(CUSTOM_WEIGHT)?;
@@ -139,7 +148,12 @@ impl Encoder<'_, '_> {
             }
         }
         for start in (marks.items..self.items.len()).step_by(job.count()) {
-            self.jobs.add(child.of(start..start + job.count()))?;
+            // A wrapper's state is its object.
+            let is_wrapped = job.role == Role::Target
+                && self.items[start].is(&self.items[job.start])
+                && kind.feature == Extensions::SHARED_VALUES;
+            let role = if is_wrapped { Role::Wrapped } else { child.role };
+            self.jobs.add(Job { role, ..child.of(start..start + job.count()) })?;
         }
         self.sheet.writer.require(kind.feature);
         let name = self.sheet.names.position(&mut self.sheet.writer, name)?;
@@ -168,8 +182,7 @@ impl Encoder<'_, '_> {
                         }
                     }
                 }
-                let replacement =
-                    kind.apply(kind.split.bind(self.py), &self.items[index..=index], false)?()?;
+                let replacement = self.split(kind, &kind.split, index..index + 1)?()?;
                 let known = self.customs.replacements.get_or_insert_default();
                 known.try_reserve(1).map_err(out_of_memory)?;
                 known.insert(address, (item, replacement.clone()));

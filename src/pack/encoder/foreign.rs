@@ -6,7 +6,7 @@ use treepack_format::grow::Grow;
 use treepack_format::{ArrayStyle, Flavor, Shape};
 
 use super::Encoder;
-use crate::errors::{Done, out_of_memory, refusal, text_of};
+use crate::errors::{Done, final_refusal, out_of_memory, refusal, text_of};
 use crate::kinds::Kind;
 use crate::libraries::Style;
 use crate::pack::blank::MISPLACED;
@@ -46,7 +46,7 @@ impl Run<'_> {
 
 impl<'py> Encoder<'_, 'py> {
     pub fn foreign_arrays(&mut self, job: Job, kind: &Kind) -> Done {
-        let mut next = kind.apply(kind.split.bind(self.py), &self.items[job.items()], false)?;
+        let mut next = self.split(kind, &kind.split, job.items())?;
         let (mut variants, mut last, marks) = (Vec::new(), None::<Run>, self.marks());
         self.sizes.room(job.count())?;
         for index in job.items() {
@@ -94,14 +94,14 @@ impl<'py> Encoder<'_, 'py> {
     ) -> Done<Run<'py>> {
         let (own, shape) = (Style::new(&array.style)?, Shape::from_slice(array.shape()));
         if own.is_blank && !self.sheet.allows_blanks {
-            return Err(refusal(MISPLACED).into());
+            return Err(final_refusal(self.py, MISPLACED).into());
         }
         let is_hooked =
             |it: &Open| matches!(it.branch, Branch::Custom { flavor: Flavor::Registered, .. });
         if own.is_blank && self.open.iter().any(is_hooked) {
             let cause = "a Blank cannot be in a type with hooks, whose `decode` might give \
                          `reserve` a copy to write to";
-            return Err(refusal(cause).into());
+            return Err(final_refusal(self.py, cause).into());
         }
         let dtype = self.foreign_dtype(&own)?;
         let order = array.order(dtype.item_size);

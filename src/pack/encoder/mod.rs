@@ -5,11 +5,11 @@ mod arrays;
 mod classes;
 mod containers;
 mod customs;
+mod diverting;
 mod foreign;
 mod natives;
 mod numbers;
 mod path;
-mod refusals;
 mod strings;
 mod vocabulary;
 
@@ -25,7 +25,8 @@ use super::job::{Branch, Job, Marks, Open, Role, Sharing};
 use super::sheet::Sheet;
 use super::singles::{Place, Singles};
 use super::state::{ArrayState, CustomState, Written};
-use crate::errors::{Done, refusal};
+use super::survey::{Findings, survey};
+use crate::errors::{Done, may_be_refusal, refusal};
 use crate::raw::{self, Array, Builtin, Object, Spare};
 
 /// A shorter column of containers is written value by value.
@@ -43,10 +44,33 @@ pub fn encode<'py>(
     sheet: &mut Sheet<'py>,
     allow_pickle: bool,
 ) -> PyResult<usize> {
+    if allow_pickle {
+        return encode_surveyed(tree, sheet);
+    }
+    encode_with(tree, sheet, None)
+}
+
+#[inline(never)]
+fn encode_surveyed<'py>(tree: &Object<'py>, sheet: &mut Sheet<'py>) -> PyResult<usize> {
+    let mut findings = Findings::default();
+    survey(tree.py(), vec![tree.clone()], sheet, &mut findings, true)?;
+    encode_with(tree, sheet, Some(Box::new(findings)))
+}
+
+/// It has `findings` under `allow_pickle`.
+#[inline(always)]
+fn encode_with<'py>(
+    tree: &Object<'py>,
+    sheet: &mut Sheet<'py>,
+    findings: Option<Box<Findings<'py>>>,
+) -> PyResult<usize> {
     let mut singles = Singles::new(sheet, 0, false);
-    let root = singles.run(std::slice::from_ref(tree), Place { depth: 0, may_repeat: false })?;
+    let root = match &findings {
+        Some(findings) if !findings.diverted.is_empty() => None,
+        _ => singles.run(std::slice::from_ref(tree), Place { depth: 0, may_repeat: false })?,
+    };
     let refused = singles.into_refused();
-    let root = root.map_or_else(|| encode_columns(tree, sheet, &refused, allow_pickle), Ok)?;
+    let root = root.map_or_else(|| encode_columns(tree, sheet, &refused, findings), Ok)?;
     sheet.release(tree.py());
     sheet.pulse.settle().map(|()| root)
 }
@@ -56,11 +80,11 @@ fn encode_columns<'py>(
     tree: &Object<'py>,
     sheet: &mut Sheet<'py>,
     refused: &[usize],
-    allow_pickle: bool,
+    findings: Option<Box<Findings<'py>>>,
 ) -> PyResult<usize> {
-    let mut encoder = Encoder::new(tree.py(), sheet, allow_pickle);
+    let mut encoder = Encoder::new(tree.py(), sheet, findings);
     encoder.refused.extend(refused.iter().map(|&address| (address, 0)));
-    encoder.run(tree).or_else(|fault| encoder.start_over(tree, fault.into()))
+    encoder.run(tree).map_err(|fault| encoder.locate(fault.into()))
 }
 
 struct Encoder<'s, 'py> {
@@ -79,12 +103,17 @@ struct Encoder<'s, 'py> {
     arrays: ArrayState<'py>,
     customs: CustomState<'py>,
     guard: Guard<'py>,
+    findings: Findings<'py>,
     allow_pickle: bool,
 }
 
 impl<'s, 'py> Encoder<'s, 'py> {
     #[inline]
-    fn new(py: Python<'py>, sheet: &'s mut Sheet<'py>, allow_pickle: bool) -> Self {
+    fn new(
+        py: Python<'py>,
+        sheet: &'s mut Sheet<'py>,
+        findings: Option<Box<Findings<'py>>>,
+    ) -> Self {
         sheet.data.begin(py);
         Self {
             py,
@@ -98,7 +127,8 @@ impl<'s, 'py> Encoder<'s, 'py> {
             arrays: ArrayState::default(),
             customs: CustomState::default(),
             guard: Guard::default(),
-            allow_pickle,
+            allow_pickle: findings.is_some(),
+            findings: findings.map_or_else(Findings::default, |findings| *findings),
         }
     }
 
@@ -117,8 +147,8 @@ impl<'s, 'py> Encoder<'s, 'py> {
                 self.close()?;
             }
         }
-        if self.customs.diverted.is_some() {
-            self.sheet.pulse.dismiss(|error| refusals::may_be_refusal(self.py, error));
+        if !self.findings.diverted.is_empty() {
+            self.sheet.pulse.dismiss(|error| may_be_refusal(self.py, error));
         }
         ITEMS.give(self.py, take(&mut self.items));
         SIZES.give(self.py, take(&mut self.sizes));
@@ -134,6 +164,7 @@ impl<'s, 'py> Encoder<'s, 'py> {
         if !(1..SHORTEST_COLUMN).contains(&items.len())
             || !matches!(job.role, Role::Items | Role::Unrelated)
             || job.depth == 0
+            || self.findings.diverts_ordinary_values
         {
             return Ok(None);
         }
@@ -184,7 +215,7 @@ impl<'s, 'py> Encoder<'s, 'py> {
         let Some(first) = self.items[job.items()].first() else {
             return Ok(self.sheet.links.add(self.sheet.writer.nones(0))?);
         };
-        if self.customs.diverted.is_some() && self.has_diverted(job) {
+        if !self.findings.diverted.is_empty() && self.has_diverted(job) {
             return self.sort_out_diverted(job);
         }
         let class = first.get_type_ptr();

@@ -7,7 +7,7 @@ use treepack_format::{Flavor, Group};
 use super::Encoder;
 use crate::errors::{self, Done, PackError, Step, refusal};
 use crate::kinds;
-use crate::pack::job::{Branch, Job, Open};
+use crate::pack::job::{Branch, Job, Open, Role};
 use crate::raw::{self, Object};
 
 pub const CYCLE: &str = "the tree has a cycle: this value contains itself";
@@ -28,16 +28,6 @@ impl<'py> Encoder<'_, 'py> {
         Ok(self.trace(|_| Ok(false))?.1)
     }
 
-    /// The nearest object that has the culprit among its fields, at any depth.
-    pub fn record_above(&self) -> Option<Object<'py>> {
-        let mut index = self.culprit;
-        self.open.iter().rev().find_map(|open| {
-            index = self.climb(open, index).0;
-            matches!(open.branch, Branch::Custom { flavor, .. } if flavor.has_fields())
-                .then(|| self.items[index].clone())
-        })
-    }
-
     /// `error` as a `PackError` with the path to the culprit.
     #[cold]
     pub fn locate(&self, error: PyErr) -> PyErr {
@@ -55,7 +45,7 @@ impl<'py> Encoder<'_, 'py> {
             error
         };
         let culprit = cycle.as_ref().unwrap_or(&self.items[self.culprit]);
-        let advice = (!self.allow_pickle).then(|| kinds::ways_out(culprit, &error)).transpose();
+        let advice = (!self.allow_pickle).then(|| kinds::error_hint(culprit, &error)).transpose();
         match errors::tolerate(self.py, advice) {
             Ok(advice) => {
                 let advice = advice.flatten().unwrap_or_default();
@@ -78,7 +68,11 @@ impl<'py> Encoder<'_, 'py> {
         for open in self.open.iter().rev() {
             let (parent, step) = self.climb(open, index);
             index = parent;
-            if let Branch::Custom { flavor, group, .. } = open.branch {
+            // A wrapper and what it wraps are one value.
+            let is_wrapper = self.jobs[open.next - 1].role == Role::Wrapped;
+            if let Branch::Custom { flavor, group, .. } = open.branch
+                && !is_wrapper
+            {
                 let mut steps = chain.iter_mut().rev().map(|link| &mut link.1);
                 if flavor == Flavor::Value {
                     // How a built-in value is stored means nothing to the user.
@@ -92,7 +86,7 @@ impl<'py> Encoder<'_, 'py> {
                     *step = Step::Attribute(name.clone());
                 }
             }
-            if open.branch.levels() > 0 {
+            if open.branch.levels() > 0 && !is_wrapper {
                 below_is_entry = matches!(step, Some(Step::Entry(_)));
                 if let Some(below) = chain.last_mut() {
                     below.1 = step;

@@ -105,7 +105,12 @@ impl Gather<'_, '_> {
         let count = rows.iter().fold(0, |count, run| run.span.count().saturating_add(count));
         for (reader, _) in self.sources {
             // What is not written anew, and so may be in the copy.
-            for feature in [Extensions::WIDE_TEXT, Extensions::MORE_TYPES, Extensions::PICKLES] {
+            for feature in [
+                Extensions::WIDE_TEXT,
+                Extensions::MORE_TYPES,
+                Extensions::PICKLES,
+                Extensions::SHARED_VALUES,
+            ] {
                 if reader.header.extensions.has(feature) {
                     self.leaves.writer.require(feature);
                 }
