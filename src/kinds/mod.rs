@@ -12,6 +12,7 @@ mod uuids;
 
 use std::sync::Arc;
 
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use smallvec::SmallVec;
@@ -161,7 +162,9 @@ impl Kind {
             None if flavor == REPLACE => Splits::Replacements,
             None => Splits::Pieces,
         };
-        let (name, feature) = (Object::str(&name)?.into(), Extensions::from_bits(feature));
+        let name = Object::str(&name)?.into();
+        let feature = Extensions::from_bits(feature)
+            .ok_or_else(|| PyValueError::new_err(format!("no feature has the bits {feature}")))?;
         Ok(Arc::new(Self {
             splits,
             name,

@@ -24,6 +24,7 @@ pub struct Library(pub u8);
 impl Library {
     pub const NUMPY: Self = Self(0);
     pub const NUMPY_SCALAR: Self = Self(3);
+    pub const JAX: Self = Self(4);
 }
 
 /// What the items of an array column have in common, besides their dtype.

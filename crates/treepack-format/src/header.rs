@@ -35,21 +35,23 @@ impl Extensions {
     pub const PERMUTED_AXES: Self = Self(128);
     pub const MORE_TYPES: Self = Self(256);
     pub const PICKLES: Self = Self(512);
+    pub const LIBRARY_VALUES: Self = Self(1024);
     pub const SHARED_VALUES: Self = Self(2048);
-    pub const ALL: Self = Self(16 | 32 | 64 | 128 | 256 | 512 | 2048);
-    const NAMES: [(Self, &str); 7] = [
+    pub const ALL: Self = Self(16 | 32 | 64 | 128 | 256 | 512 | 1024 | 2048);
+    const NAMES: [(Self, &str); 8] = [
         (Self::CODED_BYTES, "coded bytes"),
         (Self::CODED_VALUES, "coded values"),
         (Self::WIDE_TEXT, "wide text"),
         (Self::PERMUTED_AXES, "permuted axes"),
         (Self::MORE_TYPES, "more types"),
         (Self::PICKLES, "pickles"),
+        (Self::LIBRARY_VALUES, "library values"),
         (Self::SHARED_VALUES, "shared values"),
     ];
 
-    /// Those of `bits` that there are.
-    pub fn from_bits(bits: u32) -> Self {
-        Self(bits & Self::ALL.0)
+    /// `None` if any of `bits` is not one of them.
+    pub fn from_bits(bits: u32) -> Option<Self> {
+        (bits & !Self::ALL.0 == 0).then_some(Self(bits))
     }
 
     #[inline]

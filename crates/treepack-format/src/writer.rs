@@ -8,7 +8,7 @@ use crate::terms::kind;
 use crate::vectors::{write_ints, write_offsets, write_sizes};
 use crate::{
     ArrayStyle, BlobKind, Extensions, FRAME_ALIGNMENT, Flavor, HEADER_SIZE, Header, LARGE_BUFFER,
-    Result, SequenceKind,
+    Library, Result, SequenceKind,
 };
 use crate::{cost, grow, text};
 
@@ -247,6 +247,9 @@ impl Writer {
         }
         self.out.put(&[style.rank]);
         self.out.varint(base);
+        if style.library == Library::JAX {
+            self.extensions.insert(Extensions::LIBRARY_VALUES);
+        }
         if let Some(axes) = style.axes {
             self.extensions.insert(Extensions::PERMUTED_AXES);
             axes.order(style.rank.into()).for_each(|axis| self.out.put(&[axis as u8]));

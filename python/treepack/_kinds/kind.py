@@ -20,7 +20,6 @@ VALUE, CONTAINER, REGISTERED, DATACLASS, NAMED_TUPLE, ENUM = range(6)
 # arrays of bytes to store end to end as one.
 ARRAY, REPLACE, PIECES = 6, 7, 8
 # Feature bits of docs/format.md.
-MORE_TYPES, PICKLES = 256, 512
 SHARED_VALUES = 2048
 USE_HOOKS = "register the class with encode and decode hooks"
 

@@ -109,6 +109,7 @@ impl Gather<'_, '_> {
                 Extensions::WIDE_TEXT,
                 Extensions::MORE_TYPES,
                 Extensions::PICKLES,
+                Extensions::LIBRARY_VALUES,
                 Extensions::SHARED_VALUES,
             ] {
                 if reader.header.extensions.has(feature) {
