@@ -67,7 +67,7 @@ def as_lists(samples):
 
 @pytest.mark.parametrize("fn", [None, as_lists], ids=["as_ragged", "as_lists"])
 def test_loader_ragged_tensors(race, fn):
-    rivals = {"treepack": collate(fn), "stock DataLoader": as_lists}
+    rivals = {"treepack": collate(fn, ragged=fn is None), "stock DataLoader": as_lists}
     race_loaders(race, ragged_samples(), rivals, batches=30, must=10, aim=40)
 
 

@@ -43,16 +43,16 @@ def test_agreeing_shapes_collate_as_torch_does(sample):
 
 
 @libraries
-def test_a_differing_first_axis_gives_ragged_at_any_depth(library):
+def test_under_ragged_an_array_gives_ragged_at_any_depth(library):
     samples = [
         [library.arange(128 - n), {"boxes": (library.ones((n, 4)), library.ones(2))}]
         for n in range(3)
     ]
-    tokens, rest = collate()(samples)
+    tokens, rest = collate(ragged=True)(samples)
     boxes, dense = rest["boxes"]
     assert_same_batch(tokens, Ragged.from_arrays([torch.arange(128 - n) for n in range(3)]))
     assert (boxes.values.shape, boxes.lengths.tolist()) == ((3, 4), [0, 1, 2])
-    assert dense.shape == (3, 2)
+    assert dense.lengths.tolist() == [2, 2, 2]
 
 
 @libraries
@@ -70,8 +70,8 @@ def test_ragged_true_keeps_equal_lengths_ragged(library):
     ("rows", "dtype"),
     [([[1], [], [2, 3]], torch.int64), ([[0.1], []], torch.float64), ([[True], []], torch.bool)],
 )
-def test_uneven_lists_of_numbers_give_ragged(rows, dtype):
-    batch = collate()(rows)
+def test_under_ragged_uneven_lists_of_numbers_give_ragged(rows, dtype):
+    batch = collate(ragged=True)(rows)
     assert (batch.values.dtype, [row.tolist() for row in batch]) == (dtype, rows)
 
 
@@ -82,30 +82,28 @@ def test_uneven_lists_of_numbers_give_ragged(rows, dtype):
         lambda ones: [ones((2, 3)), ones((2, 4))],
         lambda ones: [ones(2), ones((2, 1))],
         lambda ones: [ones(()), ones(1)],
-        lambda ones: [ones(2), ones(3) > 0],
         lambda ones: [ones(2), None],
         lambda ones: [[ones(1)], [ones(1), ones(2)]],
         lambda ones: [{"a": ones(1)}, {"b": ones(1)}],
         lambda ones: [["a"], ["b", "c"]],
-        lambda ones: [[1], [0.5, 2]],
         lambda ones: [[2**70], []],
         lambda ones: [None, 1],
     ],
 )
-def test_anything_else_is_a_list_with_tensors_for_arrays(library, make):
-    batch = collate()(make(lambda shape: library.ones(shape, dtype=library.float32)))
+def test_under_ragged_anything_else_is_a_list_with_tensors_for_arrays(library, make):
+    batch = collate(ragged=True)(make(lambda shape: library.ones(shape, dtype=library.float32)))
     assert_same_batch(batch, make(torch.ones))
 
 
 @pytest.mark.parametrize("dtype", ["U1", "O", "M8[D]", "g", "i4,i4"])
-def test_arrays_that_torch_cannot_hold_stay_arrays(dtype):
+def test_under_ragged_arrays_that_torch_cannot_hold_stay_arrays(dtype):
     samples = [np.zeros(2, dtype), np.zeros(2, dtype)]
-    assert_same_batch(collate()(samples), samples)
+    assert_same_batch(collate(ragged=True)(samples), samples)
 
 
-def test_masks_are_not_dropped():
+def test_under_ragged_masks_are_not_dropped():
     samples = [np.ma.array([1, 2], mask=[0, 1])] * 2
-    assert_same_batch(collate()(samples), samples)
+    assert_same_batch(collate(ragged=True)(samples), samples)
 
 
 @pytest.mark.filterwarnings("error")
@@ -114,7 +112,8 @@ def test_read_only_reversed_and_big_endian_arrays(shapes):
     samples = [np.arange(np.prod(shape), dtype=">i4").reshape(shape)[::-1] for shape in shapes]
     for sample in samples:
         sample.flags.writeable = False
-    assert [row.tolist() for row in collate()(samples)] == [row.tolist() for row in samples]
+    batch = collate(ragged=len(set(shapes)) > 1)(samples)
+    assert [row.tolist() for row in batch] == [row.tolist() for row in samples]
 
 
 @pytest.mark.parametrize("base", [object, torch.Tensor, str])

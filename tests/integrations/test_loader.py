@@ -29,13 +29,13 @@ Loader = functools.partial(DataLoader, batch_size=4, num_workers=2, timeout=60)
 
 def make_samples(count=48, size=5000):
     return [
-        {"pair": [np.arange(size + n) + n, torch.full((n % 5, 2), n / 2)], "label": n, "id": str(n)}
+        {"pair": (np.arange(size + n) + n, torch.full((n % 5, 2), n / 2)), "label": n, "id": str(n)}
         for n in range(count)
     ]
 
 
 def expected_batches(samples):
-    return list(DataLoader(samples, batch_size=4, collate_fn=collate()))
+    return list(DataLoader(samples, batch_size=4, collate_fn=collate(ragged=True)))
 
 
 def blocks_in_use(loader):
@@ -50,7 +50,10 @@ def blocks_in_use(loader):
 def test_batches_that_are_kept_stay_intact_through_later_epochs(method, persistent):
     samples = make_samples()
     loader = Loader(
-        samples, collate_fn=collate(), multiprocessing_context=method, persistent_workers=persistent
+        samples,
+        collate_fn=collate(ragged=True),
+        multiprocessing_context=method,
+        persistent_workers=persistent,
     )
     assert_same_batch([*loader, *loader], expected_batches(samples) * 2)
     assert blocks_in_use(loader) == 0
@@ -58,7 +61,9 @@ def test_batches_that_are_kept_stay_intact_through_later_epochs(method, persiste
 
 def test_small_batches():
     samples = make_samples(size=1)
-    assert_same_batch(list(Loader(samples, collate_fn=collate())), expected_batches(samples))
+    assert_same_batch(
+        list(Loader(samples, collate_fn=collate(ragged=True))), expected_batches(samples)
+    )
 
 
 def test_batches_are_writable_and_cost_no_descriptors():
@@ -75,7 +80,9 @@ def test_batches_are_writable_and_cost_no_descriptors():
 @pytest.mark.parametrize("persistent", [False, True])
 def test_leaving_epochs_early_leaks_nothing(persistent):
     samples = make_samples()
-    loader = Loader(samples, collate_fn=collate(), persistent_workers=persistent, prefetch_factor=4)
+    loader = Loader(
+        samples, collate_fn=collate(ragged=True), persistent_workers=persistent, prefetch_factor=4
+    )
     for _ in range(8):
         assert next(iter(loader))["label"].tolist() == [0, 1, 2, 3]
     assert_same_batch(list(loader), expected_batches(samples))
@@ -84,7 +91,7 @@ def test_leaving_epochs_early_leaks_nothing(persistent):
 
 def test_two_iterators_at_once():
     samples = make_samples()
-    loader = Loader(samples, collate_fn=collate())
+    loader = Loader(samples, collate_fn=collate(ragged=True))
     first = iter(loader)
     head = next(first)
     assert_same_batch(list(loader), expected_batches(samples))
@@ -128,7 +135,7 @@ def test_without_batching(fn):
 
 def test_a_shared_tree_is_a_dataset():
     samples = make_samples()
-    loader = Loader(treepack.share(samples), collate_fn=collate())
+    loader = Loader(treepack.share(samples), collate_fn=collate(ragged=True))
     assert_same_batch(list(loader), expected_batches(samples))
 
 
@@ -183,7 +190,7 @@ treepack.register(Fragile, encode=lambda _: None, decode=refuse)
 )
 def test_a_bad_batch_raises_in_its_turn_and_the_rest_arrive(bad, error, cause, pin_memory):
     samples = [[n, np.ones(5000), bad if n == 1 else None] for n in range(4)]
-    loader = Loader(samples, batch_size=1, collate_fn=collate(), pin_memory=pin_memory)
+    loader = Loader(samples, batch_size=1, collate_fn=collate(ragged=True), pin_memory=pin_memory)
     batches = iter(loader)
     assert next(batches)[0] == 0
     with pytest.raises(error, match=rf"(?s)tree\[2\]\[0\].*{cause}"):
@@ -209,7 +216,7 @@ def test_a_killed_worker_is_reported_and_the_next_epoch_works():
 @needs_gpu
 def test_pin_memory_reaches_ragged_and_dense_fields():
     samples = make_samples()
-    batches = list(Loader(samples, collate_fn=collate(), pin_memory=True))
+    batches = list(Loader(samples, collate_fn=collate(ragged=True), pin_memory=True))
     assert_same_batch(batches, expected_batches(samples))
     assert all(batch["pair"][0].values.is_pinned() for batch in batches)
     assert all(batch["label"].is_pinned() for batch in batches)
@@ -250,7 +257,8 @@ class Batched:
 def test_whatever_holds_the_samples_they_arrive_as_from_the_stock_loader(
     container, batch_size, workers
 ):
-    ours = DataLoader(Batched(container), batch_size, num_workers=workers, collate_fn=collate())
+    collate_fn = collate(None if batch_size else default_convert)
+    ours = DataLoader(Batched(container), batch_size, num_workers=workers, collate_fn=collate_fn)
     assert_same_batch(list(ours), list(DataLoader(Batched(container), batch_size)))
 
 
@@ -283,7 +291,7 @@ def test_without_shared_memory_the_same_batches_take_the_loader_s_queue(monkeypa
     samples = [{"ids": np.arange(n), "label": n} for n in range(1, 3000, 500)]
     with monkeypatch.context() as elsewhere:
         elsewhere.setattr("sys.platform", "darwin")
-        portable = collate()
+        portable = collate(ragged=["ids"])
     assert portable._pool is None
     loader = DataLoader(
         samples, 2, num_workers=1, collate_fn=portable, multiprocessing_context=method

@@ -31,7 +31,7 @@ def test_one_fill_pads_every_field():
 
 
 def test_fields_are_named_at_any_depth():
-    batch = batch_of(SAMPLES, pad={"audio": -1.5})
+    batch = batch_of(SAMPLES, pad={"audio": -1.5}, ragged=["ids"])
     assert batch["inner"]["audio"][0, 1].tolist() == [-1.5, -1.5] and type(batch["ids"]) is Ragged
     batch = batch_of(SAMPLES, pad=0, ragged=["audio"])
     assert type(batch["inner"]["audio"]) is Ragged and batch["ids"].shape == (2, 3)
@@ -64,11 +64,13 @@ def test_fields_of_tuples(kind, name):
 )
 def test_mistakes(options, message):
     with pytest.raises(ValueError, match=message):
-        batch_of(SAMPLES, **options)
+        batch_of(SAMPLES[:1], **options)
 
 
 def test_a_pickled_collate_keeps_its_padding():
-    assert pickle.loads(pickle.dumps(collate(pad={"ids": 7})))(SAMPLES)["ids"][1, 2] == 7
+    assert (
+        pickle.loads(pickle.dumps(collate(pad={"ids": 7, "audio": 0})))(SAMPLES)["ids"][1, 2] == 7
+    )
 
 
 class Table(dict):
@@ -121,7 +123,7 @@ def test_lightning_weighs_a_batch_by_its_rows(package):
         def validation_step(self, batch, _):
             self.log("loss", batch["loss"].mean())
 
-    loader = DataLoader(UNEVEN, 2, num_workers=1, collate_fn=collate())
+    loader = DataLoader(UNEVEN, 2, num_workers=1, collate_fn=collate(ragged=["tokens"]))
     trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
     assert trainer.validate(Model(), loader, verbose=False) == [{"loss": 0.5}]
     moved = Model().transfer_batch_to_device(next(iter(loader)), torch.device("meta"), 0)
@@ -132,7 +134,7 @@ def test_accelerate_moves_a_ragged():
     from accelerate import Accelerator
     from accelerate.data_loader import prepare_data_loader
 
-    loader = DataLoader(UNEVEN, 2, num_workers=1, collate_fn=collate())
+    loader = DataLoader(UNEVEN, 2, num_workers=1, collate_fn=collate(ragged=["tokens"]))
     assert [len(batch["tokens"]) for batch in Accelerator(cpu=True).prepare(loader)] == [2, 2]
     batch, _ = prepare_data_loader(loader, torch.device("meta"), put_on_device=True)
     assert batch["tokens"].values.is_meta and batch["tokens"].lengths.tolist() == [99, 2]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 class Layout(NamedTuple):
     """How to collate one field. What is said of a field holds for the fields inside it."""
 
-    # Whether rows of equal lengths are treated as those that differ.
+    # Whether its rows may differ in length. If not, it is collated as torch collates it.
     ragged: bool
     # What to pad with, if anything.
     fill: Any

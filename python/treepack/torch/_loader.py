@@ -11,12 +11,15 @@ import numpy as np
 import torch
 from torch._utils import ExceptionWrapper
 from torch.utils.data import default_convert, get_worker_info
-from torch.utils.data._utils.fetch import _BaseDatasetFetcher
 
 from treepack.channel._pool import BlockPool, Ticket
 from treepack.codec import pack
-from treepack.torch._batching import collate_samples, convert_sample
+from treepack.torch._batching import collate_samples
 from treepack.torch._layout import Layout
+from treepack.torch._samples import convert_sample
+
+# What can hold the samples of a batch. Anything else, such as a dict, is one sample.
+_BATCHES = list, Sequence, np.ndarray, torch.Tensor
 
 
 def collate(
@@ -27,11 +30,11 @@ def collate(
 ) -> Callable[[Any], Any]:
     """A `collate_fn` for `DataLoader` that sends each batch through reused shared memory.
 
-    The batch is what `fn(samples)` returns. With no `fn`, a field is stacked as torch stacks it
-    where its shapes agree, is a `Ragged` where only the first axis differs, and is a list
-    otherwise. `ragged=True` treats rows of equal lengths as it does those that differ, and
-    a collection of names does so for those fields. `pad` is a fill value, or a dict of field name
-    to fill value: those fields are dense tensors, padded to the batch's longest row.
+    The batch is what `fn(samples)` returns. With no `fn`, it is what torch's `default_collate`
+    gives, so rows of different lengths are an error. `ragged=True` makes a `Ragged` of each field
+    of arrays or of lists of numbers, and a collection of names does so for those fields. `pad` is a
+    fill value, or a dict of field name to fill value: those fields are dense tensors, padded to the
+    batch's longest row.
 
     Give the result to the loader as it is: in a worker it returns a ticket, not the batch.
     """
@@ -74,32 +77,16 @@ class _Collate:
     def _batch(self, samples: Any) -> Any:
         if self._fn is not None:
             return convert_sample(samples) if self._fn is default_convert else self._fn(samples)
-        if type(samples) is not list:
-            if not (isinstance(samples, Sequence | np.ndarray | torch.Tensor) and _is_batching()):
-                return convert_sample(samples)
-            samples = list(samples)
+        if not isinstance(samples, _BATCHES):
+            return convert_sample(samples)
         layout = self._layout._replace(met=set()) if self._layout.named else self._layout
-        return collate_samples(samples, layout) if samples else samples
+        return collate_samples(samples, layout) if len(samples) else samples
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if get_spawning_popen() is not None:
             return super().__reduce_ex__(protocol)
         # Not on its way to a child process: a checkpoint or another machine needs its own pool.
         return _Collate, (self._fn, self._ragged, self._pad)
-
-
-def _is_batching() -> bool:
-    """Whether the calling loader has a batch size.
-
-    A tuple is one sample under `batch_size=None`, and a batch if it comes from `__getitems__`.
-    The loader does not say which to its `collate_fn`, so its fetcher is found on the stack.
-    """
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
-        caller = frame.f_locals.get("self") if frame.f_code.co_name == "fetch" else None
-        if isinstance(caller, _BaseDatasetFetcher):
-            return bool(caller.auto_collation)
-    return False
 
 
 class _Sent:
