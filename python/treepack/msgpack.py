@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treepack import codec
+from treepack._arrays import dlpack, library
 from treepack.errors import PackError, UnpackError
 
 try:
@@ -108,10 +109,18 @@ def _is_foreign_array(value: Any) -> bool:
     return exports and not isinstance(value, np.ndarray | np.generic)
 
 
+def _as_packable(array: Any) -> Any:
+    """The codec refuses a host array that it could not give back as itself."""
+    cls: type = type(array)
+    if library.of_class(cls) is None and dlpack.is_on_host(array):
+        return dlpack.describe_any(array)[0]
+    return array
+
+
 def _to_host(arrays: list[Any], tree: Any, stream: Any) -> list[Any]:
     try:
         # A view gives NumPy arrays, whichever library they came from.
-        return list(codec.view(codec.pack(arrays, stream=stream)))
+        return list(codec.view(codec.pack(list(map(_as_packable, arrays)), stream=stream)))
     except PackError as error:
         culprits = (a for i, a in enumerate(arrays) if error.path == f"tree[{i}]")
         raise PackError(error.cause, _path_to(next(culprits, tree), tree)) from None

@@ -96,13 +96,13 @@ REFUSED = {
     "iterator": iter([1, 2]),
     "factory": collections.defaultdict(Table, a=1),
     "attribute": annotated(Row(1)),
-    "array subclass": np.zeros(2).view(np.recarray),
+    "array subclass": np.zeros(2, "S1").view(np.char.chararray),
     "dtype metadata": np.zeros(2, WITH_METADATA),
     "objects with metadata": np.zeros(2, np.dtype("O", metadata={"a": 1})),
     "scalar with metadata": np.zeros(2, WITH_METADATA)[0],
     "long range": range(2**5000),
     "zone": datetime.datetime(2020, 1, 1, tzinfo=Zone()),
-    "RandomState": np.random.RandomState(0),
+    "SeedSequence": np.random.SeedSequence(0),
 }
 
 

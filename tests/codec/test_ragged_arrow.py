@@ -56,3 +56,16 @@ def test_nulls_are_refused(rows):
 def test_only_list_arrays_convert():
     with pytest.raises(TypeError, match="not int64"):
         Ragged.from_arrow(pa.array([1, 2]))
+
+
+def test_a_time_zone_is_not_dropped():
+    zoned = pa.array([[0], [60]], pa.list_(pa.timestamp("s", "Asia/Tokyo")))
+    with pytest.raises(ValueError, match="Asia/Tokyo"):
+        Ragged.from_arrow(zoned)
+    naive = zoned.cast(pa.list_(pa.timestamp("s")))
+    assert_same(Ragged.from_arrow(naive).values, np.array([0, 60], "M8[s]"))
+
+
+def test_nor_is_an_extension_type():
+    with pytest.raises(ValueError, match="uuid"):
+        Ragged.from_arrow(pa.ListArray.from_arrays([0, 1], pa.array([bytes(16)], pa.uuid())))

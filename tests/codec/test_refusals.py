@@ -28,7 +28,7 @@ def subclass(base, *arguments):
     [
         *(BAD, Plain(), Plain, int, print, lambda: 0, types, ..., NotImplemented),
         *(subclass(ValueError), collections.ChainMap()),
-        *(collections.UserDict(), types.MappingProxyType({}), np.random.RandomState(0)),
+        *(collections.UserDict(), types.MappingProxyType({}), np.random.SeedSequence(0)),
     ],
     ids=lambda value: type(value).__name__,
 )
@@ -73,7 +73,7 @@ def test_a_subclass_as_the_key_of_the_last_record():
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
 def test_numpy_subclasses():
     refusal(np.matrix([[1]]), "matrix is a subclass of numpy.ndarray")
-    refusal(np.rec.array([(1, 2)]), "recarray is a subclass of numpy.ndarray")
+    refusal(np.eye(2).view(np.matrix), "matrix is a subclass of numpy.ndarray")
     refusal(np.ma.array(np.matrix([[1]])), "matrix")
 
 

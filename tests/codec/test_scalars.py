@@ -80,12 +80,19 @@ def test_equal_bytearrays_come_back_as_separate_objects():
     assert second == b"ab"
 
 
-@pytest.mark.parametrize(
-    "source",
-    [memoryview(b"abcdef"), memoryview(b"abcdef")[::-2], memoryview(np.eye(2, 3).T)],
-)
-def test_a_memoryview_comes_back_as_bytes(source):
+@pytest.mark.parametrize("source", [memoryview(b"abcdef"), memoryview(b"abcdef")[::-2]])
+def test_a_flat_memoryview_of_bytes_comes_back_as_bytes(source):
     assert_same(unpack(pack([source, b"x"])), [source.tobytes(), b"x"])
+
+
+@pytest.mark.parametrize("code", "?bBhHiIlLqQfd")
+def test_any_other_memoryview_keeps_its_format_and_shape(code):
+    source = memoryview(np.eye(2, 3, dtype=code).T)
+    assert_same(unpack(pack([source, memoryview(b"x")])), [source, b"x"])
+
+
+def test_a_memoryview_whose_format_would_change_is_refused():
+    refusal(memoryview(b"ab").cast("c"), "format 'c'")
 
 
 def test_a_released_memoryview_is_refused():

@@ -216,7 +216,7 @@ def _parse_array(column, cursor):
     column.code = cursor.byte()
     column.description = None if column.code else cursor.link()
     column.rank, column.base = cursor.byte(), cursor.varint()
-    check(column.flags < 32 and column.library < 4 and column.rank <= 64 and column.base % 16 == 0)
+    check(column.flags < 32 and column.library < 5 and column.rank <= 64 and column.base % 16 == 0)
     check(column.library != 3 or column.rank == 0)
     if column.flags & 16:
         column.axes = list(cursor.take(column.rank))

@@ -7,7 +7,9 @@ import collections
 import datetime
 import decimal
 import fractions
+import ipaddress
 import pathlib
+import random
 import types
 import uuid
 import zoneinfo
@@ -17,9 +19,20 @@ import numpy as np
 from treepack.ragged import Ragged
 
 LIBRARIES = {"pandas", "pyarrow", "polars", "scipy", "PIL", "torch", "tensordict"}
+LIBRARIES |= {"jax", "msgspec", "pydantic", "pydantic_core", "word vectors"}
+ZONES = "dateutil.", "pydantic_core.TzInfo", "pytz."
+
+
+class LibraryZone(datetime.tzinfo):
+    """Stands for another library's zone."""
+
+    def __init__(self, name, state):
+        self.name, self.state = name, state
 
 
 def rebuild(flavor, name, *parts):
+    if flavor == 0 and name.startswith(ZONES):
+        return LibraryZone(name, *parts)
     if flavor == 0 and name.startswith("builtins."):
         return _exception(getattr(builtins, name.removeprefix("builtins.")), *parts[0])
     if (flavor == 0 and name.startswith("pickle:")) or name.partition(".")[0] in LIBRARIES:
@@ -46,6 +59,19 @@ def _generator(state, seed):
     bits = getattr(np.random, state["bit_generator"])(seed)
     bits.state = state
     return np.random.Generator(bits)
+
+
+def _random_state(generator, gauss):
+    bits = _generator(*generator).bit_generator
+    result = np.random.RandomState(bits)
+    result.set_state(bits.state | {"has_gauss": gauss is not None, "gauss": gauss or 0.0})
+    return result
+
+
+def _random(words, gauss):
+    result = random.Random()
+    result.setstate((3, tuple(words.tolist()), gauss))
+    return result
 
 
 def _typed_array(code, items):
@@ -114,6 +140,15 @@ VALUES = {
         np.dtype((empty.dtype, empty.shape[1:])) if empty.ndim > 1 else empty.dtype
     ),
     "numpy.Generator": lambda state: _generator(*state),
+    "numpy.RandomState": lambda state: _random_state(*state),
+    "numpy.recarray": lambda plain: plain.view(np.recarray),
+    "random.Random": lambda state: _random(*state),
+    "memoryview": memoryview,
+    **{
+        f"ipaddress.IPv{version}{form}": getattr(ipaddress, f"IPv{version}{form}")
+        for version in (4, 6)
+        for form in ("Address", "Interface", "Network")
+    },
     "shared": lambda state: state,
 }
 CONTAINERS = {

@@ -102,3 +102,10 @@ def of_pairs():
         transformers.BatchEncoding({"input_ids": [encoding.ids]}, [encoding], n_sequences=2),
         transformers.BatchEncoding({"input_ids": torch.tensor([[1, 2]])}),
     ]
+
+
+@case(ADAPTER_CASES, "adapters/spacy_word_vectors")
+def of_word_vectors():
+    vocab = English().vocab
+    vocab.vectors = Vectors(data=counting("f4", 3, 2), keys=["a", "rose", "thorn"], name="flowers")
+    return Doc(vocab, words=["a", "rose", "is"])

@@ -16,9 +16,10 @@ def add(case):
 
 if __name__ == "__main__":
     from golden.adapter_cases import ADAPTER_CASES
+    from golden.jax_cases import JAX_CASES
     from golden.library_cases import LIBRARY_CASES
 
-    for case in CASES + PICKLED_CASES + ADAPTER_CASES + LIBRARY_CASES:
+    for case in CASES + PICKLED_CASES + ADAPTER_CASES + LIBRARY_CASES + JAX_CASES:
         if not case.path.exists():
             add(case)
             print("added", case.path)

@@ -8,9 +8,11 @@ import datetime as dt
 import decimal
 import enum
 import fractions
+import ipaddress
 import math
 import os
 import pathlib
+import random
 import struct
 import types
 import uuid
@@ -350,6 +352,22 @@ def more_types():
         "dtypes": [np.dtype(">f4"), np.dtype("(2,3)i2"), np.dtype("O")],
         "Generator": generator,
         "twister": np.random.Generator(np.random.MT19937([1, 2])),
+    }
+
+
+@case(CASES)
+def library_values():
+    standard, legacy = random.Random(), np.random.RandomState(np.random.PCG64(7))
+    standard.setstate((3, (*range(624), 5), 0.25))
+    legacy.set_state(legacy.get_state(legacy=False) | {"has_gauss": 1, "gauss": 0.25})
+    return {
+        "addresses": [ipaddress.ip_address(text) for text in ("10.0.0.1", "fe80::1%eth0")],
+        "interfaces": [ipaddress.ip_interface(text) for text in ("10.0.0.1/8", "::1/64")],
+        "networks": [ipaddress.ip_network(text) for text in ("10.0.0.0/8", "fe80::/10")],
+        "Random": standard,
+        "RandomState": legacy,
+        "recarray": np.rec.array([(1, 0.5), (2, 1.5)], [("id", "<i4"), ("score", "<f8")]),
+        "memoryview": memoryview(counting("f4", 2, 3)),
     }
 
 

@@ -4,16 +4,22 @@ import datetime
 import decimal
 import io
 
+import msgspec
 import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pydantic
+import pydantic_core
+import pytz
 import torch
+from dateutil import relativedelta, tz
 from PIL import Image
 from PIL.PngImagePlugin import iTXt
 from PIL.TiffImagePlugin import IFDRational
 from scipy import sparse
-from tensordict import TensorDict
+from tensordict import NonTensorStack, TensorDict
+from torch.torch_version import TorchVersion
 
 from golden.cases import case, counting
 from support import models
@@ -117,3 +123,62 @@ def of_torch():
         "jagged": torch.nested.nested_tensor(rows, layout=torch.jagged),
         "TensorDict": TensorDict(entries, [2], names=["batch"]),
     }
+
+
+@case(LIBRARY_CASES, "libraries/parsed")
+def of_parsers():
+    summer = datetime.datetime(2020, 7, 1, 12)
+    return {
+        "TzInfo": pydantic.TypeAdapter(datetime.datetime).validate_python("2020-07-01T12:00+05:30"),
+        "HttpUrl": pydantic.HttpUrl("https://example.com/a?b=1"),
+        "PostgresDsn": pydantic.PostgresDsn("postgres://user@one:1,two:2/name"),
+        "Url": pydantic_core.Url("s3://bucket/key"),
+        "MultiHostUrl": pydantic_core.MultiHostUrl("redis://one,two/0"),
+        "UNSET": msgspec.UNSET,
+        "tzutc": tz.UTC,
+        "tzoffset": tz.tzoffset("BRT", -10800),
+        "tzfile": tz.gettz("Europe/Paris"),
+        "tzstr": tz.tzstr("GMT+3", posix_offset=True),
+        "pytz": pytz.timezone("Europe/Paris").localize(summer),
+        "fixed": [pytz.utc, pytz.FixedOffset(90)],
+    }
+
+
+@case(LIBRARY_CASES, "libraries/table_parts")
+def of_table_parts():
+    zoned = pa.timestamp("s", "Asia/Tokyo")
+    return {
+        "Array": pa.array([1, None], zoned),
+        "ChunkedArray": pa.chunked_array([["a"], [None, "b"]], pa.string()),
+        "Schema": pa.schema([("at", zoned)], {"by": "test"}),
+        "dtypes": [pd.UInt8Dtype(), pd.CategoricalDtype([3, 1], True), pd.CategoricalDtype()],
+        "quarter": pd.offsets.QuarterEnd(2, startingMonth=2),
+        "holidays": pd.offsets.CustomBusinessDay(holidays=["2020-01-02"]),
+        "relative": pd.DateOffset(months=1, weekday=relativedelta.MO(2)),
+    }
+
+
+@case(LIBRARY_CASES, "libraries/checkpoint")
+def of_a_checkpoint():
+    weight = torch.nn.Parameter(torch.ones(2))
+    weight._no_weight_decay = True
+    return {
+        "version": TorchVersion("2.4.0"),
+        "Generator": torch.Generator().manual_seed(7),
+        "Parameter": weight,
+        "Buffer": torch.nn.Buffer(torch.ones(3), persistent=False),
+        "TensorDict": TensorDict({"name": NonTensorStack("a", "b")}, [2]),
+    }
+
+
+@case(LIBRARY_CASES, "libraries/photographs")
+def of_photographs():
+    image = Image.new("L", (8, 8), 128)
+    image.save(single := io.BytesIO(), "JPEG")
+    image.save(several := io.BytesIO(), "MPO", save_all=True, append_images=[image])
+    # The encoder's own details are no part of the case.
+    opened = {"JPEG": Image.open(single), "MPO": Image.open(several)}
+    for photograph in opened.values():
+        photograph.load()
+        photograph.info = {}
+    return opened

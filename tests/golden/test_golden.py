@@ -105,3 +105,4 @@ def test_the_frames_cover_the_format():
     plain = {code for code, name in PLAIN.items() if code < 17 or hasattr(ml_dtypes, name)}
     assert codes == plain | set(range(96, 104))
     assert {reader.features for reader in readers} >= {0, 1, 2, 4, 8, 8 | 16, 32, 64, 128, 8 | 256}
+    assert any(reader.features & 1024 for reader in readers)

@@ -121,9 +121,9 @@ def test_pack_async_neither_waits_for_the_producer_nor_drops_its_memory(wrap):
     assert_same(treepack.unpack(future.result()), host)
 
 
-def test_a_host_array_stays_on_the_host():
-    host = random((6, 5))[::2]
-    assert_same(treepack.unpack(treepack.pack(ByDLPack(host)), device="source"), host)
+def test_a_host_array_is_refused():
+    with pytest.raises(PackError, match="numpy.from_dlpack"):
+        treepack.pack(ByDLPack(random((6, 5))))
 
 
 def test_a_dtype_that_dlpack_lacks_comes_through_numpy():
@@ -170,7 +170,7 @@ def test_jax(platform, dtype, monkeypatch):
         # JAX returns before the product is computed.
         array = (ones @ ones / 1024).astype(dtype)
         frame = treepack.pack(array, stream=stream)
-        assert_same(treepack.unpack(frame), np.full((2048, 2048), 2, dtype))
+        assert_same(np.asarray(treepack.unpack(frame)), np.full((2048, 2048), 2, dtype))
 
 
 @two_devices

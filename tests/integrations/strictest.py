@@ -1,5 +1,7 @@
 """Each library's own strictest comparison, and what that leaves out."""
 
+import datetime
+
 import pandas as pd
 import polars as pl
 import polars.testing
@@ -7,7 +9,7 @@ import pyarrow as pa
 import torch
 from PIL import Image
 from scipy import sparse
-from tensordict import NonTensorData, TensorDict
+from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from support.compare import assert_same
 
@@ -38,6 +40,16 @@ def assert_identical(actual, expected):
             assert (actual, actual.unit, repr(actual)) == (expected, expected.unit, repr(expected))
         case pa.Table() | pa.RecordBatch():
             assert actual.equals(expected, check_metadata=True)
+        case pa.Schema():
+            assert actual.equals(expected, check_metadata=True)
+        case pa.Array() | pa.ChunkedArray():
+            assert actual.type == expected.type and actual.equals(expected)
+        case pd.api.extensions.ExtensionDtype() | pd.offsets.BaseOffset() | datetime.tzinfo():
+            assert actual == expected
+        case torch.Generator():
+            assert actual.get_state().equal(expected.get_state())
+        case NonTensorStack():
+            assert (actual.tolist(), actual.names) == (expected.tolist(), expected.names)
         case pl.DataFrame():
             polars.testing.assert_frame_equal(actual, expected, **_EXACT)
         case pl.Series():
@@ -62,6 +74,7 @@ def assert_identical(actual, expected):
                 expected.layout,
                 expected.requires_grad,
             )
+            assert expected.is_nested or vars(actual) == vars(expected)
             if expected.is_sparse:
                 assert actual.is_coalesced() == expected.is_coalesced()
             pair = [

@@ -119,7 +119,7 @@ def with_jax():
     assert_same(back["wide"], tree["wide"])
     padded, mask = back["ragged"].to_padded(-1)
     assert isinstance(mask, jax.Array) and padded.tolist() == [[0, -1], [1, 2]]
-    assert_same(unpack(pack(back["ragged"].to("cpu"))), tree["ragged"])
+    assert_same(unpack(pack(back["ragged"].to("cpu")), arrays="numpy"), tree["ragged"])
     assert back["held"]["x"].dtype == torch.bfloat16
     jax.config.update("jax_enable_x64", True)
     assert isinstance(unpack(frame, arrays="jax")["wide"], jax.Array)

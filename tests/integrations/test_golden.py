@@ -22,7 +22,13 @@ from support.compare import assert_same
 FACTS = {
     torch.Tensor: lambda it: (it.dtype, it.shape, it.requires_grad, _raw(it)),
     treepack.Ragged: lambda it: (it.values, it.offsets),
-    Doc: lambda it: (it.to_json(), it.lang_, it.tensor, it.user_data),
+    Doc: lambda it: (
+        it.to_json(),
+        it.lang_,
+        it.tensor,
+        it.user_data,
+        [token.vector for token in it],
+    ),
     Token: lambda it: (it.i, it.doc.text),
     Span: lambda it: (it.start, it.end, it.label_, it.kb_id_, it.doc.text),
     SpanGroup: lambda it: (it.name, it.attrs, list(it)),

@@ -73,9 +73,15 @@ def test_every_golden_frame_has_a_case():
 WITHOUT_LIBRARIES = """
 import sys, pytest, treepack
 libraries = "pandas", "polars", "pyarrow", "scipy", "PIL", "torch", "tensordict"
+libraries += "pydantic", "pydantic_core", "msgspec", "dateutil", "pytz"
 sys.modules.update(dict.fromkeys(libraries))
 for path in sys.argv[1:]:
-    assert len(list(treepack.view(path).values())) > 1
+    if path.endswith("parsed.tpk"):
+        assert treepack.view(path)["Url"] == "s3://bucket/key"
+        with pytest.raises(treepack.UnpackError, match="needs pytz"):
+            treepack.view(path)["pytz"]
+    else:
+        assert len(list(treepack.view(path).values())) > 1
     with pytest.raises(treepack.UnpackError, match="needs"):
         treepack.load(path)
 """
@@ -165,11 +171,9 @@ def with_extension():
     return pa.table({"a": pa.ExtensionArray.from_storage(Unregistered(), pa.array([1], "int8"))})
 
 
-HOLIDAYS = pd.offsets.CustomBusinessDay(holidays=["2020-01-02"])
 INEXACT = {
     "object": (lambda: pd.DataFrame({"a": [len]}), "builtin_function"),
     "sparse column": (lambda: pd.Series([0, 1], dtype="Sparse[int]"), "SparseArray"),
-    "holidays": (lambda: pd.date_range("2020", periods=3, freq=HOLIDAYS), "CustomBusinessDay"),
     "extension": (with_extension, "register_extension_type"),
     "polars objects": (lambda: pl.Series([len], dtype=pl.Object), "Python objects"),
     "128 bits": (lambda: pl.Series([1], dtype=pl.Int128), "no Arrow form"),
@@ -193,10 +197,6 @@ def test_an_extension_type_must_be_registered_at_both_ends():
     pa.unregister_extension_type("test.unregistered")
     with pytest.raises(UnpackError, match="test.unregistered"):
         unpack(frame)
-
-
-def test_a_bare_arrow_array_is_an_array():
-    assert_identical(unpack(pack(pa.array([1, 2]))), np.array([1, 2]))
 
 
 def test_an_opened_image_can_be_used():

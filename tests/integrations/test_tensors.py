@@ -175,7 +175,7 @@ def with_storage_of(nbytes):
 
 def with_attribute():
     tensor = torch.ones(2)
-    tensor.unit = "metres"
+    tensor.norm = 1.5
     return tensor
 
 
@@ -190,7 +190,7 @@ def with_attribute():
         (torch.nn.UninitializedParameter, "UninitializedParameter"),
         (lambda: with_storage_of(0), "freed"),
         (lambda: with_storage_of(399), "shrunk"),
-        (with_attribute, "'unit'"),
+        (with_attribute, "'norm'"),
     ],
 )
 def test_refusals_name_the_cause(make, cause):
@@ -256,13 +256,6 @@ def test_ragged_is_pinned_and_moved():
     back = unpack(pack(pinned.to("cuda", non_blocking=True)), device="source")
     assert back.values.is_cuda
     assert [row.tolist() for row in back] == [[1, 1], [0]]
-
-
-@pytest.mark.parametrize("persistent", [True, False])
-def test_a_buffer_comes_back_as_a_tensor(persistent):
-    module = torch.nn.Module()
-    module.scale = torch.nn.Buffer(torch.ones(2), persistent=persistent)
-    assert torch.equal(unpack(pack(dict(module.named_buffers())))["scale"], torch.ones(2))
 
 
 @pytest.mark.parametrize("copy", [False, True])

@@ -7,6 +7,7 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import random
 import struct
 import types
 
@@ -64,6 +65,10 @@ def _parts(value):
         return _attributes(value, "args", "__dict__", *members)
     if isinstance(value, np.random.Generator):
         return [(".state", value.bit_generator.state)]
+    if isinstance(value, np.random.RandomState):
+        return [(".state", value.get_state(legacy=False))]
+    if isinstance(value, random.Random):
+        return [(".state", value.getstate())]
     if isinstance(value, types.SimpleNamespace | argparse.Namespace):
         return [(".__dict__", vars(value))]
     if isinstance(value, dict):
@@ -100,6 +105,8 @@ def _identity(leaf):
         return struct.pack("d", leaf)
     if isinstance(leaf, array.array):
         return leaf.typecode, leaf.tobytes()
+    if isinstance(leaf, memoryview):
+        return leaf.format, leaf.shape, leaf.tobytes()
     if isinstance(leaf, complex):
         return struct.pack("dd", leaf.real, leaf.imag)
     if isinstance(leaf, decimal.Decimal | datetime.datetime | datetime.time | np.ma.MaskedArray):

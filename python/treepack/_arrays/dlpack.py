@@ -1,4 +1,4 @@
-"""Arrays of any other library that lends its memory. They come back as NumPy's or CuPy's."""
+"""Arrays of any other library that lends its memory. Those on a GPU are stored as CuPy's."""
 
 from __future__ import annotations
 
@@ -33,7 +33,21 @@ def recognises(value: object) -> bool:
     return any("__dlpack__" in it or "__cuda_array_interface__" in it for it in offers)
 
 
+def is_on_host(foreign: Any) -> bool:
+    return hasattr(foreign, "__dlpack__") and foreign.__dlpack_device__()[0] in _DLPACK_HOST
+
+
 def describe(foreign: Any) -> Description:
+    """Of an array whose class the codec does not know."""
+    if is_on_host(foreign):
+        raise PackError(
+            f"this {type(foreign).__qualname__} would come back as a NumPy array: pack "
+            "numpy.from_dlpack(array), or call treepack.register with encode and decode hooks"
+        )
+    return describe_any(foreign)
+
+
+def describe_any(foreign: Any) -> Description:
     try:
         return _by_dlpack(foreign) if hasattr(foreign, "__dlpack__") else _by_interface(foreign)
     except MemoryError:

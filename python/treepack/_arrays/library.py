@@ -19,9 +19,8 @@ _LIBRARIES = {
     0: ("numpy", "numpy.ndarray"),
     1: ("cupy", "cupy.ndarray"),
     2: ("torch", "torch.Tensor", "torch.nn.Parameter"),
+    4: ("jax", "jax.Array", "jax._src.array.ArrayImpl"),
 }
-# Those whose arrays are stored as NumPy's: the file, and the base class of the arrays.
-_UNTAGGED = {"jax": "jax.Array"}
 # What `arrays=` takes.
 _WANTED = "numpy", "torch", "jax"
 _NUMPY_SCALAR = 3
@@ -90,10 +89,10 @@ class Library:
 
     def __init__(self) -> None:
         file = type(self).__module__.rpartition(".")[2]
-        self.name, stored_as = file, "numpy" if file in _UNTAGGED else file
-        self.code = next(code for code, entry in _LIBRARIES.items() if entry[0] == stored_as)
+        self.name = file
+        self.code = next(code for code, entry in _LIBRARIES.items() if entry[0] == file)
         if self.code == _NUMPY_SCALAR or not 0 <= self.code < 256:
-            raise ValueError(f"{file} needs a code from 4 to 255, not {self.code}")
+            raise ValueError(f"{file} needs a code from 5 to 255, not {self.code}")
 
     def describe(self, arrays: list[Any]) -> Iterable[Description]:
         """Where the bytes of each array are. Nothing is read or copied."""
@@ -184,9 +183,5 @@ def loaded_classes() -> dict[type, int]:
 @functools.lru_cache(maxsize=256)
 def of_class(cls: type) -> Library | None:
     """The library of a class of array, or of a subclass of one."""
-    for file, path in _UNTAGGED.items():
-        module, _, name = path.rpartition(".")
-        if issubclass(cls, getattr(sys.modules.get(module), name, ())):
-            return _in_file(file)
     codes = (code for known, code in loaded_classes().items() if issubclass(cls, known))
     return next(map(with_code, codes), None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -215,17 +215,13 @@ def _resolved(tensor: Any) -> Any:
     return resolved
 
 
-def refuse_annotations(tensor: Any) -> None:
+def refuse_annotations(tensor: Any, own: Container[str] = ()) -> None:
+    """`own` are the attributes that are a part of its class."""
     if _has_names and _has_names(tensor):
         raise TypeError("cannot pack a tensor with named dimensions: pack tensor.rename(None)")
-    # Libraries keep private notes on parameters, which are no part of their value.
-    public = [name for name in tensor.__dict__ if not name.startswith("_")]
-    if tensor.__dict__.get("_is_buffer"):
-        # `torch.nn.Buffer` is a plain tensor, with a note for the module that it is given to.
-        public = [name for name in public if name != "persistent"]
-    if public:
+    if names := [name for name in tensor.__dict__ if name not in own]:
         raise TypeError(
-            f"cannot pack a tensor with the attribute {public[0]!r}: "
+            f"cannot pack a tensor with the attribute {names[0]!r}: "
             "pack tensor.detach() to leave it behind"
         )
 

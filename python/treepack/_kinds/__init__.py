@@ -11,24 +11,43 @@ from treepack._kinds import dataclass, enumeration, named_tuple
 from treepack._kinds.kind import Kind
 
 # The files whose `KINDS` maps exact classes to their kinds. These classes cannot be registered.
-_FILES = ("arrays", "containers", "masked", "ragged", "times", "values")
+_FILES = (
+    "arrays",
+    "containers",
+    "masked",
+    "memory_views",
+    "ragged",
+    "times",
+    "values",
+    "word_vectors",
+)
 # Likewise, by the package of their classes, with which their stored names start. Each is imported
 # when one is met, and a user's `register` wins over it.
 _FILES_BY_PACKAGE = {
     "argparse": "arguments",
     "array": "typed_arrays",
     "builtins": "exceptions",
+    "dateutil": "dateutil",
     "fractions": "fraction",
+    "ipaddress": "addresses",
+    "jax": "jax",
+    "msgspec": "msgspec",
     "numpy": "numpy_objects",
     "pandas": "pandas",
     "PIL": "images",
     "polars": "polars",
     "pyarrow": "arrow",
+    "pydantic": "pydantic_values",
+    "pydantic_core": "pydantic_values",
+    "pytz": "pytz",
+    "random": "random",
     "scipy": "sparse",
     "tensordict": "tensordict",
-    "torch": "tensors",
+    "torch": "torch",
     "treepack": ".channel._kinds",
 }
+# How the stored names of their time zones start.
+ZONE_NAMES = "dateutil.", "pydantic_core.TzInfo", "pytz."
 # Each takes any class that it `recognises`, and stores it by name. The first wins.
 _FAMILIES = (enumeration, named_tuple, dataclass)
 # More of those, by an attribute that their classes have.

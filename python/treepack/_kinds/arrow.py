@@ -1,4 +1,4 @@
-"""pyarrow's tables and record batches, stored as Arrow's own IPC stream."""
+"""pyarrow's tables and record batches, stored as Arrow's own IPC stream, and the parts of them."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from typing import Any
 import pyarrow as pa
 
 from treepack._kinds.arrow_trim import trim_batch
-from treepack._kinds.kind import damaged, later_kind, parts, quote
+from treepack._kinds.kind import Kind, damaged, later_kind, library_value, parts, quote
 from treepack._kinds.pieces import Pieces, is_bytes
 from treepack.errors import PackError, UnpackError
 
 _TABLE, _BATCH = "pyarrow.Table", "pyarrow.RecordBatch"
+_ARRAY, _CHUNKED, _SCHEMA = "pyarrow.Array", "pyarrow.ChunkedArray", "pyarrow.Schema"
 _OPTIONS = pa.ipc.IpcWriteOptions(allow_64bit=True)
 # Writes of fewer bytes are joined, since a copy of them costs less than a call into Python.
 _SMALL_WRITE = 16 << 10
@@ -111,7 +112,40 @@ def _decode_batch(state: Any) -> Any:
     return batches[0]
 
 
+def _only_column(table: Any, cls: type, name: str) -> Any:
+    if type(table) is not cls or table.num_columns != 1:
+        raise damaged(name)
+    return table.column(0)
+
+
+def _decode_schema(table: Any) -> Any:
+    if type(table) is not pa.Table:
+        raise damaged(_SCHEMA)
+    return table.schema
+
+
+_OF_ARRAYS = library_value(
+    _ARRAY,
+    lambda array: pa.record_batch([array], [""]),
+    lambda batch: _only_column(batch, pa.RecordBatch, _ARRAY),
+    shared=True,
+)
 KINDS = {
+    pa.Array: _OF_ARRAYS,
+    pa.ChunkedArray: library_value(
+        _CHUNKED,
+        lambda column: pa.table([column], [""]),
+        lambda table: _only_column(table, pa.Table, _CHUNKED),
+        shared=True,
+    ),
+    pa.Schema: library_value(
+        _SCHEMA, lambda schema: pa.Table.from_batches([], schema), _decode_schema
+    ),
     pa.Table: later_kind(_TABLE, _encode, _decode_table, shared=True),
     pa.RecordBatch: later_kind(_BATCH, _encode, _decode_batch, shared=True),
 }
+
+
+def kind_of(cls: type) -> Kind | None:
+    """Each Arrow type has a class of array."""
+    return _OF_ARRAYS if issubclass(cls, pa.Array) else None

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import PIL
 from PIL import Image, ImageFile
+from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import iTXt
 from PIL.TiffImagePlugin import IFDRational
 
-from treepack._kinds.kind import Kind, damaged, later_kind, parts
+from treepack._kinds.kind import Kind, damaged, later_kind, library_value, parts
 from treepack._kinds.pieces import is_bytes
 from treepack.errors import PackError
 
@@ -23,7 +24,8 @@ _PALETTE_MODES = "RGB", "RGBA", "CMYK"
 
 
 def _encode(image: Any) -> Any:
-    if getattr(image, "is_animated", False):
+    # A phone's photograph opens as MPO, whose other frames are a preview or a depth map.
+    if not isinstance(image, JpegImageFile) and getattr(image, "is_animated", False):
         raise PackError(
             "the image has several frames, and only the current one would be kept: "
             "pack image.copy(), or a list of its frames"
@@ -76,9 +78,30 @@ def _decode(cls: Any, state: Any) -> Any:
     return image
 
 
+def _encode_jpeg(image: Any) -> Any:
+    """With the components, which the class's own pickling reads."""
+    state = _encode(image)
+    return *state, getattr(image, "layers", len(image.getbands())), getattr(image, "layer", [])
+
+
+def _jpeg_cost(state: Any) -> int:
+    return _cost(state[:6] if type(state) is tuple and len(state) == 8 else state)
+
+
+def _decode_jpeg(cls: Any, state: Any) -> Any:
+    image = _decode(cls, state[:6])
+    # A frame without the feature "library values" lacks these.
+    components = state[6:] or (len(image.getbands()), [])
+    image.layers, image.layer = parts(components, _NAME, int, list)
+    return image
+
+
 @functools.cache
 def _kind(cls: type) -> Kind:
     name = _NAME if cls is Image.Image else f"{cls.__module__}.{cls.__name__}"
+    if issubclass(cls, JpegImageFile):
+        decode = functools.partial(_decode_jpeg, cls)
+        return library_value(name, _encode_jpeg, decode, shared=True, cost=_jpeg_cost)
     return later_kind(name, _encode, functools.partial(_decode, cls), shared=True, cost=_cost)
 
 

@@ -20,6 +20,7 @@ VALUE, CONTAINER, REGISTERED, DATACLASS, NAMED_TUPLE, ENUM = range(6)
 # arrays of bytes to store end to end as one.
 ARRAY, REPLACE, PIECES = 6, 7, 8
 # Feature bits of docs/format.md.
+MORE_TYPES, PICKLES, LIBRARY_VALUES = 256, 512, 1024
 SHARED_VALUES = 2048
 USE_HOOKS = "register the class with encode and decode hooks"
 
@@ -88,6 +89,11 @@ def later_kind(
     flavor = VALUE if extra is None else CONTAINER
     kind = Kind.per_object(flavor, name, encode, decode, shared, cost, extra)
     return kind._replace(feature=MORE_TYPES)
+
+
+def library_value(name: str, encode: Hook, decode: Hook, **options: Any) -> Kind:
+    """A built-in type of the feature "library values". It takes the options of `later_kind`."""
+    return later_kind(name, encode, decode, **options)._replace(feature=LIBRARY_VALUES)
 
 
 def damaged(name: str) -> UnpackError:

@@ -1,4 +1,4 @@
-"""NumPy's dtypes and random generators."""
+"""NumPy's dtypes, record arrays and random generators."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy import random
 
-from treepack._kinds.kind import Kind, damaged, later_kind, parts
+from treepack._kinds.kind import Kind, damaged, later_kind, library_value, parts
 from treepack.errors import PackError
 
-_GENERATOR = "numpy.Generator"
+_GENERATOR, _RANDOM_STATE, _RECORDS = "numpy.Generator", "numpy.RandomState", "numpy.recarray"
 _BIT_GENERATORS: dict[str, Any] = {
     cls.__name__: cls
     for cls in (random.MT19937, random.PCG64, random.PCG64DXSM, random.Philox, random.SFC64)
@@ -36,8 +36,34 @@ def _decode_dtype(empty: Any) -> np.dtype[Any]:
     return np.dtype((dtype, empty.shape[1:])) if empty.ndim > 1 else dtype
 
 
-def _encode_generator(generator: random.Generator) -> Any:
-    bits: Any = generator.bit_generator
+def _encode_records(records: Any) -> Any:
+    if vars(records):
+        raise PackError(f"the recarray's attribute {min(vars(records))!r} would be lost: delete it")
+    plain = records.view(np.ndarray)
+    return plain if plain.dtype.names is None else plain.view(np.dtype((np.void, plain.dtype)))
+
+
+def _decode_records(plain: Any) -> Any:
+    if type(plain) is not np.ndarray:
+        raise damaged(_RECORDS)
+    return plain.view(np.recarray)
+
+
+def _encode_random_state(generator: Any) -> Any:
+    state = generator.get_state(legacy=False)
+    return _encode_bits(generator._bit_generator), state["gauss"] if state["has_gauss"] else None
+
+
+def _decode_random_state(state: Any) -> random.RandomState:
+    stored, gauss = parts(state, _RANDOM_STATE, None, None)
+    if gauss is not None and type(gauss) is not float:
+        raise damaged(_RANDOM_STATE)
+    generator = random.RandomState(bits := _decode_bits(stored))
+    generator.set_state({**bits.state, "has_gauss": int(gauss is not None), "gauss": gauss or 0.0})
+    return generator
+
+
+def _encode_bits(bits: Any) -> Any:
     if type(bits) not in _BIT_GENERATORS.values():
         raise PackError(f"a Generator on {type(bits).__name__} is not one of NumPy's own")
     # `spawn` draws on the seed.
@@ -67,7 +93,7 @@ def _is_plain_seed(fields: Any) -> bool:
     return bool(words <= _MOST_WORDS and pool_size <= 64)
 
 
-def _decode_generator(stored: Any) -> random.Generator:
+def _decode_bits(stored: Any) -> Any:
     state, fields = parts(stored, _GENERATOR, dict, None)
     name = state.get("bit_generator")
     if type(name) is not str or name not in _BIT_GENERATORS:
@@ -90,15 +116,23 @@ def _decode_generator(stored: Any) -> random.Generator:
     else:
         raise damaged(_GENERATOR)
     bits.state = state
-    return random.Generator(bits)
+    return bits
 
 
 _DTYPE = later_kind("numpy.dtype", _encode_dtype, _decode_dtype)
 KINDS: dict[type, Kind] = {
     np.dtype: _DTYPE,
     random.Generator: later_kind(
-        _GENERATOR, _encode_generator, _decode_generator, shared=True, cost=lambda _: 4096
+        _GENERATOR,
+        lambda generator: _encode_bits(generator.bit_generator),
+        lambda state: random.Generator(_decode_bits(state)),
+        shared=True,
+        cost=lambda _: 4096,
     ),
+    random.RandomState: library_value(
+        _RANDOM_STATE, _encode_random_state, _decode_random_state, shared=True, cost=lambda _: 4096
+    ),
+    np.recarray: library_value(_RECORDS, _encode_records, _decode_records, shared=True),
 }
 
 

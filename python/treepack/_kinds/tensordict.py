@@ -5,13 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from tensordict import NonTensorData, TensorDict
+from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from treepack._arrays.library import of_class
 from treepack._arrays.torch import LIBRARY
-from treepack._kinds.kind import damaged, later_kind, parts
+from treepack._kinds.kind import damaged, later_kind, library_value, parts
+from treepack.errors import PackError
 
 _NAME, _DATA = "tensordict.TensorDict", "tensordict.NonTensorData"
+_STACK = "tensordict.NonTensorStack"
 
 
 def _arrangement(held: Any) -> tuple[Any, ...]:
@@ -56,7 +58,23 @@ def _decode_data(state: Any) -> Any:
     return NonTensorData(data, device=device and "cpu", **options)
 
 
+def _encode_stack(stack: Any) -> Any:
+    if not stack.tensordicts:
+        raise PackError("a NonTensorStack of no rows would lose its shape: pack a list")
+    return list(stack.tensordicts), stack.stack_dim, stack.names[stack.stack_dim]
+
+
+def _decode_stack(state: Any) -> Any:
+    rows, axis, name = parts(state, _STACK, list, int, None)
+    if not rows or not {*map(type, rows)} <= {NonTensorData, NonTensorStack}:
+        raise damaged(_STACK)
+    if not 0 <= axis <= len(rows[0].batch_size) or type(name) not in (str, type(None)):
+        raise damaged(_STACK)
+    return NonTensorStack(*rows, stack_dim=axis, stack_dim_name=name)
+
+
 KINDS = {
+    NonTensorStack: library_value(_STACK, _encode_stack, _decode_stack),
     TensorDict: later_kind(
         _NAME,
         lambda it: dict(it.items()),

@@ -1,19 +1,22 @@
-"""torch's sparse and nested tensors, stored as the plain tensors that they are made of."""
+"""Tensors that are sparse, nested or have attributes, stored as the plain ones that they hold."""
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nested._internal.nested_tensor import NestedTensor
 
+from treepack._arrays.library import of_class
 from treepack._arrays.torch import refuse_annotations
-from treepack._kinds.kind import Kind, damaged, later_kind, parts
+from treepack._kinds.kind import Kind, damaged, later_kind, library_value, parts
 from treepack._kinds.spans import used_items
 from treepack.errors import PackError
 
 _SPARSE, _NESTED, _JAGGED = "torch.sparse", "torch.nested", "torch.jagged"
+_ATTRIBUTES = "torch.attributes"
 _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
 _BY_ROWS = "crow_indices", "col_indices"
 _BY_COLUMNS = "ccol_indices", "row_indices"
@@ -26,8 +29,8 @@ _INDICES = {
 }
 
 
-def _marks(tensor: Any) -> tuple[bool, bool]:
-    refuse_annotations(tensor)
+def _marks(tensor: Any, own: Container[str] = ()) -> tuple[bool, bool]:
+    refuse_annotations(tensor, own)
     return tensor.requires_grad, isinstance(tensor, _Parameter)
 
 
@@ -109,7 +112,7 @@ def _encode_jagged(tensor: Any) -> Any:
     state = plain.values(), plain.offsets(), plain.lengths(), tensor._ragged_idx
     if not _is_jagged(*state):
         raise PackError("the nested tensor has rows that are out of order, or outside its values")
-    return *_without_unused_values(*state), *_marks(tensor)
+    return *_without_unused_values(*state), *_marks(tensor, {*vars(plain), "_is_param"})
 
 
 def _without_unused_values(values: Any, offsets: Any, lengths: Any, axis: int) -> tuple[Any, ...]:
@@ -155,11 +158,40 @@ def _decode_jagged(stored: Any) -> Any:
     return _marked(torch.nested.nested_tensor_from_jagged(*state), requires_grad, is_parameter)
 
 
+def _without_attributes(tensor: Any) -> Any:
+    refuse_annotations(tensor, vars(tensor))
+    if hidden := _hidden_members(vars(tensor)):
+        raise PackError(f"the tensor's attribute {hidden[0]!r} hides a member of its class")
+    return _marked(tensor.detach(), tensor.requires_grad, type(tensor) is _Parameter)
+
+
+def _hidden_members(attributes: dict[Any, Any]) -> list[Any]:
+    return [name for name in attributes if type(name) is not str or hasattr(_Parameter, name)]
+
+
+def _with_attributes(tensor: Any, attributes: Any) -> Any:
+    if type(attributes) is not dict or _hidden_members(attributes):
+        raise damaged(_ATTRIBUTES)
+    cls: type = type(tensor)
+    if cls not in (_Tensor, _Parameter):
+        if of_class(cls) is None:
+            raise damaged(_ATTRIBUTES)
+        # `arrays=` has made it another library's.
+        return tensor
+    # A new object: the frame gives this one for every tensor on the same memory.
+    own = _marked(tensor.detach(), tensor.requires_grad, cls is _Parameter)
+    vars(own).update(attributes)
+    return own
+
+
 KINDS = {NestedTensor: later_kind(_JAGGED, _encode_jagged, _decode_jagged, shared=True)}
 # These have the class of a plain tensor.
 _OF_TENSORS = {
     _SPARSE: later_kind(_SPARSE, _encode_sparse, _decode_sparse, shared=True),
     _NESTED: later_kind(_NESTED, _encode_nested, _decode_nested, shared=True, cost=_nested_cost),
+    _ATTRIBUTES: library_value(
+        _ATTRIBUTES, _without_attributes, _with_attributes, shared=True, extra=vars
+    ),
 }
 named = _OF_TENSORS.get
 
@@ -167,5 +199,7 @@ named = _OF_TENSORS.get
 def kind_of_tensor(tensor: Any) -> Kind | None:
     if type(tensor) not in (_Tensor, _Parameter):
         return None
+    if vars(tensor):
+        return _OF_TENSORS[_ATTRIBUTES]
     is_sparse = str(tensor.layout).startswith("torch.sparse_")
     return _OF_TENSORS[_NESTED] if tensor.is_nested else _OF_TENSORS[_SPARSE] if is_sparse else None

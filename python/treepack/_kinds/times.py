@@ -61,7 +61,7 @@ def _decode_timezone(state: Any) -> timezone:
     return timezone(*state)
 
 
-def _is_zone_key(key: Any) -> bool:
+def is_zone_key(key: Any) -> bool:
     # "localtime" is a different zone on each machine.
     return type(key) is str and key != "localtime" and _ZONE_KEY.fullmatch(key) is not None
 
@@ -73,13 +73,13 @@ def _encode_zone(zone: ZoneInfo) -> str:
         raise PackError(
             "a ZoneInfo read from a file cannot be found again by key: use ZoneInfo(key)"
         ) from None
-    if not _is_zone_key(zone.key):
+    if not is_zone_key(zone.key):
         raise PackError(f"ZoneInfo key {zone.key!r} is not portable: use one like 'Europe/Paris'")
     return zone.key
 
 
 def _decode_zone(key: Any) -> ZoneInfo:
-    if not _is_zone_key(key):
+    if not is_zone_key(key):
         raise damaged("ZoneInfo")
     try:
         return ZoneInfo(key)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import decimal
-from functools import partial
 from operator import attrgetter
 from pathlib import PosixPath, PurePath, PurePosixPath, PureWindowsPath, WindowsPath
 from typing import Any
 from uuid import UUID, SafeUUID
 
 from treepack._kinds.kind import (
-    REPLACE,
     Kind,
     cost_per_character,
     damaged,
@@ -124,5 +122,4 @@ KINDS: dict[type, Kind] = {
         "UUID", _encode_uuid, _decode_uuid, native=Native.uuid(UUID, SafeUUID.unknown)
     ),
     **{cls: _path(cls) for cls in (PurePosixPath, PureWindowsPath, PosixPath, WindowsPath)},
-    memoryview: Kind(REPLACE, "memoryview", partial(map, memoryview.tobytes)),
 }

@@ -88,7 +88,7 @@ class Ragged:
 
     @classmethod
     def from_arrow(cls, array: Any) -> Ragged:
-        """View an Arrow list array. Nulls are refused; bools and several chunks are copied."""
+        """View an Arrow list array. Nulls and zones are refused; bools and chunks are copied."""
         values: Any
         values, (*inner, outer) = _arrow.to_levels(array)
         for offsets in inner:

@@ -97,6 +97,16 @@ def _to_values(array: Any) -> tuple[NDArray[Any], list[Offsets]]:
     if pa.types.is_nested(kind):
         # On the way to NumPy, a null inside would turn the ints beside it into floats.
         return np.fromiter(array.to_pylist(), object, len(array)), []
+    if pa.types.is_timestamp(kind) and kind.tz is not None:
+        raise ValueError(
+            f"NumPy's times have no zone, so these would lose {kind.tz!r}: for times in UTC, cast "
+            f"them to pyarrow.timestamp({kind.unit!r}) first"
+        )
+    if isinstance(kind, pa.BaseExtensionType):
+        raise ValueError(
+            f"NumPy has no dtype for {kind}: for the values that it stores, cast them to "
+            f"{kind.storage_type} first"
+        )
     return array.to_numpy(zero_copy_only=False), []
 
 

@@ -10,7 +10,8 @@ from spacy.parts_of_speech import NAMES as POS_NAMES
 from spacy.tokens import Doc
 
 from treepack.spacy._parts import State, attach, detach, group_contents, group_in
-from treepack.spacy._vocab import intern, spell, vocab_for
+from treepack.spacy._vocab import given_vocab, intern, spell, vocab_for
+from treepack.spacy._word_vectors import vectors_of, vocab_with
 
 # The stored columns, in order. Never reorder them.
 _STRINGS = (
@@ -41,7 +42,7 @@ def encode(doc: Any) -> State:
     columns = doc.to_array(_COLUMNS)
     keys, codes = np.unique(columns[:, : len(_STRINGS)].ravel(), return_inverse=True)
     groups = {key: group_contents(group) for key, group in doc.spans.items()}
-    return {
+    state = {
         "lang": doc.vocab.lang,
         "strings": spell(doc.vocab.strings, keys.tolist()),
         "codes": codes.astype(np.min_scalar_type(len(keys))).reshape(len(doc), len(_STRINGS)),
@@ -55,11 +56,18 @@ def encode(doc: Any) -> State:
         "vector": doc._vector,
         "vector_norm": doc._vector_norm,
     }
+    if doc.vocab.vectors.size:
+        state["word_vectors"] = vectors_of(doc.vocab, np.unique(columns[:, _ORTH]).tolist())
+    return state
 
 
 def decode(state: State, context: Any) -> Any:
     vocab = vocab_for(state["lang"], context)
-    doc = _from_columns(vocab, _columns(vocab, state))
+    columns = _columns(vocab, state)
+    if "word_vectors" in state and given_vocab(context) is None:
+        vocab = vocab_with(state["lang"], state["word_vectors"], set(columns[:, _ORTH].tolist()))
+        intern(vocab.strings, state["strings"])
+    doc = _from_columns(vocab, columns)
     doc.has_unknown_spaces = state["has_unknown_spaces"]
     doc.sentiment = state["sentiment"]
     doc.cats = state["cats"]

@@ -12,9 +12,13 @@ from spacy.util import get_lang_class
 from spacy.vocab import Vocab, create_vocab
 
 
+def given_vocab(context: Any) -> Any:
+    return context.get("vocab") if isinstance(context, Mapping) else None
+
+
 def vocab_for(lang: str, context: Any) -> Any:
     """The caller's vocab, or else this process's blank one for the language."""
-    vocab = context.get("vocab") if isinstance(context, Mapping) else None
+    vocab = given_vocab(context)
     if vocab is None:
         return _blank_vocab(lang)
     if not isinstance(vocab, Vocab):
@@ -24,8 +28,7 @@ def vocab_for(lang: str, context: Any) -> Any:
     return vocab
 
 
-@functools.cache
-def _blank_vocab(lang: str) -> Any:
+def new_vocab(lang: str) -> Any:
     if lang == "":
         return Vocab()
     # spaCy imports a module by this name, and the name comes from the frame.
@@ -35,6 +38,9 @@ def _blank_vocab(lang: str) -> Any:
             f'spaCy ships no language {lang!r}: pass context={{"vocab": nlp.vocab}} to unpack'
         )
     return create_vocab(lang, get_lang_class(lang).Defaults)
+
+
+_blank_vocab = functools.cache(new_vocab)
 
 
 def spell(strings: Any, keys: list[int]) -> list[str | int]:

@@ -50,7 +50,9 @@ def _kind(cls: type, encode: Hook, decode: Hook, cost: Hook | None = None) -> tu
 def _masked(cls: type, kinds: str) -> tuple[type, Kind]:
     def decode(state: Any, name: str) -> Any:
         values, mask = parts(state, name, None, None)
-        return cls(_vector(values, kinds, name), _vector(mask, "b", name))
+        values, mask = _vector(values, kinds, name), _vector(mask, "b", name)
+        # pandas writes under the mask in calls that change no value, such as `cumsum`.
+        return cls(values, mask, copy=not (values.flags.writeable and mask.flags.writeable))
 
     return _kind(cls, lambda array: (array._data.view(), array._mask.view()), decode)
 

@@ -13,6 +13,8 @@ from treepack._kinds.pandas.scalars import decode_frequency, encode_frequency
 
 _FRAME, _SERIES, _MULTI = "pandas.DataFrame", "pandas.Series", "pandas.MultiIndex"
 _WITH_FREQUENCY = pd.DatetimeIndex, pd.TimedeltaIndex
+# A block that is never freed. pandas copies values that two live blocks refer to before a write.
+[_OTHER_USER] = pd.Series([0])._mgr.blocks
 
 
 def _values(column: Any) -> Any:
@@ -33,10 +35,12 @@ def _index(cls: type) -> Kind:
             raise damaged(name)
         index = pd.Index(values, values.dtype, copy=False, name=label, tupleize_cols=False)
         if frequency is not None:
-            # The public setter makes the whole range again, to compare it.
             if cls not in _WITH_FREQUENCY:
                 raise damaged(name)
-            index._data._freq = decode_frequency(frequency)
+            # The public setter makes the whole range again, to compare it. Before pandas 3.1, the
+            # index's array holds the frequency.
+            holder = index if hasattr(cls, "_freq") else index._data
+            holder._freq = decode_frequency(frequency)
         if type(index) is not cls:
             raise damaged(name)
         return index
@@ -104,6 +108,16 @@ def _with_notes(frame: Any, attrs: dict[Any, Any], allows_duplicates: bool) -> A
     return frame
 
 
+def _copied_on_write(frame: Any) -> Any:
+    """Has pandas copy a read-only column when it is assigned to, as it does one that is shared."""
+    for block in frame._mgr.blocks:
+        values = getattr(block.values, "_left", block.values)
+        values = getattr(values, "_ndarray", values)
+        if isinstance(values, np.ndarray) and not values.flags.writeable:
+            block.refs.add_reference(_OTHER_USER)
+    return frame
+
+
 def _encode_series(series: Any) -> Any:
     return _values(series), series.index, series.name, *_notes(series)
 
@@ -112,7 +126,8 @@ def _decode_series(state: Any) -> Any:
     values, index, name, *notes = parts(state, _SERIES, None, None, None, dict, bool)
     if not (is_column(values) and isinstance(index, pd.Index) and len(values) == len(index)):
         raise damaged(_SERIES)
-    return _with_notes(pd.Series(values, index, values.dtype, name, copy=False), *notes)
+    series = pd.Series(values, index, values.dtype, name, copy=False)
+    return _with_notes(_copied_on_write(series), *notes)
 
 
 def _encode_frame(frame: Any) -> Any:
@@ -147,7 +162,7 @@ def _decode_frame(state: Any) -> Any:
     taken = np.concatenate([np.empty(0, np.intp), *(places for _, places in blocks)])
     if not np.array_equal(np.sort(taken), np.arange(count)):
         raise damaged(_FRAME)
-    return _with_notes(_from_blocks(blocks, index, columns), *notes)
+    return _with_notes(_copied_on_write(_from_blocks(blocks, index, columns)), *notes)
 
 
 def _fits(values: Any, shape: tuple[int, int]) -> bool:

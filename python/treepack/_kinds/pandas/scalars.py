@@ -35,11 +35,19 @@ def decode_zone(zone: Any) -> Any:
 
 def encode_frequency(offset: Any) -> Any:
     """Its name, unless that would lose something, such as holidays."""
+    if offset is None:
+        return None
     try:
-        is_named = offset is not None and to_offset(offset.freqstr) == offset
+        named = to_offset(offset.freqstr)
     except ValueError:
         return offset
-    return offset.freqstr if is_named else offset
+    return offset.freqstr if named == offset and _weekdays(named) == _weekdays(offset) else offset
+
+
+def _weekdays(offset: Any) -> Any:
+    """A calendar that was given to an offset takes no part in comparing it."""
+    calendar = getattr(offset, "calendar", None)
+    return None if calendar is None else calendar.weekmask.tolist()
 
 
 def decode_frequency(stored: Any) -> Any:
