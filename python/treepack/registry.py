@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from treepack import _kinds, _native
 from treepack._arrays import dlpack, library
-from treepack._kinds import arrays, fields, ragged
+from treepack._kinds import arrays, fields, generics, ragged
 from treepack._kinds import shared as wrappers
 from treepack._kinds.kind import (
     ARRAY,
@@ -180,7 +180,7 @@ def _kind_named(
         # As pickle would.
         with contextlib.suppress(ModuleNotFoundError):
             importlib.import_module(name.partition(":")[0])
-        cls = _find_imported(name)
+        cls = _find_class(name, trusted=True)
     if cls is None:
         fix = (
             "and no such class is at the top level of an imported module: import its module, or "
@@ -225,7 +225,8 @@ def _kind_of_package(flavor: int, name: str, is_view: bool) -> tuple[Kind | None
     try:
         kind = _kinds.of_package_named(name)
     except ImportError as error:
-        if is_view:
+        # A time cannot be built around its zone's state.
+        if is_view and not name.startswith(_kinds.ZONE_NAMES):
             return None, False
         raise UnpackError(
             f"the frame holds a {quote(name)}, which needs {package}: install it ({error})"
@@ -365,6 +366,11 @@ def _find_class(name: str, *, trusted: bool) -> type | None:
     """The unregistered record or enum that a default name may be built as."""
     if trusted and (cls := _find_imported(name)):
         return cls
+    if "[" in name:
+        origins = [_find_imported(name.partition("[")[0]) if trusted else None]
+        origins += [registration.cls for registration in list(_by_name.values())]
+        if cls := generics.find_parametrized(name, origins):
+            return cls
     pending = [
         registration.cls
         for registration in list(_by_name.values())
