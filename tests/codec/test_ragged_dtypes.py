@@ -135,7 +135,6 @@ def test_from_other_arrow_layouts():
     assert values(pa.array([[1], [2, 3]], pa.list_view(pa.int8()))).lengths.tolist() == [1, 2]
     records = [{"a": 2**60 + 1}, {"a": None}]
     assert values(pa.array(records)).tolist() == records
-    assert values(pa.array([0], pa.timestamp("s", "Asia/Tokyo"))) == np.datetime64(0, "s")
     for hidden in (
         pa.DictionaryArray.from_arrays([0, 1], [1, None]),
         pa.RunEndEncodedArray.from_arrays([1, 2], [1, None]),

@@ -120,7 +120,8 @@ def test_a_forged_good_state_opens(forge):
     ("flavor", "name"), [it for it in registry._BUILT_IN_BY_NAME if it[0] <= CONTAINER]
 )
 def test_a_state_of_the_wrong_type_is_refused(forge, flavor, name):
-    wrong = [1.5, bytearray(b"1"), {1}, (), [[]], (None,) * 4, np.zeros(2)]
+    wrong = [1.5, bytearray(b"1"), {1}, (), [[]], (None,) * 4]
+    wrong.append(np.zeros(2, "S1" if name == "memoryview" else float))
     for state in wrong if flavor == VALUE else itertools.product(wrong, [1.5, ()]):
         with pytest.raises(UnpackError):
             unpack(pack(forge(flavor, name, state)))

@@ -110,8 +110,8 @@ def main():
     options = parser.parse_args()
     faulthandler.enable()
     warnings.simplefilter("error")
-    # The second reader makes no tensors, and torch would not fit under the cap.
-    sys.modules["torch"] = None
+    # The second reader makes only NumPy's arrays, and these would not fit under the cap.
+    sys.modules["torch"] = sys.modules["jax"] = None
     pool, generator, counts = seeds(), random.Random(options.seed), collections.Counter()
     cap_memory(1 << 30)
     for path in options.frames:

@@ -112,8 +112,8 @@ def _decode_batch(state: Any) -> Any:
     return batches[0]
 
 
-def _only_column(table: Any, cls: type, name: str) -> Any:
-    if type(table) is not cls or table.num_columns != 1:
+def _only_column(table: Any, cls: Any, name: str) -> Any:
+    if not isinstance(table, cls) or table.num_columns != 1:
         raise damaged(name)
     return table.column(0)
 

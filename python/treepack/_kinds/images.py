@@ -91,7 +91,7 @@ def _jpeg_cost(state: Any) -> int:
 def _decode_jpeg(cls: Any, state: Any) -> Any:
     image = _decode(cls, state[:6])
     # A frame without the feature "library values" lacks these.
-    components = state[6:] or (len(image.getbands()), [])
+    components: Any = state[6:] or (len(image.getbands()), [])
     image.layers, image.layer = parts(components, _NAME, int, list)
     return image
 

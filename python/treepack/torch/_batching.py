@@ -17,6 +17,7 @@ from treepack.torch._layout import Layout
 from treepack.torch._samples import ARRAYS, TENSOR_DTYPES, copy_to_tensors, in_container_of
 from treepack.torch._stacking import UnevenError, collate_dense, has_own_handler
 
+_ANY_ARRAY = torch.Tensor, np.ndarray
 _NUMBERS = (int, float, np.number, np.bool_)
 _NUMBER_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64}
 
@@ -36,10 +37,12 @@ def collate_samples(samples: Sequence[Any], layout: Layout) -> Any:
 
 
 def _lists_fields(sample: Any) -> bool:
-    if type(sample) is not list or all(isinstance(item, _NUMBERS) for item in sample):
+    if type(sample) is not list:
         return False
     kinds = set(map(type, sample))
-    return len(kinds) > 1 or issubclass(kinds.pop(), np.ndarray | torch.Tensor)
+    if len(kinds) == 1:
+        return issubclass(kinds.pop(), _ANY_ARRAY)
+    return not all(issubclass(kind, _NUMBERS) for kind in kinds)
 
 
 def collate_field(samples: Sequence[Any], layout: Layout) -> Any:
@@ -83,8 +86,10 @@ def _collate(samples: Sequence[Any], layout: Layout) -> Any:
         return default_collate(samples)
     if kinds <= ARRAYS:
         return _collate_arrays(samples)
-    if all_are((torch.Tensor, np.ndarray)):
-        return _collate_tensors(samples)
+    if kinds == {torch.Tensor}:
+        return _collate_tensors(list(samples))
+    if all_are(_ANY_ARRAY):
+        return _collate_as_tensors(samples)
     if all_are(_NUMBERS):
         return default_collate(samples)
     if all_are((str, bytes)):
@@ -102,7 +107,7 @@ def _collate_arrays(arrays: Sequence[Any]) -> Any:
     """Joined by NumPy, which saves making a tensor of each sample."""
     first = arrays[0]
     if len({array.dtype for array in arrays}) > 1 or first.dtype.char not in TENSOR_DTYPES:
-        return _collate_tensors(arrays)
+        return _collate_as_tensors(arrays)
     shapes = {array.shape for array in arrays}
     if shapes == {()}:
         return torch.from_numpy(np.array(arrays, first.dtype.newbyteorder("=")))
@@ -112,10 +117,14 @@ def _collate_arrays(arrays: Sequence[Any]) -> Any:
     return _collate_rows(arrays)
 
 
-def _collate_tensors(samples: Sequence[Any]) -> Any:
+def _collate_as_tensors(samples: Sequence[Any]) -> Any:
     tensors = _as_list(samples)
     if not all(isinstance(each, torch.Tensor) for each in tensors):
         return tensors
+    return _collate_tensors(tensors)
+
+
+def _collate_tensors(tensors: list[Any]) -> Any:
     shapes = [tensor.shape for tensor in tensors]
     distinct = set(shapes)
     if distinct == {()}:

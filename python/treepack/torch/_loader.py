@@ -19,7 +19,7 @@ from treepack.torch._layout import Layout
 from treepack.torch._samples import convert_sample
 
 # What can hold the samples of a batch. Anything else, such as a dict, is one sample.
-_BATCHES = list, Sequence, np.ndarray, torch.Tensor
+_BATCHES: Any = list, Sequence, np.ndarray, torch.Tensor
 
 
 def collate(

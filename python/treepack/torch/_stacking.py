@@ -83,7 +83,7 @@ def has_own_handler(sample: Any) -> bool:
 
 
 def _is_own(handler: Any) -> bool:
-    return getattr(handler, "__module__", None) != _TORCH_HANDLERS
+    return bool(getattr(handler, "__module__", None) != _TORCH_HANDLERS)
 
 
 def _mapping_like(sample: Any, fields: dict[Any, Any]) -> Any:

@@ -28,7 +28,8 @@ def _encode(offset: Any) -> Any:
     if calendar is not None:
         calendar = calendar.weekmask.tolist(), calendar.holidays
     # dateutil's `MO(2)` is the second Monday.
-    if type(day := options.get("weekday")).__module__.startswith("dateutil."):
+    day: Any = options.get("weekday")
+    if type(day).__module__.startswith("dateutil."):
         options["weekday"] = day.weekday, day.n
     state = type(offset).__name__, offset.n, offset.normalize, options, calendar
     if not _are_plain(options) or _decode(state) != offset:
