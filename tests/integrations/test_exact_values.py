@@ -297,14 +297,14 @@ def test_a_jpeg_that_was_stored_without_its_components_can_be_pickled():
     assert pickle.loads(pickle.dumps(back)).tobytes() == image.tobytes()
 
 
-def generator_past_its_end():
+def test_a_generator_cannot_read_past_its_words():
     name, (device, words) = state_of(torch.Generator().manual_seed(0))
     words[8:12].view("i4")[0] = words[16:24].view("u8")[0] = 624
-    return name, (device, words)
+    with pytest.raises(UnpackError):
+        unpack(with_state(name, (device, words)))
 
 
 DAMAGED = [
-    generator_past_its_end(),
     ("torch.Generator", ("cpu", np.zeros(3, "u1"))),
     ("random.Random", (np.full(625, 625, "u4"), None)),
     ("numpy.RandomState", (({"bit_generator": "MT19937", "state": {"pos": 999}}, None), None)),
