@@ -33,7 +33,8 @@ def keywords(call):
 @pytest.mark.parametrize("call", PACKERS + UNPACKERS)
 def test_signatures_and_types_name_the_same_options(call):
     types = _options.PackOptions if call in PACKERS else _options.UnpackOptions
-    assert list(keywords(call)) == list(types.__annotations__)
+    own = {treepack.load: ["mmap"], treepack.iter_read: ["recover"]}.get(call, [])
+    assert list(keywords(call)) == own + list(types.__annotations__)
 
 
 def test_the_defaults_shown_are_the_defaults():

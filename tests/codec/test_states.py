@@ -116,8 +116,10 @@ def test_a_forged_good_state_opens(forge):
     assert unpack(pack(forge(VALUE, "numpy.fields", fields()))).tolist() == [(None, 1)]
 
 
+# Any value is a right state for "shared".
 @pytest.mark.parametrize(
-    ("flavor", "name"), [it for it in registry._BUILT_IN_BY_NAME if it[0] <= CONTAINER]
+    ("flavor", "name"),
+    [it for it in registry._BUILT_IN_BY_NAME if it[0] <= CONTAINER and it[1] != "shared"],
 )
 def test_a_state_of_the_wrong_type_is_refused(forge, flavor, name):
     wrong = [1.5, bytearray(b"1"), {1}, (), [[]], (None,) * 4]

@@ -7,6 +7,7 @@ import importlib
 import itertools
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -26,6 +27,9 @@ _WANTED = "numpy", "torch", "jax"
 _NUMPY_SCALAR = 3
 # In place of a device. An array that is nowhere is yet to be written.
 HOST, NOWHERE = -1, -2
+# While it is true, a tree is packed as multiprocessing would pickle it: with its reducers, and with
+# the tensors that are in shared memory still shared.
+BETWEEN_PROCESSES: ContextVar[bool] = ContextVar("treepack_between_processes", default=False)
 
 
 class Style(NamedTuple):

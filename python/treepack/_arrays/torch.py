@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from treepack._arrays.cuda import NamedStream
 from treepack._arrays.fill import cast_exactly
-from treepack._arrays.library import HOST, Column, Description, Library, Style
+from treepack._arrays.library import BETWEEN_PROCESSES, HOST, Column, Description, Library, Style
 from treepack.errors import UnpackError
 
 _REQUIRES_GRAD, _PARAMETER = 2, 4
@@ -167,6 +167,8 @@ def _describe(tensor: Any) -> Description:
 
     # The owner must hold the memory even if another thread assigns to `tensor.data`.
     if tensor.is_cpu:
+        if BETWEEN_PROCESSES.get() and storage.is_shared():
+            raise TypeError("a tensor in shared memory is pickled, so that it stays shared")
         owner, style = storage, _style(dtype, HOST, marks) if marks else style
     elif tensor.is_cuda:
         # Gathering a strided one takes its strides again.

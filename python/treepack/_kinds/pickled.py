@@ -8,19 +8,16 @@ import io
 import operator
 import pickle
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
 from types import FunctionType
 from typing import Any, NoReturn
 
 import numpy as np
 
-from treepack._arrays.library import loaded_classes
+from treepack._arrays.library import BETWEEN_PROCESSES, loaded_classes
 from treepack._kinds.kind import PICKLES, Kind, default_name, describe_class, parts, value_kind
 from treepack.errors import PackError
 
 PREFIX = "pickle:"
-# While it is true, pickles are made as multiprocessing makes them, for one other process to load.
-BETWEEN_PROCESSES: ContextVar[bool] = ContextVar("treepack_between_processes", default=False)
 
 _PROTOCOL = 5
 # A smaller buffer is copied into the pickle, and so comes back writable.

@@ -51,7 +51,8 @@ def _walk(folder: Path) -> Iterator[Path]:
                 f"it holds a {table} table, whose files include deleted rows: "
                 "export the table to plain Parquet first"
             )
-        if name == "_temporary" and any(it.is_file() for it in path.rglob("*")):
+        is_in_progress = name == "_temporary" and not (folder / "_SUCCESS").exists()
+        if is_in_progress and any(it.is_file() for it in path.rglob("*")):
             raise UnpackError(f"the job that writes it has not finished: {path} still has files")
         if name in _DESCRIPTIONS:
             continue
