@@ -40,7 +40,7 @@ def test_calls(context):
         assert pool.submit(greeted).result() == "hello"
         assert pool.submit(int, "11", base=2).result() == 3
         image = pool.submit(functools.partial(np.add, np.ones(9999)), 1).result()
-        assert image.flags.writeable and not image.flags.owndata and (image == 2).all()
+        assert image.flags.writeable and image.flags.owndata and (image == 2).all()
         assert pool.submit(operator.pos, 1).result() == 1
     assert not multiprocessing.active_children()
     with pytest.raises(RuntimeError, match="after shutdown"):

@@ -88,7 +88,7 @@ class Executor(concurrent.futures.Executor):
             tasks = (submit(run_chunk, (fn, chunk), {}) for chunk in chunks)
         ahead = collections.deque(itertools.islice(tasks, buffersize))
         results = self._results(ahead, tasks, deadline)
-        return results if chunksize == 1 else itertools.chain.from_iterable(results)
+        return results if chunksize == 1 else _flattened(results)
 
     def _results(
         self, ahead: collections.deque[Future[Any]], tasks: Iterator[Future[Any]], deadline: Any
@@ -106,3 +106,11 @@ class Executor(concurrent.futures.Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more tasks, and end the workers once those submitted are done."""
         self._manager.shutdown(wait, cancel_futures)
+
+
+def _flattened(chunks: Iterator[list[Any]]) -> Iterator[Any]:
+    """Keeps no item that it has given."""
+    for chunk in chunks:
+        chunk.reverse()
+        while chunk:
+            yield chunk.pop()

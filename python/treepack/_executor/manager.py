@@ -1,6 +1,6 @@
 """The thread that hands tasks to workers, and replaces those that die.
 
-Each worker has a channel of its own, and at most one task. So no task waits behind another while a
+Each worker has a link of its own, and at most one task. So no task waits behind another while a
 worker is idle, and a death is known to be about that one task.
 """
 
@@ -8,56 +8,51 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import itertools
+import functools
 import os
+import select
+import socket
 import threading
 import time
 from concurrent.futures import Future, InvalidStateError
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing import util
-from queue import Empty
-from typing import Any, NamedTuple
+from typing import Any
 
-from treepack import _native, codec
-from treepack._executor.worker import send_task, work
-from treepack.channel import Channel
+from treepack._executor.launcher import Launcher, Task, Worker
+from treepack._executor.link import FAILED, KEPT_BYTES, STARTED, socket_pair
+from treepack._executor.template import UNKNOWN_STATUS, TemplateDiedError
+from treepack._executor.worker import pack_task, unpack_failure
 from treepack.errors import PeerDiedError
 
 _CHECK_SECONDS = 0.1
+# An idle worker's slot is freed after this many checks.
+_MOST_IDLE_CHECKS = 10
 # Starting is given up on once so many workers in a row have been killed while they started.
 _MOST_FALSE_STARTS = 16
 
 
-class _Task(NamedTuple):
-    future: Future[Any]
-    call: tuple[Any, Any, Any]
-
-
-class _Worker:
-    def __init__(self, process: Any, tasks: Channel) -> None:
-        self.process, self.tasks, self.has_started = process, tasks, False
-        self.task: _Task | None = None
-
-
-class RemoteTraceback(Exception):
-    """The cause of a task's exception, to show where in the worker that was raised."""
-
-
 class Manager:
     def __init__(self, count: int, context: Any, initializer: Any, initargs: Any) -> None:
-        self._count, self._context, self._setup = count, context, (initializer, initargs)
-        self._pid, self._numbers, self._false_starts = os.getpid(), itertools.count(), 0
-        self._pending: collections.deque[_Task] = collections.deque()
-        # Held to add a task, and to stop taking them. The collector can call `abandon` inside it.
+        self._new_launcher = functools.partial(Launcher, count, context, initializer, initargs)
+        self._is_forking = context.get_start_method() == "fork"
+        self._pid, self._false_starts = os.getpid(), 0
+        self._pending: collections.deque[Task] = collections.deque()
+        # Held to add a task or a worker, and to stop taking tasks. The collector can call
+        # `abandon` inside it.
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
+        self._has_ended = threading.Event()
         self._is_shut_down = False
         self._broken: BaseException | None = None
         # Whether the thread could start a task, and so must be told of one.
         self._wants_tasks = False
-        # The rest is the thread's alone, once it runs.
-        self._workers: dict[int, _Worker] = {}
-        self._idle: list[_Worker] = []
+        # By the descriptor of their link.
+        self._workers: dict[int, Worker] = {}
+        self._starting: set[Worker] = set()
+        # The rest is changed by the thread alone.
+        self._idle: list[Worker] = []
+        self._next_check, self._check_seconds = 0.0, _CHECK_SECONDS
 
     def submit(self, *call: Any) -> Future[Any]:
         future: Future[Any] = Future()
@@ -70,7 +65,11 @@ class Manager:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             if self._thread is None:
                 self._start()
-            self._pending.append(_Task(future, call))
+            elif not self._is_forking and self._needs_worker(len(self._pending) + 1):
+                # Here, so that it gets the program's present environment. The thread tries again.
+                with contextlib.suppress(OSError):
+                    self._launch()
+            self._pending.append(Task(future, call))
             if self._wants_tasks:
                 self._wants_tasks = False
                 self._wake()
@@ -86,6 +85,8 @@ class Manager:
             for task in self._pending.copy():
                 task.future.cancel()
         if wait and self._thread and self._thread is not threading.current_thread():
+            # Some versions of Python take a thread for ended once Ctrl-C has interrupted a `join`.
+            self._has_ended.wait()
             self._thread.join()
 
     def abandon(self) -> None:
@@ -93,120 +94,198 @@ class Manager:
 
     def _wake(self) -> None:
         if self._thread is not None:
-            # The thread closes the channel as it ends.
-            with contextlib.suppress(ValueError):
-                self._replies.put(None)
+            # The thread has been told already, or has ended.
+            with contextlib.suppress(OSError):
+                self._waker.send(b"!", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
     def _start(self) -> None:
-        self._replies = Channel(capacity=1 << 62, allow_pickle=True)
-        # Forking is safest before there is another thread.
-        is_forking = self._context.get_start_method() == "fork"
-        while len(self._workers) < (self._count if is_forking else 1):
+        """If this fails or is interrupted, nothing is left, and the next `submit` starts again."""
+        self._resources = resources = contextlib.ExitStack()
+        try:
+            self._launcher = resources.enter_context(contextlib.closing(self._new_launcher()))
+            self._poller = resources.enter_context(select.epoll())
+            self._waker, self._wakeups = map(resources.enter_context, socket_pair())
+            self._poller.register(self._wakeups, select.EPOLLIN)
             self._launch()
-        self._thread = threading.Thread(target=self._run, name="treepack.Executor", daemon=False)
-        self._thread.start()
-        # A process of multiprocessing's joins its children before its threads.
-        self._at_exit = util.Finalize(None, self.shutdown, (True, False), exitpriority=10)
+            if self._is_forking:
+                while self._launcher.free_slots:
+                    self._launch()
+                self._launcher.start_template()
+            # A process of multiprocessing's joins its children before its threads.
+            at_exit = util.Finalize(None, self.shutdown, (True, False), exitpriority=10)
+            resources.callback(at_exit.cancel)
+            thread = threading.Thread(target=self._run, name="treepack.Executor", daemon=False)
+            thread.start()
+            self._thread = thread
+        except BaseException:
+            if os.getpid() != self._pid:
+                # Ctrl-C reached a new fork before multiprocessing had taken it over.
+                os._exit(1)
+            self._release(kill=True)
+            raise
+
+    def _needs_worker(self, tasks: int) -> bool:
+        return bool(self._launcher.free_slots) and tasks > len(self._starting) + len(self._idle)
 
     def _launch(self) -> None:
-        number, tasks = next(self._numbers), Channel(allow_pickle=True)
-        process = self._context.Process(
-            target=work, args=(number, tasks, self._replies, *self._setup)
-        )
-        process.start()
-        self._workers[number] = _Worker(process, tasks)
+        worker = self._launcher.launch()
+        self._workers[worker.link.socket.fileno()] = worker
+        self._starting.add(worker)
+        self._poller.register(worker.link.socket, select.EPOLLIN)
 
     def _run(self) -> None:
+        with self._lock:
+            if self._thread is not threading.current_thread():
+                return
         try:
-            next_check = time.monotonic() + _CHECK_SECONDS
             while self._broken is None and self._hand_out():
-                self._take_reply(_CHECK_SECONDS)
-                if time.monotonic() >= next_check:
-                    self._bury_the_dead()
-                    if not threading.main_thread().is_alive():
-                        self._is_shut_down = True
-                    next_check = time.monotonic() + _CHECK_SECONDS
+                self._wait()
         except BaseException as error:
             self._broken = error
-        self._end()
+        try:
+            self._end()
+        finally:
+            self._has_ended.set()
 
     def _hand_out(self) -> bool:
         """Returns whether there is more to wait for."""
-        while self._idle and self._pending:
-            task = self._pending.popleft()
-            if task.future.running() or task.future.set_running_or_notify_cancel():
-                try:
-                    send_task(self._idle[-1].tasks, *task.call)
-                except BaseException as error:
-                    _settle(task.future.set_exception, error)
-                else:
-                    self._idle.pop().task = task
-        if self._idle or len(self._workers) < self._count or self._is_shut_down:
-            return self._look_ahead()
-        return True
+        while True:
+            while self._idle and self._pending:
+                self._assign(self._pending.popleft())
+            if not (self._idle or self._launcher.free_slots or self._is_shut_down):
+                self._wants_tasks = False
+                return True
+            self._add_workers()
+            with self._lock:
+                if not (self._idle and self._pending):
+                    self._wants_tasks = True
+                    return not self._is_shut_down or self._is_busy()
 
-    def _look_ahead(self) -> bool:
-        starting = sum(not worker.has_started for worker in self._workers.values())
-        unserved = len(self._pending) - starting - len(self._idle)
-        for _ in range(min(unserved, self._count - len(self._workers))):
-            self._launch()
-        with self._lock:
-            self._wants_tasks = True
-            if self._idle and self._pending:
-                self._wake()
-            is_busy = self._pending or len(self._idle) < len(self._workers)
-            return bool(is_busy) or not self._is_shut_down
+    def _is_busy(self) -> bool:
+        return bool(self._pending) or any(worker.task for worker in self._workers.values())
 
-    def _take_reply(self, timeout: float) -> None:
-        try:
-            frame = self._replies._get_frame(timeout)
-        except (Empty, PeerDiedError):
+    def _assign(self, task: Task) -> None:
+        if not _begin(task.future):
             return
+        worker = self._idle[-1]
         try:
-            if (reply := _native.unpack(frame, allow_pickle=True)) is None:
-                return
-            number, trace, value = reply
+            message = pack_task(worker.link, *task.call)
         except BaseException as error:
-            lazy = codec.view(frame)
-            number, trace, value = lazy[0], lazy[1] or "", error
-        worker = self._workers[number]
-        if trace:
-            if not isinstance(value, BaseException):
-                value = TypeError(f"the task's exception arrived as a {type(value).__name__}")
-            # Its class may be frozen.
-            BaseException.__setattr__(value, "__cause__", RemoteTraceback(f'\n"""\n{trace}"""'))
-        task, worker.task = worker.task, None
-        if task is None and trace is not None:
-            self._broken = value
+            _settle(task.future.set_exception, error)
             return
-        worker.has_started, self._false_starts = True, 0
-        self._idle.append(worker)
-        if task is not None:
-            _settle(task.future.set_result if trace is None else task.future.set_exception, value)
+        try:
+            worker.link.send(message)
+        except ConnectionError:
+            self._pending.appendleft(task)
+            self._hang_up(worker)
+        except OSError as error:
+            _settle(task.future.set_exception, error)
+        else:
+            worker.task, worker.idle_checks = task, 0
+            self._idle.pop()
 
-    def _bury_the_dead(self) -> None:
-        dead = [number for number, it in self._workers.items() if not it.process.is_alive()]
-        # They may have replied first.
-        for _ in range(self._replies.qsize() if dead else 0):
-            self._take_reply(0)
-        for worker in map(self._workers.pop, dead):
-            if worker in self._idle:
-                self._idle.remove(worker)
-            code, pid = worker.process.exitcode, worker.process.pid
-            how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-            error = PeerDiedError(f"the worker (pid {pid}) {how}")
-            error.pid = pid
-            if not worker.has_started:
-                self._false_starts += 1
-                if code >= 0 or self._false_starts >= _MOST_FALSE_STARTS:
-                    self._broken = self._broken or error
-            elif worker.task is not None and not worker.tasks.empty():
-                # It was dead before it had the task.
+    def _add_workers(self) -> None:
+        """Where none can be added, those that are left do the work."""
+        while self._needs_worker(len(self._pending)):
+            try:
+                with self._lock:
+                    if self._needs_worker(len(self._pending)):
+                        self._launch()
+            except (OSError, MemoryError, TemplateDiedError) as error:
+                if self._workers:
+                    return
+                if isinstance(error, TemplateDiedError):
+                    raise
+                if _begin(future := self._pending.popleft().future):
+                    _settle(future.set_exception, error)
+
+    def _wait(self) -> None:
+        for descriptor, _ in self._poller.poll(self._check_seconds, 64):
+            if worker := self._workers.get(descriptor):
+                self._receive(worker)
+            else:
+                self._wakeups.recv(1)
+        if time.monotonic() >= self._next_check:
+            self._check()
+
+    def _receive(self, worker: Worker) -> None:
+        try:
+            message = worker.link.receive(socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return
+        except ConnectionResetError:
+            # It died with its task unread.
+            if worker.task is not None:
                 self._pending.appendleft(worker.task)
-            elif worker.task is not None:
-                _settle(worker.task.future.set_exception, error)
-            worker.tasks.close()
-            worker.process.close()
+            worker.task, message = None, b""
+        if not message:
+            self._hang_up(worker)
+        elif worker.task is not None:
+            self._finish(worker, worker.task.future, message)
+        elif message == STARTED:
+            worker.has_started, self._false_starts = True, 0
+            self._idle.append(worker)
+            self._starting.discard(worker)
+        else:
+            self._broken = unpack_failure(worker.link, message)
+
+    def _finish(self, worker: Worker, future: Future[Any], message: bytes) -> None:
+        try:
+            if message[-1] & FAILED:
+                outcome, value = future.set_exception, unpack_failure(worker.link, message)
+            else:
+                outcome, value = future.set_result, worker.link.unpack(message)
+        except BaseException as error:
+            outcome, value = future.set_exception, error
+        worker.task = None
+        self._idle.append(worker)
+        _settle(outcome, value)
+
+    def _hang_up(self, worker: Worker) -> None:
+        if not worker.has_hung_up:
+            worker.has_hung_up = True
+            self._poller.unregister(worker.link.socket)
+            # Its exit code follows in a moment.
+            self._next_check, self._check_seconds = 0.0, 0.0005
+        if worker in self._idle:
+            self._idle.remove(worker)
+
+    def _check(self) -> None:
+        self._check_seconds = min(2 * self._check_seconds, _CHECK_SECONDS)
+        self._next_check = time.monotonic() + self._check_seconds
+        # Not only those that hung up: another process may hold a dead worker's socket open.
+        for worker in self._workers.copy().values():
+            is_awaited = worker.task or worker.has_hung_up or not worker.has_started
+            if is_awaited and self._launcher.has_ended(worker):
+                self._bury(worker)
+        kept = 0
+        for worker in reversed(self._idle):
+            if size := worker.link.slot.mapped_size:
+                kept, worker.idle_checks = kept + size, worker.idle_checks + 1
+                if kept > KEPT_BYTES or worker.idle_checks > _MOST_IDLE_CHECKS:
+                    worker.link.slot.free()
+        if not threading.main_thread().is_alive():
+            self._is_shut_down = True
+
+    def _bury(self, worker: Worker) -> None:
+        if not worker.has_hung_up:
+            # It may have replied first.
+            self._receive(worker)
+        self._hang_up(worker)
+        with self._lock:
+            del self._workers[worker.link.socket.fileno()]
+            self._starting.discard(worker)
+        status = self._launcher.reap(worker)
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        how = "died" if status == UNKNOWN_STATUS else how
+        error = PeerDiedError(f"the worker (pid {worker.pid}) {how}")
+        error.pid = worker.pid
+        if worker.task is not None:
+            _settle(worker.task.future.set_exception, error)
+        elif not worker.has_started:
+            self._false_starts += 1
+            if 0 <= status < UNKNOWN_STATUS or self._false_starts >= _MOST_FALSE_STARTS:
+                self._broken = self._broken or error
 
     def _breakage(self) -> BrokenProcessPool:
         error = BrokenProcessPool(f"the workers cannot be started: {self._broken!r}")
@@ -217,23 +296,35 @@ class Manager:
         with self._lock:
             running = [worker.task for worker in self._workers.values() if worker.task]
             unfinished, self._pending = [*running, *self._pending], collections.deque()
-        for task in unfinished:
-            _settle(task.future.set_exception, self._breakage())
-        for worker in self._workers.values():
-            worker.tasks.shutdown()
-            if self._broken is not None:
-                worker.process.kill()
-        for worker in self._workers.values():
-            worker.process.join()
-            worker.tasks.close()
-        self._workers.clear()
+        try:
+            for task in unfinished:
+                if _begin(task.future):
+                    _settle(task.future.set_exception, self._breakage())
+        finally:
+            self._release(kill=self._broken is not None)
+
+    def _release(self, kill: bool) -> None:
+        workers, self._workers = self._workers.values(), {}
         self._idle.clear()
-        self._replies.close()
+        self._starting.clear()
+        for worker in workers:
+            self._launcher.stop(worker, kill)
+        for worker in workers:
+            self._launcher.reap(worker)
         with self._lock:
-            self._at_exit.cancel()
+            self._resources.close()
+
+
+def _begin(future: Future[Any]) -> bool:
+    """Whether it still needs an outcome. One that a dead worker left unread is running already."""
+    try:
+        return future.running() or future.set_running_or_notify_cancel()
+    except RuntimeError:
+        # Its owner gave it one.
+        return False
 
 
 def _settle(outcome: Any, value: Any) -> None:
-    # Its owner may have cancelled the future, or given it an outcome.
+    # Its owner may have given the future an outcome.
     with contextlib.suppress(InvalidStateError):
         outcome(value)

@@ -1,74 +1,117 @@
-"""A worker's process, and the messages that it exchanges with the manager.
+"""A worker's process, and the trees that it exchanges with the manager.
 
-A task is `(function, args, kwargs)`. A reply is `(worker, trace, value)`, where the value is an
-exception if there is a traceback. A worker's first reply says that it has started.
+A task is `(function, args, kwargs)`. A reply is the result, or `(traceback, exception)`.
 """
 
 from __future__ import annotations
 
 import contextlib
-import multiprocessing
 import os
 import pickle
+import select
+import socket
 import threading
 import traceback
 from collections.abc import Callable
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
-from treepack import _native
-from treepack.channel import Channel
+from treepack._executor.link import FAILED, STARTED, STOP, Link, claim
+from treepack._executor.memory import SharedFile, Slot
 from treepack.errors import PackError
 
-_PARENT_CHECK_SECONDS = 0.25
+PARENT_CHECK_MILLISECONDS = 1000
 
 
-def send_task(tasks: Channel, function: Any, args: Any, kwargs: Any) -> None:
-    # Quicker than letting the codec refuse it first. No `bytes` is callable.
-    is_named = type(function) in (FunctionType, BuiltinFunctionType, bytes)
-    tasks.put((pickle.dumps(function) if is_named else function, args, kwargs))
+class RemoteTraceback(Exception):
+    """The cause of a task's exception, to show where in the worker that was raised."""
+
+
+def pack_task(link: Link, function: Any, args: Any, kwargs: Any) -> bytes:
+    # A function that is found by its name shares nothing with the arguments, and is quicker to
+    # pickle here. Since pickled bytes stand for a function, real bytes are pickled too.
+    kind = type(function)
+    is_named = kind is FunctionType or (
+        kind is BuiltinFunctionType and type(function.__self__) is ModuleType
+    )
+    return link.pack(
+        (pickle.dumps(function) if is_named or kind is bytes else function, args, kwargs)
+    )
+
+
+def unpack_failure(link: Link, message: bytes) -> BaseException:
+    error: BaseException
+    try:
+        trace, error = link.unpack(message)
+    except BaseException as refusal:
+        trace, error = link.peek(message, 0), refusal
+    if not isinstance(error, BaseException):
+        error = TypeError(f"the task's exception arrived as a {type(error).__name__}")
+    if trace is not None:
+        # Its class may be frozen.
+        BaseException.__setattr__(error, "__cause__", RemoteTraceback(f'\n"""\n{trace}"""'))
+    return error
 
 
 def run_chunk(function: Callable[..., Any], calls: list[Any]) -> list[Any]:
     return [function(*arguments) for arguments in calls]
 
 
-def work(number: int, tasks: Channel, replies: Channel, initializer: Any, initargs: Any) -> None:
-    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+def work(
+    connection: socket.socket, shared: SharedFile, slot: int, initializer: Any, initargs: Any
+) -> None:
+    claim(connection)
+    os.set_inheritable(shared.file.fileno(), False)
+    link = Link(connection, Slot(shared, slot))
+    watcher = threading.Thread(
+        target=_end_with_parent, args=(connection, os.getppid()), daemon=True
+    )
+    # With no thread to spare, the worker still ends once it is idle.
+    with contextlib.suppress(RuntimeError):
+        watcher.start()
+    # Ctrl-C reaches the whole process group, and is for the parent to act on.
+    with contextlib.suppress(ConnectionError, KeyboardInterrupt):
+        link.send(reply := _initialize(link, initializer, initargs))
+        while reply is STARTED and (message := link.receive()) and message != STOP:
+            link.send(_answer(link, message))
+
+
+def _initialize(link: Link, initializer: Any, initargs: Any) -> bytes:
     try:
         if initializer is not None:
             initializer(*initargs)
     except BaseException as error:
-        _reply_failure(replies, number, error)
-        return
-    replies.put((number, None, None))
-    # Ctrl-C reaches the whole process group, and is for the parent to act on.
-    with contextlib.suppress(EOFError, KeyboardInterrupt):
-        while True:
-            _answer(tasks._get_frame(None), replies, number)
+        return _pack_failure(link, error)
+    return STARTED
 
 
-def _answer(frame: _native.Memory, replies: Channel, number: int) -> None:
+def _answer(link: Link, message: bytes) -> bytes:
     try:
-        function, args, kwargs = _native.unpack(frame, allow_pickle=True)
+        function, args, kwargs = link.unpack(message)
         function = pickle.loads(function) if type(function) is bytes else function
-        replies.put((number, None, function(*args, **kwargs)))
+        return link.pack(function(*args, **kwargs))
     except BaseException as error:
-        _reply_failure(replies, number, error)
+        return _pack_failure(link, error)
 
 
-def _reply_failure(replies: Channel, number: int, error: BaseException) -> None:
+def _pack_failure(link: Link, error: BaseException) -> bytes:
     trace = "".join(traceback.format_exception(error))
     try:
-        replies.put((number, trace, error))
+        return link.pack((trace, error), FAILED)
     except Exception as refusal:
         cause = f"the task raised a {type(error).__name__} that cannot be sent: {refusal}"
-        replies.put((number, trace, PackError(cause)))
+        return link.pack((trace, PackError(cause)), FAILED)
+    finally:
+        # An idle worker seldom collects cycles, and these frames hold the task's arguments.
+        traceback.clear_frames(error.__traceback__)
 
 
-def _end_with_parent(launcher: int) -> None:
-    """The pipe alone would not do, since the parent's other forks hold it open."""
-    parent = multiprocessing.parent_process()
-    while parent and parent.is_alive() and os.getppid() == launcher:
-        parent.join(_PARENT_CHECK_SECONDS)
-    os._exit(1)
+def _end_with_parent(connection: socket.socket, parent: int) -> None:
+    """The socket alone would not do, since a fork made outside Python holds it open."""
+    hangup = select.poll()
+    hangup.register(connection, 0)
+    while not (events := hangup.poll(PARENT_CHECK_MILLISECONDS)) and os.getppid() == parent:
+        pass
+    # The socket is invalid if this process closed it, on its way out.
+    if not (events and events[0][1] & select.POLLNVAL):
+        os._exit(1)

@@ -1,0 +1,98 @@
+"""Starts a pool's processes, and learns how they ended."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import socket
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from treepack._executor.link import STOP, Link, socket_pair
+from treepack._executor.memory import SharedFile, Slot
+from treepack._executor.template import UNKNOWN_STATUS, Replacement, Template, forget, has_ended
+from treepack._executor.worker import work
+
+
+class Task(NamedTuple):
+    future: Future[Any]
+    call: tuple[Any, Any, Any]
+
+
+class Worker:
+    def __init__(self, process: Any, link: Link) -> None:
+        self.process, self.link = process, link
+        self.pid: int = process.pid
+        self.has_started = False
+        self.has_hung_up = False
+        self.task: Task | None = None
+        self.idle_checks = 0
+
+
+class Launcher:
+    def __init__(self, count: int, context: Any, initializer: Any, initargs: Any) -> None:
+        self._context, self._setup = context, (initializer, initargs)
+        self._shared = SharedFile(count)
+        self._template: Template | None = None
+        self.free_slots = collections.deque(range(count))
+
+    def start_template(self) -> None:
+        """From now on, this process does not fork."""
+        self._template = Template(self._context, self._work)
+
+    def _work(self, connection: socket.socket, slot: int) -> None:
+        work(connection, self._shared, slot, *self._setup)
+
+    def launch(self) -> Worker:
+        slot = self.free_slots[0]
+        ours, theirs = socket_pair()
+        with theirs:
+            try:
+                if self._template is not None:
+                    process = self._template.fork(theirs, slot)
+                else:
+                    arguments = theirs, self._shared, slot, *self._setup
+                    process = self._context.Process(target=work, args=arguments)
+                    process.start()
+                return Worker(process, Link(ours, Slot(self._shared, self.free_slots.popleft())))
+            except BaseException:
+                # If the process did start, this ends it.
+                ours.close()
+                raise
+
+    def has_ended(self, worker: Worker) -> bool:
+        self._update(worker.process, wait=False)
+        # A program may close a process that it got from `active_children()`, once that has ended.
+        with contextlib.suppress(ValueError):
+            return has_ended(worker.process)
+        return True
+
+    def stop(self, worker: Worker, kill: bool) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            if kill:
+                worker.process.kill()
+            else:
+                worker.link.send(STOP)
+
+    def reap(self, worker: Worker) -> int:
+        """Wait for its end, release all that it had, and return its exit code."""
+        status = None
+        self._update(worker.process, wait=True)
+        with contextlib.suppress(ValueError):
+            worker.process.join()
+            status = worker.process.exitcode
+        forget(worker.process)
+        worker.link.socket.close()
+        worker.link.slot.free()
+        self.free_slots.append(worker.link.slot.number)
+        return UNKNOWN_STATUS if status is None else int(status)
+
+    def _update(self, process: Any, wait: bool) -> None:
+        if self._template and isinstance(process, Replacement) and process.handle.poll() is None:
+            self._template.update(process, wait)
+
+    def close(self) -> None:
+        if self._template is not None:
+            self._template.close()
+            self._template = None
+        self._shared.file.close()

@@ -1,0 +1,116 @@
+"""The connection between the manager and one worker.
+
+The two take turns, so a send never blocks. A message is one packet, and so arrives whole or not at
+all: a small frame or the size of a large one, then a byte of flags. A large frame is in the
+worker's slot of shared memory. The receiver copies every array out, so the slot can be used again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import sys
+import weakref
+from typing import Any
+
+from treepack import _native, codec
+from treepack._executor.memory import Slot
+from treepack._kinds.pickled import BETWEEN_PROCESSES
+
+# The frame holds an exception; it is in the slot; it may hold arrays that were on a GPU.
+FAILED, _IN_SLOT, _FROM_DEVICE = 1, 2, 4
+# Messages with no frame: a worker's first, and the manager's last.
+STARTED, STOP = b"\x08", b"\x10"
+
+_LARGEST_PACKET = 32 << 10
+# A slot keeps up to this much for the next frame, since new pages cost several times a copy.
+KEPT_BYTES = 32 << 20
+
+_closed_in_forks: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+class Link:
+    def __init__(self, connection: socket.socket, slot: Slot) -> None:
+        self.socket, self.slot = connection, slot
+
+    def pack(self, tree: Any, flags: int = 0) -> bytes:
+        """The message for `tree`. It must be this side's turn."""
+        # Not for longer: what tasks and callbacks pack may be bound for a file.
+        token = BETWEEN_PROCESSES.set(True)
+        try:
+            plan = _native.Plan(tree, allow_pickle=True)
+        finally:
+            BETWEEN_PROCESSES.reset(token)
+        holes, device_arrays = plan.all_holes()
+        if device_arrays or _may_use_cuda():
+            flags |= _FROM_DEVICE
+        if (size := plan.size) < _LARGEST_PACKET:
+            parts: list[Any] = []
+            plan.write_to(parts.append, size)
+            return b"%b%c" % (parts[0], flags)
+        self.slot.allocate(size)
+        frame = self.slot.view(size)
+        plan.begin(frame)
+        if device_arrays:
+            from treepack.cuda._download import download
+
+            download(holes, device_arrays, frame, None)
+        if size > KEPT_BYTES:
+            self.slot.unmap()
+        return b"%d%c" % (size, flags | _IN_SLOT)
+
+    def unpack(self, message: bytes) -> Any:
+        flags = message[-1]
+        device = "source" if flags & _FROM_DEVICE else "cpu"
+        if not flags & _IN_SLOT:
+            return _native.unpack(message, copy=True, allow_pickle=True, device=device)
+        size = int(message[:-1])
+        try:
+            return _native.unpack(self.slot.view(size), copy=True, allow_pickle=True, device=device)
+        finally:
+            if size > KEPT_BYTES:
+                self.slot.free()
+
+    def peek(self, message: bytes, index: int) -> Any:
+        """One item of a tree that failed to unpack, or None if that cannot be read either."""
+        with contextlib.suppress(Exception):
+            is_large = message[-1] & _IN_SLOT
+            return codec.view(self.slot.view(int(message[:-1])) if is_large else message)[index]
+
+    def send(self, message: bytes) -> None:
+        self.socket.send(message, socket.MSG_NOSIGNAL)
+
+    def receive(self, flags: int = 0) -> bytes:
+        """Empty once the other end is closed."""
+        return self.socket.recv(_LARGEST_PACKET, flags)
+
+
+def _may_use_cuda() -> bool:
+    """An empty array leaves no hole in a plan, and still belongs on its device."""
+    cuda = sys.modules.get("torch.cuda")
+    return "cupy" in sys.modules or getattr(cuda, "is_initialized", bool)()
+
+
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    """This process's end, and the end for a new process, which must `claim` it."""
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    claim(ours)
+    return ours, theirs
+
+
+def claim(connection: socket.socket) -> None:
+    """Keep it from this process's children, so that it closes when this process ends."""
+    connection.settimeout(None)
+    connection.set_inheritable(False)
+    _closed_in_forks.add(connection)
+
+
+def _close_inherited() -> None:
+    for connection in list(_closed_in_forks):
+        with contextlib.suppress(OSError):
+            connection.close()
+
+
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=_close_inherited)

@@ -1,0 +1,89 @@
+"""The shared memory that large frames cross: one sparse file for a pool, a slot for each worker."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import functools
+import mmap
+import os
+import weakref
+from multiprocessing.connection import Connection
+from typing import Any
+
+from treepack import _native
+
+_SLOT_SIZE = 1 << 40
+# From <linux/falloc.h>: FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE.
+_PUNCH_HOLE = 3
+
+
+class SharedFile:
+    """It can be an argument of a `Process`, under any start method."""
+
+    def __init__(self, slots: int) -> None:
+        import resource
+
+        limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+        size = _SLOT_SIZE if limit == resource.RLIM_INFINITY else min(limit // slots, _SLOT_SIZE)
+        self.slot_size = size - size % mmap.PAGESIZE
+        # A `Connection` only because multiprocessing can hand one to a new process.
+        self.file = Connection(_native.memory_file("treepack-executor", os.O_RDWR | os.O_CLOEXEC))
+
+
+class Slot:
+    """One process's access to a slot. A worker and the manager take turns with it."""
+
+    def __init__(self, shared: SharedFile, number: int) -> None:
+        self.number, self._file, self._capacity = number, shared.file, shared.slot_size
+        self._offset = number * shared.slot_size
+        self._map = memoryview(b"")
+
+    @property
+    def mapped_size(self) -> int:
+        return len(self._map)
+
+    def allocate(self, size: int) -> None:
+        """Raises if memory is short, where a write to the map would end the process."""
+        if size > self._capacity:
+            raise OSError(errno.EFBIG, f"{size} bytes exceed a worker's share of `ulimit -f`")
+        os.posix_fallocate(self._file.fileno(), self._offset, size)
+
+    def view(self, size: int) -> memoryview:
+        """The first `size` bytes, which one side has allocated."""
+        if size > len(self._map):
+            self.unmap()
+            self._map = _map(self._file.fileno(), self._offset, size)
+        return self._map[:size]
+
+    def unmap(self) -> None:
+        self._map = memoryview(b"")
+
+    def free(self) -> None:
+        """Give its memory back to the system."""
+        self.unmap()
+        _libc().fallocate(self._file.fileno(), _PUNCH_HOLE, self._offset, self._capacity)
+
+
+def _map(descriptor: int, offset: int, size: int) -> memoryview:
+    """Before Python 3.13, an `mmap.mmap` costs a descriptor, and a large pool has none to spare."""
+    # ctypes keeps a class for each length of array, so the array is longer than the map.
+    array_class = ctypes.c_char * (1 << size.bit_length())
+    protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | mmap.MAP_POPULATE
+    address = _libc().mmap(None, size, protection, flags, descriptor, offset)
+    if address == ctypes.c_void_p(-1).value:
+        reason = os.strerror(ctypes.get_errno())
+        raise MemoryError(f"cannot map {size} bytes of shared memory: {reason}")
+    array = array_class.from_address(address)
+    weakref.finalize(array, _libc().munmap, address, size).atexit = False
+    return memoryview(array).cast("B")[:size]
+
+
+@functools.cache
+def _libc() -> Any:
+    libc = ctypes.CDLL(None, use_errno=True)
+    pointer, size, number, offset = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int64
+    libc.mmap.argtypes, libc.mmap.restype = (pointer, size, number, number, number, offset), pointer
+    libc.munmap.argtypes = pointer, size
+    libc.fallocate.argtypes = number, number, offset, offset
+    return libc
