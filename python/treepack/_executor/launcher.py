@@ -5,18 +5,13 @@ from __future__ import annotations
 import collections
 import contextlib
 import socket
-from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any
 
 from treepack._executor.link import STOP, Link, socket_pair
 from treepack._executor.memory import SharedFile, Slot
+from treepack._executor.task import Task
 from treepack._executor.template import UNKNOWN_STATUS, Replacement, Template, forget, has_ended
 from treepack._executor.worker import work
-
-
-class Task(NamedTuple):
-    future: Future[Any]
-    call: tuple[Any, Any, Any]
 
 
 class Worker:
@@ -25,7 +20,10 @@ class Worker:
         self.pid: int = process.pid
         self.has_started = False
         self.has_hung_up = False
-        self.task: Task | None = None
+        # The one that it is running, and the rest of that one's batch.
+        self.tasks: collections.deque[Task] = collections.deque()
+        # When the batch was sent, and how many of its tasks are done.
+        self.sent_at, self.done = 0.0, 0
         self.idle_checks = 0
 
 
@@ -44,17 +42,18 @@ class Launcher:
         work(connection, self._shared, slot, *self._setup)
 
     def launch(self) -> Worker:
-        slot = self.free_slots[0]
+        slot = Slot(self._shared, self.free_slots[0])
         ours, theirs = socket_pair()
         with theirs:
             try:
                 if self._template is not None:
-                    process = self._template.fork(theirs, slot)
+                    process = self._template.fork(theirs, slot.number)
                 else:
-                    arguments = theirs, self._shared, slot, *self._setup
+                    arguments = theirs, self._shared, slot.number, *self._setup
                     process = self._context.Process(target=work, args=arguments)
                     process.start()
-                return Worker(process, Link(ours, Slot(self._shared, self.free_slots.popleft())))
+                self.free_slots.popleft()
+                return Worker(process, Link(ours, slot))
             except BaseException:
                 # If the process did start, this ends it.
                 ours.close()

@@ -1,13 +1,14 @@
 """The connection between the manager and one worker.
 
-The two take turns, so a send never blocks. A message is one packet, and so arrives whole or not at
-all: a small frame or the size of a large one, then a byte of flags. A large frame is in the
-worker's slot of shared memory. The receiver copies every array out, so the slot can be used again.
+The two take turns, so the manager never waits to send. A message is one packet, which arrives whole
+or not at all: a small frame or the size of a large one, then a byte of flags. A large frame is in
+the worker's slot of shared memory. The receiver copies every array out, so the slot can be reused.
 """
 
 from __future__ import annotations
 
 import contextlib
+import marshal
 import os
 import socket
 import sys
@@ -19,10 +20,16 @@ from treepack._executor.memory import Slot
 from treepack._kinds.pickled import BETWEEN_PROCESSES
 
 # The frame holds an exception; it is in the slot; it may hold arrays that were on a GPU.
-FAILED, _IN_SLOT, _FROM_DEVICE = 1, 2, 4
+FAILED, IN_SLOT, _FROM_DEVICE = 1, 2, 4
+# The worker goes on to the next task of its batch.
+CONTINUES = 8
+# In place of a frame, a list of messages.
+_BATCH = 16
 # Messages with no frame: a worker's first, and the manager's last.
-STARTED, STOP = b"\x08", b"\x10"
+STARTED, STOP = b"\x20", b"\x40"
 
+# A batch fits in a packet.
+MOST_IN_BATCH, LARGEST_IN_BATCH = 24, 1 << 10
 _LARGEST_PACKET = 32 << 10
 # A slot keeps up to this much for the next frame, since new pages cost several times a copy.
 KEPT_BYTES = 32 << 20
@@ -34,14 +41,8 @@ class Link:
     def __init__(self, connection: socket.socket, slot: Slot) -> None:
         self.socket, self.slot = connection, slot
 
-    def pack(self, tree: Any, flags: int = 0) -> bytes:
-        """The message for `tree`. It must be this side's turn."""
-        # Not for longer: what tasks and callbacks pack may be bound for a file.
-        token = BETWEEN_PROCESSES.set(True)
-        try:
-            plan = _native.Plan(tree, allow_pickle=True)
-        finally:
-            BETWEEN_PROCESSES.reset(token)
+    def pack(self, plan: _native.Plan, flags: int = 0) -> bytes:
+        """The message for a planned frame. It must be this side's turn."""
         holes, device_arrays = plan.all_holes()
         if device_arrays or _may_use_cuda():
             flags |= _FROM_DEVICE
@@ -58,12 +59,12 @@ class Link:
             download(holes, device_arrays, frame, None)
         if size > KEPT_BYTES:
             self.slot.unmap()
-        return b"%d%c" % (size, flags | _IN_SLOT)
+        return b"%d%c" % (size, flags | IN_SLOT)
 
     def unpack(self, message: bytes) -> Any:
         flags = message[-1]
         device = "source" if flags & _FROM_DEVICE else "cpu"
-        if not flags & _IN_SLOT:
+        if not flags & IN_SLOT:
             return _native.unpack(message, copy=True, allow_pickle=True, device=device)
         size = int(message[:-1])
         try:
@@ -75,7 +76,7 @@ class Link:
     def peek(self, message: bytes, index: int) -> Any:
         """One item of a tree that failed to unpack, or None if that cannot be read either."""
         with contextlib.suppress(Exception):
-            is_large = message[-1] & _IN_SLOT
+            is_large = message[-1] & IN_SLOT
             return codec.view(self.slot.view(int(message[:-1])) if is_large else message)[index]
 
     def send(self, message: bytes) -> None:
@@ -84,6 +85,27 @@ class Link:
     def receive(self, flags: int = 0) -> bytes:
         """Empty once the other end is closed."""
         return self.socket.recv(_LARGEST_PACKET, flags)
+
+
+def plan_of(tree: Any) -> _native.Plan:
+    # Not for longer: what tasks and callbacks pack may be bound for a file.
+    token = BETWEEN_PROCESSES.set(True)
+    try:
+        return _native.Plan(tree, allow_pickle=True)
+    finally:
+        BETWEEN_PROCESSES.reset(token)
+
+
+def join_batch(messages: list[bytes]) -> bytes:
+    return messages[0] if len(messages) == 1 else b"%b%c" % (marshal.dumps(messages), _BATCH)
+
+
+def split_batch(message: bytes) -> list[bytes]:
+    return marshal.loads(message) if message[-1] == _BATCH else [message]
+
+
+def with_flag(message: bytes, flag: int) -> bytes:
+    return b"%b%c" % (message[:-1], message[-1] | flag)
 
 
 def _may_use_cuda() -> bool:

@@ -1,7 +1,8 @@
 """The thread that hands tasks to workers, and replaces those that die.
 
-Each worker has a link of its own, and at most one task. So no task waits behind another while a
-worker is idle, and a death is known to be about that one task.
+A worker is given one task at a time, so none waits while another worker is idle. Only tasks that
+take less time than waking a worker go in batches. If a batch turns out slow, the tasks that have
+not started are recalled. Each task has its own reply, so a death is known to be about one task.
 """
 
 from __future__ import annotations
@@ -14,18 +15,32 @@ import select
 import socket
 import threading
 import time
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing import util
 from typing import Any
 
-from treepack._executor.launcher import Launcher, Task, Worker
-from treepack._executor.link import FAILED, KEPT_BYTES, STARTED, socket_pair
+from treepack._executor.launcher import Launcher, Worker
+from treepack._executor.link import (
+    CONTINUES,
+    FAILED,
+    IN_SLOT,
+    KEPT_BYTES,
+    LARGEST_IN_BATCH,
+    MOST_IN_BATCH,
+    STARTED,
+    join_batch,
+    socket_pair,
+)
+from treepack._executor.task import Task
 from treepack._executor.template import UNKNOWN_STATUS, TemplateDiedError
-from treepack._executor.worker import pack_task, unpack_failure
+from treepack._executor.worker import plan_task, unpack_failure
 from treepack.errors import PeerDiedError
 
 _CHECK_SECONDS = 0.1
+# How long a batch should take. While tasks are queued, small results are also delivered only this
+# often: waking the thread that waits for them costs more than a tiny task does.
+_BATCH_SECONDS = 0.001
 # An idle worker's slot is freed after this many checks.
 _MOST_IDLE_CHECKS = 10
 # Starting is given up on once so many workers in a row have been killed while they started.
@@ -36,14 +51,14 @@ class Manager:
     def __init__(self, count: int, context: Any, initializer: Any, initargs: Any) -> None:
         self._new_launcher = functools.partial(Launcher, count, context, initializer, initargs)
         self._is_forking = context.get_start_method() == "fork"
-        self._pid, self._false_starts = os.getpid(), 0
+        self._count, self._pid, self._false_starts = count, os.getpid(), 0
         self._pending: collections.deque[Task] = collections.deque()
         # Held to add a task or a worker, and to stop taking tasks. The collector can call
         # `abandon` inside it.
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
         self._has_ended = threading.Event()
-        self._is_shut_down = False
+        self._is_shut_down = self._cancels_pending = False
         self._broken: BaseException | None = None
         # Whether the thread could start a task, and so must be told of one.
         self._wants_tasks = False
@@ -53,9 +68,14 @@ class Manager:
         # The rest is changed by the thread alone.
         self._idle: list[Worker] = []
         self._next_check, self._check_seconds = 0.0, _CHECK_SECONDS
+        self._batch_size = 1
+        # Those whose batches may yet be recalled.
+        self._batched: set[Worker] = set()
+        self._results: list[tuple[Task, Any]] = []
+        self._next_delivery = 0.0
 
     def submit(self, *call: Any) -> Future[Any]:
-        future: Future[Any] = Future()
+        task = Task(call)
         if os.getpid() != self._pid:
             raise RuntimeError("an Executor belongs to the process that made it")
         with self._lock:
@@ -69,11 +89,11 @@ class Manager:
                 # Here, so that it gets the program's present environment. The thread tries again.
                 with contextlib.suppress(OSError):
                     self._launch()
-            self._pending.append(Task(future, call))
+            self._pending.append(task)
             if self._wants_tasks:
                 self._wants_tasks = False
                 self._wake()
-        return future
+        return task.future
 
     def shutdown(self, wait: bool, cancel_futures: bool) -> None:
         if os.getpid() != self._pid:
@@ -82,6 +102,7 @@ class Manager:
             self._is_shut_down = True
             self._wake()
         if cancel_futures:
+            self._cancels_pending = True
             for task in self._pending.copy():
                 task.future.cancel()
         if wait and self._thread and self._thread is not threading.current_thread():
@@ -151,7 +172,7 @@ class Manager:
         """Returns whether there is more to wait for."""
         while True:
             while self._idle and self._pending:
-                self._assign(self._pending.popleft())
+                self._assign(self._idle[-1])
             if not (self._idle or self._launcher.free_slots or self._is_shut_down):
                 self._wants_tasks = False
                 return True
@@ -162,27 +183,57 @@ class Manager:
                     return not self._is_shut_down or self._is_busy()
 
     def _is_busy(self) -> bool:
-        return bool(self._pending) or any(worker.task for worker in self._workers.values())
+        return bool(self._pending) or any(worker.tasks for worker in self._workers.values())
 
-    def _assign(self, task: Task) -> None:
-        if not _begin(task.future):
+    def _assign(self, worker: Worker) -> None:
+        size = min(self._batch_size, len(self._pending) // self._count)
+        if not (messages := self._pack_batch(worker, max(size, 1))):
             return
-        worker = self._idle[-1]
+        if len(messages) > 1:
+            worker.link.slot.set_tickets(len(messages) - 1)
         try:
-            message = pack_task(worker.link, *task.call)
-        except BaseException as error:
-            _settle(task.future.set_exception, error)
-            return
-        try:
-            worker.link.send(message)
+            worker.link.send(join_batch(messages))
         except ConnectionError:
-            self._pending.appendleft(task)
+            self._requeue(worker, keep=0)
             self._hang_up(worker)
         except OSError as error:
-            _settle(task.future.set_exception, error)
+            self._requeue(worker, keep=1)
+            worker.tasks.pop().fail(error)
         else:
-            worker.task, worker.idle_checks = task, 0
+            worker.sent_at, worker.done, worker.idle_checks = time.monotonic(), 0, 0
             self._idle.pop()
+            if len(messages) > 1:
+                self._batched.add(worker)
+
+    def _pack_batch(self, worker: Worker, size: int) -> list[bytes]:
+        messages: list[bytes] = []
+        for _ in range(size):
+            if not (task := self._pending.popleft()).begin():
+                continue
+            try:
+                task.plan = plan = task.plan or plan_task(*task.call)
+                is_large = plan.size > LARGEST_IN_BATCH
+                if is_large and messages:
+                    self._put_back(task)
+                    break
+                messages.append(worker.link.pack(plan))
+            except BaseException as error:
+                task.fail(error)
+                continue
+            worker.tasks.append(task)
+            if is_large:
+                break
+        return messages
+
+    def _requeue(self, worker: Worker, keep: int) -> None:
+        while len(worker.tasks) > keep:
+            self._put_back(worker.tasks.pop())
+
+    def _put_back(self, task: Task) -> None:
+        task.revert()
+        self._pending.appendleft(task)
+        if self._cancels_pending:
+            task.future.cancel()
 
     def _add_workers(self) -> None:
         """Where none can be added, those that are left do the work."""
@@ -196,50 +247,82 @@ class Manager:
                     return
                 if isinstance(error, TemplateDiedError):
                     raise
-                if _begin(future := self._pending.popleft().future):
-                    _settle(future.set_exception, error)
+                if (task := self._pending.popleft()).begin():
+                    task.fail(error)
 
     def _wait(self) -> None:
-        for descriptor, _ in self._poller.poll(self._check_seconds, 64):
+        timeout = _BATCH_SECONDS if self._results or self._batched else self._check_seconds
+        for descriptor, _ in self._poller.poll(timeout, 64):
             if worker := self._workers.get(descriptor):
                 self._receive(worker)
             else:
                 self._wakeups.recv(1)
-        if time.monotonic() >= self._next_check:
+        now = time.monotonic()
+        for worker in [it for it in self._batched if now > it.sent_at + 2 * _BATCH_SECONDS]:
+            self._recall(worker)
+        if self._results and (now >= self._next_delivery or not self._pending):
+            self._deliver()
+        if now >= self._next_check:
             self._check()
 
-    def _receive(self, worker: Worker) -> None:
-        try:
-            message = worker.link.receive(socket.MSG_DONTWAIT)
-        except BlockingIOError:
-            return
-        except ConnectionResetError:
-            # It died with its task unread.
-            if worker.task is not None:
-                self._pending.appendleft(worker.task)
-            worker.task, message = None, b""
-        if not message:
-            self._hang_up(worker)
-        elif worker.task is not None:
-            self._finish(worker, worker.task.future, message)
-        elif message == STARTED:
-            worker.has_started, self._false_starts = True, 0
-            self._idle.append(worker)
-            self._starting.discard(worker)
-        else:
-            self._broken = unpack_failure(worker.link, message)
+    def _recall(self, worker: Worker) -> None:
+        self._batched.remove(worker)
+        while worker.link.slot.take_ticket():
+            self._put_back(worker.tasks.pop())
+            self._batch_size = 1
 
-    def _finish(self, worker: Worker, future: Future[Any], message: bytes) -> None:
-        try:
-            if message[-1] & FAILED:
-                outcome, value = future.set_exception, unpack_failure(worker.link, message)
+    def _receive(self, worker: Worker) -> None:
+        while True:
+            try:
+                message = worker.link.receive(socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                return
+            except ConnectionResetError:
+                # It died with its batch unread.
+                self._requeue(worker, keep=0)
+                message = b""
+            if not message:
+                self._hang_up(worker)
+            elif worker.tasks:
+                self._finish(worker.tasks.popleft(), worker, message)
+                worker.done += 1
+                if message[-1] & CONTINUES:
+                    continue
+                self._end_batch(worker)
+            elif message == STARTED:
+                worker.has_started, self._false_starts = True, 0
+                self._idle.append(worker)
+                self._starting.discard(worker)
             else:
-                outcome, value = future.set_result, worker.link.unpack(message)
-        except BaseException as error:
-            outcome, value = future.set_exception, error
-        worker.task = None
+                self._broken = unpack_failure(worker.link, message)
+            return
+
+    def _finish(self, task: Task, worker: Worker, message: bytes) -> None:
+        try:
+            if not message[-1] & FAILED:
+                self._results.append((task, worker.link.unpack(message)))
+                error = None
+            else:
+                error = unpack_failure(worker.link, message)
+        except BaseException as refusal:
+            error = refusal
+        if error is not None or message[-1] & IN_SLOT:
+            self._deliver()
+        if error is not None:
+            task.fail(error)
+
+    def _end_batch(self, worker: Worker) -> None:
+        self._batched.discard(worker)
+        self._requeue(worker, keep=0)
         self._idle.append(worker)
-        _settle(outcome, value)
+        seconds = max(time.monotonic() - worker.sent_at, 1e-6)
+        self._batch_size = min(int(worker.done * _BATCH_SECONDS / seconds), MOST_IN_BATCH)
+
+    def _deliver(self) -> None:
+        results, self._results = self._results, []
+        for task, result in results:
+            task.succeed(result)
+        self._next_delivery = time.monotonic() + _BATCH_SECONDS
 
     def _hang_up(self, worker: Worker) -> None:
         if not worker.has_hung_up:
@@ -247,6 +330,8 @@ class Manager:
             self._poller.unregister(worker.link.socket)
             # Its exit code follows in a moment.
             self._next_check, self._check_seconds = 0.0, 0.0005
+        self._batched.discard(worker)
+        self._requeue(worker, keep=1)
         if worker in self._idle:
             self._idle.remove(worker)
 
@@ -255,7 +340,7 @@ class Manager:
         self._next_check = time.monotonic() + self._check_seconds
         # Not only those that hung up: another process may hold a dead worker's socket open.
         for worker in self._workers.copy().values():
-            is_awaited = worker.task or worker.has_hung_up or not worker.has_started
+            is_awaited = worker.tasks or worker.has_hung_up or not worker.has_started
             if is_awaited and self._launcher.has_ended(worker):
                 self._bury(worker)
         kept = 0
@@ -276,12 +361,13 @@ class Manager:
             del self._workers[worker.link.socket.fileno()]
             self._starting.discard(worker)
         status = self._launcher.reap(worker)
+        self._deliver()
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         how = "died" if status == UNKNOWN_STATUS else how
         error = PeerDiedError(f"the worker (pid {worker.pid}) {how}")
         error.pid = worker.pid
-        if worker.task is not None:
-            _settle(worker.task.future.set_exception, error)
+        if worker.tasks:
+            worker.tasks.pop().fail(error)
         elif not worker.has_started:
             self._false_starts += 1
             if 0 <= status < UNKNOWN_STATUS or self._false_starts >= _MOST_FALSE_STARTS:
@@ -294,12 +380,12 @@ class Manager:
 
     def _end(self) -> None:
         with self._lock:
-            running = [worker.task for worker in self._workers.values() if worker.task]
-            unfinished, self._pending = [*running, *self._pending], collections.deque()
+            pending, self._pending = self._pending, collections.deque()
         try:
-            for task in unfinished:
-                if _begin(task.future):
-                    _settle(task.future.set_exception, self._breakage())
+            self._deliver()
+            running = [task for worker in self._workers.values() for task in worker.tasks]
+            for task in [*running, *filter(Task.begin, pending)]:
+                task.fail(self._breakage())
         finally:
             self._release(kill=self._broken is not None)
 
@@ -313,18 +399,3 @@ class Manager:
             self._launcher.reap(worker)
         with self._lock:
             self._resources.close()
-
-
-def _begin(future: Future[Any]) -> bool:
-    """Whether it still needs an outcome. One that a dead worker left unread is running already."""
-    try:
-        return future.running() or future.set_running_or_notify_cancel()
-    except RuntimeError:
-        # Its owner gave it one.
-        return False
-
-
-def _settle(outcome: Any, value: Any) -> None:
-    # Its owner may have given the future an outcome.
-    with contextlib.suppress(InvalidStateError):
-        outcome(value)

@@ -16,6 +16,8 @@ from treepack import _native
 _SLOT_SIZE = 1 << 40
 # From <linux/falloc.h>: FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE.
 _PUNCH_HOLE = 3
+# A cache line, which holds a `sem_t`.
+_SEMAPHORE_SIZE = 64
 
 
 class SharedFile:
@@ -24,11 +26,16 @@ class SharedFile:
     def __init__(self, slots: int) -> None:
         import resource
 
+        # The file starts with a semaphore for each slot.
+        self.header_size = -(-slots * _SEMAPHORE_SIZE // mmap.PAGESIZE) * mmap.PAGESIZE
         limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
-        size = _SLOT_SIZE if limit == resource.RLIM_INFINITY else min(limit // slots, _SLOT_SIZE)
+        size = _SLOT_SIZE
+        if limit != resource.RLIM_INFINITY:
+            size = min(size, max(limit - self.header_size, 0) // slots)
         self.slot_size = size - size % mmap.PAGESIZE
         # A `Connection` only because multiprocessing can hand one to a new process.
         self.file = Connection(_native.memory_file("treepack-executor", os.O_RDWR | os.O_CLOEXEC))
+        os.posix_fallocate(self.file.fileno(), 0, self.header_size)
 
 
 class Slot:
@@ -36,8 +43,18 @@ class Slot:
 
     def __init__(self, shared: SharedFile, number: int) -> None:
         self.number, self._file, self._capacity = number, shared.file, shared.slot_size
-        self._offset = number * shared.slot_size
+        self._offset = shared.header_size + number * shared.slot_size
         self._map = memoryview(b"")
+        header = _map(self._file.fileno(), 0, shared.header_size)
+        self._semaphore = ctypes.byref(ctypes.c_char.from_buffer(header, number * _SEMAPHORE_SIZE))
+
+    def set_tickets(self, count: int) -> None:
+        """The worker must be idle."""
+        _libc().sem_init(self._semaphore, 1, count)
+
+    def take_ticket(self) -> bool:
+        """Either side may, at any time. Each ticket goes to just one of them."""
+        return not _libc().sem_trywait(self._semaphore)
 
     @property
     def mapped_size(self) -> int:

@@ -16,7 +16,19 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
-from treepack._executor.link import FAILED, STARTED, STOP, Link, claim
+from treepack import _native
+from treepack._executor.link import (
+    CONTINUES,
+    FAILED,
+    IN_SLOT,
+    STARTED,
+    STOP,
+    Link,
+    claim,
+    plan_of,
+    split_batch,
+    with_flag,
+)
 from treepack._executor.memory import SharedFile, Slot
 from treepack.errors import PackError
 
@@ -27,14 +39,14 @@ class RemoteTraceback(Exception):
     """The cause of a task's exception, to show where in the worker that was raised."""
 
 
-def pack_task(link: Link, function: Any, args: Any, kwargs: Any) -> bytes:
+def plan_task(function: Any, args: Any, kwargs: Any) -> _native.Plan:
     # A function that is found by its name shares nothing with the arguments, and is quicker to
     # pickle here. Since pickled bytes stand for a function, real bytes are pickled too.
     kind = type(function)
     is_named = kind is FunctionType or (
         kind is BuiltinFunctionType and type(function.__self__) is ModuleType
     )
-    return link.pack(
+    return plan_of(
         (pickle.dumps(function) if is_named or kind is bytes else function, args, kwargs)
     )
 
@@ -73,7 +85,7 @@ def work(
     with contextlib.suppress(ConnectionError, KeyboardInterrupt):
         link.send(reply := _initialize(link, initializer, initargs))
         while reply is STARTED and (message := link.receive()) and message != STOP:
-            link.send(_answer(link, message))
+            _answer_batch(link, split_batch(message))
 
 
 def _initialize(link: Link, initializer: Any, initargs: Any) -> bytes:
@@ -85,11 +97,22 @@ def _initialize(link: Link, initializer: Any, initargs: Any) -> bytes:
     return STARTED
 
 
+def _answer_batch(link: Link, tasks: list[bytes]) -> None:
+    """Each task after the first needs a ticket. The manager takes those to recall the tasks."""
+    for number, task in enumerate(tasks, 1):
+        reply = _answer(link, task)
+        # After a large reply, the slot is the manager's to read.
+        if number == len(tasks) or reply[-1] & IN_SLOT or not link.slot.take_ticket():
+            link.send(reply)
+            return
+        link.send(with_flag(reply, CONTINUES))
+
+
 def _answer(link: Link, message: bytes) -> bytes:
     try:
         function, args, kwargs = link.unpack(message)
         function = pickle.loads(function) if type(function) is bytes else function
-        return link.pack(function(*args, **kwargs))
+        return link.pack(plan_of(function(*args, **kwargs)))
     except BaseException as error:
         return _pack_failure(link, error)
 
@@ -97,13 +120,10 @@ def _answer(link: Link, message: bytes) -> bytes:
 def _pack_failure(link: Link, error: BaseException) -> bytes:
     trace = "".join(traceback.format_exception(error))
     try:
-        return link.pack((trace, error), FAILED)
+        return link.pack(plan_of((trace, error)), FAILED)
     except Exception as refusal:
         cause = f"the task raised a {type(error).__name__} that cannot be sent: {refusal}"
-        return link.pack((trace, PackError(cause)), FAILED)
-    finally:
-        # An idle worker seldom collects cycles, and these frames hold the task's arguments.
-        traceback.clear_frames(error.__traceback__)
+        return link.pack(plan_of((trace, PackError(cause))), FAILED)
 
 
 def _end_with_parent(connection: socket.socket, parent: int) -> None:
