@@ -22,8 +22,7 @@ class Worker:
         self.has_hung_up = False
         # The one that it is running, and the rest of that one's batch.
         self.tasks: collections.deque[Task] = collections.deque()
-        # When the batch was sent, and how many of its tasks are done.
-        self.sent_at, self.done = 0.0, 0
+        self.sent_at = 0.0
         self.idle_checks = 0
 
 

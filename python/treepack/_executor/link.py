@@ -21,12 +21,12 @@ from treepack._kinds.pickled import BETWEEN_PROCESSES
 
 # The frame holds an exception; it is in the slot; it may hold arrays that were on a GPU.
 FAILED, IN_SLOT, _FROM_DEVICE = 1, 2, 4
-# The worker goes on to the next task of its batch.
-CONTINUES = 8
+# The task was tiny; the worker goes on to the next task of its batch.
+TINY, CONTINUES = 8, 16
 # In place of a frame, a list of messages.
-_BATCH = 16
+_BATCH = 32
 # Messages with no frame: a worker's first, and the manager's last.
-STARTED, STOP = b"\x20", b"\x40"
+STARTED, STOP = b"\x40", b"\x80"
 
 # A batch fits in a packet.
 MOST_IN_BATCH, LARGEST_IN_BATCH = 24, 1 << 10
@@ -104,8 +104,8 @@ def split_batch(message: bytes) -> list[bytes]:
     return marshal.loads(message) if message[-1] == _BATCH else [message]
 
 
-def with_flag(message: bytes, flag: int) -> bytes:
-    return b"%b%c" % (message[:-1], message[-1] | flag)
+def with_flags(message: bytes, flags: int) -> bytes:
+    return b"%b%c" % (message[:-1], message[-1] | flags)
 
 
 def _may_use_cuda() -> bool:

@@ -1,8 +1,8 @@
 """The thread that hands tasks to workers, and replaces those that die.
 
-A worker is given one task at a time, so none waits while another worker is idle. Only tasks that
-take less time than waking a worker go in batches. If a batch turns out slow, the tasks that have
-not started are recalled. Each task has its own reply, so a death is known to be about one task.
+A worker is given one task at a time, so none waits while another worker is idle. Only tiny tasks,
+which cost no more than waking a worker, go in batches. If a batch turns out slow, the tasks that
+have not started are recalled. Each task has its own reply, so a death is about one known task.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ from treepack._executor.link import (
     LARGEST_IN_BATCH,
     MOST_IN_BATCH,
     STARTED,
+    TINY,
     join_batch,
     socket_pair,
 )
@@ -38,9 +39,10 @@ from treepack._executor.worker import plan_task, unpack_failure
 from treepack.errors import PeerDiedError
 
 _CHECK_SECONDS = 0.1
-# How long a batch should take. While tasks are queued, small results are also delivered only this
-# often: waking the thread that waits for them costs more than a tiny task does.
-_BATCH_SECONDS = 0.001
+# While tasks are queued, small results are delivered only this often: waking the thread that waits
+# for them costs more than a tiny task does.
+_DELIVERY_SECONDS = 0.001
+_RECALL_SECONDS = 0.005
 # An idle worker's slot is freed after this many checks.
 _MOST_IDLE_CHECKS = 10
 # Starting is given up on once so many workers in a row have been killed while they started.
@@ -200,7 +202,7 @@ class Manager:
             self._requeue(worker, keep=1)
             worker.tasks.pop().fail(error)
         else:
-            worker.sent_at, worker.done, worker.idle_checks = time.monotonic(), 0, 0
+            worker.sent_at, worker.idle_checks = time.monotonic(), 0
             self._idle.pop()
             if len(messages) > 1:
                 self._batched.add(worker)
@@ -251,14 +253,14 @@ class Manager:
                     task.fail(error)
 
     def _wait(self) -> None:
-        timeout = _BATCH_SECONDS if self._results or self._batched else self._check_seconds
+        timeout = _DELIVERY_SECONDS if self._results or self._batched else self._check_seconds
         for descriptor, _ in self._poller.poll(timeout, 64):
             if worker := self._workers.get(descriptor):
                 self._receive(worker)
             else:
                 self._wakeups.recv(1)
         now = time.monotonic()
-        for worker in [it for it in self._batched if now > it.sent_at + 2 * _BATCH_SECONDS]:
+        for worker in [it for it in self._batched if now > it.sent_at + _RECALL_SECONDS]:
             self._recall(worker)
         if self._results and (now >= self._next_delivery or not self._pending):
             self._deliver()
@@ -285,10 +287,9 @@ class Manager:
                 self._hang_up(worker)
             elif worker.tasks:
                 self._finish(worker.tasks.popleft(), worker, message)
-                worker.done += 1
                 if message[-1] & CONTINUES:
                     continue
-                self._end_batch(worker)
+                self._end_batch(worker, message)
             elif message == STARTED:
                 worker.has_started, self._false_starts = True, 0
                 self._idle.append(worker)
@@ -311,18 +312,17 @@ class Manager:
         if error is not None:
             task.fail(error)
 
-    def _end_batch(self, worker: Worker) -> None:
+    def _end_batch(self, worker: Worker, reply: bytes) -> None:
         self._batched.discard(worker)
         self._requeue(worker, keep=0)
         self._idle.append(worker)
-        seconds = max(time.monotonic() - worker.sent_at, 1e-6)
-        self._batch_size = min(int(worker.done * _BATCH_SECONDS / seconds), MOST_IN_BATCH)
+        self._batch_size = MOST_IN_BATCH if reply[-1] & TINY else 1
 
     def _deliver(self) -> None:
         results, self._results = self._results, []
         for task, result in results:
             task.succeed(result)
-        self._next_delivery = time.monotonic() + _BATCH_SECONDS
+        self._next_delivery = time.monotonic() + _DELIVERY_SECONDS
 
     def _hang_up(self, worker: Worker) -> None:
         if not worker.has_hung_up:

@@ -11,6 +11,7 @@ import pickle
 import select
 import socket
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -23,16 +24,19 @@ from treepack._executor.link import (
     IN_SLOT,
     STARTED,
     STOP,
+    TINY,
     Link,
     claim,
     plan_of,
     split_batch,
-    with_flag,
+    with_flags,
 )
 from treepack._executor.memory import SharedFile, Slot
 from treepack.errors import PackError
 
 PARENT_CHECK_MILLISECONDS = 1000
+# A task that takes longer gains little from a batch.
+_TINY_SECONDS = 200e-6
 
 
 class RemoteTraceback(Exception):
@@ -100,12 +104,14 @@ def _initialize(link: Link, initializer: Any, initargs: Any) -> bytes:
 def _answer_batch(link: Link, tasks: list[bytes]) -> None:
     """Each task after the first needs a ticket. The manager takes those to recall the tasks."""
     for number, task in enumerate(tasks, 1):
+        deadline = time.monotonic() + _TINY_SECONDS
         reply = _answer(link, task)
         # After a large reply, the slot is the manager's to read.
-        if number == len(tasks) or reply[-1] & IN_SLOT or not link.slot.take_ticket():
-            link.send(reply)
+        is_tiny = time.monotonic() < deadline and not reply[-1] & IN_SLOT
+        if not (is_tiny and number < len(tasks) and link.slot.take_ticket()):
+            link.send(with_flags(reply, TINY) if is_tiny else reply)
             return
-        link.send(with_flag(reply, CONTINUES))
+        link.send(with_flags(reply, TINY | CONTINUES))
 
 
 def _answer(link: Link, message: bytes) -> bytes:
