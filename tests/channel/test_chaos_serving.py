@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from channel.test_chaos import KILLS, SEED, SIZES, shared_array
+from channel.test_executor_memory import shared_memory
 from channel.workers import LONG, MB, join, kill, start, until
 from treepack import Blank, Broadcast, Executor, PeerDiedError
 
@@ -97,6 +98,7 @@ def test_killing_workers():
             assert (future.result(LONG) == number).all()
         outcomes[future.exception() is None] += 1
 
+    shared = shared_memory()
     with Executor(4) as pool:
         killed = set()
         while len(killed) < KILLS:
@@ -114,9 +116,6 @@ def test_killing_workers():
                 settle()
         while futures:
             settle()
-        # A forked worker holds the results that its parent had at the time.
-        for worker in multiprocessing.active_children():
-            worker.kill()
-        until(lambda: pool._manager._replies._usage()["in_use"] == 0)
+        until(lambda: shared_memory() - shared < MB)
     print(f"{KILLS} kills: {outcomes[True]} tasks done, {outcomes[False]} failed")
     assert 0 < outcomes[False] <= KILLS < outcomes[True]

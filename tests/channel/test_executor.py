@@ -20,8 +20,10 @@ import numpy as np
 import psutil
 import pytest
 
+import treepack
 from channel.workers import LONG, descriptors, die, until
 from treepack import Executor, PackError, PeerDiedError, UnpackError
+from treepack._kinds.pickled import BETWEEN_PROCESSES
 
 greeting = None
 
@@ -193,3 +195,99 @@ def test_an_odd_exception_fails_its_own_task_alone():
         assert type(pool.submit(raise_frozen, False).exception()) is FrozenError
         assert "arrived as a str" in str(pool.submit(raise_frozen, True).exception())
         assert pool.submit(abs, -1).result() == 1
+
+
+def test_a_method_and_its_object_are_sent_together():
+    items = [1]
+    with Executor(1) as pool:
+        assert pool.submit(items.count, 1).result() == 1
+        assert pool.submit(items.append, 2).result() is None and items == [1]
+
+
+def fail_with(size):
+    raise ValueError(Unloadable(), np.ones(size), "\udcff")
+
+
+@pytest.mark.parametrize("size", [1, 100_000])
+def test_an_exception_that_cannot_be_unpacked_leaves_its_traceback(size):
+    with Executor(1) as pool:
+        error = pool.submit(fail_with, size).exception(LONG)
+        assert type(error) is UnpackError and "in fail_with" in str(error.__cause__)
+
+
+def test_only_the_pool_s_own_frames_are_packed_for_another_process():
+    with Executor(1) as pool:
+        assert pool.submit(is_between_processes).result() is False
+        assert pool.submit(operator.pos, Probe()).result() == 1
+        assert pool.submit(Probe).result() is True
+
+
+def is_between_processes():
+    return BETWEEN_PROCESSES.get()
+
+
+class Probe:
+    def __reduce__(self):
+        return bool, (BETWEEN_PROCESSES.get(),)
+
+
+def step(action):
+    """Tiny for a number, so that the pool sends batches."""
+    return action if type(action) is int else action[0](*action[1:])
+
+
+def queued(pool, workers, actions):
+    """Futures of tasks that are all queued before any starts."""
+    assert sum(pool.map(step, [1] * 200)) == 200
+    for _ in range(workers):
+        pool.submit(time.sleep, 0.2)
+    return [pool.submit(step, action) for action in actions]
+
+
+def wait_for_file(path):
+    until(path.exists)
+
+
+@pytest.mark.parametrize("place", [100, 107])
+def test_tiny_tasks_do_not_wait_behind_a_slow_one(tmp_path, place):
+    actions = list(range(400))
+    actions[place] = wait_for_file, tmp_path / "gate"
+    with Executor(2) as pool:
+        futures = queued(pool, 2, actions)
+        slow, _ = futures.pop(place), actions.pop(place)
+        assert [future.result(LONG) for future in futures] == actions and slow.running()
+        (tmp_path / "gate").touch()
+
+
+def test_tiny_tasks_behind_a_slow_one_can_be_cancelled(tmp_path):
+    with Executor(1) as pool:
+        futures = queued(pool, 1, [*range(100), (wait_for_file, tmp_path / "gate"), *range(100)])
+        futures[99].result(LONG)
+        until(lambda: futures[100].running() and not any(it.running() for it in futures[101:]))
+        assert all(future.cancel() for future in futures[101:])
+        (tmp_path / "gate").touch()
+    assert not concurrent.futures.wait(futures, LONG).not_done
+
+
+class Counted:
+    picklings = 0
+
+    def __reduce__(self):
+        self.picklings += 1
+        return int, (7,)
+
+
+def test_among_tiny_tasks_each_runs_once_and_a_death_fails_one():
+    reader, writer = os.pipe()
+    actions, once = [(os.write, writer, bytes([number])) for number in range(250)], Counted()
+    actions[50] = actions[57] = actions[120] = (die,)
+    actions[53], actions[90], actions[140] = once, (np.ones, 99_999), (len, np.ones(99_999))
+    treepack.pack(reference := Counted(), allow_pickle=True)
+    with Executor(2) as pool:
+        futures = queued(pool, 2, actions)
+    os.close(writer)
+    with open(reader, "rb") as file:
+        assert sorted(file.read()) == sorted({*range(250)} - {50, 53, 57, 90, 120, 140})
+    assert [number for number, it in enumerate(futures) if it.exception()] == [50, 57, 120]
+    assert futures[90].result().sum() == futures[140].result() == 99_999
+    assert (futures[53].result(), once.picklings) == (7, reference.picklings)

@@ -1,0 +1,251 @@
+"""How `Executor` starts, replaces and stops its workers, in programs that make that hard."""
+
+import ctypes
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from concurrent.futures.process import BrokenProcessPool
+
+import psutil
+import pytest
+
+from channel.workers import FORK, LONG, die, until
+from treepack import Executor, PeerDiedError
+
+PRELUDE = """\
+import contextlib, multiprocessing, os, resource, signal, sys, threading, time
+import numpy as np, psutil, treepack
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+def limit(name, value):
+    resource.setrlimit(name, (value, resource.getrlimit(name)[1]))
+
+if __name__ == "__main__":
+    context = multiprocessing.get_context(sys.argv[1])
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(program, context=FORK):
+        script = tmp_path / "program.py"
+        script.write_text(PRELUDE + textwrap.indent(textwrap.dedent(program), "    "))
+        with subprocess.Popen(
+            [sys.executable, script, context.get_start_method()],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+            start_new_session=True,
+        ) as process:
+            try:
+                # The pipes close only once every worker has ended too.
+                output, errors = process.communicate(timeout=2 * LONG)
+            except subprocess.TimeoutExpired:
+                os.killpg(process.pid, signal.SIGKILL)
+                raise
+        assert process.returncode == 0, errors
+        return output.split()
+
+    return run
+
+
+lock = threading.Lock()
+
+
+def take_lock():
+    return lock.acquire(timeout=1)
+
+
+def test_a_replacement_inherits_no_lock_that_a_thread_holds():
+    with Executor(1, FORK) as pool:
+        pool.submit(int).result()
+        with lock:
+            assert type(pool.submit(die).exception(LONG)) is PeerDiedError
+            assert pool.submit(take_lock).result(LONG)
+
+
+def test_no_fork_is_made_beside_a_thread(run):
+    program = """
+        os.register_at_fork(before=lambda: print(threading.active_count(), flush=True))
+        with treepack.Executor(2, context) as pool:
+            for _ in range(5):
+                assert isinstance(pool.submit(die).exception(), treepack.PeerDiedError)
+    """
+    assert set(run(program)) == {"1"}
+
+
+setting = None
+
+
+def read_setting():
+    return setting, signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+
+def test_a_replacement_is_like_the_worker_that_it_replaces():
+    def closure():
+        global setting
+        setting = "set"
+
+    with Executor(1, FORK, closure) as pool:
+        first = pool.submit(read_setting).result()
+        assert "signal 9" in str(pool.submit(die).exception(LONG))
+        assert pool.submit(read_setting).result(LONG) == first == ("set", set())
+        [worker] = multiprocessing.active_children()
+        assert worker.pid == pool.submit(os.getpid).result()
+        until((running := pool.submit(time.sleep, LONG)).running)
+        time.sleep(0.2)
+        worker.terminate()
+        assert "signal 15" in str(running.exception(LONG))
+        worker.join(LONG)
+        assert worker.exitcode == -signal.SIGTERM
+        assert "status 3" in str(pool.submit(os._exit, 3).exception(LONG))
+
+
+def test_without_its_template_a_pool_works_until_no_worker_is_left():
+    before = set(psutil.Process().children())
+    with Executor(2, FORK) as pool:
+        pool.submit(int).result()
+        workers = {worker.pid for worker in multiprocessing.active_children()}
+        [template] = (
+            it for it in set(psutil.Process().children()) - before if it.pid not in workers
+        )
+        template.kill()
+        assert type(pool.submit(die).exception(LONG)) is PeerDiedError
+        assert sum(pool.map(abs, range(100))) == 4950
+        assert type(pool.submit(die).exception(LONG)) is PeerDiedError
+        assert type(pool.submit(int).exception(LONG)) is BrokenProcessPool
+    assert set(psutil.Process().children()) <= before
+
+
+def die_leaving_a_child(path):
+    # Forked behind Python's back, so it holds all of the worker's descriptors.
+    if not (child := ctypes.PyDLL(None).fork()):
+        time.sleep(2 * LONG)
+        os._exit(0)
+    path.write_text(str(child))
+    die()
+
+
+def test_a_death_is_seen_though_the_worker_s_child_lives(context, tmp_path):
+    with Executor(1, context) as pool:
+        for _ in range(2):
+            error = pool.submit(die_leaving_a_child, tmp_path / "pid").exception(LONG)
+            os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
+            assert type(error) is PeerDiedError
+
+
+def test_a_death_is_seen_though_sigchld_is_ignored(run, context):
+    program = """
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        with treepack.Executor(1, context) as pool:
+            for _ in range(2):
+                print(type(pool.submit(die).exception(20)).__name__, pool.submit(abs, -1).result())
+        assert not multiprocessing.active_children()
+    """
+    assert run(program, context) == ["PeerDiedError", "1"] * 2
+
+
+def test_under_a_limit_on_addresses(run):
+    program = """
+        limit(resource.RLIMIT_AS, 4 << 30)
+        with treepack.Executor(8, context) as pool:
+            print(sum(int(it.sum()) for it in pool.map(np.ones, [1_000_000] * 16)))
+    """
+    assert run(program) == ["16000000"]
+
+
+def test_under_a_limit_on_file_size(run):
+    program = """
+        limit(resource.RLIMIT_FSIZE, 20 << 20)
+        with treepack.Executor(2, context) as pool:
+            print(len(pool.submit(np.ones, 1 << 20).result()))
+            print("ulimit" in str(pool.submit(np.ones, 4 << 20).exception()))
+    """
+    assert run(program) == [str(1 << 20), "True"]
+
+
+def test_256_workers_under_the_usual_limit_on_descriptors(run):
+    program = """
+        limit(resource.RLIMIT_NOFILE, 1024)
+        with treepack.Executor(256, context) as pool:
+            print(sum(pool.map(abs, range(1000))), len(multiprocessing.active_children()))
+            print(psutil.Process().memory_info().vms < 4 << 30)
+    """
+    assert run(program) == ["499500", "256", "True"]
+
+
+@pytest.mark.parametrize("place", ["multiprocessing.process.BaseProcess", "threading.Thread"])
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_an_interrupted_start_stops_its_workers(run, place, moment):
+    program = f"""
+        start, calls, pid = {place}.start, [], os.getpid()
+
+        def interrupted(self):
+            calls.append(self)
+            is_due = os.getpid() == pid and (len(calls) == 3 or isinstance(self, threading.Thread))
+            if not is_due or {moment == "after"}:
+                start(self)
+            if is_due:
+                signal.raise_signal(signal.SIGINT)
+
+        {place}.start = interrupted
+        pool = treepack.Executor(4, context)
+        with contextlib.suppress(KeyboardInterrupt):
+            print(pool.submit(abs, -1).result())
+        {place}.start = start
+        while multiprocessing.active_children():
+            time.sleep(0.01)
+        print(pool.submit(abs, -2).result())
+    """
+    assert run(program) == ["2"]
+
+
+def test_ctrl_c_reaches_the_running_task(run):
+    program = """
+        with treepack.Executor(2, context) as pool:
+            pool.submit(int).result()
+            future = pool.submit(time.sleep, 50)
+            with contextlib.suppress(KeyboardInterrupt):
+                time.sleep(1)
+                os.killpg(0, signal.SIGINT)
+                time.sleep(50)
+            print(type(future.exception()).__name__, *pool.map(abs, [-1, -2, -3]))
+    """
+    assert run(program) == ["KeyboardInterrupt", "1", "2", "3"]
+
+
+def test_a_moment_with_no_free_descriptor(run, context):
+    program = """
+        with treepack.Executor(1, context) as pool:
+            pool.submit(int).result()
+            limit(resource.RLIMIT_NOFILE, 3)
+            print(pool.submit(abs, -np.ones(1_000_000)).result().sum())
+            limit(resource.RLIMIT_NOFILE, 1024)
+            print(type(pool.submit(die).exception()).__name__)
+            limit(resource.RLIMIT_NOFILE, 3)
+            print(type(pool.submit(int).exception()).__name__)
+            limit(resource.RLIMIT_NOFILE, 1024)
+            print(pool.submit(abs, -1).result())
+    """
+    assert run(program, context) == ["1000000.0", "PeerDiedError", "OSError", "1"]
+
+
+def use_a_pool(number):
+    with Executor(1) as pool:
+        assert type(pool.submit(die).exception(LONG)) is PeerDiedError
+        return pool.submit(abs, number).result(LONG)
+
+
+def test_a_task_may_have_a_pool_of_its_own():
+    with Executor(1, FORK) as pool:
+        assert pool.submit(use_a_pool, -1).result(LONG) == 1
+        pool.submit(die)
+        assert pool.submit(use_a_pool, -2).result(LONG) == 2

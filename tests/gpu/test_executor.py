@@ -1,0 +1,53 @@
+"""`Executor`'s arguments and results arrive on the device that they left."""
+
+import multiprocessing
+
+import cupy
+import numpy as np
+import pytest
+
+from gpu import device
+from gpu.device import (
+    as_arrays,
+    assert_on_device,
+    assert_same,
+    each_library,
+    random,
+    to_device,
+    to_host,
+    two_devices,
+)
+from treepack import Executor
+
+pytestmark = each_library
+
+
+@pytest.fixture
+def pool(library):
+    setup = exec, [device.entering(library), {}]
+    with Executor(1, multiprocessing.get_context("spawn"), *setup) as pool:
+        yield pool
+
+
+def inspect(tree, host):
+    """Where the argument is, what it holds, and the same as a result."""
+    return as_arrays(tree)["x"].device.id, to_host(tree), tree, type(host)
+
+
+def test_arrays_stay_where_they_were(pool):
+    for size in 0, 10, 300_000:
+        host = {"x": random(size)}
+        number, seen, returned, kind = pool.submit(inspect, to_device(host), host["x"]).result()
+        assert (number, kind) == (0, np.ndarray)
+        assert_same(seen, host)
+        assert_on_device(returned, host)
+
+
+@two_devices
+def test_on_the_second_device(pool):
+    host = {"x": random(1000)}
+    with cupy.cuda.Device(1):
+        tree = to_device(host)
+    number, _, returned, _ = pool.submit(inspect, tree, None).result()
+    assert number == 1
+    assert_on_device(returned, host, device=1)
