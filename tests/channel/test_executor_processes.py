@@ -72,6 +72,20 @@ def test_a_replacement_inherits_no_lock_that_a_thread_holds():
             assert pool.submit(take_lock).result(LONG)
 
 
+class SlowToPickle:
+    def __reduce__(self):
+        with lock:
+            time.sleep(0.3)
+        return int, ()
+
+
+def test_a_new_pool_inherits_no_lock_that_another_pool_holds():
+    with Executor(1, FORK) as first, Executor(1, FORK) as second:
+        first.submit(abs, SlowToPickle())
+        until(lock.locked)
+        assert second.submit(take_lock).result(LONG)
+
+
 def test_no_fork_is_made_beside_a_thread(run):
     program = """
         os.register_at_fork(before=lambda: print(threading.active_count(), flush=True))

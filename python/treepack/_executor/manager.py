@@ -47,6 +47,10 @@ _RECALL_SECONDS = 0.005
 _MOST_IDLE_CHECKS = 10
 # Starting is given up on once so many workers in a row have been killed while they started.
 _MOST_FALSE_STARTS = 16
+# A pool's start waits this long for another's thread, which may itself be waiting for the starter.
+_PAUSE_SECONDS = 2
+
+_running: set[Manager] = set()
 
 
 class Manager:
@@ -58,6 +62,8 @@ class Manager:
         # Held to add a task or a worker, and to stop taking tasks. The collector can call
         # `abandon` inside it.
         self._lock = threading.RLock()
+        # Held while the thread packs or unpacks, which may import modules.
+        self._in_codec = threading.Lock()
         self._thread: threading.Thread | None = None
         self._has_ended = threading.Event()
         self._is_shut_down = self._cancels_pending = False
@@ -129,11 +135,10 @@ class Manager:
             self._poller = resources.enter_context(select.epoll())
             self._waker, self._wakeups = map(resources.enter_context, socket_pair())
             self._poller.register(self._wakeups, select.EPOLLIN)
-            self._launch()
             if self._is_forking:
-                while self._launcher.free_slots:
-                    self._launch()
-                self._launcher.start_template()
+                self._fork_all()
+            else:
+                self._launch()
             # A process of multiprocessing's joins its children before its threads.
             at_exit = util.Finalize(None, self.shutdown, (True, False), exitpriority=10)
             resources.callback(at_exit.cancel)
@@ -146,6 +151,16 @@ class Manager:
                 os._exit(1)
             self._release(kill=True)
             raise
+
+    def _fork_all(self) -> None:
+        """Other pools pause meanwhile, or the forks could inherit an import that never ends."""
+        with contextlib.ExitStack() as paused:
+            for other in _running.copy():
+                if other._pid == self._pid and other._in_codec.acquire(timeout=_PAUSE_SECONDS):
+                    paused.callback(other._in_codec.release)
+            while self._launcher.free_slots:
+                self._launch()
+            self._launcher.start_template()
 
     def _needs_worker(self, tasks: int) -> bool:
         return bool(self._launcher.free_slots) and tasks > len(self._starting) + len(self._idle)
@@ -160,6 +175,7 @@ class Manager:
         with self._lock:
             if self._thread is not threading.current_thread():
                 return
+        _running.add(self)
         try:
             while self._broken is None and self._hand_out():
                 self._wait()
@@ -168,6 +184,7 @@ class Manager:
         try:
             self._end()
         finally:
+            _running.discard(self)
             self._has_ended.set()
 
     def _hand_out(self) -> bool:
@@ -213,15 +230,17 @@ class Manager:
             if not (task := self._pending.popleft()).begin():
                 continue
             try:
-                task.plan = plan = task.plan or plan_task(*task.call)
-                is_large = plan.size > LARGEST_IN_BATCH
-                if is_large and messages:
-                    self._put_back(task)
-                    break
-                messages.append(worker.link.pack(plan))
+                with self._in_codec:
+                    task.plan = plan = task.plan or plan_task(*task.call)
+                    is_large = plan.size > LARGEST_IN_BATCH
+                    message = None if is_large and messages else worker.link.pack(plan)
             except BaseException as error:
                 task.fail(error)
                 continue
+            if message is None:
+                self._put_back(task)
+                break
+            messages.append(message)
             worker.tasks.append(task)
             if is_large:
                 break
@@ -299,12 +318,13 @@ class Manager:
             return
 
     def _finish(self, task: Task, worker: Worker, message: bytes) -> None:
+        error = None
         try:
-            if not message[-1] & FAILED:
-                self._results.append((task, worker.link.unpack(message)))
-                error = None
-            else:
-                error = unpack_failure(worker.link, message)
+            with self._in_codec:
+                if message[-1] & FAILED:
+                    error = unpack_failure(worker.link, message)
+                else:
+                    self._results.append((task, worker.link.unpack(message)))
         except BaseException as refusal:
             error = refusal
         if error is not None or message[-1] & IN_SLOT:

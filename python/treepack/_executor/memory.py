@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import functools
@@ -64,6 +65,11 @@ class Slot:
         """Raises if memory is short, where a write to the map would end the process."""
         if size > self._capacity:
             raise OSError(errno.EFBIG, f"{size} bytes exceed a worker's share of `ulimit -f`")
+        # A slot has no holes before its last page, and asking about that one is quicker.
+        last = self._offset + size - 1
+        with contextlib.suppress(OSError):
+            if os.lseek(self._file.fileno(), last, os.SEEK_DATA) == last:
+                return
         os.posix_fallocate(self._file.fileno(), self._offset, size)
 
     def view(self, size: int) -> memoryview:
