@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import socket
+import weakref
 from typing import Any
 
 from treepack._executor.link import STOP, Link, socket_pair
@@ -31,6 +32,7 @@ class Launcher:
         self._context, self._setup = context, (initializer, initargs)
         self._shared = SharedFile(count)
         self._template: Template | None = None
+        self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         self.free_slots = collections.deque(range(count))
 
     def start_template(self) -> None:
@@ -43,6 +45,7 @@ class Launcher:
     def launch(self) -> Worker:
         slot = Slot(self._shared, self.free_slots[0])
         ours, theirs = socket_pair()
+        self._sockets.add(ours)
         with theirs:
             try:
                 if self._template is not None:
@@ -90,6 +93,9 @@ class Launcher:
             self._template.update(process, wait)
 
     def close(self) -> None:
+        # This ends any worker that Ctrl-C kept the manager from hearing of.
+        for connection in self._sockets:
+            connection.close()
         if self._template is not None:
             self._template.close()
             self._template = None

@@ -38,14 +38,15 @@ class Template:
     def __init__(self, context: Any, work: _Work) -> None:
         self._socket, theirs = socket_pair()
         self._process = context.Process(target=_serve, args=(theirs, context, work))
+        self._process.daemon = False
         with theirs:
             try:
                 self._process.start()
+                # Programs take `active_children()` for the workers, to count them or to kill them.
+                forget(self._process)
             except BaseException:
                 self._socket.close()
                 raise
-        # Programs take `active_children()` for the workers, to count them or to kill them.
-        forget(self._process)
 
     def fork(self, connection: socket.socket, slot: int) -> Replacement:
         process = Replacement(lambda: self._ask("fork", slot, [connection.fileno()]))
