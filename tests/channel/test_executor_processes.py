@@ -100,7 +100,7 @@ setting = None
 
 
 def read_setting():
-    return setting, signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    return setting, signal.getsignal(signal.SIGINT), signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
 
 def test_a_replacement_is_like_the_worker_that_it_replaces():
@@ -111,7 +111,11 @@ def test_a_replacement_is_like_the_worker_that_it_replaces():
     with Executor(1, FORK, closure) as pool:
         first = pool.submit(read_setting).result()
         assert "signal 9" in str(pool.submit(die).exception(LONG))
-        assert pool.submit(read_setting).result(LONG) == first == ("set", set())
+        assert (
+            pool.submit(read_setting).result(LONG)
+            == first
+            == ("set", signal.default_int_handler, set())
+        )
         [worker] = multiprocessing.active_children()
         assert worker.pid == pool.submit(os.getpid).result()
         until((running := pool.submit(time.sleep, LONG)).running)
@@ -208,7 +212,7 @@ def test_an_interrupted_start_stops_its_workers(run, place, moment):
             if not is_due or {moment == "after"}:
                 start(self)
             if is_due:
-                signal.raise_signal(signal.SIGINT)
+                raise KeyboardInterrupt
 
         {place}.start = interrupted
         pool = treepack.Executor(4, context)
@@ -220,6 +224,18 @@ def test_an_interrupted_start_stops_its_workers(run, place, moment):
         print(pool.submit(abs, -2).result())
     """
     assert run(program) == ["2"]
+
+
+def test_ctrl_c_during_a_fork_is_not_lost(run):
+    program = """
+        os.register_at_fork(after_in_parent=lambda: signal.raise_signal(signal.SIGINT))
+        try:
+            treepack.Executor(4, context).submit(int)
+        except KeyboardInterrupt:
+            print("interrupted", psutil.Process().children())
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    """
+    assert run(program) == ["interrupted", "[]"]
 
 
 def test_ctrl_c_reaches_the_running_task(run):

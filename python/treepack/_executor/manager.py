@@ -14,6 +14,7 @@ from concurrent.futures.process import BrokenProcessPool
 from multiprocessing import util
 from typing import Any
 
+from treepack._executor import interrupts
 from treepack._executor.dispatcher import Dispatcher
 from treepack._executor.launcher import Launcher, Worker
 from treepack._executor.link import CONTINUES, STARTED, socket_pair
@@ -115,7 +116,7 @@ class Manager:
             self._thread = thread
         except BaseException:
             if os.getpid() != self._pid:
-                # Ctrl-C reached a new fork before multiprocessing had taken it over.
+                # A signal's handler raised in a new fork, before multiprocessing had taken it over.
                 os._exit(1)
             self._release(kill=True)
             raise
@@ -128,8 +129,10 @@ class Manager:
                 if other._pid == self._pid and lock.acquire(timeout=_PAUSE_SECONDS):
                     paused.callback(lock.release)
             while self._launcher.free_slots:
-                self._launch()
-            self._launcher.start_template()
+                with interrupts.deferred():
+                    self._launch()
+            with interrupts.deferred():
+                self._launcher.start_template()
 
     def _needs_worker(self, tasks: int) -> bool:
         return bool(self._launcher.free_slots) and tasks > len(self._starting) + len(self._idle)

@@ -19,6 +19,7 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
+from treepack._executor import interrupts
 from treepack._executor.link import claim, socket_pair
 from treepack._executor.worker import PARENT_CHECK_MILLISECONDS
 
@@ -167,6 +168,8 @@ def _wait_to_read(connection: socket.socket, is_peer_alive: Callable[[], bool]) 
 def _serve(control: socket.socket, context: Any, work: _Work) -> None:
     # Signals to the process group are for the program and its workers.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    with contextlib.suppress(KeyboardInterrupt):
+        interrupts.resume()
     claim(control)
     parent, children = os.getppid(), dict[int, Any]()
 

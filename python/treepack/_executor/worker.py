@@ -18,6 +18,7 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from treepack import _native
+from treepack._executor import interrupts
 from treepack._executor.link import (
     CONTINUES,
     FAILED,
@@ -87,6 +88,7 @@ def work(
         watcher.start()
     # Ctrl-C reaches the whole process group, and is for the parent to act on.
     with contextlib.suppress(ConnectionError, KeyboardInterrupt):
+        interrupts.resume()
         link.send(reply := _initialize(link, initializer, initargs))
         while reply is STARTED and (message := link.receive()) and message != STOP:
             _answer_batch(link, split_batch(message))
