@@ -23,7 +23,7 @@ import pytest
 import treepack
 from channel.workers import LONG, descriptors, die, until
 from treepack import Executor, PackError, PeerDiedError, UnpackError
-from treepack._kinds.pickled import BETWEEN_PROCESSES
+from treepack._arrays.library import BETWEEN_PROCESSES
 
 greeting = None
 

@@ -16,8 +16,8 @@ import weakref
 from typing import Any
 
 from treepack import _native, codec
+from treepack._arrays.library import BETWEEN_PROCESSES
 from treepack._executor.memory import Slot
-from treepack._kinds.pickled import BETWEEN_PROCESSES
 
 # The frame holds an exception; it is in the slot; it may hold arrays that were on a GPU.
 FAILED, IN_SLOT, _FROM_DEVICE = 1, 2, 4

@@ -24,6 +24,8 @@ _SLACK = 4096
 
 def upload(columns: Sequence[Any], device: Any, stream: Any) -> list[list[Any] | None]:
     """The device arrays of each column, ready on any stream; None if it stays on the host."""
+    if not columns and device == "source":
+        return []
     with _sources.reader() as read:
         try:
             return _upload([Column(*it) for it in columns], device, name_stream(stream), read)
