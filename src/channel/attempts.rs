@@ -85,8 +85,7 @@ impl Attempt {
                     Ok(None) => py.detach(|| endpoint.receive(wait)),
                     now => now,
                 };
-                let frame =
-                    lease.map_err(raise)?.map(|it| transfer::frame_of(handle, &endpoint, it));
+                let frame = lease.map_err(raise)?.map(|it| transfer::frame_of(handle, it));
                 frame.map(|frame| unpack_buffer(&frame?, &options)).transpose()?
             }
         };

@@ -30,8 +30,9 @@ enum State {
 #[pyclass(frozen, subclass, module = "treepack._native")]
 pub struct Endpoint {
     state: Mutex<State>,
-    /// The default of this handle's calls.
-    allow_pickle: AtomicBool,
+    /// The defaults of `allow_pickle`. Only the receiver of a frame can turn the second on.
+    pickles: AtomicBool,
+    unpickles: AtomicBool,
 }
 
 impl Endpoint {
@@ -72,7 +73,7 @@ impl Endpoint {
 
     #[inline]
     pub(super) fn pack_defaults<'py>(&self) -> PackOptions<'py> {
-        PackOptions { allow_pickle: self.allow_pickle(), ..PackOptions::default() }
+        PackOptions { allow_pickle: self.pickles.load(Relaxed), ..PackOptions::default() }
     }
 
     /// Fails on a device that cannot be used, while that does not yet cost a message.
@@ -82,7 +83,7 @@ impl Endpoint {
         options: Option<&Keywords<'py>>,
     ) -> PyResult<UnpackOptions<'py>> {
         static UPLOAD: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let (trusted, allow_pickle) = (true, self.allow_pickle());
+        let (trusted, allow_pickle) = (true, self.unpickles.load(Relaxed));
         let options =
             UnpackOptions { trusted, allow_pickle, ..Default::default() }.with(options)?;
         if let Some(device) = &options.device {
@@ -111,17 +112,19 @@ impl Endpoint {
     #[new]
     #[pyo3(signature = (*_args, **_kwargs), text_signature = "(*args, **kwargs)")]
     fn new(_args: &Bound<PyTuple>, _kwargs: Option<&Bound<PyDict>>) -> Self {
-        Self { state: Mutex::new(State::Closed), allow_pickle: AtomicBool::new(false) }
+        Self { state: Mutex::new(State::Closed), pickles: false.into(), unpickles: false.into() }
     }
 
+    /// For sending, and for receiving.
     #[getter(_allow_pickle)]
-    fn allow_pickle(&self) -> bool {
-        self.allow_pickle.load(Relaxed)
+    fn allow_pickle(&self) -> (bool, bool) {
+        (self.pickles.load(Relaxed), self.unpickles.load(Relaxed))
     }
 
     #[setter(_allow_pickle)]
-    fn set_allow_pickle(&self, allow: bool) {
-        self.allow_pickle.store(allow, Relaxed);
+    fn set_allow_pickle(&self, allowed: (bool, bool)) {
+        self.pickles.store(allowed.0, Relaxed);
+        self.unpickles.store(allowed.1, Relaxed);
     }
 
     #[doc = with_options!(packs signature "put($self, tree, block=True, timeout=None")]
@@ -146,9 +149,9 @@ impl Endpoint {
     #[doc = with_options!(unpacks("True") signature "get($self, block=True, timeout=None")]
     /// Take the oldest message. Its arrays are writable views into shared memory.
     ///
-    /// Waits for one, and raises `queue.Empty` as `Queue.get` does. When none is queued, raises
-    /// `ProducerError` or `PeerDiedError` once for each producer that failed, and then `EOFError`
-    /// if the stream has ended. The other options are those of `unpack`.
+    /// Waits for one, and raises `queue.Empty` as `Queue.get` does. Raises `ProducerError` or
+    /// `PeerDiedError` once for each failure, after the messages from before it, and `EOFError` at
+    /// the end of the stream. The other options are those of `unpack`.
     #[pyo3(signature = (block=true, timeout=None, **options), text_signature = None)]
     fn get<'py>(
         slf: &Bound<'py, Self>,
@@ -247,7 +250,7 @@ impl Endpoint {
 
     #[pyo3(name = "_invite")]
     fn invite(&self, py: Python) -> PyResult<Invitation> {
-        self.run(py, shm::Endpoint::invite).map(Invitation::new)
+        self.run(py, shm::Endpoint::invite).map(Invitation)
     }
 
     #[pyo3(name = "_arrive_invited")]
@@ -295,10 +298,14 @@ impl Endpoint {
     }
 
     #[pyo3(name = "_close")]
-    fn close(&self, py: Python, failed: bool) {
+    fn close(&self, py: Python, failure: Option<&str>, is_in_doubt: bool) {
         let state = std::mem::replace(&mut *self.state(), State::Closed);
         if let State::Open(endpoint) = state {
-            py.detach(move || if failed { endpoint.abandon() } else { endpoint.close() });
+            py.detach(move || match failure {
+                Some(text) => endpoint.abandon(text),
+                None if is_in_doubt => endpoint.close_in_doubt(),
+                None => endpoint.close(),
+            });
         }
     }
 }

@@ -42,6 +42,7 @@ pub fn raise(error: Error) -> PyErr {
         Error::TooLarge { .. }
         | Error::OverLimit { .. }
         | Error::NoSpace { .. }
+        | Error::NoAddressSpace { .. }
         | Error::TooManyBlocks => PyMemoryError::new_err(text),
         Error::Foreign(_) => PyFileExistsError::new_err(text),
         Error::NotPrivate(_) => PyPermissionError::new_err(text),

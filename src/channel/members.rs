@@ -1,8 +1,6 @@
 //! What a process holds for a child that it launches, and while it produces.
 
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, PoisonError};
 
 use pyo3::prelude::*;
@@ -12,31 +10,16 @@ use super::errors::raise;
 
 /// Stands in for a process being launched. Keep it until that has inherited the descriptor.
 #[pyclass(frozen, module = "treepack._native")]
-pub struct Invitation(shm::Invitation);
-
-static INVITATIONS: AtomicUsize = AtomicUsize::new(0);
-
-impl Invitation {
-    pub fn new(invitation: shm::Invitation) -> Self {
-        INVITATIONS.fetch_add(1, Relaxed);
-        Self(invitation)
-    }
-
-    pub fn any_exist() -> bool {
-        INVITATIONS.load(Relaxed) != 0
-    }
-}
-
-impl Drop for Invitation {
-    fn drop(&mut self) {
-        INVITATIONS.fetch_sub(1, Relaxed);
-    }
-}
+pub struct Invitation(pub shm::Invitation);
 
 #[pymethods]
 impl Invitation {
     fn fileno(&self) -> RawFd {
         self.0.as_raw_fd()
+    }
+
+    fn settle(&self, pid: Option<u32>) {
+        self.0.settle(pid);
     }
 
     #[getter]

@@ -26,15 +26,21 @@ pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(descriptors::nameless_file, module)?)?;
     module.add_function(wrap_pyfunction!(descriptors::seal, module)?)?;
     module.add_function(wrap_pyfunction!(redeem, module)?)?;
+    module.add_function(wrap_pyfunction!(report_failure, module)?)?;
     module.add_function(wrap_pyfunction!(prepare_to_exit, module)?)
 }
 
 /// The block that `Endpoint._park` left in a pool that this process has open.
 #[pyfunction]
 fn redeem(py: Python, pool: u64, index: u64, stamp: u64) -> PyResult<Memory> {
-    py.detach(|| shm::Endpoint::find(pool)?.redeem(Ticket { index, stamp }))
-        .map(Memory::from)
-        .map_err(raise)
+    let lease = py.detach(|| shm::Endpoint::find(pool)?.redeem(Ticket { index, stamp }));
+    Memory::received(lease.map_err(raise)?)
+}
+
+/// Tell the consumers that may be waiting for this process that it is exiting with an error.
+#[pyfunction]
+fn report_failure(py: Python, text: &str) {
+    py.detach(|| shm::report_failure(text));
 }
 
 /// Tell every channel that this process is exiting in good order.

@@ -6,6 +6,7 @@ use foldhash::HashSet;
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyList, PyTuple};
 use treepack_shm::{self as shm, Wait};
 
@@ -23,7 +24,7 @@ pub struct Reservation {
     handle: Py<Endpoint>,
     tree: Py<PyAny>,
     timeout: Option<Duration>,
-    /// The block and the arrays in it, while it is being written.
+    /// The block and the values of its tree, while it is being written.
     open: Option<(shm::Reservation, Vec<Py<PyAny>>)>,
 }
 
@@ -57,19 +58,28 @@ impl Reservation {
         let block = endpoint.keep(draft).map_err(raise)?;
         let frame = Bound::new(py, Memory::from(block.lease()))?;
         let tree = unpack_buffer(&frame, &handle.get().usable(None)?)?;
-        self.open = Some((block, arrays_in(&tree)?));
+        self.open = Some((block, values_in(&tree)?));
         Ok(tree)
     }
 
     #[pyo3(signature = (kind, _error, _traceback, /))]
     fn __exit__(&mut self, kind: &Object, _error: &Object, _traceback: &Object) -> PyResult<()> {
-        let (py, Some((mut block, arrays))) = (kind.py(), self.open.take()) else { return Ok(()) };
+        let (py, Some((mut block, values))) = (kind.py(), self.open.take()) else { return Ok(()) };
         // A late write would change the message under its receiver.
-        for array in arrays {
-            array.into_bound(py).call_method1(intern!(py, "setflags"), (false,))?;
+        for value in values.iter().map(|value| value.bind(py)) {
+            if let Builtin::Array = raw::builtin(value) {
+                value.call_method1(intern!(py, "setflags"), (false,))?;
+            }
         }
         if !kind.is_none() {
             return Ok(());
+        }
+        let now = values_in(values[0].bind(py))?;
+        if !now.iter().map(Py::as_ptr).eq(values.iter().map(Py::as_ptr)) {
+            return Err(PyValueError::new_err(
+                "an item of the reserved tree was replaced, added or removed, so nothing was sent. \
+                 Write into its arrays instead, as in tree[\"image\"][...] = frame",
+            ));
         }
         let (endpoint, mut wait) = (self.handle.get().endpoint()?, Wait::new(self.timeout));
         let mut publish = || block.publish(&endpoint, &mut wait);
@@ -80,30 +90,36 @@ impl Reservation {
     }
 }
 
-/// Those in its dicts, lists, tuples and dataclasses.
-fn arrays_in(tree: &Object) -> PyResult<Vec<Py<PyAny>>> {
-    let (mut arrays, mut pending, mut opened) =
+/// The tree, then the keys and values of all its containers and records.
+fn values_in(tree: &Object) -> PyResult<Vec<Py<PyAny>>> {
+    static CONTENTS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let (mut values, mut pending, mut opened) =
         (Vec::new(), vec![tree.clone()], HashSet::default());
     while let Some(value) = pending.pop() {
         match raw::builtin(&value) {
-            Builtin::Array => arrays.push(value.unbind()),
-            Builtin::None | Builtin::Bool | Builtin::Int | Builtin::Float | Builtin::Str => {}
+            Builtin::None
+            | Builtin::Bool
+            | Builtin::Int
+            | Builtin::Float
+            | Builtin::Str
+            | Builtin::Array => {}
             // What was pickled may hold a cycle.
             _ if !opened.insert(value.as_ptr().addr()) => {}
             _ => {
                 if let Ok(dict) = value.cast::<PyDict>() {
-                    pending.extend(dict.values());
+                    pending.extend(dict.iter().flat_map(<[Object; 2]>::from));
                 } else if let Ok(list) = value.cast::<PyList>() {
                     pending.extend(list);
                 } else if let Ok(tuple) = value.cast::<PyTuple>() {
                     pending.extend(tuple);
-                } else if let Some(fields) = value.get_type().getattr_opt("__dataclass_fields__")? {
-                    for name in fields.try_iter()? {
-                        pending.extend(value.getattr_opt(name?.str()?)?);
-                    }
+                } else {
+                    let contents =
+                        CONTENTS.import(tree.py(), "treepack.channel._records", "contents")?;
+                    pending.extend(contents.call1((&value,))?.cast_into::<PyList>()?);
                 }
             }
         }
+        values.push(value.unbind());
     }
-    Ok(arrays)
+    Ok(values)
 }

@@ -3,12 +3,10 @@
 use std::time::Duration;
 
 use pyo3::exceptions::PyValueError;
-use pyo3::intern;
 use pyo3::prelude::*;
 use treepack_shm::{self as shm, Draft, Error, Lease, Wait};
 
 use super::errors::raise;
-use super::members::Invitation;
 use crate::backing::Backing;
 use crate::pack::Plan;
 use crate::raw::{Memory, Object};
@@ -35,11 +33,6 @@ pub fn wait_for<T: Send>(
             return Ok(outcome);
         }
         py.check_signals()?;
-        // Only when needed: a daemon thread that runs Python code under Rust frames while the
-        // interpreter exits can abort the process.
-        if Invitation::any_exist() {
-            handle.call_method0(intern!(py, "_while_waiting"))?;
-        }
     }
 }
 
@@ -101,17 +94,11 @@ pub fn receive<'py>(
             outcome => outcome.map_err(raise)?,
         }
     };
-    frame_of(handle, endpoint, lease).map(Some)
+    frame_of(handle, lease).map(Some)
 }
 
 #[inline]
-pub fn frame_of<'py>(
-    handle: &Object<'py>,
-    endpoint: &shm::Endpoint,
-    lease: Lease,
-) -> PyResult<Object<'py>> {
+pub fn frame_of<'py>(handle: &Object<'py>, lease: Lease) -> PyResult<Object<'py>> {
     lease.backing().map_or(Ok(()), |it| Backing(it).meet(handle))?;
-    // Other subscribers read the same memory.
-    let memory = Memory::from(lease).writable_if(!endpoint.is_subscription());
-    Ok(Bound::new(handle.py(), memory)?.into_any())
+    Ok(Bound::new(handle.py(), Memory::received(lease)?)?.into_any())
 }

@@ -208,10 +208,11 @@ impl Memory {
         Ok(Self { address, size, writable: true, keeper })
     }
 
-    #[must_use]
+    #[inline]
     #[cfg(target_os = "linux")]
-    pub fn writable_if(self, writable: bool) -> Self {
-        Self { writable: self.writable && writable, ..self }
+    pub fn received(lease: treepack_shm::Lease) -> PyResult<Self> {
+        let message = super::shared::Message::received(lease);
+        message.map(Self::from).map_err(|_| PyMemoryError::new_err("cannot copy the message"))
     }
 
     /// A writable buffer over a new `bytes` object, whose content is not yet set.

@@ -7,12 +7,15 @@ use std::ops::Range;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 
-use treepack_shm::{Backing, Draft, Lease};
+use treepack_format::grow::{self, NoMemory};
+use treepack_shm::{Backing, Draft, Lease, PrivateView};
 
 /// A shorter message is copied out of shared memory, so that small arrays that are kept hold no block.
 pub const COPIED_BELOW: usize = 4096;
+/// A broadcast's shorter message is copied sooner than it is mapped.
+const MAPPED_FROM: usize = 128 << 10;
 /// From about this size malloc leaves its fast path, so one allocation is kept for the next copy.
-const RECYCLED_FROM: usize = 1024;
+const RECYCLED: Range<usize> = 1024..COPIED_BELOW;
 
 thread_local! {
     static SPARE: Cell<Vec<u128>> = const { Cell::new(Vec::new()) };
@@ -26,6 +29,7 @@ pub struct Message {
 
 enum Keeper {
     Received(Lease),
+    Private(#[expect(dead_code, reason = "held for its drop")] Box<PrivateView>),
     Reserved(#[expect(dead_code, reason = "held for its drop")] Arc<Lease>),
     Unsent(
         #[expect(dead_code, reason = "held for its drop")] Arc<dyn Send + Sync>,
@@ -40,25 +44,36 @@ impl Message {
         match &self.keeper {
             Keeper::Received(lease) => lease.backing(),
             Keeper::Unsent(_, backing) => backing.as_deref().cloned(),
-            Keeper::Reserved(_) | Keeper::Copied(_) => None,
+            Keeper::Private(_) | Keeper::Reserved(_) | Keeper::Copied(_) => None,
         }
     }
 }
 
-impl From<Lease> for Message {
+impl Message {
+    /// Nobody else sees what is written to it.
     #[inline]
-    fn from(lease: Lease) -> Self {
+    pub fn received(mut lease: Lease) -> Result<Self, NoMemory> {
         let (first, size) = (lease.as_ptr().cast::<u8>().as_ptr(), lease.as_ptr().len());
         let of = |first: *mut u8| first.expose_provenance()..first.addr() + size;
-        if size >= COPIED_BELOW {
-            return Self { addresses: of(first), keeper: Keeper::Received(lease) };
+        if size >= COPIED_BELOW && !lease.is_broadcast() {
+            return Ok(Self { addresses: of(first), keeper: Keeper::Received(lease) });
         }
-        let mut room = if size >= RECYCLED_FROM { SPARE.take() } else { Vec::new() };
-        room.reserve_exact(size.div_ceil(size_of::<u128>()));
+        if size >= MAPPED_FROM {
+            match PrivateView::new(lease) {
+                Ok(view) => {
+                    let addresses = of(view.as_ptr().cast());
+                    return Ok(Self { addresses, keeper: Keeper::Private(Box::new(view)) });
+                }
+                Err(unmapped) => lease = unmapped,
+            }
+        }
+        let mut room = if RECYCLED.contains(&size) { SPARE.take() } else { Vec::new() };
+        room.try_reserve_exact(size.div_ceil(size_of::<u128>())).map_err(grow::no_memory)?;
         let copy = room.as_mut_ptr().cast::<u8>();
         // SAFETY: the lease covers `size` bytes, and the vector has room for them.
         unsafe { copy.copy_from_nonoverlapping(first, size) };
-        Self { addresses: of(copy), keeper: Keeper::Copied(room) }
+        drop(lease);
+        Ok(Self { addresses: of(copy), keeper: Keeper::Copied(room) })
     }
 }
 
@@ -80,7 +95,7 @@ pub(super) fn unsent(draft: &mut Draft) -> Message {
 impl Drop for Message {
     fn drop(&mut self) {
         if let Keeper::Copied(room) = &mut self.keeper
-            && self.addresses.len() >= RECYCLED_FROM
+            && RECYCLED.contains(&self.addresses.len())
         {
             let _ = SPARE.try_with(|spare| spare.set(std::mem::take(room)));
         }

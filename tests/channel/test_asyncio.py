@@ -185,3 +185,21 @@ def test_cancelling_loses_nothing(run):
     print(f"cancelled {cancelled}; {len(sent)} messages")
     assert received == sent and len(sent) > CANCELS // 100 and back.empty()
     assert there._usage()["in_use"] == back._usage()["in_use"] == 0
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_cancelling_a_long_line_leaves_the_rest_in_order(order):
+    async def main():
+        waiters = [asyncio.create_task(channel.aget()) for _ in range(40_000)]
+        await asyncio.sleep(0)
+        kept = waiters[5000::10_000]
+        for waiter in order(waiters):
+            if waiter not in kept:
+                waiter.cancel()
+        for number in range(4):
+            channel.put(number)
+        await asyncio.wait(waiters)
+        return [waiter.result() for waiter in kept]
+
+    channel = Channel()
+    assert asyncio.run(main()) == [0, 1, 2, 3]

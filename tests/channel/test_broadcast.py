@@ -28,12 +28,12 @@ def test_every_subscriber_gets_every_message(context):
 
 
 @pytest.mark.parametrize("size", [1, MB])
-def test_there_is_one_copy_and_it_is_read_only(size):
+def test_there_is_one_copy(size):
     topic = Broadcast()
     subscriptions = [topic.subscribe() for _ in range(8)]
     topic.put(filled(1, size))
     first, *others = (it.get() for it in subscriptions)
-    assert not first.flags.writeable and topic._handle._usage()["in_use"] == 1
+    assert topic._handle._usage()["in_use"] == 1
     del others
     for number in range(2, 9):
         topic.put(filled(number, size))
@@ -122,11 +122,11 @@ def use_inherited(topic, subscription, kept, go):
 def test_a_forked_child_keeps_arrays_but_not_the_subscription():
     topic, go = Broadcast(), Channel()
     subscription, behind = topic.subscribe(), topic.subscribe()
-    topic.put(filled(1))
+    topic.put(filled(1, MB))
     child = start(use_inherited, topic, subscription, subscription.get(), go)
     behind.close()
     for _ in range(9):
-        topic.put(filled(2))
+        topic.put(filled(2, MB))
         assert subscription.get()[0] == 2
     go.put(None)
     join(child)
@@ -167,3 +167,25 @@ def test_settings_that_cannot_be_meant():
         Broadcast(subscribers=700)
     with pytest.raises(PackError, match="send the Broadcast"):
         pack(Broadcast().subscribe())
+
+
+def test_subscriptions_take_no_room_in_forked_children():
+    topic, go = Broadcast(), Channel()
+    subscriptions = [topic.subscribe() for _ in range(30)]
+    topic.put(filled(1, MB))
+    kept = [it.get() for it in subscriptions]
+
+    def child():
+        go.get(timeout=LONG)
+        assert all((array == 1).all() for array in kept)
+        assert topic.subscribe(latest=True).get()[0] == 2
+
+    children = [start(child) for _ in range(24)]
+    kept.clear()
+    for _ in range(3):
+        topic.put(filled(2, MB))
+        assert [it.get()[0] for it in subscriptions] == [2] * 30
+    for _ in children:
+        go.put(None)
+    join(*children)
+    assert topic._handle._usage()["in_use"] == 1

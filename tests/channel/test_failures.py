@@ -154,13 +154,6 @@ def test_a_worker_that_dies_before_it_unpickles_the_channel_is_reported(method):
         channel.get(timeout=LONG)
 
 
-def test_a_forked_worker_that_only_inherited_the_channel_is_reported():
-    channel = Channel(producers=1)
-    start(die)
-    with pytest.raises(PeerDiedError):
-        channel.get(timeout=LONG)
-
-
 def test_a_task_that_fails_before_producer_is_reported():
     channel = Channel(producers=1)
     with FORK.Pool(2) as pool:

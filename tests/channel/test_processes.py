@@ -174,17 +174,46 @@ def test_processes_that_race_for_a_path_get_one_channel(tmp_path):
                 barrier.wait(LONG)
                 assert channel.qsize() == 4
                 barrier.wait(LONG)
+                channel.get_nowait()
 
     join(*[start(member) for _ in range(4)])
     assert list(tmp_path.iterdir()) == []
 
 
-def test_exiting_removes_the_path_and_a_killed_channel_is_reset(tmp_path):
+@pytest.mark.parametrize("ending", ["closes", "exits", "is killed"])
+def test_messages_wait_at_a_path_for_their_receivers(tmp_path, ending):
+    path, kept = tmp_path / "channel", []
+
+    def sender():
+        kept.append(Channel(path=path))
+        for number in range(100):
+            kept[0].put(filled(number))
+        if ending == "closes":
+            kept[0].close()
+        elif ending == "is killed":
+            workers.die()
+
+    start(sender).join()
+    for numbers in range(50), range(50, 100):
+        with Channel(path=path) as channel:
+            assert [channel.get_nowait()[0] for _ in numbers] == list(numbers)
+    assert not path.exists()
+
+
+def test_a_finished_stream_waits_for_one_receiver(tmp_path):
+    path = tmp_path / "channel"
+    with Channel(path=path, producers=1) as channel:
+        workers.produce(channel, "a", 100)
+    with Channel(path=path) as channel:
+        assert channel.get_nowait()["number"] == 0
+    assert not path.exists()
+
+
+def test_an_empty_channel_is_removed_at_exit_or_reset_after_a_kill(tmp_path):
     path, kept = tmp_path / "channel", []
 
     def member(stay):
         kept.append(Channel(path=path, capacity=5))
-        kept[0].put("stale")
         workers.time.sleep(stay)
 
     join(start(member, 0))

@@ -80,3 +80,24 @@ def test_a_death_in_another_pid_namespace_is_noticed(container, tmp_path):
         assert channel.get() == 1
         with pytest.raises(PeerDiedError):
             channel.get(timeout=LONG)
+
+
+def test_no_address_space_is_a_memory_error_and_costs_no_message():
+    script = """
+import psutil, resource
+channel, big = Channel(), filled(1, 40 * MB)
+def squeezed(call, *args):
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    used = psutil.Process().memory_info().vms
+    resource.setrlimit(resource.RLIMIT_AS, (used + 30 * MB, limits[1]))
+    try:
+        call(*args)
+    except MemoryError:
+        print("no room")
+    resource.setrlimit(resource.RLIMIT_AS, limits)
+squeezed(channel.put, big)
+join(start(channel.put, big))
+squeezed(channel.get)
+print(channel.get().all())
+"""
+    assert run(script) == (0, "no room\nno room\nTrue", "")

@@ -127,3 +127,26 @@ def test_a_blank_that_could_not_be_written_is_refused():
         pass
     with pytest.raises(TypeError, match="needs a dtype"):
         Blank(3, None)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda tree: tree.update(image=filled(2, 9)),
+        lambda tree: tree.update(t=1.5),
+        lambda tree: tree.update(more=1),
+        lambda tree: tree.pop("t"),
+        lambda tree: tree["shots"].reverse(),
+        lambda tree: setattr(tree["shots"][0], "image", filled(2, 9)),
+        lambda tree: setattr(tree["shots"][1], "image", filled(2, 9)),
+    ],
+)
+def test_changing_the_tree_itself_is_an_error_and_sends_nothing(change):
+    channel, blank = Channel(), Blank(9, "u1")
+    layout = {"t": 0.5, "image": blank, "shots": [Shot(blank), types.SimpleNamespace(image=blank)]}
+    with pytest.raises(ValueError, match="nothing was sent"), channel.reserve(layout) as tree:
+        change(tree)
+    assert channel.empty()
+    with channel.reserve(layout) as tree:
+        tree["image"] *= 0
+    assert not channel.get()["image"].any()

@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 
 use crate::fork::Registry;
 use crate::layout::{
-    ATTACHED, BROADCAST_MAGIC, DIED, Header, MAGIC, PINNED_MAGIC, Role, TOOK_PART,
+    ATTACHED, BROADCAST_MAGIC, DIED, Header, IN_DOUBT, MAGIC, PINNED_MAGIC, Role, TOOK_PART,
 };
 use crate::locked::Patience;
 use crate::member::{Invitation, Member, Membership};
@@ -137,10 +137,6 @@ impl Endpoint {
         self.member.region.header()
     }
 
-    pub fn is_subscription(&self) -> bool {
-        self.subscribed_as.is_some()
-    }
-
     pub fn id(&self) -> u64 {
         self.header().id.get()
     }
@@ -177,8 +173,13 @@ impl Endpoint {
         }
         if let Role::Getter = role {
             self.header().peers.consumer_gone.set(0);
+            self.header().peers.had_consumer.set(1);
             self.take_part(membership);
         }
+    }
+
+    fn plays(&self, role: Role, membership: Membership) -> bool {
+        self.roles[role as usize].load(Relaxed) == membership.serial
     }
 
     /// Returns whether this endpoint had the role.
@@ -204,12 +205,17 @@ impl Endpoint {
     /// Says that this handle was passed here on purpose, so it may be a declared producer's, and
     /// relieves the invitation with that serial. Its descriptor must still be open.
     pub fn arrive_invited(&self, invitation: Option<u32>) -> Result<()> {
+        let membership = self.membership()?;
+        // With the lock, a sweep sees either the stand-in or this member as invited.
+        let _locked = self.member.lock(Patience::Slice);
+        if let Some(serial) = invitation {
+            self.member.slot(membership).stand_in.set(serial.into());
+        }
         self.join_as(Role::Invited)?;
         let mut slots = self.header().peers.slots.iter();
         let stand_in = invitation.and_then(|it| slots.find(|slot| slot.serial.get() == it.into()));
         if let Some(slot) = stand_in {
-            slot.flags.set(0);
-            slot.roles[Role::Invited as usize].set(0);
+            slot.withdraw_invitation();
         }
         Ok(())
     }
@@ -239,7 +245,7 @@ impl Endpoint {
         };
         locked.sweep();
         locked.write_off_absent_producers();
-        locked.next_fault(None).or_else(|| locked.next_dead_consumer()).map_or(Ok(()), Err)
+        locked.next_fault().or_else(|| locked.next_dead_consumer()).map_or(Ok(()), Err)
     }
 
     /// What the pool holds once the dead are cleared away.
@@ -250,11 +256,36 @@ impl Endpoint {
         Ok(self.member.lock(Patience::Long)?.usage())
     }
 
-    /// Closes after a failure: if this was the last consumer, waiting writers are told.
-    pub fn abandon(&self) {
-        if self.membership().is_ok_and(|membership| self.drop_role(Role::Getter, membership)) {
-            self.header().gone_consumer.set(std::process::id().into());
-            self.header().peers.consumer_gone.raise(DIED);
+    /// Closes after a failure. Consumers that may be waiting for this handle get `failure`, and if
+    /// it was the last consumer, waiting writers are told.
+    pub fn abandon(&self, failure: &str) {
+        if let Ok(membership) = self.membership() {
+            let plays = |role| self.plays(role, membership);
+            let (slot, peers) = (self.member.slot(membership), &self.header().peers);
+            if let Ok(locked) = self.member.lock(Patience::Slice)
+                && locked.note_failure(slot, plays(Role::Putter), plays(Role::Invited), failure)
+                && plays(Role::Invited)
+            {
+                peers.failed_invited.increment();
+            }
+            if self.drop_role(Role::Getter, membership) {
+                self.header().gone_consumer.set(std::process::id().into());
+                peers.consumer_gone.raise(DIED);
+            }
+        }
+        self.close();
+    }
+
+    /// Closes while an exception is being handled. A worker that was launched with the channel stays
+    /// a member, so that it can still tell the consumers if that exception ends it.
+    pub fn close_in_doubt(&self) {
+        if let Ok(membership) = self.membership()
+            && (self.plays(Role::Putter, membership) || self.plays(Role::Invited, membership))
+            && let slot = self.member.slot(membership)
+            && slot.stand_in.get() != 0
+        {
+            slot.flags.raise(IN_DOUBT);
+            std::mem::forget(self.member.clone());
         }
         self.close();
     }

@@ -38,6 +38,8 @@ pub enum Error {
          is full"
     )]
     NoSpace { needed: u64 },
+    #[error("this process has no address space left to map {needed} more bytes of the channel")]
+    NoAddressSpace { needed: u64 },
     #[error("{MAX_BLOCKS} messages are in use at once. Drop some, or receive with copy=True")]
     TooManyBlocks,
     #[error("the channel has no room for another process: it takes {MAX_MEMBERS} at once")]

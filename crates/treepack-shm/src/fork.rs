@@ -10,11 +10,12 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
 
-use crate::layout::{ATTACHED, FORKED, LEAVING, LEFT, PINNED, Role};
+use crate::layout::{ATTACHED, FAILED, FORKED, IN_DOUBT, LEAVING, LEFT, PINNED, Role, WRITING};
 use crate::locked::Patience;
-use crate::member::{Member, Membership};
+use crate::member::{Member, Membership, Purpose};
+use crate::private::Received;
 use crate::region::Region;
-use crate::{Result, sys};
+use crate::{Error, Result, sys};
 
 static MEMBERS: Mutex<Vec<Weak<Member>>> = Mutex::new(Vec::new());
 
@@ -32,12 +33,13 @@ impl Registry {
     }
 
     pub fn join(&mut self, region: Region, name: Option<PathBuf>) -> Result<Arc<Member>> {
-        Ok(self.add(Member::new(Arc::new(region), name, false)?))
+        Ok(self.add(Member::new(Arc::new(region), name, None)?))
     }
 
     /// A further member beside `first`. Each has one bit to hold a block with.
-    pub fn join_again(&mut self, first: &Member) -> Result<Arc<Member>> {
-        Ok(self.add(Member::new(first.region.clone(), first.name.clone(), true)?))
+    pub fn join_again(&mut self, first: &Arc<Member>, purpose: Purpose) -> Result<Arc<Member>> {
+        let extra = Some((purpose, first.clone()));
+        Ok(self.add(Member::new(first.region.clone(), first.name.clone(), extra)?))
     }
 
     fn add(&mut self, member: Arc<Member>) -> Arc<Member> {
@@ -52,7 +54,9 @@ impl Registry {
 
     pub fn find(&self, id: u64) -> Option<Arc<Member>> {
         self.members().find(|member| {
-            !member.is_extra && member.region.header().id.get() == id && member.membership().is_ok()
+            member.extra.is_none()
+                && member.region.header().id.get() == id
+                && member.membership().is_ok()
         })
     }
 }
@@ -73,34 +77,62 @@ pub fn prepare_to_exit() {
     }
 }
 
+/// Tells the consumers that may be waiting for this process that it is exiting with an error.
+pub fn report_failure(text: &str) {
+    let registry = Registry::lock();
+    for member in registry.members() {
+        let Ok(slot) = member.membership().map(|it| member.slot(it)) else { continue };
+        let is_invited = slot.is_invited() || slot.flags.has(IN_DOUBT);
+        if slot.flags.has(ATTACHED | IN_DOUBT)
+            && !slot.flags.has(FAILED)
+            && !slot.is_producing()
+            && let Ok(locked) = member.lock(Patience::Long)
+            && locked.note_failure(slot, slot.plays(Role::Putter), is_invited, text)
+        {
+            slot.flags.raise(FAILED);
+        }
+    }
+}
+
 struct ChildMembership {
     member: Arc<Member>,
     membership: Result<(Membership, File)>,
 }
 
 thread_local! {
-    static FORKING: RefCell<Option<(Vec<ChildMembership>, Registry)>> = const { RefCell::new(None) };
+    static FORKING: RefCell<Option<(Vec<ChildMembership>, Received, Registry)>> = const { RefCell::new(None) };
 }
 
 extern "C" fn before_fork() {
     // This fails only for a thread that forks while it is being torn down.
     let _ = FORKING.try_with(|forking| {
         let registry = Registry(MEMBERS.lock().unwrap_or_else(PoisonError::into_inner));
-        let children = registry.members().map(admit_child).collect();
-        forking.replace(Some((children, registry)));
+        let mut children = Vec::new();
+        for member in registry.members() {
+            let membership = match &member.extra {
+                Some((Purpose::Subscription, first)) => {
+                    bequeath_messages(&member, first, &children);
+                    Err(Error::Inherited("subscription"))
+                }
+                _ => admit_child(&member),
+            };
+            children.push(ChildMembership { member, membership });
+        }
+        let mut received = Received::lock();
+        received.make_private(false);
+        forking.replace(Some((children, received, registry)));
     });
 }
 
-fn admit_child(member: Arc<Member>) -> ChildMembership {
-    let parent = match member.membership() {
-        Ok(parent) => parent,
-        Err(cause) => return ChildMembership { member, membership: Err(cause) },
-    };
+fn admit_child(member: &Member) -> Result<(Membership, File)> {
+    let parent = member.membership()?;
     let membership = Membership::claim(&member.region, Patience::Slice);
     let child = membership.as_ref().map_or(PINNED, |(membership, _)| membership.slot);
-    for (_, block) in member.region.blocks() {
-        // What an extra member holds may be queued as well.
-        if block.is_held_by(parent.slot) && (member.is_extra || block.stamp.get() == 0) {
+    // What is written in place, or came from a broadcast, may be queued as well as held.
+    let may_be_queued = member.extra.is_some() || member.region.topic().is_some();
+    for (_, block) in member.region.blocks().filter(|(_, block)| block.is_held_by(parent.slot)) {
+        let stamp = block.stamp.get();
+        if stamp == 0 || (may_be_queued && stamp != WRITING) {
             block.hold(child);
         }
     }
@@ -109,7 +141,20 @@ fn admit_child(member: Arc<Member>) -> ChildMembership {
     {
         member.slot(membership).flags.set(ATTACHED | FORKED);
     }
-    ChildMembership { member, membership }
+    membership
+}
+
+/// A child cannot use a subscription, so it takes no slot for one. Its `first` member holds the
+/// messages that it inherits, for as long as that lasts.
+fn bequeath_messages(subscription: &Member, first: &Arc<Member>, children: &[ChildMembership]) {
+    let Ok(parent) = subscription.membership() else { return };
+    let heir = children.iter().find(|child| Arc::ptr_eq(&child.member, first));
+    let slot = heir.and_then(|heir| heir.membership.as_ref().ok()).map_or(PINNED, |it| it.0.slot);
+    for (_, block) in subscription.region.blocks() {
+        if block.is_held_by(parent.slot) {
+            block.hold(slot);
+        }
+    }
 }
 
 extern "C" fn in_parent() {
@@ -117,7 +162,10 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
-    let Ok(Some((children, _registry))) = FORKING.try_with(RefCell::take) else { return };
+    let Ok(Some((children, mut received, _registry))) = FORKING.try_with(RefCell::take) else {
+        return;
+    };
+    received.make_private(true);
     for ChildMembership { member, membership } in children {
         let (membership, holder) = match membership {
             Ok(claimed) => claimed,

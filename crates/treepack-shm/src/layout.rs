@@ -11,11 +11,11 @@ use crate::lock::Lock;
 use crate::sys::HUGE_PAGE;
 
 /// The last byte is the version of this layout.
-pub const MAGIC: u64 = u64::from_le_bytes(*b"tpkchan\x01");
-/// The same, in a channel whose members all keep [`Header::generations`], as older ones do not.
-pub const PINNED_MAGIC: u64 = u64::from_le_bytes(*b"tpkchan\x02");
+pub const MAGIC: u64 = u64::from_le_bytes(*b"tpkchan\x04");
+/// Of a channel whose pages may be handed to a device.
+pub const PINNED_MAGIC: u64 = u64::from_le_bytes(*b"tpkchan\x05");
 /// Of a broadcast, which has a [`Topic`] too.
-pub const BROADCAST_MAGIC: u64 = u64::from_le_bytes(*b"tpkchan\x03");
+pub const BROADCAST_MAGIC: u64 = u64::from_le_bytes(*b"tpkchan\x06");
 pub const PAGE: u64 = 4096;
 pub const MIN_BLOCK: u64 = 256;
 /// Class `c` holds blocks of `1 << c` bytes.
@@ -26,7 +26,7 @@ const HOLDER_WORDS: usize = 11;
 pub const PINNED: usize = HOLDER_WORDS * 64 - 1;
 pub const MAX_MEMBERS: usize = 700;
 pub const KEPT_FAULTS: u64 = 16;
-pub const FAULT_TEXT: usize = 8168;
+pub const FAULT_TEXT: usize = 8144;
 
 pub const TABLE_START: u64 = (size_of::<Header>() as u64).next_multiple_of(1 << 16);
 pub const DESCRIPTOR: u64 = size_of::<Block>() as u64;
@@ -122,20 +122,14 @@ pub struct Header {
     pub peers: Peers,
     /// Each changes whenever a block of its number, modulo their count, gains or loses memory.
     generations: [Field; 1024],
-    // The first release neither reads nor writes the rest. Its members are then noticed later.
     pub for_messages: Bells,
     pub for_room: Bells,
-    /// The process of each entry of the fault log, or zero.
-    pub fault_pids: [Field; KEPT_FAULTS as usize + 1],
     /// Consumers that died: each one's serial, above its process ID.
     pub deaths: [Field; KEPT_FAULTS as usize + 1],
     pub death_count: Field,
     /// The process that last set `Peers::consumer_gone`.
     pub gone_consumer: Field,
 }
-
-// Channels of every version have their table at one place.
-const _: () = assert!(TABLE_START == 3 << 16);
 
 impl Header {
     #[inline]
@@ -283,11 +277,14 @@ pub struct Peers {
     /// `LEFT` or `DIED`, if a consumer has gone without closing since the last one came.
     pub consumer_gone: Field,
     pub creator: Field,
-    /// Invited members that went without producing or consuming, and other members that did.
+    /// Set once anyone has tried to receive.
+    pub had_consumer: Field,
+    /// Invited members that went without producing or consuming, and those of them that failed.
     pub absent_invited: Field,
-    pub absent_others: Field,
-    /// Since when an absent producer has been suspected, and how many have been given up on.
-    pub suspected_since: Field,
+    pub failed_invited: Field,
+    /// A member that was killed without a fault being logged: its serial, above its process ID.
+    pub killed_holder: Field,
+    /// Declared producers that never began, and have been given up on.
     pub written_off: Field,
     pub fault_count: Field,
     pub slots: [Slot; MAX_MEMBERS],
@@ -305,6 +302,10 @@ pub const LEAVING: u64 = 2;
 pub const FORKED: u64 = 4;
 /// It has been a consumer or a declared producer.
 pub const TOOK_PART: u64 = 8;
+/// It is exiting with an error, which has been logged.
+pub const FAILED: u64 = 16;
+/// It closed an endpoint while an exception was on its way, which may yet end the process.
+pub const IN_DOUBT: u64 = 32;
 
 /// One process. Only that process writes here while it lives.
 #[repr(C)]
@@ -314,6 +315,8 @@ pub struct Slot {
     /// Only for messages.
     pub pid: Field,
     pub flags: Field,
+    /// The serial of the invitation that stood in for it, or zero.
+    pub stand_in: Field,
     /// Its open endpoints in each `Role`.
     pub roles: [Field; 3],
     /// Declared producers that began and ended here. The totals run on across the slot's owners,
@@ -336,6 +339,26 @@ impl Slot {
         self.roles[role as usize].get() != 0
     }
 
+    pub fn is_invited(&self) -> bool {
+        self.plays(Role::Invited)
+    }
+
+    pub fn withdraw_invitation(&self) {
+        self.roles[Role::Invited as usize].set(0);
+        self.flags.set(0);
+    }
+
+    pub fn is_sending(&self) -> bool {
+        self.plays(Role::Putter) || self.is_producing()
+    }
+
+    /// Whether it only inherited the channel, and has shown no interest in it.
+    pub fn is_bystander(&self) -> bool {
+        self.flags.get() & (FORKED | TOOK_PART) == FORKED
+            && !self.is_invited()
+            && !self.is_sending()
+    }
+
     pub fn is_producing(&self) -> bool {
         self.entered.get() != self.settled.get()
     }
@@ -349,6 +372,12 @@ impl Slot {
 pub struct Fault {
     /// The serial that died, or `RAISED`, or `ABSENT`.
     pub source: Field,
+    /// Its process, or zero.
+    pub pid: Field,
+    /// Consumers hear of it once they have had the messages up to this stamp.
+    pub after: Field,
+    /// Set if the process had not used the channel, and so may have been a consumer.
+    pub is_undecided: Field,
     pub length: Field,
     pub text: [AtomicU8; FAULT_TEXT],
 }

@@ -3,9 +3,10 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use crate::layout::BACKED;
+use crate::layout::{BACKED, PAGE};
 use crate::locked::Patience;
 use crate::member::{Member, Membership};
+use crate::private::Received;
 use crate::wait::Wait;
 use crate::{Backing, Error, Result, sys};
 
@@ -124,6 +125,7 @@ impl<'a> Draft<'a> {
             index: self.index,
             start: self.start,
             length: self.length,
+            is_listed: false,
         })
     }
 
@@ -156,6 +158,8 @@ pub struct Lease {
     pub(crate) index: u64,
     start: NonNull<u8>,
     length: usize,
+    /// Whether it is among the [`Received`].
+    is_listed: bool,
 }
 
 // SAFETY: the pointer is into a mapping that `member` keeps, and belongs to no thread.
@@ -168,7 +172,18 @@ impl Lease {
     pub(crate) fn new(member: &Arc<Member>, index: u64) -> Result<Self> {
         let block = member.region.block(index);
         let length = block.length.get().min(block.size()) as usize;
-        Ok(Self { member: member.clone(), index, start: member.region.payload(block)?, length })
+        let start = member.region.payload(block)?;
+        let is_listed = length >= PAGE as usize && member.region.topic().is_none();
+        if is_listed {
+            Received::lock().add(&member.region, index, start);
+        }
+        Ok(Self { member: member.clone(), index, start, length, is_listed })
+    }
+
+    /// Whether other subscribers read the same bytes.
+    #[inline]
+    pub fn is_broadcast(&self) -> bool {
+        self.member.region.topic().is_some()
     }
 
     #[inline]
@@ -191,6 +206,9 @@ impl Lease {
 impl Drop for Lease {
     #[inline]
     fn drop(&mut self) {
-        self.member.release(self.index);
+        // A block that stays private here stays held, so that it is never used again.
+        if !self.is_listed || Received::lock().remove(self.start) {
+            self.member.release(self.index);
+        }
     }
 }

@@ -20,12 +20,14 @@ const IDLE_BUDGET: u64 = 256 << 20;
 
 /// Above every `errno`, and below every packed membership.
 const STALLED: u64 = 1 << 31;
+const INHERITED: u64 = STALLED - 1;
 
 #[cold]
 fn left_out(cause: u64) -> Error {
     match cause {
         0 => Error::TooManyMembers,
         STALLED => Error::Stalled,
+        INHERITED => Error::Inherited("subscription"),
         errno => Error::LeftOut(std::io::Error::from_raw_os_error(errno as i32)),
     }
 }
@@ -56,10 +58,18 @@ impl Membership {
     }
 }
 
+/// Why a process has a further member, whose blocks are counted apart.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Subscription,
+    /// It holds the blocks that are written in place.
+    Keeper,
+}
+
 pub struct Member {
     pub region: Arc<Region>,
-    /// Whether it is a further member of this process, so that what it holds is counted apart.
-    pub is_extra: bool,
+    /// For a further member of this process: what it is for, and the first.
+    pub extra: Option<(Purpose, Arc<Member>)>,
     pub name: Option<PathBuf>,
     /// Replaced in a forked child. In one that got no membership, the top half is zero and the rest is
     /// the `errno` of the cause, if that had one.
@@ -75,12 +85,16 @@ pub struct Member {
 
 impl Member {
     /// To be called with the registry locked, so that no child inherits the new serial number.
-    pub fn new(region: Arc<Region>, name: Option<PathBuf>, is_extra: bool) -> Result<Arc<Self>> {
+    pub fn new(
+        region: Arc<Region>,
+        name: Option<PathBuf>,
+        extra: Option<(Purpose, Arc<Member>)>,
+    ) -> Result<Arc<Self>> {
         let (membership, holder) = Membership::claim(&region, Patience::Long)?;
         let proof = sys::bind_to_process(&holder)?;
         let member = Arc::new(Self {
             region,
-            is_extra,
+            extra,
             name,
             membership: AtomicU64::new(0),
             proof: Mutex::new(None),
@@ -101,6 +115,7 @@ impl Member {
                 error.raw_os_error().unwrap_or(0) as u64
             }
             Err(Error::Stalled) => STALLED,
+            Err(Error::Inherited(_)) => INHERITED,
             Err(_) => 0,
         };
         self.membership.store(packed, Relaxed);
@@ -199,19 +214,30 @@ impl Member {
 /// Let the process inherit the descriptor, then drop this.
 pub struct Invitation {
     holder: File,
-    serial: u32,
+    region: Arc<Region>,
+    membership: Membership,
 }
 
 impl Invitation {
     pub(crate) fn new(member: &Member) -> Result<Self> {
         let (membership, holder) = Membership::claim(&member.region, Patience::Long)?;
+        member.slot(membership).pid.set(0);
         member.slot(membership).roles[Role::Invited as usize].set(1);
         member.slot(membership).flags.set(ATTACHED);
-        Ok(Self { holder, serial: membership.serial })
+        Ok(Self { holder, region: member.region.clone(), membership })
     }
 
     pub fn serial(&self) -> u32 {
-        self.serial
+        self.membership.serial
+    }
+
+    /// Names the process that was launched, or with `None` says that none was.
+    pub fn settle(&self, pid: Option<u32>) {
+        let slot = &self.region.header().peers.slots[self.membership.slot];
+        match pid {
+            Some(pid) => slot.pid.set(pid.into()),
+            None => slot.withdraw_invitation(),
+        }
     }
 }
 

@@ -19,8 +19,8 @@ use crate::region::Region;
 use crate::{Error, Result, sys};
 
 impl Endpoint {
-    /// Joins the channel at the absolute `path`, or creates it, also in place of one whose members
-    /// were all killed. `defaults` fill in for what a new channel's `settings` leave out.
+    /// Joins the channel at the absolute `path`, or creates it, also in place of a deserted one.
+    /// `defaults` fill in for what a new channel's `settings` leave out.
     pub fn open(path: &Path, settings: Settings, defaults: (u64, u64)) -> Result<Self> {
         loop {
             let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NONBLOCK;
@@ -69,6 +69,11 @@ fn join(file: File, path: &Path) -> Result<Option<Endpoint>> {
         remove(&locked, path)?;
         return Ok(None);
     }
+    if !locked.is_anyone_present() {
+        // Only the messages, and the failures among them, concern those who come now.
+        locked.header.peers.consumer_gone.set(0);
+        locked.header.peers.killed_holder.set(0);
+    }
     Endpoint::new(&registry, member.clone()).map(Some)
 }
 
@@ -86,7 +91,16 @@ impl Member {
 
 fn is_deserted(locked: &Locked) -> bool {
     locked.sweep();
-    locked.header.peers.unnamed.get() != 0 || !locked.is_anyone_present()
+    locked.header.peers.unnamed.get() != 0
+        || !(locked.is_anyone_present() || awaits_receiver(locked))
+}
+
+/// Unread messages wait in the file, unless they are the rest of a finished stream that its
+/// consumers have left.
+fn awaits_receiver(locked: &Locked) -> bool {
+    let header = locked.header;
+    let is_given_up = header.ended.get() != 0 && header.peers.had_consumer.get() != 0;
+    header.busy.queued.get() != 0 && locked.region.topic().is_none() && !is_given_up
 }
 
 fn remove(locked: &Locked, path: &Path) -> Result<()> {

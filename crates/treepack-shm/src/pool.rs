@@ -45,7 +45,6 @@ impl Locked<'_> {
         if let Some(index) = self.reuse(length, slot) {
             return Ok(index);
         }
-        self.sweep_if_due();
         let mut class = class_for(length);
         if class < PAGE_CLASS && self.header.classes[class].warm.get() == 0 && !self.carve(class)? {
             class = PAGE_CLASS;

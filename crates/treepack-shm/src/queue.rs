@@ -62,6 +62,14 @@ impl Locked<'_> {
         busy.queued_bytes.add(self.region.block(index).weight());
     }
 
+    /// The block that `take` would give, or zero.
+    pub fn next_message(&self, slot: usize) -> u64 {
+        match self.region.topic() {
+            Some(topic) => topic.next_for(self.region, &topic.subscribers[slot]),
+            None => self.header.busy.head.get(),
+        }
+    }
+
     /// Hands the oldest message to `slot`, once its memory is mapped here.
     #[inline]
     pub fn take(&self, slot: usize) -> Result<Option<u64>> {

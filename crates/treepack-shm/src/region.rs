@@ -1,7 +1,7 @@
 //! One process's mappings of the file.
 
 use std::fs::File;
-use std::io;
+use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicPtr;
@@ -12,7 +12,7 @@ use crate::layout::{
     PINNED_MAGIC, TABLE_START, TOPIC_START, Topic,
 };
 use crate::sys::{HUGE_PAGE, Mapping};
-use crate::{Result, sys};
+use crate::{Error, Result, sys};
 
 /// Payloads lie in segments that double in size. Each is mapped on first use and never moves, and
 /// where it lies follows from its number, so growing needs no agreement between processes.
@@ -96,7 +96,7 @@ impl Region {
 
     /// The address of a block's payload, valid for its whole size while `self` lives.
     #[inline]
-    pub fn payload(&self, block: &Block) -> io::Result<NonNull<u8>> {
+    pub fn payload(&self, block: &Block) -> Result<NonNull<u8>> {
         let (number, start, size) = segment_of(block.offset());
         let within = block.offset() - start;
         assert!(within + block.size() <= size);
@@ -121,8 +121,13 @@ impl Region {
     }
 
     #[cold]
-    fn map_segment(&self, number: usize, start: u64, size: u64) -> io::Result<*mut Mapping> {
-        let ours = Box::into_raw(Box::new(Mapping::new(&self.file, start, size)?));
+    fn map_segment(&self, number: usize, start: u64, size: u64) -> Result<*mut Mapping> {
+        let mapping =
+            Mapping::new(&self.file, start, size).map_err(|error| match error.kind() {
+                ErrorKind::OutOfMemory => Error::NoAddressSpace { needed: size },
+                _ => error.into(),
+            })?;
+        let ours = Box::into_raw(Box::new(mapping));
         match self.segments[number].compare_exchange(ptr::null_mut(), ours, AcqRel, Acquire) {
             Ok(_) => Ok(ours),
             Err(theirs) => {

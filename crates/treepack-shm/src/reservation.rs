@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::fork::Registry;
 use crate::locked::Patience;
-use crate::member::Membership;
+use crate::member::{Membership, Purpose};
 use crate::{Draft, Endpoint, Error, Lease, Result, Wait};
 
 /// Its block is never reused while the lease lives, even once it has been sent and received.
@@ -21,7 +21,7 @@ impl Endpoint {
             keeper
         } else {
             let mut registry = Registry::lock();
-            let member = registry.join_again(&self.member)?;
+            let member = registry.join_again(&self.member, Purpose::Keeper)?;
             self.keeper.get_or_init(|| member)
         };
         let membership = Some(keeper.membership()?);

@@ -30,7 +30,40 @@ pub fn reopen(file: &impl AsRawFd) -> io::Result<File> {
     File::options().read(true).write(true).open(path_of(file))
 }
 
-/// A shared, writable mapping that starts on a huge page, as it must to be given any.
+/// Who sees what is written through a mapping.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Writes {
+    Shared,
+    /// Only this process: a page is copied when it is first written to.
+    Private,
+}
+
+/// Maps part of `file` at `start`, in place of what is there.
+///
+/// # Safety
+/// The range is the caller's, and nothing in use there changes its content.
+pub unsafe fn map_at(
+    start: *mut u8,
+    length: usize,
+    file: &File,
+    offset: u64,
+    writes: Writes,
+) -> io::Result<()> {
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    let flags = match writes {
+        Writes::Shared => MapFlags::SHARED,
+        Writes::Private => MapFlags::PRIVATE | MapFlags::NORESERVE,
+    };
+    // SAFETY: as the caller promises.
+    unsafe { mm::mmap(start.cast(), length, access, flags | MapFlags::FIXED, file, offset)? };
+    if writes == Writes::Shared {
+        // SAFETY: this advice changes no contents. Dumping core would allocate every hole.
+        let _ = unsafe { mm::madvise(start.cast(), length, Advice::LinuxDontDump) };
+    }
+    Ok(())
+}
+
+/// A writable mapping that starts on a huge page, as it must to be given any.
 pub struct Mapping {
     start: *mut u8,
     /// The start and length of the address space around it.
@@ -44,6 +77,10 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     pub fn new(file: &File, offset: u64, length: u64) -> io::Result<Self> {
+        Self::with(file, offset, length, Writes::Shared)
+    }
+
+    pub fn with(file: &File, offset: u64, length: u64, writes: Writes) -> io::Result<Self> {
         let (length, room) = (length as usize, (length + HUGE_PAGE) as usize);
         // SAFETY: a new, inaccessible mapping where the kernel chooses.
         let base = unsafe {
@@ -51,13 +88,8 @@ impl Mapping {
         };
         let start = base.map_addr(|address| address.next_multiple_of(HUGE_PAGE as usize));
         let mapping = Self { start: start.cast(), reserved: (base, room) };
-        let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: it replaces part of the range just reserved, and nothing else.
-        unsafe {
-            mm::mmap(start, length, access, MapFlags::SHARED | MapFlags::FIXED, file, offset)?
-        };
-        // Dumping core would allocate every hole.
-        let _ = mapping.advise(Advice::LinuxDontDump);
+        unsafe { map_at(mapping.start, length, file, offset, writes)? };
         Ok(mapping)
     }
 
@@ -138,9 +170,10 @@ pub fn random() -> io::Result<u64> {
     Ok(u64::from_ne_bytes(bytes))
 }
 
-/// Milliseconds on a clock that processes share.
+/// Milliseconds on a clock that processes share, and that is cheap enough for every message.
+#[inline]
 pub fn now_ms() -> u64 {
-    let time = clock_gettime(ClockId::Monotonic);
+    let time = clock_gettime(ClockId::MonotonicCoarse);
     time.tv_sec as u64 * 1000 + time.tv_nsec as u64 / 1_000_000
 }
 

@@ -4,6 +4,7 @@ use crate::fork::Registry;
 use crate::gate::Gate;
 use crate::layout::{IN_ORDER, LATEST, Role, Slot, Subscriber, Topic};
 use crate::locked::{Locked, Patience};
+use crate::member::Purpose;
 use crate::region::Region;
 use crate::{Endpoint, Error, Result, bell};
 
@@ -22,7 +23,7 @@ impl Topic {
     }
 
     /// The block of its next message, or zero.
-    fn next_for(&self, region: &Region, subscriber: &Subscriber) -> u64 {
+    pub fn next_for(&self, region: &Region, subscriber: &Subscriber) -> u64 {
         match (subscriber.mode.get(), self.newest.get()) {
             (IN_ORDER, _) => subscriber.next.get(),
             (LATEST, newest @ 1..) if region.block(newest).stamp.get() > subscriber.seen.get() => {
@@ -111,9 +112,8 @@ impl Locked<'_> {
 
     /// Why the subscriptions that the first message waits for will not come, if that is so.
     pub fn missing_subscriber(&self, topic: &Topic) -> Option<&'static str> {
-        let may_subscribe = |slot: &Slot| {
-            slot.is_present() && slot.plays(Role::Invited) && !slot.plays(Role::Putter)
-        };
+        let may_subscribe =
+            |slot: &Slot| slot.is_present() && slot.is_invited() && !slot.plays(Role::Putter);
         (topic.is_gathering()
             && self.header.peers.absent_invited.get() != 0
             && !self.members().any(may_subscribe))
@@ -124,14 +124,14 @@ impl Locked<'_> {
 impl Endpoint {
     /// An endpoint that receives every later message of this broadcast, or with `latest` the newest.
     pub fn subscribe(&self, latest: bool) -> Result<Self> {
-        let own = self.membership()?;
+        self.membership()?;
         let topic = self.member.region.topic().ok_or(Error::OtherKind("Channel"))?;
         let mut subscription = {
             let mut registry = Registry::lock();
-            let member = registry.join_again(&self.member)?;
+            let member = registry.join_again(&self.member, Purpose::Subscription)?;
             Self::new(&registry, member)?
         };
-        let membership = subscription.membership()?;
+        let membership = subscription.join_as(Role::Getter)?;
         let (subscriber, locked) =
             (&topic.subscribers[membership.slot], self.member.lock(Patience::Long)?);
         topic.reach.set(topic.reach.get().max(membership.slot as u64 + 1));
@@ -140,7 +140,7 @@ impl Endpoint {
         subscriber.mode.set(if latest { LATEST } else { IN_ORDER });
         topic.joined.add(1);
         subscription.subscribed_as = Some(membership);
-        self.take_part(own);
+        self.join_as(Role::Getter)?;
         Ok(subscription)
     }
 

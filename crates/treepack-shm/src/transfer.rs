@@ -32,8 +32,10 @@ impl Endpoint {
             return Ok(None);
         }
         let Ok(locked) = self.member.lock(Patience::Brief) else { return Ok(None) };
-        let index =
-            if locked.is_full() { None } else { locked.reuse(length as u64, membership.slot) };
+        if locked.is_full() || locked.is_sweep_due() {
+            return Ok(None);
+        }
+        let index = locked.reuse(length as u64, membership.slot);
         drop(locked);
         index.map(|index| Draft::new(&self.member, membership, index, length)).transpose()
     }
@@ -74,11 +76,12 @@ impl Endpoint {
         wait: &Wait,
     ) -> Result<Option<Draft<'_>>> {
         let locked = self.member.lock(Patience::Slice)?;
+        // Senders look too, so that a death is logged ahead of the messages that follow it.
+        locked.sweep_if_due();
         if locked.header.ended.get() != 0 {
             return Err(Error::Ended);
         }
         if locked.is_full() {
-            locked.sweep_if_due();
             return self.check_consumers(&locked, wait).map(|()| None);
         }
         let index = locked.allocate(length as u64, membership.slot)?;
@@ -156,7 +159,10 @@ impl Endpoint {
             return Ok(None);
         }
         let Ok(locked) = self.member.lock(Patience::Brief) else { return Ok(None) };
-        let index = locked.take(membership.slot)?;
+        if locked.is_sweep_due() {
+            return Ok(None);
+        }
+        let index = self.take(&locked, membership)?;
         let next = locked.header.busy.head.get();
         drop(locked);
         if next != 0 {
@@ -165,19 +171,36 @@ impl Endpoint {
         index.map(|index| Lease::new(&self.member, index)).transpose()
     }
 
-    /// Queued messages come first, then each failed producer once a thread, then the end.
+    /// A failure comes after the messages that were sent before it, once for each thread.
+    #[inline]
+    fn take(&self, locked: &Locked, membership: Membership) -> Result<Option<u64>> {
+        match locked.due_fault(membership.slot, self.subscribed_as.map(|it| it.serial)) {
+            Some(fault) => Err(fault),
+            None => locked.take(membership.slot),
+        }
+    }
+
+    /// Messages and failures in their order, then the end.
     pub fn receive(&self, wait: &mut Wait) -> Result<Option<Lease>> {
         let membership = self.join_as(Role::Getter)?;
         wait.slice(self.readable(), &self.member.for_messages, Error::Empty, |_| {
             let locked = self.member.lock(Patience::Slice)?;
-            if let Some(index) = locked.take(membership.slot)? {
-                drop(locked);
-                return Lease::new(&self.member, index).map(Some);
+            if locked.sweep_if_due() {
+                locked.write_off_absent_producers();
             }
-            locked.sweep_if_due();
-            locked.write_off_absent_producers();
-            let news = locked.next_fault(self.subscribed_as.map(|it| it.serial));
-            let news = news.or((locked.header.ended.get() != 0).then_some(Error::Ended));
+            let news = match self.take(&locked, membership) {
+                Ok(Some(index)) => {
+                    drop(locked);
+                    return Lease::new(&self.member, index).map(Some);
+                }
+                Ok(None) => {
+                    locked.write_off_absent_producers();
+                    locked.note_last_holder();
+                    let ended = (locked.header.ended.get() != 0).then_some(Error::Ended);
+                    self.take(&locked, membership).err().or(ended)
+                }
+                Err(error) => Some(error),
+            };
             drop(locked);
             // The sweep may have freed a dead process's blocks.
             self.member.trim();

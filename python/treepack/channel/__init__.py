@@ -11,7 +11,7 @@ from typing import Any, Self, Unpack
 
 from treepack import _native
 from treepack._options import PackOptions, UnpackOptions
-from treepack.channel import _awaiting
+from treepack.channel import _awaiting, _exiting, _launching
 from treepack.channel._handle import Handle
 
 __all__ = ["Channel"]
@@ -25,8 +25,8 @@ class Channel(Handle):
 
     `put` waits while `capacity` bytes (64 MiB) are unread. `max_bytes` bounds all of the
     channel's memory, by default to half of the machine's or the cgroup's. With `pinned`, GPUs
-    copy straight to and from that memory. `allow_pickle` is the default for `put` and `get`,
-    and goes with the handle to other processes. Linux only.
+    copy straight to and from that memory. `allow_pickle` is the default for `put` and `get`.
+    A handle that arrives in a message unpickles only if that message was allowed to. Linux only.
     """
 
     def __init__(
@@ -41,7 +41,8 @@ class Channel(Handle):
     ) -> None:
         _native.check_options(allow_pickle=allow_pickle)
         self._open(path, capacity, max_bytes, producers, pinned)
-        self._allow_pickle = bool(allow_pickle)
+        self._allow_pickle = bool(allow_pickle), bool(allow_pickle)
+        _launching.watch_forks()
 
     @contextlib.contextmanager
     def producer(self) -> Iterator[Self]:
@@ -53,7 +54,9 @@ class Channel(Handle):
         try:
             yield self
         except BaseException as error:
-            producer.end(_describe(error))
+            # The first frame is this one.
+            frames = error.__traceback__ and error.__traceback__.tb_next
+            producer.end(_exiting.describe(error, frames))
             raise
         producer.end(None)
 
@@ -76,6 +79,7 @@ class Channel(Handle):
         """For `with`: gives `tree` in shared memory, with a writable array for each `Blank`.
 
         It is sent when the block ends, unless by an exception. Waits for room as `put` does.
+        Replacing an item, instead of writing into it, raises `ValueError` and sends nothing.
         """
         return _native.Reservation(self, tree, block, timeout)
 
@@ -123,13 +127,3 @@ class _Messages(Iterator[Any]):
             return self._take()
         except EOFError:
             raise StopIteration from None
-
-
-def _describe(error: BaseException) -> str:
-    import traceback
-
-    # The first frame is `producer` itself.
-    frames = error.__traceback__ and error.__traceback__.tb_next
-    lines = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    text = f"a producer (pid {os.getpid()}) raised {type(error).__name__}\n\n{lines}"
-    return text.encode(errors="backslashreplace").decode()

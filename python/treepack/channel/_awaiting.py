@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
 from treepack import _native
@@ -23,8 +24,16 @@ _TURN_SECONDS = 0.001
 
 
 class _Line:
-    def __init__(self, lock: asyncio.Lock) -> None:
-        self.lock, self.length = lock, 0
+    """Not an `asyncio.Lock`, which searches its queue for each waiter that is cancelled."""
+
+    def __init__(self) -> None:
+        # Each is done once it is at the front, or has given up.
+        self.turns: OrderedDict[asyncio.Future[None], None] = OrderedDict()
+
+    def leave(self, turn: asyncio.Future[None]) -> None:
+        del self.turns[turn]
+        if self.turns:
+            _wake(next(iter(self.turns)))
 
 
 class _Sleepers:
@@ -98,36 +107,30 @@ async def finish(attempt: _native.Attempt, handle: Handle, timed_out: type[Excep
         # The tasks of a loop that has stopped, or of a fork's parent, hold nobody up.
         _thread.loop, _thread.lines, _thread.sleepers = loop, {}, None
     lines = _thread.lines
-    line = lines.get(place) or lines.setdefault(place, _Line(asyncio.Lock()))
-    line.length += 1
+    line, turn = lines.get(place) or lines.setdefault(place, _Line()), loop.create_future()
+    line.turns[turn] = None
     try:
-        if line.length == 1 or (left := attempt.time_left()) is None:
-            await line.lock.acquire()
-        else:
+        if len(line.turns) > 1:
             try:
-                async with asyncio.timeout(left):
-                    await line.lock.acquire()
+                async with asyncio.timeout(attempt.time_left()):
+                    await turn
             except TimeoutError:
                 raise timed_out from None
-        try:
-            if not is_in_turn:
-                await asyncio.sleep(0)
-                _thread.turn_ends = time.monotonic() + _TURN_SECONDS
-            return await _at_the_front(attempt, handle, loop, is_tried)
-        finally:
-            line.lock.release()
+        if not is_in_turn:
+            await asyncio.sleep(0)
+            _thread.turn_ends = time.monotonic() + _TURN_SECONDS
+        return await _at_the_front(attempt, loop, is_tried)
     finally:
-        line.length -= 1
-        if not line.length:
+        line.leave(turn)
+        if not line.turns:
             del lines[place]
 
 
 async def _at_the_front(
-    attempt: _native.Attempt, handle: Handle, loop: asyncio.AbstractEventLoop, is_tried: bool
+    attempt: _native.Attempt, loop: asyncio.AbstractEventLoop, is_tried: bool
 ) -> Any:
     result = attempt if is_tried else attempt.run()
     while result is attempt:
-        handle._while_waiting()
         sleepers = _thread.sleepers
         if sleepers is None or not sleepers.is_listening:
             sleepers = _thread.sleepers = _Sleepers(loop)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self, Unpack
 
 from treepack import _native
 from treepack._options import PackOptions, UnpackOptions, with_options_of
-from treepack.channel import _awaiting
+from treepack.channel import _awaiting, _launching
 from treepack.channel._handle import Handle, Wrapper
 
 # The sender takes one of the places of a channel's members.
@@ -40,7 +40,8 @@ class Broadcast(Wrapper):
         self._handle._open(
             path, capacity, max_bytes, None, is_broadcast=True, subscribers=subscribers
         )
-        self._handle._allow_pickle = bool(allow_pickle)
+        self._handle._allow_pickle = bool(allow_pickle), bool(allow_pickle)
+        _launching.watch_forks()
 
     @with_options_of(_native.pack)
     def put(
@@ -80,7 +81,7 @@ class Broadcast(Wrapper):
 
 
 class Subscription(Wrapper):
-    """One reader of a `Broadcast`, in the process that subscribed. Its arrays are read-only."""
+    """One reader of a `Broadcast`, in the process that subscribed. Nobody else sees its writes."""
 
     def __init__(self, topic: Handle, latest: bool) -> None:
         self._handle = Handle()

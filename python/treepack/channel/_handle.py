@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import functools
 import operator
 import os
-import weakref
+import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from treepack import _native
-from treepack.channel import _system
+from treepack.channel import _exiting, _launching, _system
 from treepack.errors import TreepackError
 
 if TYPE_CHECKING:
@@ -24,9 +22,6 @@ else:
 
 DEFAULT_CAPACITY = 64 << 20
 _LARGEST = 1 << 62
-
-# For each process being launched, the invitations whose descriptors it has yet to inherit.
-_invitations: weakref.WeakKeyDictionary[Any, list[_native.Invitation]] = weakref.WeakKeyDictionary()
 
 
 class Handle(Endpoint):
@@ -61,31 +56,30 @@ class Handle(Endpoint):
                 error.filename = str(absolute)
             raise
 
-    def _while_waiting(self) -> None:
-        _drop_delivered_invitations()
-
     def close(self) -> None:
         """Detach this handle. Other handles, and arrays already received, stay valid."""
-        self.__exit__(None)
+        self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._close(kind is not None)
+    def __exit__(
+        self, kind: object, error: BaseException | None, frames: TracebackType | None
+    ) -> None:
+        if error is not None and _exiting.is_failure(error):
+            self._close(_exiting.describe(error, frames), False)
+        else:
+            self._close(None, sys.exception() is not None)
         if self._unpin is not None:
             self._unpin()
-        _drop_delivered_invitations()
 
     def __reduce__(self) -> tuple[Any, ...]:
         identity, descriptor, path = self._address()
         origin = _system.OpenFile.of(descriptor)
-        _drop_delivered_invitations()
-        state = (None, {"_allow_pickle": True}) if self._allow_pickle else None
+        state = (None, {"_allow_pickle": self._allow_pickle}) if any(self._allow_pickle) else None
         if (popen := _system.launching()) is None:
             return _reopen, (type(self), identity, origin, path), state
-        invitation = self._invite()
-        _invitations.setdefault(popen, []).append(invitation)
+        invitation = _launching.invite(self, popen)
         passed = _system.passed_at_launch(invitation.fileno())
         return _arrive, (type(self), identity, origin, path, passed, invitation.serial), state
 
@@ -102,8 +96,10 @@ class Wrapper:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(
+        self, kind: object, error: BaseException | None, frames: TracebackType | None
+    ) -> None:
+        self._handle.__exit__(kind, error, frames)
 
 
 def _positive(name: str, value: int | None) -> int | None:
@@ -125,6 +121,7 @@ def _arrive(
     if (descriptor := passed.claim()) is None:
         return _reopen(cls, identity, origin, path)
     _install_hooks()
+    _launching.watch_forks()
     handle = cls.__new__(cls)
     try:
         handle._attach(identity, descriptor, path)
@@ -138,6 +135,7 @@ def _reopen(
     cls: type[Handle], identity: int, origin: _system.OpenFile, path: Path | None
 ) -> Handle:
     _install_hooks()
+    _launching.watch_forks()
     handle = cls.__new__(cls)
     try:
         try:
@@ -155,39 +153,6 @@ def _reopen(
     return handle
 
 
-def _drop_delivered_invitations() -> None:
-    """While the parent holds an invitation, its child seems alive."""
-    for reference in _invitations.keyrefs():
-        # A Popen gets its sentinel once the descriptors have gone over.
-        if hasattr(popen := reference(), "sentinel"):
-            _invitations.pop(popen, None)
-
-
-@functools.cache
 def _install_hooks() -> None:
-    from multiprocessing import util
-
-    os.register_at_fork(after_in_child=_invitations.clear)
-    atexit.register(_native.prepare_to_exit)
-    _finalize_at_exit()
-    util.register_after_fork(Handle, _start_worker)
-
-
-def _finalize_at_exit() -> None:
-    """Workers bypass `atexit`, and a main process may join its children before that runs."""
-    from multiprocessing import util
-
-    util.Finalize(None, _native.prepare_to_exit, exitpriority=0)
-
-
-def _start_worker(_: object) -> None:
-    from multiprocessing import current_process
-
-    _finalize_at_exit()
-    # A forked worker inherits every handle. Those among its arguments were meant for it.
-    process = current_process()
-    for argument in (*getattr(process, "_args", ()), *getattr(process, "_kwargs", {}).values()):
-        handle = argument._handle if isinstance(argument, Wrapper) else argument
-        if isinstance(handle, Handle):
-            with contextlib.suppress(ValueError, TreepackError):
-                handle._arrive_invited(None)
+    _exiting.install_hooks()
+    _launching.install_hooks()

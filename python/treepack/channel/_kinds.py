@@ -30,13 +30,13 @@ def _origin(state: Any) -> OpenFile:
 
 def _encode_handle(handle: _handle.Handle) -> Any:
     identity, descriptor, path = handle._address()
-    return identity, tuple(OpenFile.of(descriptor)), path and os.fspath(path), handle._allow_pickle
+    return identity, tuple(OpenFile.of(descriptor)), path and os.fspath(path), handle._allow_pickle[0]
 
 
 def _decode_handle(cls: type[_handle.Handle], state: Any) -> Any:
     identity, origin, path, allow_pickle = parts(state, "handle", int, tuple, None, bool)
     handle = _handle._reopen(cls, identity, _origin(origin), None if path is None else Path(path))
-    handle._allow_pickle = allow_pickle
+    handle._allow_pickle = allow_pickle, allow_pickle
     return handle
 
 

@@ -35,11 +35,9 @@ class BlockPool:
 
     def discard_orphans(self) -> int:
         """Free the unredeemed blocks of processes that have ended, and count them."""
-        self._handle._while_waiting()
         return self._handle._discard_orphans()
 
     def usage(self) -> dict[str, int]:
-        self._handle._while_waiting()
         return self._handle._usage()
 
     def close(self) -> None:

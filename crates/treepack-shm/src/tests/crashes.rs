@@ -71,13 +71,15 @@ pub fn audit(channel: &Endpoint) {
     assert!((backed.sum::<u64>()..=charged + 2 * PAGE).contains(&real));
 }
 
-/// Everything queued, and the error that follows.
-pub fn drain(channel: &Endpoint) -> (Vec<u8>, Error) {
-    let mut bytes = Vec::new();
+/// Everything queued, and how many deaths were reported on the way.
+pub fn drain(channel: &Endpoint) -> (Vec<u8>, usize) {
+    let (mut bytes, mut deaths) = (Vec::new(), 0);
     loop {
         match get(channel) {
             Ok(lease) => bytes.push(filling(&lease)),
-            Err(error) => return (bytes, error),
+            Err(Error::PeerDied(..)) => deaths += 1,
+            Err(Error::Empty) => return (bytes, deaths),
+            Err(error) => panic!("{error}"),
         }
     }
 }
@@ -106,9 +108,8 @@ fn a_writer_dies_carving_growing_or_publishing() {
         });
         audit(&channel);
         put(&channel, 9, 2000).unwrap();
-        let (bytes, error) = drain(&channel);
-        assert!(matches!(error, Error::PeerDied(..)) || bytes == [1, 9]);
-        assert!(matches!(get(&channel), Err(Error::Empty)));
+        let (bytes, deaths) = drain(&channel);
+        assert!(deaths == 1 || (deaths == 0 && bytes == [1, 9]));
         assert_recovered(&channel);
         outcomes.insert(bytes);
         done
@@ -170,10 +171,9 @@ fn a_process_dies_repairing_after_another() {
         let done = run_until(store, || drop(channel.member.lock(Patience::Long).unwrap()));
         audit(&channel);
         put(&channel, 5, 5000).unwrap();
-        let (bytes, error) = drain(&channel);
+        let (bytes, deaths) = drain(&channel);
         assert_eq!((bytes, filling(&kept)), (vec![3, 4, 5], 1));
-        assert!(matches!(error, Error::PeerDied(..)));
-        assert!(matches!(get(&channel), Err(Error::Empty)), "one death is reported once");
+        assert_eq!(deaths, 1, "one death is reported once");
         drop(kept);
         assert_recovered(&channel);
         done
@@ -186,11 +186,14 @@ fn a_declared_producer_never_seems_finished_when_it_was_cut_short() {
     let mut outcomes = BTreeSet::new();
     at_every_store(|store| {
         let channel = channel(Settings { producers: Some(1), ..small() });
+        let invitation = channel.invite().unwrap();
         let done = run_until(store, || {
+            channel.arrive_invited(Some(invitation.serial())).unwrap();
             let producer = Producer::begin(channel.clone()).unwrap();
             put(&channel, 1, 5000).unwrap();
             producer.end(None).unwrap();
         });
+        drop(invitation);
         let (mut received, mut deaths) = (0, 0);
         let mut wait = Wait::new(Some(Duration::from_secs(10)));
         loop {
@@ -243,7 +246,8 @@ fn a_process_dies_creating_joining_or_removing_a_named_channel() {
             drop(first);
         });
         let channel = open();
-        assert!(matches!(get(&channel), Err(Error::Empty)), "a deserted channel starts afresh");
+        let bytes = drain(&channel).0;
+        assert!(bytes == [1] || (bytes.is_empty() && !done), "a message waits for its receiver");
         drop(channel);
         assert!(!path.exists());
         done

@@ -39,6 +39,8 @@ mod named;
 mod peers;
 #[path = "../../src/pool.rs"]
 mod pool;
+#[path = "../../src/private.rs"]
+mod private;
 #[path = "../../src/producer.rs"]
 mod producer;
 #[path = "../../src/queue.rs"]

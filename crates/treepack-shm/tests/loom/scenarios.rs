@@ -11,6 +11,7 @@ use loom::thread::JoinHandle;
 use crate::fork::Registry;
 use crate::futex::{AtomicU64, DEAD, WEAKEN, modelling};
 use crate::layout::{Header, PAGE, Peers, TABLE_START};
+use crate::member::Purpose;
 use crate::region::Region;
 use crate::{Endpoint, Error, Result, Settings, Wait};
 
@@ -114,7 +115,7 @@ fn check(
         let join = |part| match part {
             Part::Channel => {
                 let mut registry = Registry::lock();
-                let member = registry.join_again(&own.endpoint.member).unwrap();
+                let member = registry.join_again(&own.endpoint.member, Purpose::Keeper).unwrap();
                 Endpoint::new(&registry, member)
             }
             _ => own.endpoint.subscribe(matches!(part, Part::Latest)),
