@@ -150,7 +150,7 @@ impl<'py> UnpackOptions<'py> {
     pub fn of(purpose: Purpose) -> Self {
         // A shared tree is sealed by one of the program's own processes.
         let trusted = purpose == Purpose::Share;
-        Self { purpose, trusted, allow_pickle: trusted, ..Self::default() }
+        Self { trusted, purpose, ..Self::default() }
     }
 
     #[inline]

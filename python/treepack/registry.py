@@ -159,7 +159,7 @@ def _kind_named(
         if flavor == VALUE and name.startswith("pickle:"):
             return _pickle_kind(name, allow_pickle), False
         if name.startswith("treepack."):
-            return _handle_kind(flavor, name, trusted or allow_pickle, is_view), False
+            return _handle_kind(flavor, name, trusted, allow_pickle, is_view), False
         return _kind_of_package(flavor, name, is_view)
     if flavor == REGISTERED and name not in _by_name:
         _import_adapter_named_by(name)
@@ -205,15 +205,19 @@ def _pickle_kind(name: str, allow_pickle: bool) -> Kind:
     return pickled.KIND
 
 
-def _handle_kind(flavor: int, name: str, trusted: bool, is_view: bool) -> Kind | None:
+def _handle_kind(
+    flavor: int, name: str, trusted: bool, allow_pickle: bool, is_view: bool
+) -> Kind | None:
     if is_view:
         return None
-    if not trusted:
+    if not (trusted or allow_pickle):
         raise UnpackError(
             f"the frame holds a {quote(name)}, which opens another process's memory: "
             "pass trusted=True if you trust the frame"
         )
-    return _kind_of_package(flavor, name, is_view)[0]
+    kind, _ = _kind_of_package(flavor, name, is_view)
+    # Whether a handle unpickles is for its receiver to say.
+    return kind and kind._replace(join=lambda states: kind.join(states, repeat(allow_pickle)))
 
 
 def _kind_of_package(flavor: int, name: str, is_view: bool) -> tuple[Kind | None, bool]:

@@ -53,8 +53,13 @@ impl Items {
     }
 
     /// As `leaf`, but as `share` gives them.
-    fn shared<'py>(&self, py: Python<'py>, index: Option<usize>) -> Done<Object<'py>> {
-        self.read(py, index, &UnpackOptions::of(Purpose::Share))
+    fn shared<'py>(
+        &self,
+        py: Python<'py>,
+        index: Option<usize>,
+        allow_pickle: bool,
+    ) -> Done<Object<'py>> {
+        self.read(py, index, &UnpackOptions { allow_pickle, ..UnpackOptions::of(Purpose::Share) })
     }
 
     /// As `leaf`, but as `unpack` gives them.

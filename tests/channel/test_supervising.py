@@ -69,3 +69,23 @@ def test_a_handle_opens_only_from_a_trusted_frame():
         treepack.unpack(frame, trusted=True)["reply to"].put(1)
     with pytest.raises(treepack.PackError, match="closed"):
         treepack.pack([channel])
+
+
+@pytest.mark.parametrize("make", [treepack.share, Channel, Broadcast])
+def test_a_handle_unpickles_only_with_its_receiver_s_consent(make):
+    def read(handle):
+        if make is treepack.share:
+            return handle[0]
+        reader = handle.subscribe() if make is Broadcast else handle
+        handle.put(len)
+        return reader.get()
+
+    own = make([len], allow_pickle=True) if make is treepack.share else make(allow_pickle=True)
+    frame, carrier = treepack.pack(own), Channel()
+    carrier.put(own)
+    unconsenting = treepack.unpack(frame, trusted=True)
+    copy = pickle.loads(pickle.dumps(unconsenting))
+    for handle in unconsenting, copy, carrier.get(), treepack.share([own])[0]:
+        with pytest.raises(UnpackError, match="was pickled"):
+            read(handle)
+    assert read(treepack.unpack(frame, allow_pickle=True)) is read(own) is len

@@ -1,9 +1,14 @@
-"""treepack's own objects in a tree. A handle is stored as where its sender has it open."""
+"""treepack's own objects in a tree. A handle is stored as where its sender has it open.
+
+The registry gives each decoder the `allow_pickle` of the call that unpacks. Nothing in a frame can
+make a handle unpickle without it.
+"""
 
 from __future__ import annotations
 
 import itertools
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,32 +35,33 @@ def _origin(state: Any) -> OpenFile:
 
 def _encode_handle(handle: _handle.Handle) -> Any:
     identity, descriptor, path = handle._address()
-    return identity, tuple(OpenFile.of(descriptor)), path and os.fspath(path), handle._allow_pickle[0]
+    pickles, _ = handle._allow_pickle
+    return identity, tuple(OpenFile.of(descriptor)), path and os.fspath(path), pickles
 
 
-def _decode_handle(cls: type[_handle.Handle], state: Any) -> Any:
-    identity, origin, path, allow_pickle = parts(state, "handle", int, tuple, None, bool)
+def _decode_handle(cls: type[_handle.Handle], state: Any, allow_pickle: bool) -> Any:
+    identity, origin, path, pickles = parts(state, "handle", int, tuple, None, bool)
     handle = _handle._reopen(cls, identity, _origin(origin), None if path is None else Path(path))
-    handle._allow_pickle = allow_pickle, allow_pickle
+    handle._allow_pickle = pickles, pickles and allow_pickle
     return handle
 
 
-def _decode_broadcast(state: Any) -> Broadcast:
+def _decode_broadcast(state: Any, allow_pickle: bool) -> Broadcast:
     topic = Broadcast.__new__(Broadcast)
-    topic._handle = _decode_handle(_handle.Handle, state)
+    topic._handle = _decode_handle(_handle.Handle, state, allow_pickle)
     return topic
 
 
 _SHARED = later_kind(
     "treepack.share",
     lambda shared: tuple(OpenFile.of(shared._descriptor)),
-    lambda state: _shared._reopen(_origin(state)),
+    lambda state, allow_pickle: _shared._reopen(_origin(state), allow_pickle),
 )
 KINDS: dict[type, Kind] = {
     **pieces.KINDS,
     Blank: Kind(ARRAY, "blank", _describe_blanks),
     Channel: later_kind(
-        "treepack.Channel", _encode_handle, lambda it: _decode_handle(Channel, it), shared=True
+        "treepack.Channel", _encode_handle, partial(_decode_handle, Channel), shared=True
     ),
     Broadcast: later_kind(
         "treepack.Broadcast", lambda it: _encode_handle(it._handle), _decode_broadcast, shared=True

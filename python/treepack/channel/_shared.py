@@ -19,9 +19,9 @@ from treepack.errors import TreepackError
 from treepack.ragged import Ragged
 from treepack.streams._writing import writer
 
-# By the inode of the file. A handle that reaches a process twice is one handle there.
+# By the inode of the file, and by `allow_pickle`. A handle that arrives twice is one handle.
 # Not a `WeakValueDictionary`, whose callback would swallow an interrupt.
-_open: dict[tuple[int, int], weakref.ref[Shared]] = {}
+_open: dict[tuple[tuple[int, int], bool], weakref.ref[Shared]] = {}
 
 
 def share(tree: object, *, allow_pickle: bool = False) -> Shared:
@@ -29,7 +29,7 @@ def share(tree: object, *, allow_pickle: bool = False) -> Shared:
 
     The handle has `len`, and indexing it unpacks that item alone, with read-only arrays. So it
     serves as a map-style dataset that workers do not duplicate. `allow_pickle` is as for `pack`,
-    and holds for the handle's reads too. Linux only.
+    and holds for the handle's reads too. In a message, the receiver's holds instead. Linux only.
     """
     _system.require_linux("share")
     plan = _native.Plan(tree, allow_pickle=allow_pickle)
@@ -39,7 +39,7 @@ def share(tree: object, *, allow_pickle: bool = False) -> Shared:
     with io.FileIO("treepack-share", "r+b", opener=_native.memory_file) as file:
         plan.write_to(writer(file), lend=True)
         _native.seal(file.fileno())
-        shared = _handle_of(file.fileno())
+        shared = _handle_of(file.fileno(), bool(allow_pickle))
     if shared._values is None and not _has_rows(tree):
         raise TypeError(
             f"share needs a container, a NumPy array or a Ragged, not {type(tree).__name__}"
@@ -51,17 +51,18 @@ def _has_rows(leaf: object) -> bool:
     return isinstance(leaf, Ragged) or (isinstance(leaf, np.ndarray) and leaf.ndim > 0)
 
 
-def _handle_of(descriptor: int) -> Shared:
+def _handle_of(descriptor: int, allow_pickle: bool) -> Shared:
     """`descriptor` stays the caller's."""
     frame = _native.Frame.of_sealed(descriptor)
     # A trusted process wrote it.
     root = _native.Items(frame, sys.maxsize)
     keys, values = root.parts(0) or (None, None)
-    shared = (Shared if keys is None else _SharedMapping)(frame.fileno(), root, keys, values)
-    for inode, handle in list(_open.items()):
+    cls = Shared if keys is None else _SharedMapping
+    shared = cls(frame.fileno(), root, keys, values, allow_pickle)
+    for key, handle in list(_open.items()):
         if handle() is None:
-            _open.pop(inode, None)
-    _open[_system.OpenFile.of(descriptor).inode] = weakref.ref(shared)
+            _open.pop(key, None)
+    _open[_system.OpenFile.of(descriptor).inode, allow_pickle] = weakref.ref(shared)
     return shared
 
 
@@ -74,12 +75,14 @@ class Shared:
         root: _native.Items,
         keys: _native.Items | None,
         values: _native.Items | None,
+        allow_pickle: bool,
     ) -> None:
         self._descriptor, self._root, self._keys, self._values = descriptor, root, keys, values
+        self._allow_pickle = allow_pickle
 
     @functools.cached_property
     def _leaf(self) -> Any:
-        return self._root.shared(0)
+        return self._root.shared(0, self._allow_pickle)
 
     def __len__(self) -> int:
         return len(self._leaf if self._values is None else self._values)
@@ -90,10 +93,10 @@ class Shared:
             return self._leaf[key]
         rows = range(len(values))
         if isinstance(key, slice):
-            return list(map(values.shared, rows[key]))
+            return [values.shared(row, self._allow_pickle) for row in rows[key]]
         if not -len(rows) <= operator.index(key) < len(rows):
             raise IndexError(f"index {key} is out of range for {len(rows)} shared items")
-        return values.shared(rows[key])
+        return values.shared(rows[key], self._allow_pickle)
 
     def __contains__(self, key: object) -> bool:
         return key in iter(self)
@@ -104,8 +107,8 @@ class Shared:
     def __reduce__(self) -> tuple[Any, ...]:
         origin = _system.OpenFile.of(self._descriptor)
         if _system.launching() is None:
-            return _reopen, (origin,)
-        return _reopen, (origin, _system.passed_at_launch(self._descriptor))
+            return _reopen, (origin, self._allow_pickle)
+        return _reopen, (origin, self._allow_pickle, _system.passed_at_launch(self._descriptor))
 
 
 class _SharedMapping(Shared, Mapping[Any, Any]):
@@ -116,10 +119,10 @@ class _SharedMapping(Shared, Mapping[Any, Any]):
 
     @functools.cached_property
     def _rows_by_key(self) -> dict[Any, int]:
-        return {key: row for row, key in enumerate(self._keys.shared(None))}
+        return {key: row for row, key in enumerate(self._keys.shared(None, self._allow_pickle))}
 
     def __getitem__(self, key: Any) -> Any:
-        return self._values.shared(self._rows_by_key[key])
+        return self._values.shared(self._rows_by_key[key], self._allow_pickle)
 
     def __contains__(self, key: object) -> bool:
         return key in self._rows_by_key
@@ -143,18 +146,18 @@ class _Unreachable(Shared):
         raise AttributeError(name)
 
 
-def _reopen(origin: _system.OpenFile, passed: Any = None) -> Shared:
+def _reopen(origin: _system.OpenFile, allow_pickle: bool, passed: Any = None) -> Shared:
     try:
         if passed is not None and (inherited := passed.claim()) is not None:
             with io.FileIO(inherited):
-                return _handle_of(inherited)
-        handle = _open.get(origin.inode)
+                return _handle_of(inherited, allow_pickle)
+        handle = _open.get((origin.inode, allow_pickle))
         if handle and (known := handle()) is not None:
             return known
         found = origin.locate()
         try:
             with io.FileIO(f"/proc/self/fd/{found}") as file:
-                return _handle_of(file.fileno())
+                return _handle_of(file.fileno(), allow_pickle)
         finally:
             os.close(found)
     except OSError as error:
