@@ -13,7 +13,7 @@ use treepack_shm::{Backing, Draft, Lease, PrivateView};
 /// A shorter message is copied out of shared memory, so that small arrays that are kept hold no block.
 pub const COPIED_BELOW: usize = 4096;
 /// A broadcast's shorter message is copied sooner than it is mapped.
-const MAPPED_FROM: usize = 128 << 10;
+const MAPPED_FROM: usize = 64 << 10;
 /// From about this size malloc leaves its fast path, so one allocation is kept for the next copy.
 const RECYCLED: Range<usize> = 1024..COPIED_BELOW;
 
@@ -61,7 +61,7 @@ impl Message {
         if size >= MAPPED_FROM {
             match PrivateView::new(lease) {
                 Ok(view) => {
-                    let addresses = of(view.as_ptr().cast());
+                    let addresses = view.addresses();
                     return Ok(Self { addresses, keeper: Keeper::Private(Box::new(view)) });
                 }
                 Err(unmapped) => lease = unmapped,

@@ -1,5 +1,7 @@
 """What one process writes to a received array, no other sees."""
 
+import random
+
 import numpy as np
 import pytest
 
@@ -65,6 +67,17 @@ def test_a_subscriber_s_writes_are_its_own(size):
         own[:] = 0
         assert (second.get() == value).all() and not own.any()
         del own
+
+
+def test_a_write_never_shows_in_a_later_message():
+    topic, rng = Broadcast(), random.Random(0)
+    subscription = topic.subscribe()
+    for value in range(1, 60):
+        topic.put(filled(value, rng.randrange(2 * MB, 4 * MB)))
+        array = subscription.get()
+        assert array.min() == array.max() == value
+        if rng.random() < 0.5:
+            array[rng.choice([0, -1, rng.randrange(len(array))])] = 0
 
 
 def test_reading_a_broadcast_copies_nothing():

@@ -1,5 +1,6 @@
 //! A block in one process's hands: a `Draft` while it is written, a `Lease` once received.
 
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -7,6 +8,7 @@ use crate::layout::{BACKED, PAGE};
 use crate::locked::Patience;
 use crate::member::{Member, Membership};
 use crate::private::Received;
+use crate::views::View;
 use crate::wait::Wait;
 use crate::{Backing, Error, Result, sys};
 
@@ -209,6 +211,38 @@ impl Drop for Lease {
         // A block that stays private here stays held, so that it is never used again.
         if !self.is_listed || Received::lock().remove(self.start) {
             self.member.release(self.index);
+        }
+    }
+}
+
+/// A received message at an address of its own, where writes reach nobody else.
+pub struct PrivateView {
+    /// `None` only while it is dropped.
+    view: Option<View>,
+    start: usize,
+    lease: Lease,
+}
+
+impl PrivateView {
+    /// Gives the lease back if the process can spare no mapping for it.
+    pub fn new(lease: Lease) -> std::result::Result<Self, Lease> {
+        match lease.member.views.take(&lease.member.region, lease.index) {
+            Some(view) => {
+                Ok(Self { start: view.as_ptr().expose_provenance(), view: Some(view), lease })
+            }
+            None => Err(lease),
+        }
+    }
+
+    pub fn addresses(&self) -> Range<usize> {
+        self.start..self.start + self.lease.length
+    }
+}
+
+impl Drop for PrivateView {
+    fn drop(&mut self) {
+        if let Some(view) = self.view.take() {
+            self.lease.member.views.give_back(self.lease.index, view, self.lease.length);
         }
     }
 }

@@ -42,6 +42,7 @@ mod sys;
 mod tests;
 mod topic;
 mod transfer;
+mod views;
 mod wait;
 
 pub use backing::Backing;
@@ -49,9 +50,8 @@ pub use bell::Bell;
 pub use endpoint::{Endpoint, Settings};
 pub use error::{Error, Result};
 pub use fork::{prepare_to_exit, report_failure};
-pub use lease::{Draft, Lease, Ticket};
+pub use lease::{Draft, Lease, PrivateView, Ticket};
 pub use member::Invitation;
-pub use private::PrivateView;
 pub use producer::Producer;
 pub use repair::Usage;
 pub use reservation::Reservation;

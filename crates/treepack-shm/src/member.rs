@@ -12,6 +12,7 @@ use crate::lock::MAX_SERIAL;
 use crate::locked::{Locked, Patience};
 use crate::region::Region;
 use crate::sys::Mapping;
+use crate::views::Views;
 use crate::wait::Spinner;
 use crate::{Error, Result, sys};
 
@@ -79,6 +80,7 @@ pub struct Member {
     pub endpoints: AtomicUsize,
     pub for_messages: Spinner,
     pub for_room: Spinner,
+    pub views: Views,
     /// Some of the blocks whose pages this process has already mapped for writing.
     written: [AtomicU64; 64],
 }
@@ -101,6 +103,7 @@ impl Member {
             endpoints: AtomicUsize::new(0),
             for_messages: Spinner::default(),
             for_room: Spinner::default(),
+            views: Views::default(),
             written: std::array::from_fn(|_| AtomicU64::new(0)),
         });
         member.take_up(Ok(membership), Some(proof));

@@ -1,24 +1,19 @@
-//! Keeping what one process writes to a received message from every other process.
+//! Keeping what one process writes to a channel's message from every other process.
 //!
-//! A channel's message has one receiver, who writes straight to its block. At a fork there come to
-//! be two, so the block is then mapped copy-on-write in place. A broadcast's message has many
-//! from the start, and each gets a copy-on-write mapping of its own.
+//! A message has one receiver, who writes straight to its block. At a fork there come to be two, so
+//! the block is then mapped copy-on-write in place.
 
 use std::collections::BTreeMap;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::Lease;
 use crate::region::Region;
-use crate::sys::{self, Mapping, Writes};
+use crate::sys::{self, Writes};
 
-/// Of each kind. One takes up to three of the 65,530 mappings that Linux allows a process.
-const MOST_MAPPINGS: usize = 8192;
+/// For one fork. Each takes up to two of the 65,530 mappings that Linux allows a process.
+const MOST_RUNS: usize = 8192;
 
 static RECEIVED: Mutex<BTreeMap<usize, Held>> = Mutex::new(BTreeMap::new());
-static VIEWS: AtomicUsize = AtomicUsize::new(0);
 
 struct Held {
     region: Arc<Region>,
@@ -73,7 +68,7 @@ impl Received {
                 && held.offset + held.size as u64 == next.offset
                 && Arc::ptr_eq(&held.region, &next.region)
         });
-        for run in runs.take(MOST_MAPPINGS) {
+        for run in runs.take(MOST_RUNS) {
             let size = run.iter().map(|(_, held)| held.size).sum();
             if run[0].1.remap(*run[0].0, size, Writes::Private) {
                 for (_, held) in run {
@@ -81,38 +76,5 @@ impl Received {
                 }
             }
         }
-    }
-}
-
-/// A message at an address of its own, where writes reach nobody else.
-pub struct PrivateView {
-    /// Dropped before the lease, since unwritten pages are still the block's.
-    mapping: Mapping,
-    lease: Lease,
-}
-
-impl PrivateView {
-    /// Gives the lease back if the process can spare no mapping for it.
-    pub fn new(lease: Lease) -> Result<Self, Lease> {
-        if VIEWS.load(Relaxed) >= MOST_MAPPINGS {
-            return Err(lease);
-        }
-        let region = &lease.member.region;
-        let (offset, length) = (region.block(lease.index).offset(), lease.as_ptr().len() as u64);
-        let Ok(mapping) = Mapping::with(&region.file, offset, length, Writes::Private) else {
-            return Err(lease);
-        };
-        VIEWS.fetch_add(1, Relaxed);
-        Ok(Self { mapping, lease })
-    }
-
-    pub fn as_ptr(&self) -> *mut [u8] {
-        ptr::slice_from_raw_parts_mut(self.mapping.as_ptr(), self.lease.as_ptr().len())
-    }
-}
-
-impl Drop for PrivateView {
-    fn drop(&mut self) {
-        VIEWS.fetch_sub(1, Relaxed);
     }
 }

@@ -110,6 +110,33 @@ impl Drop for Mapping {
     }
 }
 
+/// How many page faults this process has had, if the system counts them.
+pub fn page_faults() -> Option<libc::c_long> {
+    // SAFETY: it is all integers, so zeroes are valid.
+    let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
+    // SAFETY: the call fills `usage`, which outlives it.
+    unsafe { libc::getrusage(libc::RUSAGE_SELF, &raw mut usage) };
+    Some(usage.ru_minflt + usage.ru_majflt).filter(|&count| count != 0)
+}
+
+/// Whether no page of a private file mapping has been copied. When in doubt the answer is no.
+pub fn is_unwritten(start: *const u8, length: usize) -> bool {
+    const PRESENT: u64 = 1 << 63;
+    const SWAPPED: u64 = 1 << 62;
+    const OF_FILE: u64 = 1 << 61;
+    const ENTRY: usize = size_of::<u64>();
+    let Ok(pagemap) = File::open("/proc/self/pagemap") else { return false };
+    let page = rustix::param::page_size();
+    let (first, count) = (start.addr() / page, length.div_ceil(page));
+    let mut buffer = [[0; ENTRY]; 512];
+    (0..count).step_by(buffer.len()).all(|done| {
+        let entries = &mut buffer[..(count - done).min(512)];
+        pagemap.read_exact_at(entries.as_flattened_mut(), ((first + done) * ENTRY) as u64).is_ok()
+            && (entries.iter().map(|&entry| u64::from_ne_bytes(entry)))
+                .all(|entry| entry & OF_FILE != 0 || entry & (PRESENT | SWAPPED) == 0)
+    })
+}
+
 /// Tries to back a range, mapped at `start`, with huge pages: they are several times quicker to
 /// allocate, map and free. Shared memory seldom gets them unasked, but one small page in each
 /// can be collapsed into one.

@@ -57,6 +57,8 @@ mod system;
 mod topic;
 #[path = "../../src/transfer.rs"]
 mod transfer;
+#[path = "../../src/views.rs"]
+mod views;
 #[path = "../../src/wait.rs"]
 mod wait;
 
