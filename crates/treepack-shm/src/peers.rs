@@ -1,11 +1,19 @@
 //! Noticing who has gone, and what that means for the stream.
 
 use crate::faults::known_pid;
-use crate::layout::{ABSENT, DIED, FAILED, FORKED, LEFT, RAISED, Role, Slot, TOOK_PART};
+use crate::layout::{ABSENT, DIED, FAILED, FORKED, LEFT, Peers, RAISED, Role, Slot, TOOK_PART};
 use crate::locked::Locked;
 use crate::{Error, sys};
 
 const SWEEP_EVERY_MS: u64 = 40;
+
+impl Peers {
+    /// Looking for the dead takes a system call for each member, so a busy channel does it seldom.
+    #[inline]
+    pub fn is_sweep_due(&self) -> bool {
+        sys::now_ms().abs_diff(self.last_sweep.get()) >= SWEEP_EVERY_MS
+    }
+}
 
 impl Locked<'_> {
     pub fn members(&self) -> impl Iterator<Item = &Slot> {
@@ -20,15 +28,9 @@ impl Locked<'_> {
         self.present().next().is_some()
     }
 
-    /// Looking for the dead takes a system call for each member, so a busy channel does it seldom.
-    #[inline]
-    pub fn is_sweep_due(&self) -> bool {
-        sys::now_ms().abs_diff(self.header.peers.last_sweep.get()) >= SWEEP_EVERY_MS
-    }
-
-    /// Returns whether it was.
+    /// Returns whether it swept.
     pub fn sweep_if_due(&self) -> bool {
-        let is_due = self.is_sweep_due();
+        let is_due = self.header.peers.is_sweep_due();
         if is_due {
             self.sweep();
         }

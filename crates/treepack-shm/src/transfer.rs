@@ -28,11 +28,11 @@ impl Endpoint {
     #[inline]
     pub fn reserve_now(&self, length: usize) -> Result<Option<Draft<'_>>> {
         let membership = self.join_as(Role::Putter)?;
-        if length >= QUICK_LENGTH {
+        if length >= QUICK_LENGTH || self.header().peers.is_sweep_due() {
             return Ok(None);
         }
         let Ok(locked) = self.member.lock(Patience::Brief) else { return Ok(None) };
-        if locked.is_full() || locked.is_sweep_due() {
+        if locked.is_full() {
             return Ok(None);
         }
         let index = locked.reuse(length as u64, membership.slot);
@@ -155,13 +155,10 @@ impl Endpoint {
     #[inline]
     pub fn receive_now(&self) -> Result<Option<Lease>> {
         let membership = self.join_as(Role::Getter)?;
-        if !self.readable().is_open() {
+        if !self.readable().is_open() || self.header().peers.is_sweep_due() {
             return Ok(None);
         }
         let Ok(locked) = self.member.lock(Patience::Brief) else { return Ok(None) };
-        if locked.is_sweep_due() {
-            return Ok(None);
-        }
         let index = self.take(&locked, membership)?;
         let next = locked.header.busy.head.get();
         drop(locked);

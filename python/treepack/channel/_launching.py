@@ -144,5 +144,5 @@ def _parts(value: Any) -> Iterable[Any]:
         return fields
     hooks = "__getstate__", "__reduce__", "__reduce_ex__"
     if cls.__dictoffset__ and all(getattr(cls, name) is getattr(object, name) for name in hooks):
-        return vars(value).values()
+        return dict.values(vars(value))
     return ()
