@@ -258,6 +258,13 @@ impl Endpoint {
         self.endpoint()?.arrive_invited(invitation).map_err(raise)
     }
 
+    #[pyo3(name = "_report")]
+    fn report(&self, py: Python, failure: &str) {
+        if let Ok(endpoint) = self.endpoint() {
+            py.detach(|| endpoint.report(failure));
+        }
+    }
+
     #[pyo3(name = "_begin_producing")]
     fn begin_producing(&self) -> PyResult<Producer> {
         let producer = shm::Producer::begin(self.endpoint()?).map_err(raise)?;

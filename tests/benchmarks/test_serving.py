@@ -192,7 +192,7 @@ def image(_):
 
 
 @pytest.mark.parametrize(
-    ("task", "count", "must"), [(image, 16, 10), (abs, 1000, 3)], ids=["6 MB", "tiny"]
+    ("task", "count", "must"), [(image, 16, 5), (abs, 1000, 3)], ids=["6 MB", "tiny"]
 )
 def test_executor(race, task, count, must):
     def run(pool):

@@ -22,6 +22,7 @@ import pytest
 
 import treepack
 from channel.workers import LONG, descriptors, die, until
+from support.graphs import describe, random_graph
 from treepack import Executor, PackError, PeerDiedError, UnpackError
 from treepack._arrays.library import BETWEEN_PROCESSES
 
@@ -291,3 +292,17 @@ def test_among_tiny_tasks_each_runs_once_and_a_death_fails_one():
     assert [number for number, it in enumerate(futures) if it.exception()] == [50, 57, 120]
     assert futures[90].result().sum() == futures[140].result() == 99_999
     assert (futures[53].result(), once.picklings) == (7, reference.picklings)
+
+
+def describe_and_return(*parts):
+    return describe(list(parts)), parts
+
+
+def test_random_graphs_go_and_come_back_as_under_process_pool_executor():
+    with Executor(1) as ours, concurrent.futures.ProcessPoolExecutor(1) as theirs:
+        for seed in range(300):
+            graph = random_graph(seed)
+            (seen, back), (wanted, wanted_back) = (
+                pool.submit(describe_and_return, *graph).result(LONG) for pool in (ours, theirs)
+            )
+            assert (seen, describe(back)) == (wanted, describe(wanted_back)), seed

@@ -9,13 +9,14 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
 from channel import workers
 from channel.test_programs import run
 from channel.workers import FORK, LONG, die, join, kill, start
-from treepack import Broadcast, Channel, PeerDiedError, ProducerError
+from treepack import Broadcast, Channel, Executor, PeerDiedError, ProducerError
 
 KILLED = -signal.SIGKILL
 # A report takes a fraction of this.
@@ -226,3 +227,81 @@ def test_a_death_is_reported_in_its_place_though_the_queue_never_empties(make):
     with pytest.raises(PeerDiedError):
         reader.get()
     assert reader.get() == "after"
+
+
+@contextlib.contextmanager
+def pool_of(kind, method="fork", **options):
+    """Gives a function that runs a task and returns its result."""
+    context = multiprocessing.get_context(method)
+    if kind == "Pool":
+        pool = context.Pool(1, **options)
+        with contextlib.ExitStack() as stack:
+            stack.callback(pool.join)
+            stack.callback(pool.close)
+            yield lambda *task: pool.apply_async(task[0], task[1:]).get(LONG)
+        return
+    cls = {"ProcessPoolExecutor": ProcessPoolExecutor, "Executor": Executor}[kind]
+    with cls(1, mp_context=context, **options) as pool:
+        yield lambda *task: pool.submit(*task).result(LONG)
+
+
+every_pool = pytest.mark.parametrize("kind", ["Pool", "ProcessPoolExecutor", "Executor"])
+
+
+def raise_as_producer(channel, count):
+    with channel.producer():
+        raise_after(channel, count)
+
+
+@every_pool
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_task_that_raises_is_reported_once(kind, method):
+    with Channel() as channel, pool_of(kind, method) as call:
+        for task, count in (raise_after, 0), (raise_after, 2), (raise_as_producer, 1):
+            with pytest.raises(KeyError):
+                call(task, channel, count)
+            assert [channel.get(timeout=SOON) for _ in range(count)] == list(range(count))
+            with pytest.raises(ProducerError, match="no such shard"):
+                channel.get(timeout=SOON)
+            assert_quiet(channel)
+
+
+def keep(channel):
+    global KEPT
+    KEPT = channel
+
+
+def send_inverse(number):
+    KEPT.put(1 / number)
+
+
+@every_pool
+def test_a_task_that_names_the_channel_is_reported_and_no_other(kind):
+    with Channel() as channel, pool_of(kind, initializer=keep, initargs=(channel,)) as call:
+        with pytest.raises(ValueError, match="literal"):
+            call(int, "unrelated")
+        for _ in range(2):
+            with pytest.raises(ZeroDivisionError):
+                call(send_inverse, 0)
+            call(send_inverse, 4)
+            with pytest.raises(ProducerError, match="ZeroDivisionError"):
+                channel.get(timeout=SOON)
+            assert channel.get(timeout=SOON) == 0.25
+        assert_quiet(channel)
+
+
+def send_last(channel):
+    with channel.producer():
+        channel.put("last")
+
+
+@every_pool
+def test_a_failed_task_counts_as_one_producer(kind):
+    with Channel(producers=2) as channel, pool_of(kind) as call:
+        with pytest.raises(KeyError):
+            call(raise_after, channel, 0)
+        with pytest.raises(ProducerError):
+            channel.get(timeout=SOON)
+        assert_quiet(channel)
+        call(send_last, channel)
+        assert list(channel) == ["last"]

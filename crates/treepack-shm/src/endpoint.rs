@@ -256,9 +256,8 @@ impl Endpoint {
         Ok(self.member.lock(Patience::Long)?.usage())
     }
 
-    /// Closes after a failure. Consumers that may be waiting for this handle get `failure`, and if
-    /// it was the last consumer, waiting writers are told.
-    pub fn abandon(&self, failure: &str) {
+    /// Consumers that may be waiting for this handle get `failure`.
+    pub fn report(&self, failure: &str) {
         if let Ok(membership) = self.membership() {
             let plays = |role| self.plays(role, membership);
             let (slot, peers) = (self.member.slot(membership), &self.header().peers);
@@ -267,13 +266,28 @@ impl Endpoint {
                 && plays(Role::Invited)
             {
                 peers.failed_invited.increment();
-            }
-            if self.drop_role(Role::Getter, membership) {
-                self.header().gone_consumer.set(std::process::id().into());
-                peers.consumer_gone.raise(DIED);
+                self.decline_invitation(membership);
             }
         }
+    }
+
+    /// Reports `failure` and closes. If this was the last consumer, waiting writers are told.
+    pub fn abandon(&self, failure: &str) {
+        self.report(failure);
+        if let Ok(membership) = self.membership()
+            && self.drop_role(Role::Getter, membership)
+        {
+            self.header().gone_consumer.set(std::process::id().into());
+            self.header().peers.consumer_gone.raise(DIED);
+        }
         self.close();
+    }
+
+    fn decline_invitation(&self, membership: Membership) {
+        if self.drop_role(Role::Invited, membership) {
+            self.member.slot(membership).flags.raise(TOOK_PART);
+            self.header().peers.absent_invited.increment();
+        }
     }
 
     /// Closes while an exception is being handled. A worker that was launched with the channel stays
@@ -303,10 +317,7 @@ impl Endpoint {
         }
         self.drop_role(Role::Putter, membership);
         self.drop_role(Role::Getter, membership);
-        if self.drop_role(Role::Invited, membership) {
-            self.member.slot(membership).flags.raise(TOOK_PART);
-            self.header().peers.absent_invited.increment();
-        }
+        self.decline_invitation(membership);
         if is_last {
             self.member.slot(membership).flags.lower(ATTACHED);
             self.member.remove_if_deserted();

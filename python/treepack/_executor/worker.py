@@ -33,6 +33,7 @@ from treepack._executor.link import (
     with_flags,
 )
 from treepack._executor.memory import SharedFile, Slot
+from treepack.channel import _tasks
 from treepack.errors import PackError
 
 PARENT_CHECK_MILLISECONDS = 1000
@@ -117,16 +118,18 @@ def _answer_batch(link: Link, tasks: list[bytes]) -> None:
 
 
 def _answer(link: Link, message: bytes) -> bytes:
+    function = args = kwargs = None
     try:
         function, args, kwargs = link.unpack(message)
         function = pickle.loads(function) if type(function) is bytes else function
         return link.pack(plan_of(function(*args, **kwargs)))
     except BaseException as error:
-        return _pack_failure(link, error)
+        return _pack_failure(link, error, (function, args, kwargs))
 
 
-def _pack_failure(link: Link, error: BaseException) -> bytes:
+def _pack_failure(link: Link, error: BaseException, task: object = None) -> bytes:
     trace = "".join(traceback.format_exception(error))
+    _tasks.report(task, error, trace)
     try:
         return link.pack(plan_of((trace, error)), FAILED)
     except Exception as refusal:

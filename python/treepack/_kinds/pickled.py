@@ -55,8 +55,14 @@ class Pickler:
             return None
         try:
             reduced = reducer(value) if reducer else value.__reduce_ex__(_PROTOCOL)
-            if isinstance(reduced, tuple):
-                # The fourth and the fifth are iterators, over its items and its entries.
+            # The fourth and the fifth are iterators over its items and its entries, if it has any.
+            if (
+                isinstance(reduced, tuple)
+                and len(reduced) == 5
+                and reduced[3] is reduced[4] is None
+            ):
+                reduced = reduced[:3]
+            elif isinstance(reduced, tuple):
                 items = (part if part is None else list(part) for part in reduced[3:5])
                 reduced = *reduced[:3], *items, *reduced[5:]
         except MemoryError:

@@ -17,8 +17,11 @@ def describe(error: BaseException, frames: TracebackType | None) -> str:
     """The message of the `ProducerError` that consumers get."""
     import traceback
 
-    lines = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    text = f"a producer (pid {os.getpid()}) raised {type(error).__name__}\n\n{lines}"
+    return describe_trace(error, "".join(traceback.format_exception(type(error), error, frames)))
+
+
+def describe_trace(error: BaseException, trace: str) -> str:
+    text = f"a producer (pid {os.getpid()}) raised {type(error).__name__}\n\n{trace.rstrip()}"
     return text.encode(errors="backslashreplace").decode()
 
 

@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from treepack import _native
-from treepack.channel import _exiting, _launching, _system
+from treepack.channel import _exiting, _launching, _system, _tasks
 from treepack.errors import TreepackError
 
 if TYPE_CHECKING:
@@ -156,3 +156,5 @@ def _reopen(
 def _install_hooks() -> None:
     _exiting.install_hooks()
     _launching.install_hooks()
+    _tasks.install_hooks()
+    _tasks.watch_pools()

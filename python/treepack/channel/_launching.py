@@ -75,7 +75,7 @@ def _invite_forked_worker() -> None:
     caller = sys._getframe().f_back
     popen = _launcher(caller)
     if caller and popen and (process := caller.f_locals.get("process_obj")) is not None:
-        for handle in _handles_of(process):
+        for handle in handles_in([*vars(process).values(), type(process).run]):
             # It is closed, or has no room for the worker, which then finds that out.
             with contextlib.suppress(ValueError, OSError, TreepackError):
                 invite(handle, popen)
@@ -91,9 +91,8 @@ def _accept_invitations() -> None:
                 handle._arrive_invited(invitation.serial)
 
 
-def _handles_of(process: Any) -> list[_native.Endpoint]:
-    """Those among its arguments and attributes, and those that its target names."""
-    roots = [*vars(process).values(), type(process).run]
+def handles_in(roots: list[Any]) -> list[_native.Endpoint]:
+    """Those that `roots` hold, and those that a function among them names."""
     pending, handles = deque((root, 1, True) for root in roots), []
     # The objects are kept, so that their identities are not reused.
     seen: dict[int, Any] = {}
