@@ -108,6 +108,32 @@ class Job:
     output: object
 
 
+class Slotted:
+    __slots__ = ("output",)
+
+    def __init__(self, output):
+        self.output = output
+
+
+def keep(channel):
+    global KEPT
+    KEPT = channel
+
+
+def die_in_comprehension():
+    return [die(KEPT) for _ in range(1)]
+
+
+@contextlib.contextmanager
+def decorator():
+    yield
+
+
+@decorator()
+def die_in_helper():
+    die_in_comprehension()
+
+
 class Worker(FORK.Process):
     def __init__(self, output):
         super().__init__()
@@ -124,8 +150,12 @@ class Worker(FORK.Process):
         lambda it: FORK.Process(target=functools.partial(die, it)),
         lambda it: FORK.Process(target=lambda: die(it)),
         Worker,
+        lambda it: FORK.Process(target=die, args=(it.put,)),
+        lambda it: FORK.Process(target=die, args=(Slotted(it),)),
+        lambda it: keep(it) or FORK.Process(target=die_in_comprehension),
+        lambda it: keep(it) or FORK.Process(target=die_in_helper),
     ],
-    ids=["nested", "partial", "closure", "attribute"],
+    ids=["nested", "partial", "closure", "attribute", "method", "slot", "comprehension", "helper"],
 )
 def test_each_way_to_hand_a_channel_to_a_forked_worker(worker):
     channel = Channel()
@@ -264,11 +294,6 @@ def test_a_task_that_raises_is_reported_once(kind, method):
             with pytest.raises(ProducerError, match="no such shard"):
                 channel.get(timeout=SOON)
             assert_quiet(channel)
-
-
-def keep(channel):
-    global KEPT
-    KEPT = channel
 
 
 def send_inverse(number):

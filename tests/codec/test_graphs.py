@@ -5,6 +5,8 @@ import copyreg
 import dataclasses
 import itertools
 import pickle
+import random
+import types
 import typing
 
 import attrs
@@ -192,6 +194,11 @@ class TupleSecret(typing.NamedTuple):
         return TupleSecret, (0,)
 
 
+class TupleArguments(collections.namedtuple("TupleArguments", "x")):
+    def __getnewargs__(self):
+        return (0,)
+
+
 @dataclasses.dataclass
 class Restored:
     x: int
@@ -210,7 +217,8 @@ copyreg.pickle(ByCopyreg, lambda _: (ByCopyreg, (0,)))
 
 class TestARecordThatPicklesItself:
     @pytest.mark.parametrize(
-        "cls", [AttrsSecret, StructSecret, ModelSecret, TupleSecret, Restored, ByCopyreg]
+        "cls",
+        [AttrsSecret, StructSecret, ModelSecret, TupleSecret, TupleArguments, Restored, ByCopyreg],
     )
     def test_is_refused_or_pickled(self, cls):
         assert "would ignore" in refusal({"a": cls(x=5)}).cause
@@ -241,7 +249,22 @@ def set_first(buffer, number):
     buffer[0] = number
 
 
+def set_content(buffer, number):
+    buffer.content = number
+
+
+@dataclasses.dataclass(slots=True)
+class Cell:
+    content: int
+
+
 REUSED = {
+    "record": lambda: reusing(Cell(0), set_content),
+    "namespace": lambda: reusing(types.SimpleNamespace(), set_content),
+    "registered": lambda: reusing(Hooked(0), set_content),
+    "deque": lambda: reusing(collections.deque([0]), set_first),
+    "ordered": lambda: reusing(collections.OrderedDict(), set_first),
+    "generator": lambda: reusing(random.Random(), random.Random.seed),
     "array": lambda: reusing(np.zeros(1), set_first),
     "view": lambda: reusing(np.zeros(9), set_first, lambda buffer: buffer[:2]),
     "strided": lambda: reusing(np.zeros(9), set_first, lambda buffer: {"x": buffer[::2]}),
@@ -269,3 +292,14 @@ class TestAHookThatReusesABuffer:
         treepack.register(cls, encode=lambda it: (table, rows[it.number]), decode=tuple)
         back = unpack(pack(list(map(cls, range(3000)))))
         assert back[0][0] is back[-1][0] and back[-1][1].tolist() == [5998, 5999]
+
+    @pytest.mark.parametrize(
+        "value",
+        [Cell(1), Hooked([1]), random.Random(1), collections.deque([np.ones(2), 0.5])],
+        ids=type,
+    )
+    def test_nor_is_a_value_that_stays_as_it_is(self, value):
+        cls = type("Row", (Reusing,), {})
+        treepack.register(cls, encode=lambda it: (value, it.number), decode=tuple)
+        back = unpack(pack(list(map(cls, range(9)))), trusted=True)
+        assert [(type(it), number) for it, number in back] == [(type(value), it) for it in range(9)]

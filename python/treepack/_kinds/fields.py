@@ -19,9 +19,12 @@ from treepack._kinds.kind import (
 from treepack._native import Native
 from treepack.errors import PackError, UnpackError
 
-_PICKLING_METHODS = "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"
+_PICKLING_METHODS = (
+    *("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"),
+    *("__getnewargs__", "__getnewargs_ex__"),
+)
 # The methods that these give to their records just copy the fields.
-_RECORD_LIBRARIES = {"attr", "dataclasses", "msgspec", "pydantic"}
+_RECORD_LIBRARIES = {"attr", "collections", "dataclasses", "msgspec", "pydantic"}
 
 
 def constant(value: Any) -> Callable[[], Any]:

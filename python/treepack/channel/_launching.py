@@ -14,7 +14,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Iterable
-from types import FrameType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from treepack import _native
@@ -105,7 +105,10 @@ def handles_in(roots: list[Any]) -> list[_native.Endpoint]:
             handles.append(value)
         elif type(value) is FunctionType:
             if is_given:
-                pending.extend((named, level + 1, False) for named in _named_by(value))
+                for named in _named_by(value):
+                    # A helper of the same module, or a function that this one wraps, is its part.
+                    is_part = type(named) is FunctionType and _is_part(named, value)
+                    pending.append((named, level if is_part else level + 1, is_part))
         elif level < _MOST_LEVELS:
             # Another thread may change it, and a field may be a property that raises.
             with contextlib.suppress(Exception):
@@ -115,8 +118,21 @@ def handles_in(roots: list[Any]) -> list[_native.Endpoint]:
 
 
 def _named_by(function: FunctionType) -> list[Any]:
-    names = function.__code__.co_names
-    values = [function.__defaults__, function.__kwdefaults__, *map(function.__globals__.get, names)]
+    # Comprehensions and inner functions have code of their own.
+    codes = [function.__code__]
+    for code in codes:
+        codes.extend(it for it in code.co_consts if type(it) is CodeType)
+    named = [function.__globals__.get(name) for code in codes for name in code.co_names]
+    return [function.__defaults__, function.__kwdefaults__, *named, *_enclosed_by(function)]
+
+
+def _is_part(named: FunctionType, function: FunctionType) -> bool:
+    is_enclosed = any(it is named for it in _enclosed_by(function))
+    return is_enclosed or named.__module__ == function.__module__
+
+
+def _enclosed_by(function: FunctionType) -> list[Any]:
+    values = []
     for cell in function.__closure__ or ():
         # It may be empty.
         with contextlib.suppress(ValueError):
@@ -137,11 +153,16 @@ def _parts(value: Any) -> Iterable[Any]:
         return value.func, value.args, value.keywords
     if cls is MethodType:
         return value.__func__, value.__self__
+    if cls is BuiltinMethodType:
+        return (value.__self__,)
     if issubclass(cls, type | ModuleType):
         return ()
     if fields := _records.contents(value):
         return fields
     hooks = "__getstate__", "__reduce__", "__reduce_ex__"
-    if cls.__dictoffset__ and all(getattr(cls, name) is getattr(object, name) for name in hooks):
-        return dict.values(vars(value))
-    return ()
+    if any(getattr(cls, name) is not getattr(object, name) for name in hooks):
+        return ()
+    # None, its attributes, or those and its slots.
+    state = value.__getstate__()
+    groups = state if type(state) is tuple else [state]
+    return [part for group in groups if group for part in group.values()]

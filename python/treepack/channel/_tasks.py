@@ -10,7 +10,7 @@ from typing import Any
 
 from treepack.channel import _exiting, _launching
 
-# For each of Python's pools: what wraps a task's exception, the worker's loop, and the task in that.
+# For each of Python's pools: what wraps a task's exception, the worker's loop, and its task.
 _POOLS = {
     "multiprocessing.pool": ("ExceptionWithTraceback", "worker", "task"),
     "concurrent.futures.process": ("_ExceptionWithTraceback", "_process_worker", "call_item"),

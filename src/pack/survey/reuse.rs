@@ -4,16 +4,22 @@
 //! so far are fingerprinted, and when a later result shares memory with one, that one is compared.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
+use treepack_format::Flavor;
 use treepack_format::dtype::Plain;
 use treepack_format::grow::{self, Grow};
 
 use super::Findings;
 use crate::dtypes::NumPyDtype;
-use crate::errors::{Done, final_refusal};
+use crate::errors::{Done, final_refusal, tolerate};
+use crate::kinds::{Kind, Splits};
 use crate::libraries::Style;
+use crate::options::PackOptions;
+use crate::pack::Plan;
 use crate::raw::{self, Array, Builtin, Foreign, Object, Piece};
 
 /// Every call may return one large table that never changes, so the comparing is bounded: by this
@@ -21,12 +27,16 @@ use crate::raw::{self, Array, Builtin, Foreign, Object, Piece};
 const FREE_BYTES: usize = 64 << 20;
 const MULTIPLE: usize = 4;
 const BYTES_PER_CALL: usize = 256;
+/// What it counts as to split a value again, besides the bytes of its state.
+const BYTES_PER_VALUE: usize = 16 << 10;
 
 enum Watched<'py> {
     /// With its CRC.
     Memory(Piece, u32),
     /// With its items.
     Container(Object<'py>, Vec<Object<'py>>),
+    /// With its kind, and the state that this gave.
+    Value(Object<'py>, Arc<Kind>, Object<'py>),
 }
 
 struct Call<'py> {
@@ -69,6 +79,10 @@ impl<'py> Reuse<'py> {
                     *items = items_of(container)?;
                     container.len()? * size_of::<Object>()
                 }
+                Watched::Value(..) => {
+                    self.calls[*call].size += BYTES_PER_VALUE;
+                    0
+                }
             };
             self.calls[*call].watched.add(index)?;
             self.calls[*call].size += size;
@@ -83,6 +97,24 @@ impl<'py> Reuse<'py> {
 
     pub fn watch_container(&mut self, call: usize, container: &Object<'py>) -> Done {
         Ok(self.watched.add((call, Watched::Container(container.clone(), Vec::new())))?)
+    }
+
+    /// A user's own hook must not run again, so of such a value only the attributes are watched.
+    pub fn watch_value(
+        &mut self,
+        call: usize,
+        value: &Object<'py>,
+        kind: &Arc<Kind>,
+        findings: &Findings<'py>,
+    ) -> Done {
+        let py = value.py();
+        if kind.splits == Splits::States(Flavor::Registered) {
+            let attributes = value.getattr_opt(intern!(py, "__dict__"))?;
+            return attributes.map_or(Ok(()), |it| self.watch_container(call, &it));
+        }
+        let state = findings.result(value, &kind.split);
+        let state = state.unwrap_or_else(|| kind.apply_to_one(&kind.split, value))?;
+        Ok(self.watched.add((call, Watched::Value(value.clone(), kind.clone(), state)))?)
     }
 
     pub fn watch_array(
@@ -157,6 +189,10 @@ impl<'py> Reuse<'py> {
             let is_same = match &self.watched[index].1 {
                 Watched::Memory(piece, crc) => piece.checksum(py)? == *crc,
                 Watched::Container(container, items) => are_same(&items_of(container)?, items),
+                Watched::Value(value, kind, state) => {
+                    let now = tolerate(py, kind.apply_to_one(&kind.split, value))?;
+                    now.map_or(Ok(false), |now| is_same_state(&now, state, &mut self.spent))?
+                }
             };
             if !is_same {
                 let cause = "what the encode hook returned for this object was overwritten by a \
@@ -177,6 +213,33 @@ fn items_of<'py>(container: &Object<'py>) -> Done<Vec<Object<'py>>> {
             container.try_iter()?.map(|item| Ok::<_, crate::errors::Fault>(item?)),
         )?,
     })
+}
+
+/// Parts that are not the very same object are compared as frames, whose sizes are added to `spent`.
+fn is_same_state(now: &Object, before: &Object, spent: &mut usize) -> Done<bool> {
+    if now.is(before) {
+        return Ok(true);
+    }
+    raw::check_stack()?;
+    let builtin = raw::builtin(now);
+    if builtin == raw::builtin(before)
+        && matches!(builtin, Builtin::Tuple | Builtin::List | Builtin::Dict)
+    {
+        let (now, before) = (items_of(now)?, items_of(before)?);
+        *spent += size_of_val(&now[..]);
+        for (now, before) in now.iter().zip(&before) {
+            if !is_same_state(now, before, spent)? {
+                return Ok(false);
+            }
+        }
+        return Ok(now.len() == before.len());
+    }
+    let options = || PackOptions { allow_pickle: true, ..PackOptions::default() };
+    let pack = |part| tolerate(now.py(), Plan::pack(part, options()));
+    // The encoder says why a part does not pack.
+    let (Some(now), Some(before)) = (pack(now)?, pack(before)?) else { return Ok(true) };
+    *spent += now.len()?;
+    Ok(now.eq(before)?)
 }
 
 fn are_same(now: &[Object], before: &[Object]) -> bool {

@@ -43,8 +43,9 @@ pub struct Walk<'s, 'py> {
     pub pickler: Option<Pickler<'py>>,
     /// Until something is met twice, is pickled, or lies too deep.
     pub is_plain_tree: bool,
-    /// By address, the node and the hook call of each object that may be met again.
-    known: HashMap<usize, (usize, Option<usize>)>,
+    /// By address, the node of each object that may be met again, with the hook call that returned
+    /// it and that of its own hook.
+    known: HashMap<usize, (usize, [Option<usize>; 2])>,
     pending: Vec<(Object<'py>, Place)>,
     /// What the pickled objects hold. It comes last, so that an object that is also outside a
     /// pickle is stored by its kind.
@@ -107,15 +108,23 @@ impl<'s, 'py> Walk<'s, 'py> {
 
     fn visit(&mut self, object: Object<'py>, mut place: Place) -> Done {
         let (is_aliased, address) = (raw::is_aliased(&object), object.as_ptr().addr());
-        if is_aliased && let Some(&(node, first_call)) = self.known.get(&address) {
+        if is_aliased && let Some(&(node, calls)) = self.known.get(&address) {
             self.is_plain_tree = false;
-            if let (Some(_), Some(first_call)) = (place.hook_call, first_call) {
-                self.reuse.check_call(self.py, first_call, self.findings)?;
+            for call in calls.into_iter().flatten().filter(|_| place.hook_call.is_some()) {
+                self.reuse.check_call(self.py, call, self.findings)?;
             }
             return Ok(self.graph.edges.add((place.parent, node))?);
         }
         place.is_held |= is_aliased;
+        let outer_call = place.hook_call;
+        let held_by_call = outer_call.filter(|_| place.is_held);
         let Some((storage, levels)) = self.open(&object, &mut place)? else { return Ok(()) };
+        if let (Some(call), Storage::Kind(kind)) = (held_by_call, &storage)
+            && kind.splits != Splits::Pieces
+            && !kind.is_constant(&object)
+        {
+            self.reuse.watch_value(call, &object, kind, self.findings)?;
+        }
         // The encoder finds tied arrays by itself. Only a pickle must be told of them.
         if matches!(storage, Storage::Array) && !(is_aliased && self.allow_pickle) {
             return Ok(());
@@ -125,7 +134,8 @@ impl<'s, 'py> Walk<'s, 'py> {
             self.known.try_reserve(1).map_err(out_of_memory)?;
             let is_constant = matches!(storage, Storage::Global)
                 || matches!(&storage, Storage::Kind(kind) if kind.is_constant(&object));
-            self.known.insert(address, (node, place.hook_call.filter(|_| !is_constant)));
+            let calls = [outer_call, place.hook_call.filter(|&it| Some(it) != outer_call)];
+            self.known.insert(address, (node, if is_constant { [None; 2] } else { calls }));
         }
         place.is_in_pickle |= matches!(storage, Storage::Pickle { .. });
         self.is_plain_tree &= place.depth + levels <= MAX_DEPTH;
