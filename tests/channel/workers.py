@@ -1,5 +1,6 @@
 """What the tests' child processes run, and how they are started. Quick to import."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -54,6 +55,8 @@ def real_memory(channel):
 
 
 def descriptors():
+    # Garbage of earlier tests may hold some, and be collected at any time.
+    gc.collect()
     return len(os.listdir("/proc/self/fd"))
 
 

@@ -173,7 +173,7 @@ def test_an_error_that_comes_just_once_is_not_lost(count, monkeypatch):
             raise errors.pop()
         return True
 
-    monkeypatch.setattr(times, "_is_zone_key", check_once)
+    monkeypatch.setattr(times, "is_zone_key", check_once)
     for call in lambda: pack(zones), lambda: unpack(frame):
         errors.append(TimeoutError("the alarm"))
         with pytest.raises((TimeoutError, TreepackError), match="the alarm"):
