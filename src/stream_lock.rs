@@ -86,5 +86,5 @@ pub fn with_stream_lock<'py>(
     });
     let _threads = ThreadLock::take(py, stream)?;
     let processes = descriptor.map(|it| FileLock::take(py, it, many_writes)).transpose()?.flatten();
-    write.call1((processes.is_some(),))
+    write.call1((processes.as_ref().is_some_and(FileLock::is_awaited),))
 }

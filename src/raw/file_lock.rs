@@ -24,12 +24,19 @@ mod unix {
     /// The `fcntl` commands that take a lock at once, and that wait for it.
     type Commands = (c_int, c_int);
     const OF_PROCESS: Commands = (libc::F_SETLK, libc::F_SETLKW);
+    /// The command that finds a lock. On Linux it finds this process's own too.
+    #[cfg(target_os = "linux")]
+    const ANY_LOCK: c_int = libc::F_OFD_GETLK;
+    #[cfg(not(target_os = "linux"))]
+    const ANY_LOCK: c_int = libc::F_GETLK;
 
     pub struct FileLock {
         descriptor: RawFd,
         commands: Commands,
         /// The open file that owns the lock, if the process does not.
         _owner: Option<Unshared>,
+        /// Other writers do not wait for it while some program has locked the file itself.
+        is_awaited: bool,
     }
 
     /// The descriptors of the files that own locks, and -1 in each free slot.
@@ -74,9 +81,11 @@ mod unix {
         /// A process loses its locks when any thread closes any descriptor of the file. That does
         /// no harm to a single write, so only `many_writes` pays for a lock that survives it.
         pub fn take(py: Python, descriptor: isize, many_writes: bool) -> PyResult<Option<Self>> {
-            let shared =
-                Self { descriptor: descriptor as RawFd, commands: OF_PROCESS, _owner: None };
-            let lock = if many_writes { shared.reopened() } else { shared };
+            let (descriptor, commands) = (descriptor as RawFd, OF_PROCESS);
+            let mut shared = Self { descriptor, commands, _owner: None, is_awaited: true };
+            shared.is_awaited = !(many_writes && shared.is_content_locked(ANY_LOCK));
+            // Closing a reopened file would release the program's own locks.
+            let lock = if many_writes && shared.is_awaited { shared.reopened() } else { shared };
             let mut command = lock.commands.0;
             loop {
                 let Err(error) = py.detach(|| lock.set(command, libc::F_WRLCK as _)) else {
@@ -100,20 +109,26 @@ mod unix {
             }
         }
 
+        pub fn is_awaited(&self) -> bool {
+            self.is_awaited
+        }
+
         /// The same lock, owned by a new open file, which no forked process shares.
         #[cfg(target_os = "linux")]
         fn reopened(self) -> Self {
-            // Closing the new file would release the program's own locks.
-            if file_id(self.descriptor as isize).is_none()
-                || self.is_content_locked(libc::F_OFD_GETLK)
-            {
+            if file_id(self.descriptor as isize).is_none() {
                 return self;
             }
             let path = format!("/proc/self/fd/{}", self.descriptor);
             let file = std::fs::File::options().append(true).open(path);
             let Some(owner) = file.ok().and_then(Unshared::new) else { return self };
             let commands = (libc::F_OFD_SETLK, libc::F_OFD_SETLKW);
-            Self { descriptor: owner.0.load(SeqCst), commands, _owner: Some(owner) }
+            Self {
+                descriptor: owner.0.load(SeqCst),
+                commands,
+                _owner: Some(owner),
+                is_awaited: true,
+            }
         }
 
         #[cfg(not(target_os = "linux"))]
@@ -212,6 +227,10 @@ mod windows {
     pub struct FileLock(isize);
 
     impl FileLock {
+        pub fn is_awaited(&self) -> bool {
+            true
+        }
+
         /// Waits for the lock. It polls, since nothing could interrupt the system's own wait.
         pub fn take(py: Python, handle: isize, _many_writes: bool) -> PyResult<Option<Self>> {
             loop {

@@ -18,6 +18,8 @@ const MAX_MAPS: usize = 1 << 16;
 static SLOTS: [[AtomicUsize; 2]; MAX_MAPS] =
     [const { [AtomicUsize::new(0), AtomicUsize::new(0)] }; MAX_MAPS];
 static PREVIOUS: AtomicPtr<libc::sigaction> = AtomicPtr::new(ptr::null_mut());
+/// The address of the last fault that was passed on, or 0.
+static PASSED_ON: AtomicUsize = AtomicUsize::new(0);
 static HAS_FORKED: AtomicBool = AtomicBool::new(false);
 
 struct FreeSlots {
@@ -93,7 +95,7 @@ fn guarded_map_at(address: usize) -> Option<(usize, usize)> {
     })
 }
 
-extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
+extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel passes a valid `siginfo_t`.
     let (code, address) = unsafe { ((*info).si_code, (*info).si_addr().addr()) };
     let is_fault = (libc::BUS_ADRALN..=libc::BUS_OBJERR).contains(&code);
@@ -106,12 +108,25 @@ extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_
             return;
         }
     }
-    // Only once, since that handler may pass the signal back to this one.
+    // The previous handler may return without having done anything, or send the signal back.
+    let last = PASSED_ON.swap(if is_fault { address } else { 0 }, SeqCst);
+    let has_come_back = last != 0 && (last == address || !is_fault);
+    // SAFETY: it is null or was leaked by `install`.
+    if let Some(previous) = unsafe { PREVIOUS.load(SeqCst).as_ref() }
+        && is_fault
+        && !has_come_back
+        && ![libc::SIG_DFL, libc::SIG_IGN].contains(&previous.sa_sigaction)
+    {
+        type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
+        // SAFETY: it was installed as a handler, and the kernel too gives each these arguments.
+        let handler = unsafe { mem::transmute::<usize, Handler>(previous.sa_sigaction) };
+        return handler(signal, info, context);
+    }
     let previous = PREVIOUS.swap(ptr::null_mut(), SeqCst);
     // SAFETY: `previous` is null or was leaked by `install`, and a signal handler may make these
     // calls. A fault happens again when this returns; a signal that was sent must be sent again.
     unsafe {
-        if previous.is_null() {
+        if previous.is_null() || has_come_back {
             libc::signal(signal, libc::SIG_DFL);
         } else {
             libc::sigaction(signal, previous, ptr::null_mut());

@@ -55,7 +55,8 @@ impl Message {
     pub fn received(mut lease: Lease) -> Result<Self, NoMemory> {
         let (first, size) = (lease.as_ptr().cast::<u8>().as_ptr(), lease.as_ptr().len());
         let of = |first: *mut u8| first.expose_provenance()..first.addr() + size;
-        if size >= COPIED_BELOW && !lease.is_broadcast() {
+        // A fork can make only whole pages private.
+        if size >= COPIED_BELOW && size >= rustix::param::page_size() && !lease.is_broadcast() {
             return Ok(Self { addresses: of(first), keeper: Keeper::Received(lease) });
         }
         if size >= MAPPED_FROM {

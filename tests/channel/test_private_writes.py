@@ -1,6 +1,7 @@
 """What one process writes to a received array, no other sees."""
 
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -87,3 +88,24 @@ def test_reading_a_broadcast_copies_nothing():
     before = private_memory()
     array = subscription.get()
     assert array.min() == 1 and private_memory() - before < 4 * MB
+
+
+def test_dropping_half_of_many_messages_after_a_fork_does_not_use_up_the_mappings():
+    def mappings():
+        return len(Path("/proc/self/maps").read_text().splitlines())
+
+    channel, kept = Channel(), []
+    for number in range(30_000):
+        channel.put(np.full(600, number))
+        kept.append(channel.get())
+    before = mappings()
+    join(start(len, ""))
+    del kept[1::2]
+    assert mappings() - before < 17_000
+    for _ in range(2000):
+        channel.put(np.full(600, -1))
+        assert channel.get()[0] == -1
+    assert [int(it[-1]) for it in kept] == list(range(0, 30_000, 2))
+    random.Random(0).shuffle(kept)
+    kept.clear()
+    assert mappings() <= before + 10 and channel._usage()["in_use"] == 0

@@ -210,6 +210,11 @@ def test_half_of_a_like_file_is_written_over_it(tmp_path, source):
 
 OTHER_BUS_ERRORS = {
     "fault": "view = treepack.view(path)[0]; os.truncate(path, 0); view.sum()",
+    "fault after faulthandler": (
+        "import faulthandler; faulthandler.enable(); again = treepack.Dataset(path); again[0]\n"
+        "if not sys._xoptions: faulthandler.disable()\n"
+        "view = treepack.view(path)[0]; os.truncate(path, 0); view.sum()"
+    ),
     "sent": "os.kill(os.getpid(), signal.SIGBUS)",
 }
 

@@ -318,6 +318,22 @@ def hold_own_locks(path):
     assert read_steps(path) == [100, 600_000] * 2
 
 
+def count_writes_under_own_lock(path):
+    import fcntl
+
+    class Counting(io.FileIO):
+        count = 0
+
+        def write(self, data):
+            self.count += 1
+            return super().write(data)
+
+    with Counting(path, "ab") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        treepack.write(entry(0, 600_000), file)
+    assert (file.count, read_steps(path)) == (1, [0])
+
+
 def append_under_a_reader_s_lock(path):
     import fcntl
 
@@ -361,6 +377,7 @@ class TestManyWriters:
             kill_a_writer,
             kill_a_writer_that_has_forked,
             hold_own_locks,
+            count_writes_under_own_lock,
             append_under_a_reader_s_lock,
         ],
     )

@@ -208,9 +208,16 @@ impl Lease {
 impl Drop for Lease {
     #[inline]
     fn drop(&mut self) {
-        // A block that stays private here stays held, so that it is never used again.
-        if !self.is_listed || Received::lock().remove(self.start) {
+        if !self.is_listed {
+            return self.member.release(self.index);
+        }
+        let mut waiting = Vec::new();
+        let is_free = Received::lock().remove(self.start, (&self.member, self.index), &mut waiting);
+        if is_free {
             self.member.release(self.index);
+        }
+        for (member, index) in waiting {
+            member.release(index);
         }
     }
 }
