@@ -134,7 +134,9 @@ impl Received {
             }
             if run[0].1.remap(address, size, Writes::Private) {
                 *runs += 1;
-                run.iter_mut().for_each(|(_, held)| held.writes = Writes::Private);
+                for (_, held) in run {
+                    held.writes = Writes::Private;
+                }
             } else {
                 // Linux may have removed the old mapping before it refused the new one.
                 run[0].1.remap(address, size, Writes::Shared);
