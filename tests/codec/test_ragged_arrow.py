@@ -67,5 +67,14 @@ def test_a_time_zone_is_not_dropped():
 
 
 def test_nor_is_an_extension_type():
-    with pytest.raises(ValueError, match="uuid"):
-        Ragged.from_arrow(pa.ListArray.from_arrays([0, 1], pa.array([bytes(16)], pa.uuid())))
+    class Cents(pa.ExtensionType):
+        def __arrow_ext_serialize__(self):
+            return b""
+
+        @classmethod
+        def __arrow_ext_deserialize__(cls, storage, _):
+            return cls(storage, "shop.cents")
+
+    prices = Cents(pa.int64(), "shop.cents").wrap_array(pa.array([199]))
+    with pytest.raises(ValueError, match="cents"):
+        Ragged.from_arrow(pa.ListArray.from_arrays([0, 1], prices))
