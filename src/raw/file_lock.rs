@@ -227,6 +227,7 @@ mod windows {
     pub struct FileLock(isize);
 
     impl FileLock {
+        #[allow(clippy::unused_self, reason = "on other systems it depends on the lock")]
         pub fn is_awaited(&self) -> bool {
             true
         }
