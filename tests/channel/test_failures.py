@@ -226,7 +226,8 @@ def test_one_consumers_death_is_no_error_while_another_lives():
 
 
 def test_orphaned_producers_do_not_wait_for_ever():
-    outcomes = Channel()
+    # A channel would report the parent's death, since a function of the parent's names it.
+    outcomes = FORK.Queue()
 
     def producer(channel):
         try:
