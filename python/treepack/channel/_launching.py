@@ -13,7 +13,7 @@ import os
 import sys
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import BuiltinMethodType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -104,11 +104,8 @@ def handles_in(roots: list[Any]) -> list[_native.Endpoint]:
         if issubclass(type(value), _native.Endpoint):
             handles.append(value)
         elif type(value) is FunctionType:
-            if is_given:
-                for named in _named_by(value):
-                    # A helper of the same module, or a function that this one wraps, is its part.
-                    is_part = type(named) is FunctionType and _is_part(named, value)
-                    pending.append((named, level if is_part else level + 1, is_part))
+            for named, is_helper in _named_by(value) if is_given else ():
+                pending.append((named, level if is_helper else level + 1, is_helper))
         elif level < _MOST_LEVELS:
             # Another thread may change it, and a field may be a property that raises.
             with contextlib.suppress(Exception):
@@ -117,18 +114,18 @@ def handles_in(roots: list[Any]) -> list[_native.Endpoint]:
     return handles
 
 
-def _named_by(function: FunctionType) -> list[Any]:
+def _named_by(function: FunctionType) -> Iterator[tuple[Any, bool]]:
+    """Each value, and whether it is a helper: a function of its module, or of its closure."""
+    enclosed = _enclosed_by(function)
     # Comprehensions and inner functions have code of their own.
     codes = [function.__code__]
     for code in codes:
         codes.extend(it for it in code.co_consts if type(it) is CodeType)
     named = [function.__globals__.get(name) for code in codes for name in code.co_names]
-    return [function.__defaults__, function.__kwdefaults__, *named, *_enclosed_by(function)]
-
-
-def _is_part(named: FunctionType, function: FunctionType) -> bool:
-    is_enclosed = any(it is named for it in _enclosed_by(function))
-    return is_enclosed or named.__module__ == function.__module__
+    wrapped = {it for it in enclosed if type(it) is FunctionType}
+    for value in function.__defaults__, function.__kwdefaults__, *named, *enclosed:
+        is_function = type(value) is FunctionType
+        yield value, is_function and (value in wrapped or value.__module__ == function.__module__)
 
 
 def _enclosed_by(function: FunctionType) -> list[Any]:
