@@ -4,6 +4,8 @@ import importlib as _importlib
 import typing as _typing
 
 from treepack import codec
+from treepack._io.files import load, save
+from treepack._io.streams import iter_read, read, write
 from treepack._native import Blank
 from treepack._native import __version__ as __version__
 from treepack.channel import Channel
@@ -28,11 +30,9 @@ from treepack.errors import (
     TreepackError,
     UnpackError,
 )
-from treepack.files import load, save
 from treepack.packed import Packed
 from treepack.ragged import Ragged
 from treepack.registry import register
-from treepack.streams import iter_read, read, write
 
 if _typing.TYPE_CHECKING:
     from treepack._executor import Executor

@@ -12,7 +12,7 @@ import pytest
 import treepack
 from dataset.samples import assert_holds, sample, write
 from treepack import Dataset, UnpackError, Writer
-from treepack.files import _replacing
+from treepack._io import atomic
 
 
 def names(path):
@@ -175,8 +175,8 @@ def test_a_newer_layout_says_so(tmp_path):
 )
 def test_a_failure_at_each_sync_finishes_nothing(tmp_path, monkeypatch, error, has_nameless_files):
     if not has_nameless_files:
-        monkeypatch.setattr(_replacing.os, "access", lambda *_: False)
-    monkeypatch.setattr(_replacing, "sync_folder", lambda _: None)
+        monkeypatch.setattr(atomic.os, "access", lambda *_: False)
+    monkeypatch.setattr(atomic, "sync_folder", lambda _: None)
     count = len(Dataset(write(tmp_path / "whole", range(300), shard_bytes=9000)).shards)
     for failing in range(count + 1):
         folder, calls = tmp_path / str(failing), iter(range(failing))

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from treepack import _native
+from treepack._io.stream_writer import writer
 from treepack.channel import _system
 from treepack.errors import TreepackError
 from treepack.ragged import Ragged
-from treepack.streams._writing import writer
 
 # By the inode of the file, and by `allow_pickle`. A handle that arrives twice is one handle.
 # Not a `WeakValueDictionary`, whose callback would swallow an interrupt.

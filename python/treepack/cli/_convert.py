@@ -11,13 +11,13 @@ import re
 from collections.abc import Callable
 
 from treepack import _native
+from treepack._io import atomic
+from treepack._io.frames import MappedFile
+from treepack._io.stream_kinds import CHUNK
+from treepack._io.stream_writer import writer
 from treepack.cli import _datasets, _exports, _samples, _sources, _terminal
 from treepack.cli._sniff import sniff
-from treepack.codec._frames import MappedFile
 from treepack.errors import UnpackError
-from treepack.files import _replacing
-from treepack.streams._traits import CHUNK
-from treepack.streams._writing import writer
 
 SUMMARY = (
     "make a treepack file from msgpack (srsly, spaCy, Flax), .npy, .npz, safetensors or a torch "
@@ -123,7 +123,7 @@ def _convert(arguments: argparse.Namespace) -> tuple[_sources.Source, int, int]:
         return frames, written
 
     with _terminal.progress(arguments.destination, total) as bar:
-        return source, *_replacing.replace(arguments.destination, write)
+        return source, *atomic.replace(arguments.destination, write)
 
 
 def _export(
@@ -150,7 +150,7 @@ def _export(
         return counts
 
     with _terminal.progress(arguments.destination, frame.size) as bar:
-        return source, *_replacing.replace(arguments.destination, write)
+        return source, *atomic.replace(arguments.destination, write)
 
 
 def _check_free(arguments: argparse.Namespace) -> None:

@@ -8,12 +8,12 @@ import errno
 import os
 from typing import Any
 
+from treepack._io import atomic
 from treepack.cli import _samples, _terminal
 from treepack.cli._summary import summarise
 from treepack.dataset import Dataset, Writer, _folder, _shards
 from treepack.dataset._survey import survey
 from treepack.errors import PackError, UnpackError
-from treepack.files import _replacing
 
 # So many samples are described, or as many as take about so many bytes.
 _SHOWN, _SHOWN_BYTES = 1000, 64 << 20
@@ -62,7 +62,7 @@ def convert(arguments: argparse.Namespace, samples: _samples.Samples) -> str:
     folder, is_new = arguments.destination, not os.path.lexists(arguments.destination)
     if is_new:
         os.mkdir(folder)
-        _replacing.sync_folder(os.path.dirname(os.path.abspath(folder)))
+        atomic.sync_folder(os.path.dirname(os.path.abspath(folder)))
     elif files := os.listdir(folder):
         if _folder.parts(files).keys() != {_PART}:
             raise OSError(errno.ENOTEMPTY, "It holds files that convert did not make", folder)

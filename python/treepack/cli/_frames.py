@@ -6,9 +6,9 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 
+from treepack._io.frames import MappedFile
 from treepack._native import Frame
 from treepack.cli._sniff import sniff
-from treepack.codec._frames import MappedFile
 from treepack.errors import UnpackError
 
 

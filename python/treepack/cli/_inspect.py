@@ -8,11 +8,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from treepack._io.frames import MappedFile
 from treepack._native import Frame
 from treepack.cli import _datasets, _frames, _terminal
 from treepack.cli._render import lines
 from treepack.cli._summary import summarise
-from treepack.codec._frames import MappedFile
 from treepack.errors import UnpackError
 
 SUMMARY = "show a file's types, shapes and sizes, without loading its data or needing its classes"

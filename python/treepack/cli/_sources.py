@@ -15,10 +15,10 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from treepack._io.frames import MappedFile
 from treepack.cli import _torch_values
 from treepack.cli._libraries import need, reading
 from treepack.cli._sniff import MSGPACK_CONTAINERS, sniff
-from treepack.codec._frames import MappedFile
 from treepack.errors import UnpackError
 
 _FORMATS = "not msgpack, .npy, .npz, safetensors, a torch checkpoint, JSON or Parquet"

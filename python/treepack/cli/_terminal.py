@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from treepack.codec._paths import refuse_url
+from treepack._io.paths import refuse_url
 from treepack.errors import TreepackError
 
 OK, BAD_CONTENT, TROUBLE = 0, 1, 2

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from treepack import _native
+from treepack._io.frames import MappedFile
+from treepack._io.paths import local_path
 from treepack._kinds.arrays import count_dtypes
 from treepack._options import UnpackOptions, with_options_of
-from treepack.codec._frames import MappedFile
-from treepack.codec._paths import local_path
 from treepack.errors import UnpackError
 from treepack.ragged import Ragged
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from treepack._arrays.cuda import CudaUsageError, NamedStream, check_stream_serves, name_stream
 from treepack._arrays.library import HOST, Column, Library, with_code
-from treepack.cuda import _sources
+from treepack._io import sources
 from treepack.cuda._chunks import Span
 from treepack.cuda._lane import Lane, RefusedError, any_runtime, lane_of, runtime_of
 from treepack.cuda._pinned import CACHE, is_pinned
@@ -26,7 +26,7 @@ def upload(columns: Sequence[Any], device: Any, stream: Any) -> list[list[Any] |
     """The device arrays of each column, ready on any stream; None if it stays on the host."""
     if not columns and device == "source":
         return []
-    with _sources.reader() as read:
+    with sources.reader() as read:
         try:
             return _upload([Column(*it) for it in columns], device, name_stream(stream), read)
         except CudaUsageError as error:
@@ -34,7 +34,7 @@ def upload(columns: Sequence[Any], device: Any, stream: Any) -> list[list[Any] |
 
 
 def _upload(
-    columns: list[Column], device: Any, stream: NamedStream | None, read: _sources.Read
+    columns: list[Column], device: Any, stream: NamedStream | None, read: sources.Read
 ) -> list[list[Any] | None]:
     groups = _group(columns, _Target(device, stream))
     check_stream_serves(stream, {number for number, _, _ in groups})
@@ -119,7 +119,7 @@ class _Arena:
     """One device allocation, from one library, and its columns."""
 
     def __init__(
-        self, library: Library, lane: Lane, columns: dict[int, Column], read: _sources.Read
+        self, library: Library, lane: Lane, columns: dict[int, Column], read: sources.Read
     ) -> None:
         self.columns, self._library, self._lane, self._read = columns, library, lane, read
         self._sources = sorted(

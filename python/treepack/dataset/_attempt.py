@@ -10,10 +10,10 @@ import time
 from collections.abc import Iterable
 from typing import NoReturn
 
+from treepack._io import atomic
 from treepack.dataset import _folder
 from treepack.dataset._folder import Manifest, Part
 from treepack.errors import UnpackError
-from treepack.files import _replacing
 
 # If each writer listed a larger folder, a job's time would grow with the square of its parts.
 _ALWAYS_LISTED = 256
@@ -32,15 +32,15 @@ class Attempt:
         if _folder.exists(self._manifest):
             if not overwrite:
                 raise self._already_finished()
-            _replacing.check_writable(self._manifest)
-        _replacing.make_folders(folder)
+            atomic.check_writable(self._manifest)
+        atomic.make_folders(folder)
         self._is_first = self._sign_tally()
         # Before the marker is made, so that two attempts never each remove the other.
         others = self._find_others()
         with open(self.marker, "xb"):
             pass
         # Or a power cut could leave a folder that seems whole without this part.
-        _replacing.sync_folder(folder)
+        atomic.sync_folder(folder)
         self._keep_only_furthest(others)
 
     def shard_path(self, number: int) -> str:
@@ -58,7 +58,7 @@ class Attempt:
 
     def publish(self, rows: list[int], sizes: list[int], parts: int | None) -> None:
         """Finish the part, whose shards are whole. The marker becomes its manifest in one step."""
-        _replacing.sync_folder(self._folder)
+        atomic.sync_folder(self._folder)
         self._files = self._find_others()
         manifest = Manifest(self._id, rows, sizes, parts, time.time_ns(), self._files.unfinished)
         # With `overwrite`, another attempt can replace this one before it has cleaned up.
@@ -79,7 +79,7 @@ class Attempt:
 
     def clean_up(self) -> None:
         """Once it has finished: remove the part that it replaced, and every other attempt."""
-        _replacing.sync_folder(self._folder)
+        atomic.sync_folder(self._folder)
         self._remove_attempts(self._files, {*self._files.unfinished, *self._files.shards})
         _remove([self.marker, self._tally])
 
@@ -196,4 +196,4 @@ def _link_new(source: str, target: str) -> None:
 def _remove(paths: Iterable[str]) -> None:
     for path in paths:
         with contextlib.suppress(FileNotFoundError):
-            _replacing.remove(path)
+            atomic.remove(path)

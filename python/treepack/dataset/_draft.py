@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from treepack._io import atomic
+from treepack._io.stream_writer import writer
 from treepack.codec import pack
 from treepack.dataset._folder import draft_name, exists
 from treepack.dataset._shards import SHARD_VERSION
-from treepack.files import _replacing
-from treepack.streams._writing import writer
 
 # It passes a group's frame to its argument, and returns the frame's size.
 WriteGroup = Callable[[Callable[[memoryview], None]], int]
@@ -41,7 +41,7 @@ class Draft:
         self.path, self._draft = path, os.path.join(folder, draft_name(self._name))
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._draft)
-        self._file = _replacing._create(self._draft, 0o666)
+        self._file = atomic._create(self._draft, 0o666)
         self._put = writer(self._file)
         self._totals = [Totals(len(_head(0)), 0, buffered_rows)]
 
@@ -73,7 +73,7 @@ class Draft:
             self._file.seek(0)
             self._put(memoryview(_head(self.totals.size)))
             with contextlib.suppress(FileExistsError):
-                _replacing._settle(self._file, self._draft)
+                atomic._settle(self._file, self._draft)
             self._file.close()
         if not exists(self.path):
             os.replace(self._draft, self.path)

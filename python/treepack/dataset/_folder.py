@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from treepack._io.frames import read_only_frame
 from treepack.codec import pack, unpack
-from treepack.codec._frames import read_only_frame
 from treepack.errors import UnpackError
 
 LAYOUT = 2

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, SupportsIndex, Unpack
 
 from treepack import _native
+from treepack._io.paths import Path, is_path, local_path
 from treepack._options import UnpackOptions
-from treepack.codec._paths import Path, is_path, local_path
 from treepack.dataset import _columns, _shards
 from treepack.dataset._survey import Entry, survey
 from treepack.errors import UnpackError

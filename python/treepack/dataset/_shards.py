@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from treepack import _native
+from treepack._io.frames import MappedFile
 from treepack.codec import unpack, view
-from treepack.codec._frames import MappedFile
 from treepack.codec._view import _SequenceView
 from treepack.dataset._folder import naming, versioned
 from treepack.dataset._survey import Entry

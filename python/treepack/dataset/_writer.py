@@ -15,7 +15,7 @@ from types import TracebackType
 from typing import Any, NoReturn, Self
 
 from treepack import _native
-from treepack.codec._paths import Path, local_path
+from treepack._io.paths import Path, local_path
 from treepack.dataset._attempt import Attempt
 from treepack.dataset._draft import Draft, Totals, WriteGroup
 from treepack.errors import PackError

@@ -7,10 +7,10 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from treepack._io.frames import MappedFile
 from treepack.cli._libraries import need
 from treepack.cli._samples import json_files, text
 from treepack.cli._sniff import sniff
-from treepack.codec._frames import MappedFile
 
 PARQUET = "Parquet"
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from treepack import _native
-from treepack.streams._traits import CHUNK, is_seekable
+from treepack._io.stream_kinds import CHUNK, is_seekable
 
 # A frame up to this size goes out in one write.
 _ONE_WRITE = 1 << 20

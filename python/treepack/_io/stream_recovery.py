@@ -6,10 +6,10 @@ import warnings
 from typing import Any
 
 from treepack import _native
+from treepack._io.stream_kinds import CHUNK
+from treepack._io.stream_reader import MAGIC, Damage, FrameReader, claimed_size
 from treepack._native import HEADER_SIZE, Frame
 from treepack.errors import UnpackError
-from treepack.streams._reading import MAGIC, Damage, FrameReader, claimed_size
-from treepack.streams._traits import CHUNK
 
 # The padding in a frame is shorter.
 _PADDING = 64

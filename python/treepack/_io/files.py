@@ -7,13 +7,13 @@ from contextlib import nullcontext
 from typing import Any, Unpack
 
 from treepack import _native
+from treepack._io import atomic
+from treepack._io.frames import MappedFile, read_only_frame, regular_file
+from treepack._io.paths import Path, is_path, local_path
+from treepack._io.stream_writer import writer
+from treepack._native import unpack
 from treepack._options import PackOptions, UnpackOptions, with_checksum, with_options_of
-from treepack.codec import unpack
-from treepack.codec._frames import MappedFile, read_only_frame, regular_file
-from treepack.codec._paths import Path, is_path, local_path
 from treepack.errors import UnpackError
-from treepack.files import _replacing
-from treepack.streams._writing import writer
 
 __all__ = ["load", "save"]
 
@@ -30,7 +30,7 @@ def save(tree: Any, path: Path, **options: Unpack[PackOptions]) -> None:
         raise TypeError("the arguments are swapped: it is save(tree, path)")
     path = local_path(path, "save(tree, path)", "write")
     plan = _native.Plan(tree, **with_checksum(options))
-    _replacing.replace(path, lambda file: plan.write_to(writer(file), lend=True))
+    atomic.replace(path, lambda file: plan.write_to(writer(file), lend=True))
 
 
 @with_options_of(_native.unpack)
@@ -64,7 +64,7 @@ def _unpack_map(file: MappedFile, options: UnpackOptions) -> Any:
 
 def _map_to_device(path: str, options: UnpackOptions) -> Any:
     """Faulting the map in page by page would take longer than the transfer."""
-    from treepack.cuda._sources import from_file
+    from treepack._io.sources import from_file
 
     regular_file(path, "treepack.read")
     with open(path, "rb", buffering=0) as file:

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from treepack import _native
-from treepack.codec._frames import regular_file
+from treepack._io.frames import regular_file
 
 _Result = TypeVar("_Result")
 

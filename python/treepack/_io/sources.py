@@ -11,8 +11,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
+import numpy as np
+
 from treepack import _native
-from treepack.cuda._pinned import address_of
 from treepack.errors import UnpackError
 
 # Fills each buffer with the bytes at its address.
@@ -37,7 +38,7 @@ _next_file: ContextVar[_File | None] = ContextVar("treepack_next_file", default=
 @contextmanager
 def from_file(descriptor: int, content: memoryview) -> Iterator[None]:
     """The next upload reads that file in place of `content`, which is an unchanged map of it."""
-    start = address_of(content)
+    start = np.frombuffer(content, np.uint8).ctypes.data
     token = _next_file.set(_File(descriptor, range(start, start + len(content))))
     try:
         yield

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, Unpack
 
 from treepack import _native
+from treepack._io.stream_kinds import is_readable_stream, is_writable_stream
+from treepack._io.stream_reader import FrameReader
+from treepack._io.stream_recovery import RecoveringReader
+from treepack._io.stream_writer import write_frame
+from treepack._native import unpack
 from treepack._options import PackOptions, UnpackOptions, with_checksum, with_options_of
-from treepack.codec import unpack
-from treepack.streams._reading import FrameReader
-from treepack.streams._recovery import RecoveringReader
-from treepack.streams._traits import is_readable_stream, is_writable_stream
-from treepack.streams._writing import write_frame
 
 __all__ = ["iter_read", "read", "write"]
 

@@ -9,9 +9,9 @@ import zlib
 from typing import Any, NamedTuple
 
 from treepack import _native
+from treepack._io.stream_kinds import CHUNK, is_seekable
 from treepack._native import HEADER_SIZE, Frame
 from treepack.errors import UnpackError
-from treepack.streams._traits import CHUNK, is_seekable
 
 MAGIC = b"\x89TPK"
 # A header is believed up to this length. Past it, the buffer grows by _GROWTH as bytes arrive.

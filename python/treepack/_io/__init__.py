@@ -1,0 +1,1 @@
+"""Where frames are read from and written to: byte sources, files and streams."""
