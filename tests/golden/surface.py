@@ -1,5 +1,6 @@
-"""The public names, arguments and flags, as plain data that each release leaves in `releases/`.
+"""The names, arguments and flags that the manual shows, recorded in `releases/` at each release.
 
+A name that the manual does not show is private, and is not recorded.
 In tests/, with every extra installed: `python -m golden.surface NAME` records a release.
 """
 
@@ -7,7 +8,7 @@ import argparse
 import importlib
 import inspect
 import json
-import pkgutil
+import re
 import sys
 from pathlib import Path
 
@@ -17,14 +18,23 @@ import treepack
 import treepack.cli
 
 FOLDER = Path(__file__).with_name("releases")
-HEAVY_MODULES = {f"treepack.{name}" for name in ("spacy", "thinc", "torch", "transformers")}
+# These import a large library, so tests/integrations checks them.
+HEAVY_MODULES = {"treepack.torch"}
+# The modules that the manual tells users to import.
+MODULES = [
+    "treepack",
+    "treepack.codec",
+    "treepack.cuda",
+    "treepack.msgpack",
+    *sorted(HEAVY_MODULES),
+]
 PROTOCOLS = {
     f"__{name}__"
     for name in ("call", "contains", "enter", "exit", "getitem", "iter", "len", "next", "reversed")
 }
-# Each has its upgrade step in CHANGELOG.md.
+# Defaults that were changed on purpose. Each has its upgrade step in CHANGELOG.md.
 CHANGED_DEFAULTS = {"save": {"checksum": "True"}, "write": {"checksum": "True"}}
-# What users get without naming its class.
+# Objects that calls return or raise, whose members are public though their classes may not be.
 RESULTS = {
     "a view of a list": lambda: treepack.view(treepack.pack([1])),
     "a view of a dict": lambda: treepack.view(treepack.pack({"a": 1})),
@@ -44,7 +54,7 @@ def describe(section):
     if section in RESULTS:
         return _members(RESULTS[section]())
     module, entries = importlib.import_module(section), {}
-    for name in [*module.__all__, *["__version__"] * (module is treepack)]:
+    for name in module.__all__:
         value = getattr(module, name)
         entries[name] = _entry(value)
         if isinstance(value, type):
@@ -60,7 +70,9 @@ def breaks(released, now):
             found.append(f"{name} is gone")
             continue
         for fact, value in entry.items():
-            if not _KEEPS.get(fact, lambda old, new: old == new)(value, now[name].get(fact)):
+            if not _IS_COMPATIBLE.get(fact, lambda old, new: old == new)(
+                value, now[name].get(fact)
+            ):
                 found.append(f"{name}: {fact} went from {value} to {now[name].get(fact)}")
     return found
 
@@ -71,10 +83,12 @@ def _accepts(old, new):
         return False
     positional = [parameter for parameter in old if "POSITIONAL" in parameter[1]]
     takes_any = any(kind == "VAR_KEYWORD" for _, kind, _ in new)
+    removed = [parameter for parameter in old if parameter not in new]
+    added = [parameter for parameter in new if parameter not in old]
     return (
         new[: len(positional)] == positional
-        and all(it in new or (it[1] == "VAR_KEYWORD" and takes_any) for it in old)
-        and all(it in old or it[2] is not None or it[1].startswith("VAR") for it in new)
+        and all(kind == "VAR_KEYWORD" and takes_any for _, kind, _ in removed)
+        and all(default is not None or kind.startswith("VAR") for _, kind, default in added)
     )
 
 
@@ -82,7 +96,7 @@ def _includes(old, new):
     return new is not None and set(old) <= set(new)
 
 
-_KEEPS = {"parameters": _accepts, "bases": _includes, "choices": _includes}
+_IS_COMPATIBLE = {"parameters": _accepts, "bases": _includes, "choices": _includes}
 
 
 def _members(value):
@@ -103,9 +117,9 @@ def _entry(value):
             return entry
     if callable(value):
         entry["parameters"] = [
-            [it.name, it.kind.name, None if it.default is it.empty else repr(it.default)]
-            for it in inspect.signature(value).parameters.values()
-            if it.name != "self"
+            [name, arg.kind.name, None if arg.default is arg.empty else repr(arg.default)]
+            for name, arg in inspect.signature(value).parameters.items()
+            if name != "self"
         ]
     return entry
 
@@ -127,10 +141,10 @@ def _arguments(parser, command):
 
 
 def releases():
-    """What each release had, but with the defaults that were changed on purpose since."""
+    """The record of each release, with the defaults in `CHANGED_DEFAULTS` brought up to date."""
     found = {path.stem: json.loads(path.read_text()) for path in sorted(FOLDER.glob("*.json"))}
     for sections in found.values():
-        # On, unless the destination cannot have one. Its upgrade step is in CHANGELOG.md too.
+        # Now on, unless the destination cannot hold a checksum. CHANGELOG.md lists this too.
         sections["command line"]["treepack convert --checksum"]["default"] = "None"
         for entries in sections.values():
             for name in CHANGED_DEFAULTS.keys() & entries.keys():
@@ -139,12 +153,30 @@ def releases():
     return found
 
 
+def documented(entries, pages):
+    """The entries whose own name, such as `get` in `Channel.get`, is in the code of `pages`.
+
+    Special methods are kept, since a manual shows `len(x)` and never `__len__`.
+    """
+    code = re.findall(r"```.*?```|`[^`]+`", "\n".join(pages), re.DOTALL)
+    words = {*re.findall(r"-*\w+", " ".join(code)), *PROTOCOLS}
+    return {name: entry for name, entry in entries.items() if re.split("[. ]", name)[-1] in words}
+
+
+def dumps(sections):
+    """JSON with one line for each entry."""
+    blocks = []
+    for section, entries in sections.items():
+        lines = [f"  {json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries.items()]
+        blocks.append(f"{json.dumps(section)}: {{\n" + ",\n".join(lines) + "\n}")
+    return "{\n" + ",\n".join(blocks) + "\n}\n"
+
+
 if __name__ == "__main__":
-    found = pkgutil.walk_packages(treepack.__path__, "treepack.")
-    modules = ["treepack", *(module.name for module in found if "._" not in module.name)]
-    sections = []
-    for section in [*modules, *RESULTS, "command line"]:
-        lines = [f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in describe(section).items()]
-        sections.append(f"{json.dumps(section)}: {{\n" + ",\n".join(lines) + "\n}")
+    root = Path(__file__).parents[2]
+    paths = {root / "README.md", *root.glob("docs/*.md")} - {root / "docs/architecture.md"}
+    manual = [path.read_text(encoding="utf-8") for path in paths]
+    names = [*MODULES, *RESULTS, "command line"]
+    record = dumps({name: documented(describe(name), manual) for name in names})
     with (FOLDER / f"{sys.argv[1]}.json").open("x") as file:
-        file.write("{\n" + ",\n".join(sections) + "\n}\n")
+        file.write(record)

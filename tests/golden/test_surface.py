@@ -1,10 +1,10 @@
-"""A program written against any release keeps working."""
+"""A program written against the manual of any release keeps working."""
 
 import sys
 
 import pytest
 
-from golden.surface import HEAVY_MODULES, breaks, describe, releases
+from golden.surface import HEAVY_MODULES, breaks, describe, documented, releases
 
 
 @pytest.mark.parametrize(
@@ -17,9 +17,7 @@ from golden.surface import HEAVY_MODULES, breaks, describe, releases
     ],
 )
 def test_nothing_that_was_released_goes_or_changes(section, released):
-    if sys.platform != "linux" and (
-        "shared" in section or section in ("treepack", "treepack.channel")
-    ):
+    if sys.platform != "linux" and ("shared" in section or section == "treepack"):
         pytest.skip("it holds shared memory, which needs Linux")
     assert breaks(released, describe(section)) == []
 
@@ -43,3 +41,10 @@ def test_the_check_tells_an_addition_from_a_break(parameters, is_kept):
     released = {"pack": {"parameters": [TREE, FLAG]}}
     assert (breaks(released, {"pack": {"parameters": parameters}}) == []) == is_kept
     assert breaks(released, {}) == ["pack is gone"]
+
+
+def test_only_what_the_manual_shows_is_recorded():
+    shown = ["View.column", "View.__len__", "treepack verify --quiet"]
+    entries = dict.fromkeys([*shown, "View.verify", "treepack verify -q"])
+    page = "To verify, pass `--quiet`.\n```python\nrows.column('id')\n```"
+    assert list(documented(entries, [page])) == shown

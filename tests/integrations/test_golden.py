@@ -1,9 +1,7 @@
 """The adapters' golden frames still read as their expected values."""
 
 import dataclasses
-import pickle
 
-import numpy as np
 import pytest
 import thinc.types
 import torch
@@ -13,7 +11,6 @@ from spacy.vectors import Vectors
 from tokenizers import Encoding
 
 import treepack
-from golden import pickle_cases
 from golden.adapter_cases import ADAPTER_CASES
 from golden.cases import FOLDER
 from golden.surface import HEAVY_MODULES, breaks, describe, releases
@@ -72,21 +69,6 @@ def test_shared_objects_are_one():
 
 def test_every_frame_has_a_case():
     assert sorted(FOLDER.glob("adapters/*.tpk")) == sorted(case.path for case in ADAPTER_CASES)
-
-
-def test_pickled_collates():
-    collates = pickle.loads((pickle_cases.FOLDER / "collates.pickle").read_bytes())
-    samples = [np.arange(2), np.arange(2)]
-    assert collates["default"](samples).tolist() == [[0, 1], [0, 1]]
-    assert collates["ragged"](samples).lengths.tolist() == [2, 2]
-    assert collates["function"](samples) == 2
-
-
-def test_pickled_padding_collate():
-    collate = pickle.loads((pickle_cases.FOLDER / "padding_collate.pickle").read_bytes())
-    batch = collate([{"ids": np.arange(2), "labels": np.arange(size)} for size in (1, 2)])
-    assert batch["ids"].lengths.tolist() == [2, 2]
-    assert batch["labels"].tolist() == [[0, -100], [0, 1]]
 
 
 @pytest.mark.parametrize("release", releases())

@@ -19,7 +19,6 @@ class _Column(_SequenceView):
         return _restore, self._values.to_frame()
 
 
-# Stored pickles name this function.
 def _restore(frame: bytes, max_size: int | None = None) -> _Column:
     values = view(frame, max_size=max_size)._values
     return _Column(values, None, values)

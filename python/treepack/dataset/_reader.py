@@ -29,9 +29,6 @@ class Dataset:
     asks for its whole shards. The options are those of `unpack`, but `copy` is true by default.
     """
 
-    # Stored pickles name the class, so they name it where it will stay.
-    __module__ = "treepack"
-
     def __init__(
         self,
         source: Path | Iterable[Path],
