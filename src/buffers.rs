@@ -7,7 +7,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::errors::file_error;
-use crate::raw::{self, Memory, Object, Room, Source};
+use crate::raw::{self, Memory, Object, Output, Source};
 
 /// Zeroed, aligned memory. If large, it takes no room until it is touched.
 #[pyfunction]

@@ -30,33 +30,33 @@ const SHOWN_STEPS: usize = 48;
 const SHOWN_KEY_LENGTH: usize = 200;
 
 /// A `PyErr` in a box, to keep the results of hot loops small.
-pub struct Fault(Box<PyErr>);
+pub struct BoxedError(Box<PyErr>);
 
-pub type Done<T = ()> = Result<T, Fault>;
+pub type Result<T = (), E = BoxedError> = std::result::Result<T, E>;
 
-impl From<PyErr> for Fault {
+impl From<PyErr> for BoxedError {
     #[cold]
     fn from(error: PyErr) -> Self {
         Self(Box::new(error))
     }
 }
 
-impl From<Error> for Fault {
+impl From<Error> for BoxedError {
     #[cold]
     fn from(error: Error) -> Self {
         unreadable(error).into()
     }
 }
 
-impl From<NoMemory> for Fault {
+impl From<NoMemory> for BoxedError {
     #[cold]
     fn from(error: NoMemory) -> Self {
         out_of_memory(error).into()
     }
 }
 
-impl From<Fault> for PyErr {
-    fn from(fault: Fault) -> Self {
+impl From<BoxedError> for PyErr {
+    fn from(fault: BoxedError) -> Self {
         *fault.0
     }
 }

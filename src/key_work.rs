@@ -15,8 +15,9 @@ use treepack_format::cost::Budget;
 use treepack_format::grow::Grow;
 
 use crate::errors::{out_of_memory, refusal, tolerate, unreadable};
-use crate::kinds::{Kind, Splits};
-use crate::raw::{self, Builtin, Object, Pulse};
+use crate::raw::{self, Builtin, Object};
+use crate::runtime::Interrupts;
+use crate::types::{Kind, Splits};
 
 /// A key, or a member or field of one.
 const PART: usize = 2;
@@ -36,23 +37,28 @@ enum Use {
 
 /// Charges for `times` containers of these `keys`, before they are built.
 #[inline]
-pub fn charge(keys: &[Object], times: usize, budget: &mut Budget, pulse: &Pulse) -> PyResult<()> {
+pub fn charge(
+    keys: &[Object],
+    times: usize,
+    budget: &mut Budget,
+    interrupts: &Interrupts,
+) -> PyResult<()> {
     if keys.iter().all(is_simple) {
         return Ok(());
     }
     // A key's own `__hash__` may run.
-    pulse.resume_collector();
-    let work = Scale::default().work(keys, budget.left() / times, pulse)?;
+    interrupts.resume_collector();
+    let work = Scale::default().work(keys, budget.left() / times, interrupts)?;
     budget.charge(work.saturating_mul(times)).map_err(unreadable)
 }
 
 /// What [`charge`] will take for one container of these `keys`.
 #[inline]
-pub fn of(keys: &[Object], pulse: &Pulse) -> PyResult<usize> {
+pub fn of(keys: &[Object], interrupts: &Interrupts) -> PyResult<usize> {
     if keys.iter().all(is_simple) {
         return Ok(0);
     }
-    match Scale::default().work(keys, MOST_WRITTEN, pulse)? {
+    match Scale::default().work(keys, MOST_WRITTEN, interrupts)? {
         work @ ..=MOST_WRITTEN => Ok(work),
         _ => Err(refusal("these keys would take too long to hash and compare: store a list")),
     }
@@ -91,11 +97,16 @@ struct Scale<'py> {
 impl<'py> Scale<'py> {
     /// Stops as soon as the result is over `limit`.
     #[inline(never)]
-    fn work(&mut self, keys: &[Object<'py>], limit: usize, pulse: &Pulse) -> PyResult<usize> {
+    fn work(
+        &mut self,
+        keys: &[Object<'py>],
+        limit: usize,
+        interrupts: &Interrupts,
+    ) -> PyResult<usize> {
         let (mut work, mut hashes) = (0_usize, HashMap::default());
         hashes.try_reserve(keys.len()).map_err(out_of_memory)?;
         for (index, key) in keys.iter().enumerate().filter(|(_, key)| !is_simple(key)) {
-            pulse.tick(1)?;
+            interrupts.check(1)?;
             work = work.saturating_add(self.weigh(key, Use::Hash, limit - work)?);
             if work > limit {
                 break;
@@ -143,7 +154,7 @@ impl<'py> Scale<'py> {
             Builtin::FrozenSet | Builtin::Dict | Builtin::List | Builtin::Tuple => object.len()?,
             _ => object.cast::<PyTuple>().map_or(0, PyTupleMethods::len),
         };
-        self.pending.room(members).map_err(out_of_memory)?;
+        self.pending.checked_reserve(members).map_err(out_of_memory)?;
         let own = match raw::builtin(object) {
             Builtin::Str | Builtin::Bytes if purpose == Use::Compare => object.len()? / 16,
             Builtin::FrozenSet if purpose == Use::Compare => {

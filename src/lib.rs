@@ -8,22 +8,23 @@ mod buffers;
 #[cfg(target_os = "linux")]
 mod channel;
 mod dataset;
+mod decode;
 #[cfg(target_os = "linux")]
 mod descriptors;
 mod dtypes;
+mod encode;
 mod errors;
 mod frame;
 mod key_work;
-mod kinds;
 mod libraries;
 mod options;
 mod outline;
-mod pack;
 #[allow(unsafe_code)]
 mod raw;
+mod runtime;
 mod short;
 mod stream_lock;
-mod unpack;
+mod types;
 mod view;
 
 use pyo3::prelude::*;
@@ -37,11 +38,11 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     errors::import(py)?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("HEADER_SIZE", treepack_format::HEADER_SIZE)?;
-    module.add_function(wrap_pyfunction!(pack::pack, module)?)?;
-    module.add_function(wrap_pyfunction!(pack::pack_into, module)?)?;
-    module.add_function(wrap_pyfunction!(pack::pack_parts, module)?)?;
-    module.add_function(wrap_pyfunction!(unpack::unpack, module)?)?;
-    module.add_function(wrap_pyfunction!(unpack::verify, module)?)?;
+    module.add_function(wrap_pyfunction!(encode::pack, module)?)?;
+    module.add_function(wrap_pyfunction!(encode::pack_into, module)?)?;
+    module.add_function(wrap_pyfunction!(encode::pack_parts, module)?)?;
+    module.add_function(wrap_pyfunction!(decode::unpack, module)?)?;
+    module.add_function(wrap_pyfunction!(decode::verify, module)?)?;
     module.add_function(wrap_pyfunction!(buffers::allocate, module)?)?;
     module.add_function(wrap_pyfunction!(buffers::copy, module)?)?;
     module.add_function(wrap_pyfunction!(buffers::draft, module)?)?;
@@ -49,15 +50,15 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(buffers::map_file, module)?)?;
     module.add_function(wrap_pyfunction!(buffers::expect_random, module)?)?;
     module.add_function(wrap_pyfunction!(buffers::read_ahead, module)?)?;
-    module.add_function(wrap_pyfunction!(kinds::forget_kinds, module)?)?;
+    module.add_function(wrap_pyfunction!(types::forget_kinds, module)?)?;
     module.add_function(wrap_pyfunction!(stream_lock::with_stream_lock, module)?)?;
     module.add_class::<dataset::Group>()?;
     module.add_class::<dataset::Shard>()?;
     module.add_class::<dataset::Table>()?;
-    module.add_class::<kinds::Native>()?;
+    module.add_class::<types::Native>()?;
     module.add_class::<outline::Outline>()?;
-    module.add_class::<pack::Blank>()?;
-    module.add_class::<pack::Plan>()?;
+    module.add_class::<encode::Blank>()?;
+    module.add_class::<encode::Plan>()?;
     module.add_class::<frame::Frame>()?;
     module.add_class::<raw::Memory>()?;
     module.add_class::<view::Items>()?;

@@ -94,7 +94,7 @@ pub fn holds<'py>(
     let owners = raw::new_list(py, &mut claims.iter().map(|claim| claim.0.clone()), claims.len())?;
     let column = |address: fn(&Range<usize>) -> usize| {
         let mut ints = Vec::new();
-        ints.room(claims.len()).map_err(out_of_memory)?;
+        ints.checked_reserve(claims.len()).map_err(out_of_memory)?;
         for (_, range) in claims {
             ints.push(raw::new_int(py, address(range) as i64, true)?);
         }

@@ -13,10 +13,10 @@ use treepack_format::{
     Value, Visit, Visitor, Walk,
 };
 
-use crate::errors::{Fault, text_of, tolerate, unreadable};
+use crate::decode::Reading;
+use crate::errors::{BoxedError, text_of, tolerate, unreadable};
 use crate::frame::Frame;
 use crate::raw::Object;
-use crate::unpack::Reading;
 use crate::{dtypes, libraries};
 
 /// The most bytes of a string that are handed over.
@@ -58,14 +58,14 @@ impl Outline {
     }
 
     /// The type of the items of `run`, their lengths or shapes, and the runs that they hold.
-    fn describe<'py>(&self, py: Python<'py>, run: Run) -> Result<Bound<'py, PyDict>, Fault> {
+    fn describe<'py>(&self, py: Python<'py>, run: Run) -> Result<Bound<'py, PyDict>, BoxedError> {
         let facts = Facts { reader: self.frame.reader(), span: span(run), dict: PyDict::new(py) };
         facts.of_column()?;
         Ok(facts.dict)
     }
 
     /// For `runs` of the offsets of `Ragged`s: how many rows they have, and how long those are.
-    fn ragged(&self, runs: Vec<Run>) -> Result<(Extent, Extent), Fault> {
+    fn ragged(&self, runs: Vec<Run>) -> Result<(Extent, Extent), BoxedError> {
         let (reader, mut budget) = (self.frame.reader(), self.frame.budget(None));
         let (mut rows, mut lengths) = (NO_EXTENT, NO_EXTENT);
         for span in runs.into_iter().map(span) {
@@ -96,11 +96,11 @@ struct Facts<'a, 'py> {
 }
 
 impl<'py> Facts<'_, 'py> {
-    fn set(&self, name: &str, value: impl IntoPyObject<'py>) -> Result<(), Fault> {
+    fn set(&self, name: &str, value: impl IntoPyObject<'py>) -> Result<(), BoxedError> {
         Ok(self.dict.set_item(name, value)?)
     }
 
-    fn of_column(&self) -> Result<(), Fault> {
+    fn of_column(&self) -> Result<(), BoxedError> {
         let (reader, items) = (&self.reader, self.span.items());
         let column = reader.column(self.span)?;
         if items.is_empty() {
@@ -182,7 +182,7 @@ impl<'py> Facts<'_, 'py> {
     }
 
     /// The type of the items, and the value of a run that is one leaf.
-    fn of_first(&self) -> Result<(), Fault> {
+    fn of_first(&self) -> Result<(), BoxedError> {
         let (py, first) = (self.dict.py(), Span::item(self.span.column, self.span.start));
         let kind = Value::at(self.reader, first)?.kind()?;
         self.set("type", kind.name())?;
@@ -198,12 +198,12 @@ impl<'py> Facts<'_, 'py> {
         }
     }
 
-    fn preview(&self, bytes: &[u8]) -> Result<(), Fault> {
+    fn preview(&self, bytes: &[u8]) -> Result<(), BoxedError> {
         self.set("whole", bytes.len() <= PREVIEW)?;
         self.set("value", PyBytes::new(self.dict.py(), &bytes[..bytes.len().min(PREVIEW)]))
     }
 
-    fn arrays(&self, arrays: &Arrays) -> Result<(), Fault> {
+    fn arrays(&self, arrays: &Arrays) -> Result<(), BoxedError> {
         let dtype = arrays.dtype(&self.reader)?;
         let mut extents = vec![NO_EXTENT; arrays.style.rank.into()];
         arrays.try_for_each(&self.reader, self.span.items(), dtype.item_size(), |shape, _| {

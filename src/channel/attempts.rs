@@ -8,10 +8,10 @@ use treepack_shm::{self as shm, Direction, Wait};
 use super::endpoint::Endpoint;
 use super::errors::raise;
 use super::transfer;
+use crate::decode::unpack_buffer;
+use crate::encode::Plan;
 use crate::options::Keywords;
-use crate::pack::Plan;
 use crate::raw::Object;
-use crate::unpack::unpack_buffer;
 
 /// What an event loop is woken through.
 #[pyclass(frozen, module = "treepack._native")]

@@ -14,10 +14,10 @@ use treepack_shm::{self as shm, Error, Settings};
 use super::errors::{self, TreepackError, raise};
 use super::members::{Invitation, Producer};
 use super::transfer;
+use crate::decode::unpack_buffer;
+use crate::encode::Plan;
 use crate::options::{Keywords, PackOptions, UnpackOptions, signature, with_options};
-use crate::pack::Plan;
 use crate::raw::{COPIED_BELOW, Object};
-use crate::unpack::unpack_buffer;
 
 enum State {
     Open(Arc<shm::Endpoint>),

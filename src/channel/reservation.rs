@@ -13,10 +13,10 @@ use treepack_shm::{self as shm, Wait};
 use super::endpoint::Endpoint;
 use super::errors::raise;
 use super::transfer;
+use crate::decode::unpack_buffer;
+use crate::encode::Plan;
 use crate::options::PackOptions;
-use crate::pack::Plan;
 use crate::raw::{self, Builtin, Memory, Object};
-use crate::unpack::unpack_buffer;
 
 /// What `reserve` gives to `with`.
 #[pyclass(module = "treepack._native")]

@@ -8,7 +8,7 @@ use treepack_shm::{self as shm, Draft, Error, Lease, Wait};
 
 use super::errors::raise;
 use crate::backing::Backing;
-use crate::pack::Plan;
+use crate::encode::Plan;
 use crate::raw::{Memory, Object};
 
 /// How long a call may wait, by the rules of `queue.Queue`. `None` is for ever.

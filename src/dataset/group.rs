@@ -7,9 +7,9 @@ use pyo3::types::PyBool;
 use treepack_format::grow::{self, Grow};
 use treepack_format::{Codec, Error, Header, Keep, Reader, gather};
 
-use crate::errors::Done;
+use crate::encode::Plan;
+use crate::errors::Result;
 use crate::options::PackOptions;
-use crate::pack::Plan;
 use crate::raw::{self, Object, Source};
 
 /// A few bytes can stand for millions of like values, which unlike neighbours would spell out.
@@ -61,7 +61,7 @@ impl Group {
 
     /// Copies `sample`, and says whether the group is full. A sample that is a group by itself is
     /// not copied: its plan is returned.
-    fn add<'py>(&self, sample: &Object<'py>) -> Done<Object<'py>> {
+    fn add<'py>(&self, sample: &Object<'py>) -> Result<Object<'py>> {
         let (py, Self { checksum, compress, allow_pickle, .. }) = (sample.py(), self);
         let options = PackOptions {
             checksum: *checksum,
@@ -78,11 +78,11 @@ impl Group {
             if plan.has_holes() {
                 plan.write(py, room)
             } else {
-                plan.fill(py, 0, raw::Room::destination(room))
+                plan.fill(py, 0, raw::Output::destination(room))
             }
         })?;
         let (frame, mut samples) = (Source::new(&frame)?, self.samples());
-        samples.frames.room(plan.size())?;
+        samples.frames.checked_reserve(plan.size())?;
         samples.costs.add(plan.cost())?;
         samples.frames.extend_from_slice(frame.bytes());
         samples.total_cost += plan.cost();
@@ -92,7 +92,7 @@ impl Group {
 
     /// The frame of the samples that follow the first `stored`, and how many they are. They stay
     /// until they are released, so a write that is interrupted can be done again.
-    fn frame<'py>(&self, py: Python<'py>, stored: usize) -> Done<(Object<'py>, usize)> {
+    fn frame<'py>(&self, py: Python<'py>, stored: usize) -> Result<(Object<'py>, usize)> {
         let mut samples = self.samples();
         samples.release(stored)?;
         let (mut headers, mut rest) = (Vec::new(), &samples.frames[..]);
@@ -114,7 +114,7 @@ impl Group {
     }
 
     /// Drops the first `stored` of all the samples that were ever added.
-    fn release(&self, stored: usize) -> Done {
+    fn release(&self, stored: usize) -> Result {
         Ok(self.samples().release(stored)?)
     }
 }

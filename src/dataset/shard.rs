@@ -10,11 +10,11 @@ use pyo3::prelude::*;
 use treepack_format::grow::{self, Grow};
 use treepack_format::{Error, HEADER_SIZE, Header, Reader, Span};
 
-use crate::errors::{Done, Fault, UnpackError};
+use crate::decode::{self, Decoder, Reading};
+use crate::errors::{BoxedError, Result, UnpackError};
 use crate::frame::Frame;
 use crate::options::{Keywords, UnpackOptions};
 use crate::raw::{self, Object, Source};
-use crate::unpack::{self, Decoder, Reading};
 
 /// A larger group is not worth reading whole for a part of it.
 const SMALL_GROUP: usize = 256 << 10;
@@ -60,11 +60,11 @@ impl Shard {
         rows: &Object,
         trailers: Option<&Object>,
         stamp: Option<Stamp>,
-    ) -> Done<Self> {
+    ) -> Result<Self> {
         let numbers = |buffer| {
             let buffer = Source::new(buffer)?;
             let numbers = buffer.bytes().as_chunks().0.iter().map(|&it| usize::from_le_bytes(it));
-            Ok::<_, Fault>(grow::collect(numbers)?)
+            Ok::<_, BoxedError>(grow::collect(numbers)?)
         };
         let (content, offsets, rows) = (Source::new(content)?, numbers(offsets)?, numbers(rows)?);
         let trailers = trailers.map(Source::new).transpose()?;
@@ -116,7 +116,7 @@ impl Shard {
             let samples = if frame.header().references {
                 unshared(py, &frame, span, &options)?
             } else {
-                unpack::unpack_spans(py, &frame, &[span], &options, &mut budget)?
+                decode::unpack_spans(py, &frame, &[span], &options, &mut budget)?
             };
             Ok(raw::list_of(py, &samples)?)
         };
@@ -132,7 +132,7 @@ impl Shard {
         }
         let check = || {
             let frame = self.frame(py, group, self.header(group)?, None)?;
-            unpack::verify_frame(py, &frame)?;
+            decode::verify_frame(py, &frame)?;
             self.span(&frame.reader(), group, self.rows_of(group))?;
             Ok((frame.header().length, frame.header().checksum))
         };
@@ -203,7 +203,7 @@ impl Shard {
 
     /// The header of a group, whose checksum is checked if this is the first read of it.
     #[inline(always)]
-    pub fn open(&self, py: Python, group: usize) -> Done<Header> {
+    pub fn open(&self, py: Python, group: usize) -> Result<Header> {
         let header = self.header(group)?;
         if !self.checked[group].load(Relaxed) {
             // A large sample, of which `prefetch` may have left all to be read page by page.
@@ -234,7 +234,7 @@ impl Shard {
     }
 
     #[inline(always)]
-    fn header(&self, group: usize) -> Done<Header> {
+    fn header(&self, group: usize) -> Result<Header> {
         let header = Header::parse(self.bytes_of(group))?;
         if header.length != self.bytes_of(group).len() {
             return Err(Error::damaged("it is not as long as the shard's index says", 8).into());
@@ -249,14 +249,14 @@ impl Shard {
         group: usize,
         header: Header,
         max_size: Option<usize>,
-    ) -> Done<Reading> {
+    ) -> Result<Reading> {
         let source = self.content.part(py, self.offsets[group]..self.offsets[group + 1]);
         Ok(Reading::new(py, Frame::of(source, header), max_size)?)
     }
 
     /// Where `rows` of the shard are in their group's frame.
     #[inline(always)]
-    pub fn span(&self, reader: &Reader, group: usize, rows: Range<usize>) -> Done<Span> {
+    pub fn span(&self, reader: &Reader, group: usize, rows: Range<usize>) -> Result<Span> {
         let (all, first) = (reader.list()?, self.rows[group]);
         if all.count() != self.rows_of(group).len() {
             let what = "it has not as many samples as the shard's index says";
@@ -267,7 +267,7 @@ impl Shard {
 
     /// Adds the file's name to an `UnpackError`.
     #[cold]
-    pub fn blame(&self, py: Python, group: usize, fault: Fault) -> PyErr {
+    pub fn blame(&self, py: Python, group: usize, fault: BoxedError) -> PyErr {
         let error = PyErr::from(fault);
         let named = || {
             let (cause, path) =
@@ -314,7 +314,7 @@ fn unshared<'py>(
     frame: &Reading,
     span: Span,
     options: &UnpackOptions<'py>,
-) -> Done<Vec<Object<'py>>> {
+) -> Result<Vec<Object<'py>>> {
     let (mut samples, mut spent) = (Vec::new(), 0);
     for index in span.items() {
         let (item, mut budget) = ([Span::item(span.column, index)], frame.budget(None));

@@ -14,11 +14,11 @@ use treepack_format::grow::{self, Grow};
 use treepack_format::{Error, Gathered, Header, Keep, Reader, cost, gather, touch};
 
 use super::shard::{Shard, Use, sample_options};
-use crate::errors::{Done, Fault};
+use crate::decode::Reading;
+use crate::errors::{BoxedError, Result};
 use crate::frame::Frame;
 use crate::options::Keywords;
-use crate::raw::{self, Memory, Object, Room, Source};
-use crate::unpack::Reading;
+use crate::raw::{self, Memory, Object, Output, Source};
 
 /// How many groups are asked of the disk, and held open, at a time.
 const AT_ONCE: usize = 512;
@@ -54,7 +54,7 @@ struct Place<'py> {
 #[pymethods]
 impl Table {
     #[new]
-    fn new(starts: Vec<usize>, opener: Py<PyAny>, most_open: usize) -> Done<Self> {
+    fn new(starts: Vec<usize>, opener: Py<PyAny>, most_open: usize) -> Result<Self> {
         let shards = grow::collect((1..starts.len()).map(|_| None))?;
         let open = Mutex::new(Open { shards, oldest_first: VecDeque::new() });
         Ok(Self { starts, opener, most_open, open, cold_reads: AtomicU32::new(0) })
@@ -98,7 +98,7 @@ impl Table {
         indices: Option<&Object>,
         names: Option<Vec<Vec<u8>>>,
         max_size: Option<&Object>,
-    ) -> Done<(Frame, usize)> {
+    ) -> Result<(Frame, usize)> {
         let max_size = max_size.map(crate::options::limit).transpose()?;
         let names = names.map(foldhash::HashSet::from_iter);
         let (keep, usage) = match &names {
@@ -113,7 +113,7 @@ impl Table {
             }
             let frame = self.reading(places, usage, || copy_of(py, places, keep, max_size))?;
             frames.add(frame)?;
-            Ok::<_, Fault>(py.check_signals()?)
+            Ok::<_, BoxedError>(py.check_signals()?)
         };
         if let Some(indices) = indices {
             for some in self.indices(indices)?.chunks(AT_ONCE) {
@@ -135,7 +135,7 @@ impl Table {
             return Ok((frames.swap_remove(0), limit));
         }
         // They are copies that were made within the limit.
-        let unlimited = |frame| Reading::new(py, frame, Some(usize::MAX)).map_err(Fault::from);
+        let unlimited = |frame| Reading::new(py, frame, Some(usize::MAX)).map_err(BoxedError::from);
         let frames = grow::try_collect(frames.into_iter().map(unlimited))?;
         let lists = frames.iter().map(|it| Ok::<_, Error>((it.reader(), it.reader().list()?)));
         let gathered = gather(&grow::try_collect(lists)?, Keep::Whole, false);
@@ -170,7 +170,7 @@ impl Table {
         })
     }
 
-    fn indices(&self, indices: &Object) -> Done<Vec<usize>> {
+    fn indices(&self, indices: &Object) -> Result<Vec<usize>> {
         grow::try_collect(indices.try_iter()?.map(|index| {
             let index = index?;
             if index.is_exact_instance_of::<PyBool>() {
@@ -273,9 +273,9 @@ fn copy_of(py: Python, places: &[Place], keep: Keep, max_size: Option<usize>) ->
 /// In writable memory from the heap, which is reused where fresh pages would each fault.
 fn frame_of(py: Python, gathered: &Gathered) -> PyResult<Frame> {
     let mut source = Source::of_memory(py, Memory::draft(py, gathered.header.length)?)?;
-    let (mut out, pulse) = (source.destination(), raw::Pulse::new(py));
+    let (mut out, interrupts) = (source.destination(), crate::runtime::Interrupts::new(py));
     gathered.write(|bytes| {
-        pulse.tick(bytes.len() / 256)?;
+        interrupts.check(bytes.len() / 256)?;
         out.take(bytes.len()).copy_from(py, bytes)
     })?;
     Ok(Frame::of(source, gathered.header))

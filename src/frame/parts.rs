@@ -9,8 +9,8 @@ use pyo3::prelude::*;
 use treepack_format::grow::{self, Grow};
 use treepack_format::{CHECKSUM_SIZE, Error, HEADER_SIZE, Header};
 
-use crate::errors::{Done, Fault};
-use crate::raw::{self, Memory, Object, Room, Source};
+use crate::errors::{BoxedError, Result};
+use crate::raw::{self, Memory, Object, Output, Source};
 
 /// A smaller part is cheaper to copy than to keep track of.
 const LENT_FROM: usize = 32 << 10;
@@ -32,10 +32,10 @@ struct Part {
 }
 
 impl Parts {
-    pub fn new(parts: &Object) -> Done<Self> {
+    pub fn new(parts: &Object) -> Result<Self> {
         let py = parts.py();
         let sources =
-            grow::try_collect(parts.try_iter()?.map(|it| Ok::<_, Fault>(Source::new(&it?)?)))?;
+            grow::try_collect(parts.try_iter()?.map(|it| Ok::<_, BoxedError>(Source::new(&it?)?)))?;
         let head = grow::collect(sources.iter().flat_map(Source::bytes).copied().take(HEAD))?;
         let available =
             sources.iter().fold(0_usize, |sum, it| sum.saturating_add(it.bytes().len()));

@@ -7,16 +7,17 @@ use treepack_format::dtype::{Dtype, Plain};
 use treepack_format::grow::Grow;
 use treepack_format::{Column, Error, Form, Library, SequenceKind, Span, Values};
 
+use crate::decode::{Decoder, Reading};
 use crate::dtypes;
-use crate::errors::{Done, UnpackError};
+use crate::errors::{Result, UnpackError};
 use crate::options::{Purpose, UnpackOptions};
-use crate::raw::{ArrayType, Object, Order, Pulse};
-use crate::unpack::{Decoder, Reading};
+use crate::raw::{ArrayType, Object, Order};
+use crate::runtime::Interrupts;
 
 /// What a long search of a frame calls as it goes.
-pub fn ticks(py: Python) -> impl Fn(usize) -> Done {
-    let pulse = Pulse::new(py);
-    move |work| Ok(pulse.tick(work)?)
+pub fn ticks(py: Python) -> impl Fn(usize) -> Result {
+    let interrupts = Interrupts::new(py);
+    move |work| Ok(interrupts.check(work)?)
 }
 
 /// The values as a bool, int64, uint64 or float64 array, if one of those holds them all exactly.
@@ -26,7 +27,7 @@ pub fn numbers<'py>(
     frame: &Reading,
     values: &Values,
     scalars: bool,
-) -> Done<Option<Object<'py>>> {
+) -> Result<Option<Object<'py>>> {
     let (reader, mut bytes) = (&frame.reader(), Vec::new());
     let (mut name, mut is_uniform) = (None, true);
     let (mut any_negative, mut any_unsigned) = (false, false);
@@ -50,7 +51,7 @@ pub fn numbers<'py>(
             return Ok(None);
         }
         budget.charge(span.count().saturating_mul(8))?;
-        bytes.room(span.count() * 8)?;
+        bytes.checked_reserve(span.count() * 8)?;
         match &column.form {
             Form::Bool(bits) => bits.load(reader, span.items())?.try_for_each(|bit| {
                 bytes.push(column.truth(bit)?.into());
@@ -68,7 +69,7 @@ pub fn numbers<'py>(
             Form::Float { at } => bytes.extend(reader.floats(*at, span.items())?.as_flattened()),
             Form::Arrays(arrays) => {
                 let size = arrays.plain_dtype().map_or(0, Plain::item_size);
-                bytes.room(span.count() * size)?;
+                bytes.checked_reserve(span.count() * size)?;
                 arrays.try_for_each(reader, span.items(), size, |_, range| {
                     reader.data(range).map(|item| bytes.extend_from_slice(item))
                 })?;
@@ -101,7 +102,7 @@ pub fn stack<'py>(
     py: Python<'py>,
     frame: &Reading,
     values: &Values,
-) -> Done<Option<(Option<Object<'py>>, Object<'py>)>> {
+) -> Result<Option<(Option<Object<'py>>, Object<'py>)>> {
     let (reader, mut budget) = (&frame.reader(), frame.budget(None));
     let (mut rows, mut offsets, mut are_like) =
         (None::<Rows>, 0_usize.to_le_bytes().to_vec(), true);
@@ -121,7 +122,7 @@ pub fn stack<'py>(
             last = Some((column.position, dtype));
         }
         let (Some((_, dtype)), style) = (&last, arrays.style) else { return Ok(None) };
-        offsets.room(span.count() * 8)?;
+        offsets.checked_reserve(span.count() * 8)?;
         let mut add = |shape: &[usize], bytes: Range<usize>| {
             let Some((&length, trailing)) = shape.split_first().filter(|_| are_like) else {
                 are_like = false;
@@ -190,7 +191,7 @@ pub fn nested<'py>(
     py: Python<'py>,
     frame: &Reading,
     values: &Values,
-) -> Done<Option<(Vec<Span>, Object<'py>)>> {
+) -> Result<Option<(Vec<Span>, Object<'py>)>> {
     let (reader, mut members, mut are_lists) = (&frame.reader(), Vec::new(), !values.is_empty());
     let (mut ends, mut total) = (0_usize.to_le_bytes().to_vec(), 0_usize);
     values.for_each_run(reader, &mut reader.budget(), ticks(py), |column, span, budget| {
@@ -202,7 +203,7 @@ pub fn nested<'py>(
         };
         let ranges = offsets.load(reader, span.items())?;
         budget.charge(span.count().saturating_add(ranges.extent.len()).saturating_mul(8))?;
-        ends.room(span.count() * 8)?;
+        ends.checked_reserve(span.count() * 8)?;
         members.add(Span::new(inner, ranges.extent.clone()))?;
         for range in ranges {
             total += range?.len();

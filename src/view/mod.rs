@@ -11,12 +11,13 @@ use pyo3::types::{PyDict, PyList};
 use treepack_format::cost::Budget;
 use treepack_format::{Form, Keep, Lack, Span, Value, Values, gather, grow};
 
-use crate::errors::{Done, Fault, tolerate, unreadable};
+use crate::decode::{self, Reading};
+use crate::errors::{BoxedError, Result, tolerate, unreadable};
 use crate::frame::Frame;
 use crate::key_work;
 use crate::options::{self, Keywords, Purpose, UnpackOptions};
-use crate::raw::{self, Object, Pulse};
-use crate::unpack::{self, Reading};
+use crate::raw::{self, Object};
+use crate::runtime::Interrupts;
 
 /// Some values of a frame, none of which has been read.
 #[pyclass(frozen, module = "treepack._native")]
@@ -30,7 +31,7 @@ pub struct Items {
 impl Items {
     /// The one value that is the tree.
     #[new]
-    fn new(frame: &Object, max_size: Option<&Object>) -> Done<Self> {
+    fn new(frame: &Object, max_size: Option<&Object>) -> Result<Self> {
         let max_size = max_size.map(options::limit).transpose()?;
         let frame = Reading::new(frame.py(), Frame::new(frame)?, max_size)?.lazy();
         let values = Values::new(vec![frame.reader().root()])?;
@@ -42,13 +43,13 @@ impl Items {
     }
 
     /// The keys, if it has any, and the values of the container at `index`; `None` for a leaf.
-    fn parts(&self, py: Python, index: usize) -> Done<Option<(Option<Self>, Self)>> {
+    fn parts(&self, py: Python, index: usize) -> Result<Option<(Option<Self>, Self)>> {
         let parts = Value::at(self.frame(py)?.reader(), self.item(index)?)?.parts()?;
         Ok(parts.map(|(keys, values)| (keys.map(|keys| self.of(keys)), self.of(values))))
     }
 
     /// The value at `index`, or with no index a list of them all, as a view gives leaves.
-    fn leaf<'py>(&self, py: Python<'py>, index: Option<usize>) -> Done<Object<'py>> {
+    fn leaf<'py>(&self, py: Python<'py>, index: Option<usize>) -> Result<Object<'py>> {
         self.read(py, index, &UnpackOptions::of(Purpose::View))
     }
 
@@ -58,7 +59,7 @@ impl Items {
         py: Python<'py>,
         index: Option<usize>,
         allow_pickle: bool,
-    ) -> Done<Object<'py>> {
+    ) -> Result<Object<'py>> {
         self.read(py, index, &UnpackOptions { allow_pickle, ..UnpackOptions::of(Purpose::Share) })
     }
 
@@ -69,39 +70,39 @@ impl Items {
         py: Python<'py>,
         index: Option<usize>,
         options: Option<&Keywords<'py>>,
-    ) -> Done<Object<'py>> {
+    ) -> Result<Object<'py>> {
         let (options, frame) = (UnpackOptions::new(options)?, self.frame(py)?);
         if index.map(|index| self.item(index)).transpose()? == Some(frame.reader().root()) {
-            return Ok(unpack::unpack_root(py, &mut frame.afresh(py)?, &options)?);
+            return Ok(decode::unpack_root(py, &mut frame.afresh(py)?, &options)?);
         }
         self.read(py, index, &options)
     }
 
     /// Every value as a leaf, if hashing them all takes no more than the limit allows.
-    fn keys<'py>(&self, py: Python<'py>) -> Done<Object<'py>> {
+    fn keys<'py>(&self, py: Python<'py>) -> Result<Object<'py>> {
         let (frame, options) = (self.frame(py)?, UnpackOptions::of(Purpose::View));
         let keys = scattered::read(py, &frame, self.values.spans(), &options)?;
-        key_work::charge(&keys, 1, &mut frame.budget(None), &Pulse::new(py))?;
+        key_work::charge(&keys, 1, &mut frame.budget(None), &Interrupts::new(py))?;
         Ok(raw::list_of(py, &keys)?)
     }
 
     /// `count` values, from `start` on and `step` apart.
-    fn select(&self, py: Python, start: usize, step: isize, count: usize) -> Done<Self> {
+    fn select(&self, py: Python, start: usize, step: isize, count: usize) -> Result<Self> {
         Ok(self.of(self.values.select(&self.frame(py)?.reader(), start, step, count)?))
     }
 
     /// What each value has under each of `keys`, which are distinct.
-    fn under(&self, keys: &Bound<PyList>) -> Done<Vec<Self>> {
+    fn under(&self, keys: &Bound<PyList>) -> Result<Vec<Self>> {
         let (py, options) = (keys.py(), UnpackOptions::of(Purpose::View));
-        let (frame, numbers, pulse) = (self.frame(py)?, PyDict::new(py), Pulse::new(py));
+        let (frame, numbers, interrupts) = (self.frame(py)?, PyDict::new(py), Interrupts::new(py));
         keys.iter().enumerate().try_for_each(|(number, key)| numbers.set_item(key, number))?;
         let identify = |stored: &Values, budget: &mut Budget| {
-            let stored = unpack::unpack_spans(py, &frame, stored.spans(), &options, budget)?;
+            let stored = decode::unpack_spans(py, &frame, stored.spans(), &options, budget)?;
             grow::try_collect(stored.chunks(1).map(|found| {
-                key_work::charge(found, 1, budget, &pulse)?;
-                pulse.tick(1)?;
+                key_work::charge(found, 1, budget, &interrupts)?;
+                interrupts.check(1)?;
                 if tolerate(py, found[0].hash())?.is_none() {
-                    return Ok::<_, Fault>(None);
+                    return Ok::<_, BoxedError>(None);
                 }
                 Ok(numbers.get_item(&found[0])?.map(|number| number.extract()).transpose()?)
             }))
@@ -120,21 +121,21 @@ impl Items {
     }
 
     #[pyo3(signature = (scalars = false))]
-    fn numbers<'py>(&self, py: Python<'py>, scalars: bool) -> Done<Option<Object<'py>>> {
+    fn numbers<'py>(&self, py: Python<'py>, scalars: bool) -> Result<Option<Object<'py>>> {
         columns::numbers(py, &*self.frame(py)?, &self.values, scalars)
     }
 
-    fn stack<'py>(&self, py: Python<'py>) -> Done<Option<(Option<Object<'py>>, Object<'py>)>> {
+    fn stack<'py>(&self, py: Python<'py>) -> Result<Option<(Option<Object<'py>>, Object<'py>)>> {
         columns::stack(py, &*self.frame(py)?, &self.values)
     }
 
-    fn nested<'py>(&self, py: Python<'py>) -> Done<Option<(Self, Object<'py>)>> {
+    fn nested<'py>(&self, py: Python<'py>) -> Result<Option<(Self, Object<'py>)>> {
         let nested = columns::nested(py, &*self.frame(py)?, &self.values)?;
         nested.map(|(members, offsets)| Ok((self.of(Values::new(members)?), offsets))).transpose()
     }
 
     /// If the values are stored as records of the same keys: those, and what they have under each.
-    fn fields(&self, py: Python) -> Done<Option<(Self, Vec<Self>)>> {
+    fn fields(&self, py: Python) -> Result<Option<(Self, Vec<Self>)>> {
         let (frame, &[mut span]) = (self.frame(py)?, self.values.spans()) else { return Ok(None) };
         let reader = &frame.reader();
         let mut column = reader.column(span)?;
@@ -150,7 +151,7 @@ impl Items {
     }
 
     /// A frame of a list of the values alone, and the limit under which they can be read.
-    fn to_frame<'py>(&self, py: Python<'py>) -> Done<(Object<'py>, usize)> {
+    fn to_frame<'py>(&self, py: Python<'py>) -> Result<(Object<'py>, usize)> {
         let frame = self.frame(py)?;
         let sources = grow::collect(self.values.spans().iter().map(|&it| (frame.reader(), it)))?;
         let gathered = gather(&sources, Keep::Whole, false).map_err(|(_, error)| error)?;
@@ -164,7 +165,7 @@ impl Items {
 
     /// Checks the whole frame.
     fn verify(&self, py: Python) -> PyResult<()> {
-        unpack::verify_frame(py, &self.frame(py)?.afresh(py)?)
+        decode::verify_frame(py, &self.frame(py)?.afresh(py)?)
     }
 }
 
@@ -190,7 +191,7 @@ impl Items {
         py: Python<'py>,
         index: Option<usize>,
         options: &UnpackOptions<'py>,
-    ) -> Done<Object<'py>> {
+    ) -> Result<Object<'py>> {
         let frame = self.frame(py)?;
         if let Some(index) = index {
             return Ok(scattered::read(py, &frame, &[self.item(index)?], options)?.swap_remove(0));

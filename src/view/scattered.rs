@@ -4,10 +4,10 @@ use pyo3::prelude::*;
 use treepack_format::Span;
 use treepack_format::grow::{self, Grow};
 
-use crate::errors::Done;
+use crate::decode::{Reading, unpack_spans};
+use crate::errors::Result;
 use crate::options::UnpackOptions;
 use crate::raw::Object;
-use crate::unpack::{Reading, unpack_spans};
 
 /// The items of `spans`, in that order.
 ///
@@ -18,7 +18,7 @@ pub fn read<'py>(
     frame: &Reading,
     spans: &[Span],
     options: &UnpackOptions<'py>,
-) -> Done<Vec<Object<'py>>> {
+) -> Result<Vec<Object<'py>>> {
     let mut budget = frame.budget(options.max_size);
     if spans.len() < 2 {
         return unpack_spans(py, frame, spans, options, &mut budget);
@@ -42,7 +42,7 @@ pub fn read<'py>(
         let run =
             runs.partition_point(|run| (run.column, run.start) <= (span.column, span.start)) - 1;
         budget.charge(span.count().saturating_mul(size_of::<Object>()))?;
-        picked.room(span.count())?;
+        picked.checked_reserve(span.count())?;
         picked.extend_from_slice(
             &values[starts[run] + span.start - runs[run].start..][..span.count()],
         );

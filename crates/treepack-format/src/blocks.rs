@@ -94,7 +94,7 @@ pub fn cut(header: &Header, buffers: &[Range<usize>]) -> Result<Vec<Cut>> {
     let mut at = HEADER_SIZE;
     for edge in [0].into_iter().chain(edges).chain([data.len()]) {
         let end = data.start + edge;
-        cuts.room((end - at).div_ceil(BLOCK_SIZE))?;
+        cuts.checked_reserve((end - at).div_ceil(BLOCK_SIZE))?;
         cuts.extend((at..end).step_by(BLOCK_SIZE).map(|start| Cut {
             image: start..end.min(start + BLOCK_SIZE),
             continues: start != at,
@@ -115,7 +115,7 @@ pub fn deflate(codec: Codec, image: &[u8]) -> Result<Option<Vec<u8>>> {
             stored.truncate(size.map_err(grow::no_memory)?);
         }
         Codec::Zstd => {
-            stored.room(zstd_safe::compress_bound(image.len()))?;
+            stored.checked_reserve(zstd_safe::compress_bound(image.len()))?;
             let mut context = CCtx::try_create().ok_or(NoMemory)?;
             context.compress(&mut stored, image, ZSTD_LEVEL).map_err(grow::no_memory)?;
         }
@@ -157,7 +157,7 @@ pub fn lay_out(
     let entries =
         blocks.iter().flat_map(|block| [block.image.end, block.stored.start, block.stored.len()]);
     let mut head = [&header.to_bytes(), &header.extensions.legend()[..]].concat();
-    head.room(COUNT_SIZE + count * ENTRY_SIZE)?;
+    head.checked_reserve(COUNT_SIZE + count * ENTRY_SIZE)?;
     head.extend([count].into_iter().chain(entries).flat_map(usize::to_le_bytes));
     Ok((header, head, positions))
 }

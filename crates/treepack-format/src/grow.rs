@@ -6,14 +6,14 @@ pub struct NoMemory;
 
 pub trait Grow<T> {
     /// Makes room for `count` more items, which can then be pushed.
-    fn room(&mut self, count: usize) -> Result<(), NoMemory>;
+    fn checked_reserve(&mut self, count: usize) -> Result<(), NoMemory>;
 
     fn add(&mut self, item: T) -> Result<(), NoMemory>;
 }
 
 impl<T> Grow<T> for Vec<T> {
     #[inline(always)]
-    fn room(&mut self, count: usize) -> Result<(), NoMemory> {
+    fn checked_reserve(&mut self, count: usize) -> Result<(), NoMemory> {
         #[cold]
         #[inline(never)]
         fn grow<T>(vector: &mut Vec<T>, count: usize) -> Result<(), NoMemory> {
@@ -24,7 +24,7 @@ impl<T> Grow<T> for Vec<T> {
 
     #[inline(always)]
     fn add(&mut self, item: T) -> Result<(), NoMemory> {
-        self.room(1).map(|()| self.push(item))
+        self.checked_reserve(1).map(|()| self.push(item))
     }
 }
 
@@ -36,14 +36,14 @@ pub fn try_collect<T, E: From<NoMemory>>(
     mut items: impl Iterator<Item = Result<T, E>>,
 ) -> Result<Vec<T>, E> {
     let mut vector = Vec::new();
-    vector.room(items.size_hint().0)?;
+    vector.checked_reserve(items.size_hint().0)?;
     items.try_for_each(|item| Ok::<_, E>(vector.add(item?)?))?;
     Ok(vector)
 }
 
 pub fn filled<T: Clone>(item: T, count: usize) -> Result<Vec<T>, NoMemory> {
     let mut vector = Vec::new();
-    vector.room(count)?;
+    vector.checked_reserve(count)?;
     vector.resize(count, item);
     Ok(vector)
 }

@@ -171,7 +171,7 @@ pub(crate) fn ranks(tags: &[usize], variants: usize) -> Result<Vec<usize>, NoMem
     let mut ranks = Vec::new();
     for block in tags[..tags.len().saturating_sub(1)].chunks_exact(variants * BLOCK_PER_VARIANT) {
         let start = ranks.len();
-        ranks.room(variants)?;
+        ranks.checked_reserve(variants)?;
         match start.checked_sub(variants) {
             Some(last) => ranks.extend_from_within(last..),
             None => ranks.resize(variants, 0),

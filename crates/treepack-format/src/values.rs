@@ -100,7 +100,7 @@ impl Values {
                 }
                 _ => runs.extend(each(&column, span, budget)?),
             }
-            pending.room(runs.len())?;
+            pending.checked_reserve(runs.len())?;
             pending.extend(runs.drain(..).rev());
         }
         Ok(())

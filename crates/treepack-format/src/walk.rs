@@ -203,7 +203,7 @@ impl Walk {
         }
         let first = self.pending.len();
         // Growing from nothing would take several steps.
-        self.pending.room(if first == 0 { 24 } else { 0 })?;
+        self.pending.checked_reserve(if first == 0 { 24 } else { 0 })?;
         column.for_each_child(reader, visit.span.items(), budget, |span, role| {
             self.pending.add(Visit {
                 span,

@@ -78,7 +78,7 @@ impl Sorter {
                 mark(reader, &part, &mut self.mark, budget)?;
                 if classes.is_empty() {
                     classes.push(Vec::new());
-                    classes[0].room(runs.len())?;
+                    classes[0].checked_reserve(runs.len())?;
                     std::mem::swap(&mut self.mark, &mut self.last);
                 } else if self.mark != self.last {
                     known.try_reserve(2).map_err(no_memory)?;
@@ -96,7 +96,7 @@ impl Sorter {
                 classes[tag].add(part)?;
                 values += span.count();
                 if classes.len() > 1 {
-                    tags.room(span.count())?;
+                    tags.checked_reserve(span.count())?;
                     tags.resize(values, tag);
                 }
             }
@@ -207,7 +207,7 @@ pub fn mark_key(reader: &Reader, key: Run, out: &mut Vec<u8>, budget: &mut Budge
 #[inline]
 fn mark_bytes(out: &mut Vec<u8>, kind: u8, bytes: &[u8], budget: &mut Budget) -> Result<()> {
     budget.charge(bytes.len() + 9)?;
-    out.room(bytes.len() + 9)?;
+    out.checked_reserve(bytes.len() + 9)?;
     out.push(kind);
     out.extend_from_slice(&bytes.len().to_le_bytes());
     out.extend_from_slice(bytes);

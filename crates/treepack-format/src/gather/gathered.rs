@@ -46,7 +46,7 @@ impl Gathered<'_> {
     /// The finished frame.
     pub fn to_bytes(&self, compress: Option<Codec>) -> Result<Vec<u8>> {
         let (mut header, mut frame) = (self.header, Vec::new());
-        frame.room(header.length)?;
+        frame.checked_reserve(header.length)?;
         self.write(|bytes| {
             frame.extend_from_slice(bytes);
             Ok::<_, crate::Error>(())
@@ -58,7 +58,7 @@ impl Gathered<'_> {
             let stored = deflated.iter().zip(images).map(|(it, raw)| it.as_deref().unwrap_or(raw));
             let sizes = grow::collect(stored.clone().map(<[u8]>::len))?;
             let (own, mut out, places) = blocks::lay_out(header, codec, &cuts, &sizes, self.cost)?;
-            out.room(own.length - out.len())?;
+            out.checked_reserve(own.length - out.len())?;
             out.resize(own.length, 0);
             for (block, at) in stored.zip(places) {
                 out[at..at + block.len()].copy_from_slice(block);

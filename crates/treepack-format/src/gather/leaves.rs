@@ -105,8 +105,8 @@ impl<'a> Leaves<'a> {
         let is_coded = class.parts.iter().any(|part| part.is_word);
         let (mut texts, mut ends, mut end) = (Vec::new(), Vec::new(), 0);
         let (mut words, mut codes) = (HashMap::<&[u8], usize>::default(), Vec::new());
-        ends.room(class.count)?;
-        codes.room(if is_coded { class.count } else { 0 })?;
+        ends.checked_reserve(class.count)?;
+        codes.checked_reserve(if is_coded { class.count } else { 0 })?;
         class.each(|reader, Part { run, column, .. }, budget| {
             let Form::Blobs(blobs) = column.form else { return Ok(()) };
             let (bytes, ranges) = blobs.load(reader, run.span.items())?;
@@ -149,8 +149,8 @@ impl<'a> Leaves<'a> {
         let rank = usize::from(style.rank);
         let (mut dims, mut repeats) = (Vec::new(), Vec::new());
         class.budget.charge(class.count.saturating_mul(8 * rank + 32))?;
-        dims.room(class.count * rank)?;
-        self.data.room(class.count)?;
+        dims.checked_reserve(class.count * rank)?;
+        self.data.checked_reserve(class.count)?;
         class.each(|reader, Part { run, column, .. }, budget| {
             let (Form::Arrays(arrays), mut index) = (&column.form, run.span.start) else {
                 return Ok(());

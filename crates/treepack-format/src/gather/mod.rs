@@ -140,7 +140,7 @@ impl Gather<'_, '_> {
 
     fn open(&mut self, branch: Branch, children: Vec<Task>) -> Result<()> {
         let links = children.iter().filter(|task| !matches!(task, Task::Forget)).count();
-        self.tasks.room(children.len() + 1)?;
+        self.tasks.checked_reserve(children.len() + 1)?;
         self.tasks.push(Task::Close(branch, links));
         self.tasks.extend(children.into_iter().rev());
         Ok(())
@@ -235,12 +235,12 @@ impl Gather<'_, '_> {
             if are_rows && !self.is_wanted(key) {
                 continue;
             }
-            children.room(2)?;
+            children.checked_reserve(2)?;
             children.extend(are_rows.then_some(Task::Forget));
             children.push(Task::Column(runs, false));
             kept.add(Task::Column(vec![key], false))?;
         }
-        children.room(kept.len())?;
+        children.checked_reserve(kept.len())?;
         children.extend(kept);
         self.open(Branch::Record(count), children)
     }
@@ -249,7 +249,7 @@ impl Gather<'_, '_> {
     fn children(&mut self, parts: &[Part], skipped: usize, width: usize) -> Result<Vec<Vec<Run>>> {
         self.budget.charge(parts.len().saturating_mul(width).saturating_mul(size_of::<Run>()))?;
         let mut children = grow::filled(Vec::new(), width)?;
-        children.iter_mut().try_for_each(|runs| runs.room(parts.len()))?;
+        children.iter_mut().try_for_each(|runs| runs.checked_reserve(parts.len()))?;
         for Part { run: Run { source, span }, column, .. } in parts {
             self.reading = *source;
             let (reader, mut rest) = (&self.sources[*source].0, 0_usize.wrapping_sub(skipped));
@@ -272,7 +272,7 @@ impl Gather<'_, '_> {
             let (Form::Sequence { offsets, .. } | Form::Map { offsets, .. }) = column.form else {
                 continue;
             };
-            ends.room(run.span.count())?;
+            ends.checked_reserve(run.span.count())?;
             for range in offsets.load(&self.sources[run.source].0, run.span.items())? {
                 end = end.saturating_add(range?.len());
                 ends.push(end);

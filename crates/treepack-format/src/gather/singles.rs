@@ -55,7 +55,7 @@ impl<'s, 'a> Singles<'s, 'a> {
             keys.add(reader.structure.get(start..key + 5)?).ok()?;
         }
         let mut fields = grow::filled(Vec::new(), width).ok()?;
-        fields.iter_mut().try_for_each(|runs| runs.room(self.runs.len())).ok()?;
+        fields.iter_mut().try_for_each(|runs| runs.checked_reserve(self.runs.len())).ok()?;
         self.each(|reader, run, Item { fields: mut links, .. }| {
             (links.varint()? == width).then_some(())?;
             for &key in &keys {
@@ -123,7 +123,7 @@ impl<'s, 'a> Singles<'s, 'a> {
         })?;
         let ends = ends(rows.iter().map(|&(count, _)| count))?;
         let size = ends.last()?.checked_mul(row_size).filter(|&size| budget.afford(size))?;
-        leaves.data.room(rows.len()).ok()?;
+        leaves.data.checked_reserve(rows.len()).ok()?;
         let base = leaves.writer.reserve(size);
         rows.iter().fold(base, |offset, &(_, bytes)| {
             leaves.data.push((offset, bytes));
@@ -136,7 +136,7 @@ impl<'s, 'a> Singles<'s, 'a> {
     #[inline(always)]
     fn collect<T>(&self, read: impl Fn(&Reader<'a>, Item<'a>) -> Option<T>) -> Option<Vec<T>> {
         let mut all = Vec::new();
-        all.room(self.runs.len()).ok()?;
+        all.checked_reserve(self.runs.len()).ok()?;
         self.each(|reader, _, item| read(reader, item).map(|it| all.push(it)))?;
         Some(all)
     }

@@ -1,0 +1,246 @@
+//! Arrays and NumPy scalars on the host.
+
+use std::ops::Range;
+
+use pyo3::prelude::*;
+use pyo3::types::{PyString, PyTuple};
+use treepack_format::cost::Budget;
+use treepack_format::dtype::{Dtype, Plain};
+use treepack_format::{ArrayStyle, Arrays, Column, Error, Form, LARGE_BUFFER, Library, Visit};
+
+use super::Decoder;
+use crate::errors::{BoxedError, Result};
+use crate::raw::{self, ArrayType, Memory, Object, Order, Output, Source};
+use crate::{dtypes, libraries};
+
+/// How the items of one column become NumPy arrays.
+struct Making<'py> {
+    array_type: ArrayType<'py>,
+    item_size: usize,
+    /// What then makes them another library's.
+    wrap: Option<Object<'py>>,
+    marks: u8,
+    copy: bool,
+    writable: bool,
+}
+
+impl<'py> Decoder<'_, 'py> {
+    #[inline]
+    pub fn arrays(
+        &mut self,
+        column: &Column,
+        arrays: &Arrays,
+        visit: Visit,
+        budget: &mut Budget,
+    ) -> Result {
+        let remembers = self.frame.header().references;
+        if (remembers || self.options.device.is_some()) && self.known(column, visit) {
+            return Ok(());
+        }
+        let (reader, start) = (self.reader, self.values.len());
+        let dtype = arrays.dtype(&reader)?;
+        let converts = self.converts(arrays.style, visit);
+        let making = self.making(column, arrays.style, &dtype, converts)?;
+        arrays.try_for_each(&reader, visit.span.items(), making.item_size, |shape, bytes| {
+            let array = self.array(&making, shape, bytes, budget)?;
+            self.values.push(array);
+            Ok::<_, BoxedError>(self.interrupts.check(4)?)
+        })?;
+        if arrays.style.library == Library::NUMPY_SCALAR {
+            let no_index = PyTuple::empty(self.py);
+            for value in &mut self.values[start..] {
+                *value = value.get_item(&no_index)?;
+                self.interrupts.check(4)?;
+            }
+        } else if let Some(wrap) = making.wrap {
+            let plain =
+                raw::new_list(self.py, &mut self.values.drain(start..), visit.span.count())?;
+            let wrapped =
+                wrap.call1((plain, foreign_dtype(self.py, &dtype)?, making.marks))?.try_iter()?;
+            for _ in visit.span.items() {
+                self.interrupts.check(16)?;
+                self.values.push(raw::next(self.py, &wrapped)?);
+            }
+        }
+        if remembers {
+            let built = if converts { &mut self.converted } else { &mut self.built };
+            built.merge(visit.span, &mut self.values[start..])?;
+        }
+        Ok(())
+    }
+
+    /// A view of `bytes`, if that is all there is to do.
+    #[inline]
+    pub fn plain_view(
+        &self,
+        dtype: Plain,
+        shape: &[usize],
+        bytes: &[u8],
+    ) -> PyResult<Option<Object<'py>>> {
+        let (frame, options) = (self.frame, self.options);
+        let is_plain = !(frame.header().references || options.copy)
+            && options.device.is_none()
+            && options.arrays.is_none();
+        let dtype = raw::numpy_dtype(self.py, dtype).filter(|_| is_plain);
+        let array_type = dtype
+            .map(|dtype| ArrayType::new(dtype.clone(), Order::C))
+            .filter(|array_type| array_type.is_aligned(bytes));
+        let writable = frame.is_writable() && !options.is_view();
+        (array_type.zip(frame.holder(bytes, writable)))
+            .map(|(array_type, holder)| array_type.view(holder, bytes, shape, writable))
+            .transpose()
+    }
+
+    /// Pushes the items of an array or custom column, if this read has built them all already.
+    pub fn known(&mut self, column: &Column, visit: Visit) -> bool {
+        let may_be_uploaded =
+            matches!(column.form, Form::Arrays(arrays) if moves(arrays.style, visit));
+        let converts =
+            matches!(column.form, Form::Arrays(arrays) if self.converts(arrays.style, visit));
+        let built = if converts { &self.converted } else { &self.built };
+        (may_be_uploaded && self.uploaded.append_to(visit.span, &mut self.values))
+            || built.append_to(visit.span, &mut self.values)
+    }
+
+    #[inline]
+    fn converts(&self, style: ArrayStyle, visit: Visit) -> bool {
+        self.options.arrays.is_some() && !visit.in_custom && style.library != Library::NUMPY_SCALAR
+    }
+
+    #[inline]
+    fn making(
+        &mut self,
+        column: &Column,
+        style: ArrayStyle,
+        dtype: &Dtype,
+        converts: bool,
+    ) -> Result<Making<'py>> {
+        let (options, py) = (self.options, self.py);
+        let (mut copy, mut writable) =
+            (options.copy, options.copy || (self.frame.is_writable() && !options.is_view()));
+        let is_foreign = !matches!(style.library, Library::NUMPY | Library::NUMPY_SCALAR);
+        // Not even `ml_dtypes` has pairs of floats.
+        let is_pairs = matches!(dtype, Dtype::Plain(plain) if plain.name().ends_with("_x2"));
+        let (mut wrap, mut needs_writable, mut marks) = (None, false, 0);
+        if let Some(wanted) = options.arrays.as_ref().filter(|_| converts && !is_pairs) {
+            self.interrupts.resume_collector();
+            if let Some(it) = libraries::conversion(wanted, &foreign_dtype(py, dtype)?)? {
+                marks =
+                    if it.library == style.library { style.flags & ArrayStyle::MARKS } else { 0 };
+                (wrap, needs_writable) = (Some(it.wrap), it.needs_writable);
+            }
+        } else if is_foreign && !options.is_view() {
+            self.interrupts.resume_collector();
+            wrap = libraries::wrapper(py, style.library)?;
+            // Few libraries have read-only arrays.
+            (needs_writable, marks) = (wrap.is_some(), style.flags & ArrayStyle::MARKS);
+        }
+        (copy, writable) = (copy || (needs_writable && !writable), writable || needs_writable);
+        let stored = match (style.library, dtype) {
+            // A library reinterprets the bits itself.
+            (_, &Dtype::Plain(plain))
+                if !plain.is_in_numpy()
+                    && !plain.is_big_endian()
+                    && (wrap.is_some() || (is_foreign && is_pairs)) =>
+            {
+                let bits = Plain::named(&format!("uint{}", plain.item_size() * 8), false);
+                &Dtype::Plain(bits.unwrap_or(plain))
+            }
+            (Library::NUMPY_SCALAR, Dtype::Bytes(_) | Dtype::Unicode { .. }) => {
+                return Err(Error::damaged(
+                    "an array's dtype does not suit its library",
+                    column.position,
+                )
+                .into());
+            }
+            // A structured scalar is a view of its array.
+            (Library::NUMPY_SCALAR, Dtype::Structured { .. } | Dtype::Void(_)) => {
+                (copy, writable) = (true, true);
+                dtype
+            }
+            _ => dtype,
+        };
+        if !matches!(stored, Dtype::Plain(plain) if raw::numpy_dtype(py, *plain).is_some()) {
+            self.interrupts.resume_collector();
+        }
+        let array_type = ArrayType::new(dtypes::to_numpy(py, stored)?, Order::stored(style));
+        Ok(Making { array_type, item_size: dtype.item_size(), wrap, marks, copy, writable })
+    }
+
+    /// The array of `bytes`, a range of the data section.
+    #[inline(always)]
+    fn array(
+        &mut self,
+        making: &Making<'py>,
+        shape: &[usize],
+        bytes: Range<usize>,
+        budget: &mut Budget,
+    ) -> Result<Object<'py>> {
+        let bytes = self.reader.data(bytes)?;
+        if !making.copy
+            && making.array_type.is_aligned(bytes)
+            && let Some(holder) = self.frame.holder(bytes, making.writable)
+        {
+            return Ok(making.array_type.view(holder, bytes, shape, making.writable)?);
+        }
+        self.copy(making, shape, bytes, budget)
+    }
+
+    fn copy(
+        &self,
+        making: &Making<'py>,
+        shape: &[usize],
+        bytes: &[u8],
+        budget: &mut Budget,
+    ) -> Result<Object<'py>> {
+        budget.charge(bytes.len())?;
+        if let Some(map) = self.frame.remap(self.py, bytes)? {
+            return Ok(making.array_type.view(&map, map.bytes(), shape, making.writable)?);
+        }
+        self.interrupts.check(bytes.len() / 64)?;
+        if bytes.len() >= LARGE_BUFFER {
+            self.interrupts.resume_collector();
+        }
+        Ok(making.array_type.copy(bytes, shape, making.writable)?)
+    }
+
+    /// One array of the bytes in `ranges` of the data section, on the frame's memory if it can be.
+    pub fn joined(
+        mut self,
+        column: &Column,
+        (library, dtype): (Library, &Dtype),
+        shape: &[usize],
+        ranges: &[Range<usize>],
+        budget: &mut Budget,
+    ) -> Result<Object<'py>> {
+        let style = ArrayStyle::plain(library, 1);
+        let (py, making) = (self.py, self.making(column, style, dtype, false)?);
+        if let [range] = ranges {
+            return self.array(&making, shape, range.clone(), budget);
+        }
+        self.interrupts.resume_collector();
+        let size = shape.iter().product::<usize>() * making.item_size;
+        let mut joined = Source::of_memory(py, Memory::allocate(size, true)?)?;
+        let mut out = joined.destination();
+        for range in ranges {
+            out.take(range.len()).copy_from(py, self.reader.data(range.clone())?)?;
+            self.interrupts.check(1 + range.len() / 64)?;
+        }
+        Ok(making.array_type.view(&joined, joined.bytes(), shape, true)?)
+    }
+}
+
+/// Inside a custom type, only what came from a device goes to one.
+pub fn moves(style: ArrayStyle, visit: Visit) -> bool {
+    style.library != Library::NUMPY_SCALAR && (!visit.in_custom || style.device.is_some())
+}
+
+/// As a library that wraps arrays is told it: by name, if it is plain and little-endian.
+pub fn foreign_dtype<'py>(py: Python<'py>, dtype: &Dtype) -> PyResult<Object<'py>> {
+    match dtype {
+        Dtype::Plain(plain) if !plain.is_big_endian() => {
+            Ok(PyString::new(py, plain.name()).into_any())
+        }
+        _ => Ok(dtypes::to_numpy(py, dtype)?.into_any()),
+    }
+}

@@ -1,0 +1,285 @@
+//! The visitor that builds Python objects, on a stack, as a walk passes through a frame.
+
+mod arrays;
+mod containers;
+mod customs;
+mod natives;
+mod scalars;
+mod upload;
+
+use std::mem::take;
+
+use pyo3::prelude::*;
+use pyo3::types::PyBool;
+use treepack_format::cost::Budget;
+use treepack_format::grow::Grow;
+use treepack_format::{
+    Column, Flavor, Form, Group, Objects, Reader, Role, Single, Span, Visit, Visitor, Walk,
+};
+
+use super::built::Built;
+use super::reading::Reading;
+use crate::errors::{self, BoxedError, Result, Step, UnpackError};
+use crate::key_work;
+use crate::options::{Purpose, UnpackOptions};
+use crate::raw::{self, Object, Spare};
+use crate::runtime::Interrupts;
+use crate::types::Kinds;
+
+static VALUES: Spare<usize> = Spare::new();
+static MADE: Spare<usize> = Spare::new();
+
+pub struct Decoder<'a, 'py> {
+    py: Python<'py>,
+    frame: &'a Reading,
+    reader: Reader<'a>,
+    options: &'a UnpackOptions<'py>,
+    /// One value for each item of each finished child of the open columns.
+    values: Vec<Object<'py>>,
+    /// The finished items of a column whose children are still on `values`.
+    made: Vec<Object<'py>>,
+    /// Where in `values` the items of the leaf being read start.
+    leaf_start: Option<usize>,
+    points: Vec<u32>,
+    /// The arrays and custom objects so far, if references may name them.
+    built: Built<Object<'py>>,
+    uploaded: Built<Object<'py>>,
+    /// Those that `arrays=` applies to. One may be inside a custom type too, where it does not.
+    converted: Built<Object<'py>>,
+    kinds: Kinds,
+    /// Whether a view has put a state in place of an unknown type, inside another custom type.
+    has_stand_in: bool,
+    interrupts: Interrupts<'py>,
+}
+
+impl<'a, 'py> Decoder<'a, 'py> {
+    #[inline(always)]
+    pub fn new(py: Python<'py>, frame: &'a Reading, options: &'a UnpackOptions<'py>) -> Self {
+        let interrupts = Interrupts::new(py);
+        interrupts.pause_collector();
+        Self {
+            py,
+            frame,
+            reader: frame.reader(),
+            options,
+            values: VALUES.take(py),
+            made: MADE.take(py),
+            leaf_start: None,
+            points: Vec::new(),
+            built: Built::default(),
+            uploaded: Built::default(),
+            converted: Built::default(),
+            kinds: Kinds::default(),
+            has_stand_in: false,
+            interrupts,
+        }
+    }
+
+    /// The items of `roots`, or else the tree.
+    #[inline(always)]
+    pub fn run(
+        &mut self,
+        roots: Option<&[Span]>,
+        budget: &mut Budget,
+    ) -> PyResult<&mut Vec<Object<'py>>> {
+        let (reader, mut walk, root) = (self.reader, Walk::default(), [self.reader.root()]);
+        let roots = roots.unwrap_or(&root);
+        if self.options.device.is_some() {
+            self.interrupts.resume_collector();
+            self.upload(roots, &mut walk, *budget)?;
+        }
+        let result = walk.run(&reader, roots, budget, self).map_err(|fault| {
+            let offset = self.leaf_start.map_or(self.made.len(), |start| self.values.len() - start);
+            // First, or the collector would scan it all just before it is freed.
+            self.made.clear();
+            self.values.clear();
+            (fault.into(), offset)
+        });
+        self.interrupts.resume_collector();
+        result.map_err(|(error, offset)| {
+            if self.interrupts.has_raised() {
+                error
+            } else {
+                locate(self.py, self.frame, &walk, offset, error)
+            }
+        })?;
+        self.interrupts.raise_deferred().map(|()| &mut self.values)
+    }
+
+    /// Replaces the values from `start` up with those that were made from them.
+    #[inline]
+    fn replace(&mut self, start: usize) -> Result {
+        self.interrupts.truncate(&mut self.values, start)?;
+        self.values.checked_reserve(self.made.len())?;
+        match self.made.len() {
+            // Not worth a call of `memcpy`.
+            1 => self.values.extend(self.made.pop()),
+            _ => self.values.append(&mut self.made),
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Decoder<'_, '_> {
+    fn drop(&mut self) {
+        VALUES.give(self.py, take(&mut self.values));
+        MADE.give(self.py, take(&mut self.made));
+    }
+}
+
+impl Visitor for Decoder<'_, '_> {
+    type Error = BoxedError;
+
+    #[inline(always)]
+    fn single(&mut self, value: Single, role: Role) -> Result<bool> {
+        let py = self.py;
+        let value = match value {
+            Single::Str(bytes) if role == Role::Key => raw::ascii_key(py, bytes)?,
+            Single::Str(bytes) => raw::ascii_word(py, bytes)?,
+            Single::None => Some(py.None().into_bound(py)),
+            Single::Bool(truth) => Some(PyBool::new(py, truth).to_owned().into_any()),
+            Single::Int(value) => Some(raw::new_int(py, value, false)?),
+            Single::Float(bits) => Some(raw::new_float(py, f64::from_le_bytes(bits))?),
+            Single::Array { dtype, rank, ref dims, bytes } => {
+                self.plain_view(dtype, &dims[..rank.into()], bytes)?
+            }
+        };
+        let Some(value) = value else { return Ok(false) };
+        self.values.add(value)?;
+        Ok(true)
+    }
+
+    #[inline(always)]
+    fn group(&mut self, group: Group) -> Result<bool> {
+        self.interrupts.check(1 + group.values())?;
+        let (py, start) = (self.py, self.values.len() - group.values());
+        let made = match group {
+            Group::List(count) => raw::new_list(py, &mut self.values.drain(start..), count)?,
+            Group::Tuple(count) => raw::new_tuple(py, &mut self.values.drain(start..), count)?,
+            Group::Record(width) => {
+                let Some(dict) = self.one_record(start, width)? else { return Ok(false) };
+                self.values.truncate(start);
+                dict
+            }
+        };
+        self.values.add(made)?;
+        Ok(true)
+    }
+
+    #[inline(always)]
+    fn object(
+        &mut self,
+        named: (Flavor, &[u8]),
+        group: Option<Group>,
+        budget: &mut Budget,
+    ) -> Result<bool> {
+        self.one_object(named, group, budget)
+    }
+
+    fn reads_itself(&mut self, objects: &Objects) -> Result<usize> {
+        self.numbers_of(objects)
+    }
+
+    fn objects(&mut self, objects: &Objects, budget: &mut Budget) -> Result<bool> {
+        self.all_objects(objects, budget)
+    }
+
+    #[inline(never)]
+    fn leaf(&mut self, column: &Column, visit: Visit, budget: &mut Budget) -> Result {
+        let (py, reader, items) = (self.py, self.reader, visit.span.items());
+        self.leaf_start = Some(self.values.len());
+        self.values.checked_reserve(items.len())?;
+        self.interrupts.check(4)?;
+        match &column.form {
+            Form::Bool(bits) => bits.load(&reader, items)?.try_for_each(|bit| {
+                self.values.push(PyBool::new(py, column.truth(bit)?).to_owned().into_any());
+                Ok::<_, BoxedError>(self.interrupts.check(1)?)
+            })?,
+            Form::Int(ints) => self.ints(&ints.load(&reader, items)?)?,
+            Form::Float { at } => self.floats(reader.floats(*at, items)?)?,
+            Form::Blobs(blobs) => self.blobs(column, blobs, visit)?,
+            Form::Arrays(arrays) => self.arrays(column, arrays, visit, budget)?,
+            _ => self.values.resize(self.values.len() + items.len(), py.None().into_bound(py)),
+        }
+        self.leaf_start = None;
+        Ok(())
+    }
+
+    #[inline]
+    fn branch(
+        &mut self,
+        column: &Column,
+        visit: Visit,
+        children: &[Visit],
+        budget: &mut Budget,
+    ) -> Result {
+        let start =
+            self.values.len() - children.iter().map(|child| child.span.count()).sum::<usize>();
+        let items = visit.span.items();
+        self.made.checked_reserve(items.len())?;
+        self.interrupts.check(children.len())?;
+        match &column.form {
+            Form::Coded { codes, .. } => {
+                self.coded(column, &codes.load(&self.reader, items)?, children, start)?;
+            }
+            Form::Sequence { kind, offsets, .. } => {
+                self.sequences(column, *kind, offsets.load(&self.reader, items)?, start, budget)?;
+            }
+            Form::Tuple(links) => self.tuples(items.len(), links.count, start)?,
+            Form::Record(links) => {
+                self.records(column, items.len(), links.count / 2, start, budget)?;
+            }
+            Form::Map { offsets, .. } => {
+                self.maps(column, offsets.load(&self.reader, items)?, start, budget)?;
+            }
+            Form::Mixed(mixed) if mixed.is_picked(&self.reader, items.len()) => return Ok(()),
+            Form::Mixed(mixed) => self.mixed(mixed, visit, children, start)?,
+            Form::Custom { flavor, name, .. } => {
+                self.customs(column, (*flavor, *name), visit, start, budget)?;
+            }
+            _ => return Ok(()),
+        }
+        self.replace(start)
+    }
+
+    fn again(&mut self, target: Visit, budget: &mut Budget) -> Result {
+        let column = self.reader.column(target.span)?;
+        self.values.checked_reserve(1)?;
+        if self.known(&column, target) {
+            return Ok(());
+        }
+        // An array that is both inside a custom type and outside may be on the host and a device.
+        match &column.form {
+            Form::Arrays(_) => self.leaf(&column, target, budget),
+            _ => Err(column.changed().into()),
+        }
+    }
+}
+
+/// `error` as an `UnpackError` with the path to the `offset`th item of the visit that failed.
+#[cold]
+pub fn locate(py: Python, frame: &Reading, walk: &Walk, offset: usize, error: PyErr) -> PyErr {
+    let (reader, options) = (frame.reader(), UnpackOptions::of(Purpose::View));
+    // One budget for all the keys on the path, and no path for an error in one of them.
+    let mut budget = Budget::new(1 << 20);
+    let mut key = |span| {
+        let mut decoder = Decoder::new(py, frame, &options);
+        let walked = Walk::default().run(&reader, &[span], &mut budget, &mut decoder);
+        decoder.interrupts.resume_collector();
+        match errors::tolerate(py, walked.map_err(PyErr::from))?.and_then(|()| decoder.values.pop())
+        {
+            Some(key) if key_work::is_brief(&key)? => Ok::<_, PyErr>(key),
+            _ => Ok(py.Ellipsis().into_bound(py)),
+        }
+    };
+    let step = |step| {
+        Ok(match step {
+            treepack_format::Step::Index(index) => Step::Index(index),
+            treepack_format::Step::Entry(span) => Step::Entry(key(span)?),
+            treepack_format::Step::Attribute(span) => Step::Attribute(key(span)?),
+            treepack_format::Step::Key => Step::Key,
+        })
+    };
+    let path = || walk.trail(&reader, offset).into_iter().map(step).collect();
+    errors::at_path::<UnpackError>(py, error, "", path)
+}

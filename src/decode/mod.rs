@@ -1,0 +1,92 @@
+//! Frames to trees: a [`Decoder`] builds what the format's walk visits.
+
+mod built;
+mod decoder;
+mod reading;
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::PyString;
+use treepack_format::cost::Budget;
+use treepack_format::{Span, Walk, grow};
+
+pub use decoder::Decoder;
+pub use reading::Reading;
+
+use crate::errors::{BoxedError, Result};
+use crate::frame::Frame;
+use crate::options::{UnpackOptions, function, signature, with_options};
+use crate::raw::Object;
+use crate::runtime::Interrupts;
+
+#[inline]
+pub fn unpack_buffer<'py>(
+    buffer: &Object<'py>,
+    options: &UnpackOptions<'py>,
+) -> PyResult<Object<'py>> {
+    let py = buffer.py();
+    unpack_root(py, &mut Reading::new(py, Frame::new(buffer)?, options.max_size)?, options)
+}
+
+/// A full read of a frame.
+#[inline(always)]
+pub fn unpack_root<'py>(
+    py: Python<'py>,
+    frame: &mut Reading,
+    options: &UnpackOptions<'py>,
+) -> PyResult<Object<'py>> {
+    let mut budget = frame.budget(options.max_size);
+    frame.load(py, &mut budget)?;
+    let mut decoder = Decoder::new(py, frame, options);
+    Ok(decoder.run(None, &mut budget)?.swap_remove(0))
+}
+
+/// The items of `spans`, reading nothing else.
+pub fn unpack_spans<'py>(
+    py: Python<'py>,
+    frame: &Reading,
+    spans: &[Span],
+    options: &UnpackOptions<'py>,
+    budget: &mut Budget,
+) -> Result<Vec<Object<'py>>> {
+    Ok(grow::collect(Decoder::new(py, frame, options).run(Some(spans), budget)?.drain(..))?)
+}
+
+/// Checks all of a frame that can be checked without its classes and libraries.
+pub fn verify_frame(py: Python, frame: &Reading) -> PyResult<()> {
+    frame.check_blocks(py)?;
+    let (mut walk, interrupts) = (Walk::default(), Interrupts::new(py));
+    let progress = |work| interrupts.check(work).map_err(BoxedError::from);
+    treepack_format::verify(&frame.reader(), &mut walk, &mut frame.budget(None), progress).map_err(
+        |fault| {
+            if interrupts.has_raised() {
+                fault.into()
+            } else {
+                decoder::locate(py, frame, &walk, 0, fault.into())
+            }
+        },
+    )
+}
+
+#[pyfunction]
+pub fn verify(buffer: &Object) -> PyResult<()> {
+    verify_frame(buffer.py(), &Reading::new(buffer.py(), Frame::new(buffer)?, None)?)
+}
+
+with_options! { unpacks("False") function
+    /// The tree in the frame at the start of `buffer`. Its arrays are views into the buffer.
+    ///
+    /// `copy` gives owned, writable arrays. `device` is "cpu", "cuda", "cuda:N" or "source", and
+    /// `stream` is the CUDA stream that will use the arrays. `trusted` rebuilds unregistered
+    /// records, such as dataclasses, and enums from modules already imported. `context` goes to the
+    /// `decode` hooks that ask for it. `max_size` bounds the memory that the frame may decode to.
+    /// `allow_pickle` lets the frame run any code. `arrays` is "numpy", "torch" or "jax": the
+    /// library whose arrays to give.
+    fn unpack(buffer, options: UnpackOptions) {
+        if buffer.is_instance_of::<PyString>() {
+            let why = "unpack takes the bytes of a frame; to open a file, use load";
+            return Err(PyTypeError::new_err(why));
+        }
+        unpack_buffer(buffer, &options)
+    }
+}

@@ -1,0 +1,287 @@
+//! Columns of lists, tuples, sets and dicts.
+
+use std::ops::Range;
+
+use pyo3::prelude::*;
+use treepack_format::SequenceKind;
+use treepack_format::grow::Grow;
+
+use super::Encoder;
+use super::classes::content_signature;
+use crate::encode::forms::{KEYS_PER_DICT, MAX_TUPLE_WIDTH};
+use crate::encode::guard::CONTAINER_WEIGHT;
+use crate::encode::job::{Branch, Job, Marks, Role, Sharing, Stage};
+use crate::encode::names::is_name;
+use crate::errors::{BoxedError, Result, final_refusal};
+use crate::key_work;
+use crate::raw::{self, Builtin, Object, Sequence};
+
+impl<'py> Encoder<'_, 'py> {
+    pub fn sequences(&mut self, job: Job, kind: SequenceKind) -> Result {
+        if kind == SequenceKind::List
+            && job.stage == Stage::Fresh
+            && job.count() > 1
+            && self.are_unlike_lists(job)?
+        {
+            return self.sort(job);
+        }
+        let marks = self.marks();
+        let child = self.measure(job, |item| Sequence::of(item).map_or(0, Sequence::len))?;
+        let ends = &self.sizes[marks.sizes..];
+        let (count, width, total) = (job.count(), ends[0], ends[ends.len() - 1]);
+        let are_rows = kind == SequenceKind::Tuple
+            && count > 1
+            && (1..=MAX_TUPLE_WIDTH).contains(&width)
+            && ends.iter().zip(1..).all(|(&end, row)| end == row * width);
+        if are_rows {
+            self.items.checked_reserve(total)?;
+            for field in 0..width {
+                for row in job.items() {
+                    self.sheet.interrupts.check(1)?;
+                    let value = Sequence::of(&self.items[row]).and_then(|row| row.get(field));
+                    self.items.extend(value);
+                }
+                self.jobs.add(child.of(self.items.len() - count..self.items.len()))?;
+            }
+            self.open(job, Branch::Tuple, marks);
+        } else if let Some(inner) = self.inner_numbers(job, marks, total)? {
+            self.sheet.links.add(inner)?;
+            self.open(job, Branch::Sequence(kind), marks);
+        } else {
+            self.items.checked_reserve(total)?;
+            if !self.for_each_part(job, marks, |sequence, part, items, _| {
+                sequence.append_items(part, items)
+            })? {
+                return Err(changed_size(self.py));
+            }
+            self.open_sequence(job, kind, child, marks)?;
+        }
+        Ok(())
+    }
+
+    fn are_unlike_lists(&self, job: Job) -> Result<bool> {
+        let mut first = None;
+        for part in self.sheet.interrupts.chunks(job.items()) {
+            let mut signatures = self.items[part?].iter().filter_map(content_signature);
+            if signatures.any(|signature| signature != *first.get_or_insert(signature)) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Gives the sequences to `take` a part at a time, with the stacks of items and of numbers,
+    /// until it returns false. A signal handler can change them between the parts.
+    #[inline(always)]
+    fn for_each_part(
+        &mut self,
+        job: Job,
+        marks: Marks,
+        take: impl Fn(Sequence<'_, 'py>, Range<usize>, &mut Vec<Object<'py>>, &mut Vec<i64>) -> bool,
+    ) -> Result<bool> {
+        let mut start = 0;
+        for (index, &end) in job.items().zip(&self.sizes[marks.sizes..]) {
+            let item = self.items[index].clone();
+            for part in self.sheet.interrupts.chunks(0..end - start) {
+                let part = part?;
+                let Some(sequence) = Sequence::of(&item).filter(|it| it.len() == end - start)
+                else {
+                    self.culprit = index;
+                    return Err(changed_size(self.py));
+                };
+                if !take(sequence, part, &mut self.items, &mut self.sheet.numbers) {
+                    return Ok(false);
+                }
+            }
+            start = end;
+        }
+        Ok(true)
+    }
+
+    pub fn sets(&mut self, job: Job, kind: SequenceKind) -> Result {
+        let marks = self.marks();
+        let child = self.measure(job, |set| set.len().unwrap_or(0))?;
+        // Making an iterator can start a collection, whose destructors can change any set.
+        for (index, end) in job.items().zip(marks.sizes..) {
+            self.culprit = index;
+            let start = self.items.len();
+            for member in self.items[index].try_iter()? {
+                self.items.add(member?)?;
+                self.sheet.interrupts.check(1)?;
+            }
+            self.sheet.writer.charge(key_work::of(&self.items[start..], &self.sheet.interrupts)?);
+            self.sizes[end] = self.items.len() - marks.items;
+        }
+        self.open_sequence(job, kind, child, marks)
+    }
+
+    pub fn dicts(&mut self, job: Job) -> Result {
+        let marks = self.marks();
+        let child = self.measure(job, raw::dict_len)?;
+        if self.records(job, child, marks)? {
+            return Ok(());
+        }
+        if job.stage == Stage::Fresh && job.count() > 1 {
+            self.sizes.truncate(marks.sizes);
+            let sharing = if child.sharing == Sharing::Yes { Sharing::Yes } else { job.sharing };
+            // The variants must not count the same dicts as repeats.
+            return self.sort(Job { stage: Stage::Counted, sharing, ..job });
+        }
+        let total = self.sizes[self.sizes.len() - 1];
+        let mut values = Vec::new();
+        values.checked_reserve(total)?;
+        self.items.checked_reserve(2 * total)?;
+        for (index, &end) in job.items().zip(&self.sizes[marks.sizes..]) {
+            let (dict, length) = (self.items[index].clone(), end - values.len());
+            for (key, value) in raw::entries(&dict)?.take(length) {
+                self.items.push(key);
+                values.push(value);
+                self.sheet.interrupts.check(1)?;
+            }
+            if values.len() != end || raw::dict_len(&dict) != length {
+                self.culprit = index;
+                return Err(changed_size(self.py));
+            }
+        }
+        self.items.append(&mut values);
+        // Only now, since a key's own `__hash__` can change any dict.
+        let mut start = marks.items;
+        for (index, &end) in job.items().zip(&self.sizes[marks.sizes..]) {
+            self.culprit = index;
+            self.sheet.writer.charge(key_work::of(
+                &self.items[start..marks.items + end],
+                &self.sheet.interrupts,
+            )?);
+            start = marks.items + end;
+        }
+        let middle = marks.items + total;
+        self.jobs.add(child.of(marks.items..middle))?;
+        self.jobs.add(Job { role: Role::Unrelated, ..child.of(middle..middle + total) })?;
+        self.open(job, Branch::Map, marks);
+        Ok(())
+    }
+
+    /// Opens the dicts as a record column, if they have the same keys and that pays.
+    #[inline]
+    fn records(&mut self, job: Job, child: Job, marks: Marks) -> Result<bool> {
+        let (first, count) = (self.items[job.start].clone(), job.count());
+        let width = raw::dict_len(&first);
+        if width > KEYS_PER_DICT * count {
+            return Ok(false);
+        }
+        if count == 1 {
+            return self.one_record(job, child, marks);
+        }
+        let ends = &self.sizes[marks.sizes..];
+        if ends.iter().zip(1..).any(|(&end, row)| end != row * width) {
+            return Ok(false);
+        }
+        self.items.checked_reserve(width)?;
+        self.items.extend(raw::entries(&first)?.map(|(key, _)| key).take_while(is_name));
+        let keys = marks.items..self.items.len();
+        if keys.len() != width
+            || !raw::spread_values(
+                &mut self.items,
+                job.items(),
+                keys.clone(),
+                &self.sheet.interrupts,
+            )?
+        {
+            self.items.truncate(marks.items);
+            return Ok(false);
+        }
+        for (field, key) in keys.clone().enumerate() {
+            let position = self.sheet.names.position(&mut self.sheet.writer, &self.items[key])?;
+            self.sheet.links.add(position)?;
+            let start = keys.end + field * count;
+            self.jobs.add(child.of(start..start + count))?;
+        }
+        self.open(job, Branch::Record, marks);
+        Ok(true)
+    }
+
+    /// As [`Encoder::records`], in one pass.
+    #[inline]
+    fn one_record(&mut self, job: Job, child: Job, marks: Marks) -> Result<bool> {
+        for (key, value) in raw::entries(&self.items[job.start].clone())? {
+            if !is_name(&key) {
+                self.items.truncate(marks.items);
+                self.sheet.links.truncate(marks.links);
+                self.jobs.truncate(marks.jobs);
+                return Ok(false);
+            }
+            let (position, index) =
+                (self.sheet.names.position(&mut self.sheet.writer, &key)?, self.items.len());
+            self.sheet.links.add(position)?;
+            self.items.add(value)?;
+            self.jobs.add(child.of(index..index + 1))?;
+        }
+        self.open(job, Branch::Record, marks);
+        Ok(true)
+    }
+
+    /// Writes the inner column straight from the sequences, if they hold just ints or just floats.
+    fn inner_numbers(&mut self, job: Job, marks: Marks, total: usize) -> Result<Option<usize>> {
+        let first = self.items[job.items()].iter().find_map(|item| Sequence::of(item)?.get(0));
+        let Some(kind @ (Builtin::Int | Builtin::Float)) = first.as_ref().map(raw::builtin) else {
+            return Ok(None);
+        };
+        self.sheet.numbers.clear();
+        self.sheet.numbers.checked_reserve(total)?;
+        Ok(if kind == Builtin::Int {
+            self.for_each_part(job, marks, |sequence, part, _, out| {
+                sequence.append_ints(part, out)
+            })?
+            .then(|| self.sheet.writer.ints(&self.sheet.numbers, false))
+        } else {
+            self.for_each_part(job, marks, |sequence, part, _, out| {
+                sequence.append_floats(part, out)
+            })?
+            .then(|| self.sheet.writer.floats(&self.sheet.numbers))
+        })
+    }
+
+    fn open_sequence(&mut self, job: Job, kind: SequenceKind, child: Job, marks: Marks) -> Result {
+        self.jobs.add(child.of(marks.items..self.items.len()))?;
+        self.open(job, Branch::Sequence(kind), marks);
+        Ok(())
+    }
+
+    /// Pushes where each container ends on `sizes`, checks the limits, and returns the job of
+    /// their contents, less its range.
+    #[inline]
+    fn measure(&mut self, job: Job, length: impl Fn(&Object) -> usize) -> Result<Job> {
+        self.reach(job.depth + 1)?;
+        let (mut total, mut aliased) = (0, false);
+        self.sizes.checked_reserve(job.count())?;
+        for part in self.sheet.interrupts.chunks(job.items()) {
+            self.sizes.extend(self.items[part?].iter().map(|item| {
+                let length = length(item);
+                aliased |= length > 0 && raw::is_aliased(item);
+                total += length;
+                total
+            }));
+        }
+        // Whatever else holds the root is outside the tree, or makes a cycle.
+        let aliased = aliased && job.depth > 0;
+        let mut child = job.below(if aliased { Sharing::Maybe } else { Sharing::No });
+        let weight =
+            if job.stage == Stage::Counted { 0 } else { total + CONTAINER_WEIGHT * job.count() };
+        if weight > 0 && self.guard.is_watching(weight) {
+            for index in job.items() {
+                self.sheet.interrupts.check(1)?;
+                if self.count(index, length(&self.items[index]) + CONTAINER_WEIGHT, &job)? {
+                    child.sharing = Sharing::Yes;
+                }
+            }
+        } else if !job.may_repeat() && (job.count() == 1 || !aliased) {
+            self.guard.credit(weight);
+        }
+        Ok(child)
+    }
+}
+
+#[cold]
+fn changed_size(py: Python) -> BoxedError {
+    final_refusal(py, "the container changed size while it was being packed").into()
+}

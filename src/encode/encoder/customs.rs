@@ -1,0 +1,240 @@
+//! Columns of objects that their kinds split, and of NumPy scalars.
+
+use std::sync::Arc;
+
+use numpy::PyArrayDescrMethods;
+use pyo3::prelude::*;
+use pyo3::types::PyMemoryView;
+use treepack_format::grow::Grow;
+use treepack_format::{Extensions, Flavor};
+
+use super::Encoder;
+use super::classes::Class;
+use super::path::CYCLE;
+use crate::encode::guard::CUSTOM_WEIGHT;
+use crate::encode::job::{Branch, Job, Open, Role, Sharing, Stage};
+use crate::encode::state::Written;
+use crate::errors::{Result, final_refusal, out_of_memory, refusal, tolerate};
+use crate::raw::{self, Array, Object, Source};
+use crate::types::{Kind, Splits};
+
+/// A hook that returns more objects of its own type may never stop, and a column at a time they
+/// would fill the memory long before the depth limit. So past this many, one is followed first.
+const SCOUTED_FROM: usize = 256;
+
+impl Encoder<'_, '_> {
+    /// The job's objects are all of one type, which is not built in.
+    pub fn others(&mut self, job: Job) -> Result {
+        if raw::is_numpy_scalar(&self.items[job.start]) && self.scalars(job)? {
+            return Ok(());
+        }
+        let kind = self.kind(job.start)?;
+        if self.needs_survey(&kind) {
+            return self.survey_and_enter(job);
+        }
+        if let Some(native) = kind.native()
+            && kind.repeats
+            && job.role != Role::Words
+            && job.count() > 1
+            && self.coded_values(job, native)?
+        {
+            return Ok(());
+        }
+        match kind.splits {
+            Splits::Arrays => self.foreign_arrays(job, &kind),
+            Splits::Replacements => self.replace(job, &kind),
+            Splits::Pieces => self.joined_bytes(job, &kind),
+            Splits::States(_) if kind.shared => self.open_shared(job),
+            Splits::States(Flavor::Registered)
+                if job.count() > SCOUTED_FROM && self.is_inside_own_type(job) =>
+            {
+                self.sort_by(job, |_, index| Ok(Class::Other((index > job.start).into())))
+            }
+            Splits::States(flavor) => self.states(job, flavor, &kind),
+        }
+    }
+
+    fn needs_survey(&self, kind: &Kind) -> bool {
+        !self.sheet.is_surveyed
+            && (kind.has_identity || kind.splits == Splits::States(Flavor::Registered))
+    }
+
+    /// Whether the job's objects were made by the hook of their own type, and the first of them
+    /// has not yet been written alone.
+    fn is_inside_own_type(&self, job: Job) -> bool {
+        let class = self.items[job.start].get_type_ptr();
+        let is_alike = |open: &Open| self.items[open.job.start].get_type_ptr() == class;
+        let is_split = |open: &Open| {
+            matches!(open.branch, Branch::Mixed)
+                && open.job.items() == (job.start - 1..job.end)
+                && is_alike(open)
+        };
+        !self.open.last().is_some_and(is_split)
+            && self
+                .open
+                .iter()
+                .any(|open| matches!(open.branch, Branch::Custom { .. }) && is_alike(open))
+    }
+
+    /// Each shared object gets a column of its own, since one can hold another of the same job.
+    pub fn open_shared(&mut self, job: Job) -> Result {
+        self.jobs.checked_reserve(job.count())?;
+        let marks = self.marks();
+        self.jobs.extend(
+            job.items().map(|index| Job { role: Role::Target, ..job.of(index..index + 1) }),
+        );
+        self.open(job, Branch::Shared, marks);
+        Ok(())
+    }
+
+    /// Links to the column of the job's one object, which is written first if it is new.
+    pub fn target(&mut self, job: Job) -> Result {
+        let object = &self.items[job.start];
+        let targets = self.customs.targets.get_or_insert_default();
+        if let Some(&(_, written)) = targets.get(&object.as_ptr().addr()) {
+            let Written { position, height } = written.ok_or_else(|| refusal(CYCLE))?;
+            self.sheet.links.add(position)?;
+            return self.reach(job.depth + height);
+        }
+        targets.try_reserve(1).map_err(out_of_memory)?;
+        targets.insert(object.as_ptr().addr(), (object.clone(), None));
+        let kind = if let Some(kind) = self.diverted(job.start) {
+            kind.clone()
+        } else if Array::of(object).is_some() {
+            Kind::of_array(object)?
+        } else {
+            self.kind(job.start)?
+        };
+        match kind.splits {
+            Splits::States(flavor) => self.states(job, flavor, &kind),
+            _ => Err(final_refusal(self.py, "the object's type changed while it was being packed")
+                .into()),
+        }
+    }
+
+    fn states(&mut self, job: Job, flavor: Flavor, kind: &Kind) -> Result {
+        self.reach(job.depth + 1)?;
+        // What a kind returns may be held anywhere.
+        let (marks, mut child) = (self.marks(), job.below(Sharing::Maybe));
+        if self.guard.is_watching(CUSTOM_WEIGHT * job.count()) {
+            for index in job.items() {
+                self.sheet.interrupts.check(1)?;
+                if self.count(index, CUSTOM_WEIGHT, &job)? {
+                    child.sharing = Sharing::Yes;
+                }
+            }
+        }
+        let name = kind.name.bind(self.py);
+        if let Some(native) = kind.native()
+            && self.native_states(job, child, (flavor, name), native)?
+        {
+            return Ok(());
+        }
+        for hook in [&kind.split].into_iter().chain(&kind.extras) {
+            self.culprit = job.start;
+            self.items.checked_reserve(job.count())?;
+            let mut next = self.split(kind, hook, job.items())?;
+            for index in job.items() {
+                self.culprit = index;
+                self.sheet.interrupts.check(CUSTOM_WEIGHT)?;
+                self.items.push(next()?);
+            }
+        }
+        if let Some(mut next) = kind.costs(&self.items[marks.items..], kind.extras.is_some())? {
+            for index in job.items() {
+                self.culprit = index;
+                self.sheet.interrupts.check(4)?;
+                self.sheet.writer.charge(next()?);
+            }
+        }
+        for start in (marks.items..self.items.len()).step_by(job.count()) {
+            // A wrapper's state is its object.
+            let is_wrapped = job.role == Role::Target
+                && self.items[start].is(&self.items[job.start])
+                && kind.feature == Extensions::SHARED_VALUES;
+            let role = if is_wrapped { Role::Wrapped } else { child.role };
+            self.jobs.add(Job { role, ..child.of(start..start + job.count()) })?;
+        }
+        self.sheet.writer.require(kind.feature);
+        let name = self.sheet.names.position(&mut self.sheet.writer, name)?;
+        self.open(job, Branch::Custom { flavor, name, group: None }, marks);
+        Ok(())
+    }
+
+    /// An object met again gets the same replacement, so that it counts as a repeat.
+    fn replace(&mut self, job: Job, kind: &Kind) -> Result {
+        let marks = self.marks();
+        for index in job.items() {
+            self.culprit = index;
+            self.sheet.interrupts.check(CUSTOM_WEIGHT)?;
+            let item = self.items[index].clone();
+            let address = item.as_ptr().addr();
+            let known = self.customs.replacements.get_or_insert_default().get(&address);
+            let replacement = if let Some((_, known)) = known {
+                known.clone()
+            } else {
+                if item.is_exact_instance_of::<PyMemoryView>() {
+                    // A strided one lies somewhere in the object that it views.
+                    for buffer in [item.clone(), item.getattr("obj")?] {
+                        if let Some(source) = tolerate(self.py, Source::new(&buffer))? {
+                            self.sheet.data.copied.add(source.addresses())?;
+                            break;
+                        }
+                    }
+                }
+                let replacement = self.split(kind, &kind.split, index..index + 1)?()?;
+                let known = self.customs.replacements.get_or_insert_default();
+                known.try_reserve(1).map_err(out_of_memory)?;
+                known.insert(address, (item, replacement.clone()));
+                replacement
+            };
+            self.items.add(replacement)?;
+        }
+        self.jobs.add(Job {
+            sharing: job.sharing.max(Sharing::Maybe),
+            stage: Stage::Fresh,
+            ..job.of(marks.items..self.items.len())
+        })?;
+        self.open(job, Branch::Replaced, marks);
+        Ok(())
+    }
+
+    /// Takes on the job, unless none of its NumPy scalars is just the bytes of its dtype.
+    fn scalars(&mut self, job: Job) -> Result<bool> {
+        let marks = self.marks();
+        self.items.checked_reserve(job.count())?;
+        for index in job.items() {
+            self.culprit = index;
+            let array = plain_scalar(&self.items[index])?;
+            self.items.extend(array);
+            self.sheet.interrupts.check(4)?;
+        }
+        let arrays = marks.items..self.items.len();
+        if arrays.len() == job.count() {
+            self.jobs.add(Job { role: Role::Scalars, stage: Stage::Fresh, ..job.of(arrays) })?;
+            self.open(job, Branch::Replaced, marks);
+        } else if !arrays.is_empty() {
+            self.items.truncate(marks.items);
+            self.sort_by(job, |this, index| {
+                Ok(Class::Other(plain_scalar(&this.items[index])?.is_some().into()))
+            })?;
+        } else {
+            return Ok(false);
+        }
+        Ok(true)
+    }
+
+    fn kind(&mut self, index: usize) -> PyResult<Arc<Kind>> {
+        self.culprit = index;
+        self.sheet.kinds.of(&self.items[index])
+    }
+}
+
+/// As an array of rank 0. Strings would lose their trailing zeros that way.
+fn plain_scalar<'py>(scalar: &Object<'py>) -> PyResult<Option<Object<'py>>> {
+    Ok(raw::scalar_to_array(scalar)?.filter(|array| {
+        Array::of(array)
+            .map(Array::dtype)
+            .is_some_and(|dtype| !dtype.has_object() && !matches!(dtype.kind(), b'S' | b'U'))
+    }))
+}

@@ -1,0 +1,126 @@
+//! Objects that go to another kind than their own: sparse tensors, and what a survey finds to be
+//! pickled or stored once.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use treepack_format::grow::{self, Grow};
+
+use super::Encoder;
+use super::classes::Class;
+use crate::encode::job::{Job, Marks, Role};
+use crate::encode::survey::survey;
+use crate::errors::{self, Result, may_be_refusal};
+use crate::raw::Object;
+use crate::types::Kind;
+
+impl<'py> Encoder<'_, 'py> {
+    #[inline]
+    pub fn enter_or_divert(&mut self, job: Job) -> Result {
+        let marks = self.marks();
+        self.enter(job).or_else(|fault| self.recover(job, marks, fault.into()))
+    }
+
+    /// Enters the job again, if other kinds take some of its objects.
+    #[cold]
+    fn recover(&mut self, job: Job, marks: Marks, error: PyErr) -> Result {
+        let (py, objects) = (self.py, grow::collect(self.items[job.items()].iter().cloned())?);
+        if !may_be_refusal(py, &error)
+            || self.sheet.interrupts.has_raised()
+            || job.role == Role::Scalars
+            || self.has_diverted(job)
+            || job.items().all(|index| self.diverted(index).is_some())
+            || errors::tolerate(py, self.divert(&objects).map_err(PyErr::from))? != Some(true)
+        {
+            return Err(error.into());
+        }
+        if let (Role::Target, Some(targets)) = (job.role, &mut self.customs.targets) {
+            targets.remove(&objects[0].as_ptr().addr());
+        }
+        self.items.truncate(marks.items);
+        self.sizes.truncate(marks.sizes);
+        self.sheet.links.truncate(marks.links);
+        self.jobs.truncate(marks.jobs);
+        self.enter(job)
+    }
+
+    /// Returns whether any of `objects` was.
+    fn divert(&mut self, objects: &[Object<'py>]) -> Result<bool> {
+        let mut any = false;
+        for (object, kind) in objects.iter().zip(Kind::instead(objects)?) {
+            if let Some(kind) = kind {
+                self.findings.divert(object, kind)?;
+                any = true;
+            }
+        }
+        Ok(any)
+    }
+
+    pub fn diverted(&self, index: usize) -> Option<&Arc<Kind>> {
+        self.findings.diverted.get(&self.items[index].as_ptr().addr()).map(|(_, kind)| kind)
+    }
+
+    /// Whether some of the job's objects have yet to be sent to their other kinds.
+    pub fn has_diverted(&self, job: Job) -> bool {
+        !matches!(job.role, Role::Target | Role::Wrapped)
+            && job.items().any(|index| self.diverted(index).is_some())
+    }
+
+    #[cold]
+    pub fn sort_out_diverted(&mut self, job: Job) -> Result {
+        if job.items().all(|index| self.diverted(index).is_some()) {
+            return self.open_shared(job);
+        }
+        let first = self.jobs.len();
+        self.sort_by(job, |this, index| Ok(Class::Other(this.diverted(index).is_some().into())))?;
+        // The others are no more alike than they were.
+        self.jobs[first..].iter_mut().for_each(|child| child.stage = job.stage);
+        Ok(())
+    }
+
+    /// Surveys the job and all that is queued after it, and then enters the job. Nothing that is
+    /// written already needed a survey, or it would have had one.
+    #[cold]
+    pub fn survey_and_enter(&mut self, job: Job) -> Result {
+        let (mut roots, mut end) = (Vec::new(), self.jobs.len());
+        let queued =
+            self.open.iter().rev().flat_map(|open| {
+                &self.jobs[open.next..std::mem::replace(&mut end, open.marks.jobs)]
+            });
+        for job in [&job].into_iter().chain(queued) {
+            roots.checked_reserve(job.count())?;
+            roots.extend_from_slice(&self.items[job.items()]);
+        }
+        survey(self.py, roots, self.sheet, &mut self.findings, false)?;
+        self.enter(job)
+    }
+
+    /// As [`Kind::apply`], but with the results that the survey has kept.
+    #[inline]
+    pub fn split(
+        &self,
+        kind: &Kind,
+        hook: &Py<PyAny>,
+        items: Range<usize>,
+    ) -> Result<impl FnMut() -> PyResult<Object<'py>> + use<'py>> {
+        let (objects, mut kept, mut fresh) = (&self.items[items], Vec::new(), None);
+        if self.findings.has_results() && self.findings.result(&objects[0], hook).is_some() {
+            kept.checked_reserve(objects.len())?;
+            for object in objects {
+                let result = self.findings.result(object, hook);
+                kept.push(result.unwrap_or_else(|| kind.apply_to_one(hook, object)));
+                if kept.last().is_some_and(Result::is_err) {
+                    break;
+                }
+            }
+        } else {
+            fresh = Some(kind.apply(hook.bind(self.py), objects, false)?);
+        }
+        let mut kept = kept.into_iter();
+        Ok(move || match &mut fresh {
+            Some(next) => next(),
+            None => kept.next().expect("each object has a result, up to the first error"),
+        })
+    }
+}

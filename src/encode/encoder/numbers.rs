@@ -1,0 +1,76 @@
+//! Columns of bools, ints and floats.
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyDict};
+use treepack_format::BlobKind;
+use treepack_format::grow::Grow;
+
+use super::Encoder;
+use crate::encode::job::{Job, Stage};
+use crate::errors::Result;
+use crate::raw::{self, Builtin, Object};
+use crate::runtime::Interrupts;
+
+impl Encoder<'_, '_> {
+    /// The job's objects are all of one of the three types.
+    #[inline]
+    pub fn numbers(&mut self, job: Job) -> Result {
+        let (items, numbers) = (&self.items[job.items()], &mut self.sheet.numbers);
+        let interrupts = &self.sheet.interrupts;
+        let position = match raw::builtin(&items[0]) {
+            Builtin::Bool => {
+                let truth = PyBool::new(self.py, true);
+                read_all(items, numbers, interrupts, |item| Some(item.is(truth).into()))?;
+                self.sheet.writer.bools(numbers)
+            }
+            Builtin::Float => {
+                read_all(items, numbers, interrupts, raw::float_bits)?;
+                self.sheet.writer.floats(numbers)
+            }
+            _ if read_all(items, numbers, interrupts, raw::small_int)? => {
+                self.sheet.writer.ints(numbers, false)
+            }
+            _ if read_all(items, numbers, interrupts, |item| {
+                Some(u64::try_from(raw::int_value(item)?).ok()? as i64)
+            })? =>
+            {
+                self.sheet.writer.ints(numbers, true)
+            }
+            _ if job.stage != Stage::Fresh => {
+                self.blobs(job, job.items(), BlobKind::BigInt, twos_complement)?
+            }
+            _ => return self.sort(job),
+        };
+        self.sheet.links.add(position)?;
+        Ok(())
+    }
+}
+
+/// Replaces `numbers` with those of `items`, and returns whether each had one.
+#[inline]
+fn read_all(
+    items: &[Object],
+    numbers: &mut Vec<i64>,
+    interrupts: &Interrupts,
+    read: impl Fn(&Object) -> Option<i64>,
+) -> Result<bool> {
+    numbers.clear();
+    numbers.checked_reserve(items.len())?;
+    for part in interrupts.chunks(0..items.len()) {
+        if !items[part?].iter().all(|item| read(item).map(|number| numbers.push(number)).is_some())
+        {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn twos_complement<'py>(int: &Object<'py>) -> PyResult<Option<Object<'py>>> {
+    let py = int.py();
+    let size = int.call_method0(intern!(py, "bit_length"))?.extract::<usize>()? / 8 + 1;
+    let options = raw::new_dict(py)?.cast_into::<PyDict>()?;
+    options.set_item(intern!(py, "signed"), true)?;
+    int.call_method(intern!(py, "to_bytes"), (size, intern!(py, "little")), Some(&options))
+        .map(Some)
+}

@@ -1,0 +1,149 @@
+//! Where in the tree packing failed. Nothing is tracked on the way: it is worked out afterwards.
+
+use foldhash::{HashSet, HashSetExt};
+use pyo3::prelude::*;
+use treepack_format::{Flavor, Group};
+
+use super::Encoder;
+use crate::encode::job::{Branch, Job, Open, Role};
+use crate::errors::{self, PackError, Result, Step, refusal};
+use crate::raw::{self, Object};
+use crate::types;
+
+pub const CYCLE: &str = "the tree has a cycle: this value contains itself";
+
+impl<'py> Encoder<'_, 'py> {
+    /// Has the guard count the object at `index`, and returns whether it is a repeat.
+    pub fn count(&mut self, index: usize, weight: usize, job: &Job) -> Result<bool> {
+        self.culprit = index;
+        let is_repeat = self.guard.count(&self.items[index], weight, job)?;
+        if is_repeat && self.guard.suspects_cycle() && self.cycle()?.is_some() {
+            return Err(refusal(CYCLE).into());
+        }
+        Ok(is_repeat)
+    }
+
+    /// The first value that is twice on the path to the culprit.
+    pub fn cycle(&self) -> PyResult<Option<Object<'py>>> {
+        Ok(self.trace(|_| Ok(false))?.1)
+    }
+
+    /// `error` as a `PackError` with the path to the culprit.
+    #[cold]
+    pub fn locate(&self, error: PyErr) -> PyErr {
+        if self.sheet.interrupts.has_raised() || errors::is_urgent(self.py, &error) {
+            return error;
+        }
+        // A cycle may first show as too much depth or too many repeats.
+        let (path, cycle) = match self.trace(is_namespace) {
+            Ok(trace) => trace,
+            Err(urgent) => return urgent,
+        };
+        let error = if cycle.is_some() && error.is_instance_of::<PackError>(self.py) {
+            refusal(CYCLE)
+        } else {
+            error
+        };
+        let culprit = cycle.as_ref().unwrap_or(&self.items[self.culprit]);
+        let advice = (!self.allow_pickle).then(|| types::error_hint(culprit, &error)).transpose();
+        match errors::tolerate(self.py, advice) {
+            Ok(advice) => {
+                let advice = advice.flatten().unwrap_or_default();
+                errors::at_path::<PackError>(self.py, error, &advice, || Ok(path))
+            }
+            Err(urgent) => urgent,
+        }
+    }
+
+    /// The path to the culprit, or as far as a value that is on it twice, and that value.
+    /// It runs no Python code, unless `names_attributes` does.
+    #[cold]
+    fn trace(
+        &self,
+        names_attributes: fn(&Object) -> PyResult<bool>,
+    ) -> PyResult<(Vec<Step<'py>>, Option<Object<'py>>)> {
+        // From the culprit up: each value, and the step down to it from the value before.
+        let mut chain: Vec<(&Object, Option<Step>)> = vec![(&self.items[self.culprit], None)];
+        let (mut index, mut below_is_entry) = (self.culprit, false);
+        for open in self.open.iter().rev() {
+            let (parent, step) = self.climb(open, index);
+            index = parent;
+            // A wrapper and what it wraps are one value.
+            let is_wrapper = self.jobs[open.next - 1].role == Role::Wrapped;
+            if let Branch::Custom { flavor, group, .. } = open.branch
+                && !is_wrapper
+            {
+                let mut steps = chain.iter_mut().rev().map(|link| &mut link.1);
+                if flavor == Flavor::Value {
+                    // How a built-in value is stored means nothing to the user.
+                    steps.for_each(|step| *step = None);
+                } else if below_is_entry
+                    && group.is_none()
+                    && (flavor.has_fields() || names_attributes(&self.items[index])?)
+                    && let Some(step) = steps.find_map(Option::as_mut)
+                    && let Step::Entry(name) = step
+                {
+                    *step = Step::Attribute(name.clone());
+                }
+            }
+            if open.branch.levels() > 0 && !is_wrapper {
+                below_is_entry = matches!(step, Some(Step::Entry(_)));
+                if let Some(below) = chain.last_mut() {
+                    below.1 = step;
+                }
+                chain.push((&self.items[index], None));
+            }
+        }
+        let (mut path, mut seen) = (Vec::new(), HashSet::new());
+        for (value, step) in chain.into_iter().rev() {
+            path.extend(step);
+            if !seen.insert(value.as_ptr()) {
+                return Ok((path, Some(value.clone())));
+            }
+        }
+        Ok((path, None))
+    }
+
+    /// Which item of `open` holds the item at `index` of its current child, and by which step.
+    /// Items of a mixed column are numbered as they were before it was sorted.
+    fn climb(&self, open: &Open, index: usize) -> (usize, Option<Step<'py>>) {
+        let child = open.next - 1 - open.marks.jobs;
+        let offset = index - self.jobs[open.next - 1].start;
+        let sizes = || &self.sizes[open.marks.sizes..][..open.job.count()];
+        let holder = || {
+            let item = sizes().partition_point(|&end| end <= offset);
+            (item, offset - item.checked_sub(1).map_or(0, |before| sizes()[before]))
+        };
+        let entry = |item: usize, entry: usize| {
+            let entry = raw::entries(&self.items[open.job.start + item])
+                .ok()
+                .and_then(|mut all| all.nth(entry));
+            Step::Entry(
+                entry.map_or_else(|| self.py.Ellipsis().into_bound(self.py), |(key, _)| key),
+            )
+        };
+        let (item, step) = match open.branch {
+            Branch::Sequence(_) => (holder().0, Some(Step::Index(holder().1))),
+            Branch::Tuple => (offset, Some(Step::Index(child))),
+            Branch::Record => (offset, Some(entry(offset, child))),
+            Branch::Map if child == 0 => (holder().0, Some(Step::Key)),
+            Branch::Map => (holder().0, Some(entry(holder().0, holder().1))),
+            Branch::Mixed => {
+                let mut tagged = sizes().iter().enumerate().filter(|(_, tag)| **tag == child);
+                (tagged.nth(offset).map_or(0, |(item, _)| item), None)
+            }
+            Branch::Coded => (sizes().iter().position(|&code| code == offset).unwrap_or(0), None),
+            Branch::Shared => (child, None),
+            Branch::Custom { group: Some(Group::Record(_)), .. } => {
+                (offset, Some(Step::Attribute(self.items[open.marks.items + child].clone())))
+            }
+            Branch::Custom { .. } | Branch::Replaced => (offset, None),
+        };
+        (open.job.start + item, step)
+    }
+}
+
+fn is_namespace(object: &Object) -> PyResult<bool> {
+    let name = object.get_type().fully_qualified_name()?;
+    Ok(name == "types.SimpleNamespace" || name == "argparse.Namespace")
+}

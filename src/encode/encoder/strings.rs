@@ -1,0 +1,123 @@
+//! Columns of strings and bytes.
+
+use std::mem::take;
+
+use pyo3::prelude::*;
+use pyo3::types::PyByteArray;
+use treepack_format::BlobKind;
+use treepack_format::grow::Grow;
+
+use super::Encoder;
+use crate::encode::forms::{HELD_AT_MOST, append_text};
+use crate::encode::guard::BYTES_PER_ITEM;
+use crate::encode::job::Job;
+use crate::errors::{Result, out_of_memory};
+use crate::raw::{AHEAD, Object, Piece, Source, Text, Texts, prefetch};
+
+/// A string this long is not copied into the structure, but from its object to the frame.
+const BORROWED_FROM: usize = 16 << 10;
+/// Past [`HELD_AT_MOST`], so are all strings that are longer than a note of them.
+const NOTE_SIZE: usize = 64;
+
+impl<'py> Encoder<'_, 'py> {
+    pub fn strings(&mut self, job: Job, kind: BlobKind) -> Result {
+        let mark = self.sizes.len();
+        let words = if kind == BlobKind::ByteArray { None } else { self.vocabulary(job, kind)? };
+        let position = if let Some(words) = words {
+            let words = self.blobs(job, words.iter().map(|word| word.index), kind, |_| Ok(None))?;
+            self.sheet.writer.coded(Some(kind), words, &self.sizes[mark..])
+        } else {
+            self.sizes.truncate(mark);
+            self.blobs(job, job.items(), kind, |_| Ok(None))?
+        };
+        self.sizes.truncate(mark);
+        Ok(self.sheet.links.add(position)?)
+    }
+
+    /// Writes the objects at `indices`, or what `convert` gives in place of each.
+    #[inline]
+    pub fn blobs(
+        &mut self,
+        job: Job,
+        indices: impl ExactSizeIterator<Item = usize> + Clone,
+        kind: BlobKind,
+        convert: impl Fn(&Object<'py>) -> PyResult<Option<Object<'py>>>,
+    ) -> Result<usize> {
+        let (mark, start) = (self.sizes.len(), self.sheet.writer.position());
+        self.sizes.checked_reserve(indices.len())?;
+        let (mut ahead, mut borrowed) = (indices.clone().skip(AHEAD), Texts::default());
+        let mut before = start;
+        for index in indices {
+            let item = &self.items[index];
+            prefetch(&self.items, ahead.next().unwrap_or(index));
+            let converted = convert(item)?;
+            let content = converted.as_ref().unwrap_or(item);
+            let is_held = |size: usize| {
+                size < BORROWED_FROM
+                    && borrowed.is_empty()
+                    && (self.sheet.writer.held() < HELD_AT_MOST
+                        || before - start + size < NOTE_SIZE * (self.sizes.len() - mark + 1))
+            };
+            match Text::stored(content) {
+                Some(text) if is_held(text.bytes.len()) => {
+                    append_text(&mut self.sheet.writer, text);
+                }
+                _ => self.borrow(&content.clone(), &mut borrowed)?,
+            }
+            let end = self.sheet.writer.position() + borrowed.size();
+            self.sizes.push(end - start);
+            let weight = (end - before) / BYTES_PER_ITEM;
+            if weight > 0 && self.guard.is_watching(weight) {
+                self.culprit = index;
+                self.guard.count(&self.items[index], weight, &job)?;
+            }
+            self.sheet.interrupts.check(1 + weight)?;
+            before = end;
+        }
+        self.flush(&mut borrowed)?;
+        let position = self.sheet.writer.blobs(kind, &self.sizes[mark..]);
+        self.sizes.truncate(mark);
+        Ok(position)
+    }
+
+    /// Leaves a gap for `content`, by itself or among the strings `borrowed` just before it.
+    #[inline(never)]
+    fn borrow(&mut self, content: &Object, borrowed: &mut Texts) -> Result {
+        if let Ok(array) = content.cast_exact::<PyByteArray>() {
+            let least = if self.sheet.writer.held() < HELD_AT_MOST { BORROWED_FROM } else { 512 };
+            if array.len() < least {
+                self.sheet.writer.append(&array.to_vec());
+                return Ok(());
+            }
+            return self.leave_gap(Piece::of_source(self.py, &Source::new(content)?));
+        }
+        let wide = Text::of(content).filter(|text| text.is_wide());
+        if let Some(text) = wide {
+            borrowed.add_mark(content, self.sheet.writer.wide_text(text.width))?;
+        }
+        if let Some(piece) = Piece::of_immutable(content).filter(|it| it.size() >= BORROWED_FROM) {
+            self.flush(borrowed)?;
+            return self.leave_gap(piece);
+        }
+        let mut rest = Some(0);
+        while let Some(start) = rest {
+            rest = borrowed.add(content, start, wide.is_some()).map_err(out_of_memory)?;
+            if borrowed.is_full() {
+                self.flush(borrowed)?;
+                self.sheet.interrupts.check(64)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn flush(&mut self, borrowed: &mut Texts) -> Result {
+        if borrowed.is_empty() { Ok(()) } else { self.leave_gap(Piece::of_texts(take(borrowed))) }
+    }
+
+    fn leave_gap(&mut self, mut piece: Piece) -> Result {
+        piece.offset = self.sheet.writer.position();
+        self.sheet.writer.leave_gap(piece.size());
+        Ok(self.sheet.data.gaps.add(piece)?)
+    }
+}

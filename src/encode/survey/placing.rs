@@ -1,0 +1,258 @@
+//! Deciding where each object is stored, so that one object in the tree is one object after it.
+//!
+//! A value that only pickle takes gets a pickle of its own, and so does each cycle. What only one
+//! pickle holds stays inside it. Anything else is stored by the codec: once, if it is met twice, and
+//! a pickle that holds it refers to that.
+
+use pyo3::prelude::*;
+use treepack_format::grow::{self, Grow};
+use treepack_format::{Flavor, MAX_DEPTH};
+
+use super::Findings;
+use super::graph::{Children, Graph, Node, ROOT, Storage};
+use crate::errors::{self, Result};
+use crate::raw::Object;
+use crate::runtime::Interrupts;
+use crate::types::{Kind, Pickler, Splits};
+
+/// A pickle's column, its state, and the list in that of what it refers to.
+const PICKLE_LEVELS: usize = 3;
+
+/// What holds a node, among the nodes that have been placed.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Holders {
+    #[default]
+    None,
+    /// Only the pickle of this number.
+    Pickle(usize),
+    Pickles,
+    /// The codec, and perhaps pickles too.
+    Codec,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Facts {
+    holders: Holders,
+    is_repeated: bool,
+    /// How many levels of the frame are above it.
+    depth: usize,
+    /// The pickle that it is in, or else the codec stores it.
+    pickle: Option<usize>,
+}
+
+impl Facts {
+    fn add_holder(&mut self, holder: Holders, depth: usize, is_repeated: bool) {
+        self.is_repeated |= is_repeated || self.holders != Holders::None;
+        self.depth = self.depth.max(depth);
+        self.holders = match (self.holders, holder) {
+            (Holders::None, _) => holder,
+            (Holders::Codec, _) | (_, Holders::Codec) => Holders::Codec,
+            _ if self.holders == holder => holder,
+            _ => Holders::Pickles,
+        };
+    }
+}
+
+struct Placing<'g, 'py> {
+    graph: &'g Graph<'py>,
+    children: Children,
+    allow_pickle: bool,
+    facts: Vec<Facts>,
+    /// For each pickle, those of its nodes that something outside it holds.
+    entries: Vec<Vec<usize>>,
+    /// The nodes that the codec must be told to store once.
+    shared: Vec<usize>,
+    is_too_deep: bool,
+}
+
+pub fn place<'py>(
+    py: Python<'py>,
+    graph: &Graph<'py>,
+    interrupts: &Interrupts,
+    pickler: Option<Pickler<'py>>,
+    findings: &mut Findings<'py>,
+    allow_pickle: bool,
+) -> Result {
+    let mut placing = Placing {
+        graph,
+        children: Children::new(graph)?,
+        allow_pickle,
+        facts: grow::filled(Facts::default(), graph.nodes.len())?,
+        entries: Vec::new(),
+        shared: Vec::new(),
+        is_too_deep: false,
+    };
+    for &(_, root) in graph.edges.iter().filter(|(parent, _)| *parent == ROOT) {
+        placing.facts[root].add_holder(Holders::Codec, 0, false);
+    }
+    let (members, ends) = placing.children.components(interrupts)?;
+    for (index, &end) in ends.iter().enumerate().rev() {
+        interrupts.check(4)?;
+        placing.place_component(&members[index.checked_sub(1).map_or(0, |it| ends[it])..end])?;
+    }
+    if placing.is_too_deep && allow_pickle {
+        placing.pickle_all();
+    }
+    for &node in &placing.shared {
+        let Node { object, storage, .. } = &graph.nodes[node];
+        let kind = match storage {
+            Storage::Kind(kind) if kind.can_be_referenced() => kind.clone(),
+            Storage::Kind(kind) => {
+                Kind::shared(py, kind.splits == Splits::States(Flavor::Container))?
+            }
+            storage => Kind::shared(py, !matches!(storage, Storage::ByteArray))?,
+        };
+        findings.diverts_ordinary_values = true;
+        findings.divert(object, kind)?;
+    }
+    if placing.entries.is_empty() {
+        return Ok(());
+    }
+    placing.make_pickles(py, &pickler.map_or_else(|| Pickler::new(py), Ok)?, interrupts, findings)
+}
+
+impl<'py> Placing<'_, 'py> {
+    /// Everything that holds `members` has been placed.
+    fn place_component(&mut self, members: &[usize]) -> Result {
+        let first = members[0];
+        let is_cycle = members.len() > 1 || self.children.of(first).contains(&first);
+        // Without pickle, the encoder refuses a cycle.
+        if is_cycle && self.allow_pickle {
+            return self.place_in_pickle(members);
+        }
+        match (&self.graph.nodes[first].storage, self.facts[first].holders) {
+            (Storage::Global, Holders::Pickles) => Ok(()),
+            (Storage::Foreign | Storage::Kind(_), _) => self.place_in_codec(members),
+            (Storage::Pickle { .. } | Storage::Global, _) | (_, Holders::Pickle(_)) => {
+                self.place_in_pickle(members)
+            }
+            _ => self.place_in_codec(members),
+        }
+    }
+
+    fn place_in_codec(&mut self, members: &[usize]) -> Result {
+        for &node in members {
+            let (Facts { is_repeated, depth, .. }, own) =
+                (self.facts[node], &self.graph.nodes[node]);
+            let (is_shared, extra_levels) = match &own.storage {
+                Storage::Kind(kind) if kind.shared => (true, 0),
+                _ if !(is_repeated && self.keeps_identity(node)) => (false, 0),
+                Storage::Kind(kind) if kind.can_be_referenced() => (self.share(node)?, 0),
+                _ => (self.share(node)?, 1),
+            };
+            let depth = depth + self.graph.nodes[node].levels + extra_levels;
+            self.is_too_deep |= depth > MAX_DEPTH;
+            for &child in self.children.of(node) {
+                self.facts[child].add_holder(Holders::Codec, depth, is_repeated && !is_shared);
+            }
+        }
+        Ok(())
+    }
+
+    fn share(&mut self, node: usize) -> Result<bool> {
+        Ok(self.shared.add(node).map(|()| true)?)
+    }
+
+    /// Whether the node must be stored once, though its kind would store it each time.
+    fn keeps_identity(&self, node: usize) -> bool {
+        let Node { object, storage, .. } = &self.graph.nodes[node];
+        match storage {
+            Storage::Kind(kind) if kind.has_identity => true,
+            _ if !self.allow_pickle => false,
+            Storage::Kind(kind) => !kind.is_constant(object),
+            Storage::Container | Storage::ByteArray => true,
+            Storage::Array | Storage::Foreign | Storage::Pickle { .. } | Storage::Global => false,
+        }
+    }
+
+    /// In the one pickle that holds them, or else in a new one.
+    fn place_in_pickle(&mut self, members: &[usize]) -> Result {
+        let held = || members.iter().copied().filter(|&it| self.facts[it].holders != Holders::None);
+        let holders = held().next().map(|entry| self.facts[entry].holders);
+        let mut depth = held().map(|entry| self.facts[entry].depth).max().unwrap_or(0);
+        let pickle = match holders {
+            Some(Holders::Pickle(pickle))
+                if held().all(|it| Some(self.facts[it].holders) == holders) =>
+            {
+                pickle
+            }
+            _ => {
+                let entries = grow::collect(held())?;
+                depth += PICKLE_LEVELS * entries.len().min(2);
+                self.entries.add(entries)?;
+                self.entries.len() - 1
+            }
+        };
+        self.is_too_deep |= depth > MAX_DEPTH;
+        for &node in members {
+            self.facts[node].pickle = Some(pickle);
+            for &child in self.children.of(node) {
+                self.facts[child].add_holder(Holders::Pickle(pickle), depth, false);
+            }
+        }
+        Ok(())
+    }
+
+    /// The tree is the first node.
+    fn pickle_all(&mut self) {
+        (self.entries, self.shared) = (vec![vec![0]], Vec::new());
+        for (facts, node) in self.facts.iter_mut().zip(&self.graph.nodes) {
+            facts.pickle = (!matches!(node.storage, Storage::Foreign)).then_some(0);
+        }
+    }
+
+    fn make_pickles(
+        &self,
+        py: Python<'py>,
+        pickler: &Pickler<'py>,
+        interrupts: &Interrupts,
+        findings: &mut Findings<'py>,
+    ) -> Result {
+        let mut outside = grow::filled(Vec::new(), self.entries.len())?;
+        for &(parent, child) in self.graph.edges.iter().filter(|(parent, _)| *parent != ROOT) {
+            if let Some(pickle) = self.facts[parent].pickle
+                && self.facts[child].pickle != Some(pickle)
+                && !matches!(self.graph.nodes[child].storage, Storage::Global)
+            {
+                outside[pickle].add(child)?;
+            }
+        }
+        let objects = |nodes: &[usize]| {
+            grow::collect(nodes.iter().map(|&node| self.graph.nodes[node].object.clone()))
+        };
+        for (entries, mut outside) in self.entries.iter().zip(outside) {
+            interrupts.check(64)?;
+            outside.sort_unstable();
+            outside.dedup();
+            let is_refused = |&it: &usize| {
+                matches!(
+                    self.graph.nodes[it].storage,
+                    Storage::Pickle { is_refused: true } | Storage::Global
+                )
+            };
+            findings.diverts_ordinary_values |= !entries.iter().all(is_refused);
+            let (entries, outside) = (objects(entries)?, objects(&outside)?);
+            let mut store = |object: &Object<'py>, state: PyResult<Object<'py>>| {
+                if let Err(error) = &state
+                    && errors::is_urgent(py, error)
+                {
+                    return state.map(drop).map_err(Into::into);
+                }
+                let kind = Kind::pickled(pickler, object)?;
+                findings.keep(object, &kind.split, state)?;
+                findings.divert(object, kind)
+            };
+            if let [only] = &entries[..] {
+                store(only, pickler.dump(only, &outside))?;
+                continue;
+            }
+            // One pickle has them all, and each entry's own picks it out of that.
+            let all = pyo3::types::PyTuple::new(py, &entries)?.into_any();
+            store(&all, pickler.dump(&all, &outside))?;
+            for (index, entry) in entries.iter().enumerate() {
+                store(entry, pickler.dump_item(&all, index))?;
+            }
+        }
+        Ok(())
+    }
+}

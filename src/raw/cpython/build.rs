@@ -1,0 +1,282 @@
+//! Making CPython's built-in objects with no step that is not needed. Where PyO3's
+//! constructors would panic for lack of memory, these raise `MemoryError`.
+
+use std::{ptr, slice};
+
+use pyo3::exceptions::PyValueError;
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::PyIterator;
+use treepack_format::text::Wide;
+
+use crate::raw::Object;
+use crate::runtime::Interrupts;
+
+/// With `as_u64`, a value that reads as negative stands for 2^63 or more.
+#[inline]
+pub fn new_int(py: Python<'_>, value: i64, as_u64: bool) -> PyResult<Object<'_>> {
+    // SAFETY: both calls return a new reference or an error.
+    unsafe {
+        let int = if as_u64 && value < 0 {
+            ffi::PyLong_FromUnsignedLongLong(value as u64)
+        } else {
+            ffi::PyLong_FromLongLong(value)
+        };
+        Bound::from_owned_ptr_or_err(py, int)
+    }
+}
+
+pub fn new_wide_int(py: Python<'_>, value: u128) -> PyResult<Object<'_>> {
+    let mut digits = [0; 33];
+    for (pair, byte) in digits.as_chunks_mut().0.iter_mut().zip(value.to_be_bytes()) {
+        *pair = [byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[usize::from(digit)]);
+    }
+    // SAFETY: the digits end with a zero byte, and the call returns a new reference or an error.
+    unsafe {
+        let int = ffi::PyLong_FromString(digits.as_ptr().cast(), ptr::null_mut(), 16);
+        Bound::from_owned_ptr_or_err(py, int)
+    }
+}
+
+#[inline]
+pub fn new_float(py: Python<'_>, value: f64) -> PyResult<Object<'_>> {
+    // SAFETY: the call returns a new reference or an error.
+    unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyFloat_FromDouble(value)) }
+}
+
+#[inline]
+pub fn new_dict(py: Python<'_>) -> PyResult<Object<'_>> {
+    // SAFETY: the call returns a new reference or an error.
+    unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyDict_New()) }
+}
+
+/// For that many entries. Growing a large one step by step would look at each key several times.
+pub fn new_dict_for(py: Python<'_>, entries: usize) -> PyResult<Object<'_>> {
+    // On Windows, PyO3 links only the calls that it declares.
+    #[cfg(not(any(Py_3_15, windows)))]
+    if entries >= 1024 {
+        unsafe extern "C" {
+            fn _PyDict_NewPresized(entries: ffi::Py_ssize_t) -> *mut ffi::PyObject;
+        }
+        // SAFETY: CPython 3.11 to 3.14 export this call, which returns a new reference or an error.
+        return unsafe { Bound::from_owned_ptr_or_err(py, _PyDict_NewPresized(entries as isize)) };
+    }
+    let _ = entries;
+    new_dict(py)
+}
+
+/// The string of `bytes`, unless they are not ASCII.
+#[inline]
+pub fn new_ascii<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Option<Object<'py>>> {
+    if !is_ascii(bytes) {
+        return Ok(None);
+    }
+    // SAFETY: the new string has room for one byte a character, and nobody else has it yet.
+    unsafe {
+        let string =
+            Bound::from_owned_ptr_or_err(py, ffi::PyUnicode_New(bytes.len() as isize, 0x7f))?;
+        let characters = ffi::PyUnicode_DATA(string.as_ptr()).cast::<u8>();
+        ptr::copy_nonoverlapping(bytes.as_ptr(), characters, bytes.len());
+        // The source may have changed since it was checked.
+        Ok(is_ascii(slice::from_raw_parts(characters, bytes.len())).then_some(string))
+    }
+}
+
+/// The library's own takes the last bytes one by one, which is most of a short string.
+#[inline(always)]
+fn is_ascii(bytes: &[u8]) -> bool {
+    #[inline(always)]
+    fn by_blocks<const N: usize>(bytes: &[u8]) -> bool {
+        let last = bytes.last_chunk::<N>().copied().unwrap_or([0; N]);
+        let all = (bytes.as_chunks::<N>().0.iter())
+            .fold(last, |all, block| std::array::from_fn(|at| all[at] | block[at]));
+        all.iter().fold(0, |all, byte| all | byte) < 0x80
+    }
+    match bytes.len() {
+        0 => true,
+        size @ 1..4 => bytes[0] | bytes[size / 2] | bytes[size - 1] < 0x80,
+        4..8 => by_blocks::<4>(bytes),
+        8..16 => by_blocks::<8>(bytes),
+        16..1024 => by_blocks::<16>(bytes),
+        _ => bytes.is_ascii(),
+    }
+}
+
+/// The string of `points`; `widest` is all of them or-ed together.
+#[inline]
+pub fn new_text<'py>(py: Python<'py>, points: &[u32], widest: u32) -> PyResult<Object<'py>> {
+    /// # Safety
+    /// `to` has room for the points.
+    unsafe fn store<T>(to: *mut T, points: &[u32], narrow: impl Fn(u32) -> T) {
+        for (index, &point) in points.iter().enumerate() {
+            // SAFETY: the caller promised the room.
+            unsafe { to.add(index).write(narrow(point)) };
+        }
+    }
+    // SAFETY: the new string has room for the points at the width that `widest` selects, and
+    // nobody else has it yet.
+    unsafe {
+        let string = ffi::PyUnicode_New(points.len() as isize, widest.min(0x10_ffff));
+        let string = Bound::from_owned_ptr_or_err(py, string)?;
+        let characters = ffi::PyUnicode_DATA(string.as_ptr());
+        match widest {
+            0..=0xff => store(characters.cast(), points, |point| point as u8),
+            0x100..=0xffff => store(characters.cast(), points, |point| point as u16),
+            _ => store(characters.cast(), points, |point| point),
+        }
+        Ok(string)
+    }
+}
+
+/// The string of text that is stored as its code points.
+pub fn new_wide<'py>(py: Python<'py>, Wide { width, bytes }: Wide) -> PyResult<Object<'py>> {
+    let (length, widest) =
+        (bytes.len() / usize::from(width), if width == 1 { 0xff } else { 0xffff });
+    // SAFETY: the new string has room for that many points of that width, and nobody else has it.
+    unsafe {
+        let string = Bound::from_owned_ptr_or_err(py, ffi::PyUnicode_New(length as isize, widest))?;
+        let characters = ffi::PyUnicode_DATA(string.as_ptr());
+        ptr::copy_nonoverlapping(bytes.as_ptr(), characters.cast(), length * usize::from(width));
+        // Python's strings are as narrow as they can be, or equal ones would compare unequal.
+        let needs_width = match width {
+            1 => !slice::from_raw_parts(characters.cast::<u8>(), length).is_ascii(),
+            _ => {
+                length > 0
+                    && slice::from_raw_parts(characters.cast::<u16>(), length)
+                        .iter()
+                        .any(|&it| it > 0xff)
+            }
+        };
+        if needs_width || length == 0 {
+            return Ok(string);
+        }
+        let narrow = ffi::PyUnicode_FromKindAndData(width.into(), characters, length as isize);
+        Bound::from_owned_ptr_or_err(py, narrow)
+    }
+}
+
+#[inline]
+pub fn new_bytes<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Object<'py>> {
+    // SAFETY: the call copies that many bytes.
+    unsafe {
+        let object = ffi::PyBytes_FromStringAndSize(bytes.as_ptr().cast(), bytes.len() as isize);
+        Bound::from_owned_ptr_or_err(py, object)
+    }
+}
+
+/// `start`, and then zeros up to `size`.
+#[inline(always)]
+pub fn padded_bytes<'py>(py: Python<'py>, start: &[u8], size: usize) -> PyResult<Object<'py>> {
+    let zeros = size.checked_sub(start.len()).expect("the start fits");
+    // SAFETY: with no source, the call only allocates that many bytes, all of which are then set.
+    unsafe {
+        let object = ffi::PyBytes_FromStringAndSize(ptr::null(), size as isize);
+        let owned = Bound::from_owned_ptr_or_err(py, object)?;
+        let first = ffi::PyBytes_AS_STRING(object).cast_mut().cast::<u8>();
+        first.copy_from_nonoverlapping(start.as_ptr(), start.len());
+        first.add(start.len()).write_bytes(0, zeros);
+        Ok(owned)
+    }
+}
+
+/// A list of the next `count` of `items`.
+///
+/// # Panics
+/// If there are fewer.
+#[inline]
+pub fn new_list<'py>(
+    py: Python<'py>,
+    items: &mut impl Iterator<Item = Object<'py>>,
+    count: usize,
+) -> PyResult<Object<'py>> {
+    // SAFETY: each of the new list's empty slots is given one reference.
+    unsafe {
+        let list = Bound::from_owned_ptr_or_err(py, ffi::PyList_New(count as isize))?;
+        let slots = (*list.as_ptr().cast::<ffi::PyListObject>()).ob_item;
+        for index in 0..count {
+            slots.add(index).write(items.next().expect("too few items").into_ptr());
+        }
+        Ok(list)
+    }
+}
+
+/// As [`new_list`].
+#[inline]
+pub fn new_tuple<'py>(
+    py: Python<'py>,
+    items: &mut impl Iterator<Item = Object<'py>>,
+    count: usize,
+) -> PyResult<Object<'py>> {
+    // SAFETY: each of the new tuple's empty slots is given one reference.
+    unsafe {
+        let tuple = Bound::from_owned_ptr_or_err(py, ffi::PyTuple_New(count as isize))?;
+        for index in 0..count as isize {
+            let item = items.next().expect("too few items");
+            ffi::PyTuple_SET_ITEM(tuple.as_ptr(), index, item.into_ptr());
+        }
+        Ok(tuple)
+    }
+}
+
+#[inline]
+pub fn set_entry(dict: &Object, key: &Object, value: &Object) -> PyResult<()> {
+    // SAFETY: the call checks the type, and takes its own references.
+    match unsafe { ffi::PyDict_SetItem(dict.as_ptr(), key.as_ptr(), value.as_ptr()) } {
+        0 => Ok(()),
+        _ => Err(PyErr::fetch(dict.py())),
+    }
+}
+
+/// A set or a frozenset of `members`.
+pub fn new_set<'py>(
+    members: &[Object<'py>],
+    frozen: bool,
+    py: Python<'py>,
+    interrupts: &Interrupts,
+) -> PyResult<Object<'py>> {
+    // SAFETY: the calls return a new reference or an error, and a frozenset may be filled for as
+    // long as nobody else has it, which `PySet_Add` checks.
+    unsafe {
+        let new = if frozen { ffi::PyFrozenSet_New } else { ffi::PySet_New };
+        let set = Bound::from_owned_ptr_or_err(py, new(ptr::null_mut()))?;
+        for member in members {
+            interrupts.check(1)?;
+            if ffi::PySet_Add(set.as_ptr(), member.as_ptr()) != 0 {
+                return Err(PyErr::fetch(py));
+            }
+        }
+        Ok(set)
+    }
+}
+
+pub fn new_bytearray<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Object<'py>> {
+    // SAFETY: the first call returns a new reference or an error, and the second makes the room.
+    unsafe {
+        // Made at its size, one that finds no memory is freed half built, and CPython complains.
+        let array = ffi::PyByteArray_FromStringAndSize(ptr::null(), 0);
+        let owned = Bound::from_owned_ptr_or_err(py, array)?;
+        if ffi::PyByteArray_Resize(array, bytes.len() as isize) != 0 {
+            return Err(PyErr::fetch(py));
+        }
+        let room = ffi::PyByteArray_AsString(array).cast::<u8>();
+        room.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        Ok(owned)
+    }
+}
+
+#[inline]
+pub fn list_of<'py>(py: Python<'py>, items: &[Object<'py>]) -> PyResult<Object<'py>> {
+    new_list(py, &mut items.iter().cloned(), items.len())
+}
+
+/// The next item, which must be there. A `StopIteration` that a hook raised is an error like others.
+#[inline]
+pub fn next<'py>(py: Python<'py>, items: &Bound<'py, PyIterator>) -> PyResult<Object<'py>> {
+    // SAFETY: an iterator has this slot, which returns a new reference or null.
+    let next = unsafe {
+        let next = (*items.get_type_ptr()).tp_iternext.map(|next| next(items.as_ptr()));
+        Bound::from_owned_ptr_or_opt(py, next.unwrap_or_default())
+    };
+    let lack = || PyValueError::new_err("split, join, describe or wrap gave too few results");
+    next.ok_or_else(|| PyErr::take(py).unwrap_or_else(lack))
+}

@@ -1,0 +1,159 @@
+//! All that rests on the GIL where there is one, and what takes its place where there is none.
+
+use std::cell::{Cell, RefCell, UnsafeCell};
+use std::mem;
+
+use pyo3::exceptions::PyImportError;
+use pyo3::ffi;
+use pyo3::prelude::*;
+
+use crate::raw::Object;
+
+pub fn check_interpreter(py: Python) -> PyResult<()> {
+    if py.import("sys")?.getattr("int_info")?.getattr("bits_per_digit")?.ne(30)? {
+        return Err(PyImportError::new_err(
+            "treepack needs a CPython whose ints have 30-bit digits",
+        ));
+    }
+    Ok(())
+}
+
+/// A static that needs no lock: without the GIL, each thread has its own.
+pub struct GilCell<T>(UnsafeCell<T>);
+
+// SAFETY: it is only touched with the GIL held, or else only copied.
+unsafe impl<T: Send> Sync for GilCell<T> {}
+
+impl<T: 'static> GilCell<T> {
+    /// Only for statics, whose first value cannot own anything.
+    pub const fn new(value: T) -> Self {
+        Self(UnsafeCell::new(value))
+    }
+
+    #[cfg(not(Py_GIL_DISABLED))]
+    #[inline(always)]
+    fn place(&'static self) -> *mut T {
+        self.0.get()
+    }
+
+    #[cfg(Py_GIL_DISABLED)]
+    fn place(&'static self) -> *mut T {
+        thread_local! {
+            /// By the address of each static.
+            static OWN: RefCell<Vec<(usize, Box<dyn std::any::Any>)>> = RefCell::default();
+        }
+        // SAFETY: the static is never written to, and owns nothing, so each copy stands alone.
+        let fresh = || Box::new(UnsafeCell::new(unsafe { self.0.get().read() }));
+        let find = |own: &RefCell<Vec<(usize, Box<dyn std::any::Any>)>>| {
+            let (mut own, key) = (own.borrow_mut(), self.0.get().addr());
+            let index = own.iter().position(|it| it.0 == key).unwrap_or_else(|| {
+                own.push((key, fresh()));
+                own.len() - 1
+            });
+            own[index].1.downcast_ref::<UnsafeCell<T>>().map(UnsafeCell::get)
+        };
+        // A thread that is ending has lost its own.
+        OWN.try_with(find).ok().flatten().unwrap_or_else(|| Box::leak(fresh()).get())
+    }
+
+    /// # Safety
+    /// `access` runs no Python code, and does not come back to this cell.
+    #[inline(always)]
+    pub(in crate::raw) unsafe fn with<R>(
+        &'static self,
+        _: Python,
+        access: impl FnOnce(&mut T) -> R,
+    ) -> R {
+        // SAFETY: no other thread can reach it meanwhile, so this is the only borrow.
+        access(unsafe { &mut *self.place() })
+    }
+}
+
+impl<T> GilCell<RefCell<T>> {
+    /// No Python code may run during a borrow, or another thread's would panic.
+    #[inline(always)]
+    pub fn get<'py>(&'static self, _: Python<'py>) -> &'py RefCell<T> {
+        // SAFETY: the reference cannot leave this thread, or be used while that is detached.
+        unsafe { &*self.place() }
+    }
+}
+
+/// No other thread changes `container` during `read`, which runs no Python code. With the GIL
+/// that is so anyway, and this costs nothing.
+#[inline(always)]
+pub(in crate::raw) fn unchanging<R>(container: &Object, read: impl FnOnce() -> R) -> R {
+    pyo3::sync::critical_section::with_critical_section(container, read)
+}
+
+/// The room of a stack, kept from one call for the next, for items of the size and alignment of `T`.
+///
+/// Allocating their stacks takes a small message a tenth of its time, and a large one pays for
+/// fresh pages. A call owns what it takes, so one that re-enters, or overlaps it, just finds none.
+pub struct Spare<T>(GilCell<Vec<T>>);
+
+impl<T: 'static> Spare<T> {
+    /// A larger vector is freed.
+    const MAX_KEPT: usize = 2 << 20;
+
+    pub const fn new() -> Self {
+        Self(GilCell::new(Vec::new()))
+    }
+
+    /// An empty vector.
+    #[inline]
+    pub fn take<U>(&'static self, py: Python) -> Vec<U> {
+        // SAFETY: this only moves the vector.
+        retype(unsafe { self.0.with(py, mem::take) })
+    }
+
+    /// Drops the items, and keeps their room.
+    #[inline]
+    pub fn give<U>(&'static self, py: Python, mut vector: Vec<U>) {
+        vector.clear();
+        if (1..=Self::MAX_KEPT).contains(&(vector.capacity() * size_of::<U>())) {
+            // SAFETY: the vector that this frees is empty.
+            unsafe { self.0.with(py, |kept| *kept = retype(vector)) };
+        }
+    }
+}
+
+/// Collecting reuses the allocation of an empty vector, since the layouts agree.
+#[inline]
+fn retype<T, U>(empty: Vec<T>) -> Vec<U> {
+    const { assert!(size_of::<T>() == size_of::<U>() && align_of::<T>() == align_of::<U>()) };
+    empty.into_iter().map_while(|_| None).collect()
+}
+
+/// Whether anything holds `object` besides the caller and the one container it came from.
+#[inline]
+pub fn is_aliased(object: &Object) -> bool {
+    // Without the GIL the count is two numbers, which cannot be read at one moment.
+    // SAFETY: the object is alive.
+    cfg!(Py_GIL_DISABLED) || unsafe { ffi::Py_REFCNT(object.as_ptr()) > 2 }
+}
+
+/// The cyclic collector's one switch. It is on again before other code or threads can see it off.
+/// Without the GIL they always could, so it is left alone.
+#[derive(Default)]
+pub struct Collector(Cell<bool>);
+
+impl Collector {
+    #[inline]
+    pub fn pause(&self, _: Python) {
+        // SAFETY: the GIL is held.
+        self.0.set(cfg!(not(Py_GIL_DISABLED)) && unsafe { ffi::PyGC_Disable() } != 0);
+    }
+
+    /// Returns whether it was paused.
+    #[inline]
+    pub fn resume(&self, _: Python) -> bool {
+        // SAFETY: the GIL is held.
+        self.0.take().then(|| unsafe { ffi::PyGC_Enable() }).is_some()
+    }
+}
+
+/// Runs pending signal handlers. If one raised, returns true and leaves its exception set.
+pub fn run_signal_handlers(_: Python) -> bool {
+    // SAFETY: the thread is attached to the interpreter.
+    unsafe { ffi::PyErr_CheckSignals() != 0 }
+}

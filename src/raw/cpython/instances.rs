@@ -1,0 +1,151 @@
+//! The storage of instances of Python classes, read and written with no descriptor between.
+
+use std::ffi::CStr;
+use std::ptr;
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::ffi::{self, PyObject};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyType};
+
+use super::gil::unchanging;
+use crate::raw::Object;
+
+/// A class that is written in Python on `object`, `tuple` or msgspec's `Struct`, and some of its
+/// `__slots__`.
+pub struct Instances {
+    class: Py<PyType>,
+    offsets: Vec<usize>,
+    is_tuple: bool,
+}
+
+impl Instances {
+    /// `slots` are member descriptors.
+    pub fn new(class: &Bound<PyType>, slots: &[Object]) -> PyResult<Self> {
+        static OF_A_STATEMENT: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+        let refusal = || PyTypeError::new_err("its instances hold more than Python objects");
+        let of_statements = OF_A_STATEMENT.get_or_try_init(class.py(), || {
+            let made = class.py().get_type::<PyType>().call1(("", (), PyDict::new(class.py())))?;
+            PyResult::Ok(made.cast_into::<PyType>()?.unbind())
+        })?;
+        // SAFETY: the classes are alive, and so are the bases and the descriptors.
+        unsafe {
+            let (own, mut base) = (class.as_type_ptr(), class.as_type_ptr());
+            // Every class statement gives this destructor. A C class may have it too, and then
+            // `refuse_native_bases` has turned it away.
+            let destructor =
+                |class: *mut ffi::PyTypeObject| (*class).tp_dealloc.map(|it| it as usize);
+            let is_named =
+                |class: *mut ffi::PyTypeObject, name| CStr::from_ptr((*class).tp_name) == name;
+            // A `Struct` with `gc=False` is made as a statement would be, and then given another.
+            let is_struct = |class: *mut ffi::PyTypeObject| {
+                let mut metaclass = ffi::Py_TYPE(class.cast());
+                while !metaclass.is_null() && !is_named(metaclass, c"msgspec._core.StructMeta") {
+                    metaclass = (*metaclass).tp_base;
+                }
+                !metaclass.is_null()
+            };
+            while destructor(base) == destructor(of_statements.as_ptr().cast()) || is_struct(base) {
+                base = (*base).tp_base;
+            }
+            let is_tuple = base == &raw mut ffi::PyTuple_Type;
+            let is_empty = base == &raw mut ffi::PyBaseObject_Type
+                || (is_named(base, c"msgspec._core._StructMixin")
+                    && (*base).tp_basicsize == size_of::<PyObject>() as isize);
+            if base == own || !(is_tuple || is_empty) {
+                return Err(refusal());
+            }
+            let offset = |slot: &Object| {
+                let is_member = slot.get_type_ptr() == &raw mut ffi::PyMemberDescr_Type;
+                let slot = &*is_member.then(|| slot.as_ptr().cast::<ffi::PyMemberDescrObject>())?;
+                let member = &*slot.d_member;
+                (ffi::PyType_IsSubtype(own, slot.d_common.d_type) != 0
+                    && (member.type_code, member.flags) == (ffi::Py_T_OBJECT_EX, 0))
+                    .then_some(member.offset as usize)
+            };
+            let offsets = slots.iter().map(offset).collect::<Option<_>>().ok_or_else(refusal)?;
+            Ok(Self { class: class.clone().unbind(), offsets, is_tuple })
+        }
+    }
+
+    /// What is in each slot, if `object` is of this very class and the slot is set.
+    #[inline(always)]
+    pub fn slots<'py>(&self, object: &Object<'py>) -> impl Iterator<Item = Option<Object<'py>>> {
+        self.offsets.iter().map(|&offset| {
+            // SAFETY: an instance has a null or a live object there.
+            let read = || unsafe {
+                let slot = object.as_ptr().byte_add(offset).cast::<*mut PyObject>();
+                Bound::from_borrowed_ptr_or_opt(object.py(), *slot)
+            };
+            unchanging(object, || self.has(object).then(read))?
+        })
+    }
+
+    /// `None` if it is of another class.
+    #[inline(always)]
+    pub fn dict<'py>(&self, object: &Object<'py>) -> PyResult<Option<Object<'py>>> {
+        // SAFETY: the call returns a new reference or an error.
+        let get = || unsafe {
+            let dict = ffi::PyObject_GenericGetDict(object.as_ptr(), ptr::null_mut());
+            Bound::from_owned_ptr_or_err(object.py(), dict)
+        };
+        self.has(object).then(get).transpose()
+    }
+
+    /// A new instance, whose slots or items are what `value` gives for the numbers below `count`.
+    ///
+    /// # Panics
+    /// If there are fewer slots.
+    #[inline(always)]
+    pub fn make<'py>(
+        &self,
+        py: Python<'py>,
+        count: usize,
+        value: impl Fn(usize) -> Object<'py>,
+    ) -> PyResult<Object<'py>> {
+        let items = if self.is_tuple { count as isize } else { 0 };
+        // SAFETY: this is all that `object.__new__`, `tuple.__new__` and msgspec do. The memory comes
+        // zeroed, and each place in it is given one reference.
+        unsafe {
+            let object = ffi::PyType_GenericAlloc(self.class.as_ptr().cast(), items);
+            let owned = Bound::from_owned_ptr_or_err(py, object)?;
+            for index in 0..count {
+                let value = value(index).into_ptr();
+                if self.is_tuple {
+                    ffi::PyTuple_SET_ITEM(object, index as isize, value);
+                } else {
+                    object.byte_add(self.offsets[index]).cast::<*mut PyObject>().write(value);
+                }
+            }
+            #[cfg(Py_3_14)]
+            if self.is_tuple {
+                (*object.cast::<ffi::PyTupleObject>()).ob_hash = -1;
+            }
+            Ok(owned)
+        }
+    }
+
+    #[inline(always)]
+    pub fn set_dict(object: &Object, dict: &Object) -> PyResult<()> {
+        // SAFETY: either call checks both, and takes its own reference.
+        match unsafe {
+            if cfg!(all(Py_3_13, not(Py_3_14))) {
+                // There, the other call leaves attributes to be read from the empty inline values.
+                let name = pyo3::intern!(object.py(), "__dict__");
+                ffi::PyObject_GenericSetAttr(object.as_ptr(), name.as_ptr(), dict.as_ptr())
+            } else {
+                ffi::PyObject_GenericSetDict(object.as_ptr(), dict.as_ptr(), ptr::null_mut())
+            }
+        } {
+            0 => Ok(()),
+            _ => Err(PyErr::fetch(object.py())),
+        }
+    }
+
+    /// A hook or a destructor can assign to an object's `__class__`.
+    #[inline(always)]
+    pub fn has(&self, object: &Object) -> bool {
+        object.get_type_ptr().cast() == self.class.as_ptr()
+    }
+}

@@ -1,0 +1,415 @@
+//! Reading CPython's built-in objects in place. Nothing here runs Python code or allocates an
+//! object while it has borrowed from a container.
+
+use std::ops::Range;
+use std::{ptr, slice};
+
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use treepack_format::grow::Grow;
+use treepack_format::text;
+
+use super::gil::unchanging;
+use crate::errors::Result;
+use crate::raw::Object;
+use crate::raw::numpy::arrays;
+
+/// An object's exact type.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Builtin {
+    None,
+    Bool,
+    Int,
+    Float,
+    Str,
+    Bytes,
+    ByteArray,
+    List,
+    Tuple,
+    Dict,
+    Set,
+    FrozenSet,
+    Array,
+    Other,
+}
+
+#[inline(always)]
+pub fn builtin(object: &Object) -> Builtin {
+    match object.get_type_ptr() {
+        class if class == &raw mut ffi::PyUnicode_Type => Builtin::Str,
+        class if class == &raw mut ffi::PyLong_Type => Builtin::Int,
+        class if class == &raw mut ffi::PyFloat_Type => Builtin::Float,
+        class if class == &raw mut ffi::PyDict_Type => Builtin::Dict,
+        class if class == &raw mut ffi::PyList_Type => Builtin::List,
+        class if class == arrays::array_class() => Builtin::Array,
+        _ if object.is_none() => Builtin::None,
+        class if class == &raw mut ffi::PyBool_Type => Builtin::Bool,
+        class if class == &raw mut ffi::PyTuple_Type => Builtin::Tuple,
+        class if class == &raw mut ffi::PyBytes_Type => Builtin::Bytes,
+        class if class == &raw mut ffi::PyByteArray_Type => Builtin::ByteArray,
+        class if class == &raw mut ffi::PySet_Type => Builtin::Set,
+        class if class == &raw mut ffi::PyFrozenSet_Type => Builtin::FrozenSet,
+        _ => Builtin::Other,
+    }
+}
+
+/// How many items ahead a loop should [`prefetch`].
+pub const AHEAD: usize = 16;
+
+/// Asks for the object at `index`, if there is one, so that a loop need not wait for it later.
+#[inline(always)]
+pub fn prefetch(items: &[Object], index: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(ahead) = items.get(index) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        let first = ahead.as_ptr().cast::<i8>();
+        // SAFETY: a hint never faults, and every x86-64 processor has SSE.
+        unsafe {
+            _mm_prefetch::<_MM_HINT_T0>(first);
+            _mm_prefetch::<_MM_HINT_T0>(first.wrapping_add(64));
+        }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (items, index);
+}
+
+/// The digits of an exact `int`, and whether it is negative.
+#[cfg(not(Py_3_15))]
+#[inline(always)]
+fn digits<'a>(object: &'a Object) -> Option<(&'a [u32], bool)> {
+    /// A call for each number would take as long as all the rest of packing it.
+    #[repr(C)]
+    struct Long {
+        header: ffi::PyObject,
+        size: isize,
+        digits: [u32; 0],
+    }
+    if object.get_type_ptr() != &raw mut ffi::PyLong_Type {
+        return None;
+    }
+    let long = object.as_ptr().cast::<Long>();
+    // SAFETY: this is the layout of an int in CPython 3.11 to 3.14, and ints are immutable.
+    unsafe {
+        let size = (*long).size;
+        let (count, negative) = if cfg!(Py_3_12) {
+            (size as usize >> 3, size & 3 == 2)
+        } else {
+            (size.unsigned_abs(), size < 0)
+        };
+        Some((slice::from_raw_parts((&raw const (*long).digits).cast::<u32>(), count), negative))
+    }
+}
+
+/// The value of an exact `int`, if it is below 2^90 in magnitude.
+#[cfg(not(Py_3_15))]
+#[inline]
+pub fn int_value(object: &Object) -> Option<i128> {
+    let (digits, negative) = digits(object)?;
+    // Importing the module checked that a digit has 30 bits.
+    let magnitude = match *digits {
+        [only] => return Some(i128::from(if negative { -i64::from(only) } else { only.into() })),
+        [_, _, _, _, ..] => return None,
+        _ => digits.iter().rfold(0, |high, &digit| (high << 30) | i128::from(digit)),
+    };
+    Some(if negative { -magnitude } else { magnitude })
+}
+
+#[cfg(Py_3_15)]
+pub fn int_value(object: &Object) -> Option<i128> {
+    (builtin(object) == Builtin::Int).then(|| object.extract().ok()).flatten()
+}
+
+/// The value of an exact `int`, if it fits.
+#[inline(always)]
+pub fn small_int(object: &Object) -> Option<i64> {
+    #[cfg(not(Py_3_15))]
+    if let Some((&[digit], false)) = digits(object) {
+        return Some(digit.into());
+    }
+    int_value(object)?.try_into().ok()
+}
+
+/// The bits of an exact `float`.
+#[inline]
+pub fn float_bits(object: &Object) -> Option<i64> {
+    (object.get_type_ptr() == &raw mut ffi::PyFloat_Type).then(|| {
+        // SAFETY: it is a float.
+        unsafe { (*object.as_ptr().cast::<ffi::PyFloatObject>()).ob_fval.to_bits() as i64 }
+    })
+}
+
+/// The characters of an exact `str`, or the content of `bytes`. Equal strings have the same width and the same bytes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Text<'a> {
+    pub bytes: &'a [u8],
+    pub width: u8,
+    known_plain: Option<bool>,
+}
+
+impl<'a> Text<'a> {
+    #[inline(always)]
+    pub fn of(object: &'a Object) -> Option<Self> {
+        let string = object.as_ptr();
+        // SAFETY: it is a string, and once ready its characters stay put for as long as it lives.
+        unsafe {
+            if object.get_type_ptr() != &raw mut ffi::PyUnicode_Type {
+                return None;
+            }
+            #[cfg(not(Py_3_14))]
+            if ffi::PyUnicode_IS_COMPACT_ASCII(string) != 0 {
+                let head = string.cast::<ffi::PyASCIIObject>();
+                return Some(Self::new(
+                    slice::from_raw_parts(head.add(1).cast(), (*head).length as usize),
+                    0,
+                ));
+            }
+            if ffi::PyUnicode_READY(string) != 0 {
+                return None;
+            }
+            let width = ffi::PyUnicode_KIND(string) as u8;
+            #[cfg(not(Py_3_14))]
+            let known_plain = Some(ffi::PyUnicode_IS_ASCII(string) != 0);
+            #[cfg(Py_3_14)]
+            let known_plain = None;
+            let size = ffi::PyUnicode_GET_LENGTH(string) as usize * usize::from(width);
+            Some(Self {
+                bytes: slice::from_raw_parts(ffi::PyUnicode_DATA(string).cast(), size),
+                width,
+                known_plain,
+            })
+        }
+    }
+
+    /// Of an exact `str` or `bytes`.
+    #[inline(always)]
+    pub fn stored(object: &'a Object) -> Option<Self> {
+        Self::of(object)
+            .or_else(|| Some(Self::new(object.cast_exact::<PyBytes>().ok()?.as_bytes(), 0)))
+    }
+
+    /// Characters of `width` bytes. With 0, bytes that are stored as they are.
+    #[inline(always)]
+    pub(in crate::raw) fn new(bytes: &'a [u8], width: u8) -> Self {
+        Self { bytes, width: width.max(1), known_plain: Some(width == 0) }
+    }
+
+    pub(in crate::raw) fn part(self, bytes: Range<usize>) -> Self {
+        Self { bytes: &self.bytes[bytes], ..self }
+    }
+
+    /// As `==`, and at once for one string met again, however long.
+    #[inline]
+    pub fn equals(self, other: Self) -> bool {
+        ptr::eq(self.bytes, other.bytes) || self == other
+    }
+
+    /// Whether it is stored as the bytes that it has.
+    #[inline]
+    pub fn is_plain(self) -> bool {
+        self.known_plain.unwrap_or_else(|| self.width == 1 && self.bytes.is_ascii())
+    }
+
+    #[inline]
+    pub fn characters(self) -> usize {
+        self.bytes.len() >> (self.width / 2)
+    }
+
+    /// Whether it is stored as its code points: UTF-8 would take long to make, and save little.
+    #[inline(always)]
+    pub fn is_wide(self) -> bool {
+        const SAMPLES: usize = 16;
+        let is_dense = || {
+            let points = self.points::<u16>();
+            let samples = (0..SAMPLES).map(|sample| points[sample * points.len() / SAMPLES]);
+            samples.filter(|&point| point >= 0x80).count() >= SAMPLES / 3
+        };
+        self.characters() >= SAMPLES
+            && !self.is_plain()
+            && (self.width == 1 || (self.width == 2 && is_dense()))
+    }
+
+    /// Passes it to `out` as UTF-8. CPython's own encoder would cache a copy inside the string.
+    #[inline(always)]
+    pub fn encode(self, mut out: impl FnMut(&[u8])) {
+        if self.is_plain() { out(self.bytes) } else { self.transcode(out) }
+    }
+
+    #[inline(never)]
+    fn transcode(self, out: impl FnMut(&[u8])) {
+        match self.width {
+            1 => text::encode(self.bytes, out),
+            2 => text::encode(self.points::<u16>(), out),
+            _ => text::encode(self.points::<u32>(), out),
+        }
+    }
+
+    pub fn encoded_size(self) -> usize {
+        match self.width {
+            _ if self.is_plain() => self.bytes.len(),
+            1 => text::encoded_size(self.bytes),
+            2 => text::encoded_size(self.points::<u16>()),
+            _ => text::encoded_size(self.points::<u32>()),
+        }
+    }
+
+    fn points<T: Into<u32>>(self) -> &'a [T] {
+        // SAFETY: it is only asked for unsigned integers, of which any bytes are valid.
+        unsafe { self.bytes.align_to() }.1
+    }
+}
+
+/// An exact list or tuple.
+#[derive(Clone, Copy)]
+pub struct Sequence<'a, 'py>(&'a Object<'py>);
+
+impl<'a, 'py> Sequence<'a, 'py> {
+    #[inline]
+    pub fn of(object: &'a Object<'py>) -> Option<Self> {
+        let class = object.get_type_ptr();
+        (class == &raw mut ffi::PyList_Type || class == &raw mut ffi::PyTuple_Type)
+            .then_some(Self(object))
+    }
+
+    #[inline]
+    pub fn len(self) -> usize {
+        // SAFETY: lists and tuples have a size.
+        unsafe { ffi::Py_SIZE(self.0.as_ptr()) as usize }
+    }
+
+    #[inline]
+    pub fn get(self, index: usize) -> Option<Object<'py>> {
+        // SAFETY: taking a reference runs no code.
+        unsafe { self.with_items(|items| items.get(index).cloned()) }
+    }
+
+    /// Returns whether it still has that `part`.
+    #[inline]
+    pub fn append_items(self, part: Range<usize>, out: &mut Vec<Object<'py>>) -> bool {
+        // SAFETY: taking references runs no code.
+        unsafe {
+            self.with_items(|items| items.get(part).map(|it| out.extend_from_slice(it)).is_some())
+        }
+    }
+
+    /// Appends the items, and returns whether they all were there, and were ints that fit.
+    #[inline]
+    pub fn append_ints(self, part: Range<usize>, out: &mut Vec<i64>) -> bool {
+        // SAFETY: reading a number runs no code.
+        unsafe {
+            self.with_items(|items| {
+                items.get(part).is_some_and(|it| append_all(it, out, small_int))
+            })
+        }
+    }
+
+    /// Likewise for the bits of floats.
+    #[inline]
+    pub fn append_floats(self, part: Range<usize>, out: &mut Vec<i64>) -> bool {
+        // SAFETY: reading a number runs no code.
+        unsafe {
+            self.with_items(|items| {
+                items.get(part).is_some_and(|it| append_all(it, out, float_bits))
+            })
+        }
+    }
+
+    /// # Safety
+    /// `read` runs no Python code.
+    #[inline(always)]
+    unsafe fn with_items<R>(self, read: impl FnOnce(&[Object<'py>]) -> R) -> R {
+        // SAFETY: nothing changes it meanwhile.
+        unchanging(self.0, || read(unsafe { self.items() }))
+    }
+
+    /// # Safety
+    /// Nothing may change it while the slice is in use.
+    #[inline]
+    unsafe fn items(self) -> &'a [Object<'py>] {
+        let object = self.0.as_ptr();
+        if self.len() == 0 {
+            return &[];
+        }
+        // SAFETY: both types hold `len` pointers to live objects, and a `Bound` is such a pointer.
+        unsafe {
+            let first = if self.0.get_type_ptr() == &raw mut ffi::PyList_Type {
+                (*object.cast::<ffi::PyListObject>()).ob_item
+            } else {
+                (&raw mut (*object.cast::<ffi::PyTupleObject>()).ob_item).cast()
+            };
+            slice::from_raw_parts(first.cast(), self.len())
+        }
+    }
+}
+
+#[inline]
+fn append_all(items: &[Object], out: &mut Vec<i64>, read: impl Fn(&Object) -> Option<i64>) -> bool {
+    let mut all = true;
+    out.extend(items.iter().map(|item| {
+        read(item).unwrap_or_else(|| {
+            all = false;
+            0
+        })
+    }));
+    all
+}
+
+/// Orders `items` by their `tags`, keeping the order of equals. `next` has where each tag starts.
+///
+/// The objects move and are not copied, which would make them look shared.
+///
+/// # Panics
+/// If `next` is not so. `items` is then as it was.
+pub fn sort_by_tag(
+    items: &mut [Object],
+    tags: &[usize],
+    next: &mut [usize],
+    spare: &mut Vec<i64>,
+) -> Result {
+    spare.clear();
+    spare.checked_reserve(items.len())?;
+    spare.resize(items.len(), 0);
+    for (item, &tag) in items.iter().zip(&tags[..items.len()]) {
+        assert!(
+            std::mem::replace(&mut spare[next[tag]], item.as_ptr().expose_provenance() as i64) == 0
+        );
+        next[tag] += 1;
+    }
+    for (item, &address) in items.iter_mut().zip(&*spare) {
+        // SAFETY: each of the slots took one item, so every reference is still held just once.
+        unsafe {
+            let object = ptr::with_exposed_provenance_mut(address as usize);
+            ptr::write(item, Bound::from_owned_ptr(item.py(), object));
+        }
+    }
+    Ok(())
+}
+
+/// Whether both are equal strings, equal bytes or equal ints of a few digits.
+#[inline]
+pub fn same_key(left: &Object, right: &Object) -> bool {
+    match (builtin(left), builtin(right)) {
+        (Builtin::Str, Builtin::Str) => left.is(right) || Text::of(left) == Text::of(right),
+        (Builtin::Int, Builtin::Int) => {
+            int_value(left).is_some() && int_value(left) == int_value(right)
+        }
+        (Builtin::Bytes, Builtin::Bytes) => left.extract::<&[u8]>().ok() == right.extract().ok(),
+        _ => false,
+    }
+}
+
+/// Python's hash of a string, which it caches, or of bytes or an int; 0 for anything else.
+#[inline(always)]
+pub fn key_hash(key: &Object) -> u64 {
+    if key.get_type_ptr() == &raw mut ffi::PyUnicode_Type {
+        // SAFETY: every string starts with these fields.
+        let cached = unsafe { (*key.as_ptr().cast::<ffi::PyASCIIObject>()).hash };
+        if cached != -1 {
+            return cached as u64;
+        }
+    } else if !matches!(builtin(key), Builtin::Int | Builtin::Bytes) {
+        return 0;
+    }
+    // SAFETY: these types hash without failing or running code.
+    unsafe { ffi::PyObject_Hash(key.as_ptr()) as u64 }
+}

@@ -1,0 +1,77 @@
+//! Making a `datetime` from fields that are known to be right. CPython's own call checks them, and
+//! the zone, again, which takes as long as the rest.
+
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::{PyDateTime, PyType, PyTzInfo};
+
+use crate::raw::Object;
+
+pub struct DateTimeMaker {
+    class: Py<PyType>,
+    zone_class: Py<PyType>,
+}
+
+impl DateTimeMaker {
+    pub fn new(py: Python) -> Self {
+        Self {
+            class: py.get_type::<PyDateTime>().unbind(),
+            zone_class: py.get_type::<PyTzInfo>().unbind(),
+        }
+    }
+
+    /// `None` if there is no such day or time, or `zone` is neither a zone nor `None`.
+    #[inline(always)]
+    pub fn make<'py>(
+        &self,
+        py: Python<'py>,
+        fields: [i64; 8],
+        zone: &Object<'py>,
+    ) -> PyResult<Option<Object<'py>>> {
+        let [year @ 1..=9999, month @ 1..=12, day @ 1..=31, hour @ 0..24, minute @ 0..60, ..] =
+            fields
+        else {
+            return Ok(None);
+        };
+        let [.., second @ 0..60, micros @ 0..1_000_000, fold @ 0..2] = fields else {
+            return Ok(None);
+        };
+        let zone = Some(zone).filter(|zone| !zone.is_none());
+        if (day > 28 && day > days_in(year, month)) || zone.is_some_and(|it| !self.is_zone(it)) {
+            return Ok(None);
+        }
+        let data =
+            [year >> 8, year, month, day, hour, minute, second, micros >> 16, micros >> 8, micros];
+        // SAFETY: the class's allocator takes whether there is a zone in place of a count, and only
+        // then leaves room for one. Every field of the layout in `datetime.h` is set.
+        unsafe {
+            let class = self.class.bind(py).as_type_ptr();
+            let Some(allocate) = (*class).tp_alloc else { return Ok(None) };
+            let object = Bound::from_owned_ptr_or_err(py, allocate(class, zone.is_some().into()))?;
+            let time = object.as_ptr().cast::<ffi::PyDateTime_DateTime>();
+            (*time).hashcode = -1;
+            (*time).hastzinfo = zone.is_some().into();
+            (*time).data = data.map(|byte| byte as u8);
+            (*time).fold = fold as u8;
+            if let Some(zone) = zone {
+                (&raw mut (*time).tzinfo).write(zone.clone().into_ptr());
+            }
+            Ok(Some(object))
+        }
+    }
+
+    #[inline(always)]
+    fn is_zone(&self, object: &Object) -> bool {
+        // SAFETY: the object's class is alive.
+        let base = unsafe { (*object.get_type_ptr()).tp_base };
+        base.cast() == self.zone_class.as_ptr() || object.is_instance_of::<PyTzInfo>()
+    }
+}
+
+fn days_in(year: i64, month: i64) -> i64 {
+    match month {
+        2 => 28 + i64::from(year % 4 == 0 && (year % 100 != 0 || year % 400 == 0)),
+        4 | 6 | 9 | 11 => 30,
+        _ => 31,
+    }
+}

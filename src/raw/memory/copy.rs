@@ -1,0 +1,204 @@
+//! Writing to memory that may be uninitialised: on several threads and past the cache when large.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::{ptr, slice};
+
+use crc32fast::Hasher;
+use pyo3::prelude::*;
+
+use crate::runtime::in_parallel;
+
+/// One huge page, so that no two threads fault on the same one.
+pub(in crate::raw) const CHUNK: usize = 2 << 20;
+/// Below this, the GIL is not worth retaking, and a thread costs more to start than it saves.
+pub const PARALLEL_FROM: usize = 4 << 20;
+/// A mere copy that is smaller stays in the cache, where a second thread only slows it.
+const COPY_SHARED_FROM: usize = 8 << 20;
+/// Past the size of a core's share of the cache, it is faster to write around it.
+const STREAMING_FROM: usize = 16 << 20;
+
+/// Bytes to be written.
+pub struct Destination<'a> {
+    first: *mut u8,
+    size: usize,
+    streaming: bool,
+    lifetime: PhantomData<&'a mut [u8]>,
+}
+
+// SAFETY: it is an exclusive borrow of plain bytes.
+unsafe impl Send for Destination<'_> {}
+
+impl<'a> From<&'a mut [u8]> for Destination<'a> {
+    fn from(bytes: &'a mut [u8]) -> Self {
+        // SAFETY: the borrow says so.
+        unsafe { Self::new(bytes.as_mut_ptr(), bytes.len()) }
+    }
+}
+
+impl Destination<'_> {
+    /// # Safety
+    /// The bytes are valid for writes for its lifetime.
+    #[inline]
+    pub(in crate::raw) unsafe fn new(first: *mut u8, size: usize) -> Self {
+        Self { first, size, streaming: false, lifetime: PhantomData }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.size
+    }
+
+    pub fn addresses(&self) -> Range<usize> {
+        let start = self.first.expose_provenance();
+        start..start + self.size
+    }
+
+    /// Splits off the first `size` bytes.
+    ///
+    /// # Panics
+    /// If there are fewer.
+    #[inline]
+    pub fn take(&mut self, size: usize) -> Self {
+        self.size = self.size.checked_sub(size).expect("the destination is too small");
+        let front = Self { size, ..*self };
+        self.first = self.first.wrapping_add(size);
+        front
+    }
+
+    /// # Panics
+    /// If the sizes differ.
+    pub fn copy_from(self, py: Python, bytes: &[u8]) -> PyResult<()> {
+        assert_eq!(self.size, bytes.len());
+        self.fill_with(py, false, |at, mut part| {
+            // SAFETY: the part is as long as what is left of the bytes, or shorter.
+            unsafe { part.write(bytes[at..].as_ptr()) };
+        })
+        .map(drop)
+    }
+
+    /// As [`Destination::copy_from`], on this thread and with no look for signals.
+    pub fn copy_here(mut self, bytes: &[u8]) {
+        assert_eq!(self.size, bytes.len());
+        // SAFETY: there are as many bytes as it takes.
+        unsafe { self.write(bytes.as_ptr()) };
+    }
+
+    /// Has `fill` write each part, given the part's offset. With `hash`, returns the CRC of it all.
+    #[inline]
+    pub(in crate::raw) fn fill_with(
+        mut self,
+        py: Python,
+        hash: bool,
+        fill: impl Fn(usize, Destination) + Sync,
+    ) -> PyResult<Option<Hasher>> {
+        // A checksum reads each part back, which is quick only while that is in the cache.
+        self.streaming = self.size >= STREAMING_FROM && !hash;
+        let fill_part = |(at, mut part): (usize, Destination)| {
+            if !hash {
+                let streaming = part.streaming;
+                fill(at, part);
+                if streaming {
+                    store_fence();
+                }
+                return None;
+            }
+            let (mut hasher, end) = (Hasher::new(), at + part.size);
+            while part.size > 0 {
+                let (at, block) = (end - part.size, part.take(part.size.min(CHUNK / 16)));
+                let (first, size) = (block.first, block.size);
+                fill(at, block);
+                // SAFETY: the block was just written.
+                hasher.update(unsafe { slice::from_raw_parts(first, size) });
+            }
+            Some(hasher)
+        };
+        if self.size < PARALLEL_FROM {
+            return Ok(fill_part((0, self)));
+        }
+        let (size, is_shared) = (self.size, hash || self.size >= COPY_SHARED_FROM);
+        let parts = std::iter::from_fn(|| {
+            let room = if is_shared { CHUNK - self.first.addr() % CHUNK } else { size };
+            (self.size > 0).then(|| (size - self.size, self.take(room.min(self.size))))
+        });
+        let hashers = in_parallel(py, parts, |part| Ok(fill_part(part)))?;
+        Ok(hashers.into_iter().flatten().reduce(combine))
+    }
+
+    #[inline]
+    pub(in crate::raw) fn zero(&mut self) {
+        // SAFETY: the bytes are valid for writes.
+        unsafe { ptr::write_bytes(self.first, 0, self.size) };
+    }
+
+    /// # Safety
+    /// `from` is valid for reads of as many bytes, none of which are these.
+    #[inline]
+    pub(in crate::raw) unsafe fn write(&mut self, from: *const u8) {
+        // SAFETY: both runs are valid and apart.
+        unsafe {
+            if self.streaming && self.size >= 4096 {
+                stream(from, self.first, self.size);
+            } else {
+                ptr::copy_nonoverlapping(from, self.first, self.size);
+            }
+        }
+    }
+
+    /// Where to write by other means. Later writes no longer go past the cache.
+    pub(in crate::raw) fn as_mut_ptr(&mut self) -> *mut u8 {
+        self.streaming = false;
+        self.first
+    }
+}
+
+pub fn checksum(py: Python, bytes: &[u8]) -> PyResult<Hasher> {
+    let hash = |bytes| {
+        let mut hasher = Hasher::new();
+        hasher.update(bytes);
+        Ok(hasher)
+    };
+    if bytes.len() < PARALLEL_FROM {
+        return hash(bytes);
+    }
+    Ok(in_parallel(py, bytes.chunks(CHUNK), hash)?.into_iter().fold(Hasher::new(), combine))
+}
+
+#[expect(clippy::needless_pass_by_value, reason = "made for `fold`")]
+pub(in crate::raw) fn combine(mut before: Hasher, after: Hasher) -> Hasher {
+    before.combine(&after);
+    before
+}
+
+/// # Safety
+/// As `copy_nonoverlapping`, with 64 bytes or more. [`store_fence`] follows before any other use.
+#[cfg(target_arch = "x86_64")]
+#[expect(clippy::cast_ptr_alignment, reason = "loads are unaligned, and stores are aligned first")]
+unsafe fn stream(from: *const u8, to: *mut u8, size: usize) {
+    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_stream_si128};
+    let head = to.align_offset(64);
+    let tail = head + (size - head) / 64 * 64;
+    // SAFETY: every access is inside the two runs, and `to + head` is aligned.
+    unsafe {
+        ptr::copy_nonoverlapping(from, to, head);
+        for line in (head..tail).step_by(64) {
+            let (from, to) = (from.add(line).cast::<__m128i>(), to.add(line).cast::<__m128i>());
+            let quarters = [0, 1, 2, 3].map(|quarter| _mm_loadu_si128(from.add(quarter)));
+            for (index, quarter) in quarters.into_iter().enumerate() {
+                _mm_stream_si128(to.add(index), quarter);
+            }
+        }
+        ptr::copy_nonoverlapping(from.add(tail), to.add(tail), size - tail);
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+use ptr::copy_nonoverlapping as stream;
+
+fn store_fence() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has SSE.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}

@@ -1,0 +1,96 @@
+//! An array of another library, as that library's `describe` reports it.
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use smallvec::SmallVec;
+use treepack_format::{MAX_RANK, Shape};
+
+use super::strided::Strided;
+use crate::raw::{Object, Order, small_int};
+
+pub type Strides = SmallVec<[isize; 4]>;
+
+/// It is trusted as C code would be: the owner does keep that memory valid.
+pub struct Foreign<'py> {
+    owner: Object<'py>,
+    address: usize,
+    shape: Shape,
+    /// Empty for C order.
+    strides: Strides,
+    /// Like arrays have the same one, which is read once.
+    pub style: Object<'py>,
+}
+
+impl<'py> Foreign<'py> {
+    #[inline(always)]
+    pub fn new(description: &Object<'py>) -> PyResult<Self> {
+        let [owner, address, dims, steps, style] = items(description)? else {
+            return Err(impossible());
+        };
+        let (dims, mut shape, mut strides) = (items(dims)?, Shape::new(), Strides::new());
+        if dims.len() > MAX_RANK {
+            return Err(PyValueError::new_err(format!("an array has at most {MAX_RANK} axes")));
+        }
+        let mut bound = 16_usize;
+        for dim in dims {
+            let dim = usize::try_from(int(dim)?).map_err(|_| impossible())?;
+            bound = bound.checked_mul(dim.max(1)).ok_or_else(impossible)?;
+            shape.push(dim);
+        }
+        if !steps.is_none() {
+            let steps = Some(items(steps)?).filter(|it| it.len() == dims.len());
+            for step in steps.ok_or_else(impossible)? {
+                strides.push(int(step)? as isize);
+            }
+        }
+        let address = small_int(address).map_or_else(|| address.extract(), |it| Ok(it as usize))?;
+        Ok(Self { owner: owner.clone(), address, shape, strides, style: style.clone() })
+    }
+
+    #[inline]
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    #[inline]
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// `None` if it is known to be in C order.
+    #[inline]
+    pub fn strides(&self) -> Option<&[isize]> {
+        (!self.strides.is_empty()).then_some(&self.strides)
+    }
+
+    pub fn order(&self, item_size: usize) -> Order {
+        self.strides().map_or(Order::C, |strides| Order::of(item_size, &self.shape, strides))
+    }
+
+    /// Whether its bytes are one run, in whatever order.
+    pub fn is_dense(&self, item_size: usize) -> bool {
+        let is_one_run = |strides| Strided::new(item_size, &self.shape, strides).is_none();
+        self.order(item_size) != Order::C || self.strides().is_none_or(is_one_run)
+    }
+
+    #[inline]
+    pub(in crate::raw) fn into_owner(self) -> Object<'py> {
+        self.owner
+    }
+}
+
+#[inline(always)]
+fn items<'a, 'py>(tuple: &'a Object<'py>) -> PyResult<&'a [Object<'py>]> {
+    Ok(tuple.cast::<PyTuple>()?.as_slice())
+}
+
+#[inline(always)]
+fn int(number: &Object) -> PyResult<i64> {
+    small_int(number).map_or_else(|| number.extract(), Ok)
+}
+
+#[cold]
+fn impossible() -> PyErr {
+    PyValueError::new_err("the array's shape is impossible")
+}

@@ -1,0 +1,241 @@
+//! Kinds of object, which `treepack.registry` finds: each splits a column, and joins it again.
+
+mod called;
+mod constructors;
+mod enums;
+mod known;
+mod native;
+mod pickler;
+mod records;
+mod times;
+mod uuids;
+
+use std::sync::Arc;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use smallvec::SmallVec;
+use treepack_format::grow::{self, Grow};
+use treepack_format::{Extensions, Flavor};
+
+pub use known::{Kinds, forget_kinds};
+pub use native::{MAX_NUMBERS, Native, Numbers, Parts};
+pub use pickler::{Pickler, Reduced};
+
+use crate::errors::{BoxedError, Result, tolerate};
+use crate::options::{Purpose, UnpackOptions};
+use crate::raw::{self, Object};
+
+const MODULE: &str = "treepack.registry";
+const REFUSALS: &str = "treepack._refusals";
+const ARRAY: u8 = 6;
+const REPLACE: u8 = 7;
+/// How many members of an enum are known again, and so given to its kind once.
+const KNOWN_MEMBERS: usize = 32;
+
+/// What to add to the cause of `error`, which is about `object`: how else it could be packed.
+#[cold]
+pub fn error_hint(object: &Object, error: &PyErr) -> PyResult<String> {
+    let py = object.py();
+    py.import(REFUSALS)?.call_method1("error_hint", (object, error.value(py)))?.extract()
+}
+
+/// What a kind splits its objects into.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Splits {
+    States(Flavor),
+    /// The descriptions of another library's arrays.
+    Arrays,
+    /// Objects to pack in their place.
+    Replacements,
+    /// Arrays of bytes, which are stored end to end as one.
+    Pieces,
+}
+
+/// The fields of `treepack._kinds.kind.Kind`.
+pub struct Kind {
+    pub splits: Splits,
+    pub name: Py<PyAny>,
+    pub split: Py<PyAny>,
+    pub join: Py<PyAny>,
+    pub shared: bool,
+    costs: Option<Py<PyAny>>,
+    pub extras: Option<Py<PyAny>>,
+    native: Option<Py<Native>>,
+    pub repeats: bool,
+    pub feature: Extensions,
+    pub has_identity: bool,
+}
+
+impl Kind {
+    /// With whether that holds until the next `register`, here and below.
+    pub fn of_class(class: &Object) -> PyResult<(Arc<Self>, bool)> {
+        static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let answer = LOOKUP.import(class.py(), MODULE, "_kind_of_class")?.call1((class,))?;
+        let (kind, lasts) = answer.extract()?;
+        Ok((Self::new(&kind)?, lasts))
+    }
+
+    /// `None` if a view is to give the state instead.
+    pub fn named(
+        flavor: Flavor,
+        name: &Object,
+        with: &UnpackOptions,
+    ) -> PyResult<(Option<Arc<Self>>, bool)> {
+        static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let lookup = LOOKUP.import(name.py(), MODULE, "_kind_named")?;
+        let purpose = (with.purpose != Purpose::Unpack, with.is_view());
+        let arguments =
+            (flavor as u8, name, with.trusted, with.allow_pickle, &with.context, purpose);
+        let (kind, lasts): (Option<Object>, _) = lookup.call1(arguments)?.extract()?;
+        Ok((kind.as_ref().map(Self::new).transpose()?, lasts))
+    }
+
+    /// For each of `objects`, of which one was refused: the kind that takes it after all, if its own
+    /// does not.
+    pub fn instead(objects: &[Object]) -> Result<Vec<Option<Arc<Self>>>> {
+        static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let Some(py) = objects.first().map(Bound::py) else { return Ok(Vec::new()) };
+        let lookup = LOOKUP.import(py, REFUSALS, "kinds_instead")?;
+        let kinds = lookup.call1((raw::list_of(py, objects)?,))?;
+        grow::try_collect(kinds.try_iter()?.map(|kind| {
+            let kind = Some(kind?).filter(|kind| !kind.is_none());
+            Ok::<_, BoxedError>(kind.as_ref().map(Self::new).transpose()?)
+        }))
+    }
+
+    /// For an array that holds objects or variable strings.
+    pub fn of_array(array: &Object) -> PyResult<Arc<Self>> {
+        static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        Self::new(&LOOKUP.import(array.py(), MODULE, "_kind_of_array")?.call1((array,))?)
+    }
+
+    /// The wrapper that stores a container, or another built-in value, once.
+    pub fn shared(py: Python, is_container: bool) -> PyResult<Arc<Self>> {
+        static KINDS: [PyOnceLock<Arc<Kind>>; 2] = [PyOnceLock::new(), PyOnceLock::new()];
+        let name = if is_container { "CONTAINER" } else { "VALUE" };
+        let look_up = || Self::new(&py.import("treepack._kinds.shared")?.getattr(name)?);
+        KINDS[usize::from(is_container)].get_or_try_init(py, look_up).cloned()
+    }
+
+    /// Of an object that `pickler` pickles.
+    pub fn pickled<'py>(pickler: &Pickler<'py>, object: &Object<'py>) -> PyResult<Arc<Self>> {
+        Self::new(&pickler.python_kind(object)?)
+    }
+
+    /// Whether a reference may name one of its objects.
+    pub fn can_be_referenced(&self) -> bool {
+        let is_built_in = |flavor| matches!(flavor, Flavor::Value | Flavor::Container);
+        self.shared || matches!(self.splits, Splits::States(flavor) if !is_built_in(flavor))
+    }
+
+    /// Whether `object`, one of its own, can never change, so that a copy is as good.
+    pub fn is_constant(&self, object: &Object) -> bool {
+        match self.splits {
+            Splits::States(Flavor::Value) => {
+                let hash = object.get_type().getattr(pyo3::intern!(object.py(), "__hash__"));
+                !self.shared && hash.is_ok_and(|hash| !hash.is_none())
+            }
+            Splits::States(flavor) => flavor == Flavor::Enum,
+            Splits::Arrays | Splits::Replacements | Splits::Pieces => true,
+        }
+    }
+
+    fn new(kind: &Object) -> PyResult<Arc<Self>> {
+        let (
+            flavor,
+            name,
+            split,
+            join,
+            shared,
+            costs,
+            extras,
+            native,
+            repeats,
+            feature,
+            has_identity,
+        ) = kind.extract()?;
+        let splits = match Flavor::from_code(flavor) {
+            Some(flavor) => Splits::States(flavor),
+            None if flavor == ARRAY => Splits::Arrays,
+            None if flavor == REPLACE => Splits::Replacements,
+            None => Splits::Pieces,
+        };
+        let name = Object::str(&name)?.into();
+        let feature = Extensions::from_bits(feature)
+            .ok_or_else(|| PyValueError::new_err(format!("no feature has the bits {feature}")))?;
+        Ok(Arc::new(Self {
+            splits,
+            name,
+            split,
+            join,
+            shared,
+            costs,
+            extras,
+            native,
+            repeats,
+            feature,
+            has_identity,
+        }))
+    }
+
+    #[inline]
+    pub fn native(&self) -> Option<&Native> {
+        self.native.as_ref().map(Py::get)
+    }
+
+    /// Calls `hook`, one of its own, once on `rows`, whose second half is a column of its own if
+    /// they are `paired`. Returns the result for each row in turn. One that is worked out as it is
+    /// taken fails in its turn too, which gives the error its path.
+    pub fn apply<'py>(
+        &self,
+        hook: &Object<'py>,
+        rows: &[Object<'py>],
+        paired: bool,
+    ) -> Result<impl FnMut() -> PyResult<Object<'py>> + use<'py>> {
+        let (py, list) = (hook.py(), |items| raw::list_of(hook.py(), items));
+        raw::check_stack()?;
+        // For each row of an enum, which of the distinct ones it is.
+        let (mut distinct, mut places) = (Vec::new(), Vec::new());
+        let is_few = !paired && rows.len() > 1 && self.splits == Splits::States(Flavor::Enum);
+        for row in if is_few { rows } else { &[] } {
+            let known = distinct.iter().take(KNOWN_MEMBERS).position(|known| row.is(known));
+            places.add(known.unwrap_or(distinct.len()).min(KNOWN_MEMBERS) as u8)?;
+            known.map_or_else(|| distinct.add(row.clone()), |_| Ok(()))?;
+        }
+        let results = match rows.split_at(rows.len() / 2) {
+            (first, second) if paired => hook.call1((list(first)?, list(second)?)),
+            _ => hook.call1((list(if is_few { &distinct } else { rows })?,)),
+        };
+        let (results, mut places) = (results?.try_iter()?, places.into_iter().map(usize::from));
+        let mut known = SmallVec::<[Object; 4]>::new();
+        Ok(move || match places.next() {
+            Some(place) if place < known.len() => Ok(known[place].clone()),
+            Some(..KNOWN_MEMBERS) => raw::next(py, &results).inspect(|it| known.push(it.clone())),
+            _ => raw::next(py, &results),
+        })
+    }
+
+    pub fn apply_to_one<'py>(
+        &self,
+        hook: &Py<PyAny>,
+        object: &Object<'py>,
+    ) -> PyResult<Object<'py>> {
+        self.apply(hook.bind(object.py()), std::slice::from_ref(object), false)?()
+    }
+
+    /// As [`Kind::apply`], for the memory that joining each row takes besides its state. Anything
+    /// absurd is more than any limit allows.
+    pub fn costs<'py>(
+        &self,
+        rows: &[Object<'py>],
+        paired: bool,
+    ) -> Result<Option<impl FnMut() -> PyResult<usize> + use<'py>>> {
+        let (Some(hook), Some(py)) = (&self.costs, rows.first().map(Bound::py)) else {
+            return Ok(None);
+        };
+        let mut next = self.apply(hook.bind(py), rows, paired)?;
+        Ok(Some(move || Ok(tolerate(py, next()?.extract())?.unwrap_or(usize::MAX))))
+    }
+}
