@@ -9,7 +9,7 @@ import torch
 
 from gpu import STANDIN
 from treepack._arrays.cuda import CudaUsageError
-from treepack.cuda._cupy import CuPyLane
+from treepack.cuda._cupy import CuPyBackend
 
 
 def use(patch, alone=True):
@@ -23,7 +23,7 @@ def use(patch, alone=True):
 
         torch_cuda.install(patch)
     if alone:
-        patch.setattr(CuPyLane, "count_devices", staticmethod(refuse))
+        patch.setattr(CuPyBackend, "count_devices", staticmethod(refuse))
 
 
 def _shaped(flat, array):

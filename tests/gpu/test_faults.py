@@ -36,7 +36,7 @@ from gpu.device import (
 )
 from treepack import UnpackError
 from treepack.cuda import _pinned, configure, pack_async, pinned_buffer
-from treepack.cuda._lane import any_runtime
+from treepack.cuda._backend import any_backend_class
 
 pytestmark = each_library
 
@@ -153,7 +153,7 @@ def test_an_exception_midway_leaves_nothing_behind(count, call, where, error, mo
         with pytest.raises((type(error), RuntimeError, treepack.TreepackError)):
             calls[call]()
     assert stream.done
-    blocks = [_pinned.CACHE.lend(any_runtime()(0, None), 64 * KB) for _ in range(2)]
+    blocks = [_pinned.CACHE.lend(any_backend_class()(0, None), 64 * KB) for _ in range(2)]
     assert None not in blocks
     for block in blocks:
         _pinned.CACHE.take_back(block)

@@ -88,8 +88,8 @@ class Library:
     wrap: Callable[[list[Any], Any, int], Iterable[Any]] | None = None
     needs_writable = True
     has_rows = False
-    # The file in `treepack.cuda` whose `Lane` moves its arrays.
-    lane = "_cupy"
+    # The file in `treepack.cuda` whose `Backend` moves its arrays.
+    backend = "_cupy"
 
     def __init__(self) -> None:
         file = type(self).__module__.rpartition(".")[2]
@@ -145,7 +145,7 @@ class Library:
         raise NotImplementedError
 
     def views(self, memory: Any, position: int, column: Column) -> list[Any]:
-        """The arrays of a column that is at `position` in memory from this library's lane."""
+        """The arrays of a column that is at `position` in memory from this library's backend."""
         raise NotImplementedError
 
 

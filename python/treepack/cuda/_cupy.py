@@ -11,8 +11,8 @@ import numpy as np
 
 from treepack._arrays.cupy import load_cupy, on_device
 from treepack.cuda import _gather
+from treepack.cuda._backend import Allocation, Backend, Event, RefusedError, StagingBuffer
 from treepack.cuda._chunks import Box, Chunk, Run
-from treepack.cuda._lane import Allocation, Event, Lane, RefusedError, StagingBuffer
 
 # CUDA's numbers. A "device" array can lie in mapped host memory, so CUDA infers the direction.
 _INFERRED_DIRECTION, _PORTABLE = 4, 1
@@ -33,7 +33,7 @@ def _refusals() -> Iterator[None]:
         raise RefusedError(str(error)) from error
 
 
-class CuPyLane(Lane):
+class CuPyBackend(Backend):
     @staticmethod
     def count_devices() -> int:
         return int(load_cupy().cuda.runtime.getDeviceCount())
@@ -113,7 +113,7 @@ class CuPyLane(Lane):
         event: Event = self._own_stream.record(self._cupy.cuda.Event(sleep, disable_timing=True))
         return event
 
-    def follow(self, other: Lane) -> None:
+    def follow(self, other: Backend) -> None:
         self._own_stream.wait_event(other.mark())
 
     def table_size(self, chunk: Chunk[Run | Box]) -> int:
@@ -136,4 +136,4 @@ class CuPyLane(Lane):
         return scratch
 
 
-RUNTIME = CuPyLane
+BACKEND = CuPyBackend

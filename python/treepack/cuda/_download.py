@@ -16,11 +16,11 @@ from treepack._arrays.cuda import CudaUsageError, NamedStream, check_stream_serv
 from treepack._arrays.dlpack import Foreign
 from treepack._arrays.library import with_code
 from treepack.cuda import _chunks
+from treepack.cuda._backend import Backend, RefusedError, StagingBuffer, backend_for
 from treepack.cuda._chunks import DENSE, DEVICE, LIBRARY, SIZE, Box, Chunk, Run, Span
-from treepack.cuda._lane import Lane, RefusedError, StagingBuffer, lane_of
+from treepack.cuda._fallback import copy_without_gather
 from treepack.cuda._pinned import CACHE, address_of, is_pinned
 from treepack.cuda._pipeline import Pipeline
-from treepack.cuda._plainly import copy_plainly
 from treepack.errors import PackError
 
 # Copying a gap of this size is cheaper than starting another copy after it.
@@ -71,30 +71,30 @@ class Download:
         self._address = address_of(self._frame)
         groups = _group(self._holes)
         check_stream_serves(stream, {device for device, _ in groups})
-        lanes = [lane_of(with_code(code), device, stream) for device, code in groups]
+        backends = [backend_for(with_code(code), device, stream) for device, code in groups]
         with self._pipeline:
-            for lane, rows in zip(lanes, groups.values(), strict=True):
-                with self._pipeline.queueing(lane, self._frame.obj) as is_sound:
-                    producers = self._producers(lane, rows)
+            for backend, rows in zip(backends, groups.values(), strict=True):
+                with self._pipeline.queueing(backend, self._frame.obj) as is_sound:
+                    producers = self._producers(backend, rows)
                     for producer in producers:
-                        lane.follow(producer)
+                        backend.follow(producer)
                     direct = may_be_pinned and is_sound
-                    direct = direct and is_pinned(lane, self._address, len(self._frame))
-                    self._queue_lane(lane, rows, direct)
+                    direct = direct and is_pinned(backend, self._address, len(self._frame))
+                    self._queue_group(backend, rows, direct)
                     for producer in producers:
-                        producer.follow(lane)
+                        producer.follow(backend)
 
-    def _producers(self, lane: Lane, rows: NDArray[np.intp]) -> list[Lane]:
+    def _producers(self, backend: Backend, rows: NDArray[np.intp]) -> list[Backend]:
         """The other streams on which foreign arrays among `rows` are written."""
         if Foreign not in set(map(type, self._owners)):
             return []
         owners = (self._owners[row] for row in rows.tolist())
         streams = (owner.producer for owner in owners if isinstance(owner, Foreign))
         by_handle = {other.handle: other for other in streams if other is not None}
-        by_handle.pop(lane.stream.handle, None)
-        return [type(lane)(lane.device, other) for other in by_handle.values()]
+        by_handle.pop(backend.stream.handle, None)
+        return [type(backend)(backend.device, other) for other in by_handle.values()]
 
-    def _queue_lane(self, lane: Lane, rows: NDArray[np.intp], direct: bool) -> None:
+    def _queue_group(self, backend: Backend, rows: NDArray[np.intp], direct: bool) -> None:
         dense = self._holes[:, DENSE][rows] != 0
         small = dense & (self._holes[:, SIZE][rows] <= _chunks.SMALL_ARRAY)
         if np.count_nonzero(small) <= _chunks.FEW_ARRAYS:
@@ -105,14 +105,14 @@ class Download:
             self._boxes(rows[~dense]),
         )
         for chunk in _chunks.chunk_whole(scattered, self._limit):
-            self._queue_scattered(lane, chunk, direct)
+            self._queue_scattered(backend, chunk, direct)
         if not direct:
             for staged in _chunks.chunk_spans(spans, self._limit):
-                self._queue_staged(lane, staged)
+                self._queue_staged(backend, staged)
         elif spans:
             for span in spans:
-                lane.copy_to_host(self._address + span.offset, span.address, span.size)
-            self._pipeline.submit(lane)
+                backend.copy_to_host(self._address + span.offset, span.address, span.size)
+            self._pipeline.submit(backend)
 
     def _spans(self, rows: NDArray[np.intp]) -> list[Span]:
         return [Span(*hole) for hole in self._holes[rows, :DEVICE].tolist()]
@@ -129,29 +129,29 @@ class Download:
             assert strides is not None
             yield from _chunks.boxes(span, shape, strides, itemsize, self._limit)
 
-    def _queue_staged(self, lane: Lane, chunk: Chunk[Span]) -> None:
-        block = self._pipeline.borrow(lane, chunk.size)
+    def _queue_staged(self, backend: Backend, chunk: Chunk[Span]) -> None:
+        block = self._pipeline.borrow(backend, chunk.size)
         for position, span in chunk.parts:
-            lane.copy_to_host(block.address + position, span.address, span.size)
-        self._pipeline.submit(lane, block, functools.partial(_drain, chunk, block, self._frame))
+            backend.copy_to_host(block.address + position, span.address, span.size)
+        self._pipeline.submit(backend, block, functools.partial(_drain, chunk, block, self._frame))
 
-    def _queue_scattered(self, lane: Lane, chunk: Chunk[Run | Box], direct: bool) -> None:
+    def _queue_scattered(self, backend: Backend, chunk: Chunk[Run | Box], direct: bool) -> None:
         # The block carries a table up before the data comes down into it.
         block = self._pipeline.borrow(
-            lane, max(lane.table_size(chunk), 0 if direct else chunk.size)
+            backend, max(backend.table_size(chunk), 0 if direct else chunk.size)
         )
-        gathered = lane.gather(chunk, block)
+        gathered = backend.gather(chunk, block)
         if gathered is None:
             for position, part in chunk.parts:
                 target = self._address + part.offset if direct else block.address + position
-                copy_plainly(lane, part, target)
+                copy_without_gather(backend, part, target)
         elif direct:
             for position, offset, size in chunk.stretches():
-                lane.copy_to_host(self._address + offset, gathered.address + position, size)
+                backend.copy_to_host(self._address + offset, gathered.address + position, size)
         else:
-            lane.copy_to_host(block.address, gathered.address, chunk.size)
+            backend.copy_to_host(block.address, gathered.address, chunk.size)
         drain = None if direct else functools.partial(_drain, chunk, block, self._frame)
-        self._pipeline.submit(lane, block, drain, gathered)
+        self._pipeline.submit(backend, block, drain, gathered)
 
 
 def _group(holes: NDArray[np.int64]) -> dict[tuple[int, int], NDArray[np.intp]]:

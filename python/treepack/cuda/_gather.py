@@ -11,8 +11,8 @@ import numpy as np
 
 from treepack._arrays.cuda import warn_once
 from treepack._arrays.cupy import load_cupy, on_another_thread
+from treepack.cuda._backend import StagingBuffer
 from treepack.cuda._chunks import ADDRESS, OFFSET, SIZE, Box, Chunk, Run
-from treepack.cuda._lane import StagingBuffer
 
 THREADS = 128
 # A strided array is shared out among blocks of threads in pieces of this size.

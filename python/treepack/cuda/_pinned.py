@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from treepack._arrays.cuda import warn_once
-from treepack.cuda._lane import Lane, RefusedError, StagingBuffer
+from treepack.cuda._backend import Backend, RefusedError, StagingBuffer
 
 DEFAULT_BUDGET = 256 << 20
 # Blocks come in powers of two, so that trees of similar size share them.
@@ -25,9 +25,9 @@ def address_of(buffer: Any) -> int:
     return address
 
 
-def is_pinned(lane: Lane, address: int, size: int) -> bool:
+def is_pinned(backend: Backend, address: int, size: int) -> bool:
     """Whoever pinned it. CUDA tells only of single bytes, so a copy may yet be refused."""
-    return lane.is_pinned(address) and lane.is_pinned(address + size - 1)
+    return backend.is_pinned(address) and backend.is_pinned(address + size - 1)
 
 
 class Pin:
@@ -36,7 +36,7 @@ class Pin:
     Whoever is to release it must have it before `take`: a Ctrl-C often comes just after that call.
     """
 
-    def __init__(self, runtime: type[Lane], device: int, address: int, size: int) -> None:
+    def __init__(self, runtime: type[Backend], device: int, address: int, size: int) -> None:
         self._runtime, self._device, self._address, self._size = runtime, device, address, size
         self._pid: int | None = None
 
@@ -70,7 +70,7 @@ def pageable_buffer(size: int) -> StagingBuffer:
     return StagingBuffer(memory, address_of(memory), pinned=False)
 
 
-def pinned_block(runtime: type[Lane], device: int, size: int) -> StagingBuffer | None:
+def pinned_block(runtime: type[Backend], device: int, size: int) -> StagingBuffer | None:
     """`device` is current. The libraries' own pools are unbounded, and round sizes up."""
     try:
         # Shared, or after a fork a write could move a page away from under the device.
@@ -106,7 +106,7 @@ class Cache:
             return SMALLEST_BLOCK if self._budget >= SMALLEST_BLOCK else LARGEST_CHUNK
         return min(LARGEST_CHUNK, 1 << (half.bit_length() - 1))
 
-    def lend(self, lane: Lane, size: int) -> StagingBuffer | None:
+    def lend(self, backend: Backend, size: int) -> StagingBuffer | None:
         """A block of at least `size` bytes, or None if there is no room. Never waits for one."""
         size = max(SMALLEST_BLOCK, 1 << (size - 1).bit_length())
         with self._lock:
@@ -120,7 +120,7 @@ class Cache:
                 if self._total - sum(sizes) + size > self._budget:
                     return None
                 self._shrink_to(self._budget - size)
-            block = pinned_block(type(lane), lane.device, size)
+            block = pinned_block(type(backend), backend.device, size)
             if block is not None:
                 self._total += size
             return block

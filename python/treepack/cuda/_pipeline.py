@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from treepack.cuda import _shared
-from treepack.cuda._lane import Event, Lane, StagingBuffer
+from treepack.cuda._backend import Backend, Event, StagingBuffer
 from treepack.cuda._pinned import CACHE, pageable_buffer
 
 # One block is being copied by the device while the host copies the other.
@@ -18,7 +18,7 @@ _DOUBLE_BUFFERED = 2
 
 @dataclass
 class _Step:
-    lane: Lane
+    backend: Backend
     done: Event | None
     block: StagingBuffer | None = None
     then: Callable[[], None] | None = None
@@ -26,7 +26,7 @@ class _Step:
 
     def wait(self) -> None:
         # On a thread that has no device yet, even destroying an event would make a context.
-        with self.lane.on_device(self.lane.device):
+        with self.backend.on_device(self.backend.device):
             if self.done is not None:
                 self.done.synchronize()
             self.done = self.kept = None
@@ -53,28 +53,28 @@ class Pipeline:
             self._close()
 
     @contextmanager
-    def queueing(self, lane: Lane, frame: object) -> Iterator[bool]:
+    def queueing(self, backend: Backend, frame: object) -> Iterator[bool]:
         """Copies are queued in here. `frame` is what owns their bytes on the host.
 
         Gives false if they must be staged, whatever CUDA says of them.
         """
-        with lane.current():
+        with backend.current():
             if self._registration is None:
                 self._registration = ExitStack()
                 self._may_be_pinned = self._registration.enter_context(
-                    _shared.registered(frame, lane)
+                    _shared.registered(frame, backend)
                 )
             try:
                 yield self._may_be_pinned
             except BaseException:
-                self.submit(lane)
+                self.submit(backend)
                 raise
 
-    def borrow(self, lane: Lane, size: int) -> StagingBuffer:
+    def borrow(self, backend: Backend, size: int) -> StagingBuffer:
         """A block for the next step. It is pageable if others hold the whole budget."""
         while not self._background and len(self._blocks) >= _DOUBLE_BUFFERED:
             self._retire()
-        while (block := CACHE.lend(lane, size)) is None and self._blocks:
+        while (block := CACHE.lend(backend, size)) is None and self._blocks:
             self._retire()
         block = block or pageable_buffer(size)
         self._blocks[block.address] = block
@@ -82,13 +82,13 @@ class Pipeline:
 
     def submit(
         self,
-        lane: Lane,
+        backend: Backend,
         block: StagingBuffer | None = None,
         then: Callable[[], None] | None = None,
         kept: object = None,
     ) -> None:
         """End a step. Once it is done `kept` is dropped, `then` called and `block` given back."""
-        self._steps.append(_Step(lane, lane.mark(sleep=self._background), block, then, kept))
+        self._steps.append(_Step(backend, backend.mark(sleep=self._background), block, then, kept))
 
     def finish(self) -> None:
         """Wait for every step."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 
 from treepack.cuda import _shared
-from treepack.cuda._lane import any_runtime
+from treepack.cuda._backend import any_backend_class
 from treepack.cuda._pinned import CACHE, DEFAULT_BUDGET, pageable_buffer, pinned_block
 
 
@@ -28,7 +28,7 @@ def pinned_buffer(nbytes: int) -> memoryview:
     size = _checked_size(nbytes, "nbytes")
     if not size:
         return pageable_buffer(0).memory
-    runtime = any_runtime()
+    runtime = any_backend_class()
     with runtime.on_device(device := runtime.current_device()):
         return (pinned_block(runtime, device, size) or pageable_buffer(size)).memory
 

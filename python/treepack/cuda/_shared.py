@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from treepack import _native
 from treepack._arrays.cuda import warn_once
-from treepack.cuda._lane import Lane, RefusedError
+from treepack.cuda._backend import Backend, RefusedError
 from treepack.cuda._pinned import CACHE, Pin
 
 if TYPE_CHECKING:
@@ -65,17 +65,17 @@ def meet(handle: Any, backing: Backing) -> None:
 
 
 @contextmanager
-def registered(memory: object, lane: Lane) -> Iterator[bool]:
+def registered(memory: object, backend: Backend) -> Iterator[bool]:
     """Pins `memory` if it is such a block. Gives false for one that must be staged.
 
-    Enter it with `lane` current.
+    Enter it with `backend` current.
     """
     backing = getattr(memory, "backing", None) if type(memory) is _native.Memory else None
     if backing is None:
         yield True
         return
     try:
-        yield _hold(backing, lane)
+        yield _hold(backing, backend)
     finally:
         with _lock:
             if held := _registrations.get(backing.address):
@@ -96,7 +96,7 @@ def _leave(channel: int) -> None:
     release_where(lambda it: it.backing.channel == channel)
 
 
-def _hold(backing: Backing, lane: Lane) -> bool:
+def _hold(backing: Backing, backend: Backend) -> bool:
     global _messages
     with _lock:
         _messages += 1
@@ -109,7 +109,7 @@ def _hold(backing: Backing, lane: Lane) -> bool:
         release_where(lambda it: (it.last_used or 0) < oldest or not it.backing.is_current)
         if backing.channel in _refused or not CACHE.claim(backing.size):
             return False
-        pin = Pin(type(lane), lane.device, backing.address, backing.size)
+        pin = Pin(type(backend), backend.device, backing.address, backing.size)
         held = _registrations[backing.address] = _Registration(backing, pin)
         try:
             pin.take()

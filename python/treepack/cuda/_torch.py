@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from treepack._arrays.cuda import CHECKLIST, CudaUsageError
+from treepack.cuda._backend import Allocation, Backend, Event, RefusedError, StagingBuffer
 from treepack.cuda._chunks import ADDRESS, OFFSET, SIZE, Box, Chunk, Run
-from treepack.cuda._lane import Allocation, Event, Lane, RefusedError, StagingBuffer
 
 # CUDA's numbers.
 _PORTABLE, _LEGACY_STREAM = 1, (0, 1)
@@ -24,7 +24,7 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WORDS_AT_ONCE = 2 << 20
 
 
-class TorchLane(Lane):
+class TorchBackend(Backend):
     @staticmethod
     def count_devices() -> int:
         try:
@@ -94,7 +94,7 @@ class TorchLane(Lane):
         event: Event = self._own_stream.record_event(torch.cuda.Event(blocking=sleep))
         return event
 
-    def follow(self, other: Lane) -> None:
+    def follow(self, other: Backend) -> None:
         self._own_stream.wait_event(other.mark())
 
     def table_size(self, chunk: Chunk[Run | Box]) -> int:
@@ -154,7 +154,7 @@ class TorchLane(Lane):
         return torch.as_tensor(lender, device=self._place)
 
 
-RUNTIME = TorchLane
+BACKEND = TorchBackend
 
 
 def _check(status: Any) -> None:

@@ -10,8 +10,14 @@ from typing import Any
 from treepack._arrays.cuda import CudaUsageError, NamedStream, check_stream_serves, name_stream
 from treepack._arrays.library import HOST, Column, Library, with_code
 from treepack._io import sources
+from treepack.cuda._backend import (
+    Backend,
+    RefusedError,
+    any_backend_class,
+    backend_class,
+    backend_for,
+)
 from treepack.cuda._chunks import Span
-from treepack.cuda._lane import Lane, RefusedError, any_runtime, lane_of, runtime_of
 from treepack.cuda._pinned import CACHE, is_pinned
 from treepack.cuda._pipeline import Pipeline
 from treepack.errors import UnpackError
@@ -39,7 +45,9 @@ def _upload(
     groups = _group(columns, _Target(device, stream))
     check_stream_serves(stream, {number for number, _, _ in groups})
     arenas = [
-        _Arena(library, lane_of(library, number, stream), {at: columns[at] for at in indices}, read)
+        _Arena(
+            library, backend_for(library, number, stream), {at: columns[at] for at in indices}, read
+        )
         for (number, library, _), indices in groups.items()
     ]
     try:
@@ -81,15 +89,15 @@ class _Target:
         if self.name == "source" and column.source_device == HOST:
             return HOST
         number = column.source_device if self.name == "source" else self._number
-        return _find_device(number, runtime_of(library))
+        return _find_device(number, backend_class(library))
 
     def check(self) -> None:
         """A device that is not there is refused even if no array would go to it."""
         if self.name.startswith("cuda"):
-            _find_device(self._number, any_runtime())
+            _find_device(self._number, any_backend_class())
 
 
-def _find_device(number: int | None, runtime: type[Lane]) -> int:
+def _find_device(number: int | None, runtime: type[Backend]) -> int:
     """`number` if that device exists; for None, the current device."""
     count = runtime.count_devices()
     if number is None:
@@ -119,9 +127,9 @@ class _Arena:
     """One device allocation, from one library, and its columns."""
 
     def __init__(
-        self, library: Library, lane: Lane, columns: dict[int, Column], read: sources.Read
+        self, library: Library, backend: Backend, columns: dict[int, Column], read: sources.Read
     ) -> None:
-        self.columns, self._library, self._lane, self._read = columns, library, lane, read
+        self.columns, self._library, self._backend, self._read = columns, library, backend, read
         self._sources = sorted(
             (column.data.__array_interface__["data"][0], column.data.size, index)
             for index, column in columns.items()
@@ -151,24 +159,24 @@ class _Arena:
 
     def fill(self, pipeline: Pipeline, may_be_pinned: bool) -> None:
         """Allocate, on the stream that will use the arrays, and queue the copies."""
-        lane = self._lane
-        with pipeline.queueing(lane, next(iter(self.columns.values())).data.base) as is_sound:
+        backend = self._backend
+        with pipeline.queueing(backend, next(iter(self.columns.values())).data.base) as is_sound:
             direct = may_be_pinned and is_sound
-            direct = direct and all(is_pinned(lane, *it[:2]) for it in self._sources)
+            direct = direct and all(is_pinned(backend, *it[:2]) for it in self._sources)
             self._lay_out(direct)
-            self._memory, base = lane.allocate(self._size)
+            self._memory, base = backend.allocate(self._size)
             if direct:
                 for span in self._spans:
-                    lane.copy_to_device(base + span.offset, span.address, span.size)
-                pipeline.submit(lane)
+                    backend.copy_to_device(base + span.offset, span.address, span.size)
+                pipeline.submit(backend)
                 return
             for start, spans in _windows(self._spans, CACHE.chunk_size):
                 size = spans[-1].offset + spans[-1].size - start
-                block = pipeline.borrow(lane, size)
+                block = pipeline.borrow(backend, size)
                 room = block.memory
                 self._read([(room[it.offset - start :][: it.size], it.address) for it in spans])
-                lane.copy_to_device(base + start, block.address, size)
-                pipeline.submit(lane, block)
+                backend.copy_to_device(base + start, block.address, size)
+                pipeline.submit(backend, block)
 
     def views(self, index: int) -> list[Any]:
         return self._library.views(self._memory, self._positions[index], self.columns[index])

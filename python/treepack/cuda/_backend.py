@@ -37,7 +37,7 @@ class RefusedError(RuntimeError):
     """CUDA will not pin or unpin some host memory, or copy a range that is not pinned as one."""
 
 
-class Lane:
+class Backend:
     """A device, and the stream on which work for it is queued."""
 
     def __init__(self, device: int, stream: NamedStream) -> None:
@@ -101,7 +101,7 @@ class Lane:
         """An event for the work queued so far. A thread that waits for it spins, or may `sleep`."""
         raise NotImplementedError
 
-    def follow(self, other: Lane) -> None:
+    def follow(self, other: Backend) -> None:
         """Hold later work until `other`, of this runtime and device, has done what it has now."""
         raise NotImplementedError
 
@@ -115,25 +115,25 @@ class Lane:
 
 
 @functools.cache
-def runtime_of(library: Library) -> type[Lane]:
-    runtime: type[Lane] = importlib.import_module(f"treepack.cuda.{library.lane}").RUNTIME
+def backend_class(library: Library) -> type[Backend]:
+    runtime: type[Backend] = importlib.import_module(f"treepack.cuda.{library.backend}").BACKEND
     return runtime
 
 
-def lane_of(library: Library, device: int, stream: NamedStream | None) -> Lane:
+def backend_for(library: Library, device: int, stream: NamedStream | None) -> Backend:
     """On the library's current stream, unless one is named."""
-    runtime = runtime_of(library)
+    runtime = backend_class(library)
     runtime.count_devices()
     return runtime(device, stream or library.current_stream(device))
 
 
-def any_runtime() -> type[Lane]:
+def any_backend_class() -> type[Backend]:
     """For a call that has no array to go by: a library that is in use, or else CuPy."""
     for library in map(with_code, loaded_classes().values()):
-        if library.lane.removeprefix("_") in sys.modules:
+        if library.backend.removeprefix("_") in sys.modules:
             with suppress(CudaUsageError):
-                runtime_of(library).count_devices()
-                return runtime_of(library)
-    runtime = runtime_of(with_code(0))
+                backend_class(library).count_devices()
+                return backend_class(library)
+    runtime = backend_class(with_code(0))
     runtime.count_devices()
     return runtime
