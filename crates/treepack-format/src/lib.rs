@@ -24,53 +24,32 @@
 #[cfg(not(all(target_pointer_width = "64", target_endian = "little")))]
 compile_error!("treepack needs a 64-bit little-endian target");
 
-mod arrays;
-mod axes;
-pub mod blocks;
-mod children;
-mod column;
-pub mod cost;
-mod crc;
-pub mod dtype;
 mod error;
-mod fields;
-mod frame;
 mod gather;
 pub mod grow;
-mod header;
-mod mixed;
-mod out;
-mod reader;
-mod single;
-mod terms;
-pub mod text;
-mod trail;
-mod value;
-mod values;
-mod vectors;
-mod verify;
-mod visitor;
-mod walk;
-mod writer;
+mod layout;
+mod read;
+mod write;
 
-pub use arrays::{ArrayStyle, Arrays, Library, Placement, Shape};
-pub use axes::Axes;
-pub use children::Role;
-pub use column::{Blobs, Column, Form};
 pub use error::{Error, Result};
-pub use frame::Frame;
 pub use gather::{Gathered, Keep, gather, touch};
-pub use header::{
+pub use layout::axes::Axes;
+pub use layout::header::{
     CHECKSUM_SIZE, Codec, Extensions, FRAME_ALIGNMENT, HEADER_SIZE, Header, LARGE_BUFFER,
 };
-pub use mixed::Mixed;
-pub use reader::{Bookmarks, Links, Pager, Reader};
-pub use terms::{BlobKind, Flavor, MAX_DEPTH, MAX_RANK, SequenceKind, Span};
-pub use trail::Step;
-pub use value::{Kind, Value};
-pub use values::{Lack, Values};
-pub use vectors::{IntSlice, Ints, Offsets, Ranges};
-pub use verify::verify;
-pub use visitor::{Group, Objects, Single, Visit, Visitor};
-pub use walk::Walk;
-pub use writer::{Checkpoint, DtypeField, Layout, Writer};
+pub use layout::terms::{BlobKind, Flavor, MAX_DEPTH, MAX_RANK, SequenceKind, Span};
+pub use layout::{blocks, cost, dtype, text};
+pub use read::arrays::{ArrayStyle, Arrays, Library, Placement, Shape};
+pub use read::children::Role;
+pub use read::column::{Blobs, Column, Form};
+pub use read::frame::Frame;
+pub use read::mixed::Mixed;
+pub use read::reader::{Bookmarks, Links, Pager, Reader};
+pub use read::trail::Step;
+pub use read::value::{Kind, Value};
+pub use read::values::{Lack, Values};
+pub use read::vectors::{IntSlice, Ints, Offsets, Ranges};
+pub use read::verify::verify;
+pub use read::visitor::{Group, Objects, Single, Visit, Visitor};
+pub use read::walk::Walk;
+pub use write::writer::{Checkpoint, DtypeField, Layout, Writer};

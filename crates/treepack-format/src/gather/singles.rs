@@ -8,11 +8,11 @@ use std::ops::Range;
 use super::classes::Run;
 use super::gathered::touch;
 use super::leaves::Leaves;
-use crate::arrays::{BUFFER_ALIGNMENT, STACKED};
 use crate::cost::Budget;
-use crate::fields::Fields;
 use crate::grow::{self, Grow};
-use crate::terms::kind;
+use crate::layout::terms::kind;
+use crate::read::arrays::{BUFFER_ALIGNMENT, STACKED};
+use crate::read::fields::Fields;
 use crate::{BlobKind, DtypeField, Form, HEADER_SIZE, Layout, Reader, Span};
 
 /// One item, and the fields of its column.

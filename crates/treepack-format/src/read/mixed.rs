@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use crate::cost::{self, Budget};
 use crate::grow::{self, Grow, NoMemory, no_memory};
-use crate::reader::{Bookmark, Bookmarks, Cursor};
+use crate::read::reader::{Bookmark, Bookmarks, Cursor};
 use crate::{Error, IntSlice, Ints, Links, Reader, Result, Span};
 
 /// There is a row of ranks every this many items per variant.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use crate::dtype::{Dtype, Plain};
-use crate::reader::Cursor;
+use crate::read::reader::Cursor;
 use crate::{Axes, BlobKind, Error, Extensions, Ints, MAX_RANK, Offsets, Ranges, Reader, Result};
 
 /// Every buffer starts on a multiple of this, which suits any dtype.

@@ -1,11 +1,11 @@
 //! Writing a frame's structure and laying out its data. Children are written before their parents.
 
-use crate::arrays::{BUFFER_ALIGNMENT, DESCRIBED, PERMUTED, STACKED};
 use crate::dtype::Plain;
-use crate::mixed;
-use crate::out::{Out, varint};
-use crate::terms::kind;
-use crate::vectors::{write_ints, write_offsets, write_sizes};
+use crate::layout::terms::kind;
+use crate::read::arrays::{BUFFER_ALIGNMENT, DESCRIBED, PERMUTED, STACKED};
+use crate::read::mixed;
+use crate::read::vectors::{write_ints, write_offsets, write_sizes};
+use crate::write::out::{Out, varint};
 use crate::{
     ArrayStyle, BlobKind, Extensions, FRAME_ALIGNMENT, Flavor, HEADER_SIZE, Header, LARGE_BUFFER,
     Library, Result, SequenceKind,

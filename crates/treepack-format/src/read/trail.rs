@@ -1,6 +1,6 @@
 //! Where in the tree a walk stopped. Nothing is tracked on the way: it is worked out afterwards.
 
-use crate::walk::Open;
+use crate::read::walk::Open;
 use crate::{Form, Offsets, Reader, Span, Walk};
 
 /// One step from a container down to a value in it.

@@ -212,6 +212,6 @@ pub(crate) fn read_varint(mut next: impl FnMut() -> Result<u8>) -> Result<Option
 
 #[inline]
 pub(crate) fn write_varint(out: &mut Vec<u8>, value: usize) {
-    let (block, size) = crate::out::varint(value);
+    let (block, size) = crate::write::out::varint(value);
     out.extend_from_slice(&block.to_le_bytes()[..size]);
 }

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use crate::fields::Fields;
-use crate::reader::Cursor;
-use crate::terms::kind;
+use crate::layout::terms::kind;
+use crate::read::fields::Fields;
+use crate::read::reader::Cursor;
 use crate::{
     Arrays, BlobKind, Error, Extensions, Flavor, HEADER_SIZE, Ints, Links, Mixed, Offsets, Ranges,
     Reader, Result, SequenceKind, Span,

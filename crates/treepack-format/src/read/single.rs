@@ -3,12 +3,12 @@
 //! It accepts only what the general walk accepts, at the same cost. Where it meets anything else
 //! it stops, and the walk goes on from that very place.
 
-use crate::arrays::{BUFFER_ALIGNMENT, STACKED};
 use crate::cost::{self, Budget};
 use crate::dtype::Plain;
-use crate::fields::Fields;
-use crate::terms::kind;
-use crate::visitor::{MAX_RANK, cost_of};
+use crate::layout::terms::kind;
+use crate::read::arrays::{BUFFER_ALIGNMENT, STACKED};
+use crate::read::fields::Fields;
+use crate::read::visitor::{MAX_RANK, cost_of};
 use crate::{
     BlobKind, Flavor, Group, HEADER_SIZE, Library, MAX_DEPTH, Reader, Role, SequenceKind, Single,
     Span, Visit, Visitor,

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use crate::out::Out;
-use crate::reader::Cursor;
+use crate::read::reader::Cursor;
+use crate::write::out::Out;
 use crate::{Error, Reader, Result};
 
 const CONSTANT: u8 = 0;

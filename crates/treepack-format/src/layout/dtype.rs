@@ -1,7 +1,7 @@
 //! The item types of arrays, by the format's own codes.
 
 use crate::grow::Grow;
-use crate::reader::{read_varint, write_varint};
+use crate::read::reader::{read_varint, write_varint};
 use crate::{Error, MAX_RANK, Result, grow};
 
 const BIG_ENDIAN: u8 = 0x80;

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use crate::{Error, Result, crc};
+use super::crc;
+use crate::{Error, Result};
 
 pub const HEADER_SIZE: usize = 48;
 pub const CHECKSUM_SIZE: usize = 4;

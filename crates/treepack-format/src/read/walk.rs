@@ -4,8 +4,8 @@ use foldhash::HashMap;
 
 use crate::cost::Budget;
 use crate::grow::{Grow, no_memory};
-use crate::single::{ShortCut, Unfinished};
-use crate::visitor::cost_of;
+use crate::read::single::{ShortCut, Unfinished};
+use crate::read::visitor::cost_of;
 use crate::{
     Column, Error, Form, Group, MAX_DEPTH, Objects, Reader, Result, Role, Span, Visit, Visitor,
 };

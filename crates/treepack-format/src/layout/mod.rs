@@ -1,0 +1,10 @@
+//! What readers and writers must agree on: the header, codes, limits, dtypes, text and costs.
+
+pub mod axes;
+pub mod blocks;
+pub mod cost;
+mod crc;
+pub mod dtype;
+pub mod header;
+pub mod terms;
+pub mod text;

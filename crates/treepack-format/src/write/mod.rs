@@ -1,0 +1,4 @@
+//! Writing a frame.
+
+pub mod out;
+pub mod writer;
