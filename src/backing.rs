@@ -1,7 +1,8 @@
 //! A pinned channel's pages, as `treepack.cuda._shared` sees them.
 
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
+
+use crate::callbacks;
 
 #[pyclass(frozen, module = "treepack._native")]
 pub struct Backing(pub treepack_shm::Backing);
@@ -10,8 +11,7 @@ impl Backing {
     /// To be called before the block is used, so that CUDA forgets any pages that it has lost.
     #[cold]
     pub fn meet(self, handle: &Bound<PyAny>) -> PyResult<()> {
-        static MEET: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        MEET.import(handle.py(), "treepack.cuda._shared", "meet")?.call1((handle, self)).map(drop)
+        callbacks::drop_stale_pin(handle, self)
     }
 }
 

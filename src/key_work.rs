@@ -14,6 +14,7 @@ use treepack_format::Flavor;
 use treepack_format::cost::Budget;
 use treepack_format::grow::Grow;
 
+use crate::callbacks;
 use crate::errors::{out_of_memory, refusal, tolerate, unreadable};
 use crate::raw::{self, Builtin, Object};
 use crate::runtime::Interrupts;
@@ -209,5 +210,5 @@ fn hashed_fields<'py>(class: &Object<'py>) -> PyResult<Vec<Bound<'py, PyString>>
     if by_identity || kind.shared || kind.splits != Splits::States(Flavor::Dataclass) {
         return Ok(Vec::new());
     }
-    py.import("treepack._kinds")?.call_method1("field_names", (class,))?.extract()
+    callbacks::field_names(class)
 }

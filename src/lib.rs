@@ -5,6 +5,7 @@
 #[cfg(target_os = "linux")]
 mod backing;
 mod buffers;
+mod callbacks;
 #[cfg(target_os = "linux")]
 mod channel;
 mod dataset;

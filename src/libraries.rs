@@ -4,14 +4,13 @@ use std::ops::Range;
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use treepack_format::Library;
 use treepack_format::grow::Grow;
 
+use crate::callbacks;
 use crate::errors::out_of_memory;
 use crate::raw::{self, Object};
 
-const MODULE: &str = "treepack._arrays.library";
 const NOWHERE: i32 = -2;
 
 /// The fields of `treepack._arrays.library.Style`.
@@ -40,25 +39,14 @@ impl<'py> Style<'py> {
     }
 }
 
-fn with_code(py: Python<'_>, code: u8) -> PyResult<Object<'_>> {
-    static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    LOOKUP.import(py, MODULE, "with_code")?.call1((code,))
-}
-
 /// What makes the library's arrays from NumPy's, unless on the host they are NumPy's.
 #[inline]
 pub fn wrapper(py: Python<'_>, library: Library) -> PyResult<Option<Bound<'_, PyAny>>> {
     if matches!(library, Library::NUMPY | Library::NUMPY_SCALAR) {
         return Ok(None);
     }
-    let wrap = with_code(py, library.0)?.getattr(intern!(py, "wrap"))?;
+    let wrap = callbacks::library_with_code(py, library)?.getattr(intern!(py, "wrap"))?;
     Ok((!wrap.is_none()).then_some(wrap))
-}
-
-/// The library that `arrays=` names.
-pub fn named<'py>(name: &Object<'py>) -> PyResult<Object<'py>> {
-    static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    LOOKUP.import(name.py(), MODULE, "named")?.call1((name,))
 }
 
 pub fn check_has_devices(library: &Object) -> PyResult<()> {
@@ -101,10 +89,7 @@ pub fn holds<'py>(
         raw::new_list(py, &mut ints.into_iter(), claims.len())
     };
     let (starts, ends) = (column(|it| it.start)?, column(|it| it.end)?);
-    with_code(py, code)?.call_method1(intern!(py, "holds"), (owners, starts, ends))?.is_truthy()
-}
-
-/// The name of the class of its arrays. This imports no library.
-pub fn class_name(py: Python<'_>, library: Library) -> PyResult<Bound<'_, PyAny>> {
-    py.import(MODULE)?.call_method1("class_name", (library.0,))
+    callbacks::library_with_code(py, Library(code))?
+        .call_method1(intern!(py, "holds"), (owners, starts, ends))?
+        .is_truthy()
 }

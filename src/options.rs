@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 use treepack_format::Codec;
 
+use crate::callbacks;
 use crate::errors::text_of;
 use crate::libraries;
 use crate::raw::Object;
@@ -138,7 +139,9 @@ impl<'py> UnpackOptions<'py> {
             "context" => self.context = given(value),
             "max_size" => self.max_size = given(value).as_ref().map(limit).transpose()?,
             "allow_pickle" => self.allow_pickle = value.extract()?,
-            "arrays" => self.arrays = given(value).as_ref().map(libraries::named).transpose()?,
+            "arrays" => {
+                self.arrays = given(value).as_ref().map(callbacks::library_named).transpose()?
+            }
             _ => return Ok(false),
         }
         if let (Some(library), Some(_)) = (&self.arrays, &self.device) {

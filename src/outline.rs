@@ -13,11 +13,12 @@ use treepack_format::{
     Value, Visit, Visitor, Walk,
 };
 
+use crate::callbacks;
 use crate::decode::Reading;
+use crate::dtypes;
 use crate::errors::{BoxedError, text_of, tolerate, unreadable};
 use crate::frame::Frame;
 use crate::raw::Object;
-use crate::{dtypes, libraries};
 
 /// The most bytes of a string that are handed over.
 const PREVIEW: usize = 200;
@@ -210,7 +211,7 @@ impl<'py> Facts<'_, 'py> {
             extents.iter_mut().zip(shape).for_each(|(extent, &dim)| widen(extent, dim));
             Ok::<_, Error>(())
         })?;
-        self.set("type", libraries::class_name(self.dict.py(), arrays.style.library)?)?;
+        self.set("type", callbacks::array_class_name(self.dict.py(), arrays.style.library)?)?;
         self.set("shape", extents)?;
         self.set("device", arrays.style.device.map(|device| format!("cuda:{device}")))?;
         self.set("dtype", dtype_name(self.dict.py(), &dtype)?)

@@ -7,13 +7,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyList, PyTuple};
 use treepack_shm::{self as shm, Error, Settings};
 
 use super::errors::{self, TreepackError, raise};
 use super::members::{Invitation, Producer};
 use super::transfer;
+use crate::callbacks;
 use crate::decode::unpack_buffer;
 use crate::encode::Plan;
 use crate::options::{Keywords, PackOptions, UnpackOptions, signature, with_options};
@@ -82,13 +82,11 @@ impl Endpoint {
         &self,
         options: Option<&Keywords<'py>>,
     ) -> PyResult<UnpackOptions<'py>> {
-        static UPLOAD: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let (trusted, allow_pickle) = (true, self.unpickles.load(Relaxed));
         let options =
             UnpackOptions { trusted, allow_pickle, ..Default::default() }.with(options)?;
         if let Some(device) = &options.device {
-            let upload = UPLOAD.import(device.py(), "treepack.cuda._upload", "upload")?;
-            upload.call1((PyList::empty(device.py()), device, &options.stream))?;
+            callbacks::upload(&PyList::empty(device.py()), device, &options.stream)?;
         }
         Ok(options)
     }

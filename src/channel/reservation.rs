@@ -6,13 +6,13 @@ use foldhash::HashSet;
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyList, PyTuple};
 use treepack_shm::{self as shm, Wait};
 
 use super::endpoint::Endpoint;
 use super::errors::raise;
 use super::transfer;
+use crate::callbacks;
 use crate::decode::unpack_buffer;
 use crate::encode::Plan;
 use crate::options::PackOptions;
@@ -92,7 +92,6 @@ impl Reservation {
 
 /// The tree, then the keys and values of all its containers and records.
 fn values_in(tree: &Object) -> PyResult<Vec<Py<PyAny>>> {
-    static CONTENTS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let (mut values, mut pending, mut opened) =
         (Vec::new(), vec![tree.clone()], HashSet::default());
     while let Some(value) = pending.pop() {
@@ -113,9 +112,7 @@ fn values_in(tree: &Object) -> PyResult<Vec<Py<PyAny>>> {
                 } else if let Ok(tuple) = value.cast::<PyTuple>() {
                     pending.extend(tuple);
                 } else {
-                    let contents =
-                        CONTENTS.import(tree.py(), "treepack.channel._records", "contents")?;
-                    pending.extend(contents.call1((&value,))?.cast_into::<PyList>()?);
+                    pending.extend(callbacks::record_contents(&value)?);
                 }
             }
         }

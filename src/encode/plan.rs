@@ -5,12 +5,12 @@ use std::ops::Range;
 use crc32fast::Hasher;
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyList, PyMemoryView};
 use treepack_format::{Codec, HEADER_SIZE, Header, blocks, grow};
 
 use super::encoder::encode;
 use super::sheet::{Data, Sheet};
+use crate::callbacks;
 use crate::errors::{out_of_memory, unreadable};
 use crate::options::PackOptions;
 use crate::raw::{self, Destination, Image, Memory, Object, Output, Piece, Source};
@@ -313,13 +313,11 @@ impl Plan {
     /// Downloads the device arrays in `range` of the frame, which `room` starts with.
     #[inline]
     fn stage(&self, py: Python, range: Range<usize>, room: &mut impl Output) -> PyResult<()> {
-        static DOWNLOAD: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         if self.has_holes {
             let (table, owners) = self.holes(py, range.clone())?;
             if !owners.is_empty() {
                 self.image.unmoved(py, range)?;
-                let download = DOWNLOAD.import(py, "treepack.cuda._download", "download")?;
-                download.call1((table, owners, room.lend(py)?, &self.stream))?;
+                callbacks::download(py, table, owners, room.lend(py)?, &self.stream)?;
             }
         }
         Ok(())

@@ -23,23 +23,15 @@ pub use known::{Kinds, forget_kinds};
 pub use native::{MAX_NUMBERS, Native, Numbers, Parts};
 pub use pickler::{Pickler, Reduced};
 
+use crate::callbacks;
 use crate::errors::{BoxedError, Result, tolerate};
 use crate::options::{Purpose, UnpackOptions};
 use crate::raw::{self, Object};
 
-const MODULE: &str = "treepack.registry";
-const REFUSALS: &str = "treepack._refusals";
 const ARRAY: u8 = 6;
 const REPLACE: u8 = 7;
 /// How many members of an enum are known again, and so given to its kind once.
 const KNOWN_MEMBERS: usize = 32;
-
-/// What to add to the cause of `error`, which is about `object`: how else it could be packed.
-#[cold]
-pub fn error_hint(object: &Object, error: &PyErr) -> PyResult<String> {
-    let py = object.py();
-    py.import(REFUSALS)?.call_method1("error_hint", (object, error.value(py)))?.extract()
-}
 
 /// What a kind splits its objects into.
 #[derive(Clone, Copy, PartialEq)]
@@ -71,9 +63,7 @@ pub struct Kind {
 impl Kind {
     /// With whether that holds until the next `register`, here and below.
     pub fn of_class(class: &Object) -> PyResult<(Arc<Self>, bool)> {
-        static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let answer = LOOKUP.import(class.py(), MODULE, "_kind_of_class")?.call1((class,))?;
-        let (kind, lasts) = answer.extract()?;
+        let (kind, lasts) = callbacks::kind_of_class(class)?;
         Ok((Self::new(&kind)?, lasts))
     }
 
@@ -83,23 +73,22 @@ impl Kind {
         name: &Object,
         with: &UnpackOptions,
     ) -> PyResult<(Option<Arc<Self>>, bool)> {
-        static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let lookup = LOOKUP.import(name.py(), MODULE, "_kind_named")?;
-        let purpose = (with.purpose != Purpose::Unpack, with.is_view());
-        let arguments =
-            (flavor as u8, name, with.trusted, with.allow_pickle, &with.context, purpose);
-        let (kind, lasts): (Option<Object>, _) = lookup.call1(arguments)?.extract()?;
+        let options = callbacks::ReadOptions {
+            trusted: with.trusted,
+            allow_pickle: with.allow_pickle,
+            context: with.context.as_ref(),
+            is_lazy: with.purpose != Purpose::Unpack,
+            is_view: with.is_view(),
+        };
+        let (kind, lasts) = callbacks::kind_named(flavor, name, &options)?;
         Ok((kind.as_ref().map(Self::new).transpose()?, lasts))
     }
 
     /// For each of `objects`, of which one was refused: the kind that takes it after all, if its own
     /// does not.
     pub fn instead(objects: &[Object]) -> Result<Vec<Option<Arc<Self>>>> {
-        static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let Some(py) = objects.first().map(Bound::py) else { return Ok(Vec::new()) };
-        let lookup = LOOKUP.import(py, REFUSALS, "kinds_instead")?;
-        let kinds = lookup.call1((raw::list_of(py, objects)?,))?;
-        grow::try_collect(kinds.try_iter()?.map(|kind| {
+        grow::try_collect(callbacks::fallback_kinds(&raw::list_of(py, objects)?)?.map(|kind| {
             let kind = Some(kind?).filter(|kind| !kind.is_none());
             Ok::<_, BoxedError>(kind.as_ref().map(Self::new).transpose()?)
         }))
@@ -107,15 +96,13 @@ impl Kind {
 
     /// For an array that holds objects or variable strings.
     pub fn of_array(array: &Object) -> PyResult<Arc<Self>> {
-        static LOOKUP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        Self::new(&LOOKUP.import(array.py(), MODULE, "_kind_of_array")?.call1((array,))?)
+        Self::new(&callbacks::kind_of_array(array)?)
     }
 
     /// The wrapper that stores a container, or another built-in value, once.
     pub fn shared(py: Python, is_container: bool) -> PyResult<Arc<Self>> {
         static KINDS: [PyOnceLock<Arc<Kind>>; 2] = [PyOnceLock::new(), PyOnceLock::new()];
-        let name = if is_container { "CONTAINER" } else { "VALUE" };
-        let look_up = || Self::new(&py.import("treepack._kinds.shared")?.getattr(name)?);
+        let look_up = || Self::new(callbacks::shared_kind(py, is_container)?);
         KINDS[usize::from(is_container)].get_or_try_init(py, look_up).cloned()
     }
 

@@ -2,8 +2,8 @@
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 
+use crate::callbacks;
 use crate::raw::{self, Object};
 
 pub enum Reduced<'py> {
@@ -17,8 +17,7 @@ pub struct Pickler<'py>(Object<'py>);
 
 impl<'py> Pickler<'py> {
     pub fn new(py: Python<'py>) -> PyResult<Self> {
-        static CLASS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        CLASS.import(py, "treepack._kinds.pickled", "Pickler")?.call0().map(Self)
+        callbacks::new_pickler(py).map(Self)
     }
 
     /// Whether the codec stores it even inside a pickle.

@@ -1,7 +1,6 @@
 //! Sending arrays to a device: one walk finds and checks them all, and one call uploads them.
 
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::PyList;
 use treepack_format::cost::Budget;
 use treepack_format::dtype::{Dtype, Plain};
@@ -10,6 +9,7 @@ use treepack_format::{ArrayStyle, Arrays, Column, Form, Span, Visit, Visitor, Wa
 
 use super::arrays::{foreign_dtype, moves};
 use super::{Decoder, locate};
+use crate::callbacks;
 use crate::decode::built::Built;
 use crate::decode::reading::Reading;
 use crate::errors::{BoxedError, Result, UnpackError, out_of_memory};
@@ -19,7 +19,6 @@ use crate::{dtypes, libraries};
 impl Decoder<'_, '_> {
     /// Fills `uploaded` with the arrays under `roots` that the staging layer takes.
     pub fn upload(&mut self, roots: &[Span], walk: &mut Walk, mut budget: Budget) -> PyResult<()> {
-        static UPLOAD: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let py = self.py;
         let mut survey = Survey {
             frame: self.frame,
@@ -30,9 +29,9 @@ impl Decoder<'_, '_> {
         };
         walk.run(&self.reader, roots, &mut budget, &mut survey)
             .map_err(|fault| locate(py, self.frame, walk, 0, fault.into()))?;
-        let upload = UPLOAD.import(py, "treepack.cuda._upload", "upload")?;
-        let results = upload.call1((survey.batches, &self.options.device, &self.options.stream))?;
-        for (span, arrays) in survey.spans.into_iter().zip(results.cast::<PyList>()?) {
+        let results =
+            callbacks::upload(&survey.batches, &self.options.device, &self.options.stream)?;
+        for (span, arrays) in survey.spans.into_iter().zip(results) {
             let arrays = arrays.cast::<PyList>().ok().map(grow::collect::<Object>);
             match arrays.transpose().map_err(out_of_memory)? {
                 Some(mut arrays) if arrays.len() == span.count() => {

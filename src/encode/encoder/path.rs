@@ -5,10 +5,10 @@ use pyo3::prelude::*;
 use treepack_format::{Flavor, Group};
 
 use super::Encoder;
+use crate::callbacks;
 use crate::encode::job::{Branch, Job, Open, Role};
 use crate::errors::{self, PackError, Result, Step, refusal};
 use crate::raw::{self, Object};
-use crate::types;
 
 pub const CYCLE: &str = "the tree has a cycle: this value contains itself";
 
@@ -45,7 +45,8 @@ impl<'py> Encoder<'_, 'py> {
             error
         };
         let culprit = cycle.as_ref().unwrap_or(&self.items[self.culprit]);
-        let advice = (!self.allow_pickle).then(|| types::error_hint(culprit, &error)).transpose();
+        let advice =
+            (!self.allow_pickle).then(|| callbacks::error_hint(culprit, &error)).transpose();
         match errors::tolerate(self.py, advice) {
             Ok(advice) => {
                 let advice = advice.flatten().unwrap_or_default();

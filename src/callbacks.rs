@@ -1,0 +1,151 @@
+//! Every function of the Python package that the native module calls.
+//!
+//! Python imports the native module, so these calls go against the direction of the imports. They
+//! are all here, so that moving a Python function changes one Rust file. `tests/manual` checks that
+//! each of them exists. Two of the results are objects whose methods Rust calls in turn: a
+//! `Library`, in `libraries.rs`, and a `Pickler`, in `types/pickler.rs`. The exception classes are
+//! imported where they are raised.
+
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyIterator, PyList, PyString};
+use treepack_format::{Flavor, Library};
+
+use crate::raw::Object;
+
+/// An attribute of a Python module. It is imported on first use, and then cached.
+macro_rules! lookup {
+    ($py:expr, $module:literal, $name:literal) => {{
+        static CACHED: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        CACHED.import($py, $module, $name)?
+    }};
+}
+
+// The table of types. Each kind here is a Python `Kind`, which `types::Kind` converts.
+
+/// The kind that packs instances of `class`, and whether it may be cached until the next
+/// `register`.
+pub fn kind_of_class<'py>(class: &Object<'py>) -> PyResult<(Object<'py>, bool)> {
+    lookup!(class.py(), "treepack.registry", "_kind_of_class").call1((class,))?.extract()
+}
+
+/// The kind that packs a NumPy array of objects or of variable-length strings.
+pub fn kind_of_array<'py>(array: &Object<'py>) -> PyResult<Object<'py>> {
+    lookup!(array.py(), "treepack.registry", "_kind_of_array").call1((array,))
+}
+
+/// The options of a read that decide which kind a stored name stands for.
+#[expect(clippy::struct_excessive_bools, reason = "each is an independent option")]
+pub struct ReadOptions<'a, 'py> {
+    pub trusted: bool,
+    pub allow_pickle: bool,
+    pub context: Option<&'a Object<'py>>,
+    /// Whether only the parts that the caller touches are built.
+    pub is_lazy: bool,
+    pub is_view: bool,
+}
+
+/// The kind that rebuilds the type which a frame names, and whether it may be cached for every
+/// read until the next `register`. There is no kind if a view should give the stored state instead.
+pub fn kind_named<'py>(
+    flavor: Flavor,
+    name: &Object<'py>,
+    options: &ReadOptions<'_, 'py>,
+) -> PyResult<(Option<Object<'py>>, bool)> {
+    let &ReadOptions { trusted, allow_pickle, context, is_lazy, is_view } = options;
+    let arguments = (flavor as u8, name, trusted, allow_pickle, context, (is_lazy, is_view));
+    lookup!(name.py(), "treepack.registry", "_kind_named").call1(arguments)?.extract()
+}
+
+/// For each object in the list `objects`: a kind that can pack it although the kind of its class
+/// cannot (as for a sparse tensor), or `None`.
+pub fn fallback_kinds<'py>(objects: &Object<'py>) -> PyResult<Bound<'py, PyIterator>> {
+    lookup!(objects.py(), "treepack._refusals", "kinds_instead").call1((objects,))?.try_iter()
+}
+
+/// The kind that wraps a built-in value, so that it is stored once however often it appears.
+pub fn shared_kind(py: Python<'_>, is_container: bool) -> PyResult<&Object<'_>> {
+    Ok(if is_container {
+        lookup!(py, "treepack._kinds.shared", "CONTAINER")
+    } else {
+        lookup!(py, "treepack._kinds.shared", "VALUE")
+    })
+}
+
+/// The field names of a dataclass, or of a class that is stored like one.
+pub fn field_names<'py>(class: &Object<'py>) -> PyResult<Vec<Bound<'py, PyString>>> {
+    lookup!(class.py(), "treepack._kinds", "field_names").call1((class,))?.extract()
+}
+
+/// A sentence to append to the message of `error`, on how else `object` could be packed. It may be
+/// empty.
+#[cold]
+pub fn error_hint(object: &Object, error: &PyErr) -> PyResult<String> {
+    let py = object.py();
+    lookup!(py, "treepack._refusals", "error_hint").call1((object, error.value(py)))?.extract()
+}
+
+/// A `Pickler` for the values of one tree.
+pub fn new_pickler(py: Python<'_>) -> PyResult<Object<'_>> {
+    lookup!(py, "treepack._kinds.pickled", "Pickler").call0()
+}
+
+// Array libraries.
+
+/// The Python `Library` for a code in a frame. This imports the library.
+pub fn library_with_code(py: Python<'_>, library: Library) -> PyResult<Object<'_>> {
+    lookup!(py, "treepack._arrays.library", "with_code").call1((library.0,))
+}
+
+/// The Python `Library` that the option `arrays=` names.
+pub fn library_named<'py>(name: &Object<'py>) -> PyResult<Object<'py>> {
+    lookup!(name.py(), "treepack._arrays.library", "named").call1((name,))
+}
+
+/// The name of a library's array class. This does not import the library.
+pub fn array_class_name(py: Python<'_>, library: Library) -> PyResult<Object<'_>> {
+    lookup!(py, "treepack._arrays.library", "class_name").call1((library.0,))
+}
+
+// CUDA.
+
+/// Copies device arrays into `destination`. `table` says where each array is and where it goes,
+/// and `owners` keep the arrays alive.
+pub fn download<'py>(
+    py: Python<'py>,
+    table: impl IntoPyObject<'py>,
+    owners: impl IntoPyObject<'py>,
+    destination: impl IntoPyObject<'py>,
+    stream: impl IntoPyObject<'py>,
+) -> PyResult<()> {
+    let arguments = (table, owners, destination, stream);
+    lookup!(py, "treepack.cuda._download", "download").call1(arguments).map(drop)
+}
+
+/// Copies columns of arrays to `device`. Returns an item for each column: a list of its device
+/// arrays, or `None` if it stays on the host. With no columns, this only checks the arguments.
+pub fn upload<'py>(
+    columns: &Bound<'py, PyList>,
+    device: impl IntoPyObject<'py>,
+    stream: impl IntoPyObject<'py>,
+) -> PyResult<Bound<'py, PyList>> {
+    let upload = lookup!(columns.py(), "treepack.cuda._upload", "upload");
+    Ok(upload.call1((columns, device, stream))?.cast_into()?)
+}
+
+// Channels.
+
+/// Tells the CUDA layer that a pinned channel is about to use the pages of `backing`, so that it
+/// unpins any stale pages at those addresses.
+#[cfg(target_os = "linux")]
+pub fn drop_stale_pin<'py>(handle: &Object<'py>, backing: impl IntoPyObject<'py>) -> PyResult<()> {
+    lookup!(handle.py(), "treepack.cuda._shared", "meet").call1((handle, backing)).map(drop)
+}
+
+/// The values that `object` holds, if it is a record or another container that a reservation
+/// searches for its arrays.
+#[cfg(target_os = "linux")]
+pub fn record_contents<'py>(object: &Object<'py>) -> PyResult<Bound<'py, PyList>> {
+    let contents = lookup!(object.py(), "treepack.channel._records", "contents");
+    Ok(contents.call1((object,))?.cast_into()?)
+}
