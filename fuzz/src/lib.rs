@@ -30,7 +30,7 @@ fn check_tree(reader: &Reader) {
     let verified = verify(reader, &mut walk, &mut Budget::new(LIMIT), |_| Ok::<_, Error>(()));
     if verified.is_err() {
         for offset in [0, 1, 200] {
-            walk.trail(reader, offset);
+            walk.path(reader, offset);
         }
     }
     let sources = [(reader.with_max_size(Some(LIMIT)), reader.root())];

@@ -11,7 +11,7 @@ use pyo3::exceptions::{PyIndexError, PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyList};
 use treepack_format::grow::{self, Grow};
-use treepack_format::{Error, Gathered, Header, Keep, Reader, cost, gather, touch};
+use treepack_format::{Error, Gathered, Header, Keep, Reader, cost, gather, prefetch};
 
 use super::shard::{Shard, Use, sample_options};
 use crate::decode::Reading;
@@ -246,9 +246,9 @@ impl Table {
 fn copy_of(py: Python, places: &[Place], keep: Keep, max_size: Option<usize>) -> PyResult<Frame> {
     let blame = |place: &Place, fault| place.shard.get().blame(py, place.group, fault);
     let bytes: Vec<_> = places.iter().map(|it| it.shard.get().bytes_of(it.group)).collect();
-    touch(bytes.iter().copied());
+    prefetch(bytes.iter().copied());
     // The trailers, which are compared after the read.
-    touch(bytes.iter().filter_map(|bytes| bytes.last_chunk::<4>().map(|it| &it[..])));
+    prefetch(bytes.iter().filter_map(|bytes| bytes.last_chunk::<4>().map(|it| &it[..])));
     let mut frames = Vec::<(Header, Option<Box<Reading>>)>::with_capacity(places.len());
     for place @ Place { shard, group, .. } in places {
         let open = || {
@@ -258,7 +258,7 @@ fn copy_of(py: Python, places: &[Place], keep: Keep, max_size: Option<usize>) ->
         };
         frames.push(open().map_err(|fault| blame(place, fault))?);
     }
-    touch(frames.iter().zip(&bytes).filter_map(|((header, _), bytes)| bytes.get(header.root..)));
+    prefetch(frames.iter().zip(&bytes).filter_map(|((header, _), bytes)| bytes.get(header.root..)));
     let mut sources = Vec::with_capacity(places.len());
     for ((place, (header, inflating)), bytes) in places.iter().zip(&frames).zip(bytes) {
         let plain = || Reader::plain(header, bytes).with_max_size(max_size);

@@ -1,13 +1,13 @@
 //! Trees to frames: an [`encoder`] lays out a [`Plan`], which then fills a destination once.
 
 mod blank;
+mod builder;
 mod encoder;
 mod forms;
 mod guard;
 mod job;
 mod names;
 mod plan;
-mod sheet;
 mod singles;
 mod state;
 mod survey;

@@ -8,8 +8,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList, PyMemoryView};
 use treepack_format::{Codec, HEADER_SIZE, Header, blocks, grow};
 
+use super::builder::{Data, FrameBuilder};
 use super::encoder::encode;
-use super::sheet::{Data, Sheet};
 use crate::callbacks;
 use crate::errors::{out_of_memory, unreadable};
 use crate::options::PackOptions;
@@ -42,12 +42,12 @@ impl Plan {
     /// The frame itself. One that is all in its writer needs no plan.
     #[inline(always)]
     pub fn pack<'py>(tree: &Object<'py>, options: PackOptions) -> PyResult<Object<'py>> {
-        let (py, mut sheet) = (tree.py(), Sheet::new(tree.py(), false));
-        let root = encode(tree, &mut sheet, options.allow_pickle)?;
-        if !sheet.data.pieces.is_empty() || options.checksum || options.compress.is_some() {
-            return Self::of(py, sheet, root, options)?.into_final(py)?.to_bytes(py);
+        let (py, mut frame) = (tree.py(), FrameBuilder::new(tree.py(), false));
+        let root = encode(tree, &mut frame, options.allow_pickle)?;
+        if !frame.data.pieces.is_empty() || options.checksum || options.compress.is_some() {
+            return Self::of(py, frame, root, options)?.into_final(py)?.to_bytes(py);
         }
-        let (header, head) = sheet.writer.finish(root, false).map_err(unreadable)?;
+        let (header, head) = frame.writer.finish(root, false).map_err(unreadable)?;
         let frame = raw::padded_bytes(py, &head, header.length);
         Image::release_head(py, head);
         frame
@@ -61,9 +61,9 @@ impl Plan {
 
     /// Plans the frame as it is before compression.
     pub fn plain(tree: &Object, options: PackOptions) -> PyResult<Self> {
-        let mut sheet = Sheet::new(tree.py(), options.allows_blanks);
-        let root = encode(tree, &mut sheet, options.allow_pickle)?;
-        Self::of(tree.py(), sheet, root, options)
+        let mut frame = FrameBuilder::new(tree.py(), options.allows_blanks);
+        let root = encode(tree, &mut frame, options.allow_pickle)?;
+        Self::of(tree.py(), frame, root, options)
     }
 
     #[inline(always)]
@@ -75,9 +75,16 @@ impl Plan {
     }
 
     #[inline(always)]
-    fn of(py: Python, mut sheet: Sheet, root: usize, options: PackOptions) -> PyResult<Self> {
-        sheet.data.begin(py);
-        let Sheet { writer, data: Data { pieces, buffers, has_holes, gaps, copied }, .. } = sheet;
+    fn of(
+        py: Python,
+        mut frame: FrameBuilder,
+        root: usize,
+        options: PackOptions,
+    ) -> PyResult<Self> {
+        frame.data.begin(py);
+        let FrameBuilder {
+            writer, data: Data { pieces, buffers, has_holes, gaps, copied }, ..
+        } = frame;
         let cost = writer.cost();
         let (header, head) = writer.finish(root, options.checksum).map_err(unreadable)?;
         if header.length > MAX_FRAME {

@@ -9,11 +9,11 @@ use treepack_format::grow::Grow;
 use treepack_format::{BlobKind, MAX_DEPTH, SequenceKind, Writer};
 
 use super::blank::Blank;
+use super::builder::{Data, FrameBuilder};
 use super::forms::{
     HELD_AT_MOST, KEYS_PER_DICT, LONG_STRING, MAX_TUPLE_WIDTH, append_text, write_states,
 };
 use super::guard::{CONTAINER_WEIGHT, CUSTOM_WEIGHT};
-use super::sheet::{Data, Sheet};
 use crate::raw::{self, Array, Builtin, Object, Sequence, Text};
 use crate::types::{Parts, Splits};
 
@@ -29,7 +29,7 @@ const MAX_LEVELS: usize = 24;
 const MAX_WEIGHT: usize = 1 << 19;
 
 pub struct Singles<'s, 'py> {
-    sheet: &'s mut Sheet<'py>,
+    frame: &'s mut FrameBuilder<'py>,
     /// Only when it has the whole tree can it tell that an array is not tied to another.
     takes_arrays: bool,
     max_depth: usize,
@@ -54,9 +54,9 @@ pub struct Place {
 
 impl<'s, 'py> Singles<'s, 'py> {
     #[inline(always)]
-    pub fn new(sheet: &'s mut Sheet<'py>, depth: usize, is_watched: bool) -> Self {
+    pub fn new(frame: &'s mut FrameBuilder<'py>, depth: usize, is_watched: bool) -> Self {
         Self {
-            sheet,
+            frame,
             takes_arrays: depth == 0,
             max_depth: MAX_DEPTH.min(depth + MAX_LEVELS),
             parts: Vec::new(),
@@ -73,18 +73,18 @@ impl<'s, 'py> Singles<'s, 'py> {
     /// Writes a column of `items`, or else nothing.
     #[inline(always)]
     pub fn run(&mut self, items: &[Object<'py>], place: Place) -> PyResult<Option<usize>> {
-        let (checkpoint, links) = (self.sheet.writer.checkpoint(), self.sheet.links.len());
+        let (checkpoint, links) = (self.frame.writer.checkpoint(), self.frame.links.len());
         let position = match items {
             [only] => self.value(only, place),
             _ => self.several(items, place),
         };
         if position.is_none() {
-            let sheet = &mut *self.sheet;
-            sheet.writer.roll_back(checkpoint);
-            sheet.names.forget_from(sheet.writer.position());
-            sheet.links.truncate(links);
+            let frame = &mut *self.frame;
+            frame.writer.roll_back(checkpoint);
+            frame.names.forget_from(frame.writer.position());
+            frame.links.truncate(links);
             if self.takes_arrays {
-                sheet.data = Data::default();
+                frame.data = Data::default();
             }
         }
         self.urgent.take().map_or(Ok(position), Err)
@@ -109,7 +109,7 @@ impl<'s, 'py> Singles<'s, 'py> {
 
     #[inline(always)]
     fn inlined_value(&mut self, item: &Object<'py>, place: Place) -> Option<usize> {
-        let writer = &mut self.sheet.writer;
+        let writer = &mut self.frame.writer;
         let position = match raw::builtin(item) {
             Builtin::Str => return self.string(item, Text::of(item)?, BlobKind::Str, place),
             Builtin::Int => return Some(writer.one_int(raw::small_int(item)?)),
@@ -152,7 +152,7 @@ impl<'s, 'py> Singles<'s, 'py> {
         if text.bytes.len() >= LONG_STRING {
             self.admit_long(item, text, place)?;
         }
-        let writer = &mut self.sheet.writer;
+        let writer = &mut self.frame.writer;
         let size = append_text(writer, text);
         Some(writer.one_blob(kind, size))
     }
@@ -161,7 +161,7 @@ impl<'s, 'py> Singles<'s, 'py> {
     fn admit_long(&mut self, item: &Object<'py>, text: Text, place: Place) -> Option<()> {
         let is_same = |known| Text::stored(known).is_some_and(|known| known.equals(text));
         if text.bytes.len() >= MAX_STRING
-            || self.sheet.writer.held() >= HELD_AT_MOST
+            || self.frame.writer.buffered() >= HELD_AT_MOST
             || self.long_strings.len() == MAX_COMPARED
             || self.long_strings.iter().any(is_same)
         {
@@ -179,15 +179,15 @@ impl<'s, 'py> Singles<'s, 'py> {
         let objects = self.objects;
         for field in mark..mark + width {
             let (key, value) = entries.next()?;
-            let Sheet { names, writer, links, .. } = &mut *self.sheet;
+            let FrameBuilder { names, writer, links, .. } = &mut *self.frame;
             links[field] = names.of_key(writer, &key).ok()??;
-            self.sheet.links[field + width] = self.inlined_value(&value, place)?;
+            self.frame.links[field + width] = self.inlined_value(&value, place)?;
         }
         // Another thread may have added a key since it was measured.
         (cfg!(not(Py_GIL_DISABLED)) || entries.next().is_none()).then_some(())?;
         if self.objects != objects {
             // The dict may have been reordered meanwhile, and have shown a key twice.
-            let keys = &self.sheet.links[mark..mark + width];
+            let keys = &self.frame.links[mark..mark + width];
             let are_distinct = (1..width).all(|field| !keys[..field].contains(&keys[field]));
             (are_distinct && raw::dict_len(dict) == width).then_some(())?;
         }
@@ -201,7 +201,7 @@ impl<'s, 'py> Singles<'s, 'py> {
         let place = self.enter(item, count + CONTAINER_WEIGHT, place)?;
         let is_row = kind == SequenceKind::Tuple && (1..=MAX_TUPLE_WIDTH).contains(&count);
         let inner = if count == 0 {
-            self.sheet.writer.nones(0)
+            self.frame.writer.nones(0)
         } else if let Some(numbers) =
             (!is_row && count > 1).then(|| self.numbers(sequence, count)).flatten()
         {
@@ -215,12 +215,12 @@ impl<'s, 'py> Singles<'s, 'py> {
             self.close(mark, column_of)
         };
         (sequence.len() == count).then_some(())?;
-        Some(self.sheet.writer.sequences(kind, inner, &[count]))
+        Some(self.frame.writer.sequences(kind, inner, &[count]))
     }
 
     #[inline(always)]
     fn numbers(&mut self, sequence: Sequence, count: usize) -> Option<usize> {
-        let Sheet { writer, numbers, .. } = &mut *self.sheet;
+        let FrameBuilder { writer, numbers, .. } = &mut *self.frame;
         let first = sequence.get(0)?;
         if count > MAX_NUMBERS || sequence.get(count - 1)?.get_type_ptr() != first.get_type_ptr() {
             return None;
@@ -251,15 +251,15 @@ impl<'s, 'py> Singles<'s, 'py> {
         place: Place,
         get: impl Fn(usize) -> Option<Object<'py>>,
     ) -> Option<usize> {
-        let (mark, before) = (self.sheet.links.len(), self.sheet.data.pieces.len());
+        let (mark, before) = (self.frame.links.len(), self.frame.data.pieces.len());
         let mut arrays = before;
         for index in 0..count {
             let position = self.inlined_value(&get(index)?, place)?;
-            self.sheet.links.add(position).ok()?;
+            self.frame.links.add(position).ok()?;
             // The arrays of rows must lie side by side, for a view to give them as one.
-            if self.sheet.data.pieces.len() > arrays {
+            if self.frame.data.pieces.len() > arrays {
                 (arrays == before).then_some(())?;
-                arrays = self.sheet.data.pieces.len();
+                arrays = self.frame.data.pieces.len();
             }
         }
         Some(mark)
@@ -267,7 +267,7 @@ impl<'s, 'py> Singles<'s, 'py> {
 
     #[inline(never)]
     fn array(&mut self, item: &Object<'py>) -> Option<usize> {
-        let Sheet { writer, data, .. } = &mut *self.sheet;
+        let FrameBuilder { writer, data, .. } = &mut *self.frame;
         if data.pieces.len() > MAX_COMPARED || data.pieces.iter().any(|piece| piece.is_of(item)) {
             return None;
         }
@@ -278,21 +278,21 @@ impl<'s, 'py> Singles<'s, 'py> {
     fn object(&mut self, object: &Object<'py>, place: Place) -> Option<usize> {
         // The encoder knows those, and the registry does not.
         (!raw::is_numpy_scalar(object)).then_some(())?;
-        if self.sheet.allows_blanks
+        if self.frame.allows_blanks
             && let Ok(blank) = object.cast_exact::<Blank>()
         {
-            let Sheet { writer, data, .. } = &mut *self.sheet;
+            let FrameBuilder { writer, data, .. } = &mut *self.frame;
             return self
                 .takes_arrays
                 .then(|| data.write_blank(object.py(), writer, blank.get()))?;
         }
         self.objects += 1;
-        let (py, kind) = (object.py(), self.sheet.kinds.of(object));
+        let (py, kind) = (object.py(), self.frame.kinds.of(object));
         let kind = self.defer(kind)?;
         let (Some(native), Splits::States(flavor), false) = (
             kind.native(),
             kind.splits,
-            kind.shared || (kind.has_identity && !self.sheet.is_surveyed),
+            kind.shared || (kind.has_identity && !self.frame.is_surveyed),
         ) else {
             return None;
         };
@@ -305,26 +305,26 @@ impl<'s, 'py> Singles<'s, 'py> {
             &mut self.parts,
             1,
             shape.objects(),
-            &self.sheet.interrupts,
+            &self.frame.interrupts,
             |_, _, row| Ok(native.hooks.split(object, &mut numbers, row)?),
         );
         self.defer(split.map_err(PyErr::from)).filter(|&is_split| is_split)?;
-        let (mark, sheet) = (self.sheet.links.len(), &mut *self.sheet);
-        sheet.writer.charge(native.cost(Parts { columns: &self.parts[start..], rows: 1 }));
-        sheet.links.checked_reserve(shape.names.len() + shape.numbers).ok()?;
+        let (mark, frame) = (self.frame.links.len(), &mut *self.frame);
+        frame.writer.charge(native.cost(Parts { columns: &self.parts[start..], rows: 1 }));
+        frame.links.checked_reserve(shape.names.len() + shape.numbers).ok()?;
         for name in &shape.names {
-            sheet.links.push(sheet.names.position(&mut sheet.writer, name.bind(py)).ok()?);
+            frame.links.push(frame.names.position(&mut frame.writer, name.bind(py)).ok()?);
         }
         for &number in &numbers[..shape.numbers] {
-            sheet.links.push(sheet.writer.one_int(number));
+            frame.links.push(frame.writer.one_int(number));
         }
         for index in start..self.parts.len() {
             let position = self.value(&self.parts[index].clone(), place)?;
-            self.sheet.links.add(position).ok()?;
+            self.frame.links.add(position).ok()?;
         }
         self.parts.truncate(start);
         let state = self.close(mark, |writer, links| write_states(writer, shape.group, 1, links));
-        let Sheet { writer, names, .. } = &mut *self.sheet;
+        let FrameBuilder { writer, names, .. } = &mut *self.frame;
         let name = names.position(writer, kind.name.bind(py)).ok()?;
         Some(writer.customs(1, flavor, name, &[state]))
     }
@@ -358,7 +358,7 @@ impl<'s, 'py> Singles<'s, 'py> {
 
     #[inline(always)]
     fn make_links(&mut self, count: usize) -> Option<usize> {
-        let (mark, links) = (self.sheet.links.len(), &mut self.sheet.links);
+        let (mark, links) = (self.frame.links.len(), &mut self.frame.links);
         links.checked_reserve(count).ok()?;
         links.resize(mark + count, 0);
         Some(mark)
@@ -367,14 +367,14 @@ impl<'s, 'py> Singles<'s, 'py> {
     /// Has `write` write a column of the links from `mark` on, and pops them.
     #[inline(always)]
     fn close(&mut self, mark: usize, write: impl FnOnce(&mut Writer, &[usize]) -> usize) -> usize {
-        let position = write(&mut self.sheet.writer, &self.sheet.links[mark..]);
-        self.sheet.links.truncate(mark);
+        let position = write(&mut self.frame.writer, &self.frame.links[mark..]);
+        self.frame.links.truncate(mark);
         position
     }
 
     #[inline(always)]
     fn defer<T>(&mut self, result: PyResult<T>) -> Option<T> {
-        self.sheet.interrupts.defer(result).unwrap_or_else(|urgent| {
+        self.frame.interrupts.defer(result).unwrap_or_else(|urgent| {
             self.urgent = Some(urgent);
             None
         })

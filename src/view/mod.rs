@@ -9,7 +9,7 @@ use pyo3::exceptions::{PyIndexError, PyKeyError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 use treepack_format::cost::Budget;
-use treepack_format::{Form, Keep, Lack, Span, Value, Values, gather, grow};
+use treepack_format::{Form, Keep, Missing, Span, Value, Values, gather, grow};
 
 use crate::decode::{self, Reading};
 use crate::errors::{BoxedError, Result, tolerate, unreadable};
@@ -109,10 +109,10 @@ impl Items {
         };
         match self.values.fields(&frame.reader(), keys.len(), columns::ticks(py), identify)? {
             Ok(fields) => Ok(grow::collect(fields.into_iter().map(|values| self.of(values)))?),
-            Err(Lack::Record(row)) => {
+            Err(Missing::Record(row)) => {
                 Err(PyTypeError::new_err(format!("row {row} is not a dict or a record")).into())
             }
-            Err(Lack::Key(row, key)) => {
+            Err(Missing::Key(row, key)) => {
                 let error = PyKeyError::new_err((keys.get_item(key)?.unbind(),));
                 error.add_note(py, format!("row {row} does not have it"))?;
                 Err(error.into())

@@ -32,7 +32,7 @@ mod read;
 mod write;
 
 pub use error::{Error, Result};
-pub use gather::{Gathered, Keep, gather, touch};
+pub use gather::{Gathered, Keep, gather, prefetch};
 pub use layout::axes::Axes;
 pub use layout::header::{
     CHECKSUM_SIZE, Codec, Extensions, FRAME_ALIGNMENT, HEADER_SIZE, Header, LARGE_BUFFER,
@@ -44,10 +44,10 @@ pub use read::children::Role;
 pub use read::column::{Blobs, Column, Form};
 pub use read::frame::Frame;
 pub use read::mixed::Mixed;
+pub use read::path::Step;
 pub use read::reader::{Bookmarks, Links, Pager, Reader};
-pub use read::trail::Step;
 pub use read::value::{Kind, Value};
-pub use read::values::{Lack, Values};
+pub use read::values::{Missing, Values};
 pub use read::vectors::{IntSlice, Ints, Offsets, Ranges};
 pub use read::verify::verify;
 pub use read::visitor::{Group, Objects, Single, Visit, Visitor};

@@ -242,7 +242,7 @@ impl Visitor for Decoder<'_, '_> {
         self.replace(start)
     }
 
-    fn again(&mut self, target: Visit, budget: &mut Budget) -> Result {
+    fn revisit(&mut self, target: Visit, budget: &mut Budget) -> Result {
         let column = self.reader.column(target.span)?;
         self.values.checked_reserve(1)?;
         if self.known(&column, target) {
@@ -280,6 +280,6 @@ pub fn locate(py: Python, frame: &Reading, walk: &Walk, offset: usize, error: Py
             treepack_format::Step::Key => Step::Key,
         })
     };
-    let path = || walk.trail(&reader, offset).into_iter().map(step).collect();
+    let path = || walk.path(&reader, offset).into_iter().map(step).collect();
     errors::at_path::<UnpackError>(py, error, "", path)
 }

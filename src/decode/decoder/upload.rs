@@ -148,7 +148,7 @@ impl Visitor for Survey<'_, '_> {
         Ok(())
     }
 
-    fn again(&mut self, target: Visit, budget: &mut Budget) -> Result {
+    fn revisit(&mut self, target: Visit, budget: &mut Budget) -> Result {
         self.leaf(&self.frame.reader().column(target.span)?, target, budget)
     }
 }

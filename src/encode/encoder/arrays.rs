@@ -14,8 +14,8 @@ use treepack_format::{ArrayStyle, BlobKind, DtypeField, LARGE_BUFFER, Layout, Li
 use super::Encoder;
 use super::classes::Class;
 use crate::dtypes::{self, NumPyDtype};
+use crate::encode::builder::FrameBuilder;
 use crate::encode::job::{Job, Role, Stage};
-use crate::encode::sheet::Sheet;
 use crate::encode::state::{ArrayState, StoredDtype, Target};
 use crate::errors::{Result, final_refusal, out_of_memory, refusal};
 use crate::raw::{self, Array, Builtin, Piece};
@@ -72,7 +72,7 @@ impl<'py> Encoder<'_, 'py> {
         };
         let (_, rank, order) = signature;
         let mut column = self.begin_arrays(order.style(library, rank), dtype);
-        self.sheet.data.pieces.checked_reserve(job.count())?;
+        self.frame.data.pieces.checked_reserve(job.count())?;
         self.sizes.checked_reserve(job.count() * usize::from(rank))?;
         if job.may_repeat() && job.role != Role::Scalars {
             self.arrays
@@ -83,7 +83,7 @@ impl<'py> Encoder<'_, 'py> {
         }
         for (index, item) in job.items().zip(&self.items[job.items()]) {
             raw::prefetch(&self.items, index + raw::AHEAD);
-            self.sheet.interrupts.check(2)?;
+            self.frame.interrupts.check(2)?;
             // Hooks for the variants before this one have run since the arrays were sorted.
             let Some(array) = Array::of(item).filter(|array| {
                 let own = array.signature();
@@ -104,7 +104,7 @@ impl<'py> Encoder<'_, 'py> {
             if column.admit(&mut self.arrays.ties, may_repeat.then(|| item.as_ptr().addr()))? {
                 array.append_shape(&mut self.sizes);
                 Piece::push_array(
-                    &mut self.sheet.data.pieces,
+                    &mut self.frame.data.pieces,
                     array,
                     order,
                     column.dtype.mask.as_ref(),
@@ -112,7 +112,7 @@ impl<'py> Encoder<'_, 'py> {
             }
         }
         let position = self.finish_arrays(&column, job.role == Role::Unrelated)?;
-        self.sheet.links.add(position)?;
+        self.frame.links.add(position)?;
         Ok(())
     }
 
@@ -122,7 +122,7 @@ impl<'py> Encoder<'_, 'py> {
             return self.sort_by(job, |_, index| Ok(Class::Other(index)));
         }
         let parts = self.split(kind, &kind.split, job.items())?()?;
-        let Sheet { writer, data, interrupts, links, .. } = &mut *self.sheet;
+        let FrameBuilder { writer, data, interrupts, links, .. } = &mut *self.frame;
         let first = data.pieces.len();
         for part in parts.try_iter()? {
             let part = part?;
@@ -191,8 +191,8 @@ impl<'py> Encoder<'_, 'py> {
                     Entry::Occupied(known) => known.get().clone(),
                     Entry::Vacant(room) => {
                         let size = room.key().len();
-                        self.sheet.writer.append(room.key());
-                        let position = self.sheet.writer.blobs(BlobKind::Bytes, &[size]);
+                        self.frame.writer.append(room.key());
+                        let position = self.frame.writer.blobs(BlobKind::Bytes, &[size]);
                         let stored = StoredDtype {
                             field: DtypeField::Described { position, size },
                             item_size: described.item_size(),
@@ -207,14 +207,14 @@ impl<'py> Encoder<'_, 'py> {
         let known = self.arrays.dtypes.get_or_insert_default();
         known.try_reserve(1).map_err(out_of_memory)?;
         known.insert(address, stored.clone());
-        self.sheet.interrupts.check(64)?;
+        self.frame.interrupts.check(64)?;
         Ok(stored)
     }
 
     #[inline]
     pub fn begin_arrays(&self, style: ArrayStyle, dtype: StoredDtype) -> Gathering {
         let (position, sizes, pieces) =
-            (self.sheet.writer.position(), self.sizes.len(), self.sheet.data.pieces.len());
+            (self.frame.writer.position(), self.sizes.len(), self.frame.data.pieces.len());
         Gathering { style, dtype, position, sizes, pieces, count: 0, repeats: Vec::new() }
     }
 
@@ -230,15 +230,15 @@ impl<'py> Encoder<'_, 'py> {
         let mut tags = grow::filled(0, column.count)?;
         for &(item, _) in &column.repeats {
             tags[item] = 1;
-            self.sheet.writer.reuse_array(column.style.rank, column.dtype.field);
+            self.frame.writer.reuse_array(column.style.rank, column.dtype.field);
         }
         let positions = grow::collect(column.repeats.iter().map(|(_, target)| target.0))?;
         let indices = grow::collect(column.repeats.iter().map(|(_, target)| target.1))?;
-        let references = self.sheet.writer.references(&positions, &indices);
+        let references = self.frame.writer.references(&positions, &indices);
         Ok(if positions.len() == column.count {
             references
         } else {
-            self.sheet.writer.mixed(&tags, &[column.position, references])
+            self.frame.writer.mixed(&tags, &[column.position, references])
         })
     }
 
@@ -246,7 +246,7 @@ impl<'py> Encoder<'_, 'py> {
     #[inline]
     fn place_arrays(&mut self, column: &Gathering, unrelated: bool) -> Result {
         let (pieces, buffers) =
-            (&mut self.sheet.data.pieces[column.pieces..], &mut self.sheet.data.buffers);
+            (&mut self.frame.data.pieces[column.pieces..], &mut self.frame.data.buffers);
         let (rank, dims_end) = (usize::from(column.style.rank), self.sizes.len());
         self.sizes.checked_reserve(pieces.len())?;
         self.sizes.resize(dims_end + pieces.len(), 0);
@@ -260,7 +260,7 @@ impl<'py> Encoder<'_, 'py> {
         if let Some(size) =
             stackable.then(|| Layout::stack(dims, rank, column.dtype.item_size, places)).flatten()
         {
-            base = self.sheet.writer.reserve(size);
+            base = self.frame.writer.reserve(size);
             note(base, size)?;
             let mut offset = base;
             for piece in pieces {
@@ -268,16 +268,16 @@ impl<'py> Encoder<'_, 'py> {
             }
             layout = Layout::Stacked { trailing: &dims[1..rank], ends: places };
         } else {
-            base = self.sheet.writer.reserve(pieces[0].size());
+            base = self.frame.writer.reserve(pieces[0].size());
             for (index, (piece, start)) in pieces.iter_mut().zip(&mut *places).enumerate() {
                 piece.offset =
-                    if index == 0 { base } else { self.sheet.writer.reserve_item(piece.size()) };
+                    if index == 0 { base } else { self.frame.writer.reserve_item(piece.size()) };
                 note(piece.offset, piece.size())?;
                 *start = piece.offset - base;
             }
             layout = Layout::Placed { dims, starts: places };
         }
-        self.sheet.writer.arrays(column.style, column.dtype.field, base, layout);
+        self.frame.writer.arrays(column.style, column.dtype.field, base, layout);
         Ok(())
     }
 }

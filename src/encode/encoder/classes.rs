@@ -116,7 +116,7 @@ impl Encoder<'_, '_> {
         self.sizes.checked_reserve(job.count())?;
         for index in job.items() {
             let tag = tags.count(class_of(self, index)?)?;
-            self.sheet.interrupts.check(1)?;
+            self.frame.interrupts.check(1)?;
             self.sizes.push(tag);
         }
         if tags.counts.len() == 1 {
@@ -129,7 +129,7 @@ impl Encoder<'_, '_> {
             (*next, start) = (start, start + *next);
         }
         let (items, tags) = (&mut self.items[job.items()], &self.sizes[marks.sizes..]);
-        raw::sort_by_tag(items, tags, &mut next, &mut self.sheet.numbers)?;
+        raw::sort_by_tag(items, tags, &mut next, &mut self.frame.numbers)?;
         self.open(job, Branch::Mixed, marks);
         Ok(())
     }

@@ -37,7 +37,7 @@ impl<'py> Encoder<'_, 'py> {
             self.items.checked_reserve(total)?;
             for field in 0..width {
                 for row in job.items() {
-                    self.sheet.interrupts.check(1)?;
+                    self.frame.interrupts.check(1)?;
                     let value = Sequence::of(&self.items[row]).and_then(|row| row.get(field));
                     self.items.extend(value);
                 }
@@ -45,7 +45,7 @@ impl<'py> Encoder<'_, 'py> {
             }
             self.open(job, Branch::Tuple, marks);
         } else if let Some(inner) = self.inner_numbers(job, marks, total)? {
-            self.sheet.links.add(inner)?;
+            self.frame.links.add(inner)?;
             self.open(job, Branch::Sequence(kind), marks);
         } else {
             self.items.checked_reserve(total)?;
@@ -61,7 +61,7 @@ impl<'py> Encoder<'_, 'py> {
 
     fn are_unlike_lists(&self, job: Job) -> Result<bool> {
         let mut first = None;
-        for part in self.sheet.interrupts.chunks(job.items()) {
+        for part in self.frame.interrupts.chunks(job.items()) {
             let mut signatures = self.items[part?].iter().filter_map(content_signature);
             if signatures.any(|signature| signature != *first.get_or_insert(signature)) {
                 return Ok(true);
@@ -82,14 +82,14 @@ impl<'py> Encoder<'_, 'py> {
         let mut start = 0;
         for (index, &end) in job.items().zip(&self.sizes[marks.sizes..]) {
             let item = self.items[index].clone();
-            for part in self.sheet.interrupts.chunks(0..end - start) {
+            for part in self.frame.interrupts.chunks(0..end - start) {
                 let part = part?;
                 let Some(sequence) = Sequence::of(&item).filter(|it| it.len() == end - start)
                 else {
                     self.culprit = index;
                     return Err(changed_size(self.py));
                 };
-                if !take(sequence, part, &mut self.items, &mut self.sheet.numbers) {
+                if !take(sequence, part, &mut self.items, &mut self.frame.numbers) {
                     return Ok(false);
                 }
             }
@@ -107,9 +107,9 @@ impl<'py> Encoder<'_, 'py> {
             let start = self.items.len();
             for member in self.items[index].try_iter()? {
                 self.items.add(member?)?;
-                self.sheet.interrupts.check(1)?;
+                self.frame.interrupts.check(1)?;
             }
-            self.sheet.writer.charge(key_work::of(&self.items[start..], &self.sheet.interrupts)?);
+            self.frame.writer.charge(key_work::of(&self.items[start..], &self.frame.interrupts)?);
             self.sizes[end] = self.items.len() - marks.items;
         }
         self.open_sequence(job, kind, child, marks)
@@ -136,7 +136,7 @@ impl<'py> Encoder<'_, 'py> {
             for (key, value) in raw::entries(&dict)?.take(length) {
                 self.items.push(key);
                 values.push(value);
-                self.sheet.interrupts.check(1)?;
+                self.frame.interrupts.check(1)?;
             }
             if values.len() != end || raw::dict_len(&dict) != length {
                 self.culprit = index;
@@ -148,9 +148,9 @@ impl<'py> Encoder<'_, 'py> {
         let mut start = marks.items;
         for (index, &end) in job.items().zip(&self.sizes[marks.sizes..]) {
             self.culprit = index;
-            self.sheet.writer.charge(key_work::of(
+            self.frame.writer.charge(key_work::of(
                 &self.items[start..marks.items + end],
-                &self.sheet.interrupts,
+                &self.frame.interrupts,
             )?);
             start = marks.items + end;
         }
@@ -184,15 +184,15 @@ impl<'py> Encoder<'_, 'py> {
                 &mut self.items,
                 job.items(),
                 keys.clone(),
-                &self.sheet.interrupts,
+                &self.frame.interrupts,
             )?
         {
             self.items.truncate(marks.items);
             return Ok(false);
         }
         for (field, key) in keys.clone().enumerate() {
-            let position = self.sheet.names.position(&mut self.sheet.writer, &self.items[key])?;
-            self.sheet.links.add(position)?;
+            let position = self.frame.names.position(&mut self.frame.writer, &self.items[key])?;
+            self.frame.links.add(position)?;
             let start = keys.end + field * count;
             self.jobs.add(child.of(start..start + count))?;
         }
@@ -206,13 +206,13 @@ impl<'py> Encoder<'_, 'py> {
         for (key, value) in raw::entries(&self.items[job.start].clone())? {
             if !is_name(&key) {
                 self.items.truncate(marks.items);
-                self.sheet.links.truncate(marks.links);
+                self.frame.links.truncate(marks.links);
                 self.jobs.truncate(marks.jobs);
                 return Ok(false);
             }
             let (position, index) =
-                (self.sheet.names.position(&mut self.sheet.writer, &key)?, self.items.len());
-            self.sheet.links.add(position)?;
+                (self.frame.names.position(&mut self.frame.writer, &key)?, self.items.len());
+            self.frame.links.add(position)?;
             self.items.add(value)?;
             self.jobs.add(child.of(index..index + 1))?;
         }
@@ -226,18 +226,18 @@ impl<'py> Encoder<'_, 'py> {
         let Some(kind @ (Builtin::Int | Builtin::Float)) = first.as_ref().map(raw::builtin) else {
             return Ok(None);
         };
-        self.sheet.numbers.clear();
-        self.sheet.numbers.checked_reserve(total)?;
+        self.frame.numbers.clear();
+        self.frame.numbers.checked_reserve(total)?;
         Ok(if kind == Builtin::Int {
             self.for_each_part(job, marks, |sequence, part, _, out| {
                 sequence.append_ints(part, out)
             })?
-            .then(|| self.sheet.writer.ints(&self.sheet.numbers, false))
+            .then(|| self.frame.writer.ints(&self.frame.numbers, false))
         } else {
             self.for_each_part(job, marks, |sequence, part, _, out| {
                 sequence.append_floats(part, out)
             })?
-            .then(|| self.sheet.writer.floats(&self.sheet.numbers))
+            .then(|| self.frame.writer.floats(&self.frame.numbers))
         })
     }
 
@@ -254,7 +254,7 @@ impl<'py> Encoder<'_, 'py> {
         self.reach(job.depth + 1)?;
         let (mut total, mut aliased) = (0, false);
         self.sizes.checked_reserve(job.count())?;
-        for part in self.sheet.interrupts.chunks(job.items()) {
+        for part in self.frame.interrupts.chunks(job.items()) {
             self.sizes.extend(self.items[part?].iter().map(|item| {
                 let length = length(item);
                 aliased |= length > 0 && raw::is_aliased(item);
@@ -269,7 +269,7 @@ impl<'py> Encoder<'_, 'py> {
             if job.stage == Stage::Counted { 0 } else { total + CONTAINER_WEIGHT * job.count() };
         if weight > 0 && self.guard.is_watching(weight) {
             for index in job.items() {
-                self.sheet.interrupts.check(1)?;
+                self.frame.interrupts.check(1)?;
                 if self.count(index, length(&self.items[index]) + CONTAINER_WEIGHT, &job)? {
                     child.sharing = Sharing::Yes;
                 }

@@ -55,7 +55,7 @@ impl Encoder<'_, '_> {
     }
 
     fn needs_survey(&self, kind: &Kind) -> bool {
-        !self.sheet.is_surveyed
+        !self.frame.is_surveyed
             && (kind.has_identity || kind.splits == Splits::States(Flavor::Registered))
     }
 
@@ -93,7 +93,7 @@ impl Encoder<'_, '_> {
         let targets = self.customs.targets.get_or_insert_default();
         if let Some(&(_, written)) = targets.get(&object.as_ptr().addr()) {
             let Written { position, height } = written.ok_or_else(|| refusal(CYCLE))?;
-            self.sheet.links.add(position)?;
+            self.frame.links.add(position)?;
             return self.reach(job.depth + height);
         }
         targets.try_reserve(1).map_err(out_of_memory)?;
@@ -118,7 +118,7 @@ impl Encoder<'_, '_> {
         let (marks, mut child) = (self.marks(), job.below(Sharing::Maybe));
         if self.guard.is_watching(CUSTOM_WEIGHT * job.count()) {
             for index in job.items() {
-                self.sheet.interrupts.check(1)?;
+                self.frame.interrupts.check(1)?;
                 if self.count(index, CUSTOM_WEIGHT, &job)? {
                     child.sharing = Sharing::Yes;
                 }
@@ -136,15 +136,15 @@ impl Encoder<'_, '_> {
             let mut next = self.split(kind, hook, job.items())?;
             for index in job.items() {
                 self.culprit = index;
-                self.sheet.interrupts.check(CUSTOM_WEIGHT)?;
+                self.frame.interrupts.check(CUSTOM_WEIGHT)?;
                 self.items.push(next()?);
             }
         }
         if let Some(mut next) = kind.costs(&self.items[marks.items..], kind.extras.is_some())? {
             for index in job.items() {
                 self.culprit = index;
-                self.sheet.interrupts.check(4)?;
-                self.sheet.writer.charge(next()?);
+                self.frame.interrupts.check(4)?;
+                self.frame.writer.charge(next()?);
             }
         }
         for start in (marks.items..self.items.len()).step_by(job.count()) {
@@ -155,8 +155,8 @@ impl Encoder<'_, '_> {
             let role = if is_wrapped { Role::Wrapped } else { child.role };
             self.jobs.add(Job { role, ..child.of(start..start + job.count()) })?;
         }
-        self.sheet.writer.require(kind.feature);
-        let name = self.sheet.names.position(&mut self.sheet.writer, name)?;
+        self.frame.writer.require(kind.feature);
+        let name = self.frame.names.position(&mut self.frame.writer, name)?;
         self.open(job, Branch::Custom { flavor, name, group: None }, marks);
         Ok(())
     }
@@ -166,7 +166,7 @@ impl Encoder<'_, '_> {
         let marks = self.marks();
         for index in job.items() {
             self.culprit = index;
-            self.sheet.interrupts.check(CUSTOM_WEIGHT)?;
+            self.frame.interrupts.check(CUSTOM_WEIGHT)?;
             let item = self.items[index].clone();
             let address = item.as_ptr().addr();
             let known = self.customs.replacements.get_or_insert_default().get(&address);
@@ -177,7 +177,7 @@ impl Encoder<'_, '_> {
                     // A strided one lies somewhere in the object that it views.
                     for buffer in [item.clone(), item.getattr("obj")?] {
                         if let Some(source) = tolerate(self.py, Source::new(&buffer))? {
-                            self.sheet.data.copied.add(source.addresses())?;
+                            self.frame.data.copied.add(source.addresses())?;
                             break;
                         }
                     }
@@ -207,7 +207,7 @@ impl Encoder<'_, '_> {
             self.culprit = index;
             let array = plain_scalar(&self.items[index])?;
             self.items.extend(array);
-            self.sheet.interrupts.check(4)?;
+            self.frame.interrupts.check(4)?;
         }
         let arrays = marks.items..self.items.len();
         if arrays.len() == job.count() {
@@ -226,7 +226,7 @@ impl Encoder<'_, '_> {
 
     fn kind(&mut self, index: usize) -> PyResult<Arc<Kind>> {
         self.culprit = index;
-        self.sheet.kinds.of(&self.items[index])
+        self.frame.kinds.of(&self.items[index])
     }
 }
 

@@ -27,7 +27,7 @@ impl<'py> Encoder<'_, 'py> {
     fn recover(&mut self, job: Job, marks: Marks, error: PyErr) -> Result {
         let (py, objects) = (self.py, grow::collect(self.items[job.items()].iter().cloned())?);
         if !may_be_refusal(py, &error)
-            || self.sheet.interrupts.has_raised()
+            || self.frame.interrupts.has_raised()
             || job.role == Role::Scalars
             || self.has_diverted(job)
             || job.items().all(|index| self.diverted(index).is_some())
@@ -40,7 +40,7 @@ impl<'py> Encoder<'_, 'py> {
         }
         self.items.truncate(marks.items);
         self.sizes.truncate(marks.sizes);
-        self.sheet.links.truncate(marks.links);
+        self.frame.links.truncate(marks.links);
         self.jobs.truncate(marks.jobs);
         self.enter(job)
     }
@@ -92,7 +92,7 @@ impl<'py> Encoder<'_, 'py> {
             roots.checked_reserve(job.count())?;
             roots.extend_from_slice(&self.items[job.items()]);
         }
-        survey(self.py, roots, self.sheet, &mut self.findings, false)?;
+        survey(self.py, roots, self.frame, &mut self.findings, false)?;
         self.enter(job)
     }
 

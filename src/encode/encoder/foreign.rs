@@ -51,7 +51,7 @@ impl<'py> Encoder<'_, 'py> {
         self.sizes.checked_reserve(job.count())?;
         for index in job.items() {
             self.culprit = index;
-            self.sheet.interrupts.check(16)?;
+            self.frame.interrupts.check(16)?;
             let array = Foreign::new(&next()?)?;
             let run = match &mut last {
                 Some(run) if run.takes(&array) => run,
@@ -75,12 +75,12 @@ impl<'py> Encoder<'_, 'py> {
         ties.try_reserve(job.count()).map_err(out_of_memory)?;
         for variant in variants {
             let position = self.write_variant(variant, job.role == Role::Unrelated)?;
-            self.sheet.links.add(position)?;
+            self.frame.links.add(position)?;
         }
-        if let links @ [_, _, ..] = &self.sheet.links[marks.links..] {
-            let position = self.sheet.writer.mixed(&self.sizes[marks.sizes..], links);
-            self.sheet.links.truncate(marks.links);
-            self.sheet.links.push(position);
+        if let links @ [_, _, ..] = &self.frame.links[marks.links..] {
+            let position = self.frame.writer.mixed(&self.sizes[marks.sizes..], links);
+            self.frame.links.truncate(marks.links);
+            self.frame.links.push(position);
         }
         self.sizes.truncate(marks.sizes);
         Ok(())
@@ -93,7 +93,7 @@ impl<'py> Encoder<'_, 'py> {
         variants: &mut Vec<Variant>,
     ) -> Result<Run<'py>> {
         let (own, shape) = (Style::new(&array.style)?, Shape::from_slice(array.shape()));
-        if own.is_blank && !self.sheet.allows_blanks {
+        if own.is_blank && !self.frame.allows_blanks {
             return Err(final_refusal(self.py, MISPLACED).into());
         }
         let is_hooked =
@@ -130,13 +130,13 @@ impl<'py> Encoder<'_, 'py> {
         let Variant { style, dtype, arrays, dims } = variant;
         let (mut column, rank) = (self.begin_arrays(style, dtype), usize::from(style.rank));
         self.sizes.checked_reserve(dims.len())?;
-        self.sheet.data.pieces.checked_reserve(arrays.len())?;
+        self.frame.data.pieces.checked_reserve(arrays.len())?;
         for (row, (identity, piece)) in arrays.into_iter().enumerate() {
-            self.sheet.interrupts.check(2)?;
+            self.frame.interrupts.check(2)?;
             if column.admit(&mut self.arrays.foreign_ties, Some(identity))? {
                 self.sizes.extend(dims[row * rank..][..rank].iter().copied());
-                self.sheet.data.has_holes |= style.device.is_some() && piece.size() > 0;
-                self.sheet.data.pieces.push(piece);
+                self.frame.data.has_holes |= style.device.is_some() && piece.size() > 0;
+                self.frame.data.pieces.push(piece);
             }
         }
         self.finish_arrays(&column, unrelated)

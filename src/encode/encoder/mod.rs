@@ -19,10 +19,10 @@ use pyo3::prelude::*;
 use treepack_format::grow::{self, Grow};
 use treepack_format::{BlobKind, MAX_DEPTH, SequenceKind};
 
+use super::builder::FrameBuilder;
 use super::forms::write_states;
 use super::guard::Guard;
 use super::job::{Branch, Job, Marks, Open, Role, Sharing};
-use super::sheet::Sheet;
 use super::singles::{Place, Singles};
 use super::state::{ArrayState, CustomState, Written};
 use super::survey::{Findings, survey};
@@ -41,55 +41,55 @@ static OPEN: Spare<Open> = Spare::new();
 #[inline(always)]
 pub fn encode<'py>(
     tree: &Object<'py>,
-    sheet: &mut Sheet<'py>,
+    frame: &mut FrameBuilder<'py>,
     allow_pickle: bool,
 ) -> PyResult<usize> {
     if allow_pickle {
-        return encode_surveyed(tree, sheet);
+        return encode_surveyed(tree, frame);
     }
-    encode_with(tree, sheet, None)
+    encode_with(tree, frame, None)
 }
 
 #[inline(never)]
-fn encode_surveyed<'py>(tree: &Object<'py>, sheet: &mut Sheet<'py>) -> PyResult<usize> {
+fn encode_surveyed<'py>(tree: &Object<'py>, frame: &mut FrameBuilder<'py>) -> PyResult<usize> {
     let mut findings = Findings::default();
-    survey(tree.py(), vec![tree.clone()], sheet, &mut findings, true)?;
-    encode_with(tree, sheet, Some(Box::new(findings)))
+    survey(tree.py(), vec![tree.clone()], frame, &mut findings, true)?;
+    encode_with(tree, frame, Some(Box::new(findings)))
 }
 
 /// It has `findings` under `allow_pickle`.
 #[inline(always)]
 fn encode_with<'py>(
     tree: &Object<'py>,
-    sheet: &mut Sheet<'py>,
+    frame: &mut FrameBuilder<'py>,
     findings: Option<Box<Findings<'py>>>,
 ) -> PyResult<usize> {
-    let mut singles = Singles::new(sheet, 0, false);
+    let mut singles = Singles::new(frame, 0, false);
     let root = match &findings {
         Some(findings) if !findings.diverted.is_empty() => None,
         _ => singles.run(std::slice::from_ref(tree), Place { depth: 0, may_repeat: false })?,
     };
     let refused = singles.into_refused();
-    let root = root.map_or_else(|| encode_columns(tree, sheet, &refused, findings), Ok)?;
-    sheet.release(tree.py());
-    sheet.interrupts.raise_deferred().map(|()| root)
+    let root = root.map_or_else(|| encode_columns(tree, frame, &refused, findings), Ok)?;
+    frame.release(tree.py());
+    frame.interrupts.raise_deferred().map(|()| root)
 }
 
 #[inline(never)]
 fn encode_columns<'py>(
     tree: &Object<'py>,
-    sheet: &mut Sheet<'py>,
+    frame: &mut FrameBuilder<'py>,
     refused: &[usize],
     findings: Option<Box<Findings<'py>>>,
 ) -> PyResult<usize> {
-    let mut encoder = Encoder::new(tree.py(), sheet, findings);
+    let mut encoder = Encoder::new(tree.py(), frame, findings);
     encoder.refused.extend(refused.iter().map(|&address| (address, 0)));
     encoder.run(tree).map_err(|fault| encoder.locate(fault.into()))
 }
 
 struct Encoder<'s, 'py> {
     py: Python<'py>,
-    sheet: &'s mut Sheet<'py>,
+    frame: &'s mut FrameBuilder<'py>,
     /// Strong references, since hooks and destructors can change the tree at any time.
     items: Vec<Object<'py>>,
     /// The ends or tags of each open column.
@@ -111,13 +111,13 @@ impl<'s, 'py> Encoder<'s, 'py> {
     #[inline]
     fn new(
         py: Python<'py>,
-        sheet: &'s mut Sheet<'py>,
+        frame: &'s mut FrameBuilder<'py>,
         findings: Option<Box<Findings<'py>>>,
     ) -> Self {
-        sheet.data.begin(py);
+        frame.data.begin(py);
         Self {
             py,
-            sheet,
+            frame,
             items: ITEMS.take(py),
             sizes: SIZES.take(py),
             jobs: JOBS.take(py),
@@ -138,9 +138,9 @@ impl<'s, 'py> Encoder<'s, 'py> {
         while let Some(top) = self.open.last_mut() {
             if let Some(&job) = self.jobs.get(top.next) {
                 top.next += 1;
-                self.sheet.interrupts.check(1)?;
+                self.frame.interrupts.check(1)?;
                 match self.short_cut(&job)? {
-                    Some(position) => self.sheet.links.add(position)?,
+                    Some(position) => self.frame.links.add(position)?,
                     None => self.enter_or_divert(job)?,
                 }
             } else {
@@ -148,13 +148,13 @@ impl<'s, 'py> Encoder<'s, 'py> {
             }
         }
         if !self.findings.diverted.is_empty() {
-            self.sheet.interrupts.dismiss(|error| may_be_refusal(self.py, error));
+            self.frame.interrupts.dismiss(|error| may_be_refusal(self.py, error));
         }
         ITEMS.give(self.py, take(&mut self.items));
         SIZES.give(self.py, take(&mut self.sizes));
         JOBS.give(self.py, take(&mut self.jobs));
         OPEN.give(self.py, take(&mut self.open));
-        Ok(self.sheet.links[0])
+        Ok(self.frame.links[0])
     }
 
     /// Writes the job's column at once, if it is of a few small values.
@@ -170,7 +170,7 @@ impl<'s, 'py> Encoder<'s, 'py> {
         }
         if let ([item], Some(array)) = (items, Array::of(&items[0])) {
             let is_alone = !job.may_repeat() && job.role == Role::Items && !raw::is_aliased(item);
-            let Sheet { writer, data, .. } = &mut *self.sheet;
+            let FrameBuilder { writer, data, .. } = &mut *self.frame;
             return Ok(is_alone.then(|| data.write_array(writer, array)).flatten());
         }
         let is_scalar =
@@ -186,11 +186,11 @@ impl<'s, 'py> Encoder<'s, 'py> {
             return Ok(None);
         }
         self.culprit = job.start;
-        let mut singles = Singles::new(self.sheet, job.depth, self.guard.is_watching(0));
+        let mut singles = Singles::new(self.frame, job.depth, self.guard.is_watching(0));
         let place = Place { depth: job.depth, may_repeat: job.may_repeat() };
         let position = singles.run(items, place)?;
         let Singles { mut weight, deepest, watched, refused, .. } = singles;
-        self.sheet.interrupts.check(weight)?;
+        self.frame.interrupts.check(weight)?;
         if position.is_none() {
             self.refused.checked_reserve(refused.len())?;
             self.refused.extend(refused.iter().map(|&address| (address, self.open.len())));
@@ -213,14 +213,14 @@ impl<'s, 'py> Encoder<'s, 'py> {
         self.culprit = job.start;
         self.open.checked_reserve(1)?;
         let Some(first) = self.items[job.items()].first() else {
-            return Ok(self.sheet.links.add(self.sheet.writer.nones(0))?);
+            return Ok(self.frame.links.add(self.frame.writer.nones(0))?);
         };
         if !self.findings.diverted.is_empty() && self.has_diverted(job) {
             return self.sort_out_diverted(job);
         }
         let class = first.get_type_ptr();
         let mut is_uniform = true;
-        for part in self.sheet.interrupts.chunks(job.start + 1..job.end) {
+        for part in self.frame.interrupts.chunks(job.start + 1..job.end) {
             is_uniform = self.items[part?].iter().all(|item| item.get_type_ptr() == class);
             if !is_uniform {
                 break;
@@ -232,7 +232,7 @@ impl<'s, 'py> Encoder<'s, 'py> {
         match raw::builtin(first) {
             _ if job.role == Role::Target => self.target(job),
             Builtin::None => {
-                self.sheet.links.add(self.sheet.writer.nones(job.count()))?;
+                self.frame.links.add(self.frame.writer.nones(job.count()))?;
                 Ok(())
             }
             Builtin::Bool | Builtin::Int | Builtin::Float => self.numbers(job),
@@ -254,7 +254,7 @@ impl<'s, 'py> Encoder<'s, 'py> {
         Marks {
             items: self.items.len(),
             sizes: self.sizes.len(),
-            links: self.sheet.links.len(),
+            links: self.frame.links.len(),
             jobs: self.jobs.len(),
         }
     }
@@ -288,22 +288,22 @@ impl<'s, 'py> Encoder<'s, 'py> {
 
     fn close(&mut self) -> Result {
         let Some(Open { job, branch, marks, deepest, .. }) = self.open.pop() else { return Ok(()) };
-        let (links, sizes) = (&self.sheet.links[marks.links..], &self.sizes[marks.sizes..]);
+        let (links, sizes) = (&self.frame.links[marks.links..], &self.sizes[marks.sizes..]);
         let position = match branch {
-            Branch::Sequence(kind) => self.sheet.writer.sequences(kind, links[0], sizes),
-            Branch::Tuple => self.sheet.writer.tuples(job.count(), links),
-            Branch::Record => self.sheet.writer.records(job.count(), links),
-            Branch::Map => self.sheet.writer.maps(links[0], links[1], sizes),
-            Branch::Mixed => self.sheet.writer.mixed(sizes, links),
-            Branch::Coded => self.sheet.writer.coded(None, links[0], sizes),
+            Branch::Sequence(kind) => self.frame.writer.sequences(kind, links[0], sizes),
+            Branch::Tuple => self.frame.writer.tuples(job.count(), links),
+            Branch::Record => self.frame.writer.records(job.count(), links),
+            Branch::Map => self.frame.writer.maps(links[0], links[1], sizes),
+            Branch::Mixed => self.frame.writer.mixed(sizes, links),
+            Branch::Coded => self.frame.writer.coded(None, links[0], sizes),
             Branch::Custom { flavor, name, group: None } => {
-                self.sheet.writer.customs(job.count(), flavor, name, links)
+                self.frame.writer.customs(job.count(), flavor, name, links)
             }
             Branch::Custom { flavor, name, group } => {
-                let states = write_states(&mut self.sheet.writer, group, job.count(), links);
-                self.sheet.writer.customs(job.count(), flavor, name, &[states])
+                let states = write_states(&mut self.frame.writer, group, job.count(), links);
+                self.frame.writer.customs(job.count(), flavor, name, &[states])
             }
-            Branch::Shared => self.sheet.writer.references(links, &grow::filled(0, links.len())?),
+            Branch::Shared => self.frame.writer.references(links, &grow::filled(0, links.len())?),
             Branch::Replaced => links[0],
         };
         if job.role == Role::Target
@@ -315,11 +315,11 @@ impl<'s, 'py> Encoder<'s, 'py> {
         if let Some(parent) = self.open.last_mut() {
             parent.deepest = parent.deepest.max(deepest);
         }
-        self.sheet.interrupts.truncate(&mut self.items, marks.items)?;
+        self.frame.interrupts.truncate(&mut self.items, marks.items)?;
         self.sizes.truncate(marks.sizes);
-        self.sheet.links.truncate(marks.links);
+        self.frame.links.truncate(marks.links);
         self.jobs.truncate(marks.jobs);
         while self.refused.pop_if(|&mut (_, open)| open >= self.open.len()).is_some() {}
-        Ok(self.sheet.links.add(position)?)
+        Ok(self.frame.links.add(position)?)
     }
 }

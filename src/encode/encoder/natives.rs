@@ -28,21 +28,21 @@ impl<'py> Encoder<'_, 'py> {
         // For the path of an error.
         self.items.checked_reserve(shape.names.len())?;
         self.items.extend(shape.names.iter().map(|name| name.bind(self.py).clone()));
-        let (start, sheet, mut own) = (self.items.len(), &mut *self.sheet, Numbers::default());
+        let (start, frame, mut own) = (self.items.len(), &mut *self.frame, Numbers::default());
         // Every number of a state fits, and narrow ones are quicker to go through.
         let mut columns = treepack_format::grow::filled(0_i32, rows * shape.numbers)?;
         let is_split = raw::spread(
             &mut self.items,
             rows,
             shape.objects(),
-            &sheet.interrupts,
+            &frame.interrupts,
             |items, row, parts| {
                 raw::prefetch(items, job.start + row + raw::AHEAD);
                 let split = native.hooks.split(&items[job.start + row], &mut own, parts);
                 for (part, &number) in own[..shape.numbers].iter().enumerate() {
                     columns[part * rows + row] = number as i32;
                 }
-                Ok(sheet.interrupts.defer(split)? == Some(true))
+                Ok(frame.interrupts.defer(split)? == Some(true))
             },
         )?;
         if !is_split {
@@ -51,20 +51,20 @@ impl<'py> Encoder<'_, 'py> {
         }
         if shape.cost_per_character > 0 {
             for row in start..start + rows {
-                sheet.writer.charge(native.cost(Parts { columns: &self.items[row..], rows }));
+                frame.writer.charge(native.cost(Parts { columns: &self.items[row..], rows }));
             }
         }
         for name in &self.items[marks.items..start] {
-            sheet.links.add(sheet.names.position(&mut sheet.writer, name)?)?;
+            frame.links.add(frame.names.position(&mut frame.writer, name)?)?;
         }
         for column in columns.chunks(rows) {
-            sheet.interrupts.check(rows / 16)?;
-            sheet.links.add(sheet.writer.ints(column, false))?;
+            frame.interrupts.check(rows / 16)?;
+            frame.links.add(frame.writer.ints(column, false))?;
         }
         for start in (start..self.items.len()).step_by(rows) {
             self.jobs.add(child.of(start..start + rows))?;
         }
-        let name = sheet.names.position(&mut sheet.writer, name)?;
+        let name = frame.names.position(&mut frame.writer, name)?;
         self.open(job, Branch::Custom { flavor, name, group: shape.group }, marks);
         Ok(true)
     }
@@ -75,7 +75,7 @@ impl<'py> Encoder<'_, 'py> {
         let by_state = by_state.cast::<PyDict>().map_err(PyErr::from)?;
         let (mut by_address, mut last, mut state) = (HashMap::default(), (0, 0), Vec::new());
         self.sizes.checked_reserve(job.count())?;
-        for part in self.sheet.interrupts.chunks(job.items()) {
+        for part in self.frame.interrupts.chunks(job.items()) {
             for index in part? {
                 let address = self.items[index].as_ptr().addr();
                 if address != last.0 {
@@ -85,7 +85,7 @@ impl<'py> Encoder<'_, 'py> {
                         self.culprit = index;
                         let (value, new) =
                             (self.items[index].clone(), self.items.len() - marks.items);
-                        raw::spread(&mut state, 1, 1, &self.sheet.interrupts, |_, _, parts| {
+                        raw::spread(&mut state, 1, 1, &self.frame.interrupts, |_, _, parts| {
                             Ok(native.hooks.split(&value, &mut Numbers::default(), parts)?)
                         })?;
                         let code = code_of(by_state, state.pop(), new)?;

@@ -16,33 +16,33 @@ impl Encoder<'_, '_> {
     /// The job's objects are all of one of the three types.
     #[inline]
     pub fn numbers(&mut self, job: Job) -> Result {
-        let (items, numbers) = (&self.items[job.items()], &mut self.sheet.numbers);
-        let interrupts = &self.sheet.interrupts;
+        let (items, numbers) = (&self.items[job.items()], &mut self.frame.numbers);
+        let interrupts = &self.frame.interrupts;
         let position = match raw::builtin(&items[0]) {
             Builtin::Bool => {
                 let truth = PyBool::new(self.py, true);
                 read_all(items, numbers, interrupts, |item| Some(item.is(truth).into()))?;
-                self.sheet.writer.bools(numbers)
+                self.frame.writer.bools(numbers)
             }
             Builtin::Float => {
                 read_all(items, numbers, interrupts, raw::float_bits)?;
-                self.sheet.writer.floats(numbers)
+                self.frame.writer.floats(numbers)
             }
             _ if read_all(items, numbers, interrupts, raw::small_int)? => {
-                self.sheet.writer.ints(numbers, false)
+                self.frame.writer.ints(numbers, false)
             }
             _ if read_all(items, numbers, interrupts, |item| {
                 Some(u64::try_from(raw::int_value(item)?).ok()? as i64)
             })? =>
             {
-                self.sheet.writer.ints(numbers, true)
+                self.frame.writer.ints(numbers, true)
             }
             _ if job.stage != Stage::Fresh => {
                 self.blobs(job, job.items(), BlobKind::BigInt, twos_complement)?
             }
             _ => return self.sort(job),
         };
-        self.sheet.links.add(position)?;
+        self.frame.links.add(position)?;
         Ok(())
     }
 }

@@ -31,7 +31,7 @@ impl<'py> Encoder<'_, 'py> {
     /// `error` as a `PackError` with the path to the culprit.
     #[cold]
     pub fn locate(&self, error: PyErr) -> PyErr {
-        if self.sheet.interrupts.has_raised() || errors::is_urgent(self.py, &error) {
+        if self.frame.interrupts.has_raised() || errors::is_urgent(self.py, &error) {
             return error;
         }
         // A cycle may first show as too much depth or too many repeats.

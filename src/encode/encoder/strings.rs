@@ -25,13 +25,13 @@ impl<'py> Encoder<'_, 'py> {
         let words = if kind == BlobKind::ByteArray { None } else { self.vocabulary(job, kind)? };
         let position = if let Some(words) = words {
             let words = self.blobs(job, words.iter().map(|word| word.index), kind, |_| Ok(None))?;
-            self.sheet.writer.coded(Some(kind), words, &self.sizes[mark..])
+            self.frame.writer.coded(Some(kind), words, &self.sizes[mark..])
         } else {
             self.sizes.truncate(mark);
             self.blobs(job, job.items(), kind, |_| Ok(None))?
         };
         self.sizes.truncate(mark);
-        Ok(self.sheet.links.add(position)?)
+        Ok(self.frame.links.add(position)?)
     }
 
     /// Writes the objects at `indices`, or what `convert` gives in place of each.
@@ -43,7 +43,7 @@ impl<'py> Encoder<'_, 'py> {
         kind: BlobKind,
         convert: impl Fn(&Object<'py>) -> PyResult<Option<Object<'py>>>,
     ) -> Result<usize> {
-        let (mark, start) = (self.sizes.len(), self.sheet.writer.position());
+        let (mark, start) = (self.sizes.len(), self.frame.writer.position());
         self.sizes.checked_reserve(indices.len())?;
         let (mut ahead, mut borrowed) = (indices.clone().skip(AHEAD), Texts::default());
         let mut before = start;
@@ -55,27 +55,27 @@ impl<'py> Encoder<'_, 'py> {
             let is_held = |size: usize| {
                 size < BORROWED_FROM
                     && borrowed.is_empty()
-                    && (self.sheet.writer.held() < HELD_AT_MOST
+                    && (self.frame.writer.buffered() < HELD_AT_MOST
                         || before - start + size < NOTE_SIZE * (self.sizes.len() - mark + 1))
             };
             match Text::stored(content) {
                 Some(text) if is_held(text.bytes.len()) => {
-                    append_text(&mut self.sheet.writer, text);
+                    append_text(&mut self.frame.writer, text);
                 }
                 _ => self.borrow(&content.clone(), &mut borrowed)?,
             }
-            let end = self.sheet.writer.position() + borrowed.size();
+            let end = self.frame.writer.position() + borrowed.size();
             self.sizes.push(end - start);
             let weight = (end - before) / BYTES_PER_ITEM;
             if weight > 0 && self.guard.is_watching(weight) {
                 self.culprit = index;
                 self.guard.count(&self.items[index], weight, &job)?;
             }
-            self.sheet.interrupts.check(1 + weight)?;
+            self.frame.interrupts.check(1 + weight)?;
             before = end;
         }
         self.flush(&mut borrowed)?;
-        let position = self.sheet.writer.blobs(kind, &self.sizes[mark..]);
+        let position = self.frame.writer.blobs(kind, &self.sizes[mark..]);
         self.sizes.truncate(mark);
         Ok(position)
     }
@@ -84,16 +84,17 @@ impl<'py> Encoder<'_, 'py> {
     #[inline(never)]
     fn borrow(&mut self, content: &Object, borrowed: &mut Texts) -> Result {
         if let Ok(array) = content.cast_exact::<PyByteArray>() {
-            let least = if self.sheet.writer.held() < HELD_AT_MOST { BORROWED_FROM } else { 512 };
+            let least =
+                if self.frame.writer.buffered() < HELD_AT_MOST { BORROWED_FROM } else { 512 };
             if array.len() < least {
-                self.sheet.writer.append(&array.to_vec());
+                self.frame.writer.append(&array.to_vec());
                 return Ok(());
             }
             return self.leave_gap(Piece::of_source(self.py, &Source::new(content)?));
         }
         let wide = Text::of(content).filter(|text| text.is_wide());
         if let Some(text) = wide {
-            borrowed.add_mark(content, self.sheet.writer.wide_text(text.width))?;
+            borrowed.add_mark(content, self.frame.writer.wide_text(text.width))?;
         }
         if let Some(piece) = Piece::of_immutable(content).filter(|it| it.size() >= BORROWED_FROM) {
             self.flush(borrowed)?;
@@ -104,7 +105,7 @@ impl<'py> Encoder<'_, 'py> {
             rest = borrowed.add(content, start, wide.is_some()).map_err(out_of_memory)?;
             if borrowed.is_full() {
                 self.flush(borrowed)?;
-                self.sheet.interrupts.check(64)?;
+                self.frame.interrupts.check(64)?;
             }
         }
         Ok(())
@@ -116,8 +117,8 @@ impl<'py> Encoder<'_, 'py> {
     }
 
     fn leave_gap(&mut self, mut piece: Piece) -> Result {
-        piece.offset = self.sheet.writer.position();
-        self.sheet.writer.leave_gap(piece.size());
-        Ok(self.sheet.data.gaps.add(piece)?)
+        piece.offset = self.frame.writer.position();
+        self.frame.writer.leave_gap(piece.size());
+        Ok(self.frame.data.gaps.add(piece)?)
     }
 }

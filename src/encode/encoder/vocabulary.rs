@@ -43,7 +43,7 @@ impl Encoder<'_, '_> {
         let Some(expected) = self.expected_words(job)? else { return Ok(None) };
         let (mut known, mut saved) = (Vocabulary::new(&self.items, expected)?, 0);
         self.sizes.checked_reserve(count)?;
-        for part in self.sheet.interrupts.chunks(job.items()) {
+        for part in self.frame.interrupts.chunks(job.items()) {
             for index in part? {
                 raw::prefetch(&self.items, index + raw::AHEAD);
                 let Some(text) = Text::stored(&self.items[index]) else { return Ok(None) };
@@ -52,7 +52,7 @@ impl Encoder<'_, '_> {
                 saved += if code < before { text.bytes.len() } else { 0 };
                 self.sizes.push(code);
                 if text.bytes.len() >= 4096 {
-                    self.sheet.interrupts.check(text.bytes.len() / 4096)?;
+                    self.frame.interrupts.check(text.bytes.len() / 4096)?;
                 }
             }
         }
@@ -99,7 +99,7 @@ impl Encoder<'_, '_> {
             }
         }
         let is_long = |item| Text::stored(item).is_some_and(|text| text.bytes.len() >= LONG_STRING);
-        for part in self.sheet.interrupts.chunks(job.items()) {
+        for part in self.frame.interrupts.chunks(job.items()) {
             if self.items[part?].iter().any(is_long) {
                 return Ok(Some(count));
             }

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use pyo3::prelude::*;
 
-use super::sheet::Sheet;
+use super::builder::FrameBuilder;
 use crate::errors::{Result, out_of_memory};
 use crate::raw::Object;
 use crate::types::Kind;
@@ -63,16 +63,16 @@ impl<'py> Findings<'py> {
 pub fn survey<'py>(
     py: Python<'py>,
     roots: Vec<Object<'py>>,
-    sheet: &mut Sheet<'py>,
+    frame: &mut FrameBuilder<'py>,
     findings: &mut Findings<'py>,
     allow_pickle: bool,
 ) -> Result {
-    sheet.is_surveyed = true;
-    let mut walk = walk::Walk::new(py, sheet, findings, allow_pickle);
+    frame.is_surveyed = true;
+    let mut walk = walk::Walk::new(py, frame, findings, allow_pickle);
     walk.run(roots)?;
     let walk::Walk { graph, pickler, is_plain_tree, .. } = walk;
     if is_plain_tree {
         return Ok(());
     }
-    placing::place(py, &graph, &sheet.interrupts, pickler, findings, allow_pickle)
+    placing::place(py, &graph, &frame.interrupts, pickler, findings, allow_pickle)
 }

@@ -12,7 +12,7 @@ use super::Findings;
 use super::graph::{Graph, Node, ROOT, Storage};
 use super::reuse::Reuse;
 use crate::dtypes;
-use crate::encode::sheet::Sheet;
+use crate::encode::builder::FrameBuilder;
 use crate::errors::{self, PackError, Result, may_be_refusal, out_of_memory, refusal};
 use crate::raw::{self, Array, Builtin, Object, Sequence};
 use crate::types::{Kind, Numbers, Pickler, Reduced, Splits};
@@ -36,7 +36,7 @@ struct Place {
 
 pub struct Walk<'s, 'py> {
     py: Python<'py>,
-    sheet: &'s mut Sheet<'py>,
+    frame: &'s mut FrameBuilder<'py>,
     findings: &'s mut Findings<'py>,
     allow_pickle: bool,
     pub graph: Graph<'py>,
@@ -58,13 +58,13 @@ pub struct Walk<'s, 'py> {
 impl<'s, 'py> Walk<'s, 'py> {
     pub fn new(
         py: Python<'py>,
-        sheet: &'s mut Sheet<'py>,
+        frame: &'s mut FrameBuilder<'py>,
         findings: &'s mut Findings<'py>,
         allow_pickle: bool,
     ) -> Self {
         Self {
             py,
-            sheet,
+            frame,
             findings,
             allow_pickle,
             graph: Graph::default(),
@@ -84,7 +84,7 @@ impl<'s, 'py> Walk<'s, 'py> {
         let (hook_call, is_held) = (None, false);
         self.queue(Place { parent: ROOT, depth: 0, is_in_pickle: false, hook_call, is_held })?;
         while let Some((object, place)) = self.pending.pop().or_else(|| self.in_pickles.pop()) {
-            self.sheet.interrupts.check(4)?;
+            self.frame.interrupts.check(4)?;
             if place.depth > MAX_DEPTH && !self.allow_pickle {
                 // The encoder finds the path.
                 self.is_plain_tree = true;
@@ -151,7 +151,7 @@ impl<'s, 'py> Walk<'s, 'py> {
         object: &Object<'py>,
         place: &mut Place,
     ) -> Result<Option<(Storage, usize)>> {
-        let (children, interrupts) = (&mut self.children, &self.sheet.interrupts);
+        let (children, interrupts) = (&mut self.children, &self.frame.interrupts);
         let mut add = |child: Object<'py>| {
             interrupts.check(1)?;
             if !is_atom(&child) {
@@ -228,7 +228,7 @@ impl<'s, 'py> Walk<'s, 'py> {
             return if is_stored { Ok(None) } else { self.reduce(object, true) };
         }
         let has_kind = !place.is_in_pickle || self.pickler()?.is_array(object)?;
-        let kind = has_kind.then(|| self.sheet.kinds.of(object));
+        let kind = has_kind.then(|| self.frame.kinds.of(object));
         self.split_or_reduce(object, kind, place)
     }
 
@@ -245,7 +245,7 @@ impl<'s, 'py> Walk<'s, 'py> {
         let error = match kind.and_then(|kind| self.split(object, kind, place)) {
             Ok(opened) => return Ok(Some(opened)),
             Err(error)
-                if self.sheet.interrupts.has_raised() || errors::is_urgent(self.py, &error) =>
+                if self.frame.interrupts.has_raised() || errors::is_urgent(self.py, &error) =>
             {
                 return Err(error.into());
             }
@@ -279,7 +279,7 @@ impl<'s, 'py> Walk<'s, 'py> {
         place: &mut Place,
     ) -> PyResult<(Storage, usize)> {
         if let Some(native) = kind.native() {
-            let (width, interrupts) = (native.shape.objects(), &self.sheet.interrupts);
+            let (width, interrupts) = (native.shape.objects(), &self.frame.interrupts);
             let is_split = raw::spread(&mut self.children, 1, width, interrupts, |_, _, parts| {
                 Ok(native.hooks.split(object, &mut Numbers::default(), parts)?)
             })?;

@@ -29,7 +29,7 @@ impl Gathered<'_> {
         put(&self.head)?;
         let end = [(self.header.length - base, &[][..])];
         for some in self.data.chunks(64).chain([&end[..]]) {
-            touch(some.iter().map(|(_, bytes)| *bytes));
+            prefetch(some.iter().map(|(_, bytes)| *bytes));
             for &(offset, bytes) in some {
                 while at < base + offset {
                     let zeros = &ZEROS[..ZEROS.len().min(base + offset - at)];
@@ -74,6 +74,6 @@ impl Gathered<'_> {
 }
 
 /// Asks for the start of each, so that the processor waits for them all at once.
-pub fn touch<'a>(all: impl Iterator<Item = &'a [u8]>) {
+pub fn prefetch<'a>(all: impl Iterator<Item = &'a [u8]>) {
     black_box(all.filter_map(<[u8]>::first).fold(0, |all, byte| all | byte));
 }

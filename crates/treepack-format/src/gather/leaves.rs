@@ -126,7 +126,7 @@ impl<'a> Leaves<'a> {
             }
             Ok(())
         })?;
-        super::gathered::touch(texts.iter().copied());
+        super::gathered::prefetch(texts.iter().copied());
         for text in texts {
             self.writer.append(text);
         }

@@ -10,7 +10,7 @@ use std::mem::take;
 
 use foldhash::{HashMap, HashSet};
 
-pub use gathered::{Gathered, touch};
+pub use gathered::{Gathered, prefetch};
 
 use self::classes::{Part, Run, Sorter};
 use self::leaves::Leaves;

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::classes::Run;
-use super::gathered::touch;
+use super::gathered::prefetch;
 use super::leaves::Leaves;
 use crate::cost::Budget;
 use crate::grow::{self, Grow};
@@ -31,7 +31,7 @@ pub struct Singles<'s, 'a> {
 impl<'s, 'a> Singles<'s, 'a> {
     pub fn new(sources: &'s [(Reader<'a>, Span)], runs: &'s [Run]) -> Option<Self> {
         let start = |run: &Run| sources[run.source].0.structure.get(run.span.column..);
-        touch(runs.iter().filter_map(start));
+        prefetch(runs.iter().filter_map(start));
         Some(Self { sources, runs, kind: *start(runs.first()?)?.first()? })
     }
 
@@ -43,7 +43,7 @@ impl<'s, 'a> Singles<'s, 'a> {
         let Form::Record(links) = reader.column(self.runs[0].span).ok()?.form else { return None };
         let width = links.count / 2;
         let size = self.runs.len().checked_mul(width)?.checked_mul(size_of::<Run>())?;
-        budget.afford(size).then_some(())?;
+        budget.try_charge(size).then_some(())?;
         for key in links.iter(reader).take(width) {
             // The string, and then its whole column.
             let key = key.ok()?;
@@ -94,8 +94,8 @@ impl<'s, 'a> Singles<'s, 'a> {
             reader.structure.get(start..end)?.get(item.range()?)
         })?;
         let ends = ends(texts.iter().map(|text| text.len()))?;
-        budget.afford(*ends.last()?).then_some(())?;
-        touch(texts.iter().copied());
+        budget.try_charge(*ends.last()?).then_some(())?;
+        prefetch(texts.iter().copied());
         for text in texts {
             leaves.writer.append(text);
         }
@@ -122,7 +122,7 @@ impl<'s, 'a> Singles<'s, 'a> {
             Some((rows.len(), reader.data(place(rows.start)?..place(rows.end)?).ok()?))
         })?;
         let ends = ends(rows.iter().map(|&(count, _)| count))?;
-        let size = ends.last()?.checked_mul(row_size).filter(|&size| budget.afford(size))?;
+        let size = ends.last()?.checked_mul(row_size).filter(|&size| budget.try_charge(size))?;
         leaves.data.checked_reserve(rows.len()).ok()?;
         let base = leaves.writer.reserve(size);
         rows.iter().fold(base, |offset, &(_, bytes)| {

@@ -86,7 +86,7 @@ impl Budget {
 
     /// As [`Budget::charge`], but nothing is spent if it does not fit.
     #[inline(always)]
-    pub fn afford(&mut self, cost: usize) -> bool {
+    pub fn try_charge(&mut self, cost: usize) -> bool {
         let spent = self.spent.saturating_add(cost);
         let fits = spent <= self.limit;
         if fits {
@@ -95,7 +95,7 @@ impl Budget {
         fits
     }
 
-    /// Undoes [`Budget::afford`].
+    /// Undoes [`Budget::try_charge`].
     pub(crate) fn refund(&mut self, cost: usize) {
         self.spent -= cost;
     }

@@ -120,7 +120,7 @@ impl<'a, 'r, V: Visitor> ShortCut<'a, 'r, V> {
 
     #[inline(always)]
     fn single(&mut self, value: Single, cost: usize, at: usize, place: Place) -> Option<usize> {
-        if !self.budget.afford(cost::VISIT + cost) {
+        if !self.budget.try_charge(cost::VISIT + cost) {
             return None;
         }
         match self.visitor.single(value, place.role) {
@@ -148,7 +148,7 @@ impl<'a, 'r, V: Visitor> ShortCut<'a, 'r, V> {
     fn container(&mut self, kind: u8, position: usize, place: Place) -> Option<usize> {
         let (_, fields) = self.fields(position, 1)?;
         let (group, cost, members) = self.members(kind, fields, place.below()?)?;
-        if self.budget.afford(cost) {
+        if self.budget.try_charge(cost) {
             match self.visitor.group(group) {
                 Ok(true) => return Some(members.height + 1),
                 Ok(false) => self.budget.refund(cost),
@@ -206,7 +206,7 @@ impl<'a, 'r, V: Visitor> ShortCut<'a, 'r, V> {
         }
         fields.constant()?;
         let height = self.links(fields, 0, count, place)?;
-        if self.budget.afford(cost::VISIT + cost::mixed(count, count)) {
+        if self.budget.try_charge(cost::VISIT + cost::mixed(count, count)) {
             return Some(height);
         }
         self.stop(Unfinished { done: count, values: count, height })
@@ -269,7 +269,7 @@ impl<'a, 'r, V: Visitor> ShortCut<'a, 'r, V> {
         .or_else(|| self.stop(Unfinished::default()))?;
         let cost = cost + cost::VISIT + cost::CUSTOM + name.len();
         let mut charged = *self.budget;
-        if charged.afford(cost) {
+        if charged.try_charge(cost) {
             match self.visitor.object((flavor, name), group, &mut charged) {
                 Ok(true) => {
                     *self.budget = charged;
@@ -288,7 +288,7 @@ impl<'a, 'r, V: Visitor> ShortCut<'a, 'r, V> {
     fn leaf(&mut self, position: usize, count: usize, place: Place) -> Option<usize> {
         let span = Span::new(position, 0..count);
         let column = self.reader.column(span).ok().filter(|column| column.form.is_leaf())?;
-        self.budget.afford(cost_of(self.reader, &column, span).ok()?).then_some(())?;
+        self.budget.try_charge(cost_of(self.reader, &column, span).ok()?).then_some(())?;
         let visit = Visit { span, role: place.role, in_custom: place.in_custom };
         let result = self.visitor.leaf(&column, visit, self.budget);
         result.map_or_else(|error| self.fail(error), |()| Some(0))

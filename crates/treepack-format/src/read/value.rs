@@ -6,8 +6,8 @@ use crate::cost::Budget;
 use crate::dtype::Dtype;
 use crate::text::Wide;
 use crate::{
-    ArrayStyle, BlobKind, Column, Error, Flavor, Form, Lack, Reader, Result, SequenceKind, Shape,
-    Span, Values, grow,
+    ArrayStyle, BlobKind, Column, Error, Flavor, Form, Missing, Reader, Result, SequenceKind,
+    Shape, Span, Values, grow,
 };
 
 /// What a value is. A leaf comes with its content.
@@ -177,14 +177,14 @@ impl<'a> Value<'a> {
     }
 
     /// What each item of a list of records has under the string `key`.
-    pub fn column(&self, key: &str) -> Result<Result<Values, Lack>> {
+    pub fn column(&self, key: &str) -> Result<Result<Values, Missing>> {
         match self.parts()? {
             Some((None, rows)) => self.field_of(&rows, key),
-            _ => Ok(Err(Lack::Record(0))),
+            _ => Ok(Err(Missing::Record(0))),
         }
     }
 
-    fn field_of(&self, rows: &Values, key: &str) -> Result<Result<Values, Lack>> {
+    fn field_of(&self, rows: &Values, key: &str) -> Result<Result<Values, Missing>> {
         let identify = |keys: &Values, budget: &mut Budget| {
             budget.charge(keys.len().saturating_mul(crate::cost::SLOT))?;
             let is_wanted = |kind| match kind {

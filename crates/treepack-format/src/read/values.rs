@@ -16,7 +16,7 @@ pub struct Values {
 
 /// What the row of this number lacks, for there to be a column.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Lack {
+pub enum Missing {
     /// It is no dict or record.
     Record(usize),
     /// With the number of the key, among those asked for.
@@ -114,7 +114,7 @@ impl Values {
         count: usize,
         progress: impl Fn(usize) -> Result<(), E>,
         mut identify: impl FnMut(&Self, &mut Budget) -> Result<Vec<Option<usize>>, E>,
-    ) -> Result<Result<Vec<Self>, Lack>, E> {
+    ) -> Result<Result<Vec<Self>, Missing>, E> {
         let (mut found, mut rows, mut lack) = (grow::filled(Vec::new(), count)?, 0, None);
         // For each record column so far, its column of values under each key.
         let mut known: HashMap<usize, Vec<usize>> = HashMap::default();
@@ -129,7 +129,7 @@ impl Values {
                         if let Some(key) =
                             locate(&identify(&Self::new(keys)?, budget)?, &mut places)
                         {
-                            lack = Some(Lack::Key(rows, key));
+                            lack = Some(Missing::Key(rows, key));
                             return Ok(None);
                         }
                         let columns = places.iter().flatten().map(|&place| values[place].column);
@@ -149,7 +149,7 @@ impl Values {
                     for (range, row) in ranges.zip(rows..) {
                         let range = range?;
                         if let Some(key) = locate(&identities[range.clone()], &mut places) {
-                            lack = Some(Lack::Key(row, key));
+                            lack = Some(Missing::Key(row, key));
                             break;
                         }
                         for (spans, place) in found.iter_mut().zip(places.iter().flatten()) {
@@ -162,7 +162,7 @@ impl Values {
                 }
                 _ => match column.content(reader)? {
                     Some(content) => return Ok(Some(Span { column: content, ..span })),
-                    None => lack = Some(Lack::Record(rows)),
+                    None => lack = Some(Missing::Record(rows)),
                 },
             }
             rows += span.count();

@@ -122,7 +122,7 @@ pub trait Visitor {
     }
 
     /// Stands in for a visit to a reference's target that has been visited before.
-    fn again(&mut self, _target: Visit, _: &mut Budget) -> Result<(), Self::Error> {
+    fn revisit(&mut self, _target: Visit, _: &mut Budget) -> Result<(), Self::Error> {
         Ok(())
     }
 }

@@ -34,7 +34,7 @@ pub struct Walk {
 }
 
 impl Walk {
-    /// Visits each of `roots` and all below it. After an error, [`Walk::trail`] tells where.
+    /// Visits each of `roots` and all below it. After an error, [`Walk::path`] tells where.
     #[inline(always)]
     pub fn run<V: Visitor>(
         &mut self,
@@ -169,7 +169,7 @@ impl Walk {
                 return Err(Error::TooDeep.into());
             }
             self.finished(visit, height)?;
-            return visitor.again(visit, budget);
+            return visitor.revisit(visit, budget);
         }
         let column = reader.column(visit.span)?;
         budget.charge(cost_of(reader, &column, visit.span)?)?;

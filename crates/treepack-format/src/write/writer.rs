@@ -90,7 +90,7 @@ impl Writer {
 
     /// How much memory the structure takes so far.
     #[inline]
-    pub fn held(&self) -> usize {
+    pub fn buffered(&self) -> usize {
         self.out.held()
     }
 
@@ -109,7 +109,7 @@ impl Writer {
     #[inline]
     pub fn checkpoint(&self) -> Checkpoint {
         let Self { data_size, cost, extensions, .. } = *self;
-        Checkpoint { held: self.held(), data_size, cost, extensions }
+        Checkpoint { held: self.buffered(), data_size, cost, extensions }
     }
 
     /// Forgets what was written since, which left no gap and has no references.

@@ -159,7 +159,7 @@ fn the_trail_leads_to_the_item_that_failed() {
     let root = writer.sequences(SequenceKind::List, records, &[2]);
     let (frame, mut walk) = (finish(writer, root, &[]), Walk::default());
     assert!(verify_frame(&frame.bytes, &mut walk).is_err());
-    let trail = walk.trail(&Reader::plain(&frame.header, &frame.bytes), 4);
+    let trail = walk.path(&Reader::plain(&frame.header, &frame.bytes), 4);
     assert_eq!(trail, [Step::Index(1), Step::Entry(Span::item(key, 0)), Step::Index(2)]);
 }
 
@@ -170,7 +170,7 @@ fn a_negative_code_is_refused_and_leaves_no_trail() {
     let root = writer.coded(Some(BlobKind::Str), words, &[usize::MAX]);
     let (frame, mut walk) = (finish(writer, root, &[]), Walk::default());
     assert!(verify_frame(&frame.bytes, &mut walk).is_err());
-    assert_eq!(walk.trail(&Reader::plain(&frame.header, &frame.bytes), 1), []);
+    assert_eq!(walk.path(&Reader::plain(&frame.header, &frame.bytes), 1), []);
 }
 
 #[test]

@@ -274,7 +274,7 @@ impl Visitor for Builder<'_, '_> {
         Ok(())
     }
 
-    fn again(&mut self, Visit { span: target, .. }: Visit, _: &mut Budget) -> Result<()> {
+    fn revisit(&mut self, Visit { span: target, .. }: Visit, _: &mut Budget) -> Result<()> {
         self.stack.push(self.shared[&target].clone());
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! A cursor finds, step by step, what a full read gives.
 
 use proptest::prelude::*;
-use treepack_format::{BlobKind, Frame, Kind, Lack, Reader, SequenceKind, Span, Value};
+use treepack_format::{BlobKind, Frame, Kind, Missing, Reader, SequenceKind, Span, Value};
 
 use crate::encode::encode;
 use crate::model::{Tree, Value as Model};
@@ -77,7 +77,7 @@ proptest! {
         let ids = root.column("id").unwrap().unwrap();
         let ids: Vec<_> = ids.iter(frame.reader()).map(|id| id.unwrap().kind().unwrap()).collect();
         assert_eq!(ids, [7, 8, 9].map(Kind::Int));
-        assert_eq!(root.column("x").unwrap().unwrap_err(), Lack::Key(2, 0));
+        assert_eq!(root.column("x").unwrap().unwrap_err(), Missing::Key(2, 0));
         let last = root.index(2).unwrap().unwrap();
         assert_eq!(last.key("id").unwrap().unwrap().kind().unwrap(), Kind::Int(9));
         assert!(last.key("x").unwrap().is_none() && root.key("id").unwrap().is_none());

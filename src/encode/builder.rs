@@ -17,7 +17,7 @@ use crate::types::Kinds;
 static LINKS: Spare<usize> = Spare::new();
 static NUMBERS: Spare<i64> = Spare::new();
 
-pub struct Sheet<'py> {
+pub struct FrameBuilder<'py> {
     pub writer: Writer,
     pub names: Names<'py>,
     pub kinds: Kinds,
@@ -45,7 +45,7 @@ pub struct Data {
     pub copied: Vec<Range<usize>>,
 }
 
-impl<'py> Sheet<'py> {
+impl<'py> FrameBuilder<'py> {
     #[inline(always)]
     pub fn new(py: Python<'py>, allows_blanks: bool) -> Self {
         Self {

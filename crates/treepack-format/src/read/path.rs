@@ -17,7 +17,7 @@ pub enum Step {
 
 impl Walk {
     /// The path to the `offset`th item of the visit that failed, or as much of it as can be read.
-    pub fn trail(&self, reader: &Reader, mut offset: usize) -> Vec<Step> {
+    pub fn path(&self, reader: &Reader, mut offset: usize) -> Vec<Step> {
         let mut steps = Vec::new();
         let mut below_is_entry = false;
         for open in self.open.iter().rev() {
