@@ -66,15 +66,15 @@ pub fn fallback_kinds<'py>(objects: &Object<'py>) -> PyResult<Bound<'py, PyItera
 /// The kind that wraps a built-in value, so that it is stored once however often it appears.
 pub fn shared_kind(py: Python<'_>, is_container: bool) -> PyResult<&Object<'_>> {
     Ok(if is_container {
-        lookup!(py, "treepack._kinds.shared", "CONTAINER")
+        lookup!(py, "treepack._types.shared", "CONTAINER")
     } else {
-        lookup!(py, "treepack._kinds.shared", "VALUE")
+        lookup!(py, "treepack._types.shared", "VALUE")
     })
 }
 
 /// The field names of a dataclass, or of a class that is stored like one.
 pub fn field_names<'py>(class: &Object<'py>) -> PyResult<Vec<Bound<'py, PyString>>> {
-    lookup!(class.py(), "treepack._kinds", "field_names").call1((class,))?.extract()
+    lookup!(class.py(), "treepack._types", "field_names").call1((class,))?.extract()
 }
 
 /// A sentence to append to the message of `error`, on how else `object` could be packed. It may be
@@ -87,7 +87,7 @@ pub fn error_hint(object: &Object, error: &PyErr) -> PyResult<String> {
 
 /// A `Pickler` for the values of one tree.
 pub fn new_pickler(py: Python<'_>) -> PyResult<Object<'_>> {
-    lookup!(py, "treepack._kinds.pickled", "Pickler").call0()
+    lookup!(py, "treepack._types.pickled", "Pickler").call0()
 }
 
 // Array libraries.

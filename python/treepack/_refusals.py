@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from treepack import _kinds, registry
-from treepack._kinds.kind import REGISTERED, Kind
+from treepack import _types, registry
+from treepack._types.kind import REGISTERED, Kind
 from treepack.errors import PackError
 
 _REFUSALS = TypeError, ValueError, BufferError
@@ -19,7 +19,7 @@ def kinds_instead(values: list[Any]) -> Iterator[Kind | None]:
     tensor = getattr(sys.modules.get("torch"), "Tensor", ())
     for value in values:
         if isinstance(value, tensor) and type(value) not in registry._by_class:
-            from treepack._kinds.tensors import kind_of_tensor
+            from treepack._libraries.torch.tensors import kind_of_tensor
 
             yield kind_of_tensor(value)
         else:
@@ -39,7 +39,7 @@ def error_hint(value: object, error: BaseException) -> str:
         # It is a fault in the user's own hook.
         return ""
     # The refusals of records and of unknown classes name `register` themselves.
-    is_of_library = kind and kind is not registry._FOREIGN and _kinds.flavor_of(cls) is None
+    is_of_library = kind and kind is not registry._FOREIGN and _types.flavor_of(cls) is None
     hooks = "call treepack.register, or " if is_of_library and cls not in registry._by_class else ""
     stop = "" if str(error).endswith(".") else "."
     return f"{stop} Or {hooks}pass allow_pickle=True at both ends"

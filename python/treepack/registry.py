@@ -16,11 +16,12 @@ from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from treepack import _kinds, _native
+from treepack import _native, _types
 from treepack._arrays import dlpack, library
-from treepack._kinds import arrays, fields, generics, ragged
-from treepack._kinds import shared as wrappers
-from treepack._kinds.kind import (
+from treepack._libraries.pydantic import generics
+from treepack._types import ragged
+from treepack._types import shared as wrappers
+from treepack._types.kind import (
     ARRAY,
     CONTAINER,
     DATACLASS,
@@ -32,6 +33,8 @@ from treepack._kinds.kind import (
     describe_class,
     quote,
 )
+from treepack._types.numpy import arrays
+from treepack._types.records import fields
 from treepack.errors import PackError, UnpackError
 
 __all__ = ["register"]
@@ -39,14 +42,19 @@ __all__ = ["register"]
 _Class = TypeVar("_Class", bound=type)
 
 # The libraries that have an adapter, `treepack.<library>`. No frame can import anything else.
-_ADAPTERS = frozenset({"spacy", "thinc", "torch", "transformers"})
+_ADAPTERS = {
+    "spacy": "spacy.kinds",
+    "thinc": "thinc",
+    "torch": "torch.values",
+    "transformers": "transformers",
+}
 _NATIVE_TYPES = frozenset(
     {type(None), bool, int, float, str, bytes, bytearray}
     | {list, tuple, dict, set, frozenset, np.ndarray}
 )
 
 _BUILT_IN_BY_NAME: dict[tuple[int, str], Kind] = {}
-for _kind in *_kinds.BUILT_IN.values(), *arrays.BY_DTYPE.values(), *wrappers.BOTH:
+for _kind in *_types.BUILT_IN.values(), *arrays.BY_DTYPE.values(), *wrappers.BOTH:
     if _BUILT_IN_BY_NAME.setdefault((_kind.flavor, _kind.name), _kind) is not _kind:
         raise ValueError(f"two built-in kinds have the name {_kind.name!r}")
 
@@ -115,7 +123,7 @@ def register(
 
 def _kind_of_class(cls: type) -> tuple[Kind, bool]:
     """How to pack instances of a class, and whether that holds until the next `register`."""
-    if kind := _kinds.BUILT_IN.get(cls):
+    if kind := _types.BUILT_IN.get(cls):
         return kind, True
     kind, owner = _resolve(cls, _revision)
     if owner is not None:
@@ -190,8 +198,8 @@ def _kind_named(
             "if you trust the frame"
         )
         raise UnpackError(f"{_family(flavor)} {quote(name)} is not registered here, {fix}")
-    _check_flavor(name, flavor, _kinds.flavor_of(cls))
-    return _kinds.of_family(cls, name), False
+    _check_flavor(name, flavor, _types.flavor_of(cls))
+    return _types.of_family(cls, name), False
 
 
 def _pickle_kind(name: str, allow_pickle: bool) -> Kind:
@@ -200,7 +208,7 @@ def _pickle_kind(name: str, allow_pickle: bool) -> Kind:
             f"this {quote(name.partition(':')[2])} was pickled, and unpickling can run any code: "
             "unpack with allow_pickle=True if you trust the frame"
         )
-    from treepack._kinds import pickled
+    from treepack._types import pickled
 
     return pickled.KIND
 
@@ -227,10 +235,10 @@ def _kind_of_package(flavor: int, name: str, is_view: bool) -> tuple[Kind | None
     if is_view and has_tensors:
         return None, False
     try:
-        kind = _kinds.of_package_named(name)
+        kind = _types.of_package_named(name)
     except ImportError as error:
         # A time cannot be built around its zone's state.
-        if is_view and not name.startswith(_kinds.ZONE_NAMES):
+        if is_view and not name.startswith(_types.ZONE_NAMES):
             return None, False
         raise UnpackError(
             f"the frame holds a {quote(name)}, which needs {package}: install it ({error})"
@@ -245,7 +253,7 @@ def _kind_of_package(flavor: int, name: str, is_view: bool) -> tuple[Kind | None
 
 def _is_built_in(cls: type) -> bool:
     is_scalar = issubclass(cls, np.generic) and cls.__module__ in ("numpy", "ml_dtypes")
-    return is_scalar or cls in _NATIVE_TYPES or cls in _kinds.BUILT_IN
+    return is_scalar or cls in _NATIVE_TYPES or cls in _types.BUILT_IN
 
 
 def _check_class(cls: object) -> None:
@@ -260,7 +268,7 @@ def _choose_kind(cls: type, name: str, encode: Any, decode: Any, context: bool) 
         if not (callable(encode) and callable(decode)):
             raise TypeError("encode and decode go together, and both must be callable")
         return Kind.per_object(REGISTERED, name, encode, decode)
-    if _kinds.flavor_of(cls) is None:
+    if _types.flavor_of(cls) is None:
         raise TypeError(
             f"{describe_class(cls)} is not a dataclass, named tuple or enum, nor a class of attrs, "
             "msgspec or pydantic, so it needs encode and decode "
@@ -268,7 +276,7 @@ def _choose_kind(cls: type, name: str, encode: Any, decode: Any, context: bool) 
         )
     if context:
         raise TypeError("context=True needs encode and decode hooks")
-    return _kinds.of_family(cls, name)
+    return _types.of_family(cls, name)
 
 
 def _add(registration: _Registration) -> None:
@@ -308,11 +316,11 @@ def _look_up(cls: type) -> tuple[Kind, type | None]:
     for family in families:
         if family.kind.flavor == REGISTERED:
             return family.kind, family.cls
-    if kind := _kinds.of_package(cls):
+    if kind := _types.of_package(cls):
         return kind, None
-    if _kinds.flavor_of(cls) is not None:
+    if _types.flavor_of(cls) is not None:
         is_shared = any(family.kind.shared for family in families)
-        return _kinds.of_family(cls, default_name(cls), is_shared), cls
+        return _types.of_family(cls, default_name(cls), is_shared), cls
     _refuse_subclass(cls)
     return _FOREIGN, None
 
@@ -352,14 +360,14 @@ def _import_adapters(cls: type) -> None:
     for base in cls.__mro__:
         package = str(base.__module__).partition(".")[0]
         if package in _ADAPTERS:
-            importlib.import_module(f"treepack.{package}")
+            importlib.import_module(f"treepack._libraries.{_ADAPTERS[package]}")
 
 
 def _import_adapter_named_by(name: str) -> None:
     package, dot, _ = name.partition(".")
     if dot and package in _ADAPTERS:
         try:
-            importlib.import_module(f"treepack.{package}")
+            importlib.import_module(f"treepack._libraries.{_ADAPTERS[package]}")
         except ImportError as error:
             raise UnpackError(
                 f"the frame holds a {quote(name)}, which needs {package}: install it ({error})"
@@ -401,11 +409,11 @@ def _find_imported(name: str) -> type | None:
         else:
             return None
     is_class = issubclass(type(found), type)
-    return found if is_class and _kinds.flavor_of(found) is not None else None
+    return found if is_class and _types.flavor_of(found) is not None else None
 
 
 def _family(flavor: int | None) -> str:
-    return _kinds.FAMILY_NAMES.get(flavor, "type with hooks")
+    return _types.FAMILY_NAMES.get(flavor, "type with hooks")
 
 
 def _check_flavor(name: str, stored: int, known: int | None) -> None:

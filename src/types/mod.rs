@@ -45,7 +45,7 @@ pub enum Splits {
     Pieces,
 }
 
-/// The fields of `treepack._kinds.kind.Kind`.
+/// The fields of `treepack._types.kind.Kind`.
 pub struct Kind {
     pub splits: Splits,
     pub name: Py<PyAny>,

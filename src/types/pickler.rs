@@ -1,4 +1,4 @@
-//! The calls of `treepack._kinds.pickled.Pickler`, which pickles the values of one tree.
+//! The calls of `treepack._types.pickled.Pickler`, which pickles the values of one tree.
 
 use pyo3::intern;
 use pyo3::prelude::*;

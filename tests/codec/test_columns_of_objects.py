@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from treepack import PackError, UnpackError, _kinds, pack, register, registry, unpack, view
+from treepack import PackError, UnpackError, _types, pack, register, registry, unpack, view
 from treepack._arrays import library
-from treepack._kinds.kind import VALUE, Kind
+from treepack._types.kind import VALUE, Kind
 
 
 def test_a_kind_gets_whole_columns(monkeypatch):
@@ -24,7 +24,7 @@ def test_a_kind_gets_whole_columns(monkeypatch):
         return [Fraction(*state) for state in states]
 
     kind = Kind(VALUE, "Fraction", split, join)
-    monkeypatch.setitem(_kinds.BUILT_IN, Fraction, kind)
+    monkeypatch.setitem(_types.BUILT_IN, Fraction, kind)
     monkeypatch.setitem(registry._BUILT_IN_BY_NAME, (VALUE, "Fraction"), kind)
     tree = [{"share": Fraction(1, n)} for n in range(1, 101)]
     assert unpack(pack(tree)) == tree
@@ -54,7 +54,7 @@ class Boxed:
 
 def test_an_array_library_needs_one_line_in_the_table(monkeypatch):
     class Boxes(library.Library):
-        __module__ = "treepack._arrays.boxes"
+        __module__ = "treepack._libraries.boxes.arrays"
 
         def describe(self, arrays):
             for array in (box.array for box in arrays):

@@ -13,7 +13,7 @@ import pytest
 
 from support.roundtrip import refusal, round_trip
 from treepack import TreepackError, UnpackError, pack, register, unpack
-from treepack._kinds import times
+from treepack._types.stdlib import times
 
 
 @register

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from support.strategies import object_array
-from treepack import UnpackError, _kinds, pack, registry, unpack
-from treepack._kinds.kind import CONTAINER, VALUE, Kind
+from treepack import UnpackError, _types, pack, registry, unpack
+from treepack._types.kind import CONTAINER, VALUE, Kind
 
 
 class Forgery:
@@ -24,7 +24,7 @@ def forge(monkeypatch):
         kind = Kind(flavor, name, lambda rows: [state] * len(rows))
         if flavor == CONTAINER:
             kind = Kind.per_object(flavor, name, lambda _: state[0], None, extra=lambda _: state[1])
-        monkeypatch.setitem(_kinds.BUILT_IN, cls, kind)
+        monkeypatch.setitem(_types.BUILT_IN, cls, kind)
         return cls()
 
     return make

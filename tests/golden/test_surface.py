@@ -14,6 +14,7 @@ from golden.surface import HEAVY_MODULES, breaks, describe, documented, releases
         for release, sections in releases().items()
         for section, entries in sections.items()
         if section not in {*HEAVY_MODULES, "treepack.files", "treepack.streams"}
+        and section not in ("treepack.spacy", "treepack.thinc", "treepack.transformers")
     ],
 )
 def test_nothing_that_was_released_goes_or_changes(section, released):

@@ -13,12 +13,10 @@ from support.pages import ROOT
 # From the bottom up. A module imports its own layer's modules, or those of a lower one.
 LAYERS = [
     {"errors", "_native", "_options"},
-    {"_arrays"},
-    {"ragged"},
-    {"_kinds"},
-    {"registry", "_refusals", "codec", "_io"},
+    {"_arrays", "ragged", "_types", "_libraries", "registry", "_refusals"},
+    {"codec", "_io"},
     {"dataset", "packed", "channel", "cuda", "_executor"},
-    {"msgpack", "spacy", "thinc", "torch", "transformers"},
+    {"msgpack", "torch"},
     {""},
     {"cli", "__main__"},
 ]

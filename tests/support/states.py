@@ -2,7 +2,7 @@
 
 import treepack
 from treepack import _native, registry
-from treepack._kinds.kind import later_kind
+from treepack._types.kind import later_kind
 
 
 def with_state(name, state):

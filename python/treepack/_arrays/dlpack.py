@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treepack._arrays import capsule, cupy, numpy
+from treepack._arrays import capsule, numpy
 from treepack._arrays.cuda import NamedStream
 from treepack._arrays.library import Description, Style
+from treepack._libraries.cupy import arrays as cupy
 from treepack.errors import PackError
 
 # DLPack's device types: plain and pinned host memory; plain and managed CUDA memory.

@@ -92,7 +92,7 @@ class Library:
     backend = "_cupy"
 
     def __init__(self) -> None:
-        file = type(self).__module__.rpartition(".")[2]
+        file = type(self).__module__.removesuffix(".arrays").rpartition(".")[2]
         self.name = file
         self.code = next(code for code, entry in _LIBRARIES.items() if entry[0] == file)
         if self.code == _NUMPY_SCALAR or not 0 <= self.code < 256:
@@ -169,7 +169,8 @@ def named(name: object) -> Library:
 
 @functools.cache
 def _in_file(name: str) -> Library:
-    library: Library = importlib.import_module(f"treepack._arrays.{name}").LIBRARY
+    module = "_arrays.numpy" if name == "numpy" else f"_libraries.{name}.arrays"
+    library: Library = importlib.import_module(f"treepack.{module}").LIBRARY
     return library
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treepack._arrays import cupy
 from treepack._arrays.fill import as_item
 from treepack._arrays.library import Description, Library, Style
+from treepack._libraries.cupy import arrays as cupy
 
 # The dtypes that CuPy computes with, bfloat16 aside.
 _CUPY_TYPECODES = "?bhilqBHILQefdFD"

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from treepack._arrays.library import NOWHERE, Description, Style
-from treepack._kinds import pieces
-from treepack._kinds.kind import ARRAY, Kind, later_kind, parts
 from treepack._native import Blank
+from treepack._types import pieces
+from treepack._types.kind import ARRAY, Kind, later_kind, parts
 from treepack.channel import Channel, _handle, _shared
 from treepack.channel._broadcast import Broadcast
 from treepack.channel._system import OpenFile

@@ -10,8 +10,8 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from treepack._kinds.kind import describe_class
 from treepack._native import Frame
+from treepack._types.kind import describe_class
 from treepack.cli._sources import FLOAT8
 from treepack.cli._summary import summarise
 from treepack.codec._view import View, view

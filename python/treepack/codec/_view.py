@@ -12,8 +12,8 @@ import numpy as np
 from treepack import _native
 from treepack._io.frames import MappedFile
 from treepack._io.paths import local_path
-from treepack._kinds.arrays import count_dtypes
 from treepack._options import UnpackOptions, with_options_of
+from treepack._types.numpy.arrays import count_dtypes
 from treepack.errors import UnpackError
 from treepack.ragged import Ragged
 

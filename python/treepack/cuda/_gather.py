@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from treepack._arrays.cuda import warn_once
-from treepack._arrays.cupy import load_cupy, on_another_thread
+from treepack._libraries.cupy.arrays import load_cupy, on_another_thread
 from treepack.cuda._backend import StagingBuffer
 from treepack.cuda._chunks import ADDRESS, OFFSET, SIZE, Box, Chunk, Run
 

@@ -1,0 +1,1 @@
+"""Support for optional libraries, with one module or folder for each."""

@@ -1,0 +1,151 @@
+"""pyarrow's tables and record batches, stored as Arrow's own IPC stream, and the parts of them."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from treepack._libraries.arrow.trim import trim_batch
+from treepack._types.kind import Kind, damaged, later_kind, library_value, parts, quote
+from treepack._types.pieces import Pieces, is_bytes
+from treepack.errors import PackError, UnpackError
+
+_TABLE, _BATCH = "pyarrow.Table", "pyarrow.RecordBatch"
+_ARRAY, _CHUNKED, _SCHEMA = "pyarrow.Array", "pyarrow.ChunkedArray", "pyarrow.Schema"
+_OPTIONS = pa.ipc.IpcWriteOptions(allow_64bit=True)
+# Writes of fewer bytes are joined, since a copy of them costs less than a call into Python.
+_SMALL_WRITE = 16 << 10
+
+
+class _Collector(io.RawIOBase):
+    """Arrow lends a file the buffers of each column, and copies none."""
+
+    def __init__(self) -> None:
+        self.buffers: list[Any] = []
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, buffer: Any) -> int:
+        self.buffers.append(buffer)
+        return len(buffer)
+
+
+def _encode(table: Any) -> Any:
+    if not getattr(table, "is_cpu", True):
+        raise PackError("the Arrow data is on a device: copy it to the host")
+    schema = table.schema
+    if extensions := _extension_names(_nested_types(schema.types)):
+        known = _extension_names(_nested_types(pa.ipc.read_schema(schema.serialize()).types))
+        if known != extensions:
+            raise PackError(
+                f"the extension type {min({*extensions} - {*known}, default='')!r} would come back "
+                "as its storage: call pyarrow.register_extension_type"
+            )
+    try:
+        table.validate(full=True)
+    except pa.ArrowInvalid as error:
+        raise PackError(f"Arrow finds the data invalid ({error})") from None
+    batches = table.to_batches() if isinstance(table, pa.Table) else [table]
+    return _write(schema, map(trim_batch, batches)), extensions
+
+
+def _write(schema: Any, batches: Iterable[Any]) -> Pieces:
+    collector = _Collector()
+    with (
+        pa.BufferedOutputStream(pa.PythonFile(collector, "w"), _SMALL_WRITE) as sink,
+        pa.ipc.new_stream(sink, schema, options=_OPTIONS) as writer,
+    ):
+        for batch in batches:
+            writer.write_batch(batch)
+    return Pieces(collector.buffers)
+
+
+def _nested_types(types: Any) -> Iterator[Any]:
+    for kind in types:
+        yield kind
+        if isinstance(kind, pa.BaseExtensionType):
+            yield from _nested_types([kind.storage_type])
+        elif pa.types.is_dictionary(kind):
+            yield from _nested_types([kind.value_type])
+        elif kind.num_fields:
+            yield from _nested_types(kind.field(at).type for at in range(kind.num_fields))
+
+
+def _extension_names(types: Any) -> list[str]:
+    return [kind.extension_name for kind in types if isinstance(kind, pa.BaseExtensionType)]
+
+
+def _read(state: Any, name: str) -> tuple[Any, list[Any]]:
+    stream, extensions = parts(state, name, None, list)
+    if not is_bytes(stream):
+        raise damaged(name)
+    if int(pa.__version__.partition(".")[0]) < 15:
+        # Older versions unpickle what a schema holds.
+        raise UnpackError(f"reading a table needs pyarrow 15 or later, not {pa.__version__}")
+    reader = pa.ipc.open_stream(pa.py_buffer(stream))
+    known = _extension_names(_nested_types(reader.schema.types))
+    for extension in extensions:
+        if extension not in known:
+            raise UnpackError(
+                f"the Arrow extension type {quote(extension)} is not registered here: "
+                "call pyarrow.register_extension_type"
+            )
+    batches = list(reader)
+    for batch in batches:
+        batch.validate(full=True)
+    return reader.schema, batches
+
+
+def _decode_table(state: Any) -> Any:
+    schema, batches = _read(state, _TABLE)
+    return pa.Table.from_batches(batches, schema)
+
+
+def _decode_batch(state: Any) -> Any:
+    _, batches = _read(state, _BATCH)
+    if len(batches) != 1:
+        raise damaged(_BATCH)
+    return batches[0]
+
+
+def _only_column(table: Any, cls: Any, name: str) -> Any:
+    if not isinstance(table, cls) or table.num_columns != 1:
+        raise damaged(name)
+    return table.column(0)
+
+
+def _decode_schema(table: Any) -> Any:
+    if type(table) is not pa.Table:
+        raise damaged(_SCHEMA)
+    return table.schema
+
+
+_OF_ARRAYS = library_value(
+    _ARRAY,
+    lambda array: pa.record_batch([array], [""]),
+    lambda batch: _only_column(batch, pa.RecordBatch, _ARRAY),
+    shared=True,
+)
+KINDS = {
+    pa.Array: _OF_ARRAYS,
+    pa.ChunkedArray: library_value(
+        _CHUNKED,
+        lambda column: pa.table([column], [""]),
+        lambda table: _only_column(table, pa.Table, _CHUNKED),
+        shared=True,
+    ),
+    pa.Schema: library_value(
+        _SCHEMA, lambda schema: pa.Table.from_batches([], schema), _decode_schema
+    ),
+    pa.Table: later_kind(_TABLE, _encode, _decode_table, shared=True),
+    pa.RecordBatch: later_kind(_BATCH, _encode, _decode_batch, shared=True),
+}
+
+
+def kind_of(cls: type) -> Kind | None:
+    """Each Arrow type has a class of array."""
+    return _OF_ARRAYS if issubclass(cls, pa.Array) else None

@@ -1,0 +1,83 @@
+"""JAX's arrays. They are read through DLPack, and come back on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import numpy as jnp
+from numpy.typing import NDArray
+
+from treepack._arrays import dlpack, numpy
+from treepack._arrays.cuda import NamedStream
+from treepack._arrays.library import Description, Library
+from treepack._libraries.cupy import arrays as cupy
+from treepack.errors import UnpackError
+
+# It takes the dtype of what it is combined with, as a Python number does.
+_WEAK_TYPE = 2
+
+
+class Jax(Library):
+    has_rows, needs_writable = True, False
+
+    def describe(self, arrays: list[Any]) -> Iterable[Description]:
+        for array in arrays:
+            owner, address, shape, strides, style = dlpack.describe_any(array)
+            marks = _WEAK_TYPE if array.weak_type else 0
+            yield owner, address, shape, strides, style._replace(code=self.code, marks=marks)
+
+    def current_stream(self, device: int) -> NamedStream:
+        return cupy.LIBRARY.current_stream(device)
+
+    def takes(self, dtype: Any) -> bool:
+        if type(dtype) is not str or not hasattr(jnp, _name(dtype)):
+            return False
+        # Unless `jax_enable_x64` is set, JAX would silently narrow the 64-bit types.
+        own = np.dtype(getattr(jnp, _name(dtype)))
+        return bool(jax.dtypes.canonicalize_dtype(own) == own)
+
+    def wrap(self, arrays: list[Any], dtype: Any, marks: int) -> Iterable[Any]:
+        if not self.takes(dtype):
+            raise UnpackError(
+                f"JAX has no arrays of dtype {dtype} here: set jax_enable_x64 if it has 64 bits, "
+                'or unpack with arrays="numpy"'
+            )
+        own = np.dtype(getattr(jnp, _name(dtype)))
+        # Not committed to the host, so that a computation takes them to its own device.
+        with jax.default_device(jax.devices("cpu")[0]):
+            made = jax.device_put([array.view(own) for array in arrays], may_alias=True)
+            return list(map(_weakly_typed, made) if marks & _WEAK_TYPE else made)
+
+    def concatenate(self, arrays: list[Any]) -> Any:
+        return jnp.concatenate(arrays)
+
+    def scatter(self, values: Any, present: NDArray[Any], fill: Any) -> tuple[Any, Any]:
+        # By NumPy: JAX would compile the operation again for each new shape.
+        padded, _ = numpy.LIBRARY.scatter(np.asarray(values), present, fill)
+        return tuple(jax.device_put((padded, present), values.device if values.committed else None))
+
+    def move(self, array: Any, device: Any, non_blocking: bool) -> Any:
+        if isinstance(device, str):
+            platform, _, index = device.partition(":")
+            device = jax.devices(platform)[int(index or 0)]
+        return jax.device_put(array, device)
+
+    def to_numpy(self, array: Any) -> NDArray[Any] | None:
+        return np.asarray(array) if all(it.platform == "cpu" for it in array.devices()) else None
+
+
+def _weakly_typed(array: Any) -> Any:
+    # No public call makes one from an array.
+    from jax._src.lax.lax import _convert_element_type
+
+    return _convert_element_type(array, array.dtype, weak_type=True)
+
+
+def _name(dtype: str) -> str:
+    return dtype.replace("longlong", "int64")
+
+
+LIBRARY = Jax()

@@ -1,0 +1,20 @@
+"""msgspec's `UNSET`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from treepack._types.kind import Kind, damaged, library_value
+
+_NAME = "msgspec.UNSET"
+
+
+def _decode(state: Any) -> Any:
+    if state is not None:
+        raise damaged(_NAME)
+    return msgspec.UNSET
+
+
+KINDS: dict[type, Kind] = {msgspec.UnsetType: library_value(_NAME, lambda _: None, _decode)}

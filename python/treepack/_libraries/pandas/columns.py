@@ -1,0 +1,164 @@
+"""pandas' extension arrays.
+
+Each gives new views of its NumPy arrays. An array that the codec met twice would come back as one,
+and pandas would not know to copy it before a write.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas import arrays
+
+from treepack._libraries.pandas.scalars import decode_zone, encode_zone, period_dtype
+from treepack._types.kind import Hook, Kind, damaged, later_kind, parts
+from treepack.errors import PackError
+
+# What looking a label up takes for each of them. A `RangeIndex` holds any number in a few bytes.
+LABEL_COST = 64
+
+
+def is_column(values: Any) -> bool:
+    return isinstance(values, np.ndarray | pd.api.extensions.ExtensionArray) and values.ndim == 1
+
+
+def _vector(values: Any, kinds: str, name: str) -> Any:
+    is_vector = type(values) is np.ndarray and values.ndim == 1
+    if not is_vector or values.dtype.kind not in kinds or not values.dtype.isnative:
+        raise damaged(name)
+    return values
+
+
+def _kind(cls: type, encode: Hook, decode: Hook, cost: Hook | None = None) -> tuple[type, Kind]:
+    name = f"pandas.{cls.__name__}"
+
+    def encode_flat(array: Any) -> Any:
+        if array.ndim != 1:
+            raise PackError(f"this {name} has {array.ndim} dimensions: pack its rows")
+        return encode(array)
+
+    def decode_checked(state: Any) -> Any:
+        if type(array := decode(state, name)) is not cls:
+            raise damaged(name)
+        return array
+
+    return cls, later_kind(name, encode_flat, decode_checked, cost=cost)
+
+
+def _masked(cls: type, kinds: str) -> tuple[type, Kind]:
+    def decode(state: Any, name: str) -> Any:
+        values, mask = parts(state, name, None, None)
+        values, mask = _vector(values, kinds, name), _vector(mask, "b", name)
+        # pandas writes under the mask in calls that change no value, such as `cumsum`.
+        return cls(values, mask, copy=not (values.flags.writeable and mask.flags.writeable))
+
+    return _kind(cls, lambda array: (array._data.view(), array._mask.view()), decode)
+
+
+def _categories_cost(state: Any) -> int:
+    categories = parts(state, "pandas.Categorical", None, None, bool)[1]
+    return LABEL_COST * len(categories) if isinstance(categories, pd.Index) else 0
+
+
+def _decode_categorical(state: Any, name: str) -> Any:
+    codes, categories, ordered = state
+    if not isinstance(categories, pd.Index):
+        raise damaged(name)
+    # This checks that each code names a category.
+    return pd.Categorical.from_codes(_vector(codes, "i", name), categories, ordered)
+
+
+def _decode_datetimes(state: Any, name: str) -> Any:
+    utc, zone = parts(state, name, None, None)
+    unit, _ = np.datetime_data(_vector(utc, "M", name).dtype)
+    if zone is None:
+        return pd.DatetimeIndex(utc, copy=False).array
+    # Given ints, pandas takes them for UTC, and does not copy them.
+    dtype = pd.DatetimeTZDtype(unit, decode_zone(zone))
+    return pd.DatetimeIndex(utc.view(np.int64), dtype=dtype, copy=False).array
+
+
+def _decode_periods(state: Any, name: str) -> Any:
+    ordinals, frequency = parts(state, name, None, str)
+    return arrays.PeriodArray(_vector(ordinals, "i", name), period_dtype(frequency))
+
+
+def _decode_intervals(state: Any, name: str) -> Any:
+    left, right, closed = parts(state, name, None, None, str)
+    if not all(isinstance(it, pd.Index) and type(it) is not pd.RangeIndex for it in (left, right)):
+        raise damaged(name)
+    return arrays.IntervalArray.from_arrays(left, right, closed)
+
+
+def _string_dtype(storage: str, has_nan: bool) -> Any:
+    return pd.StringDtype(storage, np.nan) if has_nan else pd.StringDtype(storage)
+
+
+def _encode_strings(array: Any) -> Any:
+    return array.to_numpy(object, na_value=None).tolist(), array.dtype.na_value is not pd.NA
+
+
+def _decode_strings(state: Any, name: str) -> Any:
+    items, has_nan = parts(state, name, list, bool)
+    if not all(item is None or isinstance(item, str) for item in items):
+        raise damaged(name)
+    return pd.array(np.array(items, object), _string_dtype("python", has_nan))
+
+
+def _to_table(array: Any) -> Any:
+    import pyarrow as pa
+
+    return pa.table([array.__arrow_array__()], [""])
+
+
+def _from_table(table: Any, name: str) -> Any:
+    import pyarrow as pa
+
+    if type(table) is not pa.Table or table.num_columns != 1:
+        raise damaged(name)
+    return table.column(0)
+
+
+def _decode_arrow_strings(state: Any, name: str) -> Any:
+    table, has_nan = parts(state, name, None, bool)
+    return _string_dtype("pyarrow", has_nan).__from_arrow__(_from_table(table, name))
+
+
+KINDS: dict[type, Kind] = dict(
+    [
+        _masked(arrays.BooleanArray, "b"),
+        _masked(arrays.IntegerArray, "iu"),
+        _masked(arrays.FloatingArray, "f"),
+        _kind(
+            pd.Categorical,
+            lambda it: (it.codes, it.categories, bool(it.ordered)),
+            _decode_categorical,
+            _categories_cost,
+        ),
+        _kind(
+            arrays.DatetimeArray,
+            lambda it: (it.asi8.view(f"M8[{it.unit}]"), encode_zone(it.tz)),
+            _decode_datetimes,
+        ),
+        _kind(
+            arrays.TimedeltaArray,
+            lambda it: it.asi8.view(f"m8[{it.unit}]"),
+            lambda spans, name: pd.TimedeltaIndex(_vector(spans, "m", name), copy=False).array,
+        ),
+        _kind(arrays.PeriodArray, lambda it: (it.asi8, it.freqstr), _decode_periods),
+        _kind(arrays.IntervalArray, lambda it: (it.left, it.right, it.closed), _decode_intervals),
+        _kind(arrays.StringArray, _encode_strings, _decode_strings),
+        _kind(
+            arrays.ArrowStringArray,
+            lambda it: (_to_table(it), it.dtype.na_value is not pd.NA),
+            _decode_arrow_strings,
+        ),
+        _kind(
+            arrays.ArrowExtensionArray,
+            _to_table,
+            lambda table, name: arrays.ArrowExtensionArray(_from_table(table, name)),
+        ),
+    ]
+)

@@ -1,0 +1,116 @@
+"""pandas' scalars, and the zones and frequencies that they share with its columns."""
+
+from __future__ import annotations
+
+import datetime
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.tseries.frequencies import to_offset
+
+from treepack._types.kind import Kind, damaged, later_kind, parts
+
+_UNITS = "s", "ms", "us", "ns"
+_LONGEST_FREQUENCY = 64
+
+
+def encode_zone(zone: Any) -> Any:
+    """pandas 2 gives pytz's zones, which are stored by name or by their offset in minutes."""
+    if type(zone).__module__.partition(".")[0] != "pytz":
+        return zone
+    return zone.zone or zone.utcoffset(None) // datetime.timedelta(minutes=1)
+
+
+def decode_zone(zone: Any) -> Any:
+    if type(zone) in (str, int):
+        import pytz
+
+        return pytz.timezone(zone) if type(zone) is str else pytz.FixedOffset(zone)
+    if not isinstance(zone, datetime.tzinfo):
+        raise damaged("time zone")
+    return zone
+
+
+def encode_frequency(offset: Any) -> Any:
+    """Its name, unless that would lose something, such as holidays."""
+    if offset is None:
+        return None
+    try:
+        named = to_offset(offset.freqstr)
+    except ValueError:
+        return offset
+    return offset.freqstr if named == offset and _weekdays(named) == _weekdays(offset) else offset
+
+
+def _weekdays(offset: Any) -> Any:
+    """A calendar that was given to an offset takes no part in comparing it."""
+    calendar = getattr(offset, "calendar", None)
+    return None if calendar is None else calendar.weekmask.tolist()
+
+
+def decode_frequency(stored: Any) -> Any:
+    if type(stored) is str and len(stored) <= _LONGEST_FREQUENCY:
+        return to_offset(stored)
+    if stored is None or isinstance(stored, pd.offsets.BaseOffset):
+        return stored
+    raise damaged("frequency")
+
+
+def period_dtype(name: Any) -> Any:
+    if type(name) is not str or len(name) > _LONGEST_FREQUENCY:
+        raise damaged("frequency")
+    return pd.PeriodDtype(name)
+
+
+def _encode_timestamp(moment: Any) -> Any:
+    return int(moment.asm8.view(np.int64)), moment.unit, moment.fold, encode_zone(moment.tz)
+
+
+def _decode_timestamp(state: Any) -> Any:
+    ticks, unit, fold, zone = parts(state, "pandas.Timestamp", int, str, int, None)
+    if unit not in _UNITS or (utc := pd.Timestamp(np.datetime64(ticks, unit))) is pd.NaT:
+        raise damaged("pandas.Timestamp")
+    if zone is None:
+        return utc.replace(fold=fold) if fold else utc
+    return utc.tz_localize("UTC").tz_convert(decode_zone(zone))
+
+
+def _decode_timedelta(state: Any) -> Any:
+    ticks, unit = parts(state, "pandas.Timedelta", int, str)
+    if unit not in _UNITS or (span := pd.Timedelta(np.timedelta64(ticks, unit))) is pd.NaT:
+        raise damaged("pandas.Timedelta")
+    return span
+
+
+def _decode_period(state: Any) -> Any:
+    ordinal, name = parts(state, "pandas.Period", int, str)
+    return pd.Period(ordinal=ordinal, freq=period_dtype(name).freq)
+
+
+def _decode_interval(state: Any) -> Any:
+    return pd.Interval(*parts(state, "pandas.Interval", None, None, str))
+
+
+def _constant(name: str, value: object) -> Kind:
+    def decode(state: Any) -> object:
+        if state is not None:
+            raise damaged(name)
+        return value
+
+    return later_kind(name, lambda _: None, decode)
+
+
+KINDS: dict[type, Kind] = {
+    type(pd.NA): _constant("pandas.NA", pd.NA),
+    type(pd.NaT): _constant("pandas.NaT", pd.NaT),
+    pd.Timestamp: later_kind("pandas.Timestamp", _encode_timestamp, _decode_timestamp),
+    pd.Timedelta: later_kind(
+        "pandas.Timedelta", lambda it: (int(it.asm8.view(np.int64)), it.unit), _decode_timedelta
+    ),
+    pd.Period: later_kind("pandas.Period", attrgetter("ordinal", "freqstr"), _decode_period),
+    pd.Interval: later_kind(
+        "pandas.Interval", attrgetter("left", "right", "closed"), _decode_interval
+    ),
+}

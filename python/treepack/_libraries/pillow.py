@@ -1,0 +1,145 @@
+"""Pillow's images, stored as their pixels."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+import numpy as np
+import PIL
+from PIL import Image, ImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import iTXt
+from PIL.TiffImagePlugin import IFDRational
+
+from treepack._types.kind import Kind, damaged, later_kind, library_value, parts
+from treepack._types.pieces import is_bytes
+from treepack.errors import PackError
+
+_NAME = "PIL.Image"
+# Those whose pixels Pillow can use where they lie.
+_MAPPED_MODES = "L", "P", "RGBX", "RGBA", "CMYK", "I;16", "I;16L", "I;16B"
+_PALETTE_MODES = "RGB", "RGBA", "CMYK"
+
+
+def _encode(image: Any) -> Any:
+    # A phone's photograph opens as MPO, whose other frames are a preview or a depth map.
+    if not isinstance(image, JpegImageFile) and getattr(image, "is_animated", False):
+        raise PackError(
+            "the image has several frames, and only the current one would be kept: "
+            "pack image.copy(), or a list of its frames"
+        )
+    # First: it loads an image that was only opened, and that can change its mode and its info.
+    pixels = np.frombuffer(image.tobytes(), np.uint8)
+    palette = None
+    if image.mode in ("P", "PA") and (colors := image.getpalette(None)) is not None:
+        palette = image.im.getpalettemode(), bytes(colors)
+    return image.mode, image.size, pixels, palette, image.info, getattr(image, "filename", None)
+
+
+@functools.cache
+def _bits_per_pixel(mode: str) -> int:
+    return len(Image.new(mode, (8, 1)).tobytes())
+
+
+def _cost(state: Any) -> int:
+    mode, size, *_ = parts(state, _NAME, str, tuple, None, None, dict, None)
+    width, height = parts(size, _NAME, int, int)
+    if mode not in Image.MODES or min(size) < 0:
+        raise damaged(_NAME)
+    # Pillow keeps a pointer to each row.
+    return int(height * (8 + width * (1 if _bits_per_pixel(mode) <= 8 else 4)))
+
+
+def _decode(cls: Any, state: Any) -> Any:
+    mode, (width, height), pixels, palette, info, filename = state
+    if not is_bytes(pixels) or len(pixels) != height * ((width * _bits_per_pixel(mode) + 7) // 8):
+        raise damaged(_NAME)
+    if len(pixels) and mode in _MAPPED_MODES:
+        image = Image.frombuffer(mode, (width, height), pixels, "raw", mode, 0, 1)
+        image.readonly = int(not pixels.flags.writeable)
+    else:
+        # With no colour, it is not filled first.
+        image = Image.new(mode, (width, height), None if len(pixels) else 0)
+        image.frombytes(pixels)
+    if palette is not None:
+        palette_mode, colors = parts(palette, _NAME, str, bytes)
+        if mode not in ("P", "PA") or palette_mode not in _PALETTE_MODES:
+            raise damaged(_NAME)
+        image.putpalette(colors, palette_mode)
+        image.load()
+    image.info = info
+    if cls is not Image.Image:
+        # As pickle leaves it: of its format's class, with no file behind it.
+        image.__class__, image.tile, image.fp = cls, [], None
+    if filename is not None:
+        image.filename = filename
+    return image
+
+
+def _encode_jpeg(image: Any) -> Any:
+    """With the components, which the class's own pickling reads."""
+    state = _encode(image)
+    return *state, getattr(image, "layers", len(image.getbands())), getattr(image, "layer", [])
+
+
+def _jpeg_cost(state: Any) -> int:
+    return _cost(state[:6] if type(state) is tuple and len(state) == 8 else state)
+
+
+def _decode_jpeg(cls: Any, state: Any) -> Any:
+    image = _decode(cls, state[:6])
+    # A frame without the feature "library values" lacks these.
+    components: Any = state[6:] or (len(image.getbands()), [])
+    image.layers, image.layer = parts(components, _NAME, int, list)
+    return image
+
+
+@functools.cache
+def _kind(cls: type) -> Kind:
+    name = _NAME if cls is Image.Image else f"{cls.__module__}.{cls.__name__}"
+    if issubclass(cls, JpegImageFile):
+        decode = functools.partial(_decode_jpeg, cls)
+        return library_value(name, _encode_jpeg, decode, shared=True, cost=_jpeg_cost)
+    return later_kind(name, _encode, functools.partial(_decode, cls), shared=True, cost=_cost)
+
+
+def kind_of(cls: type) -> Kind | None:
+    """`Image.open` gives a class for each format."""
+    is_of_plugin = cls.__module__.removeprefix("PIL.") in PIL._plugins
+    return _kind(cls) if is_of_plugin and issubclass(cls, ImageFile.ImageFile) else None
+
+
+def named(name: str) -> Kind | None:
+    module, _, cls = name.rpartition(".")
+    if module.removeprefix("PIL.") not in PIL._plugins:
+        return None
+    found = vars(importlib.import_module(module)).get(cls)
+    return kind_of(found) if isinstance(found, type) else None
+
+
+def _decode_ratio(state: Any) -> Any:
+    terms = parts(state, "PIL.IFDRational", None, int)
+    if type(terms[0]) not in (int, float) or not all(abs(term) < 1 << 1024 for term in terms):
+        raise damaged("PIL.IFDRational")
+    return IFDRational(*terms)
+
+
+def _decode_text(state: Any) -> Any:
+    return iTXt(*parts(state, "PIL.iTXt", str, None, None))
+
+
+KINDS: dict[type, Kind] = {
+    Image.Image: _kind(Image.Image),
+    # What the `info` of a photograph or of a PNG file holds.
+    IFDRational: later_kind(
+        "PIL.IFDRational", lambda it: (it.numerator, it.denominator), _decode_ratio
+    ),
+    iTXt: later_kind(
+        "PIL.iTXt",
+        lambda it: (str.__str__(it), it.lang, it.tkey),
+        _decode_text,
+        cost=lambda state: 4 * len(parts(state, "PIL.iTXt", str, None, None)[0]),
+    ),
+}

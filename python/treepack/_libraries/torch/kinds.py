@@ -1,0 +1,58 @@
+"""torch's generators and its version, with the tensors that are not plain arrays."""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+import torch
+from torch.torch_version import TorchVersion
+
+from treepack._libraries.torch import tensors
+from treepack._types.kind import Kind, cost_per_character, damaged, library_value, parts
+from treepack._types.pieces import is_bytes
+from treepack.errors import PackError
+
+_GENERATOR, _VERSION = "torch.Generator", "torch.TorchVersion"
+_DEVICES = "cpu", "cuda"
+# The start of a host generator's state: its seed, how many words are left (plus one), whether it
+# is seeded, and the position of the next word.
+_POSITION = struct.Struct("=QiiQ")
+_WORDS = 624
+
+
+def _encode_generator(generator: Any) -> Any:
+    if generator.device.type not in _DEVICES:
+        raise PackError(f"cannot pack a generator on {generator.device}: pack its get_state()")
+    return str(generator.device), generator.get_state().numpy()
+
+
+def _decode_generator(state: Any) -> Any:
+    device, stored = parts(state, _GENERATOR, str, None)
+    if device.partition(":")[0] not in _DEVICES or not is_bytes(stored):
+        raise damaged(_GENERATOR)
+    generator, own = torch.Generator(device), stored.copy()
+    if len(own) != len(generator.get_state()):
+        raise damaged(_GENERATOR)
+    if generator.device.type == "cpu":
+        # torch checks each of the two, but not that together they stay within the words.
+        _, left, _, position = _POSITION.unpack_from(own)
+        if position + left - 1 > _WORDS:
+            raise damaged(_GENERATOR)
+    return generator.set_state(torch.from_numpy(own))
+
+
+def _decode_version(text: Any) -> Any:
+    if type(text) is not str:
+        raise damaged(_VERSION)
+    return TorchVersion(text)
+
+
+KINDS: dict[type, Kind] = {
+    **tensors.KINDS,
+    torch.Generator: library_value(
+        _GENERATOR, _encode_generator, _decode_generator, shared=True, cost=lambda _: 8192
+    ),
+    TorchVersion: library_value(_VERSION, str.__str__, _decode_version, cost=cost_per_character(4)),
+}
+named = tensors.named

@@ -1,0 +1,51 @@
+"""`Ragged`: its values are its content, and its offsets the rest."""
+
+from __future__ import annotations
+
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from treepack._types.kind import (
+    Kind,
+    container_kind,
+    damaged,
+)
+from treepack.errors import PackError
+from treepack.ragged import Ragged
+
+_LONG_RAGGED = 1024
+
+
+def _values(ragged: Ragged) -> Any:
+    values, offsets = ragged.values, ragged.offsets
+    if len(values) != offsets[-1]:
+        raise PackError("the Ragged's values were resized after it was made")
+    return values
+
+
+def _cost(values: Any, offsets: Any) -> int:
+    return offsets.nbytes if type(offsets) is np.ndarray else 0
+
+
+def _decode_ragged(values: Any, offsets: Any) -> Ragged:
+    if type(offsets) is not np.ndarray or offsets.dtype.kind != "i" or offsets.itemsize != 8:
+        raise damaged("Ragged")
+    ragged = Ragged(values, offsets)
+    if ragged.values is not values:
+        raise damaged("Ragged")
+    return ragged
+
+
+def _decode_ragged_lazily(values: Any, offsets: Any) -> Ragged:
+    """So that taking one row of a view or a shared tree does not read every offset."""
+    if type(offsets) is not np.ndarray or offsets.ndim != 1 or len(offsets) < _LONG_RAGGED:
+        return _decode_ragged(values, offsets)
+    return _decode_ragged(values, offsets[[0, -1]])._with_unchecked(offsets)
+
+
+_KIND = container_kind("Ragged", _values, _decode_ragged, True, _cost, attrgetter("offsets"))
+LAZY = _KIND._replace(join=partial(map, _decode_ragged_lazily))
+KINDS: dict[type, Kind] = {Ragged: _KIND}

@@ -1,0 +1,19 @@
+"""Wrappers that store any built-in value once, so that it is one object wherever it is met."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from treepack._types.kind import SHARED_VALUES, container_kind, value_kind
+
+
+def _itself(value: Any, _extra: None = None) -> Any:
+    return value
+
+
+# A view reads the content of a container, and takes any other value as a leaf.
+CONTAINER = container_kind("shared", _itself, _itself, shared=True, extra=lambda _: None)._replace(
+    feature=SHARED_VALUES
+)
+VALUE = value_kind("shared", _itself, _itself, shared=True)._replace(feature=SHARED_VALUES)
+BOTH = CONTAINER, VALUE

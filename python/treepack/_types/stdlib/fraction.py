@@ -1,0 +1,25 @@
+"""`Fraction`."""
+
+from __future__ import annotations
+
+from fractions import Fraction
+from typing import Any
+
+from treepack._types.kind import damaged, later_kind, parts
+
+_NAME = "fractions.Fraction"
+
+
+def _cost(state: Any) -> int:
+    """Reducing a fraction takes quadratic time."""
+    numerator, denominator = parts(state, _NAME, int, int)
+    return int(numerator.bit_length() * denominator.bit_length() >> 14)
+
+
+def _decode(state: Any) -> Fraction:
+    if state[1] < 1:
+        raise damaged(_NAME)
+    return Fraction(*state)
+
+
+KINDS = {Fraction: later_kind(_NAME, Fraction.as_integer_ratio, _decode, cost=_cost)}

@@ -1,0 +1,40 @@
+"""The standard library's random generator."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+import numpy as np
+
+from treepack._types.kind import Kind, damaged, library_value, parts
+from treepack.errors import PackError
+
+_NAME = "random.Random"
+_VERSION = 3
+# The Mersenne Twister's words, and then its position among them.
+_WORDS = 625
+
+
+def _encode(generator: random.Random) -> Any:
+    if extra := vars(generator).keys() - {"gauss_next"}:
+        raise PackError(f"the generator's attribute {min(extra)!r} would be lost: delete it")
+    _, words, gauss = generator.getstate()
+    return np.array(words, np.uint32), gauss
+
+
+def _decode(state: Any) -> random.Random:
+    words, gauss = parts(state, _NAME, np.ndarray, None)
+    if (words.dtype, words.shape) != (np.uint32, (_WORDS,)):
+        raise damaged(_NAME)
+    if gauss is not None and type(gauss) is not float:
+        raise damaged(_NAME)
+    generator = random.Random(0)
+    # This checks the position.
+    generator.setstate((_VERSION, tuple(words.tolist()), gauss))
+    return generator
+
+
+KINDS: dict[type, Kind] = {
+    random.Random: library_value(_NAME, _encode, _decode, shared=True, cost=lambda _: 4096)
+}

@@ -1,0 +1,44 @@
+"""The standard library's `array`."""
+
+from __future__ import annotations
+
+import array
+from typing import Any
+
+import numpy as np
+
+from treepack._types.kind import damaged, later_kind, parts
+from treepack.errors import UnpackError
+
+_NAME = "array.array"
+_TEXT = "u", "w"
+
+
+def _encode(items: array.array[Any]) -> Any:
+    code = items.typecode
+    return code, items.tounicode() if code in _TEXT else np.frombuffer(items, code)
+
+
+def _cost(state: Any) -> int:
+    code, items = parts(state, _NAME, str, None)
+    if type(items) is not (str if code in _TEXT else np.ndarray):
+        raise damaged(_NAME)
+    return 4 * len(items) if isinstance(items, str) else int(items.nbytes)
+
+
+def _decode(state: Any) -> array.array[Any]:
+    code, items = state
+    if code in _TEXT:
+        return array.array(code, items)
+    result = array.array(code)
+    if items.ndim != 1 or items.dtype.kind != np.dtype(code).kind:
+        raise damaged(_NAME)
+    # The size of a C long depends on the system.
+    own = items.astype(code, copy=False)
+    if own is not items and not np.array_equal(own, items, equal_nan=True):
+        raise UnpackError(f"an array of typecode {code!r} cannot hold these values on this system")
+    result.frombytes(own.view(np.uint8).data)
+    return result
+
+
+KINDS = {array.array: later_kind(_NAME, _encode, _decode, cost=_cost)}
