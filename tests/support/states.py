@@ -2,14 +2,14 @@
 
 import treepack
 from treepack import _native, registry
-from treepack._types.kind import later_kind
+from treepack._types.kind import value_kind
 
 
 def with_state(name, state):
     class Crafted:
         pass
 
-    kind = later_kind(name, lambda _: state, print)
+    kind = value_kind(name, lambda _: state, print, feature="more types")
     registry._by_class[Crafted] = registry._Registration(Crafted, kind, False, False)
     try:
         return treepack.pack(Crafted())

@@ -8,7 +8,7 @@ from typing import Any
 
 from dateutil import tz
 
-from treepack._types.kind import Kind, damaged, library_value, parts, quote
+from treepack._types.kind import Kind, damaged, parts, quote, value_kind
 from treepack._types.stdlib.times import is_zone_key
 from treepack.errors import PackError, UnpackError
 
@@ -91,9 +91,11 @@ def _decode_local(state: Any) -> Any:
 
 # Times subtract by the wall clock if their zone is one object.
 KINDS: dict[type, Kind] = {
-    tz.tzutc: library_value(_UTC, lambda _: None, _decode_utc),
-    tz.tzoffset: library_value(_OFFSET, _encode_offset, _decode_offset),
-    tz.tzfile: library_value(_FILE, _encode_file, _decode_file, shared=True),
-    tz.tzstr: library_value(_RULE, _encode_rule, _decode_rule, shared=True),
-    tz.tzlocal: library_value(_LOCAL, _encode_local, _decode_local, shared=True),
+    tz.tzutc: value_kind(_UTC, lambda _: None, _decode_utc, feature="library values"),
+    tz.tzoffset: value_kind(_OFFSET, _encode_offset, _decode_offset, feature="library values"),
+    tz.tzfile: value_kind(_FILE, _encode_file, _decode_file, feature="library values", shared=True),
+    tz.tzstr: value_kind(_RULE, _encode_rule, _decode_rule, feature="library values", shared=True),
+    tz.tzlocal: value_kind(
+        _LOCAL, _encode_local, _decode_local, feature="library values", shared=True
+    ),
 }

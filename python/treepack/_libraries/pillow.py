@@ -13,7 +13,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import iTXt
 from PIL.TiffImagePlugin import IFDRational
 
-from treepack._types.kind import Kind, damaged, later_kind, library_value, parts
+from treepack._types.kind import Kind, damaged, parts, value_kind
 from treepack._types.pieces import is_bytes
 from treepack.errors import PackError
 
@@ -101,8 +101,17 @@ def _kind(cls: type) -> Kind:
     name = _NAME if cls is Image.Image else f"{cls.__module__}.{cls.__name__}"
     if issubclass(cls, JpegImageFile):
         decode = functools.partial(_decode_jpeg, cls)
-        return library_value(name, _encode_jpeg, decode, shared=True, cost=_jpeg_cost)
-    return later_kind(name, _encode, functools.partial(_decode, cls), shared=True, cost=_cost)
+        return value_kind(
+            name, _encode_jpeg, decode, feature="library values", shared=True, cost=_jpeg_cost
+        )
+    return value_kind(
+        name,
+        _encode,
+        functools.partial(_decode, cls),
+        feature="more types",
+        shared=True,
+        cost=_cost,
+    )
 
 
 def kind_of(cls: type) -> Kind | None:
@@ -133,13 +142,17 @@ def _decode_text(state: Any) -> Any:
 KINDS: dict[type, Kind] = {
     Image.Image: _kind(Image.Image),
     # What the `info` of a photograph or of a PNG file holds.
-    IFDRational: later_kind(
-        "PIL.IFDRational", lambda it: (it.numerator, it.denominator), _decode_ratio
+    IFDRational: value_kind(
+        "PIL.IFDRational",
+        lambda it: (it.numerator, it.denominator),
+        _decode_ratio,
+        feature="more types",
     ),
-    iTXt: later_kind(
+    iTXt: value_kind(
         "PIL.iTXt",
         lambda it: (str.__str__(it), it.lang, it.tkey),
         _decode_text,
+        feature="more types",
         cost=lambda state: 4 * len(parts(state, "PIL.iTXt", str, None, None)[0]),
     ),
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 import polars as pl
 
-from treepack._types.kind import damaged, later_kind
+from treepack._types.kind import damaged, value_kind
 from treepack.errors import PackError
 
 _FRAME, _SERIES = "polars.DataFrame", "polars.Series"
@@ -90,8 +90,14 @@ def _decode_series(table: Any) -> Any:
 
 
 KINDS = {
-    pl.DataFrame: later_kind(_FRAME, _encode_frame, _decode_frame, shared=True),
-    pl.Series: later_kind(
-        _SERIES, lambda series: _encode_frame(series.to_frame()), _decode_series, shared=True
+    pl.DataFrame: value_kind(
+        _FRAME, _encode_frame, _decode_frame, feature="more types", shared=True
+    ),
+    pl.Series: value_kind(
+        _SERIES,
+        lambda series: _encode_frame(series.to_frame()),
+        _decode_series,
+        feature="more types",
+        shared=True,
     ),
 }

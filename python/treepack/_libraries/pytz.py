@@ -7,7 +7,7 @@ from typing import Any
 
 import pytz
 
-from treepack._types.kind import Kind, damaged, library_value, parts, quote
+from treepack._types.kind import Kind, damaged, parts, quote, value_kind
 from treepack._types.stdlib.times import is_zone_key
 from treepack.errors import PackError, UnpackError
 
@@ -40,7 +40,7 @@ def _decode(state: Any) -> Any:
         ) from None
 
 
-_KIND = library_value(_NAME, _encode, _decode)
+_KIND = value_kind(_NAME, _encode, _decode, feature="library values")
 KINDS: dict[type, Kind] = {type(pytz.utc): _KIND, type(pytz.FixedOffset(1)): _KIND}
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from treepack._types.kind import Kind, damaged, later_kind, parts
+from treepack._types.kind import Kind, damaged, parts, value_kind
 from treepack.errors import PackError
 
 Shape = tuple[int, ...]
@@ -166,7 +166,7 @@ def _kind(cls: type, form: str) -> Kind:
             raise damaged(name)
         return layout.build(cls, shape, data, *indices)
 
-    return later_kind(name, encode, decode, shared=True, cost=cost)
+    return value_kind(name, encode, decode, feature="more types", shared=True, cost=cost)
 
 
 KINDS = {

@@ -9,7 +9,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from treepack._arrays.library import of_class
 from treepack._libraries.torch.arrays import LIBRARY
-from treepack._types.kind import damaged, later_kind, library_value, parts
+from treepack._types.kind import container_kind, damaged, parts, value_kind
 from treepack.errors import PackError
 
 _NAME, _DATA = "tensordict.TensorDict", "tensordict.NonTensorData"
@@ -74,12 +74,15 @@ def _decode_stack(state: Any) -> Any:
 
 
 KINDS = {
-    NonTensorStack: library_value(_STACK, _encode_stack, _decode_stack),
-    TensorDict: later_kind(
+    NonTensorStack: value_kind(_STACK, _encode_stack, _decode_stack, feature="library values"),
+    TensorDict: container_kind(
         _NAME,
         lambda it: dict(it.items()),
         _decode,
+        feature="more types",
         extra=lambda it: (*_arrangement(it), it.is_locked),
     ),
-    NonTensorData: later_kind(_DATA, lambda it: (it.data, *_arrangement(it)), _decode_data),
+    NonTensorData: value_kind(
+        _DATA, lambda it: (it.data, *_arrangement(it)), _decode_data, feature="more types"
+    ),
 }

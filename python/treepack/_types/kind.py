@@ -19,9 +19,8 @@ VALUE, CONTAINER, REGISTERED, DATACLASS, NAMED_TUPLE, ENUM = range(6)
 # Never stored: `split` describes the memory of arrays, gives objects to pack instead, or gives
 # arrays of bytes to store end to end as one.
 ARRAY, REPLACE, PIECES = 6, 7, 8
-# Feature bits of docs/format.md.
-MORE_TYPES, PICKLES, LIBRARY_VALUES = 256, 512, 1024
-SHARED_VALUES = 2048
+# The feature bits of docs/format.md, by the names that frames store for them.
+FEATURES = {"more types": 256, "pickles": 512, "library values": 1024, "shared values": 2048}
 USE_HOOKS = "register the class with encode and decode hooks"
 
 Hook = Callable[..., Any]
@@ -72,28 +71,50 @@ class Kind(NamedTuple):
         return Kind(flavor, name, split, join, shared, costs, extras, native)
 
 
-value_kind = partial(Kind.per_object, VALUE)
-container_kind = partial(Kind.per_object, CONTAINER)
-
-
-def later_kind(
+def value_kind(
     name: str,
     encode: Hook,
     decode: Hook,
     *,
+    feature: str | None = None,
     shared: bool = False,
     cost: Hook | None = None,
-    extra: Hook | None = None,
+    native: Native | None = None,
 ) -> Kind:
-    """A built-in type that the first release lacks. With `extra`, it is a container."""
-    flavor = VALUE if extra is None else CONTAINER
-    kind = Kind.per_object(flavor, name, encode, decode, shared, cost, extra)
-    return kind._replace(feature=MORE_TYPES)
+    """The kind of a built-in type that a view returns whole, from functions of one object.
+
+    `encode(obj)` returns a state, and `decode(state)` rebuilds the object. `feature` is the name,
+    in docs/format.md, of the feature bit that a reader must know. Every new type needs one.
+    """
+    kind = Kind.per_object(VALUE, name, encode, decode, shared, cost, native=native)
+    return kind._replace(feature=_feature_bit(feature))
 
 
-def library_value(name: str, encode: Hook, decode: Hook, **options: Any) -> Kind:
-    """A built-in type of the feature "library values". It takes the options of `later_kind`."""
-    return later_kind(name, encode, decode, **options)._replace(feature=LIBRARY_VALUES)
+def container_kind(
+    name: str,
+    encode: Hook,
+    decode: Hook,
+    *,
+    extra: Hook,
+    feature: str | None = None,
+    shared: bool = False,
+    cost: Hook | None = None,
+) -> Kind:
+    """The kind of a built-in type whose content a view can read without building the object.
+
+    `encode(obj)` returns the content, `extra(obj)` returns the rest of the object's state, and
+    `decode(content, extra)` rebuilds the object. The other arguments are as in `value_kind`.
+    """
+    kind = Kind.per_object(CONTAINER, name, encode, decode, shared, cost, extra)
+    return kind._replace(feature=_feature_bit(feature))
+
+
+def _feature_bit(name: str | None) -> int:
+    if name is None:
+        return 0
+    if name not in FEATURES:
+        raise ValueError(f"the format has no feature named {name!r}")
+    return FEATURES[name]
 
 
 def damaged(name: str) -> UnpackError:

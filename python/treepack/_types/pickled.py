@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from treepack._arrays.library import BETWEEN_PROCESSES, loaded_classes
-from treepack._types.kind import PICKLES, Kind, default_name, describe_class, parts, value_kind
+from treepack._types.kind import Kind, default_name, describe_class, parts, value_kind
 from treepack.errors import PackError
 
 PREFIX = "pickle:"
@@ -159,4 +159,4 @@ def _decode(state: Any) -> Any:
     return unpickler.load()
 
 
-KIND = value_kind(PREFIX, _never_split, _decode, shared=True)._replace(feature=PICKLES)
+KIND = value_kind(PREFIX, _never_split, _decode, feature="pickles", shared=True)

@@ -46,6 +46,8 @@ def _decode_ragged_lazily(values: Any, offsets: Any) -> Ragged:
     return _decode_ragged(values, offsets[[0, -1]])._with_unchecked(offsets)
 
 
-_KIND = container_kind("Ragged", _values, _decode_ragged, True, _cost, attrgetter("offsets"))
+_KIND = container_kind(
+    "Ragged", _values, _decode_ragged, extra=attrgetter("offsets"), shared=True, cost=_cost
+)
 LAZY = _KIND._replace(join=partial(map, _decode_ragged_lazily))
 KINDS: dict[type, Kind] = {Ragged: _KIND}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from treepack._types.kind import SHARED_VALUES, container_kind, value_kind
+from treepack._types.kind import container_kind, value_kind
 
 
 def _itself(value: Any, _extra: None = None) -> Any:
@@ -12,8 +12,8 @@ def _itself(value: Any, _extra: None = None) -> Any:
 
 
 # A view reads the content of a container, and takes any other value as a leaf.
-CONTAINER = container_kind("shared", _itself, _itself, shared=True, extra=lambda _: None)._replace(
-    feature=SHARED_VALUES
+CONTAINER = container_kind(
+    "shared", _itself, _itself, extra=lambda _: None, feature="shared values", shared=True
 )
-VALUE = value_kind("shared", _itself, _itself, shared=True)._replace(feature=SHARED_VALUES)
+VALUE = value_kind("shared", _itself, _itself, feature="shared values", shared=True)
 BOTH = CONTAINER, VALUE

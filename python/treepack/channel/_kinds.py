@@ -15,7 +15,7 @@ from typing import Any
 from treepack._arrays.library import NOWHERE, Description, Style
 from treepack._native import Blank
 from treepack._types import pieces
-from treepack._types.kind import ARRAY, Kind, later_kind, parts
+from treepack._types.kind import ARRAY, Kind, parts, value_kind
 from treepack.channel import Channel, _handle, _shared
 from treepack.channel._broadcast import Broadcast
 from treepack.channel._system import OpenFile
@@ -52,19 +52,28 @@ def _decode_broadcast(state: Any, allow_pickle: bool) -> Broadcast:
     return topic
 
 
-_SHARED = later_kind(
+_SHARED = value_kind(
     "treepack.share",
     lambda shared: tuple(OpenFile.of(shared._descriptor)),
     lambda state, allow_pickle: _shared._reopen(_origin(state), allow_pickle),
+    feature="more types",
 )
 KINDS: dict[type, Kind] = {
     **pieces.KINDS,
     Blank: Kind(ARRAY, "blank", _describe_blanks),
-    Channel: later_kind(
-        "treepack.Channel", _encode_handle, partial(_decode_handle, Channel), shared=True
+    Channel: value_kind(
+        "treepack.Channel",
+        _encode_handle,
+        partial(_decode_handle, Channel),
+        feature="more types",
+        shared=True,
     ),
-    Broadcast: later_kind(
-        "treepack.Broadcast", lambda it: _encode_handle(it._handle), _decode_broadcast, shared=True
+    Broadcast: value_kind(
+        "treepack.Broadcast",
+        lambda it: _encode_handle(it._handle),
+        _decode_broadcast,
+        feature="more types",
+        shared=True,
     ),
     _shared.Shared: _SHARED,
     _shared._SharedMapping: _SHARED,

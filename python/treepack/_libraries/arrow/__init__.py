@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from treepack._libraries.arrow.trim import trim_batch
-from treepack._types.kind import Kind, damaged, later_kind, library_value, parts, quote
+from treepack._types.kind import Kind, damaged, parts, quote, value_kind
 from treepack._types.pieces import Pieces, is_bytes
 from treepack.errors import PackError, UnpackError
 
@@ -124,25 +124,30 @@ def _decode_schema(table: Any) -> Any:
     return table.schema
 
 
-_OF_ARRAYS = library_value(
+_OF_ARRAYS = value_kind(
     _ARRAY,
     lambda array: pa.record_batch([array], [""]),
     lambda batch: _only_column(batch, pa.RecordBatch, _ARRAY),
+    feature="library values",
     shared=True,
 )
 KINDS = {
     pa.Array: _OF_ARRAYS,
-    pa.ChunkedArray: library_value(
+    pa.ChunkedArray: value_kind(
         _CHUNKED,
         lambda column: pa.table([column], [""]),
         lambda table: _only_column(table, pa.Table, _CHUNKED),
+        feature="library values",
         shared=True,
     ),
-    pa.Schema: library_value(
-        _SCHEMA, lambda schema: pa.Table.from_batches([], schema), _decode_schema
+    pa.Schema: value_kind(
+        _SCHEMA,
+        lambda schema: pa.Table.from_batches([], schema),
+        _decode_schema,
+        feature="library values",
     ),
-    pa.Table: later_kind(_TABLE, _encode, _decode_table, shared=True),
-    pa.RecordBatch: later_kind(_BATCH, _encode, _decode_batch, shared=True),
+    pa.Table: value_kind(_TABLE, _encode, _decode_table, feature="more types", shared=True),
+    pa.RecordBatch: value_kind(_BATCH, _encode, _decode_batch, feature="more types", shared=True),
 }
 
 

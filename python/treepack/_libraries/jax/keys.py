@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from treepack._types.kind import Kind, damaged, library_value, parts
+from treepack._types.kind import Kind, damaged, parts, value_kind
 from treepack.errors import PackError
 
 _NAME = "jax.key"
@@ -28,7 +28,7 @@ def _decode(state: Any) -> Any:
     return jax.random.wrap_key_data(jax.numpy.array(words), impl=generator)
 
 
-_KIND = library_value(_NAME, _encode, _decode, shared=True)
+_KIND = value_kind(_NAME, _encode, _decode, feature="library values", shared=True)
 KINDS: dict[type, Kind] = {}
 named = {_NAME: _KIND}.get
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from treepack._types.kind import Kind, damaged, library_value
+from treepack._types.kind import Kind, damaged, value_kind
 
 _NAME = "msgspec.UNSET"
 
@@ -17,4 +17,6 @@ def _decode(state: Any) -> Any:
     return msgspec.UNSET
 
 
-KINDS: dict[type, Kind] = {msgspec.UnsetType: library_value(_NAME, lambda _: None, _decode)}
+KINDS: dict[type, Kind] = {
+    msgspec.UnsetType: value_kind(_NAME, lambda _: None, _decode, feature="library values")
+}

@@ -13,7 +13,7 @@ import pandas as pd
 from pandas import arrays
 
 from treepack._libraries.pandas.scalars import decode_zone, encode_zone, period_dtype
-from treepack._types.kind import Hook, Kind, damaged, later_kind, parts
+from treepack._types.kind import Hook, Kind, damaged, parts, value_kind
 from treepack.errors import PackError
 
 # What looking a label up takes for each of them. A `RangeIndex` holds any number in a few bytes.
@@ -44,7 +44,7 @@ def _kind(cls: type, encode: Hook, decode: Hook, cost: Hook | None = None) -> tu
             raise damaged(name)
         return array
 
-    return cls, later_kind(name, encode_flat, decode_checked, cost=cost)
+    return cls, value_kind(name, encode_flat, decode_checked, feature="more types", cost=cost)
 
 
 def _masked(cls: type, kinds: str) -> tuple[type, Kind]:

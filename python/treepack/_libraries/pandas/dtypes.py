@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from treepack._types.kind import Kind, damaged, library_value
+from treepack._types.kind import Kind, damaged, value_kind
 from treepack.errors import PackError
 
 _NAME = "pandas.dtype"
@@ -36,4 +36,6 @@ _CLASSES = (
     *(pd.Float32Dtype, pd.Float64Dtype, pd.BooleanDtype, pd.StringDtype, pd.ArrowDtype),
     *(pd.CategoricalDtype, pd.DatetimeTZDtype, pd.PeriodDtype, pd.IntervalDtype),
 )
-KINDS: dict[type, Kind] = dict.fromkeys(_CLASSES, library_value(_NAME, _encode, _decode))
+KINDS: dict[type, Kind] = dict.fromkeys(
+    _CLASSES, value_kind(_NAME, _encode, _decode, feature="library values")
+)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from treepack._libraries.pandas.columns import LABEL_COST, is_column
 from treepack._libraries.pandas.scalars import decode_frequency, encode_frequency
-from treepack._types.kind import Kind, damaged, later_kind, parts
+from treepack._types.kind import Kind, damaged, parts, value_kind
 
 _FRAME, _SERIES, _MULTI = "pandas.DataFrame", "pandas.Series", "pandas.MultiIndex"
 _WITH_FREQUENCY = pd.DatetimeIndex, pd.TimedeltaIndex
@@ -45,7 +45,7 @@ def _index(cls: type) -> Kind:
             raise damaged(name)
         return index
 
-    return later_kind(name, encode, decode, shared=True)
+    return value_kind(name, encode, decode, feature="more types", shared=True)
 
 
 def _decode_range(state: Any) -> Any:
@@ -186,11 +186,20 @@ def _from_blocks(blocks: list[Any], index: Any, columns: Any) -> Any:
 
 _INDEXES = pd.Index, pd.CategoricalIndex, pd.IntervalIndex, pd.PeriodIndex, *_WITH_FREQUENCY
 KINDS: dict[type, Kind] = {
-    pd.DataFrame: later_kind(_FRAME, _encode_frame, _decode_frame, shared=True),
-    pd.Series: later_kind(_SERIES, _encode_series, _decode_series, shared=True),
-    pd.MultiIndex: later_kind(_MULTI, _encode_multi, _decode_multi, shared=True, cost=_levels_cost),
-    pd.RangeIndex: later_kind(
-        "pandas.RangeIndex", lambda it: (range(it.start, it.stop, it.step), it.name), _decode_range
+    pd.DataFrame: value_kind(
+        _FRAME, _encode_frame, _decode_frame, feature="more types", shared=True
+    ),
+    pd.Series: value_kind(
+        _SERIES, _encode_series, _decode_series, feature="more types", shared=True
+    ),
+    pd.MultiIndex: value_kind(
+        _MULTI, _encode_multi, _decode_multi, feature="more types", shared=True, cost=_levels_cost
+    ),
+    pd.RangeIndex: value_kind(
+        "pandas.RangeIndex",
+        lambda it: (range(it.start, it.stop, it.step), it.name),
+        _decode_range,
+        feature="more types",
     ),
     **{cls: _index(cls) for cls in _INDEXES},
 }

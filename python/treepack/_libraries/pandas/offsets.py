@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from treepack._types.kind import Kind, damaged, library_value, parts
+from treepack._types.kind import Kind, damaged, parts, value_kind
 from treepack.errors import PackError
 
 _NAME = "pandas.offset"
@@ -66,5 +66,5 @@ def _decode(state: Any) -> Any:
 
 
 KINDS: dict[type, Kind] = dict.fromkeys(
-    _CLASSES.values(), library_value(_NAME, _encode, _decode, cost=_cost)
+    _CLASSES.values(), value_kind(_NAME, _encode, _decode, feature="library values", cost=_cost)
 )

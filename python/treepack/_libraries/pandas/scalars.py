@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.frequencies import to_offset
 
-from treepack._types.kind import Kind, damaged, later_kind, parts
+from treepack._types.kind import Kind, damaged, parts, value_kind
 
 _UNITS = "s", "ms", "us", "ns"
 _LONGEST_FREQUENCY = 64
@@ -99,18 +99,28 @@ def _constant(name: str, value: object) -> Kind:
             raise damaged(name)
         return value
 
-    return later_kind(name, lambda _: None, decode)
+    return value_kind(name, lambda _: None, decode, feature="more types")
 
 
 KINDS: dict[type, Kind] = {
     type(pd.NA): _constant("pandas.NA", pd.NA),
     type(pd.NaT): _constant("pandas.NaT", pd.NaT),
-    pd.Timestamp: later_kind("pandas.Timestamp", _encode_timestamp, _decode_timestamp),
-    pd.Timedelta: later_kind(
-        "pandas.Timedelta", lambda it: (int(it.asm8.view(np.int64)), it.unit), _decode_timedelta
+    pd.Timestamp: value_kind(
+        "pandas.Timestamp", _encode_timestamp, _decode_timestamp, feature="more types"
     ),
-    pd.Period: later_kind("pandas.Period", attrgetter("ordinal", "freqstr"), _decode_period),
-    pd.Interval: later_kind(
-        "pandas.Interval", attrgetter("left", "right", "closed"), _decode_interval
+    pd.Timedelta: value_kind(
+        "pandas.Timedelta",
+        lambda it: (int(it.asm8.view(np.int64)), it.unit),
+        _decode_timedelta,
+        feature="more types",
+    ),
+    pd.Period: value_kind(
+        "pandas.Period", attrgetter("ordinal", "freqstr"), _decode_period, feature="more types"
+    ),
+    pd.Interval: value_kind(
+        "pandas.Interval",
+        attrgetter("left", "right", "closed"),
+        _decode_interval,
+        feature="more types",
     ),
 }

@@ -8,7 +8,7 @@ from typing import Any
 import pydantic_core
 from pydantic import networks
 
-from treepack._types.kind import Kind, cost_per_character, damaged, library_value
+from treepack._types.kind import Kind, cost_per_character, damaged, value_kind
 from treepack.errors import PackError
 
 _ZONE = "pydantic_core.TzInfo"
@@ -46,14 +46,14 @@ def _url(cls: type, package: str) -> Kind:
             raise damaged(name)
         return cls(text)
 
-    return library_value(name, encode, decode, cost=cost_per_character(16))
+    return value_kind(name, encode, decode, feature="library values", cost=cost_per_character(16))
 
 
 # Before pydantic 2.10, its URL types are annotations on pydantic-core's two classes.
 _BASES = tuple(vars(networks).get(name, ()) for name in ("_BaseUrl", "_BaseMultiHostUrl"))
 _EXPORTS = (vars(networks).get(name) for name in networks.__all__)
 KINDS: dict[type, Kind] = {
-    _TzInfo: library_value(_ZONE, _encode_zone, _decode_zone),
+    _TzInfo: value_kind(_ZONE, _encode_zone, _decode_zone, feature="library values"),
     **{cls: _url(cls, "pydantic_core") for cls in (pydantic_core.Url, pydantic_core.MultiHostUrl)},
     **{
         cls: _url(cls, "pydantic")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treepack._types.kind import Kind, damaged, library_value, parts
+from treepack._types.kind import Kind, damaged, parts, value_kind
 
 _NAME = "word vectors"
 
@@ -31,7 +31,11 @@ def _cost(state: Any) -> int:
 
 
 KINDS: dict[type, Kind] = {
-    WordVectors: library_value(
-        _NAME, attrgetter("name", "keys", "rows"), lambda state: WordVectors(*state), cost=_cost
+    WordVectors: value_kind(
+        _NAME,
+        attrgetter("name", "keys", "rows"),
+        lambda state: WordVectors(*state),
+        feature="library values",
+        cost=_cost,
     )
 }

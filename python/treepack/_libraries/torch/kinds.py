@@ -9,7 +9,7 @@ import torch
 from torch.torch_version import TorchVersion
 
 from treepack._libraries.torch import tensors
-from treepack._types.kind import Kind, cost_per_character, damaged, library_value, parts
+from treepack._types.kind import Kind, cost_per_character, damaged, parts, value_kind
 from treepack._types.pieces import is_bytes
 from treepack.errors import PackError
 
@@ -50,9 +50,16 @@ def _decode_version(text: Any) -> Any:
 
 KINDS: dict[type, Kind] = {
     **tensors.KINDS,
-    torch.Generator: library_value(
-        _GENERATOR, _encode_generator, _decode_generator, shared=True, cost=lambda _: 8192
+    torch.Generator: value_kind(
+        _GENERATOR,
+        _encode_generator,
+        _decode_generator,
+        feature="library values",
+        shared=True,
+        cost=lambda _: 8192,
     ),
-    TorchVersion: library_value(_VERSION, str.__str__, _decode_version, cost=cost_per_character(4)),
+    TorchVersion: value_kind(
+        _VERSION, str.__str__, _decode_version, feature="library values", cost=cost_per_character(4)
+    ),
 }
 named = tensors.named

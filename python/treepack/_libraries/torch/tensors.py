@@ -11,7 +11,7 @@ from torch.nested._internal.nested_tensor import NestedTensor
 
 from treepack._arrays.library import of_class
 from treepack._libraries.torch.arrays import refuse_annotations
-from treepack._types.kind import Kind, damaged, later_kind, library_value, parts
+from treepack._types.kind import Kind, container_kind, damaged, parts, value_kind
 from treepack._types.spans import used_items
 from treepack.errors import PackError
 
@@ -184,13 +184,29 @@ def _with_attributes(tensor: Any, attributes: Any) -> Any:
     return own
 
 
-KINDS = {NestedTensor: later_kind(_JAGGED, _encode_jagged, _decode_jagged, shared=True)}
+KINDS = {
+    NestedTensor: value_kind(
+        _JAGGED, _encode_jagged, _decode_jagged, feature="more types", shared=True
+    )
+}
 # These have the class of a plain tensor.
 _OF_TENSORS = {
-    _SPARSE: later_kind(_SPARSE, _encode_sparse, _decode_sparse, shared=True),
-    _NESTED: later_kind(_NESTED, _encode_nested, _decode_nested, shared=True, cost=_nested_cost),
-    _ATTRIBUTES: library_value(
-        _ATTRIBUTES, _without_attributes, _with_attributes, shared=True, extra=vars
+    _SPARSE: value_kind(_SPARSE, _encode_sparse, _decode_sparse, feature="more types", shared=True),
+    _NESTED: value_kind(
+        _NESTED,
+        _encode_nested,
+        _decode_nested,
+        feature="more types",
+        shared=True,
+        cost=_nested_cost,
+    ),
+    _ATTRIBUTES: container_kind(
+        _ATTRIBUTES,
+        _without_attributes,
+        _with_attributes,
+        feature="library values",
+        shared=True,
+        extra=vars,
     ),
 }
 named = _OF_TENSORS.get

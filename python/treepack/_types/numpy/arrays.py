@@ -227,9 +227,13 @@ def _decode_bytes(raw: Any) -> np.bytes_:
 
 # By the kind of an array's dtype.
 BY_DTYPE = {
-    "O": container_kind("numpy.objects", _objects, _decode_objects, True, extra=_arrangement),
-    "T": value_kind("numpy.strings", _encode_strings, _decode_strings, True, _strings_cost),
-    "V": value_kind("numpy.fields", _encode_fields, _decode_fields, True, _fields_cost),
+    "O": container_kind(
+        "numpy.objects", _objects, _decode_objects, shared=True, extra=_arrangement
+    ),
+    "T": value_kind(
+        "numpy.strings", _encode_strings, _decode_strings, shared=True, cost=_strings_cost
+    ),
+    "V": value_kind("numpy.fields", _encode_fields, _decode_fields, shared=True, cost=_fields_cost),
 }
 _VOID = value_kind("numpy.void", np.asarray, _decode_void)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy import random
 
-from treepack._types.kind import Kind, damaged, later_kind, library_value, parts
+from treepack._types.kind import Kind, damaged, parts, value_kind
 from treepack.errors import PackError
 
 _GENERATOR, _RANDOM_STATE, _RECORDS = "numpy.Generator", "numpy.RandomState", "numpy.recarray"
@@ -119,20 +119,28 @@ def _decode_bits(stored: Any) -> Any:
     return bits
 
 
-_DTYPE = later_kind("numpy.dtype", _encode_dtype, _decode_dtype)
+_DTYPE = value_kind("numpy.dtype", _encode_dtype, _decode_dtype, feature="more types")
 KINDS: dict[type, Kind] = {
     np.dtype: _DTYPE,
-    random.Generator: later_kind(
+    random.Generator: value_kind(
         _GENERATOR,
         lambda generator: _encode_bits(generator.bit_generator),
         lambda state: random.Generator(_decode_bits(state)),
+        feature="more types",
         shared=True,
         cost=lambda _: 4096,
     ),
-    random.RandomState: library_value(
-        _RANDOM_STATE, _encode_random_state, _decode_random_state, shared=True, cost=lambda _: 4096
+    random.RandomState: value_kind(
+        _RANDOM_STATE,
+        _encode_random_state,
+        _decode_random_state,
+        feature="library values",
+        shared=True,
+        cost=lambda _: 4096,
     ),
-    np.recarray: library_value(_RECORDS, _encode_records, _decode_records, shared=True),
+    np.recarray: value_kind(
+        _RECORDS, _encode_records, _decode_records, feature="library values", shared=True
+    ),
 }
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ipaddress
 from typing import Any
 
-from treepack._types.kind import Kind, cost_per_character, damaged, library_value
+from treepack._types.kind import Kind, cost_per_character, damaged, value_kind
 
 
 def _kind(cls: type) -> Kind:
@@ -16,7 +16,7 @@ def _kind(cls: type) -> Kind:
             raise damaged(name)
         return cls(text)
 
-    return library_value(name, str, decode, cost=cost_per_character(32))
+    return value_kind(name, str, decode, feature="library values", cost=cost_per_character(32))
 
 
 _CLASSES = (

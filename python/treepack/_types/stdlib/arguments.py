@@ -5,8 +5,12 @@ from __future__ import annotations
 from argparse import Namespace
 from functools import partial
 
-from treepack._types.kind import later_kind
+from treepack._types.kind import container_kind
 from treepack._types.stdlib.containers import decode_namespace
 
 _decode = partial(decode_namespace, Namespace)
-KINDS = {Namespace: later_kind("argparse.Namespace", vars, _decode, extra=lambda _: None)}
+KINDS = {
+    Namespace: container_kind(
+        "argparse.Namespace", vars, _decode, feature="more types", extra=lambda _: None
+    )
+}

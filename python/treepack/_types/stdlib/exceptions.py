@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 from typing import Any
 
-from treepack._types.kind import Kind, damaged, later_kind, parts
+from treepack._types.kind import Kind, damaged, parts, value_kind
 from treepack._types.records.storage import slots_of
 from treepack.errors import PackError
 
@@ -44,7 +44,7 @@ def _kind(cls: Any) -> Kind:
         return error
 
     # Shared, since a group has its exceptions among its arguments too.
-    return later_kind(name, encode, decode, shared=True)
+    return value_kind(name, encode, decode, feature="more types", shared=True)
 
 
 def _is_printable(cls: type, members: dict[str, Any]) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from fractions import Fraction
 from typing import Any
 
-from treepack._types.kind import damaged, later_kind, parts
+from treepack._types.kind import damaged, parts, value_kind
 
 _NAME = "fractions.Fraction"
 
@@ -22,4 +22,8 @@ def _decode(state: Any) -> Fraction:
     return Fraction(*state)
 
 
-KINDS = {Fraction: later_kind(_NAME, Fraction.as_integer_ratio, _decode, cost=_cost)}
+KINDS = {
+    Fraction: value_kind(
+        _NAME, Fraction.as_integer_ratio, _decode, feature="more types", cost=_cost
+    )
+}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from treepack._types.kind import REPLACE, Kind, damaged, library_value
+from treepack._types.kind import REPLACE, Kind, damaged, value_kind
 from treepack.errors import PackError
 
 _NAME = "memoryview"
@@ -52,5 +52,5 @@ def _decode(items: Any) -> memoryview:
 
 KINDS: dict[type, Kind] = {
     memoryview: Kind(REPLACE, _NAME, partial(map, _replace)),
-    _TypedView: library_value(_NAME, attrgetter("items"), _decode),
+    _TypedView: value_kind(_NAME, attrgetter("items"), _decode, feature="library values"),
 }

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from treepack._types.kind import Kind, damaged, library_value, parts
+from treepack._types.kind import Kind, damaged, parts, value_kind
 from treepack.errors import PackError
 
 _NAME = "random.Random"
@@ -36,5 +36,7 @@ def _decode(state: Any) -> random.Random:
 
 
 KINDS: dict[type, Kind] = {
-    random.Random: library_value(_NAME, _encode, _decode, shared=True, cost=lambda _: 4096)
+    random.Random: value_kind(
+        _NAME, _encode, _decode, feature="library values", shared=True, cost=lambda _: 4096
+    )
 }

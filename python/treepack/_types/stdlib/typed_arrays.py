@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from treepack._types.kind import damaged, later_kind, parts
+from treepack._types.kind import damaged, parts, value_kind
 from treepack.errors import UnpackError
 
 _NAME = "array.array"
@@ -41,4 +41,4 @@ def _decode(state: Any) -> array.array[Any]:
     return result
 
 
-KINDS = {array.array: later_kind(_NAME, _encode, _decode, cost=_cost)}
+KINDS = {array.array: value_kind(_NAME, _encode, _decode, feature="more types", cost=_cost)}
