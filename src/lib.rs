@@ -8,6 +8,7 @@ mod buffers;
 mod callbacks;
 #[cfg(target_os = "linux")]
 mod channel;
+mod constants;
 mod dataset;
 mod decode;
 #[cfg(target_os = "linux")]
@@ -38,7 +39,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     raw::import_numpy(py)?;
     errors::import(py)?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
-    module.add("HEADER_SIZE", treepack_format::HEADER_SIZE)?;
+    constants::add_to(module)?;
     module.add_function(wrap_pyfunction!(encode::pack, module)?)?;
     module.add_function(wrap_pyfunction!(encode::pack_into, module)?)?;
     module.add_function(wrap_pyfunction!(encode::pack_parts, module)?)?;

@@ -11,7 +11,8 @@ use crate::callbacks;
 use crate::errors::out_of_memory;
 use crate::raw::{self, Object};
 
-const NOWHERE: i32 = -2;
+/// In place of a device number, for an array that has no memory yet.
+pub const NOWHERE: i32 = -2;
 
 /// The fields of `treepack._arrays.library.Style`.
 pub struct Style<'py> {

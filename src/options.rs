@@ -205,7 +205,7 @@ fn given(value: Object) -> Option<Object> {
 }
 
 fn codec(name: &str) -> PyResult<Codec> {
-    [Codec::Lz4, Codec::Zstd].into_iter().find(|codec| codec.name() == name).ok_or_else(|| {
+    Codec::ALL.into_iter().find(|codec| codec.name() == name).ok_or_else(|| {
         PyValueError::new_err(format!("compress must be None, \"lz4\" or \"zstd\", not {name:?}"))
     })
 }

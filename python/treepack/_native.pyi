@@ -17,7 +17,18 @@ _Writable: TypeAlias = WriteableBuffer | NDArray[Any]
 _Result = TypeVar("_Result")
 
 __version__: str
+
+# The codes and limits of src/constants.rs.
+MAGIC: bytes
 HEADER_SIZE: int
+FRAME_ALIGNMENT: int
+MAX_RANK: int
+MAX_DTYPE_NESTING: int
+CODECS: list[str]
+NUMPY_SCALAR: int
+NOWHERE: int
+FEATURES: dict[str, int]
+FLAVORS: dict[str, int]
 
 def pack(tree: Any, **options: Unpack[PackOptions]) -> bytes: ...
 def pack_into(tree: Any, buffer: _Writable, **options: Unpack[PackOptions]) -> int: ...
@@ -178,6 +189,7 @@ class Table:
     def shard(self, number: int) -> Shard: ...
 
 if sys.platform == "linux":
+    MAX_MEMBERS: int
     def redeem(pool: int, index: int, stamp: int) -> Memory: ...
     def report_failure(text: str) -> None: ...
     def prepare_to_exit() -> None: ...

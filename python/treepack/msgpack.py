@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from treepack import codec
 from treepack._arrays import dlpack, library
+from treepack._native import MAX_RANK
 from treepack.errors import PackError, UnpackError
 
 try:
@@ -274,7 +275,7 @@ def _decode_array(fields: dict[Any, Any], shape: list[int]) -> NDArray[Any]:
     data = fields[b"data"]
     if type(data) is not bytes:
         raise TypeError("its data is not bytes")
-    if type(shape) is not list or len(shape) > 64 or not all(map(_is_size, shape)):
+    if type(shape) is not list or len(shape) > MAX_RANK or not all(map(_is_size, shape)):
         raise TypeError("its shape is not a list of sizes")
     if math.prod(shape) * dtype.itemsize != len(data):
         raise ValueError(f"{dtype}{shape} does not take {len(data)} bytes")

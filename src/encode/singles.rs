@@ -326,6 +326,7 @@ impl<'s, 'py> Singles<'s, 'py> {
         let state = self.close(mark, |writer, links| write_states(writer, shape.group, 1, links));
         let FrameBuilder { writer, names, .. } = &mut *self.frame;
         let name = names.position(writer, kind.name.bind(py)).ok()?;
+        writer.require(kind.feature);
         Some(writer.customs(1, flavor, name, &[state]))
     }
 

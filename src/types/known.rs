@@ -29,7 +29,7 @@ struct Tables {
     /// By the address of each class, which the entry keeps alive.
     by_class: HashMap<usize, (Py<PyAny>, Arc<Kind>)>,
     /// For each flavor. A type that a view does not know has `None`.
-    by_name: [ByName; 6],
+    by_name: [ByName; Flavor::ALL.len()],
     /// The value of `REVISION` that they hold for.
     revision: usize,
 }

@@ -12,7 +12,7 @@ mod uuids;
 
 use std::sync::Arc;
 
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use smallvec::SmallVec;
@@ -28,13 +28,15 @@ use crate::errors::{BoxedError, Result, tolerate};
 use crate::options::{Purpose, UnpackOptions};
 use crate::raw::{self, Object};
 
-const ARRAY: u8 = 6;
-const REPLACE: u8 = 7;
+/// What a Python `Kind` gives as its flavor if it stores no custom column. These codes never reach a
+/// frame, and count down from the top so that a new [`Flavor`] cannot collide with one.
+pub const UNSTORED_FLAVORS: [(u8, Splits); 3] =
+    [(255, Splits::Arrays), (254, Splits::Replacements), (253, Splits::Pieces)];
 /// How many members of an enum are known again, and so given to its kind once.
 const KNOWN_MEMBERS: usize = 32;
 
 /// What a kind splits its objects into.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Splits {
     States(Flavor),
     /// The descriptions of another library's arrays.
@@ -143,15 +145,14 @@ impl Kind {
             feature,
             has_identity,
         ) = kind.extract()?;
-        let splits = match Flavor::from_code(flavor) {
-            Some(flavor) => Splits::States(flavor),
-            None if flavor == ARRAY => Splits::Arrays,
-            None if flavor == REPLACE => Splits::Replacements,
-            None => Splits::Pieces,
-        };
-        let name = Object::str(&name)?.into();
+        let name: Py<PyAny> = Object::str(&name)?.into();
+        // Not a `ValueError`: that counts as a refusal, which `allow_pickle` would hide.
+        let unknown = |what| PyRuntimeError::new_err(format!("the kind {name} has unknown {what}"));
+        let unstored = || UNSTORED_FLAVORS.into_iter().find(|&(code, _)| code == flavor);
+        let splits = Flavor::from_code(flavor).map(Splits::States).or_else(|| Some(unstored()?.1));
+        let splits = splits.ok_or_else(|| unknown(format!("flavor {flavor}")))?;
         let feature = Extensions::from_bits(feature)
-            .ok_or_else(|| PyValueError::new_err(format!("no feature has the bits {feature}")))?;
+            .ok_or_else(|| unknown(format!("feature bits {feature}")))?;
         Ok(Arc::new(Self {
             splits,
             name,

@@ -34,10 +34,11 @@ mod write;
 pub use error::{Error, Result};
 pub use gather::{Gathered, Keep, gather, prefetch};
 pub use layout::axes::Axes;
-pub use layout::header::{
-    CHECKSUM_SIZE, Codec, Extensions, FRAME_ALIGNMENT, HEADER_SIZE, Header, LARGE_BUFFER,
+pub use layout::features::Extensions;
+pub use layout::header::{CHECKSUM_SIZE, Codec, HEADER_SIZE, Header, LARGE_BUFFER, MAGIC};
+pub use layout::terms::{
+    BlobKind, FRAME_ALIGNMENT, Flavor, MAX_DEPTH, MAX_RANK, SequenceKind, Span,
 };
-pub use layout::terms::{BlobKind, Flavor, MAX_DEPTH, MAX_RANK, SequenceKind, Span};
 pub use layout::{blocks, cost, dtype, text};
 pub use read::arrays::{ArrayStyle, Arrays, Library, Placement, Shape};
 pub use read::children::Role;

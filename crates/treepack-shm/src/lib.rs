@@ -50,6 +50,7 @@ pub use bell::Bell;
 pub use endpoint::{Endpoint, Settings};
 pub use error::{Error, Result};
 pub use fork::{prepare_to_exit, report_failure};
+pub use layout::MAX_MEMBERS;
 pub use lease::{Draft, Lease, PrivateView, Ticket};
 pub use member::Invitation;
 pub use producer::Producer;

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from treepack._arrays.cuda import NamedStream
+from treepack._native import NUMPY_SCALAR
 from treepack.errors import UnpackError
 
 # By the code in a frame: the library's file in this folder, then the classes of its arrays.
@@ -24,9 +25,8 @@ _LIBRARIES = {
 }
 # What `arrays=` takes.
 _WANTED = "numpy", "torch", "jax"
-_NUMPY_SCALAR = 3
-# In place of a device. An array that is nowhere is yet to be written.
-HOST, NOWHERE = -1, -2
+# In place of a device number, for an array in the host's memory.
+HOST = -1
 # While it is true, a tree is packed as multiprocessing would pickle it: with its reducers, and with
 # the tensors that are in shared memory still shared.
 BETWEEN_PROCESSES: ContextVar[bool] = ContextVar("treepack_between_processes", default=False)
@@ -95,7 +95,7 @@ class Library:
         file = type(self).__module__.removesuffix(".arrays").rpartition(".")[2]
         self.name = file
         self.code = next(code for code, entry in _LIBRARIES.items() if entry[0] == file)
-        if self.code == _NUMPY_SCALAR or not 0 <= self.code < 256:
+        if self.code == NUMPY_SCALAR or not 0 <= self.code < 256:
             raise ValueError(f"{file} needs a code from 5 to 255, not {self.code}")
 
     def describe(self, arrays: list[Any]) -> Iterable[Description]:
@@ -175,7 +175,7 @@ def _in_file(name: str) -> Library:
 
 
 def class_name(code: int) -> str:
-    return "numpy.generic" if code == _NUMPY_SCALAR else _LIBRARIES.get(code, ("", "array"))[1]
+    return "numpy.generic" if code == NUMPY_SCALAR else _LIBRARIES.get(code, ("", "array"))[1]
 
 
 def loaded_classes() -> dict[type, int]:

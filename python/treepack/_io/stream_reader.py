@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 from treepack import _native
 from treepack._io.stream_kinds import CHUNK, is_seekable
-from treepack._native import HEADER_SIZE, Frame
+from treepack._native import HEADER_SIZE, MAGIC, Frame
 from treepack.errors import UnpackError
 
-MAGIC = b"\x89TPK"
 # A header is believed up to this length. Past it, the buffer grows by _GROWTH as bytes arrive.
 _BELIEVED = 16 << 20
 _GROWTH = 16

@@ -7,12 +7,9 @@ from typing import Any
 
 from treepack import _native
 from treepack._io.stream_kinds import CHUNK
-from treepack._io.stream_reader import MAGIC, Damage, FrameReader, claimed_size
-from treepack._native import HEADER_SIZE, Frame
+from treepack._io.stream_reader import Damage, FrameReader, claimed_size
+from treepack._native import FRAME_ALIGNMENT, HEADER_SIZE, MAGIC, Frame
 from treepack.errors import UnpackError
-
-# The padding in a frame is shorter.
-_PADDING = 64
 
 
 class RecoveringReader(FrameReader):
@@ -115,8 +112,8 @@ class RecoveringReader(FrameReader):
 
     def _is_more_damage(self, start: int) -> bool:
         """Whether there is a frame whose first byte has changed, or the zeros of a power cut."""
-        self._has(start + _PADDING)
-        following = self._ahead[start : start + _PADDING]
+        self._has(start + FRAME_ALIGNMENT)
+        following = self._ahead[start : start + FRAME_ALIGNMENT]
         return following[1:4] == MAGIC[1:] or not any(following)
 
     def _frame_at(self, start: int) -> Frame | None:

@@ -11,16 +11,20 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
-from treepack._native import Native
+from treepack._native import FEATURES, FLAVORS, Native
 from treepack.errors import UnpackError
 
 # The flavors of docs/format.md.
-VALUE, CONTAINER, REGISTERED, DATACLASS, NAMED_TUPLE, ENUM = range(6)
-# Never stored: `split` describes the memory of arrays, gives objects to pack instead, or gives
-# arrays of bytes to store end to end as one.
-ARRAY, REPLACE, PIECES = 6, 7, 8
-# The feature bits of docs/format.md, by the names that frames store for them.
-FEATURES = {"more types": 256, "pickles": 512, "library values": 1024, "shared values": 2048}
+VALUE = FLAVORS["Value"]
+CONTAINER = FLAVORS["Container"]
+REGISTERED = FLAVORS["Registered"]
+DATACLASS = FLAVORS["Dataclass"]
+NAMED_TUPLE = FLAVORS["NamedTuple"]
+ENUM = FLAVORS["Enum"]
+# These three are never stored. With them, `split` returns something other than states.
+ARRAY = FLAVORS["Arrays"]  # A description of each array's memory.
+REPLACE = FLAVORS["Replacements"]  # An object to pack in place of each one.
+PIECES = FLAVORS["Pieces"]  # Arrays of bytes, which are stored end to end as one array.
 USE_HOOKS = "register the class with encode and decode hooks"
 
 Hook = Callable[..., Any]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import os
+import sys
 from queue import Empty, Full
 from typing import Any, NoReturn, Self, Unpack
 
@@ -12,9 +13,6 @@ from treepack import _native
 from treepack._options import PackOptions, UnpackOptions, with_options_of
 from treepack.channel import _awaiting, _launching
 from treepack.channel._handle import Handle, Wrapper
-
-# The sender takes one of the places of a channel's members.
-_MOST_SUBSCRIBERS = 699
 
 
 class Broadcast(Wrapper):
@@ -34,8 +32,10 @@ class Broadcast(Wrapper):
         allow_pickle: bool = False,
     ) -> None:
         _native.check_options(allow_pickle=allow_pickle)
-        if subscribers is not None and operator.index(subscribers) > _MOST_SUBSCRIBERS:
-            raise ValueError(f"subscribers can be at most {_MOST_SUBSCRIBERS}, not {subscribers}")
+        if sys.platform == "linux" and subscribers is not None:
+            limit = _native.MAX_MEMBERS - 1  # The sender is a member too.
+            if operator.index(subscribers) > limit:
+                raise ValueError(f"subscribers can be at most {limit}, not {subscribers}")
         self._handle = Handle()
         self._handle._open(
             path, capacity, max_bytes, None, is_broadcast=True, subscribers=subscribers

@@ -12,8 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from treepack._arrays.library import NOWHERE, Description, Style
-from treepack._native import Blank
+from treepack._arrays.library import Description, Style
+from treepack._native import NOWHERE, Blank
 from treepack._types import pieces
 from treepack._types.kind import ARRAY, Kind, parts, value_kind
 from treepack.channel import Channel, _handle, _shared

@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="add a checksum to each frame, which is the default",
     )
-    parser.add_argument("--compress", choices=["lz4", "zstd"], help="compress each frame")
+    parser.add_argument("--compress", choices=_native.CODECS, help="compress each frame")
     parser.add_argument(
         "--metadata",
         action="store_true",

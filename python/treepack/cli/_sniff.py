@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from treepack._native import MAGIC
+
 _CONVERT = "; use `treepack convert`"
 _UNPICKLE = ", which treepack never opens; if you trust it, load it in Python and use treepack.save"
 _TORCH = f": it is a torch.save pickle{_CONVERT}"
@@ -30,7 +32,7 @@ class Format(NamedTuple):
 
 def sniff(content: memoryview) -> Format:
     head = bytes(content[:128])
-    if b"\x89TPK".startswith(head[:4]):
+    if MAGIC.startswith(head[: len(MAGIC)]):
         return Format("treepack")
     if head.startswith(b"\x93NUMPY"):
         return Format("npy", f": it is a .npy array{_CONVERT}")

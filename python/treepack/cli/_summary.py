@@ -13,14 +13,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from treepack import _native
+from treepack._types.kind import CONTAINER, DATACLASS, ENUM, NAMED_TUPLE, REGISTERED, VALUE
 from treepack.errors import UnpackError
 
 Node = dict[str, Any]
 # A column's position, and the start and the end of a run of its items.
 Span = tuple[int, int, int]
 
-# Flavors of custom type, as in docs/format.md.
-_VALUE, _CONTAINER, _REGISTERED, _DATACLASS, _NAMED_TUPLE, _ENUM = range(6)
 _VALUES_WITH_ARRAYS = {"numpy.MaskedArray", "numpy.strings", "numpy.fields"}
 # A list up to this long is more likely a few different things than many of one.
 _SHORT_LIST = 8
@@ -115,22 +114,22 @@ class _Summary:
         fresh = [part for part in parts if not (part.shared and part.span in self._shown)]
         self._shown.update(part.span for part in parts if part.shared)
         states = [part.facts["state"] for part in fresh]
-        if not states or not depth or (flavor == _VALUE and name not in _VALUES_WITH_ARRAYS):
+        if not states or not depth or (flavor == VALUE and name not in _VALUES_WITH_ARRAYS):
             return node
-        if (flavor, name) == (_CONTAINER, "Ragged"):
+        if (flavor, name) == (CONTAINER, "Ragged"):
             offsets = [part.span for part in self._parts(part.facts["extra"] for part in fresh)]
             rows, lengths = self._outline.ragged(offsets)
             node |= {"length": _extent([rows])} | ({"rows": _extent([lengths])} if rows[1] else {})
             return node | {"values": self.node(states, depth - 1)}
-        if flavor in (_VALUE, _REGISTERED):
+        if flavor in (VALUE, REGISTERED):
             return node | {"state": self.node(states, depth - 1)}
         # The content stands in for the object, so it is not a level down. Only damage puts another
         # custom type there.
         nested = any("flavor" in part.facts for part in self._parts(states))
         content = self.node(states, depth - nested)
-        if flavor == _ENUM:
+        if flavor == ENUM:
             return node | ({"value": content["value"]} if "value" in content else {})
-        if flavor in (_DATACLASS, _NAMED_TUPLE):
+        if flavor in (DATACLASS, NAMED_TUPLE):
             content.pop("length", None)
         return node | content | node
 

@@ -40,6 +40,7 @@ impl Encoder<'_, '_> {
         {
             return Ok(());
         }
+        self.frame.writer.require(kind.feature);
         match kind.splits {
             Splits::Arrays => self.foreign_arrays(job, &kind),
             Splits::Replacements => self.replace(job, &kind),
@@ -124,6 +125,7 @@ impl Encoder<'_, '_> {
                 }
             }
         }
+        self.frame.writer.require(kind.feature);
         let name = kind.name.bind(self.py);
         if let Some(native) = kind.native()
             && self.native_states(job, child, (flavor, name), native)?
@@ -155,7 +157,6 @@ impl Encoder<'_, '_> {
             let role = if is_wrapped { Role::Wrapped } else { child.role };
             self.jobs.add(Job { role, ..child.of(start..start + job.count()) })?;
         }
-        self.frame.writer.require(kind.feature);
         let name = self.frame.names.position(&mut self.frame.writer, name)?;
         self.open(job, Branch::Custom { flavor, name, group: None }, marks);
         Ok(())

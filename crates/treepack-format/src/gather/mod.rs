@@ -104,18 +104,13 @@ impl Gather<'_, '_> {
         let rows = grow::collect(rows)?;
         let count = rows.iter().fold(0, |count, run| run.span.count().saturating_add(count));
         for (reader, _) in self.sources {
-            // What is not written anew, and so may be in the copy.
-            for feature in [
-                Extensions::WIDE_TEXT,
-                Extensions::MORE_TYPES,
-                Extensions::PICKLES,
-                Extensions::LIBRARY_VALUES,
-                Extensions::SHARED_VALUES,
-            ] {
-                if reader.header.extensions.has(feature) {
-                    self.leaves.writer.require(feature);
-                }
-            }
+            // The writer sets these three bits itself where the copy needs them. Any other feature
+            // of a source may be in the copied values.
+            let recomputed =
+                [Extensions::CODED_BYTES, Extensions::CODED_VALUES, Extensions::PERMUTED_AXES];
+            self.leaves.writer.require(
+                recomputed.into_iter().fold(reader.header.extensions, Extensions::without),
+            );
         }
         let rows = Task::Column(rows, !matches!(self.keep, Keep::Whole));
         self.open(Branch::Sequence(SequenceKind::List, vec![count]), vec![rows])?;

@@ -3,16 +3,17 @@
 use std::ops::Range;
 
 use super::crc;
+use super::features::Extensions;
+use crate::FRAME_ALIGNMENT;
 use crate::{Error, Result};
 
 pub const HEADER_SIZE: usize = 48;
 pub const CHECKSUM_SIZE: usize = 4;
-/// Frame lengths, the data section and large buffers are multiples of this.
-pub const FRAME_ALIGNMENT: usize = 64;
 /// Buffers of this size and more start on [`FRAME_ALIGNMENT`].
 pub const LARGE_BUFFER: usize = 4096;
 
-const MAGIC: [u8; 4] = *b"\x89TPK";
+/// The first bytes of every frame.
+pub const MAGIC: [u8; 4] = *b"\x89TPK";
 const VERSION: u32 = 1;
 const START: [u8; 8] = [MAGIC[0], MAGIC[1], MAGIC[2], MAGIC[3], VERSION as u8, 0, 0, 0];
 const CRC_AT: usize = crc::COVERED;
@@ -23,59 +24,6 @@ const CHECKSUM: u32 = 1;
 const LZ4: u32 = 2;
 const ZSTD: u32 = 4;
 const REFERENCES: u32 = 8;
-
-/// The features that came after the first release. A frame that has any names them in a *legend*.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Extensions(u32);
-
-impl Extensions {
-    pub const NONE: Self = Self(0);
-    pub const CODED_BYTES: Self = Self(16);
-    pub const CODED_VALUES: Self = Self(32);
-    pub const WIDE_TEXT: Self = Self(64);
-    pub const PERMUTED_AXES: Self = Self(128);
-    pub const MORE_TYPES: Self = Self(256);
-    pub const PICKLES: Self = Self(512);
-    pub const LIBRARY_VALUES: Self = Self(1024);
-    pub const SHARED_VALUES: Self = Self(2048);
-    pub const ALL: Self = Self(16 | 32 | 64 | 128 | 256 | 512 | 1024 | 2048);
-    const NAMES: [(Self, &str); 8] = [
-        (Self::CODED_BYTES, "coded bytes"),
-        (Self::CODED_VALUES, "coded values"),
-        (Self::WIDE_TEXT, "wide text"),
-        (Self::PERMUTED_AXES, "permuted axes"),
-        (Self::MORE_TYPES, "more types"),
-        (Self::PICKLES, "pickles"),
-        (Self::LIBRARY_VALUES, "library values"),
-        (Self::SHARED_VALUES, "shared values"),
-    ];
-
-    /// `None` if any of `bits` is not one of them.
-    pub fn from_bits(bits: u32) -> Option<Self> {
-        (bits & !Self::ALL.0 == 0).then_some(Self(bits))
-    }
-
-    #[inline]
-    pub fn has(self, other: Self) -> bool {
-        self.0 & other.0 != 0
-    }
-
-    pub(crate) fn insert(&mut self, other: Self) {
-        self.0 |= other.0;
-    }
-
-    /// Empty if there are none.
-    pub fn legend(self) -> Vec<u8> {
-        let mut legend = Vec::new();
-        for (_, name) in Self::NAMES.iter().filter(|(extension, _)| self.has(*extension)) {
-            legend.extend(if legend.is_empty() { &[0][..] } else { b", " });
-            legend.extend(name.bytes());
-            legend[0] = (legend.len() - 1) as u8;
-        }
-        legend.resize(legend.len().next_multiple_of(FRAME_ALIGNMENT), 0);
-        legend
-    }
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Codec {
@@ -268,6 +216,8 @@ fn size_at(fields: &[u8; HEADER_SIZE], at: usize) -> usize {
 }
 
 impl Codec {
+    pub const ALL: [Self; 2] = [Self::Lz4, Self::Zstd];
+
     pub fn name(self) -> &'static str {
         if self == Self::Lz4 { "lz4" } else { "zstd" }
     }

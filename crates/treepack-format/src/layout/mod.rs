@@ -5,6 +5,7 @@ pub mod blocks;
 pub mod cost;
 mod crc;
 pub mod dtype;
+pub mod features;
 pub mod header;
 pub mod terms;
 pub mod text;

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+/// Frame lengths, the data section and large buffers are multiples of this.
+pub const FRAME_ALIGNMENT: usize = 64;
 pub const MAX_DEPTH: usize = 512;
 pub const MAX_RANK: usize = 64;
 
@@ -53,9 +55,18 @@ pub enum Flavor {
 }
 
 impl Flavor {
+    /// In the order of their codes.
+    pub const ALL: [Self; 6] = [
+        Self::Value,
+        Self::Container,
+        Self::Registered,
+        Self::Dataclass,
+        Self::NamedTuple,
+        Self::Enum,
+    ];
+
     pub fn from_code(code: u8) -> Option<Self> {
-        use Flavor::{Container, Dataclass, Enum, NamedTuple, Registered, Value};
-        [Value, Container, Registered, Dataclass, NamedTuple, Enum].get(usize::from(code)).copied()
+        Self::ALL.get(usize::from(code)).copied()
     }
 
     /// Whether the state is a dict of the object's attributes.

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from treepack._native import MAX_DTYPE_NESTING, MAX_RANK
 from treepack._types.kind import (
     REPLACE,
     Kind,
@@ -22,8 +23,6 @@ from treepack._types.kind import (
 )
 from treepack.errors import PackError, UnpackError
 
-_MAX_RANK = 64
-_MAX_DTYPE_DEPTH = 32
 _MAX_FIELDS = 1 << 16
 FIELD_COST = 256
 _MISSING_VALUE_TYPES = (type(None), str, float, np.float32, np.float64)
@@ -34,7 +33,7 @@ def _is_fortran(array: NDArray[Any]) -> bool:
 
 
 def _size(shape: Any, name: str) -> int:
-    if type(shape) is not tuple or len(shape) > _MAX_RANK:
+    if type(shape) is not tuple or len(shape) > MAX_RANK:
         raise damaged(name)
     if not all(type(length) is int and 0 <= length < 1 << 63 for length in shape):
         raise damaged(name)
@@ -58,8 +57,8 @@ def _nested_dtypes(dtypes: Iterable[np.dtype[Any]]) -> Iterator[np.dtype[Any]]:
         if not pending:
             return
         dtype, depth = pending.pop()
-        if depth > _MAX_DTYPE_DEPTH:
-            raise ValueError(f"the dtype nests more than {_MAX_DTYPE_DEPTH} deep")
+        if depth > MAX_DTYPE_NESTING:
+            raise ValueError(f"the dtype nests more than {MAX_DTYPE_NESTING} deep")
         yield dtype
         if dtype.subdtype:
             pending.append((dtype.subdtype[0], depth))
