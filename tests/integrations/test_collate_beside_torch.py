@@ -7,11 +7,11 @@ import types
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, default_collate, default_convert
 
 from support.batches import assert_same_batch
-from treepack import Ragged
-from treepack.torch import collate
+from treepack import Ragged, UnpackError
+from treepack.torch import _loader, _private, collate
 
 Pair = collections.namedtuple("Pair", "left right")
 MAPPINGS = dict, collections.OrderedDict, collections.UserDict, types.MappingProxyType
@@ -101,3 +101,26 @@ def test_a_last_batch_of_one_sample_has_the_type_of_the_others():
     samples = [{"tokens": np.arange(1 + n % 7)} for n in range(65)]
     batches = DataLoader(samples, 8, collate_fn=collate(ragged=["tokens"]))
     assert [type(batch["tokens"]) for batch in batches] == [Ragged] * 9
+
+
+def test_a_mapping_is_rebuilt_with_its_own_update():
+    class Logged(dict):
+        def update(self, fields):
+            super().update(fields, updated=True)
+
+    sample = Logged(x=np.ones(2))
+    assert_same_batch(collate()([sample] * 2), default_collate([sample] * 2))
+    assert_same_batch(collate(default_convert)(sample), default_convert(sample))
+
+
+def test_under_a_torch_that_has_moved_its_private_names(monkeypatch):
+    monkeypatch.setitem(_private.COLLATE_HANDLERS, Pair, lambda batch, **_: "the user's")
+    monkeypatch.setattr(_private, "COLLATE_HANDLERS", None)
+    monkeypatch.setattr(_private, "ExceptionWrapper", None)
+    samples = [{"x": np.ones(2), "pair": Pair(1, 2)}] * 2
+    [batch] = DataLoader(samples, 2, num_workers=1, collate_fn=collate(), timeout=60)
+    assert batch["pair"] == "the user's" and batch["x"].tolist() == [[1, 1], [1, 1]]
+    batch = collate(ragged=["x"])([{"x": np.ones(size), "y": np.ones(1)} for size in (1, 2)])
+    assert batch["x"].lengths.tolist() == [1, 2] and batch["y"].shape == (2, 1)
+    with pytest.raises(UnpackError):
+        _loader._receive(b"not a frame", "cpu")

@@ -8,21 +8,23 @@ from typing import Any, NamedTuple
 
 
 class Layout(NamedTuple):
-    """How to collate one field. What is said of a field holds for the fields inside it."""
+    """How to collate one field. A field's layout also applies to the fields nested in it."""
 
-    # Whether its rows may differ in length. If not, it is collated as torch collates it.
+    # Whether the field's rows may differ in length. If not, it is collated as torch collates it.
     ragged: bool
-    # What to pad with, if anything.
+    # The value to pad the rows with, or None for no padding.
     fill: Any
-    # The fields that `collate` names, at any depth: their fills, or None for a `Ragged`.
+    # The field names that were passed to `collate`, each with its fill value, or with None if it is
+    # to be a `Ragged`. They match at any depth.
     named: Mapping[Hashable, Any]
-    # Those of them that this batch has been found to have.
-    met: set[Hashable]
-    # The name that asked for this layout, if one did.
-    asked_by: tuple[Hashable, ...] = ()
+    # The names in `named` that have been found in the current batch so far.
+    found: set[Hashable]
+    # The name in `named` that selected this layout. It is in a tuple because None can be a name.
+    selected_by: tuple[Hashable, ...] = ()
 
     @staticmethod
-    def of(ragged: Any, pad: Any) -> Layout:
+    def from_options(ragged: Any, pad: Any) -> Layout:
+        """The layout of a whole sample, from the arguments of `collate`."""
         names = [ragged] if isinstance(ragged, str) else ragged
         named = dict.fromkeys(names) if isinstance(names, Collection) else {}
         is_ragged = not isinstance(names, Collection) and bool(ragged)
@@ -37,18 +39,18 @@ class Layout(NamedTuple):
             _check_fill(fill)
         return Layout(is_ragged, None, named | dict(pad), set())
 
-    def of_field(self, *names: Hashable) -> Layout:
-        """A field of a named tuple has a position too."""
+    def for_field(self, *names: Hashable) -> Layout:
+        """The layout of a child field. In a named tuple, `names` has its name and its position."""
         for name in names if self.named else ():
             if name in self.named:
-                self.met.add(name)
+                self.found.add(name)
                 fill = self.named[name]
-                return Layout(True, fill, self.named, self.met, (name,))
+                return Layout(True, fill, self.named, self.found, (name,))
         return self
 
-    def check_all_met(self) -> None:
+    def check_all_found(self) -> None:
         for name in self.named:
-            if name not in self.met:
+            if name not in self.found:
                 raise ValueError(
                     f"collate names the field {name!r}, which these samples lack, "
                     "or have among keys that differ"

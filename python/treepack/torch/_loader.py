@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._utils import ExceptionWrapper
 from torch.utils.data import default_convert, get_worker_info
 
 from treepack.channel._pool import BlockPool, Ticket
 from treepack.codec import pack
+from treepack.torch import _private
 from treepack.torch._batching import collate_samples
 from treepack.torch._layout import Layout
 from treepack.torch._samples import convert_sample
 
-# What can hold the samples of a batch. Anything else, such as a dict, is one sample.
-_BATCHES: Any = list, Sequence, np.ndarray, torch.Tensor
+# The types that can hold a batch's samples. Anything else, such as a dict, is a single sample from
+# a loader with `batch_size=None`.
+_BATCH_TYPES: Any = list, Sequence, np.ndarray, torch.Tensor
 
 
 def collate(
@@ -36,60 +37,64 @@ def collate(
     fill value, or a dict of field name to fill value: those fields are dense tensors, padded to the
     batch's longest row.
 
-    Give the result to the loader as it is: in a worker it returns a ticket, not the batch.
+    Pass the result straight to the loader, without wrapping it. In a worker it returns a reference
+    to the packed batch, which becomes the batch when the main process receives it.
     """
     if fn is not None and not callable(fn):
         raise TypeError(f"fn must be callable or None, not {type(fn).__name__}")
-    layout = Layout.of(ragged, pad)
+    layout = Layout.from_options(ragged, pad)
     if fn is not None and (layout.ragged or layout.named):
         raise ValueError("ragged and pad apply only without fn, which makes the batch itself")
     return fn if isinstance(fn, _Collate) else _Collate(fn, ragged, pad)
 
 
 class _Collate:
-    def __init__(self, fn: Callable[[Any], Any] | None, ragged: Any, pad: Any = None) -> None:
+    def __init__(self, fn: Callable[[Any], Any] | None, ragged: Any, pad: Any) -> None:
         self._fn, self._ragged, self._pad = fn, ragged, pad
-        self._layout = Layout.of(ragged, pad)
-        # A worker can have no workers, so a loader made inside one keeps its batches there.
-        self._is_outermost = get_worker_info() is None
-        self._pool = BlockPool() if self._is_outermost and sys.platform == "linux" else None
-        self._swept = False
+        self._layout = Layout.from_options(ragged, pad)
+        # A worker cannot start workers, so a loader made inside one never sends its batches.
+        self._made_outside_worker = get_worker_info() is None
+        self._pool = BlockPool() if self._made_outside_worker and sys.platform == "linux" else None
+        self._has_discarded_orphans = False
 
     def __call__(self, samples: Any) -> Any:
-        batch = self._batch(samples)
-        if not self._is_outermost or get_worker_info() is None:
+        batch = self._make_batch(samples)
+        if not self._made_outside_worker or get_worker_info() is None:
             return batch
         if self._pool is None:
-            # Through the loader's own queue, as one frame.
+            # Without shared memory, the batch goes through the loader's own queue as one frame.
             ticket = Ticket(pack(batch, allow_pickle=True))
         else:
-            ticket = self._park(self._pool, batch)
-        # Looking for device arrays slows a small batch. Packing one would have loaded this module.
-        return _Sent(ticket, "source" if "treepack.cuda" in sys.modules else "cpu")
+            ticket = self._put_in_pool(self._pool, batch)
+        # Unpacking with `device="source"` slows small batches, and only GPU arrays need it. Packing
+        # a GPU array imports `treepack.cuda`, so without that module the batch has none.
+        return _PackedBatch(ticket, "source" if "treepack.cuda" in sys.modules else "cpu")
 
-    def _park(self, pool: BlockPool, batch: Any) -> Ticket:
-        if not self._swept:
-            # An epoch that was left early never read the tickets that it had prefetched.
+    def _put_in_pool(self, pool: BlockPool, batch: Any) -> Ticket:
+        if not self._has_discarded_orphans:
+            # If the previous epoch was abandoned, the batches that its workers prefetched were
+            # never received. Free their blocks.
             pool.discard_orphans()
-            self._swept = True
+            self._has_discarded_orphans = True
         return pool.put(batch, allow_pickle=True)
 
-    def _batch(self, samples: Any) -> Any:
+    def _make_batch(self, samples: Any) -> Any:
         if self._fn is not None:
             return convert_sample(samples) if self._fn is default_convert else self._fn(samples)
-        if not isinstance(samples, _BATCHES):
+        if not isinstance(samples, _BATCH_TYPES):
             return convert_sample(samples)
-        layout = self._layout._replace(met=set()) if self._layout.named else self._layout
+        layout = self._layout._replace(found=set()) if self._layout.named else self._layout
         return collate_samples(samples, layout) if len(samples) else samples
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if get_spawning_popen() is not None:
             return super().__reduce_ex__(protocol)
-        # Not on its way to a child process: a checkpoint or another machine needs its own pool.
+        # This pickle is not for a child process. A copy in a checkpoint, or on another machine,
+        # must create a pool of its own.
         return _Collate, (self._fn, self._ragged, self._pad)
 
 
-class _Sent:
+class _PackedBatch:
     """A batch that has been packed. Unpickling this gives the batch."""
 
     __slots__ = ("_arguments",)
@@ -108,6 +113,8 @@ def _receive(content: Any, device: str) -> Any:
     try:
         return Ticket(content).redeem(device=device, allow_pickle=True)
     except Exception:
-        # Raising here would lose the batch's turn and end the pin thread. The loader raises this
-        # in order, as it does a worker's errors.
-        return ExceptionWrapper(where="while unpacking a batch from a DataLoader worker")
+        if _private.ExceptionWrapper is None:
+            raise
+        # Raising here would kill the loader's pin-memory thread, and leave the loader waiting for
+        # this batch. It re-raises a wrapped error in batch order, as it does a worker's errors.
+        return _private.ExceptionWrapper(where="while unpacking a batch from a DataLoader worker")

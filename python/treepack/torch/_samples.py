@@ -1,4 +1,4 @@
-"""Single samples: their arrays as tensors, and containers like theirs."""
+"""Converts the arrays in one sample to tensors, and rebuilds a sample's containers."""
 
 from __future__ import annotations
 
@@ -9,25 +9,31 @@ from typing import Any
 import numpy as np
 import torch
 
-ARRAYS = frozenset({np.ndarray, np.memmap})
-# The NumPy dtypes that torch has, by character: all numbers but the long doubles.
+NUMPY_ARRAY_TYPES = frozenset({np.ndarray, np.memmap})
+# The `dtype.char` of each NumPy dtype that torch supports: every number but the long doubles.
 TENSOR_DTYPES = "?bBhHiIlLqQefdFD"
 
 
 def in_container_of(sample: Any, fields: Any) -> Any:
-    """A dict or list of fields in the sample's own kind of container, where torch keeps that."""
-    kind = type(sample)
+    """Put `fields`, a dict or a list, in a container of the same type as `sample`.
+
+    As in torch, `fields` is returned as it is for a plain tuple, or a type that cannot be rebuilt.
+    """
+    cls = type(sample)
     if isinstance(sample, tuple):
-        return kind(*fields) if hasattr(sample, "_fields") else fields
-    if kind is type(fields):
+        return cls(*fields) if hasattr(sample, "_fields") else fields
+    if cls is type(fields):
         return fields
     try:
         if not isinstance(sample, MutableMapping | MutableSequence):
-            return kind(fields)
-        # A copy, since the container may have attributes.
+            return cls(fields)
+        # Copy the container, to keep any attributes that it has.
         batch = copy.copy(sample)
-        for key, field in fields.items() if type(fields) is dict else enumerate(fields):
-            batch[key] = field
+        if isinstance(batch, MutableMapping):
+            batch.update(fields)
+        else:
+            for index, field in enumerate(fields):
+                batch[index] = field
     except TypeError:
         return fields
     return batch
@@ -35,19 +41,19 @@ def in_container_of(sample: Any, fields: Any) -> Any:
 
 def copy_to_tensors(sample: Any) -> Any:
     """`sample` with tensors in place of the arrays that torch can hold."""
-    kind = type(sample)
-    if kind in ARRAYS and sample.dtype.char in TENSOR_DTYPES:
-        # A copy: the dataset's array may be read-only, reversed or in another byte order.
+    cls = type(sample)
+    if cls in NUMPY_ARRAY_TYPES and sample.dtype.char in TENSOR_DTYPES:
+        # Copy, because the dataset's array may be read-only, reversed or in another byte order.
         return torch.from_numpy(np.array(sample, sample.dtype.newbyteorder("="), order="C"))
-    if kind is dict:
+    if cls is dict:
         return {key: copy_to_tensors(value) for key, value in sample.items()}
-    return kind(map(copy_to_tensors, sample)) if kind in (list, tuple) else sample
+    return cls(map(copy_to_tensors, sample)) if cls in (list, tuple) else sample
 
 
 def convert_sample(sample: Any) -> Any:
-    """What torch's `default_convert` gives, for every array that a batch would take too."""
-    if type(sample) in ARRAYS:
-        return torch.from_numpy(sample) if _can_be_shared(sample) else copy_to_tensors(sample)
+    """Like torch's `default_convert`, but copies the arrays that torch cannot use in place."""
+    if type(sample) in NUMPY_ARRAY_TYPES:
+        return torch.from_numpy(sample) if _can_share_memory(sample) else copy_to_tensors(sample)
     if isinstance(sample, np.generic) and sample.dtype.char in TENSOR_DTYPES:
         return torch.from_numpy(np.array(sample))
     if isinstance(sample, Mapping):
@@ -59,7 +65,7 @@ def convert_sample(sample: Any) -> Any:
     return sample
 
 
-def _can_be_shared(array: Any) -> bool:
+def _can_share_memory(array: Any) -> bool:
     dtype, flags = array.dtype, array.flags
     return (
         dtype.char in TENSOR_DTYPES
