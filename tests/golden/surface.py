@@ -102,6 +102,9 @@ _IS_COMPATIBLE = {"parameters": _accepts, "bases": _includes, "choices": _includ
 def _members(value):
     inherited = set(dir(Exception)) - PROTOCOLS
     names = [name for name in dir(value) if name in PROTOCOLS or not name.startswith("_")]
+    if value is treepack.Ragged:
+        # Its instances have this method, and the class deliberately does not.
+        names.append("__iter__")
     return {
         name: {} if name in PROTOCOLS else _entry(getattr(value, name))
         for name in names

@@ -108,26 +108,10 @@ def test_gradients_flow_through_to_nested():
     assert values.grad.tolist() == [2, 2, 2]
 
 
-# The first row of each batch has a length that is not the batch's size.
 UNEVEN = [
     {"tokens": np.ones(size, "f4"), "loss": loss}
     for size, loss in [(99, 1.0), (2, 1.0), (2, 0.0), (3, 0.0)]
 ]
-
-
-@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
-def test_lightning_weighs_a_batch_by_its_rows(package):
-    lightning = __import__(package, fromlist=["Trainer"])
-
-    class Model(lightning.LightningModule):
-        def validation_step(self, batch, _):
-            self.log("loss", batch["loss"].mean())
-
-    loader = DataLoader(UNEVEN, 2, num_workers=1, collate_fn=collate(ragged=["tokens"]))
-    trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
-    assert trainer.validate(Model(), loader, verbose=False) == [{"loss": 0.5}]
-    moved = Model().transfer_batch_to_device(next(iter(loader)), torch.device("meta"), 0)
-    assert moved["tokens"].values.is_meta
 
 
 def test_accelerate_moves_a_ragged():

@@ -101,3 +101,20 @@ def test_a_row_of_a_large_shared_ragged_is_a_private_copy_that_costs_little():
     shared = treepack.share({"t": Ragged(torch.zeros(20_000_000), np.arange(0, 20_000_001, 20))})
     assert peak_growth(lambda: shared["t"][5].add_(1)) < 5 * MB
     assert shared["t"][5].sum() == 0
+
+
+def test_a_function_named_like_lightning_s_gets_the_real_rows():
+    def _extract_batch_size(batch):
+        return list(batch)
+
+    rows = _extract_batch_size(Ragged(torch.arange(5), [0, 2, 5]))
+    assert [row.tolist() for row in rows] == [[0, 1], [2, 3, 4]]
+
+
+def test_pandas_takes_a_ragged_as_a_column_of_rows():
+    import pandas as pd
+
+    ragged, table = Ragged(np.arange(5), [0, 2, 5]), pd.DataFrame({"id": [7, 8]})
+    table["rows"] = ragged
+    for column in table["rows"], pd.Series(ragged), pd.DataFrame({"rows": ragged})["rows"]:
+        assert [row.tolist() for row in column] == [[0, 1], [2, 3, 4]]

@@ -43,7 +43,7 @@ def _decode_ragged_lazily(values: Any, offsets: Any) -> Ragged:
     """So that taking one row of a view or a shared tree does not read every offset."""
     if type(offsets) is not np.ndarray or offsets.ndim != 1 or len(offsets) < _LONG_RAGGED:
         return _decode_ragged(values, offsets)
-    return _decode_ragged(values, offsets[[0, -1]])._with_unchecked(offsets)
+    return _decode_ragged(values, offsets[[0, -1]])._with_unchecked_offsets(offsets)
 
 
 _KIND = container_kind(

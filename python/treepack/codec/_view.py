@@ -209,7 +209,7 @@ def _stack(items: _native.Items) -> Ragged | None:
     if stack is None:
         return None
     values, offsets = stack
-    return _gather(items) if values is None else Ragged._of_counted(values, offsets)
+    return _gather(items) if values is None else Ragged._from_valid_offsets(values, offsets)
 
 
 def _to_ragged(items: _native.Items) -> Ragged:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import itertools
 import operator
-import sys
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal, SupportsIndex, overload
+from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,67 +17,73 @@ from treepack.ragged import _arrow
 __all__ = ["Ragged"]
 
 
-# Not a `Sequence`: torch and Dask take sequences apart item by item, and this is one leaf.
+# A Ragged is deliberately not a `Sequence`: torch and Dask would take it apart row by row, and it
+# should stay one leaf of a batch.
 class Ragged:
-    """Rows of like arrays on one buffer: row `i` is `values[offsets[i]:offsets[i + 1]]`.
+    """Variable-length rows on one buffer: row `i` is `values[offsets[i]:offsets[i + 1]]`.
 
     `values` is a NumPy, CuPy, torch or JAX array of rank 1 or more, or another `Ragged`, and is
     never copied. `offsets` is n+1 non-decreasing integers on the host. Values outside the offsets
     are trimmed away, so `.offsets` always runs from 0 to `len(.values)`.
     """
 
-    __slots__ = ("__weakref__", "_is_checked", "_stored", "_values")
+    __slots__ = ("__weakref__", "_offsets_are_checked", "_raw_offsets", "_values")
 
     def __init__(self, values: Any, offsets: ArrayLike) -> None:
         if not isinstance(values, Ragged):
-            _library(values)
+            _library_of(values)
         checked = _checked_offsets(offsets, len(values))
         start, stop = int(checked[0]), int(checked[-1])
         self._values = values if stop - start == len(values) else values[start:stop]
-        # An array over `bytes` cannot be made writable again, so the checks above hold for good.
+        # An array over `bytes` cannot be made writable again, so the offsets stay valid.
         rebased = checked - start if start else checked
-        self._stored: NDArray[np.int64] = np.frombuffer(rebased.tobytes(), np.int64)
-        self._is_checked = True
+        self._raw_offsets: NDArray[np.int64] = np.frombuffer(rebased.tobytes(), np.int64)
+        self._offsets_are_checked = True
 
     @classmethod
-    def _of_counted(cls, values: Any, offsets: NDArray[np.int64]) -> Ragged:
-        """For offsets that were just counted up from the rows of `values`."""
+    def _from_valid_offsets(cls, values: Any, offsets: NDArray[np.int64]) -> Ragged:
+        """Skip validation, for offsets that the caller has just computed from `values`."""
         self = cls.__new__(cls)
-        self._values, self._is_checked = values, True
-        self._stored = np.frombuffer(offsets.tobytes(), np.int64)
+        self._values, self._offsets_are_checked = values, True
+        self._raw_offsets = np.frombuffer(offsets.tobytes(), np.int64)
         return self
 
-    def _with_unchecked(self, offsets: NDArray[np.int64]) -> Ragged:
-        """Take the offsets in a frame, each of which is checked when it is first needed."""
-        self._stored, self._is_checked = offsets, False
+    def _with_unchecked_offsets(self, offsets: NDArray[np.int64]) -> Ragged:
+        """Use offsets straight from a frame, and validate each one only when it is needed."""
+        self._raw_offsets, self._offsets_are_checked = offsets, False
         return self
 
     @property
     def _offsets(self) -> NDArray[np.int64]:
-        if not self._is_checked:
-            whole = self._rows(0, len(self))
+        """All the offsets, validated."""
+        if not self._offsets_are_checked:
+            whole = self._slice_rows(0, len(self))
             if whole._values is not self._values:
-                raise _damaged()
-            self._stored, self._is_checked = whole._stored, True
-        return self._stored
+                raise _damaged_offsets()
+            self._raw_offsets, self._offsets_are_checked = whole._raw_offsets, True
+        return self._raw_offsets
 
-    def _rows(self, start: int, stop: int) -> Ragged:
+    def _slice_rows(self, start: int, stop: int) -> Ragged:
         try:
-            return Ragged(self._values, self._stored[start : stop + 1])
+            return Ragged(self._values, self._raw_offsets[start : stop + 1])
         except ValueError as error:
-            if self._is_checked:
+            if self._offsets_are_checked:
                 raise
-            raise _damaged() from error
+            raise _damaged_offsets() from error
 
     @classmethod
     def from_arrays(cls, arrays: Iterable[Any]) -> Ragged:
-        """Copy like arrays onto one buffer. Rows that are lists of arrays, or `Ragged`, nest."""
+        """Copy arrays onto one buffer, as its rows.
+
+        They must agree in library, device, dtype and all axes but the first. Rows that are
+        themselves lists of arrays, or `Ragged`, give a nested `Ragged`.
+        """
         rows = list(arrays)
         if not rows:
             return cls(np.empty(0), [0])
         if all(isinstance(row, list | tuple | Ragged) for row in rows):
             inner = list(itertools.chain.from_iterable(rows))
-            # With no inner row, only a `Ragged` still knows their dtype and shape.
+            # If every row is empty, only a row that is a `Ragged` can supply the dtype and shape.
             empty = (row for row in rows if isinstance(row, Ragged) and not inner)
             values = next(empty, None)
             values = cls.from_arrays(inner) if values is None else values
@@ -88,7 +93,10 @@ class Ragged:
 
     @classmethod
     def from_arrow(cls, array: Any) -> Ragged:
-        """View an Arrow list array. Nulls and zones are refused; bools and chunks are copied."""
+        """View an Arrow list array as a `Ragged`.
+
+        Nulls and time zones are refused. Bools, and arrays of several chunks, are copied.
+        """
         values: Any
         values, (*inner, outer) = _arrow.to_levels(array)
         for offsets in inner:
@@ -97,7 +105,7 @@ class Ragged:
 
     @property
     def values(self) -> Any:
-        """Every row, end to end."""
+        """The buffer: all the rows, concatenated."""
         return self._values
 
     @property
@@ -111,38 +119,56 @@ class Ragged:
         return self._offsets[1:] - self._offsets[:-1]
 
     def __len__(self) -> int:
-        return len(self._stored) - 1
+        return len(self._raw_offsets) - 1
 
     @overload
     def __getitem__(self, index: slice) -> Ragged: ...
     @overload
     def __getitem__(self, index: SupportsIndex) -> Any: ...
     def __getitem__(self, index: SupportsIndex | slice) -> Any:
-        """A row or a run of rows, as a view. A slice with a step is a copy."""
+        """A row or a slice of rows, as a view. A slice with a step is a copy."""
+        # A loop over the rows calls this for each one, so the common case comes first.
+        if type(index) is int and index >= 0 and self._offsets_are_checked:
+            offset = self._raw_offsets.item
+            try:
+                return self._values[offset(index) : offset(index + 1)]
+            except (IndexError, OverflowError):
+                pass  # Reported below.
         if isinstance(index, slice):
             rows = range(len(self))[index]
             if not rows:
                 return Ragged(self._values, [0])
             if rows.step == 1:
-                return self._rows(rows.start, rows.stop)
+                return self._slice_rows(rows.start, rows.stop)
             return Ragged.from_arrays(self[row] for row in rows)
         row, count = operator.index(index), len(self)
         if not -count <= row < count:
             raise IndexError(f"row {row} is out of range for a Ragged of {count} rows")
         row %= count
-        start, stop = self._stored.item(row), self._stored.item(row + 1)
-        if not (self._is_checked or 0 <= start <= stop <= len(self._values)):
-            raise _damaged()
+        start, stop = self._raw_offsets.item(row), self._raw_offsets.item(row + 1)
+        if not (self._offsets_are_checked or 0 <= start <= stop <= len(self._values)):
+            raise _damaged_offsets()
         return self._values[start:stop]
 
-    def __iter__(self) -> Iterator[Any]:
-        # Lightning takes the size of a batch from the first tensor that iterating finds in it, and
-        # has no other way to ask. A row would make it weigh each batch by that row's length.
-        caller = sys._getframe().f_back
-        if caller and caller.f_code.co_name == "_extract_batch_size" and "torch" in sys.modules:
-            return iter([sys.modules["torch"].empty(len(self), 0)])
+    def _iter_rows(self) -> Iterator[Any]:
         values = self._values
         return (values[start:stop] for start, stop in itertools.pairwise(self._offsets.tolist()))
+
+    # The class has no `__iter__`, so it is not a `collections.abc.Iterable`, and Python iterates it
+    # through `__getitem__`. Lightning searches every `Iterable` in a batch for a tensor, and takes
+    # that tensor's length as the batch size. It would find our first row, and log wrong means.
+    if TYPE_CHECKING:
+
+        def __iter__(self) -> Iterator[Any]: ...
+
+    else:
+
+        def __getattr__(self, name: str) -> Any:
+            # pandas looks for `__iter__` on the instance. Without it, `table["x"] = ragged` would
+            # put the whole Ragged in every cell.
+            if name == "__iter__":
+                return self._iter_rows
+            return object.__getattribute__(self, name)
 
     def __reduce__(self) -> tuple[type[Ragged], tuple[Any, NDArray[np.int64]]]:
         return type(self), (self._values, self.offsets)
@@ -156,8 +182,8 @@ class Ragged:
     def to_list(self) -> list[Any]:
         """The rows as a list of views; nested rows as lists of lists."""
         if isinstance(self._values, Ragged):
-            return [row.to_list() for row in self]
-        return list(self)
+            return [row.to_list() for row in self._iter_rows()]
+        return list(self._iter_rows())
 
     def to_padded(
         self, fill: Any = 0, *, length: int | None = None, side: Literal["left", "right"] = "right"
@@ -176,31 +202,31 @@ class Ragged:
         if length < longest:
             row = f"row {lengths.argmax()}, which has {longest} values" if longest else "0"
             raise ValueError(f"length is {length}, and must be at least that of {row}")
-        places = np.arange(length)
-        present = (places if side == "right" else places[::-1]) < lengths[:, None]
+        positions = np.arange(length)
+        present = (positions if side == "right" else positions[::-1]) < lengths[:, None]
         if isinstance(self._values, Ragged):
             padded, mask = self._values.to_padded(fill, side=side)
-            scatter = _library(padded).scatter
+            scatter = _library_of(padded).scatter
             return scatter(padded, present, fill)[0], scatter(mask, present, False)[0]
-        return _library(self._values).scatter(self._values, present, fill)
+        return _library_of(self._values).scatter(self._values, present, fill)
 
     def to_nested(self) -> Any:
         """torch's jagged nested tensor, on the same values. Read-only NumPy values are copied."""
         import torch
 
-        values, lengths, tensors = self._values, self.lengths, named("torch")
+        values, lengths, torch_library = self._values, self.lengths, named("torch")
         if isinstance(values, Ragged):
             raise ValueError("a nested tensor has one ragged level, and this Ragged has more")
         if isinstance(values, np.ma.MaskedArray):
             raise TypeError("torch has no masked arrays: fill the masked values first")
-        if (library := _library(values)) is not tensors:
+        if (library := _library_of(values)) is not torch_library:
             host = library.to_numpy(values)
-            values = torch.from_dlpack(values) if host is None else tensors.adopt(host)
-        # Given these, torch need not wait for the device to find them.
-        least, most = (int(lengths.min()), int(lengths.max())) if len(self) else (0, 0)
+            values = torch.from_dlpack(values) if host is None else torch_library.adopt(host)
+        # Without these two lengths, torch would synchronize with the device to compute them.
+        shortest, longest = (int(lengths.min()), int(lengths.max())) if len(self) else (0, 0)
         offsets = torch.tensor(self._offsets, device=values.device)
         return torch.nested.nested_tensor_from_jagged(
-            values, offsets, min_seqlen=least, max_seqlen=most
+            values, offsets, min_seqlen=shortest, max_seqlen=longest
         )
 
     def to(self, device: Any, *, non_blocking: bool = False) -> Ragged:
@@ -211,12 +237,14 @@ class Ragged:
         values = self._values
         if isinstance(values, Ragged):
             return Ragged(values.to(device, non_blocking=non_blocking), self._offsets)
-        return Ragged(_library(values).move(values, device, non_blocking), self._offsets)
+        return Ragged(_library_of(values).move(values, device, non_blocking), self._offsets)
 
     def pin_memory(self) -> Ragged:
-        """Tensors in pinned memory. Other values are left alone, as torch's loader leaves them."""
+        """Copy tensor values to pinned memory. Other values stay as they are, as in torch."""
         values = self._values
-        pinned = values.pin_memory() if isinstance(values, Ragged) else _library(values).pin(values)
+        pinned = (
+            values.pin_memory() if isinstance(values, Ragged) else _library_of(values).pin(values)
+        )
         return self if pinned is values else Ragged(pinned, self._offsets)
 
     def to_arrow(self) -> Any:
@@ -229,22 +257,22 @@ class Ragged:
         values = self._values
         if isinstance(values, Ragged):
             return pa.LargeListArray.from_arrays(self._offsets, values.to_arrow())
-        if (values := _library(values).to_numpy(values)) is None:
+        if (values := _library_of(values).to_numpy(values)) is None:
             raise TypeError('Arrow arrays live on the host: call .to("cpu") first')
         return pa.LargeListArray.from_arrays(self._offsets, _arrow.from_values(values))
 
 
-def _damaged() -> UnpackError:
+def _damaged_offsets() -> UnpackError:
     return UnpackError("the frame is damaged: the offsets of a Ragged are out of order")
 
 
-def _library(array: Any, name: str = "values") -> Library:
-    """The library of an array that can be rows."""
+def _library_of(array: Any, name: str = "values") -> Library:
+    """The library of `array`. Raises if a `Ragged` cannot hold such an array."""
     cls: type = type(array)
     library = of_class(cls)
     if library is None or not library.has_rows:
-        lack = ", whose library has no support for Ragged" if library else ""
-        raise TypeError(f"{name} must be a NumPy, CuPy or torch array, not {cls.__name__}{lack}")
+        detail = ", whose library has no support for Ragged" if library else ""
+        raise TypeError(f"{name} must be a NumPy, CuPy or torch array, not {cls.__name__}{detail}")
     if array.ndim == 0:
         raise ValueError(f"{name} must have rank 1 or more")
     return library
@@ -257,35 +285,36 @@ def _checked_offsets(offsets: ArrayLike, size: int) -> NDArray[np.int64]:
     if given.dtype.kind not in "iu":
         raise TypeError(f"offsets must be integers, not {given.dtype}")
     # Check a private copy: the caller's array may be shared memory that changes under us.
-    own = given.astype(np.int64)
-    falls = own[1:] < own[:-1]
-    if falls.any():
-        row = int(falls.argmax())
+    copied = given.astype(np.int64)
+    decreases = copied[1:] < copied[:-1]
+    if decreases.any():
+        row = int(decreases.argmax())
         raise ValueError(
             f"offsets must not decrease, but row {row} runs from {given[row]} to {given[row + 1]}"
         )
-    if own[0] < 0 or own[-1] > size:
+    if copied[0] < 0 or copied[-1] > size:
         raise ValueError(f"offsets run from {given[0]} to {given[-1]}, outside the {size} values")
-    return own
+    return copied
 
 
 def _concatenate(rows: list[Any]) -> Any:
     first = rows[0]
-    likeness = _likeness(first, 0)
+    signature = _row_signature(first, 0)
     for index, row in enumerate(rows):
-        if _likeness(row, index) != likeness:
+        if _row_signature(row, index) != signature:
             raise ValueError(
                 "rows must agree in library, device, dtype and trailing shape: "
                 f"row 0 is {_describe(first)}, but row {index} is {_describe(row)}"
             )
-    return _library(first).concatenate(rows)
+    return _library_of(first).concatenate(rows)
 
 
-def _likeness(row: Any, index: int) -> tuple[Any, ...]:
+def _row_signature(row: Any, index: int) -> tuple[Any, ...]:
+    """What must be equal for rows to share a buffer. `index` is for the error message."""
     cls: type = type(row)
     library = of_class(cls)
     if library is None or not library.has_rows or row.ndim == 0:
-        _library(row, f"row {index}")
+        _library_of(row, f"row {index}")
     is_masked = issubclass(cls, np.ma.MaskedArray)
     return library, is_masked, getattr(row, "device", None), row.dtype, row.shape[1:]
 

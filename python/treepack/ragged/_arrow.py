@@ -1,4 +1,4 @@
-"""A `Ragged`'s values to and from Arrow: exactly, or not at all."""
+"""Converts a `Ragged`'s values to and from Arrow. A conversion that would lose data raises."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ def from_values(values: NDArray[Any]) -> Any:
 
     array = _from_flat(values.reshape(-1))
     for axis in reversed(range(1, values.ndim)):
-        kind = pa.list_(array.type, values.shape[axis])
+        arrow_type = pa.list_(array.type, values.shape[axis])
         array = pa.Array.from_buffers(
-            kind, math.prod(values.shape[:axis]), [None], children=[array]
+            arrow_type, math.prod(values.shape[:axis]), [None], children=[array]
         )
     return array
 
@@ -29,19 +29,19 @@ def _from_flat(flat: NDArray[Any]) -> Any:
 
     dtype = flat.dtype
     if dtype.kind in "SU":
-        # Given the array, Arrow would end each string at its first zero.
+        # Go through a list: given the array, Arrow would cut each string at its first NUL.
         return pa.array(flat.tolist(), pa.binary() if dtype.kind == "S" else pa.string())
-    plain = flat if dtype.isnative else flat.astype(dtype.newbyteorder("="))
+    native = flat if dtype.isnative else flat.astype(dtype.newbyteorder("="))
     if dtype.kind in "Mm":
-        # Arrow would ignore the 5 of a unit such as 5s.
-        plain = plain.astype(f"{dtype.char}8[{np.datetime_data(dtype)[0]}]", copy=False)
+        # Arrow ignores the multiplier in a unit such as `5s`, so convert to the base unit.
+        native = native.astype(f"{dtype.char}8[{np.datetime_data(dtype)[0]}]", copy=False)
     try:
-        array = pa.array(plain)
+        array = pa.array(native)
     except (pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
         raise TypeError(f"Arrow cannot hold values of dtype {dtype} ({error})") from None
     if dtype.kind in "Mm":
-        back = array.to_numpy(zero_copy_only=False).astype(dtype)
-        is_exact = not np.any(back.astype(np.int64) != flat.astype(np.int64))
+        restored = array.to_numpy(zero_copy_only=False).astype(dtype)
+        is_exact = not np.any(restored.astype(np.int64) != flat.astype(np.int64))
     else:
         is_exact = dtype.kind != "O" or not _mixes_ints_into_floats(flat, array.type)
     if not is_exact:
@@ -49,10 +49,10 @@ def _from_flat(flat: NDArray[Any]) -> Any:
     return array
 
 
-def _mixes_ints_into_floats(objects: NDArray[Any], kind: Any) -> bool:
+def _mixes_ints_into_floats(objects: NDArray[Any], arrow_type: Any) -> bool:
     import pyarrow as pa
 
-    return pa.types.is_floating(kind) and any(isinstance(item, int) for item in objects)
+    return pa.types.is_floating(arrow_type) and any(isinstance(item, int) for item in objects)
 
 
 def to_levels(array: Any) -> tuple[NDArray[Any], list[Offsets]]:
@@ -71,41 +71,42 @@ def to_levels(array: Any) -> tuple[NDArray[Any], list[Offsets]]:
 
 
 def _to_values(array: Any) -> tuple[NDArray[Any], list[Offsets]]:
+    """Like `to_levels`, for the items of a list: they may have no level of offsets."""
     import pyarrow as pa
 
-    kind = array.type
+    arrow_type = array.type
     _refuse_nulls(array)
-    if pa.types.is_dictionary(kind):
+    if pa.types.is_dictionary(arrow_type):
         return _to_values(array.dictionary_decode())
-    if pa.types.is_run_end_encoded(kind):
+    if pa.types.is_run_end_encoded(arrow_type):
         import pyarrow.compute
 
         return _to_values(pyarrow.compute.run_end_decode(array))
-    if isinstance(kind, pa.FixedShapeTensorType):
-        values = _to_values(array.storage)[0].reshape(len(array), *kind.shape)
-        axes = kind.permutation or range(len(kind.shape))
+    if isinstance(arrow_type, pa.FixedShapeTensorType):
+        values = _to_values(array.storage)[0].reshape(len(array), *arrow_type.shape)
+        axes = arrow_type.permutation or range(len(arrow_type.shape))
         return values.transpose(0, *(axis + 1 for axis in axes)), []
-    if isinstance(kind, pa.BaseExtensionType) and pa.types.is_nested(kind.storage_type):
+    if isinstance(arrow_type, pa.BaseExtensionType) and pa.types.is_nested(arrow_type.storage_type):
         return _to_values(array.storage)
-    if pa.types.is_fixed_size_list(kind):
+    if pa.types.is_fixed_size_list(arrow_type):
         values, levels = _to_values(array.flatten())
         if levels:
-            return values, [*levels, np.arange(len(array) + 1) * kind.list_size]
-        return values.reshape(len(array), kind.list_size, *values.shape[1:]), []
-    if hasattr(array, "value_lengths") and not pa.types.is_map(kind):
+            return values, [*levels, np.arange(len(array) + 1) * arrow_type.list_size]
+        return values.reshape(len(array), arrow_type.list_size, *values.shape[1:]), []
+    if hasattr(array, "value_lengths") and not pa.types.is_map(arrow_type):
         return to_levels(array)
-    if pa.types.is_nested(kind):
-        # On the way to NumPy, a null inside would turn the ints beside it into floats.
+    if pa.types.is_nested(arrow_type):
+        # `to_numpy` would turn a nested column of ints into floats if it held a null.
         return np.fromiter(array.to_pylist(), object, len(array)), []
-    if pa.types.is_timestamp(kind) and kind.tz is not None:
+    if pa.types.is_timestamp(arrow_type) and arrow_type.tz is not None:
         raise ValueError(
-            f"NumPy's times have no zone, so these would lose {kind.tz!r}: for times in UTC, cast "
-            f"them to pyarrow.timestamp({kind.unit!r}) first"
+            f"NumPy's times have no zone, so these would lose {arrow_type.tz!r}: for times in "
+            f"UTC, cast them to pyarrow.timestamp({arrow_type.unit!r}) first"
         )
-    if isinstance(kind, pa.BaseExtensionType):
+    if isinstance(arrow_type, pa.BaseExtensionType):
         raise ValueError(
-            f"NumPy has no dtype for {kind}: for the values that it stores, cast them to "
-            f"{kind.storage_type} first"
+            f"NumPy has no dtype for {arrow_type}: for the values that it stores, cast them to "
+            f"{arrow_type.storage_type} first"
         )
     return array.to_numpy(zero_copy_only=False), []
 
