@@ -10,24 +10,25 @@ use treepack_format::dtype::{
 use crate::errors::{UnpackError, caused_by, out_of_memory, refusal, text_of, tolerate};
 use crate::raw::{self, Object};
 
-/// Nested dtypes can share their parts, and so stand for exponentially many fields.
+/// The limit on all fields, nested ones too. Dtypes can share parts, so a small one can describe
+/// exponentially many.
 const MAX_FIELDS: usize = 1 << 18;
 
-const ROOM_PER_FIELD: usize = 1024;
+const MEMORY_PER_FIELD: usize = 1024;
 
 pub type NumPyDtype<'py> = Bound<'py, PyArrayDescr>;
 
-/// The format's dtype for one that holds no objects.
+/// Converts a NumPy dtype that holds no Python objects.
 pub fn from_numpy(dtype: &NumPyDtype) -> PyResult<Dtype> {
     let converted = convert(dtype, 0, &mut 0)?;
-    // NumPy has dtypes that no description gives back, such as fields laid over an integer.
+    // Some dtypes do not survive a round trip, such as fields laid over an integer.
     if dtype.has_fields() && !to_numpy(dtype.py(), &converted)?.eq(dtype)? {
         return Err(unsupported(dtype));
     }
     Ok(converted)
 }
 
-/// `count` is of the fields so far, nested ones included.
+/// `count` is the number of fields converted so far, nested ones included.
 fn convert(dtype: &NumPyDtype, nesting: usize, count: &mut usize) -> PyResult<Dtype> {
     if let Some(plain) = raw::plain_dtype(dtype) {
         return Ok(Dtype::Plain(plain));
@@ -99,8 +100,8 @@ fn fields(dtype: &NumPyDtype, nesting: usize, count: &mut usize) -> PyResult<Vec
             return Err(refusal(format!("the dtype has more than {MAX_FIELDS} fields")));
         }
         if count.is_multiple_of(256) {
-            // The conversions to come cannot all report a lack of memory.
-            raw::check_headroom(*count * ROOM_PER_FIELD).map_err(out_of_memory)?;
+            // Some later allocations would abort if they failed, so check for free memory first.
+            raw::check_headroom(*count * MEMORY_PER_FIELD).map_err(out_of_memory)?;
         }
         let entry = by_name.get_item(&name)?;
         Ok(Field {
@@ -175,7 +176,7 @@ fn build<'py>(py: Python<'py>, dtype: &Dtype) -> PyResult<NumPyDtype<'py>> {
         }
         Dtype::Structured { aligned, record, item_size, ref fields } => {
             if fields.len() >= 256 {
-                raw::check_headroom(fields.len() * ROOM_PER_FIELD).map_err(out_of_memory)?;
+                raw::check_headroom(fields.len() * MEMORY_PER_FIELD).map_err(out_of_memory)?;
             }
             let formats = fields.iter().map(|field| to_numpy(py, &field.dtype));
             let layout = PyDict::new(py);
@@ -218,6 +219,6 @@ fn unsupported(dtype: &NumPyDtype) -> PyErr {
 
 fn lacks_ml_dtypes(py: Python, plain: Plain, cause: PyErr) -> PyErr {
     let name = plain.name();
-    let lack = format!("the dtype {name} needs the ml_dtypes package; install or upgrade it");
-    caused_by(py, cause, |_| UnpackError::new_err(lack))
+    let message = format!("the dtype {name} needs the ml_dtypes package; install or upgrade it");
+    caused_by(py, cause, |_| UnpackError::new_err(message))
 }

@@ -15,7 +15,8 @@ import_exception!(treepack.errors, PackError);
 import_exception!(treepack.errors, UnpackError);
 import_exception!(treepack.errors, BufferTooSmallError);
 
-/// Left to a first error, the import could be interrupted or run out of stack, and that is a panic.
+/// Imports the exception classes up front. On first use the import could be interrupted or run out
+/// of stack, and PyO3 would panic.
 pub fn import(py: Python) -> PyResult<()> {
     py.import("treepack.errors")?;
     drop(
@@ -25,7 +26,7 @@ pub fn import(py: Python) -> PyResult<()> {
     Ok(())
 }
 
-/// A longer path loses its middle.
+/// A path with more steps is shown without its middle.
 const SHOWN_STEPS: usize = 48;
 const SHOWN_KEY_LENGTH: usize = 200;
 
@@ -56,8 +57,8 @@ impl From<NoMemory> for BoxedError {
 }
 
 impl From<BoxedError> for PyErr {
-    fn from(fault: BoxedError) -> Self {
-        *fault.0
+    fn from(error: BoxedError) -> Self {
+        *error.0
     }
 }
 
@@ -88,13 +89,13 @@ pub fn out_of_memory<E>(_: E) -> PyErr {
     PyMemoryError::new_err(())
 }
 
-/// Whether `error` is an interrupt, an exit or a lack of memory. Those are never about the tree or
-/// the frame, so nothing may drop or wrap one.
+/// Whether `error` is an interrupt, an exit or a `MemoryError`. Those are not about the tree or the
+/// frame, so they must never be dropped or wrapped.
 pub fn is_urgent(py: Python, error: &PyErr) -> bool {
     !error.is_instance_of::<PyException>(py) || error.is_instance_of::<PyMemoryError>(py)
 }
 
-/// `None` in place of an error that is not urgent.
+/// Turns an error into `None`, unless it [is urgent](is_urgent).
 pub fn tolerate<T>(py: Python, result: PyResult<T>) -> PyResult<Option<T>> {
     match result {
         Err(error) if is_urgent(py, &error) => Err(error),
@@ -108,7 +109,8 @@ pub fn text_of(object: &Bound<PyAny>) -> PyResult<String> {
     Ok(text.map_or_else(|| "?".into(), |text| text.to_string_lossy().into_owned()))
 }
 
-/// What `explain` makes of `cause`, unless that is urgent.
+/// A new error, which `explain` builds from the text of `cause`. An urgent `cause` is returned
+/// unchanged.
 #[cold]
 pub fn caused_by(py: Python, cause: PyErr, explain: impl FnOnce(String) -> PyErr) -> PyErr {
     if is_urgent(py, &cause) {
@@ -123,8 +125,8 @@ pub fn caused_by(py: Python, cause: PyErr, explain: impl FnOnce(String) -> PyErr
     )
 }
 
-/// `error` as an `E` about the value at `path`, unless it is urgent or finding that is interrupted.
-/// `advice` follows its cause.
+/// Wraps `error` in an `E` that has the tree path, and `advice` after its message. An urgent error,
+/// or one raised while the path is found, is returned unchanged.
 #[cold]
 pub fn at_path<'py, E: PyTypeInfo>(
     py: Python<'py>,
@@ -138,7 +140,7 @@ pub fn at_path<'py, E: PyTypeInfo>(
     let locate = || {
         let value = error.value(py);
         if error.is_instance_of::<PyRecursionError>(py) {
-            // With no stack left to put it into words, a caller further up does that.
+            // If there is no stack left to format the message, fail, and let an outer call do it.
             value.str()?;
         }
         let ours = value.is_instance_of::<PackError>() || value.is_instance_of::<UnpackError>();
@@ -209,7 +211,7 @@ pub fn final_refusal(py: Python, cause: &str) -> PyErr {
     error.value(py).setattr(intern!(py, "_is_final"), true).err().unwrap_or(error)
 }
 
-/// Libraries refuse with these too.
+/// Whether `error` could be a refusal to pack a value. Other libraries refuse with these types too.
 pub fn may_be_refusal(py: Python, error: &PyErr) -> bool {
     error.is_instance_of::<PyTypeError>(py)
         || error.is_instance_of::<PyValueError>(py)

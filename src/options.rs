@@ -36,7 +36,8 @@ macro_rules! signature {
     };
 }
 
-/// A function with a parameter for each option. `**options` would cost a tiny message a tenth.
+/// Defines a function with a parameter for each option. `**options` would make a tiny message a
+/// tenth slower.
 macro_rules! function {
     ([$($name:ident $default:literal),*] $(#[$doc:meta])* fn $call:ident($first:ident, $options:ident: $type:ty) $body:block) => {
         #[doc = signature!([$($name $default),*] concat!(stringify!($call), "(", stringify!($first)))]
@@ -61,7 +62,7 @@ pub struct PackOptions<'py> {
     pub compress: Option<Codec>,
     pub stream: Option<Object<'py>>,
     pub allow_pickle: bool,
-    /// No keyword sets it.
+    /// Whether the tree may hold `Blank`s. Set by `reserve`, not by a keyword.
     pub allows_blanks: bool,
 }
 
@@ -73,7 +74,7 @@ impl<'py> PackOptions<'py> {
 
     #[inline]
     pub fn with(mut self, keywords: Option<&Keywords<'py>>) -> PyResult<Self> {
-        keywords.map_or(Ok(()), |it| read(it, |name, value| self.set(name, value)))?;
+        keywords.map_or(Ok(()), |keywords| read(keywords, |name, value| self.set(name, value)))?;
         Ok(self)
     }
 
@@ -83,7 +84,7 @@ impl<'py> PackOptions<'py> {
             "compress" => {
                 self.compress = value.extract::<Option<&str>>()?.map(codec).transpose()?;
             }
-            "stream" => self.stream = given(value),
+            "stream" => self.stream = unless_none(value),
             "allow_pickle" => self.allow_pickle = value.extract()?,
             _ => return Ok(false),
         }
@@ -106,14 +107,15 @@ pub struct UnpackOptions<'py> {
     pub purpose: Purpose,
 }
 
-/// Which call a read serves. No keyword sets it.
+/// The call that is reading the frame. It is not a keyword.
 #[derive(Default, Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     #[default]
     Unpack,
-    /// A type may leave checks that take long until its parts are used.
+    /// `share`: a type may defer slow checks until its parts are used.
     Share,
-    /// Likewise. And arrays are read-only NumPy ones, and unknown types are their state.
+    /// `view`: checks are deferred too, arrays are read-only NumPy arrays, and an unknown type
+    /// gives its state.
     View,
 }
 
@@ -125,7 +127,7 @@ impl<'py> UnpackOptions<'py> {
 
     #[inline]
     pub fn with(mut self, keywords: Option<&Keywords<'py>>) -> PyResult<Self> {
-        keywords.map_or(Ok(()), |it| read(it, |name, value| self.set(name, value)))?;
+        keywords.map_or(Ok(()), |keywords| read(keywords, |name, value| self.set(name, value)))?;
         Ok(self)
     }
 
@@ -133,14 +135,17 @@ impl<'py> UnpackOptions<'py> {
         match name {
             "copy" => self.copy = value.extract()?,
             // A `torch.device` prints as its name.
-            "device" => self.device = (text_of(&value)? != "cpu").then_some(value).and_then(given),
-            "stream" => self.stream = given(value),
+            "device" => {
+                self.device = (text_of(&value)? != "cpu").then_some(value).and_then(unless_none)
+            }
+            "stream" => self.stream = unless_none(value),
             "trusted" => self.trusted = value.extract()?,
-            "context" => self.context = given(value),
-            "max_size" => self.max_size = given(value).as_ref().map(limit).transpose()?,
+            "context" => self.context = unless_none(value),
+            "max_size" => self.max_size = unless_none(value).as_ref().map(limit).transpose()?,
             "allow_pickle" => self.allow_pickle = value.extract()?,
             "arrays" => {
-                self.arrays = given(value).as_ref().map(callbacks::library_named).transpose()?
+                self.arrays =
+                    unless_none(value).as_ref().map(callbacks::library_named).transpose()?
             }
             _ => return Ok(false),
         }
@@ -151,7 +156,7 @@ impl<'py> UnpackOptions<'py> {
     }
 
     pub fn of(purpose: Purpose) -> Self {
-        // A shared tree is sealed by one of the program's own processes.
+        // A shared tree was written and sealed by one of the program's own processes.
         let trusted = purpose == Purpose::Share;
         Self { trusted, purpose, ..Self::default() }
     }
@@ -162,7 +167,7 @@ impl<'py> UnpackOptions<'py> {
     }
 }
 
-/// Raises what `unpack` would for these options, while that does not yet cost a frame.
+/// Raises the error that `unpack` would for these options, before a frame is consumed.
 #[pyfunction]
 #[pyo3(signature = (**options))]
 pub fn check_options(options: Option<&Keywords>) -> PyResult<()> {
@@ -194,13 +199,14 @@ pub fn assign<'py>(
     }))
 }
 
-/// Keeps an argument of `None` apart from no argument, so that `set` judges it as in `**options`.
+/// Tells an explicit `None` from a missing argument, so that `set` checks it as it would in
+/// `**options`.
 #[expect(clippy::unnecessary_wraps, reason = "made for `from_py_with`")]
 pub fn passed<'py>(value: &Object<'py>) -> PyResult<Option<Object<'py>>> {
     Ok(Some(value.clone()))
 }
 
-fn given(value: Object) -> Option<Object> {
+fn unless_none(value: Object) -> Option<Object> {
     (!value.is_none()).then_some(value)
 }
 

@@ -1,4 +1,4 @@
-//! What each column says about itself, for `treepack inspect`: types, shapes and sizes, no data.
+//! Summaries of a frame's columns for `treepack inspect`: types, shapes and sizes.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -20,11 +20,11 @@ use crate::errors::{BoxedError, text_of, tolerate, unreadable};
 use crate::frame::Frame;
 use crate::raw::Object;
 
-/// The most bytes of a string that are handed over.
+/// The most bytes of a string that a summary includes.
 const PREVIEW: usize = 200;
 
-/// A [`Span`] as Python holds it.
-type Run = (usize, usize, usize);
+/// A [`Span`] as a Python tuple: its column, start and end.
+type SpanTuple = (usize, usize, usize);
 /// The least and the greatest of some numbers.
 type Extent = (usize, usize);
 const NO_EXTENT: Extent = (usize::MAX, 0);
@@ -36,7 +36,8 @@ pub struct Outline {
 
 #[pymethods]
 impl Outline {
-    /// Walks the whole structure once, so that what follows is within the limits on depth and size.
+    /// Walks the whole structure once, so that later calls are known to be within the limits on
+    /// depth and size.
     #[new]
     fn new(buffer: &Object) -> PyResult<Self> {
         let outline = Self { frame: Reading::new(buffer.py(), Frame::new(buffer)?, None)? };
@@ -45,31 +46,37 @@ impl Outline {
     }
 
     #[getter]
-    fn root(&self) -> Run {
-        run(self.frame.reader().root())
+    fn root(&self) -> SpanTuple {
+        to_tuple(self.frame.reader().root())
     }
 
-    /// The bytes of the arrays and strings in and below `runs`.
-    fn nbytes(&self, runs: Vec<Run>) -> PyResult<usize> {
+    /// The total bytes of the arrays and strings in and below `spans`.
+    fn nbytes(&self, spans: Vec<SpanTuple>) -> PyResult<usize> {
         let reader = self.frame.reader();
-        let roots: Vec<_> = runs.into_iter().map(span).collect();
-        let mut scale = Scale { reader: &reader, total: 0 };
-        let walked = Walk::default().run(&reader, &roots, &mut self.frame.budget(None), &mut scale);
-        walked.map(|()| scale.total).map_err(unreadable)
+        let roots: Vec<_> = spans.into_iter().map(from_tuple).collect();
+        let mut counter = ByteCounter { reader: &reader, total: 0 };
+        let walked =
+            Walk::default().to_tuple(&reader, &roots, &mut self.frame.budget(None), &mut counter);
+        walked.map(|()| counter.total).map_err(unreadable)
     }
 
-    /// The type of the items of `run`, their lengths or shapes, and the runs that they hold.
-    fn describe<'py>(&self, py: Python<'py>, run: Run) -> Result<Bound<'py, PyDict>, BoxedError> {
-        let facts = Facts { reader: self.frame.reader(), span: span(run), dict: PyDict::new(py) };
-        facts.of_column()?;
-        Ok(facts.dict)
+    /// The type of the items in a span, their lengths or shapes, and the spans of their children.
+    fn describe<'py>(
+        &self,
+        py: Python<'py>,
+        span: SpanTuple,
+    ) -> Result<Bound<'py, PyDict>, BoxedError> {
+        let summary =
+            Summary { reader: self.frame.reader(), span: from_tuple(span), dict: PyDict::new(py) };
+        summary.of_column()?;
+        Ok(summary.dict)
     }
 
-    /// For `runs` of the offsets of `Ragged`s: how many rows they have, and how long those are.
-    fn ragged(&self, runs: Vec<Run>) -> Result<(Extent, Extent), BoxedError> {
+    /// Given spans of `Ragged` offsets, the range of their row counts and of their row lengths.
+    fn ragged(&self, spans: Vec<SpanTuple>) -> Result<(Extent, Extent), BoxedError> {
         let (reader, mut budget) = (self.frame.reader(), self.frame.budget(None));
         let (mut rows, mut lengths) = (NO_EXTENT, NO_EXTENT);
-        for span in runs.into_iter().map(span) {
+        for span in spans.into_iter().map(from_tuple) {
             let invalid = || Error::damaged("a Ragged has no offsets", span.column);
             let Form::Arrays(arrays) = reader.column(span)?.form else {
                 return Err(invalid().into());
@@ -90,13 +97,13 @@ impl Outline {
     }
 }
 
-struct Facts<'a, 'py> {
+struct Summary<'a, 'py> {
     reader: Reader<'a>,
     span: Span,
     dict: Bound<'py, PyDict>,
 }
 
-impl<'py> Facts<'_, 'py> {
+impl<'py> Summary<'_, 'py> {
     fn set(&self, name: &str, value: impl IntoPyObject<'py>) -> Result<(), BoxedError> {
         Ok(self.dict.set_item(name, value)?)
     }
@@ -108,14 +115,15 @@ impl<'py> Facts<'_, 'py> {
             return Ok(());
         }
         let children = || column.children(reader, items.clone(), &mut reader.budget());
-        let children = || children().map(|spans| spans.into_iter().map(run).collect::<Vec<_>>());
+        let children =
+            || children().map(|spans| spans.into_iter().map(to_tuple).collect::<Vec<_>>());
         match &column.form {
             Form::Mixed(mixed) => {
-                let variants = mixed.split(reader, items)?.into_iter().map(run);
+                let variants = mixed.split(reader, items)?.into_iter().map(to_tuple);
                 return self.set("variants", variants.collect::<Vec<_>>());
             }
             Form::Reference { .. } => {
-                let mut uses = BTreeMap::<Run, usize>::new();
+                let mut uses = BTreeMap::<SpanTuple, usize>::new();
                 for target in children()? {
                     *uses.entry(target).or_default() += 1;
                 }
@@ -123,16 +131,16 @@ impl<'py> Facts<'_, 'py> {
             }
             Form::Blobs(blobs) => self.set("length", self.sizes(blobs, items)?)?,
             Form::Coded { words, codes } => {
-                let mut uses = BTreeMap::<Run, usize>::new();
+                let mut uses = BTreeMap::<SpanTuple, usize>::new();
                 codes.load(reader, items)?.try_for_each(|code| {
                     let word = Span::item(*words, code as usize);
-                    reader.column(word).map(|_| *uses.entry(run(word)).or_default() += 1)
+                    reader.column(word).map(|_| *uses.entry(to_tuple(word)).or_default() += 1)
                 })?;
                 let Form::Blobs(blobs) = reader.column(Span::item(*words, 0))?.form else {
                     return self.set("words", uses);
                 };
                 let mut length = NO_EXTENT;
-                for word in uses.into_keys().map(span) {
+                for word in uses.into_keys().map(from_tuple) {
                     widen(&mut length, self.sizes(&blobs, word.items())?.0);
                 }
                 self.set("length", length)?;
@@ -182,7 +190,7 @@ impl<'py> Facts<'_, 'py> {
         Ok(extent)
     }
 
-    /// The type of the items, and the value of a run that is one leaf.
+    /// Records the items' type, and the value if the span is a single leaf.
     fn of_first(&self) -> Result<(), BoxedError> {
         let (py, first) = (self.dict.py(), Span::item(self.span.column, self.span.start));
         let kind = Value::at(self.reader, first)?.kind()?;
@@ -219,12 +227,12 @@ impl<'py> Facts<'_, 'py> {
 }
 
 /// Adds up the bytes of what a walk meets.
-struct Scale<'r, 'a> {
+struct ByteCounter<'r, 'a> {
     reader: &'r Reader<'a>,
     total: usize,
 }
 
-impl Visitor for Scale<'_, '_> {
+impl Visitor for ByteCounter<'_, '_> {
     type Error = Error;
 
     fn leaf(&mut self, column: &Column, visit: Visit, _: &mut Budget) -> Result<(), Error> {
@@ -246,7 +254,7 @@ impl Visitor for Scale<'_, '_> {
     }
 }
 
-/// Plain dtypes have their names without `ml_dtypes`.
+/// Names a plain dtype even where `ml_dtypes` is not installed.
 fn dtype_name(py: Python, dtype: &Dtype) -> PyResult<String> {
     Ok(match dtype {
         Dtype::Plain(plain) if plain.is_big_endian() => format!(">{}", plain.name()),
@@ -270,10 +278,10 @@ fn widen(extent: &mut Extent, value: usize) {
     *extent = (extent.0.min(value), extent.1.max(value));
 }
 
-fn span((column, start, end): Run) -> Span {
+fn from_tuple((column, start, end): SpanTuple) -> Span {
     Span { column, start, end }
 }
 
-fn run(span: Span) -> Run {
+fn to_tuple(span: Span) -> SpanTuple {
     (span.column, span.start, span.end)
 }

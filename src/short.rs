@@ -1,4 +1,4 @@
-//! Short strings as three words, which compare and hash with no loop and no call.
+//! A string of up to 24 bytes as three 64-bit words, which compare and hash without a loop.
 
 use std::hash::{BuildHasher, Hasher};
 
@@ -7,12 +7,12 @@ pub struct Short {
     /// Overlapping reads that cover every byte.
     words: [u64; 3],
     size: u8,
-    /// Of each character.
+    /// The bytes per character.
     width: u8,
 }
 
 impl PartialEq for Short {
-    /// The derived one reads the words back as vectors, which stalls when they were just stored.
+    /// The derived comparison uses vector loads, which stall on words that were just stored.
     #[inline]
     fn eq(&self, other: &Self) -> bool {
         let difference = |index: usize| self.words[index] ^ other.words[index];
@@ -41,7 +41,7 @@ impl Short {
         Some(Self { words, size: size as u8, width })
     }
 
-    /// For a cache, where strings chosen to collide only miss.
+    /// The string's slot in a cache. The hash is unseeded, since a collision only costs a miss.
     #[inline(always)]
     pub fn slot(self, slots: usize) -> usize {
         let [first, middle, last] = self.words;

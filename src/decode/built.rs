@@ -1,4 +1,4 @@
-//! What one read has built for the items of columns, so that each is built once.
+//! A cache of the objects that one read has built, so that references resolve to the same object.
 
 use std::collections::BTreeMap;
 
@@ -7,8 +7,8 @@ use treepack_format::grow::{self, NoMemory};
 
 use crate::raw::check_memory;
 
-/// Runs of items, by their column and first index. No two overlap.
-/// Most reads have none, and even an empty map takes a while to drop.
+/// Runs of consecutive items, keyed by their column and first index. No two overlap. The map is
+/// optional, since most reads need none and even dropping an empty one costs time.
 pub struct Built<T>(Option<BTreeMap<(usize, usize), Vec<T>>>);
 
 impl<T> Default for Built<T> {
@@ -18,7 +18,8 @@ impl<T> Default for Built<T> {
 }
 
 impl<T: Clone> Built<T> {
-    /// Appends the items of `span` to `out`, which has room for them, if they are all here.
+    /// If every item of `span` is cached, appends them to `out` and returns true. `out` must have
+    /// the capacity.
     #[inline]
     pub fn append_to(&self, span: Span, out: &mut Vec<T>) -> bool {
         let (start, mut at) = (out.len(), span.start);
@@ -34,7 +35,8 @@ impl<T: Clone> Built<T> {
         true
     }
 
-    /// Keeps `items`, those of `span`, and swaps any that were built before for the earlier one.
+    /// Caches `items`, which were built for `span`. An item that was cached already replaces the
+    /// new one.
     pub fn merge(&mut self, span: Span, items: &mut [T]) -> Result<(), NoMemory> {
         check_memory()?;
         let runs = self.0.get_or_insert_default();
@@ -55,7 +57,7 @@ impl<T: Clone> Built<T> {
         Ok(())
     }
 
-    /// What is left of the run that has item `index`, from that item on.
+    /// The cached items from `index` to the end of its run.
     fn run_from(&self, column: usize, index: usize) -> Option<&[T]> {
         let (&(_, start), run) =
             self.0.as_ref()?.range((column, 0)..=(column, index)).next_back()?;

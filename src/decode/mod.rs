@@ -28,7 +28,7 @@ pub fn unpack_buffer<'py>(
     unpack_root(py, &mut Reading::new(py, Frame::new(buffer)?, options.max_size)?, options)
 }
 
-/// A full read of a frame.
+/// Unpacks a whole frame, after verifying its checksum.
 #[inline(always)]
 pub fn unpack_root<'py>(
     py: Python<'py>,
@@ -41,7 +41,7 @@ pub fn unpack_root<'py>(
     Ok(decoder.run(None, &mut budget)?.swap_remove(0))
 }
 
-/// The items of `spans`, reading nothing else.
+/// Unpacks only the items of `spans`.
 pub fn unpack_spans<'py>(
     py: Python<'py>,
     frame: &Reading,
@@ -58,11 +58,11 @@ pub fn verify_frame(py: Python, frame: &Reading) -> PyResult<()> {
     let (mut walk, interrupts) = (Walk::default(), Interrupts::new(py));
     let progress = |work| interrupts.check(work).map_err(BoxedError::from);
     treepack_format::verify(&frame.reader(), &mut walk, &mut frame.budget(None), progress).map_err(
-        |fault| {
+        |error| {
             if interrupts.has_raised() {
-                fault.into()
+                error.into()
             } else {
-                decoder::locate(py, frame, &walk, 0, fault.into())
+                decoder::locate(py, frame, &walk, 0, error.into())
             }
         },
     )

@@ -1,4 +1,4 @@
-//! An array that its sender will write in place.
+//! A placeholder for an array that the sender will write directly into the frame.
 
 use numpy::{PyArrayDescr, PyArrayDescrMethods};
 use pyo3::exceptions::{PyTypeError, PyValueError};
@@ -10,7 +10,7 @@ use treepack_format::{MAX_RANK, Shape};
 use crate::errors::refusal;
 use crate::raw::{self, Object};
 
-pub const MISPLACED: &str = "a Blank has no content: it belongs in the tree of `reserve`";
+pub const MISPLACED: &str = "a Blank has no content: bytes belongs in the tree of `reserve`";
 
 /// In the tree of `reserve`, an array that is yet to be written.
 #[pyclass(frozen, module = "treepack")]
@@ -26,7 +26,11 @@ impl Blank {
     #[new]
     fn new(shape: &Object, dtype: &Object) -> PyResult<Self> {
         let sizes: Vec<i64> = if shape.is_instance_of::<PyTuple>() || shape.len().is_ok() {
-            shape.try_iter()?.take(MAX_RANK + 1).map(|it| it?.extract()).collect::<PyResult<_>>()?
+            shape
+                .try_iter()?
+                .take(MAX_RANK + 1)
+                .map(|size| size?.extract())
+                .collect::<PyResult<_>>()?
         } else {
             vec![shape.extract()?]
         };
@@ -45,9 +49,10 @@ impl Blank {
             shape.extend(dtype.shape());
             dtype = dtype.base();
         }
-        // Far below where the offsets of a frame overflow.
-        let bound =
-            shape.iter().try_fold(dtype.itemsize().max(1), |it, &dim| it.checked_mul(dim.max(1)));
+        // Limit the size to 2^48 bytes, so that no offset in the frame can overflow.
+        let bound = shape
+            .iter()
+            .try_fold(dtype.itemsize().max(1), |bytes, &dim| bytes.checked_mul(dim.max(1)));
         if shape.len() > MAX_RANK || bound.is_none_or(|bytes| bytes >> 48 != 0) {
             return Err(impossible());
         }
@@ -63,7 +68,7 @@ impl Blank {
         Ok(format!("Blank({}, '{}')", self.get_shape(py)?.repr()?, self.dtype.bind(py).str()?))
     }
 
-    #[expect(clippy::unused_self, reason = "pickle calls it on an instance")]
+    #[expect(clippy::unused_self, reason = "pickle calls bytes on an instance")]
     fn __reduce__(&self) -> PyResult<()> {
         Err(refusal(MISPLACED))
     }

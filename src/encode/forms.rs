@@ -1,19 +1,21 @@
-//! The choices of form that the encoder and its short cut share.
+//! Choices of stored form that the encoder and its short cut share.
 
 use treepack_format::{Group, Writer};
 
 use crate::raw::Text;
 
-/// Longer tuples are taken to be sequences, and not rows.
+/// Tuples up to this length are stored with a column for each position. Longer ones are stored as
+/// sequences.
 pub const MAX_TUPLE_WIDTH: usize = 16;
-/// A column for each key pays when there are few keys, or many dicts.
+/// Dicts get a column for each key only if there are at most this many keys per dict in the column.
 pub const KEYS_PER_DICT: usize = 32;
-/// One repeat of a string this long is worth finding.
+/// Strings of this many bytes are always deduplicated.
 pub const LONG_STRING: usize = 256;
-/// Once the structure takes this much, strings go from their objects straight to the frame.
+/// Once the structure is this large, strings are referenced and copied later, straight into the
+/// frame.
 pub const HELD_AT_MOST: usize = 2 << 20;
 
-/// Returns how many bytes that took.
+/// Appends `text` to the current blob, and returns its stored size.
 #[inline(always)]
 pub fn append_text(writer: &mut Writer, text: Text) -> usize {
     #[inline(never)]
@@ -35,7 +37,7 @@ pub fn append_text(writer: &mut Writer, text: Text) -> usize {
     text.bytes.len()
 }
 
-/// The column of `count` states of a native kind, given the links to their parts.
+/// Writes the column of `count` states of a native kind, given the links to their fields.
 #[inline]
 pub fn write_states(
     writer: &mut Writer,

@@ -1,5 +1,5 @@
-//! Refusing trees that would blow up: a container is written again each time that it is met, so a
-//! few lists that hold each other twice can stand for more than any memory.
+//! Refuses trees that expand exponentially. A container is written each time that it is met, so a
+//! chain of lists that each hold the next twice can outgrow any memory.
 
 use foldhash::HashMap;
 
@@ -7,9 +7,9 @@ use super::job::{Job, Sharing};
 use crate::errors::{Result, out_of_memory, refusal};
 use crate::raw::{self, Object};
 
-/// Weights are in items. A tree lighter than this is never looked at.
+/// A weight is a number of items. Repeats are tracked only once the tree is heavier than this.
 const WATCHED_FROM: usize = 1 << 20;
-/// Repeats may weigh this much, and this many times what is not a repeat.
+/// Repeated containers may weigh `ALLOWANCE`, plus `MULTIPLE` times the rest of the tree.
 const ALLOWANCE: usize = 1 << 24;
 const MULTIPLE: usize = 64;
 
@@ -23,27 +23,28 @@ pub struct Guard<'py> {
     total: usize,
     unique: usize,
     repeats: usize,
-    /// What the repeats weighed when a cycle was last looked for.
+    /// The value of `repeats` at the last search for a cycle.
     searched: usize,
-    /// Holds each object, so that its address is not used again.
+    /// The objects seen, by address. Each is kept alive, so that its address is not reused.
     seen: HashMap<usize, Object<'py>>,
 }
 
 impl<'py> Guard<'py> {
-    /// Adds `weight` to the tree. If this returns true, each of its parts must go to `count`.
+    /// Adds `weight` to the total. If this returns true, the caller must pass each object to
+    /// `count`.
     #[inline]
     pub fn is_watching(&mut self, weight: usize) -> bool {
         self.total = self.total.saturating_add(weight);
         self.total > WATCHED_FROM
     }
 
-    /// Counts `weight` that was not watched, but is known to be no repeat.
+    /// Counts weight that was not passed to `count`, but is known not to be repeated.
     #[inline]
     pub fn credit(&mut self, weight: usize) {
         self.unique += weight;
     }
 
-    /// True each time the repeats have doubled: they may come from a cycle.
+    /// Returns true each time the repeats have doubled, when it is worth searching for a cycle.
     pub fn suspects_cycle(&mut self) -> bool {
         let has_doubled = self.repeats > 2 * self.searched;
         self.searched = if has_doubled { self.repeats } else { self.searched };
@@ -55,7 +56,7 @@ impl<'py> Guard<'py> {
         self.seen.try_reserve(1).map_err(out_of_memory)?;
         let may_repeat = job.may_repeat() || raw::is_aliased(item);
         if !may_repeat || self.seen.insert(item.as_ptr().addr(), item.clone()).is_none() {
-            // Below a repeat, what looks new is a state that a hook has made again.
+            // Inside a repeated object, a new address is just a state that a hook has built again.
             self.unique += if job.sharing == Sharing::Yes { 0 } else { weight };
             return Ok(false);
         }

@@ -1,10 +1,10 @@
-//! What is on the encoder's stacks: columns yet to be written, and those that are open.
+//! The entries of the encoder's stacks: columns waiting to be written, and columns in progress.
 
 use std::ops::Range;
 
 use treepack_format::{Flavor, Group, SequenceKind};
 
-/// Some adjacent objects on the stack, to be written as one column.
+/// A range of objects on the encoder's stack, to be written as one column.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Job {
     pub start: usize,
@@ -16,7 +16,7 @@ pub struct Job {
     pub role: Role,
 }
 
-/// Whether something above a job's objects is in the tree twice, and so they are too.
+/// Whether an ancestor of a job's objects appears twice in the tree, which repeats them too.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Sharing {
     #[default]
@@ -25,14 +25,14 @@ pub enum Sharing {
     Yes,
 }
 
-/// What has been done with a job's objects.
+/// How far a job's objects have been processed.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
     #[default]
     Fresh,
-    /// By class.
+    /// Sorted by class.
     Sorted,
-    /// By the guard, and sorted too.
+    /// Sorted by class, and counted by the guard against repeats.
     Counted,
 }
 
@@ -40,13 +40,13 @@ pub enum Stage {
 pub enum Role {
     #[default]
     Items,
-    /// The values of dicts, which nobody reads as the rows of one array.
+    /// The values of a map. Arrays among them are not stacked, since no reader takes them as rows.
     Unrelated,
-    /// Arrays that stand in for NumPy scalars.
+    /// Arrays of rank 0 that represent NumPy scalars.
     Scalars,
-    /// One shared object, to be written where references can name it.
+    /// One shared object, which gets a column of its own for references to point to.
     Target,
-    /// One shared object, inside the wrapper that references name.
+    /// One shared object, inside the wrapper that references point to.
     Wrapped,
     /// The distinct values of a coded column.
     Words,
@@ -68,7 +68,7 @@ impl Job {
         self.sharing != Sharing::No
     }
 
-    /// The job of what its objects hold, less its range.
+    /// A job for the children of these objects. The caller sets its range with `of`.
     #[inline]
     pub fn below(&self, sharing: Sharing) -> Self {
         Self { depth: self.depth + 1, sharing: self.sharing.max(sharing), ..Self::default() }
@@ -91,19 +91,20 @@ pub enum Branch {
     Custom {
         flavor: Flavor,
         name: usize,
-        /// If its children are not the states, but their parts.
+        /// Set if the children are the fields of the states, and not whole states.
         group: Option<Group>,
     },
-    /// Its child is the distinct items.
+    /// Dictionary-coded: its child holds the distinct values.
     Coded,
-    /// References, to a child for each item.
+    /// References to shared objects, with one child for each item.
     Shared,
-    /// No column of its own: its one child holds stand-ins for its items.
+    /// Writes no column itself: its one child holds replacements for its items.
     Replaced,
 }
 
 impl Branch {
-    /// How many levels of the tree it is: none if it only says where its items are.
+    /// How many levels the column adds to the tree's depth. One that only redirects to other
+    /// columns adds none.
     #[inline]
     pub fn levels(self) -> usize {
         match self {
@@ -114,7 +115,7 @@ impl Branch {
     }
 }
 
-/// The heights of the stacks when a job began. What lies above them is the job's.
+/// The lengths of the encoder's stacks when a job began. Entries above them belong to the job.
 #[derive(Debug, Clone, Copy)]
 pub struct Marks {
     pub items: usize,
@@ -129,8 +130,8 @@ pub struct Open {
     pub job: Job,
     pub branch: Branch,
     pub marks: Marks,
-    /// Its next child in `jobs`.
+    /// The index in `jobs` of the next child to write.
     pub next: usize,
-    /// The depth of the deepest level below it so far.
+    /// The greatest depth reached below this column so far.
     pub deepest: usize,
 }

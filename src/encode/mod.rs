@@ -23,7 +23,7 @@ use crate::errors::{BufferTooSmallError, caused_by, refusal};
 use crate::options::{Keywords, PackOptions, function, signature, with_options};
 use crate::raw::{Object, Output, Source};
 
-/// The most that `writev` and `sendmsg` take.
+/// The most buffers that one `writev` or `sendmsg` call takes.
 const MAX_PARTS: usize = 1024;
 
 with_options! { packs function
@@ -60,14 +60,14 @@ pub fn pack_into<'py>(
     };
     let _held = claim()?;
     let uncompressed = Plan::plain(tree, options)?;
-    // Again, since a hook can resize a NumPy array even while its buffer is held.
+    // Get the buffer again: a hook can resize a NumPy array even while its buffer is exported.
     let (compressed, mut buffer) = (uncompressed.compressed(py)?, claim()?);
-    let room = buffer.addresses();
+    let target = buffer.addresses();
     let plan = compressed.as_ref().unwrap_or(&uncompressed);
-    if plan.size() > room.len() {
-        return Err(BufferTooSmallError::new_err((plan.size(), room.len())));
+    if plan.size() > target.len() {
+        return Err(BufferTooSmallError::new_err((plan.size(), target.len())));
     }
-    if uncompressed.overlaps(&(room.start..room.start + plan.size())) {
+    if uncompressed.overlaps(&(target.start..target.start + plan.size())) {
         return Err(refusal("the buffer overlaps memory that the tree uses; pack into another"));
     }
     plan.write(py, &mut buffer).map(|()| plan.size())
@@ -98,7 +98,7 @@ impl Plan {
         Self::plain(tree, PackOptions::new(options)?)
     }
 
-    /// The plan of the final frame: compressed already, if it is to be.
+    /// Plans the frame, and compresses it now if the options ask for that.
     #[staticmethod]
     #[pyo3(signature = (tree, **options))]
     fn compressing(tree: &Object, options: Option<&Keywords>) -> PyResult<Self> {
@@ -114,34 +114,37 @@ impl Plan {
         self.holes(py, 0..self.size())
     }
 
-    /// Writes all but the holes and the checksum.
+    /// Writes everything but the device arrays and the checksum.
     fn begin(&self, buffer: &Object) -> PyResult<()> {
-        self.fill(buffer.py(), 0, room(self, buffer)?.destination().take(self.size()))
+        self.fill(buffer.py(), 0, output(self, buffer)?.destination().take(self.size()))
     }
 
-    /// Seals what `begin` and a download wrote. Returns a new frame if it had to be compressed.
+    /// Finishes a frame once `begin` and the download have filled it. If it is to be compressed,
+    /// returns the compressed frame.
     fn end<'py>(&self, buffer: &Object<'py>) -> PyResult<Option<Object<'py>>> {
-        let (py, mut frame) = (buffer.py(), room(self, buffer)?);
+        let (py, mut frame) = (buffer.py(), output(self, buffer)?);
         match self.staged_in(py, &frame)?.compressed(py)? {
             Some(compressed) => compressed.to_bytes(py).map(Some),
             None => self.seal(py, &mut frame).map(|()| None),
         }
     }
 
-    /// Passes the frame to `callback` in parts, or in one if it is no longer than `whole`.
+    /// Passes the frame to `callback` in parts, or all at once if its size is at most `whole`.
     ///
-    /// Each part is a copy, which the callback may keep. With `lend`, large arrays are passed as they
-    /// are, unless there is a checksum: another thread could change them after it is computed.
+    /// Each part is a copy, which the callback may keep. With `lend`, large arrays are passed
+    /// without a copy, unless there is a checksum: another thread could change them after it is
+    /// computed.
     #[pyo3(signature = (callback, whole=0, lend=false))]
     fn write_to(&self, callback: &Object, whole: usize, lend: bool) -> PyResult<usize> {
         let py = callback.py();
         let compressed = self.compressed(py)?;
         let (plan, emit) =
-            (compressed.as_ref().unwrap_or(self), |it| callback.call1((it,)).map(drop));
+            (compressed.as_ref().unwrap_or(self), |part| callback.call1((part,)).map(drop));
         if plan.size() <= whole {
             emit(pyo3::types::PyMemoryView::from(&plan.to_bytes(py)?)?)?;
         } else {
-            // Host bytes should stay in the cache on their way, and device bytes come in few transfers.
+            // A small window keeps host bytes in the cache. A large one needs fewer device
+            // transfers.
             let window = if plan.has_holes() { 64 << 20 } else { 1 << 20 };
             let most_lent = (lend && !plan.has_checksum()).then_some(usize::MAX);
             plan.for_each_part(py, window, most_lent, emit)?;
@@ -150,7 +153,8 @@ impl Plan {
     }
 }
 
-fn room(plan: &Plan, buffer: &Object) -> PyResult<Source> {
-    let room = Some(Source::writable(buffer)?).filter(|it| it.addresses().len() >= plan.size());
-    room.ok_or_else(|| PyValueError::new_err("the buffer is smaller than the frame"))
+fn output(plan: &Plan, buffer: &Object) -> PyResult<Source> {
+    let target =
+        Some(Source::writable(buffer)?).filter(|buffer| buffer.addresses().len() >= plan.size());
+    target.ok_or_else(|| PyValueError::new_err("the buffer is smaller than the frame"))
 }

@@ -1,8 +1,8 @@
 //! All of the module's unsafe code, behind safe functions.
 //!
-//! What rests on the GIL, or stands in for it, is in `gil`. Array data and frames can be rewritten
-//! by other threads and processes at any moment, so bytes are always copied before they are
-//! checked, and no address or size is read twice.
+//! Code that depends on the GIL is in `cpython::gil`. Other threads and processes can rewrite array
+//! data and frames at any moment, so bytes are copied before they are checked, and no address or
+//! size is read twice.
 
 mod cpython;
 mod memory;

@@ -1,4 +1,4 @@
-//! What a long call does now and then: run Python's signal handlers, and look at the memory left.
+//! Periodic checks during a long call: run Python's signal handlers, and stop if memory is low.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -9,9 +9,9 @@ use pyo3::prelude::*;
 use crate::errors::{is_urgent, out_of_memory};
 use crate::raw::{Collector, check_memory, run_signal_handlers};
 
-/// Work is counted in items. The clock is read after this many.
-const STRIDE: usize = 2048;
-/// A shorter call runs no handler, and so no Python code that it does not call itself.
+/// Work is counted in items. The clock is read once for this many.
+const CHECK_EVERY: usize = 2048;
+/// The time between runs of the signal handlers. A shorter call runs none.
 pub(super) const INTERVAL: Duration = Duration::from_millis(25);
 
 pub struct Interrupts<'py> {
@@ -36,40 +36,42 @@ impl<'py> Interrupts<'py> {
         }
     }
 
-    /// Counts `work` items as done. Any Python code may run in here.
+    /// Counts `work` items as done, and runs signal handlers if they are due. Any Python code may
+    /// run during this call.
     #[inline(always)]
     pub fn check(&self, work: usize) -> PyResult<()> {
         self.work.set(self.work.get() + work);
-        if self.work.get() < STRIDE { Ok(()) } else { self.run_handlers() }
+        if self.work.get() < CHECK_EVERY { Ok(()) } else { self.run_handlers() }
     }
 
-    /// `items` in parts, with a [`Interrupts::check`] before each, for loops too tight to tick themselves.
+    /// Splits `items` into chunks, with an [`Interrupts::check`] before each. For loops in which a
+    /// check per item would be too slow.
     #[inline(always)]
     pub fn chunks(&self, mut items: Range<usize>) -> impl Iterator<Item = PyResult<Range<usize>>> {
         std::iter::from_fn(move || {
-            let part = items.start..items.end.min(items.start + STRIDE);
-            items.start = part.end;
-            (!part.is_empty()).then(|| self.check(part.len()).map(|()| part))
+            let chunk = items.start..items.end.min(items.start + CHECK_EVERY);
+            items.start = chunk.end;
+            (!chunk.is_empty()).then(|| self.check(chunk.len()).map(|()| chunk))
         })
     }
 
-    /// As `truncate`. Letting go of millions of objects takes a while too.
+    /// Like `Vec::truncate`, but checks for interrupts, since freeing millions of objects is slow.
     #[inline(always)]
     pub fn truncate<T>(&self, items: &mut Vec<T>, length: usize) -> PyResult<()> {
-        while items.len() > length + STRIDE {
-            items.truncate(items.len() - STRIDE);
-            self.check(STRIDE)?;
+        while items.len() > length + CHECK_EVERY {
+            items.truncate(items.len() - CHECK_EVERY);
+            self.check(CHECK_EVERY)?;
         }
         items.truncate(length);
         Ok(())
     }
 
-    /// Whether a handler raised. Its exception is not about the tree, and is passed on as it is.
+    /// Whether a signal handler raised. Its exception is passed on unchanged, with no tree path.
     pub fn has_raised(&self) -> bool {
         self.has_raised.get()
     }
 
-    /// `None` in place of an error that the general way will meet again, and then with its path.
+    /// Stores a fast path's error and returns `None`. The slow path then raises it with its path.
     #[inline(always)]
     pub fn defer<T>(&self, result: PyResult<T>) -> PyResult<Option<T>> {
         result.map(Some).or_else(|error| self.keep(error).map(|()| None))
@@ -84,30 +86,31 @@ impl<'py> Interrupts<'py> {
         Ok(())
     }
 
-    /// To be called once all has gone well. An error that did not come again was a handler's.
+    /// Called after success. Raises a deferred error that the slow path did not reproduce, which
+    /// must have come from a signal handler.
     #[inline(always)]
     pub fn raise_deferred(&self) -> PyResult<()> {
         self.deferred.take().map_or(Ok(()), |error| Err(*error))
     }
 
-    /// For an error that did come again, and was then dealt with.
-    pub fn dismiss(&self, is_dealt_with: impl FnOnce(&PyErr) -> bool) {
-        self.deferred.set(self.deferred.take().filter(|error| !is_dealt_with(error)));
+    /// Forgets the deferred error if the slow path met it too, and handled it.
+    pub fn dismiss(&self, is_handled: impl FnOnce(&PyErr) -> bool) {
+        self.deferred.set(self.deferred.take().filter(|error| !is_handled(error)));
     }
 
-    /// Keeps the cyclic collector from scanning a tree again and again while it is being built.
+    /// Pauses the garbage collector, which would otherwise rescan a tree while it is being built.
     #[inline]
     pub fn pause_collector(&self) {
         self.collector.pause(self.py);
     }
 
-    /// To be called before any other code or thread can run, so that none sees the pause.
+    /// Must be called before other Python code or threads can run, so that none sees the pause.
     #[inline]
     pub fn resume_collector(&self) {
         self.collector.resume(self.py);
     }
 
-    /// For the code of built-in kinds, which makes no object whose destructor could see a pause.
+    /// Runs `work` with the collector on, and then restores the pause.
     pub fn unpaused<T>(&self, work: impl FnOnce() -> T) -> T {
         let was_paused = self.collector.resume(self.py);
         let result = work();
@@ -131,7 +134,7 @@ impl<'py> Interrupts<'py> {
         self.last.set(Some(now));
         let was_paused = self.collector.resume(self.py);
         self.has_raised.set(run_signal_handlers(self.py));
-        // Before the exception is made, which would otherwise start a scan of all that was built.
+        // Pause before creating the exception, whose allocation could start a full collection.
         if was_paused {
             self.pause_collector();
         }

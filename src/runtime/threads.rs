@@ -1,4 +1,4 @@
-//! Work on several threads, which end with the call: a pool would hang after `fork`.
+//! Parallel work on threads that end with the call. A thread pool would hang after `fork`.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -14,10 +14,12 @@ use crate::raw::check_headroom;
 
 /// More threads than this only compete for the same memory channels.
 const MAX_THREADS: usize = 8;
-/// Its stack and more. libc ends the process if a new thread's own variables do not fit.
-const ROOM_PER_THREAD: usize = 4 << 20;
+/// Memory that must be free for each new thread. libc aborts if it cannot allocate a thread's local
+/// storage.
+const MEMORY_PER_THREAD: usize = 4 << 20;
 
-/// Maps `jobs` in order, without the GIL. Now and then the threads end, and signal handlers run.
+/// Runs `work` on each job without the GIL, and returns the results in order. The threads are
+/// joined periodically, so that signal handlers can run.
 pub fn in_parallel<J: Send, R: Send>(
     py: Python,
     jobs: impl IntoIterator<Item = J>,
@@ -33,7 +35,9 @@ pub fn in_parallel<J: Send, R: Send>(
             while let Some((job, result)) = queue.lock().ok().and_then(|mut queue| queue.next()) {
                 match work(job) {
                     Ok(done) => *result = Some(done),
-                    Err(error) => return drop(failure.lock().map(|mut it| it.replace(error))),
+                    Err(error) => {
+                        return drop(failure.lock().map(|mut first| first.replace(error)));
+                    }
                 }
                 if started.elapsed() > 2 * INTERVAL {
                     return;
@@ -42,7 +46,7 @@ pub fn in_parallel<J: Send, R: Send>(
         };
         py.detach(|| {
             thread::scope(|scope| {
-                if helpers > 0 && check_headroom(helpers * ROOM_PER_THREAD).is_ok() {
+                if helpers > 0 && check_headroom(helpers * MEMORY_PER_THREAD).is_ok() {
                     for _ in 0..helpers {
                         // A thread that cannot start leaves its share to the others.
                         let _ = thread::Builder::new().spawn_scoped(scope, drain);
@@ -62,13 +66,14 @@ pub fn in_parallel<J: Send, R: Send>(
 }
 
 fn cores() -> usize {
-    // Asking reads several files. A lock here could be inherited, held, by a forked child.
+    // Cached, since the query reads several files. An atomic, since a forked child could inherit a
+    // lock that is held.
     static CORES: AtomicUsize = AtomicUsize::new(0);
     if CORES.load(Ordering::Relaxed) == 0 {
         let cores = thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
         CORES.store(cores, Ordering::Relaxed);
     }
-    // A worker is often tied to fewer cores after it was forked.
+    // A worker process is often pinned to fewer cores after it was forked.
     #[cfg(target_os = "linux")]
     if let Ok(allowed) = rustix::thread::sched_getaffinity(None) {
         return CORES.load(Ordering::Relaxed).min(allowed.count().max(1) as usize);

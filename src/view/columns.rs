@@ -1,4 +1,4 @@
-//! Many values at once: numbers as one array, and like arrays as the rows of one.
+//! Reading many values at once: numbers as one array, and similar arrays as the rows of one.
 
 use std::ops::Range;
 
@@ -14,8 +14,8 @@ use crate::options::{Purpose, UnpackOptions};
 use crate::raw::{ArrayType, Object, Order};
 use crate::runtime::Interrupts;
 
-/// What a long search of a frame calls as it goes.
-pub fn ticks(py: Python) -> impl Fn(usize) -> Result {
+/// A progress callback for a long search of a frame. It checks for interrupts.
+pub fn progress(py: Python) -> impl Fn(usize) -> Result {
     let interrupts = Interrupts::new(py);
     move |work| Ok(interrupts.check(work)?)
 }
@@ -31,13 +31,13 @@ pub fn numbers<'py>(
     let (reader, mut bytes) = (&frame.reader(), Vec::new());
     let (mut name, mut is_uniform) = (None, true);
     let (mut any_negative, mut any_unsigned) = (false, false);
-    values.for_each_run(reader, &mut reader.budget(), ticks(py), |column, span, budget| {
+    values.for_each_run(reader, &mut reader.budget(), progress(py), |column, span, budget| {
         let own = match column.form {
             Form::Bool(_) => Some("bool"),
             Form::Int(_) => Some("int64"),
             Form::Float { .. } => Some("float64"),
             Form::Arrays(arrays) if scalars && arrays.style.library == Library::NUMPY_SCALAR => {
-                let is_number = |it: &Plain| it.is_in_numpy() && !it.is_big_endian();
+                let is_number = |plain: &Plain| plain.is_in_numpy() && !plain.is_big_endian();
                 arrays
                     .plain_dtype()
                     .filter(is_number)
@@ -85,47 +85,48 @@ pub fn numbers<'py>(
     Ok(plain.map(|plain| vector(py, plain, &bytes)).transpose()?)
 }
 
-/// Like arrays that have been seen so far.
+/// The arrays seen so far, which have the same library, dtype and trailing dims.
 struct Rows {
     column: Column,
     library: Library,
     dtype: Dtype,
-    /// The shape of them all as one array.
+    /// The shape of their concatenation.
     shape: Vec<usize>,
-    /// Where its bytes are, if all are in C order.
+    /// The ranges of their bytes, or `None` if any is not in C order.
     bytes: Option<Vec<Range<usize>>>,
 }
 
-/// If the values are like arrays: all their rows as one array unless some are not in C order,
-/// and offsets.
+/// If the values are arrays that can be concatenated, returns the concatenation and the row
+/// offsets. The concatenation is `None` if any array is not in C order.
 pub fn stack<'py>(
     py: Python<'py>,
     frame: &Reading,
     values: &Values,
 ) -> Result<Option<(Option<Object<'py>>, Object<'py>)>> {
     let (reader, mut budget) = (&frame.reader(), frame.budget(None));
-    let (mut rows, mut offsets, mut are_like) =
+    let (mut rows, mut offsets, mut are_similar) =
         (None::<Rows>, 0_usize.to_le_bytes().to_vec(), true);
     let mut last: Option<(usize, Dtype)> = None;
-    values.for_each_run(reader, &mut budget, ticks(py), |column, span, budget| {
+    values.for_each_run(reader, &mut budget, progress(py), |column, span, budget| {
         let Form::Arrays(arrays) = &column.form else {
-            are_like = false;
+            are_similar = false;
             return Ok(None);
         };
         budget.charge(span.count().saturating_mul(16))?;
-        // Rows in another order come one by one, mostly from one column.
+        // Reordered rows arrive one at a time, mostly from one column, so parse its dtype once.
         if last.as_ref().is_none_or(|&(position, _)| position != column.position) {
             budget.charge(arrays.description(reader)?.len())?;
             let dtype = arrays.dtype(reader)?;
-            let is_like = |rows: &Rows| rows.library == arrays.style.library && rows.dtype == dtype;
-            are_like &= rows.as_ref().is_none_or(is_like);
+            let is_similar =
+                |rows: &Rows| rows.library == arrays.style.library && rows.dtype == dtype;
+            are_similar &= rows.as_ref().is_none_or(is_similar);
             last = Some((column.position, dtype));
         }
         let (Some((_, dtype)), style) = (&last, arrays.style) else { return Ok(None) };
         offsets.checked_reserve(span.count() * 8)?;
         let mut add = |shape: &[usize], bytes: Range<usize>| {
-            let Some((&length, trailing)) = shape.split_first().filter(|_| are_like) else {
-                are_like = false;
+            let Some((&length, trailing)) = shape.split_first().filter(|_| are_similar) else {
+                are_similar = false;
                 return Ok::<_, Error>(0);
             };
             let rows = rows.get_or_insert_with(|| Rows {
@@ -135,7 +136,7 @@ pub fn stack<'py>(
                 shape: [&[0], trailing].concat(),
                 bytes: Some(Vec::new()),
             });
-            are_like = rows.shape[1..] == *trailing;
+            are_similar = rows.shape[1..] == *trailing;
             rows.shape[0] = rows.shape[0].saturating_add(length);
             match rows.bytes.as_mut() {
                 _ if !style.is_c_order() => rows.bytes = None,
@@ -160,7 +161,7 @@ pub fn stack<'py>(
         }
         Ok(None)
     })?;
-    let Some(Rows { column, library, dtype, shape, bytes }) = rows.filter(|_| are_like) else {
+    let Some(Rows { column, library, dtype, shape, bytes }) = rows.filter(|_| are_similar) else {
         return Ok(None);
     };
     let bound =
@@ -170,7 +171,7 @@ pub fn stack<'py>(
     }
     let size = shape.iter().product::<usize>() * dtype.item_size();
     if bytes.as_ref().is_none_or(|ranges| ranges.len() > 1) {
-        // The rows are copied, and many of them may be one array.
+        // The rows will be copied, and one stored array can appear many times, so charge the copy.
         budget.charge(size)?;
     }
     let options = UnpackOptions::of(Purpose::View);
@@ -186,7 +187,7 @@ pub fn stack<'py>(
     Ok(Some((values.transpose()?, vector(py, Plain::INT64, &offsets)?)))
 }
 
-/// If the values are lists or tuples: all their members, and offsets.
+/// If the values are lists or tuples, returns the spans of all their items, and the offsets.
 pub fn nested<'py>(
     py: Python<'py>,
     frame: &Reading,
@@ -194,7 +195,7 @@ pub fn nested<'py>(
 ) -> Result<Option<(Vec<Span>, Object<'py>)>> {
     let (reader, mut members, mut are_lists) = (&frame.reader(), Vec::new(), !values.is_empty());
     let (mut ends, mut total) = (0_usize.to_le_bytes().to_vec(), 0_usize);
-    values.for_each_run(reader, &mut reader.budget(), ticks(py), |column, span, budget| {
+    values.for_each_run(reader, &mut reader.budget(), progress(py), |column, span, budget| {
         let Form::Sequence { kind: SequenceKind::List | SequenceKind::Tuple, inner, offsets } =
             column.form
         else {

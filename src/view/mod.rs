@@ -1,4 +1,4 @@
-//! Lazy access to a frame, under `view` and `share`: the format's `Values`, for Python.
+//! Lazy access to a frame for `view` and `share`: the format crate's `Values`, exposed to Python.
 
 mod columns;
 mod scattered;
@@ -19,17 +19,17 @@ use crate::options::{self, Keywords, Purpose, UnpackOptions};
 use crate::raw::{self, Object};
 use crate::runtime::Interrupts;
 
-/// Some values of a frame, none of which has been read.
+/// A sequence of values in a frame, which are decoded only on request.
 #[pyclass(frozen, module = "treepack._native")]
 pub struct Items {
-    /// Replaced when it has inflated too much. Locked only with the GIL held.
+    /// Replaced when its cache of decompressed blocks is full. Locked only with the GIL held.
     frame: Arc<Mutex<Arc<Reading>>>,
     values: Values,
 }
 
 #[pymethods]
 impl Items {
-    /// The one value that is the tree.
+    /// A sequence of one value: the root of the frame.
     #[new]
     fn new(frame: &Object, max_size: Option<&Object>) -> Result<Self> {
         let max_size = max_size.map(options::limit).transpose()?;
@@ -48,12 +48,13 @@ impl Items {
         Ok(parts.map(|(keys, values)| (keys.map(|keys| self.of(keys)), self.of(values))))
     }
 
-    /// The value at `index`, or with no index a list of them all, as a view gives leaves.
+    /// Decodes the value at `index` as `view` does. With no index, decodes a list of all the
+    /// values.
     fn leaf<'py>(&self, py: Python<'py>, index: Option<usize>) -> Result<Object<'py>> {
         self.read(py, index, &UnpackOptions::of(Purpose::View))
     }
 
-    /// As `leaf`, but as `share` gives them.
+    /// Like `leaf`, but decodes as `share` does.
     fn shared<'py>(
         &self,
         py: Python<'py>,
@@ -63,7 +64,7 @@ impl Items {
         self.read(py, index, &UnpackOptions { allow_pickle, ..UnpackOptions::of(Purpose::Share) })
     }
 
-    /// As `leaf`, but as `unpack` gives them.
+    /// Like `leaf`, but decodes as `unpack` does.
     #[pyo3(signature = (index, /, **options))]
     fn unpack<'py>(
         &self,
@@ -78,7 +79,8 @@ impl Items {
         self.read(py, index, &options)
     }
 
-    /// Every value as a leaf, if hashing them all takes no more than the limit allows.
+    /// Decodes all the values for use as dict keys. Fails if hashing them would exceed the frame's
+    /// limit.
     fn keys<'py>(&self, py: Python<'py>) -> Result<Object<'py>> {
         let (frame, options) = (self.frame(py)?, UnpackOptions::of(Purpose::View));
         let keys = scattered::read(py, &frame, self.values.spans(), &options)?;
@@ -91,7 +93,7 @@ impl Items {
         Ok(self.of(self.values.select(&self.frame(py)?.reader(), start, step, count)?))
     }
 
-    /// What each value has under each of `keys`, which are distinct.
+    /// For each of `keys`, which are distinct, that field of every value.
     fn under(&self, keys: &Bound<PyList>) -> Result<Vec<Self>> {
         let (py, options) = (keys.py(), UnpackOptions::of(Purpose::View));
         let (frame, numbers, interrupts) = (self.frame(py)?, PyDict::new(py), Interrupts::new(py));
@@ -107,14 +109,14 @@ impl Items {
                 Ok(numbers.get_item(&found[0])?.map(|number| number.extract()).transpose()?)
             }))
         };
-        match self.values.fields(&frame.reader(), keys.len(), columns::ticks(py), identify)? {
+        match self.values.fields(&frame.reader(), keys.len(), columns::progress(py), identify)? {
             Ok(fields) => Ok(grow::collect(fields.into_iter().map(|values| self.of(values)))?),
             Err(Missing::Record(row)) => {
                 Err(PyTypeError::new_err(format!("row {row} is not a dict or a record")).into())
             }
             Err(Missing::Key(row, key)) => {
                 let error = PyKeyError::new_err((keys.get_item(key)?.unbind(),));
-                error.add_note(py, format!("row {row} does not have it"))?;
+                error.add_note(py, format!("row {row} does not have span"))?;
                 Err(error.into())
             }
         }
@@ -134,7 +136,7 @@ impl Items {
         nested.map(|(members, offsets)| Ok((self.of(Values::new(members)?), offsets))).transpose()
     }
 
-    /// If the values are stored as records of the same keys: those, and what they have under each.
+    /// If the values are one record column, returns its keys and the values under each key.
     fn fields(&self, py: Python) -> Result<Option<(Self, Vec<Self>)>> {
         let (frame, &[mut span]) = (self.frame(py)?, self.values.spans()) else { return Ok(None) };
         let reader = &frame.reader();
@@ -145,20 +147,22 @@ impl Items {
         }
         let Form::Record(links) = column.form else { return Ok(None) };
         let mut keys = column.children(reader, span.items(), &mut reader.budget())?;
-        let fields = keys.drain(links.count / 2..).map(|it| Values::new(vec![it]));
-        let fields = grow::try_collect(fields.map(|values| values.map(|it| self.of(it))))?;
+        let fields = keys.drain(links.count / 2..).map(|span| Values::new(vec![span]));
+        let fields = grow::try_collect(fields.map(|values| values.map(|values| self.of(values))))?;
         Ok(Some((self.of(Values::new(keys)?), fields)))
     }
 
-    /// A frame of a list of the values alone, and the limit under which they can be read.
+    /// Copies the values into a new frame, as a list. Returns it with the size limit to read it
+    /// under.
     fn to_frame<'py>(&self, py: Python<'py>) -> Result<(Object<'py>, usize)> {
         let frame = self.frame(py)?;
-        let sources = grow::collect(self.values.spans().iter().map(|&it| (frame.reader(), it)))?;
+        let sources =
+            grow::collect(self.values.spans().iter().map(|&span| (frame.reader(), span)))?;
         let gathered = gather(&sources, Keep::Whole, false).map_err(|(_, error)| error)?;
         Ok((raw::new_bytes(py, &gathered.to_bytes(None)?)?, frame.budget(None).left()))
     }
 
-    /// Refuses to spend `size` bytes if that is over the frame's limit.
+    /// Fails if `size` bytes would exceed the frame's limit.
     fn check_size(&self, py: Python, size: usize) -> PyResult<()> {
         self.frame(py)?.budget(None).charge(size).map_err(unreadable)
     }

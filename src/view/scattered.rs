@@ -11,8 +11,8 @@ use crate::raw::Object;
 
 /// The items of `spans`, in that order.
 ///
-/// Each visit to a column costs as much as some items, so neighbours are read together. If the rest
-/// is still over the limit, so are the items between them: that costs no more than a full read.
+/// Visiting a column has a fixed cost, so adjacent spans are read together. If that still exceeds
+/// the size limit, the gaps between spans are read too, which costs no more than a full read.
 pub fn read<'py>(
     py: Python<'py>,
     frame: &Reading,
@@ -50,7 +50,8 @@ pub fn read<'py>(
     Ok(picked)
 }
 
-/// Makes one of the sorted runs of a column that `belong` together. Returns whether any did.
+/// Merges neighbours in the sorted `runs` for which `belong` is true. Returns whether any were
+/// merged.
 fn join(runs: &mut Vec<Span>, belong: impl Fn(&Span, &Span) -> bool) -> bool {
     let before = runs.len();
     runs.dedup_by(|next, last| {

@@ -14,10 +14,10 @@ use crate::raw::{self, ArrayType, Memory, Object, Order, Output, Source};
 use crate::{dtypes, libraries};
 
 /// How the items of one column become NumPy arrays.
-struct Making<'py> {
+struct ArrayRecipe<'py> {
     array_type: ArrayType<'py>,
     item_size: usize,
-    /// What then makes them another library's.
+    /// The function that converts the NumPy arrays to another library's, if any.
     wrap: Option<Object<'py>>,
     marks: u8,
     copy: bool,
@@ -33,16 +33,16 @@ impl<'py> Decoder<'_, 'py> {
         visit: Visit,
         budget: &mut Budget,
     ) -> Result {
-        let remembers = self.frame.header().references;
-        if (remembers || self.options.device.is_some()) && self.known(column, visit) {
+        let has_references = self.frame.header().references;
+        if (has_references || self.options.device.is_some()) && self.known(column, visit) {
             return Ok(());
         }
         let (reader, start) = (self.reader, self.values.len());
         let dtype = arrays.dtype(&reader)?;
         let converts = self.converts(arrays.style, visit);
-        let making = self.making(column, arrays.style, &dtype, converts)?;
-        arrays.try_for_each(&reader, visit.span.items(), making.item_size, |shape, bytes| {
-            let array = self.array(&making, shape, bytes, budget)?;
+        let recipe = self.recipe(column, arrays.style, &dtype, converts)?;
+        arrays.try_for_each(&reader, visit.span.items(), recipe.item_size, |shape, bytes| {
+            let array = self.array(&recipe, shape, bytes, budget)?;
             self.values.push(array);
             Ok::<_, BoxedError>(self.interrupts.check(4)?)
         })?;
@@ -52,24 +52,24 @@ impl<'py> Decoder<'_, 'py> {
                 *value = value.get_item(&no_index)?;
                 self.interrupts.check(4)?;
             }
-        } else if let Some(wrap) = making.wrap {
+        } else if let Some(wrap) = recipe.wrap {
             let plain =
                 raw::new_list(self.py, &mut self.values.drain(start..), visit.span.count())?;
             let wrapped =
-                wrap.call1((plain, foreign_dtype(self.py, &dtype)?, making.marks))?.try_iter()?;
+                wrap.call1((plain, foreign_dtype(self.py, &dtype)?, recipe.marks))?.try_iter()?;
             for _ in visit.span.items() {
                 self.interrupts.check(16)?;
                 self.values.push(raw::next(self.py, &wrapped)?);
             }
         }
-        if remembers {
+        if has_references {
             let built = if converts { &mut self.converted } else { &mut self.built };
             built.merge(visit.span, &mut self.values[start..])?;
         }
         Ok(())
     }
 
-    /// A view of `bytes`, if that is all there is to do.
+    /// A view of `bytes`, or `None` if the options or the dtype need the general path.
     #[inline]
     pub fn plain_view(
         &self,
@@ -108,36 +108,40 @@ impl<'py> Decoder<'_, 'py> {
     }
 
     #[inline]
-    fn making(
+    fn recipe(
         &mut self,
         column: &Column,
         style: ArrayStyle,
         dtype: &Dtype,
         converts: bool,
-    ) -> Result<Making<'py>> {
+    ) -> Result<ArrayRecipe<'py>> {
         let (options, py) = (self.options, self.py);
         let (mut copy, mut writable) =
             (options.copy, options.copy || (self.frame.is_writable() && !options.is_view()));
         let is_foreign = !matches!(style.library, Library::NUMPY | Library::NUMPY_SCALAR);
-        // Not even `ml_dtypes` has pairs of floats.
+        // torch's packed pairs of 4-bit floats have no NumPy dtype, even with `ml_dtypes`.
         let is_pairs = matches!(dtype, Dtype::Plain(plain) if plain.name().ends_with("_x2"));
         let (mut wrap, mut needs_writable, mut marks) = (None, false, 0);
         if let Some(wanted) = options.arrays.as_ref().filter(|_| converts && !is_pairs) {
             self.interrupts.resume_collector();
-            if let Some(it) = libraries::conversion(wanted, &foreign_dtype(py, dtype)?)? {
-                marks =
-                    if it.library == style.library { style.flags & ArrayStyle::MARKS } else { 0 };
-                (wrap, needs_writable) = (Some(it.wrap), it.needs_writable);
+            if let Some(conversion) = libraries::conversion(wanted, &foreign_dtype(py, dtype)?)? {
+                marks = if conversion.library == style.library {
+                    style.flags & ArrayStyle::MARKS
+                } else {
+                    0
+                };
+                (wrap, needs_writable) = (Some(conversion.wrap), conversion.needs_writable);
             }
         } else if is_foreign && !options.is_view() {
             self.interrupts.resume_collector();
             wrap = libraries::wrapper(py, style.library)?;
-            // Few libraries have read-only arrays.
+            // Most other libraries have no read-only arrays.
             (needs_writable, marks) = (wrap.is_some(), style.flags & ArrayStyle::MARKS);
         }
         (copy, writable) = (copy || (needs_writable && !writable), writable || needs_writable);
         let stored = match (style.library, dtype) {
-            // A library reinterprets the bits itself.
+            // For a dtype that NumPy lacks, the other library gets unsigned ints and reinterprets
+            // them.
             (_, &Dtype::Plain(plain))
                 if !plain.is_in_numpy()
                     && !plain.is_big_endian()
@@ -153,7 +157,7 @@ impl<'py> Decoder<'_, 'py> {
                 )
                 .into());
             }
-            // A structured scalar is a view of its array.
+            // A structured scalar is a view of its array, so it needs a writable copy.
             (Library::NUMPY_SCALAR, Dtype::Structured { .. } | Dtype::Void(_)) => {
                 (copy, writable) = (true, true);
                 dtype
@@ -164,44 +168,44 @@ impl<'py> Decoder<'_, 'py> {
             self.interrupts.resume_collector();
         }
         let array_type = ArrayType::new(dtypes::to_numpy(py, stored)?, Order::stored(style));
-        Ok(Making { array_type, item_size: dtype.item_size(), wrap, marks, copy, writable })
+        Ok(ArrayRecipe { array_type, item_size: dtype.item_size(), wrap, marks, copy, writable })
     }
 
     /// The array of `bytes`, a range of the data section.
     #[inline(always)]
     fn array(
         &mut self,
-        making: &Making<'py>,
+        recipe: &ArrayRecipe<'py>,
         shape: &[usize],
         bytes: Range<usize>,
         budget: &mut Budget,
     ) -> Result<Object<'py>> {
         let bytes = self.reader.data(bytes)?;
-        if !making.copy
-            && making.array_type.is_aligned(bytes)
-            && let Some(holder) = self.frame.holder(bytes, making.writable)
+        if !recipe.copy
+            && recipe.array_type.is_aligned(bytes)
+            && let Some(holder) = self.frame.holder(bytes, recipe.writable)
         {
-            return Ok(making.array_type.view(holder, bytes, shape, making.writable)?);
+            return Ok(recipe.array_type.view(holder, bytes, shape, recipe.writable)?);
         }
-        self.copy(making, shape, bytes, budget)
+        self.copy(recipe, shape, bytes, budget)
     }
 
     fn copy(
         &self,
-        making: &Making<'py>,
+        recipe: &ArrayRecipe<'py>,
         shape: &[usize],
         bytes: &[u8],
         budget: &mut Budget,
     ) -> Result<Object<'py>> {
         budget.charge(bytes.len())?;
         if let Some(map) = self.frame.remap(self.py, bytes)? {
-            return Ok(making.array_type.view(&map, map.bytes(), shape, making.writable)?);
+            return Ok(recipe.array_type.view(&map, map.bytes(), shape, recipe.writable)?);
         }
         self.interrupts.check(bytes.len() / 64)?;
         if bytes.len() >= LARGE_BUFFER {
             self.interrupts.resume_collector();
         }
-        Ok(making.array_type.copy(bytes, shape, making.writable)?)
+        Ok(recipe.array_type.copy(bytes, shape, recipe.writable)?)
     }
 
     /// One array of the bytes in `ranges` of the data section, on the frame's memory if it can be.
@@ -214,28 +218,30 @@ impl<'py> Decoder<'_, 'py> {
         budget: &mut Budget,
     ) -> Result<Object<'py>> {
         let style = ArrayStyle::plain(library, 1);
-        let (py, making) = (self.py, self.making(column, style, dtype, false)?);
+        let (py, recipe) = (self.py, self.recipe(column, style, dtype, false)?);
         if let [range] = ranges {
-            return self.array(&making, shape, range.clone(), budget);
+            return self.array(&recipe, shape, range.clone(), budget);
         }
         self.interrupts.resume_collector();
-        let size = shape.iter().product::<usize>() * making.item_size;
+        let size = shape.iter().product::<usize>() * recipe.item_size;
         let mut joined = Source::of_memory(py, Memory::allocate(size, true)?)?;
         let mut out = joined.destination();
         for range in ranges {
             out.take(range.len()).copy_from(py, self.reader.data(range.clone())?)?;
             self.interrupts.check(1 + range.len() / 64)?;
         }
-        Ok(making.array_type.view(&joined, joined.bytes(), shape, true)?)
+        Ok(recipe.array_type.view(&joined, joined.bytes(), shape, true)?)
     }
 }
 
-/// Inside a custom type, only what came from a device goes to one.
+/// Whether `device=` moves these arrays. Inside a custom type, it moves only arrays that were
+/// packed from a device.
 pub fn moves(style: ArrayStyle, visit: Visit) -> bool {
     style.library != Library::NUMPY_SCALAR && (!visit.in_custom || style.device.is_some())
 }
 
-/// As a library that wraps arrays is told it: by name, if it is plain and little-endian.
+/// The dtype as passed to a library's `wrap`: its name if it is plain and little-endian, or else a
+/// NumPy dtype.
 pub fn foreign_dtype<'py>(py: Python<'py>, dtype: &Dtype) -> PyResult<Object<'py>> {
     match dtype {
         Dtype::Plain(plain) if !plain.is_big_endian() => {

@@ -1,4 +1,5 @@
-//! Lists, tuples, sets and dicts, made from the values of their children, which start at `start`.
+//! Builds lists, tuples, sets and dicts from their children, which are on the stack from `start`
+//! on.
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
@@ -56,7 +57,7 @@ impl<'py> Decoder<'_, 'py> {
         Ok(())
     }
 
-    /// Unless its keys are unusual or wrong.
+    /// Builds one dict, or returns `None` if its keys are not distinct strings.
     #[inline(always)]
     pub fn one_record(&self, start: usize, width: usize) -> PyResult<Option<Object<'py>>> {
         let (py, (keys, values)) = (self.py, self.values[start..].split_at(width));
@@ -84,7 +85,7 @@ impl<'py> Decoder<'_, 'py> {
         start: usize,
         budget: &mut Budget,
     ) -> Result {
-        // One row of a long column, which is not worth a template of its own.
+        // A single row is not worth building a template for.
         if count == 1
             && let Some(dict) = self.one_record(start, width)?
         {

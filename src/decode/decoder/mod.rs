@@ -36,18 +36,21 @@ pub struct Decoder<'a, 'py> {
     options: &'a UnpackOptions<'py>,
     /// One value for each item of each finished child of the open columns.
     values: Vec<Object<'py>>,
-    /// The finished items of a column whose children are still on `values`.
+    /// The finished items of the current column, while its children are still on `values`.
     made: Vec<Object<'py>>,
     /// Where in `values` the items of the leaf being read start.
     leaf_start: Option<usize>,
     points: Vec<u32>,
-    /// The arrays and custom objects so far, if references may name them.
+    /// The arrays and custom objects built so far, if the frame has references that may point to
+    /// them.
     built: Built<Object<'py>>,
     uploaded: Built<Object<'py>>,
-    /// Those that `arrays=` applies to. One may be inside a custom type too, where it does not.
+    /// Arrays that `arrays=` converted. They are kept apart, since the same array stays unconverted
+    /// inside a custom type.
     converted: Built<Object<'py>>,
     kinds: Kinds,
-    /// Whether a view has put a state in place of an unknown type, inside another custom type.
+    /// Whether a view has substituted an unknown type's state for the object, inside another custom
+    /// type.
     has_stand_in: bool,
     interrupts: Interrupts<'py>,
 }
@@ -75,7 +78,7 @@ impl<'a, 'py> Decoder<'a, 'py> {
         }
     }
 
-    /// The items of `roots`, or else the tree.
+    /// Builds the items of `roots`, or with `None` the whole tree.
     #[inline(always)]
     pub fn run(
         &mut self,
@@ -88,12 +91,12 @@ impl<'a, 'py> Decoder<'a, 'py> {
             self.interrupts.resume_collector();
             self.upload(roots, &mut walk, *budget)?;
         }
-        let result = walk.run(&reader, roots, budget, self).map_err(|fault| {
+        let result = walk.run(&reader, roots, budget, self).map_err(|error| {
             let offset = self.leaf_start.map_or(self.made.len(), |start| self.values.len() - start);
-            // First, or the collector would scan it all just before it is freed.
+            // Free the objects before resuming the collector, which would otherwise scan them all.
             self.made.clear();
             self.values.clear();
-            (fault.into(), offset)
+            (error.into(), offset)
         });
         self.interrupts.resume_collector();
         result.map_err(|(error, offset)| {
@@ -106,7 +109,7 @@ impl<'a, 'py> Decoder<'a, 'py> {
         self.interrupts.raise_deferred().map(|()| &mut self.values)
     }
 
-    /// Replaces the values from `start` up with those that were made from them.
+    /// Replaces the values from `start` on with the items in `made`.
     #[inline]
     fn replace(&mut self, start: usize) -> Result {
         self.interrupts.truncate(&mut self.values, start)?;
@@ -248,7 +251,8 @@ impl Visitor for Decoder<'_, '_> {
         if self.known(&column, target) {
             return Ok(());
         }
-        // An array that is both inside a custom type and outside may be on the host and a device.
+        // An array that appears both inside and outside a custom type may need a host copy and a
+        // device copy.
         match &column.form {
             Form::Arrays(_) => self.leaf(&column, target, budget),
             _ => Err(column.changed().into()),
@@ -260,7 +264,8 @@ impl Visitor for Decoder<'_, '_> {
 #[cold]
 pub fn locate(py: Python, frame: &Reading, walk: &Walk, offset: usize, error: PyErr) -> PyErr {
     let (reader, options) = (frame.reader(), UnpackOptions::of(Purpose::View));
-    // One budget for all the keys on the path, and no path for an error in one of them.
+    // All the keys on the path share one small budget. A key that fails to decode is shown as
+    // `...`.
     let mut budget = Budget::new(1 << 20);
     let mut key = |span| {
         let mut decoder = Decoder::new(py, frame, &options);

@@ -10,7 +10,7 @@ use super::Decoder;
 use crate::errors::Result;
 use crate::raw::{self, Object, Output, Source};
 
-/// Fewer ints are not searched for repeats.
+/// From this many ints, equal values in a narrow range share one Python object.
 const SHARED_INTS_FROM: usize = 256;
 
 impl<'py> Decoder<'_, 'py> {
@@ -42,8 +42,8 @@ impl<'py> Decoder<'_, 'py> {
 
     #[inline]
     pub fn floats(&mut self, floats: &[[u8; 8]]) -> PyResult<()> {
-        for part in self.interrupts.chunks(0..floats.len()) {
-            for &bits in &floats[part?] {
+        for chunk in self.interrupts.chunks(0..floats.len()) {
+            for &bits in &floats[chunk?] {
                 self.values.push(raw::new_float(self.py, f64::from_le_bytes(bits))?);
             }
         }
@@ -65,7 +65,9 @@ impl<'py> Decoder<'_, 'py> {
                 BlobKind::Str => self.text(bytes, column.position)?,
                 BlobKind::Bytes if bytes.len() >= raw::PARALLEL_FROM => {
                     self.interrupts.resume_collector();
-                    Source::new_bytes(py, bytes.len(), |it| it.destination().copy_from(py, bytes))?
+                    Source::new_bytes(py, bytes.len(), |output| {
+                        output.destination().copy_from(py, bytes)
+                    })?
                 }
                 BlobKind::Bytes => raw::new_bytes(py, bytes)?,
                 BlobKind::ByteArray => raw::new_bytearray(py, bytes)?,
@@ -95,7 +97,8 @@ impl<'py> Decoder<'_, 'py> {
         Ok(raw::new_text(self.py, &self.points, widest)?)
     }
 
-    /// `words` are the children: the whole vocabulary, or just the words in use, in order.
+    /// Builds a dictionary-coded column. `words` are its children: the whole vocabulary, or only
+    /// the words in use, in order.
     pub fn coded(
         &mut self,
         column: &Column,
@@ -119,7 +122,8 @@ impl<'py> Decoder<'_, 'py> {
     }
 }
 
-/// The least value and the size of their range, if that is so small that half of them must repeat.
+/// The minimum and the size of the range, if the range is so narrow that at least half of the ints
+/// are repeats.
 #[inline]
 fn repeating_range(ints: &IntSlice) -> Option<(i64, usize)> {
     if ints.count < SHARED_INTS_FROM || ints.is_u64() {

@@ -17,21 +17,21 @@ use crate::raw::{self, ArrayType, Object, Order};
 use crate::{dtypes, libraries};
 
 impl Decoder<'_, '_> {
-    /// Fills `uploaded` with the arrays under `roots` that the staging layer takes.
+    /// Uploads the arrays under `roots` that go to a device, and puts them in `uploaded`.
     pub fn upload(&mut self, roots: &[Span], walk: &mut Walk, mut budget: Budget) -> PyResult<()> {
         let py = self.py;
-        let mut survey = Survey {
+        let mut finder = ArrayFinder {
             frame: self.frame,
             wanted: self.options.arrays.as_ref(),
             batches: PyList::empty(py),
             spans: Vec::new(),
             seen: Built::default(),
         };
-        walk.run(&self.reader, roots, &mut budget, &mut survey)
-            .map_err(|fault| locate(py, self.frame, walk, 0, fault.into()))?;
+        walk.run(&self.reader, roots, &mut budget, &mut finder)
+            .map_err(|error| locate(py, self.frame, walk, 0, error.into()))?;
         let results =
-            callbacks::upload(&survey.batches, &self.options.device, &self.options.stream)?;
-        for (span, arrays) in survey.spans.into_iter().zip(results) {
+            callbacks::upload(&finder.batches, &self.options.device, &self.options.stream)?;
+        for (span, arrays) in finder.spans.into_iter().zip(results) {
             let arrays = arrays.cast::<PyList>().ok().map(grow::collect::<Object>);
             match arrays.transpose().map_err(out_of_memory)? {
                 Some(mut arrays) if arrays.len() == span.count() => {
@@ -45,7 +45,7 @@ impl Decoder<'_, '_> {
     }
 }
 
-struct Survey<'a, 'py> {
+struct ArrayFinder<'a, 'py> {
     frame: &'a Reading,
     /// The library that `arrays=` names.
     wanted: Option<&'a Object<'py>>,
@@ -54,7 +54,7 @@ struct Survey<'a, 'py> {
     seen: Built<()>,
 }
 
-impl Survey<'_, '_> {
+impl ArrayFinder<'_, '_> {
     fn add(&mut self, arrays: &Arrays, visit: Visit, budget: &mut Budget) -> Result {
         let (py, reader, mut style) = (self.batches.py(), self.frame.reader(), arrays.style);
         let (span, dtype) = (visit.span, arrays.dtype(&reader)?);
@@ -134,7 +134,7 @@ fn ints<'py>(py: Python<'py>, sizes: &[usize]) -> Result<Vec<Object<'py>>> {
     grow::try_collect(sizes.iter().map(|&size| Ok(raw::new_int(py, size as i64, false)?)))
 }
 
-impl Visitor for Survey<'_, '_> {
+impl Visitor for ArrayFinder<'_, '_> {
     type Error = BoxedError;
 
     fn leaf(&mut self, column: &Column, visit: Visit, budget: &mut Budget) -> Result {

@@ -1,4 +1,5 @@
-//! Columns of unlike objects: sorting them into classes, each of which has a uniform form.
+//! Columns of mixed objects. They are sorted into classes, each of which can be written as one
+//! column.
 
 use std::hash::BuildHasher;
 
@@ -14,11 +15,11 @@ use crate::encode::job::{Branch, Job, Stage};
 use crate::errors::{Result, out_of_memory};
 use crate::raw::{self, Array, Builtin, Object, Order, Sequence};
 
-/// How many shapes of dict, and of list, get a variant of their own. The rest share one.
+/// How many shapes of dict or list get their own variant. The rest share one.
 const MAX_SHAPES: usize = 32;
-/// What a shorter list starts with says little about the rest of it.
-const TELLING_LENGTH: usize = 16;
-/// With more classes than this, a table beats a scan.
+/// A list's first item is taken to predict the type of the rest only from this length.
+const PREDICTIVE_LENGTH: usize = 16;
+/// With more classes than this, they are looked up in a hash table and not scanned.
 const SCANNED_CLASSES: usize = 8;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -27,7 +28,7 @@ pub enum Class {
     /// Ints from 2^63 to 2^64.
     Unsigned,
     BigInt,
-    /// Dicts with the same keys, or lists of the same content, as far as a hash can tell.
+    /// Dicts with the same keys, or lists with the same type of content, identified by a hash.
     Shaped(Builtin, u64),
     Array {
         dtype: DtypeField,
@@ -42,7 +43,7 @@ pub enum Class {
 #[derive(Default)]
 struct Tags {
     counts: SmallVec<[usize; 16]>,
-    /// One more than the tag of `Class::Of` each kind, or 0.
+    /// For each `Builtin`, the tag of its `Class::Of` plus 1, or 0 if it has no tag yet.
     of_kind: [usize; Builtin::Other as usize + 1],
     few: SmallVec<[(Class, usize); SCANNED_CLASSES]>,
     many: Option<HashMap<Class, usize>>,
@@ -84,7 +85,7 @@ impl Tags {
             self.shapes += 1;
         }
         let tag = self.counts.len();
-        // With room for those of the kinds.
+        // Reserve for the `Class::Of` tags too, which are pushed without a check.
         self.counts
             .try_reserve(1 + if tag < 16 { 0 } else { self.of_kind.len() })
             .map_err(out_of_memory)?;
@@ -165,15 +166,15 @@ fn key_signature(dict: &Object) -> Result<u64> {
     }))
 }
 
-/// Tells lists of one thing from lists of another, so that each gets a uniform inner column and
-/// needs no tag for every item. `None` if the list does not say.
+/// A hash of what a list seems to hold. Lists are grouped by it, so that each group's inner column
+/// needs no tag per item. `None` if the list is too short to tell.
 #[inline]
 pub fn content_signature(list: &Object) -> Option<u64> {
     let list = Sequence::of(list).filter(|list| list.len() > 1)?;
     let first = list.get(0)?;
     match Array::of(&first) {
         Some(first) => Some(array_signature(first, &list.get(list.len() - 1)?)),
-        None => (list.len() >= TELLING_LENGTH).then(|| first.get_type_ptr().addr() as u64),
+        None => (list.len() >= PREDICTIVE_LENGTH).then(|| first.get_type_ptr().addr() as u64),
     }
 }
 

@@ -21,7 +21,7 @@ impl<'py> Encoder<'_, 'py> {
         if kind == SequenceKind::List
             && job.stage == Stage::Fresh
             && job.count() > 1
-            && self.are_unlike_lists(job)?
+            && self.have_different_contents(job)?
         {
             return self.sort(job);
         }
@@ -49,8 +49,8 @@ impl<'py> Encoder<'_, 'py> {
             self.open(job, Branch::Sequence(kind), marks);
         } else {
             self.items.checked_reserve(total)?;
-            if !self.for_each_part(job, marks, |sequence, part, items, _| {
-                sequence.append_items(part, items)
+            if !self.for_each_chunk(job, marks, |sequence, chunk, items, _| {
+                sequence.append_items(chunk, items)
             })? {
                 return Err(changed_size(self.py));
             }
@@ -59,10 +59,10 @@ impl<'py> Encoder<'_, 'py> {
         Ok(())
     }
 
-    fn are_unlike_lists(&self, job: Job) -> Result<bool> {
+    fn have_different_contents(&self, job: Job) -> Result<bool> {
         let mut first = None;
-        for part in self.frame.interrupts.chunks(job.items()) {
-            let mut signatures = self.items[part?].iter().filter_map(content_signature);
+        for chunk in self.frame.interrupts.chunks(job.items()) {
+            let mut signatures = self.items[chunk?].iter().filter_map(content_signature);
             if signatures.any(|signature| signature != *first.get_or_insert(signature)) {
                 return Ok(true);
             }
@@ -70,10 +70,10 @@ impl<'py> Encoder<'_, 'py> {
         Ok(false)
     }
 
-    /// Gives the sequences to `take` a part at a time, with the stacks of items and of numbers,
-    /// until it returns false. A signal handler can change them between the parts.
+    /// Calls `take` with each chunk of each sequence, and the stacks of items and numbers, until it
+    /// returns false. A signal handler can change a sequence between chunks.
     #[inline(always)]
-    fn for_each_part(
+    fn for_each_chunk(
         &mut self,
         job: Job,
         marks: Marks,
@@ -82,14 +82,15 @@ impl<'py> Encoder<'_, 'py> {
         let mut start = 0;
         for (index, &end) in job.items().zip(&self.sizes[marks.sizes..]) {
             let item = self.items[index].clone();
-            for part in self.frame.interrupts.chunks(0..end - start) {
-                let part = part?;
-                let Some(sequence) = Sequence::of(&item).filter(|it| it.len() == end - start)
+            for chunk in self.frame.interrupts.chunks(0..end - start) {
+                let chunk = chunk?;
+                let Some(sequence) =
+                    Sequence::of(&item).filter(|sequence| sequence.len() == end - start)
                 else {
                     self.culprit = index;
                     return Err(changed_size(self.py));
                 };
-                if !take(sequence, part, &mut self.items, &mut self.frame.numbers) {
+                if !take(sequence, chunk, &mut self.items, &mut self.frame.numbers) {
                     return Ok(false);
                 }
             }
@@ -101,7 +102,8 @@ impl<'py> Encoder<'_, 'py> {
     pub fn sets(&mut self, job: Job, kind: SequenceKind) -> Result {
         let marks = self.marks();
         let child = self.measure(job, |set| set.len().unwrap_or(0))?;
-        // Making an iterator can start a collection, whose destructors can change any set.
+        // Creating an iterator can start a garbage collection, whose destructors can change any
+        // set.
         for (index, end) in job.items().zip(marks.sizes..) {
             self.culprit = index;
             let start = self.items.len();
@@ -124,7 +126,8 @@ impl<'py> Encoder<'_, 'py> {
         if job.stage == Stage::Fresh && job.count() > 1 {
             self.sizes.truncate(marks.sizes);
             let sharing = if child.sharing == Sharing::Yes { Sharing::Yes } else { job.sharing };
-            // The variants must not count the same dicts as repeats.
+            // The guard has counted these dicts. Mark them, so that the variants do not count them
+            // as repeats.
             return self.sort(Job { stage: Stage::Counted, sharing, ..job });
         }
         let total = self.sizes[self.sizes.len() - 1];
@@ -144,7 +147,8 @@ impl<'py> Encoder<'_, 'py> {
             }
         }
         self.items.append(&mut values);
-        // Only now, since a key's own `__hash__` can change any dict.
+        // Hash the keys only after all the dicts are read, since a key's `__hash__` can change any
+        // dict.
         let mut start = marks.items;
         for (index, &end) in job.items().zip(&self.sizes[marks.sizes..]) {
             self.culprit = index;
@@ -161,7 +165,7 @@ impl<'py> Encoder<'_, 'py> {
         Ok(())
     }
 
-    /// Opens the dicts as a record column, if they have the same keys and that pays.
+    /// Opens the dicts as a record column, if they have the same keys and there are not too many.
     #[inline]
     fn records(&mut self, job: Job, child: Job, marks: Marks) -> Result<bool> {
         let (first, count) = (self.items[job.start].clone(), job.count());
@@ -200,7 +204,7 @@ impl<'py> Encoder<'_, 'py> {
         Ok(true)
     }
 
-    /// As [`Encoder::records`], in one pass.
+    /// Like [`Encoder::records`], for a single dict, in one pass.
     #[inline]
     fn one_record(&mut self, job: Job, child: Job, marks: Marks) -> Result<bool> {
         for (key, value) in raw::entries(&self.items[job.start].clone())? {
@@ -229,13 +233,13 @@ impl<'py> Encoder<'_, 'py> {
         self.frame.numbers.clear();
         self.frame.numbers.checked_reserve(total)?;
         Ok(if kind == Builtin::Int {
-            self.for_each_part(job, marks, |sequence, part, _, out| {
-                sequence.append_ints(part, out)
+            self.for_each_chunk(job, marks, |sequence, chunk, _, out| {
+                sequence.append_ints(chunk, out)
             })?
             .then(|| self.frame.writer.ints(&self.frame.numbers, false))
         } else {
-            self.for_each_part(job, marks, |sequence, part, _, out| {
-                sequence.append_floats(part, out)
+            self.for_each_chunk(job, marks, |sequence, chunk, _, out| {
+                sequence.append_floats(chunk, out)
             })?
             .then(|| self.frame.writer.floats(&self.frame.numbers))
         })
@@ -247,22 +251,23 @@ impl<'py> Encoder<'_, 'py> {
         Ok(())
     }
 
-    /// Pushes where each container ends on `sizes`, checks the limits, and returns the job of
-    /// their contents, less its range.
+    /// Pushes each container's end offset onto `sizes`, and checks the limits. Returns a job for
+    /// their contents, whose range the caller sets.
     #[inline]
     fn measure(&mut self, job: Job, length: impl Fn(&Object) -> usize) -> Result<Job> {
         self.reach(job.depth + 1)?;
         let (mut total, mut aliased) = (0, false);
         self.sizes.checked_reserve(job.count())?;
-        for part in self.frame.interrupts.chunks(job.items()) {
-            self.sizes.extend(self.items[part?].iter().map(|item| {
+        for chunk in self.frame.interrupts.chunks(job.items()) {
+            self.sizes.extend(self.items[chunk?].iter().map(|item| {
                 let length = length(item);
                 aliased |= length > 0 && raw::is_aliased(item);
                 total += length;
                 total
             }));
         }
-        // Whatever else holds the root is outside the tree, or makes a cycle.
+        // Another reference to the root is either outside the tree or part of a cycle, so it is not
+        // a repeat.
         let aliased = aliased && job.depth > 0;
         let mut child = job.below(if aliased { Sharing::Maybe } else { Sharing::No });
         let weight =
@@ -283,5 +288,5 @@ impl<'py> Encoder<'_, 'py> {
 
 #[cold]
 fn changed_size(py: Python) -> BoxedError {
-    final_refusal(py, "the container changed size while it was being packed").into()
+    final_refusal(py, "the container changed size while sequence was being packed").into()
 }

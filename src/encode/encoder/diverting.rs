@@ -1,5 +1,5 @@
-//! Objects that go to another kind than their own: sparse tensors, and what a survey finds to be
-//! pickled or stored once.
+//! Objects that are diverted to a kind other than their class's: sparse tensors, and objects that
+//! the survey chose to pickle or to store once.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -19,10 +19,10 @@ impl<'py> Encoder<'_, 'py> {
     #[inline]
     pub fn enter_or_divert(&mut self, job: Job) -> Result {
         let marks = self.marks();
-        self.enter(job).or_else(|fault| self.recover(job, marks, fault.into()))
+        self.enter(job).or_else(|error| self.recover(job, marks, error.into()))
     }
 
-    /// Enters the job again, if other kinds take some of its objects.
+    /// After a refusal, retries the job if another kind accepts some of its objects.
     #[cold]
     fn recover(&mut self, job: Job, marks: Marks, error: PyErr) -> Result {
         let (py, objects) = (self.py, grow::collect(self.items[job.items()].iter().cloned())?);
@@ -45,7 +45,7 @@ impl<'py> Encoder<'_, 'py> {
         self.enter(job)
     }
 
-    /// Returns whether any of `objects` was.
+    /// Diverts each of `objects` that another kind accepts. Returns whether there were any.
     fn divert(&mut self, objects: &[Object<'py>]) -> Result<bool> {
         let mut any = false;
         for (object, kind) in objects.iter().zip(Kind::instead(objects)?) {
@@ -61,7 +61,7 @@ impl<'py> Encoder<'_, 'py> {
         self.findings.diverted.get(&self.items[index].as_ptr().addr()).map(|(_, kind)| kind)
     }
 
-    /// Whether some of the job's objects have yet to be sent to their other kinds.
+    /// Whether the job has diverted objects that are not yet separated from the rest.
     pub fn has_diverted(&self, job: Job) -> bool {
         !matches!(job.role, Role::Target | Role::Wrapped)
             && job.items().any(|index| self.diverted(index).is_some())
@@ -74,13 +74,13 @@ impl<'py> Encoder<'_, 'py> {
         }
         let first = self.jobs.len();
         self.sort_by(job, |this, index| Ok(Class::Other(this.diverted(index).is_some().into())))?;
-        // The others are no more alike than they were.
+        // The objects that were not diverted may still be of mixed classes.
         self.jobs[first..].iter_mut().for_each(|child| child.stage = job.stage);
         Ok(())
     }
 
-    /// Surveys the job and all that is queued after it, and then enters the job. Nothing that is
-    /// written already needed a survey, or it would have had one.
+    /// Surveys this job and every queued job, and then enters this one. What is already written
+    /// needed no survey.
     #[cold]
     pub fn survey_and_enter(&mut self, job: Job) -> Result {
         let (mut roots, mut end) = (Vec::new(), self.jobs.len());
@@ -96,7 +96,7 @@ impl<'py> Encoder<'_, 'py> {
         self.enter(job)
     }
 
-    /// As [`Kind::apply`], but with the results that the survey has kept.
+    /// Like [`Kind::apply`], but reuses results from the survey, so that no hook runs twice.
     #[inline]
     pub fn split(
         &self,

@@ -1,5 +1,5 @@
-//! The walk over a tree. It takes a column of objects at a time, children before parents, and
-//! keeps its own stacks, so that depth costs nothing on the thread's.
+//! The walk over a tree. It writes a column of objects at a time, children before parents. It keeps
+//! explicit stacks, so a deep tree cannot overflow the thread's stack.
 
 mod arrays;
 mod classes;
@@ -29,7 +29,7 @@ use super::survey::{Findings, survey};
 use crate::errors::{Result, may_be_refusal, refusal};
 use crate::raw::{self, Array, Builtin, Object, Spare};
 
-/// A shorter column of containers is written value by value.
+/// A column of fewer containers than this is written value by value.
 const SHORTEST_COLUMN: usize = 7;
 
 static ITEMS: Spare<usize> = Spare::new();
@@ -57,7 +57,7 @@ fn encode_surveyed<'py>(tree: &Object<'py>, frame: &mut FrameBuilder<'py>) -> Py
     encode_with(tree, frame, Some(Box::new(findings)))
 }
 
-/// It has `findings` under `allow_pickle`.
+/// `findings` is the result of the survey that `allow_pickle` runs first.
 #[inline(always)]
 fn encode_with<'py>(
     tree: &Object<'py>,
@@ -84,7 +84,7 @@ fn encode_columns<'py>(
 ) -> PyResult<usize> {
     let mut encoder = Encoder::new(tree.py(), frame, findings);
     encoder.refused.extend(refused.iter().map(|&address| (address, 0)));
-    encoder.run(tree).map_err(|fault| encoder.locate(fault.into()))
+    encoder.run(tree).map_err(|error| encoder.locate(error.into()))
 }
 
 struct Encoder<'s, 'py> {
@@ -92,11 +92,11 @@ struct Encoder<'s, 'py> {
     frame: &'s mut FrameBuilder<'py>,
     /// Strong references, since hooks and destructors can change the tree at any time.
     items: Vec<Object<'py>>,
-    /// The ends or tags of each open column.
+    /// For each open column, its containers' end offsets or its items' variant tags.
     sizes: Vec<usize>,
     jobs: Vec<Job>,
     open: Vec<Open>,
-    /// The index in `items` of the object that an error now would be about.
+    /// The index in `items` of the object to blame if an error is raised now.
     culprit: usize,
     /// The containers in which the short cut gave up, each with how many columns were open.
     refused: Vec<(usize, usize)>,
@@ -174,7 +174,7 @@ impl<'s, 'py> Encoder<'s, 'py> {
             return Ok(is_alone.then(|| data.write_array(writer, array)).flatten());
         }
         let is_scalar =
-            |it| matches!(raw::builtin(it), Builtin::Str | Builtin::Int | Builtin::Float);
+            |item| matches!(raw::builtin(item), Builtin::Str | Builtin::Int | Builtin::Float);
         let is_refused = |item: &Object| {
             self.refused.iter().rev().take(32).any(|&(address, _)| address == item.as_ptr().addr())
         };
@@ -208,7 +208,7 @@ impl<'s, 'py> Encoder<'s, 'py> {
         self.reach(deepest).map(|()| position)
     }
 
-    /// Either writes the job's column and pushes its link, or opens it.
+    /// Writes a leaf column and pushes its link, or opens a column that has children.
     fn enter(&mut self, job: Job) -> Result {
         self.culprit = job.start;
         self.open.checked_reserve(1)?;
@@ -220,8 +220,8 @@ impl<'s, 'py> Encoder<'s, 'py> {
         }
         let class = first.get_type_ptr();
         let mut is_uniform = true;
-        for part in self.frame.interrupts.chunks(job.start + 1..job.end) {
-            is_uniform = self.items[part?].iter().all(|item| item.get_type_ptr() == class);
+        for chunk in self.frame.interrupts.chunks(job.start + 1..job.end) {
+            is_uniform = self.items[chunk?].iter().all(|item| item.get_type_ptr() == class);
             if !is_uniform {
                 break;
             }
@@ -271,7 +271,7 @@ impl<'s, 'py> Encoder<'s, 'py> {
         });
     }
 
-    /// Notes that the tree reaches `depth` below the open column.
+    /// Records that the tree reaches `depth`, and fails if that is over the limit.
     #[inline]
     fn reach(&mut self, depth: usize) -> Result {
         if depth > MAX_DEPTH {

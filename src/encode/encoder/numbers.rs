@@ -13,7 +13,7 @@ use crate::raw::{self, Builtin, Object};
 use crate::runtime::Interrupts;
 
 impl Encoder<'_, '_> {
-    /// The job's objects are all of one of the three types.
+    /// Writes a job whose objects are all bools, all ints or all floats.
     #[inline]
     pub fn numbers(&mut self, job: Job) -> Result {
         let (items, numbers) = (&self.items[job.items()], &mut self.frame.numbers);
@@ -47,7 +47,7 @@ impl Encoder<'_, '_> {
     }
 }
 
-/// Replaces `numbers` with those of `items`, and returns whether each had one.
+/// Fills `numbers` by calling `read` on each item. Returns false if `read` gave `None` for any.
 #[inline]
 fn read_all(
     items: &[Object],
@@ -57,8 +57,8 @@ fn read_all(
 ) -> Result<bool> {
     numbers.clear();
     numbers.checked_reserve(items.len())?;
-    for part in interrupts.chunks(0..items.len()) {
-        if !items[part?].iter().all(|item| read(item).map(|number| numbers.push(number)).is_some())
+    for chunk in interrupts.chunks(0..items.len()) {
+        if !items[chunk?].iter().all(|item| read(item).map(|number| numbers.push(number)).is_some())
         {
             return Ok(false);
         }

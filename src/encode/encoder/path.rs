@@ -1,4 +1,5 @@
-//! Where in the tree packing failed. Nothing is tracked on the way: it is worked out afterwards.
+//! Finds the tree path at which packing failed. It is worked out from the stacks after the error,
+//! so success pays nothing.
 
 use foldhash::{HashSet, HashSetExt};
 use pyo3::prelude::*;
@@ -13,7 +14,7 @@ use crate::raw::{self, Object};
 pub const CYCLE: &str = "the tree has a cycle: this value contains itself";
 
 impl<'py> Encoder<'_, 'py> {
-    /// Has the guard count the object at `index`, and returns whether it is a repeat.
+    /// Passes the object at `index` to the guard, and returns whether it is a repeat.
     pub fn count(&mut self, index: usize, weight: usize, job: &Job) -> Result<bool> {
         self.culprit = index;
         let is_repeat = self.guard.count(&self.items[index], weight, job)?;
@@ -23,7 +24,7 @@ impl<'py> Encoder<'_, 'py> {
         Ok(is_repeat)
     }
 
-    /// The first value that is twice on the path to the culprit.
+    /// The first value that appears twice on the path to the culprit, which shows a cycle.
     pub fn cycle(&self) -> PyResult<Option<Object<'py>>> {
         Ok(self.trace(|_| Ok(false))?.1)
     }
@@ -56,8 +57,8 @@ impl<'py> Encoder<'_, 'py> {
         }
     }
 
-    /// The path to the culprit, or as far as a value that is on it twice, and that value.
-    /// It runs no Python code, unless `names_attributes` does.
+    /// The path to the culprit. If a value appears twice on it, the path stops there and that value
+    /// is returned too. No Python code runs, except in `names_attributes`.
     #[cold]
     fn trace(
         &self,
@@ -105,8 +106,8 @@ impl<'py> Encoder<'_, 'py> {
         Ok((path, None))
     }
 
-    /// Which item of `open` holds the item at `index` of its current child, and by which step.
-    /// Items of a mixed column are numbered as they were before it was sorted.
+    /// Given the index of an item in the current child of `open`, returns the index of its parent
+    /// and the step between them. Items of a mixed column are numbered as before they were sorted.
     fn climb(&self, open: &Open, index: usize) -> (usize, Option<Step<'py>>) {
         let child = open.next - 1 - open.marks.jobs;
         let offset = index - self.jobs[open.next - 1].start;

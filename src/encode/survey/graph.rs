@@ -1,4 +1,4 @@
-//! The objects of a tree and what each holds. Numbers and strings are left out.
+//! A tree's objects as a graph of references. Numbers and strings are left out.
 
 use std::sync::Arc;
 
@@ -9,20 +9,22 @@ use crate::raw::Object;
 use crate::runtime::Interrupts;
 use crate::types::Kind;
 
-/// In place of the parent of a root.
+/// The parent index of a root.
 pub const ROOT: usize = usize::MAX;
 
 /// How an object can be stored.
 pub enum Storage {
-    /// A list, a tuple, a dict or a set: by the codec, or inside a pickle. So can the next two.
+    /// A list, tuple, dict or set. The codec or a pickle can store it, as they can a `bytearray` or
+    /// an array.
     Container,
     ByteArray,
     Array,
-    /// Another library's array, always by the codec: torch would pickle all of its storage.
+    /// Another library's array. The codec always stores it, since torch would pickle its whole
+    /// storage.
     Foreign,
-    /// By its kind, unless it is in a cycle.
+    /// Stored by its kind, unless it is part of a cycle.
     Kind(Arc<Kind>),
-    /// Only by pickle: its kind has refused it, or was not asked since it is inside a pickle.
+    /// Only pickle can store it: its kind refused it, or was not asked since it is inside a pickle.
     Pickle {
         is_refused: bool,
     },
@@ -33,20 +35,20 @@ pub enum Storage {
 pub struct Node<'py> {
     pub object: Object<'py>,
     pub storage: Storage,
-    /// How many levels of the frame it takes, above what it holds.
+    /// How many levels of depth the object adds above its children.
     pub levels: usize,
 }
 
 #[derive(Default)]
 pub struct Graph<'py> {
     pub nodes: Vec<Node<'py>>,
-    /// Each parent and child, as often as the one holds the other.
+    /// A `(parent, child)` pair for each reference, so a pair can repeat.
     pub edges: Vec<(usize, usize)>,
 }
 
 /// The children of each node.
 pub struct Children {
-    /// Those of node `i` are from `starts[i]` to `starts[i + 1]`.
+    /// The children of node `i` are `all[starts[i]..starts[i + 1]]`.
     starts: Vec<usize>,
     all: Vec<usize>,
 }
@@ -77,7 +79,7 @@ impl Children {
         const UNSEEN: usize = 0;
         const DONE: usize = usize::MAX;
         let count = self.starts.len() - 1;
-        // For each node, the earliest one on the stack that it reaches, counted from 1.
+        // For each node, its low link: the lowest stack position that it reaches, counted from 1.
         let mut lowest = grow::filled(UNSEEN, count)?;
         let (mut members, mut ends, mut stack, mut path) = (vec![], vec![], vec![], vec![]);
         members.checked_reserve(count)?;

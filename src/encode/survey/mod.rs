@@ -1,8 +1,8 @@
-//! A look at a whole tree before it is encoded, for what no column can tell by itself: which objects
-//! are met twice, which are in a cycle, and which only pickle takes.
+//! A pass over the whole tree before it is encoded, to find what a single column cannot show:
+//! objects that appear twice, cycles, and values that only pickle can store.
 //!
-//! It runs under `allow_pickle`, and from the first object that has hooks or compares by identity.
-//! It keeps what each hook returns, so that the encoder runs none again.
+//! It runs under `allow_pickle`, or once the encoder meets an object that has user hooks or
+//! compares by identity. It caches each hook's result, so that no hook runs twice.
 
 mod graph;
 mod placing;
@@ -19,14 +19,15 @@ use crate::errors::{Result, out_of_memory};
 use crate::raw::Object;
 use crate::types::Kind;
 
-/// Each map is by the address of an object, which its entry keeps alive.
+/// The survey's results. Each map is keyed by the address of an object, which its entry keeps
+/// alive.
 #[derive(Default)]
 pub struct Findings<'py> {
-    /// The objects that are each stored once, by this kind in place of their own.
+    /// Objects that are stored once, each by the given kind instead of its class's.
     pub diverted: HashMap<usize, (Object<'py>, Arc<Kind>)>,
-    /// What a hook gave for an object, by the addresses of both.
+    /// Cached hook results, keyed by the addresses of the object and the hook.
     results: HashMap<(usize, usize), (Object<'py>, PyResult<Object<'py>>)>,
-    /// Whether some of `diverted` are values that their own kind would take.
+    /// Whether `diverted` has values that their own kind would have accepted.
     pub diverts_ordinary_values: bool,
 }
 
@@ -59,7 +60,7 @@ impl<'py> Findings<'py> {
     }
 }
 
-/// Adds to `findings` what holds for `roots`, which are all that is left to encode.
+/// Surveys `roots`, which are all the objects left to encode, and adds the results to `findings`.
 pub fn survey<'py>(
     py: Python<'py>,
     roots: Vec<Object<'py>>,

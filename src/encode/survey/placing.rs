@@ -1,8 +1,9 @@
-//! Deciding where each object is stored, so that one object in the tree is one object after it.
+//! Decides whether the codec or a pickle stores each object, so that identity survives the round
+//! trip.
 //!
-//! A value that only pickle takes gets a pickle of its own, and so does each cycle. What only one
-//! pickle holds stays inside it. Anything else is stored by the codec: once, if it is met twice, and
-//! a pickle that holds it refers to that.
+//! Each cycle, and each value that only pickle can store, gets its own pickle. An object that only
+//! one pickle refers to stays inside it. The codec stores every other object, once however often it
+//! appears, and pickles refer to that copy.
 
 use pyo3::prelude::*;
 use treepack_format::grow::{self, Grow};
@@ -15,15 +16,15 @@ use crate::raw::Object;
 use crate::runtime::Interrupts;
 use crate::types::{Kind, Pickler, Splits};
 
-/// A pickle's column, its state, and the list in that of what it refers to.
+/// The depth that a pickle adds: its column, its state tuple, and the list of outside objects.
 const PICKLE_LEVELS: usize = 3;
 
-/// What holds a node, among the nodes that have been placed.
+/// What refers to a node, among the nodes placed so far.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Holders {
     #[default]
     None,
-    /// Only the pickle of this number.
+    /// Only the pickle with this index.
     Pickle(usize),
     Pickles,
     /// The codec, and perhaps pickles too.
@@ -34,9 +35,9 @@ enum Holders {
 struct Facts {
     holders: Holders,
     is_repeated: bool,
-    /// How many levels of the frame are above it.
+    /// The node's depth in the frame.
     depth: usize,
-    /// The pickle that it is in, or else the codec stores it.
+    /// The pickle that contains the node, or `None` if the codec stores it.
     pickle: Option<usize>,
 }
 
@@ -58,7 +59,7 @@ struct Placing<'g, 'py> {
     children: Children,
     allow_pickle: bool,
     facts: Vec<Facts>,
-    /// For each pickle, those of its nodes that something outside it holds.
+    /// For each pickle, its nodes that are referred to from outside it.
     entries: Vec<Vec<usize>>,
     /// The nodes that the codec must be told to store once.
     shared: Vec<usize>,
@@ -88,7 +89,9 @@ pub fn place<'py>(
     let (members, ends) = placing.children.components(interrupts)?;
     for (index, &end) in ends.iter().enumerate().rev() {
         interrupts.check(4)?;
-        placing.place_component(&members[index.checked_sub(1).map_or(0, |it| ends[it])..end])?;
+        placing.place_component(
+            &members[index.checked_sub(1).map_or(0, |before| ends[before])..end],
+        )?;
     }
     if placing.is_too_deep && allow_pickle {
         placing.pickle_all();
@@ -112,7 +115,7 @@ pub fn place<'py>(
 }
 
 impl<'py> Placing<'_, 'py> {
-    /// Everything that holds `members` has been placed.
+    /// Places one strongly connected component. All of its parents are already placed.
     fn place_component(&mut self, members: &[usize]) -> Result {
         let first = members[0];
         let is_cycle = members.len() > 1 || self.children.of(first).contains(&first);
@@ -165,14 +168,15 @@ impl<'py> Placing<'_, 'py> {
         }
     }
 
-    /// In the one pickle that holds them, or else in a new one.
+    /// Places `members` in the only pickle that refers to them, or else in a new one.
     fn place_in_pickle(&mut self, members: &[usize]) -> Result {
-        let held = || members.iter().copied().filter(|&it| self.facts[it].holders != Holders::None);
+        let held =
+            || members.iter().copied().filter(|&node| self.facts[node].holders != Holders::None);
         let holders = held().next().map(|entry| self.facts[entry].holders);
         let mut depth = held().map(|entry| self.facts[entry].depth).max().unwrap_or(0);
         let pickle = match holders {
             Some(Holders::Pickle(pickle))
-                if held().all(|it| Some(self.facts[it].holders) == holders) =>
+                if held().all(|node| Some(self.facts[node].holders) == holders) =>
             {
                 pickle
             }
@@ -193,7 +197,7 @@ impl<'py> Placing<'_, 'py> {
         Ok(())
     }
 
-    /// The tree is the first node.
+    /// Puts the whole tree, which is node 0, in one pickle.
     fn pickle_all(&mut self) {
         (self.entries, self.shared) = (vec![vec![0]], Vec::new());
         for (facts, node) in self.facts.iter_mut().zip(&self.graph.nodes) {
@@ -224,9 +228,9 @@ impl<'py> Placing<'_, 'py> {
             interrupts.check(64)?;
             outside.sort_unstable();
             outside.dedup();
-            let is_refused = |&it: &usize| {
+            let is_refused = |&node: &usize| {
                 matches!(
-                    self.graph.nodes[it].storage,
+                    self.graph.nodes[node].storage,
                     Storage::Pickle { is_refused: true } | Storage::Global
                 )
             };
@@ -246,7 +250,8 @@ impl<'py> Placing<'_, 'py> {
                 store(only, pickler.dump(only, &outside))?;
                 continue;
             }
-            // One pickle has them all, and each entry's own picks it out of that.
+            // A cycle with several entries is pickled as one tuple. Each entry is then stored as an
+            // index into it.
             let all = pyo3::types::PyTuple::new(py, &entries)?.into_any();
             store(&all, pickler.dump(&all, &outside))?;
             for (index, entry) in entries.iter().enumerate() {

@@ -1,7 +1,8 @@
-//! Noticing an `encode` hook that overwrites what it returned before.
+//! Detects an `encode` hook that overwrites a buffer which an earlier call returned.
 //!
-//! A hook's result is read only once every hook has run. So before the next hook runs, the results
-//! so far are fingerprinted, and when a later result shares memory with one, that one is compared.
+//! Results are copied into the frame only after every hook has run. So before each hook call, the
+//! earlier results are fingerprinted. If a later result shares memory with an earlier one, the
+//! earlier fingerprint is checked.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -22,27 +23,28 @@ use crate::options::PackOptions;
 use crate::raw::{self, Array, Builtin, Foreign, Object, Piece};
 use crate::types::{Kind, Splits};
 
-/// Every call may return one large table that never changes, so the comparing is bounded: by this
-/// many bytes, a multiple of what was fingerprinted, and a little for each call.
+/// Every call may return the same large constant table, so the bytes rechecked are limited: to
+/// `FREE_BYTES`, plus `MULTIPLE` times the bytes fingerprinted, plus `BYTES_PER_CALL` for each
+/// call.
 const FREE_BYTES: usize = 64 << 20;
 const MULTIPLE: usize = 4;
 const BYTES_PER_CALL: usize = 256;
-/// What it counts as to split a value again, besides the bytes of its state.
+/// The cost charged for splitting a value again, besides the bytes of its state.
 const BYTES_PER_VALUE: usize = 16 << 10;
 
 enum Watched<'py> {
-    /// With its CRC.
+    /// An array's memory, and its CRC.
     Memory(Piece, u32),
-    /// With its items.
+    /// A container, and the items that it had.
     Container(Object<'py>, Vec<Object<'py>>),
-    /// With its kind, and the state that this gave.
+    /// Another value, its kind, and the state that it had.
     Value(Object<'py>, Arc<Kind>, Object<'py>),
 }
 
 struct Call<'py> {
     object: Object<'py>,
     hook: Py<PyAny>,
-    /// Its indices in `watched`, of those that have a fingerprint.
+    /// The indices in `Reuse::watched` of this call's fingerprinted results.
     watched: Vec<usize>,
     size: usize,
 }
@@ -50,17 +52,18 @@ struct Call<'py> {
 #[derive(Default)]
 pub struct Reuse<'py> {
     calls: Vec<Call<'py>>,
-    /// Each with its call. The first `fingerprinted` have their fingerprint.
+    /// Each watched result, with the index of its call. The first `fingerprinted` have
+    /// fingerprints.
     watched: Vec<(usize, Watched<'py>)>,
     fingerprinted: usize,
-    /// By its start, the end and the call of each fingerprinted run of memory.
+    /// The fingerprinted memory ranges: start address to end address and call.
     extents: BTreeMap<usize, (usize, usize)>,
     allowance: usize,
     spent: usize,
 }
 
 impl<'py> Reuse<'py> {
-    /// To be called just before the hook. Returns the number of the call.
+    /// Must be called just before the hook. Returns the index of the call.
     pub fn begin_call(
         &mut self,
         py: Python,
@@ -99,7 +102,8 @@ impl<'py> Reuse<'py> {
         Ok(self.watched.add((call, Watched::Container(container.clone(), Vec::new())))?)
     }
 
-    /// A user's own hook must not run again, so of such a value only the attributes are watched.
+    /// Watches a value that has a kind. If that kind is a user's hook, which must not run twice,
+    /// only the value's attributes are watched.
     pub fn watch_value(
         &mut self,
         call: usize,
@@ -110,7 +114,7 @@ impl<'py> Reuse<'py> {
         let py = value.py();
         if kind.splits == Splits::States(Flavor::Registered) {
             let attributes = value.getattr_opt(intern!(py, "__dict__"))?;
-            return attributes.map_or(Ok(()), |it| self.watch_container(call, &it));
+            return attributes.map_or(Ok(()), |dict| self.watch_container(call, &dict));
         }
         let state = findings.result(value, &kind.split);
         let state = state.unwrap_or_else(|| kind.apply_to_one(&kind.split, value))?;
@@ -129,7 +133,7 @@ impl<'py> Reuse<'py> {
         self.watch_memory(py, call, pieces.swap_remove(0), findings)
     }
 
-    /// `description` is what an array's library says of it.
+    /// Watches another library's array. `description` is the result of that library's `describe`.
     pub fn watch_foreign(
         &mut self,
         call: usize,
@@ -204,7 +208,7 @@ impl<'py> Reuse<'py> {
     }
 }
 
-/// Of a `bytearray`, its content as one item.
+/// A snapshot of a container's items. A `bytearray` gives one item: a copy of its content.
 fn items_of<'py>(container: &Object<'py>) -> Result<Vec<Object<'py>>> {
     Ok(match raw::builtin(container) {
         Builtin::Dict => grow::collect(raw::entries(container)?.flat_map(<[_; 2]>::from))?,
@@ -215,7 +219,8 @@ fn items_of<'py>(container: &Object<'py>) -> Result<Vec<Object<'py>>> {
     })
 }
 
-/// Parts that are not the very same object are compared as frames, whose sizes are added to `spent`.
+/// Compares two states. Parts that are different objects are packed and compared as bytes, whose
+/// sizes are added to `spent`.
 fn is_same_state(now: &Object, before: &Object, spent: &mut usize) -> Result<bool> {
     if now.is(before) {
         return Ok(true);
@@ -236,7 +241,7 @@ fn is_same_state(now: &Object, before: &Object, spent: &mut usize) -> Result<boo
     }
     let options = || PackOptions { allow_pickle: true, ..PackOptions::default() };
     let pack = |part| tolerate(now.py(), Plan::pack(part, options()));
-    // The encoder says why a part does not pack.
+    // If a part does not pack, the encoder will report that.
     let (Some(now), Some(before)) = (pack(now)?, pack(before)?) else { return Ok(true) };
     *spent += now.len()?;
     Ok(now.eq(before)?)

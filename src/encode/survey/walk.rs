@@ -17,9 +17,9 @@ use crate::errors::{self, PackError, Result, may_be_refusal, out_of_memory, refu
 use crate::raw::{self, Array, Builtin, Object, Sequence};
 use crate::types::{Kind, Numbers, Pickler, Reduced, Splits};
 
-/// Far past pickle's own limit. It ends the walk of a hook that always returns another object.
+/// Far above pickle's own limit. It stops the walk if a hook returns new objects forever.
 const MAX_PICKLED_DEPTH: usize = 100_000;
-/// A tuple of so few numbers and strings counts as one of them.
+/// A tuple of at most this many numbers and strings is treated as a leaf.
 const SHORT_TUPLE: usize = 64;
 
 /// Where an object was met.
@@ -28,9 +28,9 @@ struct Place {
     parent: usize,
     depth: usize,
     is_in_pickle: bool,
-    /// The call of a user's hook that returned it, or something that holds it.
+    /// The call of a user's hook whose result contains the object.
     hook_call: Option<usize>,
-    /// Whether something outside that call's result holds it, or an object above it in that result.
+    /// Whether the object, or an ancestor within that result, is also referred to from elsewhere.
     is_held: bool,
 }
 
@@ -41,16 +41,16 @@ pub struct Walk<'s, 'py> {
     allow_pickle: bool,
     pub graph: Graph<'py>,
     pub pickler: Option<Pickler<'py>>,
-    /// Until something is met twice, is pickled, or lies too deep.
+    /// True until an object is met twice, needs pickle, or lies too deep.
     pub is_plain_tree: bool,
-    /// By address, the node of each object that may be met again, with the hook call that returned
-    /// it and that of its own hook.
+    /// For each object that may be met again, by address: its node, the hook call that returned it,
+    /// and the call of its own hook.
     known: HashMap<usize, (usize, [Option<usize>; 2])>,
     pending: Vec<(Object<'py>, Place)>,
-    /// What the pickled objects hold. It comes last, so that an object that is also outside a
-    /// pickle is stored by its kind.
+    /// The children of pickled objects. They are visited last, so that an object that also appears
+    /// outside a pickle is stored by its kind.
     in_pickles: Vec<(Object<'py>, Place)>,
-    /// What the object in hand holds.
+    /// The children of the object being visited.
     children: Vec<Object<'py>>,
     reuse: Reuse<'py>,
 }
@@ -86,7 +86,7 @@ impl<'s, 'py> Walk<'s, 'py> {
         while let Some((object, place)) = self.pending.pop().or_else(|| self.in_pickles.pop()) {
             self.frame.interrupts.check(4)?;
             if place.depth > MAX_DEPTH && !self.allow_pickle {
-                // The encoder finds the path.
+                // The tree is too deep. The encoder will report that, with the path.
                 self.is_plain_tree = true;
                 return Ok(());
             }
@@ -125,7 +125,8 @@ impl<'s, 'py> Walk<'s, 'py> {
         {
             self.reuse.watch_value(call, &object, kind, self.findings)?;
         }
-        // The encoder finds tied arrays by itself. Only a pickle must be told of them.
+        // The encoder finds repeated arrays itself, so an array needs a node only if a pickle may
+        // refer to it.
         if matches!(storage, Storage::Array) && !(is_aliased && self.allow_pickle) {
             return Ok(());
         }
@@ -134,7 +135,7 @@ impl<'s, 'py> Walk<'s, 'py> {
             self.known.try_reserve(1).map_err(out_of_memory)?;
             let is_constant = matches!(storage, Storage::Global)
                 || matches!(&storage, Storage::Kind(kind) if kind.is_constant(&object));
-            let calls = [outer_call, place.hook_call.filter(|&it| Some(it) != outer_call)];
+            let calls = [outer_call, place.hook_call.filter(|&call| Some(call) != outer_call)];
             self.known.insert(address, (node, if is_constant { [None; 2] } else { calls }));
         }
         place.is_in_pickle |= matches!(storage, Storage::Pickle { .. });
@@ -144,8 +145,8 @@ impl<'s, 'py> Walk<'s, 'py> {
         self.queue(Place { parent: node, depth: place.depth + levels.max(1), ..place })
     }
 
-    /// Puts what `object` holds in `children`. Gives its storage and its levels, unless it is a
-    /// leaf that needs no node. `place` becomes that of the children.
+    /// Puts the object's children in `children`, and updates `place` for them. Returns its storage
+    /// and the levels that it adds, or `None` for a leaf that needs no node.
     fn open(
         &mut self,
         object: &Object<'py>,
@@ -259,7 +260,7 @@ impl<'s, 'py> Walk<'s, 'py> {
             may_be_refusal(self.py, &error)
         };
         if !(is_refused && self.allow_pickle) {
-            // The encoder raises it, with its path.
+            // The encoder will raise this error again, with its path.
             return Ok(None);
         }
         if let Some(Some(other)) = Kind::instead(std::slice::from_ref(object))?.pop()
@@ -336,7 +337,7 @@ impl<'s, 'py> Walk<'s, 'py> {
     }
 }
 
-/// Whether it is immutable, and holds no object.
+/// Whether the object is immutable and refers to no other.
 #[inline]
 fn is_atom(object: &Object) -> bool {
     use Builtin::{Bool, Bytes, Float, Int, Str};

@@ -1,5 +1,5 @@
-//! Making CPython's built-in objects with no step that is not needed. Where PyO3's
-//! constructors would panic for lack of memory, these raise `MemoryError`.
+//! Fast constructors for CPython's built-in objects. They raise `MemoryError` where PyO3's would
+//! panic.
 
 use std::{ptr, slice};
 
@@ -12,7 +12,7 @@ use treepack_format::text::Wide;
 use crate::raw::Object;
 use crate::runtime::Interrupts;
 
-/// With `as_u64`, a value that reads as negative stands for 2^63 or more.
+/// With `as_u64`, the bits of `value` are read as unsigned.
 #[inline]
 pub fn new_int(py: Python<'_>, value: i64, as_u64: bool) -> PyResult<Object<'_>> {
     // SAFETY: both calls return a new reference or an error.
@@ -65,24 +65,24 @@ pub fn new_dict_for(py: Python<'_>, entries: usize) -> PyResult<Object<'_>> {
     new_dict(py)
 }
 
-/// The string of `bytes`, unless they are not ASCII.
+/// A `str` of `bytes`, or `None` if they are not ASCII.
 #[inline]
 pub fn new_ascii<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Option<Object<'py>>> {
     if !is_ascii(bytes) {
         return Ok(None);
     }
-    // SAFETY: the new string has room for one byte a character, and nobody else has it yet.
+    // SAFETY: the new string holds one byte per character, and is not yet shared.
     unsafe {
         let string =
             Bound::from_owned_ptr_or_err(py, ffi::PyUnicode_New(bytes.len() as isize, 0x7f))?;
         let characters = ffi::PyUnicode_DATA(string.as_ptr()).cast::<u8>();
         ptr::copy_nonoverlapping(bytes.as_ptr(), characters, bytes.len());
-        // The source may have changed since it was checked.
+        // Check the copy too: another thread may have changed the source since it was checked.
         Ok(is_ascii(slice::from_raw_parts(characters, bytes.len())).then_some(string))
     }
 }
 
-/// The library's own takes the last bytes one by one, which is most of a short string.
+/// Like `[u8]::is_ascii`, which is slow on short strings since it checks the tail byte by byte.
 #[inline(always)]
 fn is_ascii(bytes: &[u8]) -> bool {
     #[inline(always)]
@@ -102,19 +102,19 @@ fn is_ascii(bytes: &[u8]) -> bool {
     }
 }
 
-/// The string of `points`; `widest` is all of them or-ed together.
+/// A `str` of the code points. `widest` is their bitwise OR.
 #[inline]
 pub fn new_text<'py>(py: Python<'py>, points: &[u32], widest: u32) -> PyResult<Object<'py>> {
     /// # Safety
-    /// `to` has room for the points.
+    /// `to` is valid for `points.len()` writes.
     unsafe fn store<T>(to: *mut T, points: &[u32], narrow: impl Fn(u32) -> T) {
         for (index, &point) in points.iter().enumerate() {
-            // SAFETY: the caller promised the room.
+            // SAFETY: the caller guarantees that `to` is large enough.
             unsafe { to.add(index).write(narrow(point)) };
         }
     }
-    // SAFETY: the new string has room for the points at the width that `widest` selects, and
-    // nobody else has it yet.
+    // SAFETY: the new string holds that many characters of the width that `widest` selects, and is
+    // not yet shared.
     unsafe {
         let string = ffi::PyUnicode_New(points.len() as isize, widest.min(0x10_ffff));
         let string = Bound::from_owned_ptr_or_err(py, string)?;
@@ -128,23 +128,23 @@ pub fn new_text<'py>(py: Python<'py>, points: &[u32], widest: u32) -> PyResult<O
     }
 }
 
-/// The string of text that is stored as its code points.
+/// A `str` of text that is stored as fixed-width code points.
 pub fn new_wide<'py>(py: Python<'py>, Wide { width, bytes }: Wide) -> PyResult<Object<'py>> {
     let (length, widest) =
         (bytes.len() / usize::from(width), if width == 1 { 0xff } else { 0xffff });
-    // SAFETY: the new string has room for that many points of that width, and nobody else has it.
+    // SAFETY: the new string holds `length` characters of that width, and is not yet shared.
     unsafe {
         let string = Bound::from_owned_ptr_or_err(py, ffi::PyUnicode_New(length as isize, widest))?;
         let characters = ffi::PyUnicode_DATA(string.as_ptr());
         ptr::copy_nonoverlapping(bytes.as_ptr(), characters.cast(), length * usize::from(width));
-        // Python's strings are as narrow as they can be, or equal ones would compare unequal.
+        // A `str` must use the narrowest width that fits, or equal strings would compare unequal.
         let needs_width = match width {
             1 => !slice::from_raw_parts(characters.cast::<u8>(), length).is_ascii(),
             _ => {
                 length > 0
                     && slice::from_raw_parts(characters.cast::<u16>(), length)
                         .iter()
-                        .any(|&it| it > 0xff)
+                        .any(|&point| point > 0xff)
             }
         };
         if needs_width || length == 0 {
@@ -164,7 +164,7 @@ pub fn new_bytes<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Object<'py>> {
     }
 }
 
-/// `start`, and then zeros up to `size`.
+/// A `bytes` object of `start`, padded with zeros to `size`.
 #[inline(always)]
 pub fn padded_bytes<'py>(py: Python<'py>, start: &[u8], size: usize) -> PyResult<Object<'py>> {
     let zeros = size.checked_sub(start.len()).expect("the start fits");
@@ -182,7 +182,7 @@ pub fn padded_bytes<'py>(py: Python<'py>, start: &[u8], size: usize) -> PyResult
 /// A list of the next `count` of `items`.
 ///
 /// # Panics
-/// If there are fewer.
+/// If `items` has fewer than `count`.
 #[inline]
 pub fn new_list<'py>(
     py: Python<'py>,
@@ -200,7 +200,7 @@ pub fn new_list<'py>(
     }
 }
 
-/// As [`new_list`].
+/// Like [`new_list`], for a tuple.
 #[inline]
 pub fn new_tuple<'py>(
     py: Python<'py>,
@@ -250,16 +250,18 @@ pub fn new_set<'py>(
 }
 
 pub fn new_bytearray<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Object<'py>> {
-    // SAFETY: the first call returns a new reference or an error, and the second makes the room.
+    // SAFETY: the first call returns a new reference or an error, and the second allocates the
+    // bytes that are then written.
     unsafe {
-        // Made at its size, one that finds no memory is freed half built, and CPython complains.
+        // Created empty: if a sized one runs out of memory, CPython frees it half built and prints
+        // an error.
         let array = ffi::PyByteArray_FromStringAndSize(ptr::null(), 0);
         let owned = Bound::from_owned_ptr_or_err(py, array)?;
         if ffi::PyByteArray_Resize(array, bytes.len() as isize) != 0 {
             return Err(PyErr::fetch(py));
         }
-        let room = ffi::PyByteArray_AsString(array).cast::<u8>();
-        room.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        let content = ffi::PyByteArray_AsString(array).cast::<u8>();
+        content.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
         Ok(owned)
     }
 }
@@ -269,7 +271,7 @@ pub fn list_of<'py>(py: Python<'py>, items: &[Object<'py>]) -> PyResult<Object<'
     new_list(py, &mut items.iter().cloned(), items.len())
 }
 
-/// The next item, which must be there. A `StopIteration` that a hook raised is an error like others.
+/// The iterator's next item. Running out is an error, and so is a `StopIteration` from a hook.
 #[inline]
 pub fn next<'py>(py: Python<'py>, items: &Bound<'py, PyIterator>) -> PyResult<Object<'py>> {
     // SAFETY: an iterator has this slot, which returns a new reference or null.
@@ -277,6 +279,6 @@ pub fn next<'py>(py: Python<'py>, items: &Bound<'py, PyIterator>) -> PyResult<Ob
         let next = (*items.get_type_ptr()).tp_iternext.map(|next| next(items.as_ptr()));
         Bound::from_owned_ptr_or_opt(py, next.unwrap_or_default())
     };
-    let lack = || PyValueError::new_err("split, join, describe or wrap gave too few results");
-    next.ok_or_else(|| PyErr::take(py).unwrap_or_else(lack))
+    let too_few = || PyValueError::new_err("split, join, describe or wrap gave too few results");
+    next.ok_or_else(|| PyErr::take(py).unwrap_or_else(too_few))
 }

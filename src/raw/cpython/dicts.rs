@@ -10,7 +10,7 @@ use pyo3::exceptions::PyImportError;
 use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 
-use super::gil::unchanging;
+use super::gil::with_locked;
 use crate::errors::Result;
 use crate::raw::{AHEAD, Object, Row, new_dict, prefetch, same_key, set_entry, spread};
 use crate::runtime::Interrupts;
@@ -116,7 +116,7 @@ fn next_entry(
 #[cfg(Py_GIL_DISABLED)]
 pub fn entries<'py>(dict: &Object<'py>) -> PyResult<impl Iterator<Item = Entry<'py>>> {
     let mut all = smallvec::SmallVec::<[_; 16]>::new();
-    unchanging(dict, || {
+    with_locked(dict, || {
         let left = dict_len(dict);
         all.try_reserve(left).map(|()| all.extend(Entries { dict, position: 0, left }))
     })
@@ -156,7 +156,7 @@ impl<'py> Iterator for Entries<'_, 'py> {
 /// If `dict` has just `keys`, in that order, pushes its values. Otherwise it may push a few.
 #[inline(always)]
 pub fn push_values<'py>(dict: &Object<'py>, keys: &[Object<'py>], row: &mut Row<'py>) -> bool {
-    unchanging(dict, || push_unchanging_values(dict, keys, row))
+    with_locked(dict, || push_unchanging_values(dict, keys, row))
 }
 
 #[inline(always)]

@@ -1,4 +1,4 @@
-//! All that rests on the GIL where there is one, and what takes its place where there is none.
+//! Everything that depends on the GIL, with its replacement for free-threaded builds.
 
 use std::cell::{Cell, RefCell, UnsafeCell};
 use std::mem;
@@ -18,41 +18,41 @@ pub fn check_interpreter(py: Python) -> PyResult<()> {
     Ok(())
 }
 
-/// A static that needs no lock: without the GIL, each thread has its own.
+/// A static that the GIL protects. In a free-threaded build, each thread has its own copy.
 pub struct GilCell<T>(UnsafeCell<T>);
 
-// SAFETY: it is only touched with the GIL held, or else only copied.
+// SAFETY: the value is only accessed with the GIL held. Without a GIL, it is only copied.
 unsafe impl<T: Send> Sync for GilCell<T> {}
 
 impl<T: 'static> GilCell<T> {
-    /// Only for statics, whose first value cannot own anything.
+    /// Only for statics, whose constant initial value cannot own any resource.
     pub const fn new(value: T) -> Self {
         Self(UnsafeCell::new(value))
     }
 
     #[cfg(not(Py_GIL_DISABLED))]
     #[inline(always)]
-    fn place(&'static self) -> *mut T {
+    fn pointer(&'static self) -> *mut T {
         self.0.get()
     }
 
     #[cfg(Py_GIL_DISABLED)]
-    fn place(&'static self) -> *mut T {
+    fn pointer(&'static self) -> *mut T {
         thread_local! {
-            /// By the address of each static.
+            /// This thread's copies, keyed by the address of each static.
             static OWN: RefCell<Vec<(usize, Box<dyn std::any::Any>)>> = RefCell::default();
         }
         // SAFETY: the static is never written to, and owns nothing, so each copy stands alone.
         let fresh = || Box::new(UnsafeCell::new(unsafe { self.0.get().read() }));
         let find = |own: &RefCell<Vec<(usize, Box<dyn std::any::Any>)>>| {
             let (mut own, key) = (own.borrow_mut(), self.0.get().addr());
-            let index = own.iter().position(|it| it.0 == key).unwrap_or_else(|| {
+            let index = own.iter().position(|entry| entry.0 == key).unwrap_or_else(|| {
                 own.push((key, fresh()));
                 own.len() - 1
             });
             own[index].1.downcast_ref::<UnsafeCell<T>>().map(UnsafeCell::get)
         };
-        // A thread that is ending has lost its own.
+        // An exiting thread may have destroyed its copies already.
         OWN.try_with(find).ok().flatten().unwrap_or_else(|| Box::leak(fresh()).get())
     }
 
@@ -64,49 +64,51 @@ impl<T: 'static> GilCell<T> {
         _: Python,
         access: impl FnOnce(&mut T) -> R,
     ) -> R {
-        // SAFETY: no other thread can reach it meanwhile, so this is the only borrow.
-        access(unsafe { &mut *self.place() })
+        // SAFETY: no other thread can reach the value meanwhile, so this is the only borrow.
+        access(unsafe { &mut *self.pointer() })
     }
 }
 
 impl<T> GilCell<RefCell<T>> {
-    /// No Python code may run during a borrow, or another thread's would panic.
+    /// No Python code may run during a borrow: it could switch to a thread whose borrow would
+    /// panic.
     #[inline(always)]
     pub fn get<'py>(&'static self, _: Python<'py>) -> &'py RefCell<T> {
-        // SAFETY: the reference cannot leave this thread, or be used while that is detached.
-        unsafe { &*self.place() }
+        // SAFETY: the reference cannot leave this thread, or be used while the thread is detached.
+        unsafe { &*self.pointer() }
     }
 }
 
-/// No other thread changes `container` during `read`, which runs no Python code. With the GIL
-/// that is so anyway, and this costs nothing.
+/// Keeps other threads from changing `container` during `read`, which must run no Python code. With
+/// the GIL, this costs nothing.
 #[inline(always)]
-pub(in crate::raw) fn unchanging<R>(container: &Object, read: impl FnOnce() -> R) -> R {
+pub(in crate::raw) fn with_locked<R>(container: &Object, read: impl FnOnce() -> R) -> R {
     pyo3::sync::critical_section::with_critical_section(container, read)
 }
 
-/// The room of a stack, kept from one call for the next, for items of the size and alignment of `T`.
+/// Keeps an empty vector's allocation from one call for the next. It serves any item type with the
+/// size and alignment of `T`.
 ///
-/// Allocating their stacks takes a small message a tenth of its time, and a large one pays for
-/// fresh pages. A call owns what it takes, so one that re-enters, or overlaps it, just finds none.
+/// Allocating its vectors would take a tenth of a small message's time. A call owns the vector that
+/// it takes, so a nested or concurrent call just gets a new one.
 pub struct Spare<T>(GilCell<Vec<T>>);
 
 impl<T: 'static> Spare<T> {
-    /// A larger vector is freed.
+    /// In bytes. A larger vector is freed and not kept.
     const MAX_KEPT: usize = 2 << 20;
 
     pub const fn new() -> Self {
         Self(GilCell::new(Vec::new()))
     }
 
-    /// An empty vector.
+    /// Returns the kept vector, or a new one. Either is empty.
     #[inline]
     pub fn take<U>(&'static self, py: Python) -> Vec<U> {
         // SAFETY: this only moves the vector.
         retype(unsafe { self.0.with(py, mem::take) })
     }
 
-    /// Drops the items, and keeps their room.
+    /// Drops the items, and keeps the allocation for the next `take`.
     #[inline]
     pub fn give<U>(&'static self, py: Python, mut vector: Vec<U>) {
         vector.clear();
@@ -127,13 +129,13 @@ fn retype<T, U>(empty: Vec<T>) -> Vec<U> {
 /// Whether anything holds `object` besides the caller and the one container it came from.
 #[inline]
 pub fn is_aliased(object: &Object) -> bool {
-    // Without the GIL the count is two numbers, which cannot be read at one moment.
+    // In a free-threaded build the reference count is two numbers, which cannot be read atomically.
     // SAFETY: the object is alive.
     cfg!(Py_GIL_DISABLED) || unsafe { ffi::Py_REFCNT(object.as_ptr()) > 2 }
 }
 
-/// The cyclic collector's one switch. It is on again before other code or threads can see it off.
-/// Without the GIL they always could, so it is left alone.
+/// Pauses the garbage collector, a setting of the whole process. It is resumed before other code or
+/// threads can run. In a free-threaded build they always can, so it is never paused.
 #[derive(Default)]
 pub struct Collector(Cell<bool>);
 
@@ -144,7 +146,7 @@ impl Collector {
         self.0.set(cfg!(not(Py_GIL_DISABLED)) && unsafe { ffi::PyGC_Disable() } != 0);
     }
 
-    /// Returns whether it was paused.
+    /// Returns whether the collector was paused.
     #[inline]
     pub fn resume(&self, _: Python) -> bool {
         // SAFETY: the GIL is held.

@@ -1,4 +1,4 @@
-//! The storage of instances of Python classes, read and written with no descriptor between.
+//! Reading and writing the slots and `__dict__` of instances directly, without descriptors.
 
 use std::ffi::CStr;
 use std::ptr;
@@ -9,11 +9,11 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyType};
 
-use super::gil::unchanging;
+use super::gil::with_locked;
 use crate::raw::Object;
 
-/// A class that is written in Python on `object`, `tuple` or msgspec's `Struct`, and some of its
-/// `__slots__`.
+/// A Python class derived from `object`, `tuple` or msgspec's `Struct`, with the offsets of some of
+/// its `__slots__`.
 pub struct Instances {
     class: Py<PyType>,
     offsets: Vec<usize>,
@@ -23,22 +23,24 @@ pub struct Instances {
 impl Instances {
     /// `slots` are member descriptors.
     pub fn new(class: &Bound<PyType>, slots: &[Object]) -> PyResult<Self> {
-        static OF_A_STATEMENT: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+        static PLAIN_CLASS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
         let refusal = || PyTypeError::new_err("its instances hold more than Python objects");
-        let of_statements = OF_A_STATEMENT.get_or_try_init(class.py(), || {
+        let plain_class = PLAIN_CLASS.get_or_try_init(class.py(), || {
             let made = class.py().get_type::<PyType>().call1(("", (), PyDict::new(class.py())))?;
             PyResult::Ok(made.cast_into::<PyType>()?.unbind())
         })?;
         // SAFETY: the classes are alive, and so are the bases and the descriptors.
         unsafe {
             let (own, mut base) = (class.as_type_ptr(), class.as_type_ptr());
-            // Every class statement gives this destructor. A C class may have it too, and then
-            // `refuse_native_bases` has turned it away.
-            let destructor =
-                |class: *mut ffi::PyTypeObject| (*class).tp_dealloc.map(|it| it as usize);
+            // Every class made by a `class` statement has the same `tp_dealloc`. A C class may have
+            // it too, but `refuse_native_bases` has rejected those.
+            let destructor = |class: *mut ffi::PyTypeObject| {
+                (*class).tp_dealloc.map(|function| function as usize)
+            };
             let is_named =
                 |class: *mut ffi::PyTypeObject, name| CStr::from_ptr((*class).tp_name) == name;
-            // A `Struct` with `gc=False` is made as a statement would be, and then given another.
+            // A `Struct` with `gc=False` has another `tp_dealloc`, but the layout of a Python
+            // class.
             let is_struct = |class: *mut ffi::PyTypeObject| {
                 let mut metaclass = ffi::Py_TYPE(class.cast());
                 while !metaclass.is_null() && !is_named(metaclass, c"msgspec._core.StructMeta") {
@@ -46,7 +48,7 @@ impl Instances {
                 }
                 !metaclass.is_null()
             };
-            while destructor(base) == destructor(of_statements.as_ptr().cast()) || is_struct(base) {
+            while destructor(base) == destructor(plain_class.as_ptr().cast()) || is_struct(base) {
                 base = (*base).tp_base;
             }
             let is_tuple = base == &raw mut ffi::PyTuple_Type;
@@ -69,20 +71,20 @@ impl Instances {
         }
     }
 
-    /// What is in each slot, if `object` is of this very class and the slot is set.
+    /// Each slot's value: `None` if the slot is unset, or `object` is not exactly of this class.
     #[inline(always)]
     pub fn slots<'py>(&self, object: &Object<'py>) -> impl Iterator<Item = Option<Object<'py>>> {
         self.offsets.iter().map(|&offset| {
-            // SAFETY: an instance has a null or a live object there.
+            // SAFETY: at that offset, an instance of the class holds null or a live object.
             let read = || unsafe {
                 let slot = object.as_ptr().byte_add(offset).cast::<*mut PyObject>();
                 Bound::from_borrowed_ptr_or_opt(object.py(), *slot)
             };
-            unchanging(object, || self.has(object).then(read))?
+            with_locked(object, || self.has(object).then(read))?
         })
     }
 
-    /// `None` if it is of another class.
+    /// The object's `__dict__`, or `None` if it is not exactly of this class.
     #[inline(always)]
     pub fn dict<'py>(&self, object: &Object<'py>) -> PyResult<Option<Object<'py>>> {
         // SAFETY: the call returns a new reference or an error.
@@ -93,10 +95,10 @@ impl Instances {
         self.has(object).then(get).transpose()
     }
 
-    /// A new instance, whose slots or items are what `value` gives for the numbers below `count`.
+    /// A new instance whose slot or tuple item `i` is `value(i)`, for each `i` below `count`.
     ///
     /// # Panics
-    /// If there are fewer slots.
+    /// If the class has fewer than `count` slots.
     #[inline(always)]
     pub fn make<'py>(
         &self,
@@ -105,8 +107,8 @@ impl Instances {
         value: impl Fn(usize) -> Object<'py>,
     ) -> PyResult<Object<'py>> {
         let items = if self.is_tuple { count as isize } else { 0 };
-        // SAFETY: this is all that `object.__new__`, `tuple.__new__` and msgspec do. The memory comes
-        // zeroed, and each place in it is given one reference.
+        // SAFETY: this allocation is all that `object.__new__`, `tuple.__new__` and msgspec do. The
+        // memory is zeroed, and each slot is given one reference.
         unsafe {
             let object = ffi::PyType_GenericAlloc(self.class.as_ptr().cast(), items);
             let owned = Bound::from_owned_ptr_or_err(py, object)?;
@@ -128,10 +130,11 @@ impl Instances {
 
     #[inline(always)]
     pub fn set_dict(object: &Object, dict: &Object) -> PyResult<()> {
-        // SAFETY: either call checks both, and takes its own reference.
+        // SAFETY: either call checks its arguments, and takes its own reference to the dict.
         match unsafe {
             if cfg!(all(Py_3_13, not(Py_3_14))) {
-                // There, the other call leaves attributes to be read from the empty inline values.
+                // In 3.13, `PyObject_GenericSetDict` leaves attribute lookups reading the object's
+                // empty inline values.
                 let name = pyo3::intern!(object.py(), "__dict__");
                 ffi::PyObject_GenericSetAttr(object.as_ptr(), name.as_ptr(), dict.as_ptr())
             } else {
@@ -143,7 +146,8 @@ impl Instances {
         }
     }
 
-    /// A hook or a destructor can assign to an object's `__class__`.
+    /// Whether `object` is exactly of this class now. A hook or destructor can assign to
+    /// `__class__`.
     #[inline(always)]
     pub fn has(&self, object: &Object) -> bool {
         object.get_type_ptr().cast() == self.class.as_ptr()

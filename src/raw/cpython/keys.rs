@@ -1,5 +1,4 @@
-//! Recent short strings, and recent sets of keys. What is found here needs no hashing, and a
-//! string no memory.
+//! Caches of short strings and of dict key sets. A cached string needs no allocation or hashing.
 
 use pyo3::prelude::*;
 
@@ -8,28 +7,29 @@ use crate::raw::{Builtin, Object, Template, Text, builtin, new_ascii};
 use crate::short::Short;
 
 const SLOTS: usize = 1024;
-/// A longer value is seldom one of a few that recur.
+/// Longer string values seldom repeat, so they are not cached.
 const LONGEST_WORD: usize = 12;
 const TEMPLATE_SLOTS: usize = 256;
 const WIDEST_TEMPLATE: usize = 32;
 
 type Strings = [Option<(Short, Py<PyAny>)>; SLOTS];
 
-/// A mutex would take longer than the lookup.
+/// Dict keys. There is no mutex, which would take longer than the lookup.
 static KEYS: GilCell<Strings> = GilCell::new([const { None }; SLOTS]);
-/// Apart from the keys, which values that never recur would push out.
+/// String values. They have their own cache, so that unique values do not evict keys.
 static WORDS: GilCell<Strings> = GilCell::new([const { None }; SLOTS]);
-/// The hash of the keys last seen, and a template once some have been seen twice running.
+/// Each slot has the hash of the last key set seen, and a template once a set is seen twice in a
+/// row.
 static TEMPLATES: GilCell<[(u64, Option<Template>); TEMPLATE_SLOTS]> =
     GilCell::new([const { (0, None) }; TEMPLATE_SLOTS]);
 
-/// As [`new_ascii`].
+/// Like [`new_ascii`], through the cache of keys.
 #[inline(always)]
 pub fn ascii_key<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Option<Object<'py>>> {
     recent(py, bytes, &KEYS)
 }
 
-/// As [`new_ascii`].
+/// Like [`new_ascii`], through the cache of values.
 #[inline(always)]
 pub fn ascii_word<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Option<Object<'py>>> {
     if bytes.len() > LONGEST_WORD { new_ascii(py, bytes) } else { recent(py, bytes, &WORDS) }
@@ -59,19 +59,20 @@ fn remember<'py>(
     index: usize,
 ) -> PyResult<Option<Object<'py>>> {
     let key = new_ascii(py, bytes)?;
-    // From the string itself, as the frame may have changed.
+    // Key the entry by the new string's bytes, since the frame may have changed.
     let entry = key
         .as_ref()
         .and_then(|key| Some((Short::of(Text::of(key)?.bytes, 1)?, key.clone().unbind())));
     // SAFETY: this only moves the entries.
-    let old = unsafe { strings.with(py, |it| std::mem::replace(&mut it[index], entry)) };
+    let old = unsafe { strings.with(py, |slots| std::mem::replace(&mut slots[index], entry)) };
     if let Some((_, old)) = old {
         old.drop_ref(py);
     }
     Ok(key)
 }
 
-/// A template of these very keys, if they are distinct short strings that keep coming together.
+/// The cached template for exactly these key objects, if they are distinct short strings that
+/// recur.
 #[inline(always)]
 pub fn recent_template(py: Python, keys: &[Object]) -> PyResult<Option<Template>> {
     let mix = |hash: u64, key: &Object| {
@@ -83,8 +84,8 @@ pub fn recent_template(py: Python, keys: &[Object]) -> PyResult<Option<Template>
     let (known, recurs) = unsafe {
         TEMPLATES.with(py, |templates| {
             let (last, template) = &mut templates[index];
-            let known = template.as_ref().filter(|it| it.is_of(py, keys));
-            (known.map(|it| it.clone_ref(py)), std::mem::replace(last, hash) == hash)
+            let known = template.as_ref().filter(|template| template.is_of(py, keys));
+            (known.map(|template| template.clone_ref(py)), std::mem::replace(last, hash) == hash)
         })
     };
     if known.is_none() && recurs { remember_template(py, keys, index) } else { Ok(known) }
@@ -92,13 +93,14 @@ pub fn recent_template(py: Python, keys: &[Object]) -> PyResult<Option<Template>
 
 #[inline(never)]
 fn remember_template(py: Python, keys: &[Object], index: usize) -> PyResult<Option<Template>> {
-    let is_short = |key| builtin(key) == Builtin::Str && key.len().is_ok_and(|it| it <= 24);
+    let is_short = |key| builtin(key) == Builtin::Str && key.len().is_ok_and(|length| length <= 24);
     if keys.len() > WIDEST_TEMPLATE || !keys.iter().all(is_short) {
         return Ok(None);
     }
-    let template = Some(Template::new(py, keys)?).filter(|it| it.width(py) == keys.len());
-    let kept = template.as_ref().map(|it| it.clone_ref(py));
+    let template =
+        Some(Template::new(py, keys)?).filter(|template| template.width(py) == keys.len());
+    let kept = template.as_ref().map(|template| template.clone_ref(py));
     // SAFETY: this only moves the templates.
-    drop(unsafe { TEMPLATES.with(py, |it| std::mem::replace(&mut it[index].1, kept)) });
+    drop(unsafe { TEMPLATES.with(py, |slots| std::mem::replace(&mut slots[index].1, kept)) });
     Ok(template)
 }

@@ -1,5 +1,5 @@
-//! Reading CPython's built-in objects in place. Nothing here runs Python code or allocates an
-//! object while it has borrowed from a container.
+//! Reading CPython's built-in objects directly from their memory. Nothing here runs Python code or
+//! allocates an object while it holds a reference borrowed from a container.
 
 use std::ops::Range;
 use std::{ptr, slice};
@@ -10,7 +10,7 @@ use pyo3::types::PyBytes;
 use treepack_format::grow::Grow;
 use treepack_format::text;
 
-use super::gil::unchanging;
+use super::gil::with_locked;
 use crate::errors::Result;
 use crate::raw::Object;
 use crate::raw::numpy::arrays;
@@ -57,7 +57,7 @@ pub fn builtin(object: &Object) -> Builtin {
 /// How many items ahead a loop should [`prefetch`].
 pub const AHEAD: usize = 16;
 
-/// Asks for the object at `index`, if there is one, so that a loop need not wait for it later.
+/// Prefetches the object at `index`, if there is one, into the processor's cache.
 #[inline(always)]
 pub fn prefetch(items: &[Object], index: usize) {
     #[cfg(target_arch = "x86_64")]
@@ -78,7 +78,7 @@ pub fn prefetch(items: &[Object], index: usize) {
 #[cfg(not(Py_3_15))]
 #[inline(always)]
 fn digits<'a>(object: &'a Object) -> Option<(&'a [u32], bool)> {
-    /// A call for each number would take as long as all the rest of packing it.
+    /// CPython's private layout. A call for each number would double the time to pack it.
     #[repr(C)]
     struct Long {
         header: ffi::PyObject,
@@ -120,7 +120,7 @@ pub fn int_value(object: &Object) -> Option<i128> {
     (builtin(object) == Builtin::Int).then(|| object.extract().ok()).flatten()
 }
 
-/// The value of an exact `int`, if it fits.
+/// The value of an exact `int`, if it fits in an `i64`.
 #[inline(always)]
 pub fn small_int(object: &Object) -> Option<i64> {
     #[cfg(not(Py_3_15))]
@@ -139,7 +139,8 @@ pub fn float_bits(object: &Object) -> Option<i64> {
     })
 }
 
-/// The characters of an exact `str`, or the content of `bytes`. Equal strings have the same width and the same bytes.
+/// The characters of an exact `str`, or the content of `bytes`. Equal strings have the same width
+/// and the same bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Text<'a> {
     pub bytes: &'a [u8],
@@ -151,7 +152,7 @@ impl<'a> Text<'a> {
     #[inline(always)]
     pub fn of(object: &'a Object) -> Option<Self> {
         let string = object.as_ptr();
-        // SAFETY: it is a string, and once ready its characters stay put for as long as it lives.
+        // SAFETY: the type is checked first, and a ready string's characters never move.
         unsafe {
             if object.get_type_ptr() != &raw mut ffi::PyUnicode_Type {
                 return None;
@@ -181,14 +182,14 @@ impl<'a> Text<'a> {
         }
     }
 
-    /// Of an exact `str` or `bytes`.
+    /// The content of an exact `str` or `bytes`.
     #[inline(always)]
     pub fn stored(object: &'a Object) -> Option<Self> {
         Self::of(object)
             .or_else(|| Some(Self::new(object.cast_exact::<PyBytes>().ok()?.as_bytes(), 0)))
     }
 
-    /// Characters of `width` bytes. With 0, bytes that are stored as they are.
+    /// `width` is the bytes per character, or 0 for bytes that need no encoding.
     #[inline(always)]
     pub(in crate::raw) fn new(bytes: &'a [u8], width: u8) -> Self {
         Self { bytes, width: width.max(1), known_plain: Some(width == 0) }
@@ -198,13 +199,13 @@ impl<'a> Text<'a> {
         Self { bytes: &self.bytes[bytes], ..self }
     }
 
-    /// As `==`, and at once for one string met again, however long.
+    /// Like `==`, but takes constant time when both are the same object.
     #[inline]
     pub fn equals(self, other: Self) -> bool {
         ptr::eq(self.bytes, other.bytes) || self == other
     }
 
-    /// Whether it is stored as the bytes that it has.
+    /// Whether the bytes go into a frame unchanged: ASCII text, or `bytes`.
     #[inline]
     pub fn is_plain(self) -> bool {
         self.known_plain.unwrap_or_else(|| self.width == 1 && self.bytes.is_ascii())
@@ -215,7 +216,8 @@ impl<'a> Text<'a> {
         self.bytes.len() >> (self.width / 2)
     }
 
-    /// Whether it is stored as its code points: UTF-8 would take long to make, and save little.
+    /// Whether to store the code points and not UTF-8, which would be slow to encode and save
+    /// little.
     #[inline(always)]
     pub fn is_wide(self) -> bool {
         const SAMPLES: usize = 16;
@@ -229,7 +231,7 @@ impl<'a> Text<'a> {
             && (self.width == 1 || (self.width == 2 && is_dense()))
     }
 
-    /// Passes it to `out` as UTF-8. CPython's own encoder would cache a copy inside the string.
+    /// Passes the text to `out` as UTF-8. CPython's encoder would cache a copy inside the string.
     #[inline(always)]
     pub fn encode(self, mut out: impl FnMut(&[u8])) {
         if self.is_plain() { out(self.bytes) } else { self.transcode(out) }
@@ -254,7 +256,7 @@ impl<'a> Text<'a> {
     }
 
     fn points<T: Into<u32>>(self) -> &'a [T] {
-        // SAFETY: it is only asked for unsigned integers, of which any bytes are valid.
+        // SAFETY: `T` is always an unsigned integer, for which any bytes are valid.
         unsafe { self.bytes.align_to() }.1
     }
 }
@@ -283,33 +285,36 @@ impl<'a, 'py> Sequence<'a, 'py> {
         unsafe { self.with_items(|items| items.get(index).cloned()) }
     }
 
-    /// Returns whether it still has that `part`.
+    /// Appends the items in `part`. Returns false if the sequence has become too short.
     #[inline]
     pub fn append_items(self, part: Range<usize>, out: &mut Vec<Object<'py>>) -> bool {
         // SAFETY: taking references runs no code.
         unsafe {
-            self.with_items(|items| items.get(part).map(|it| out.extend_from_slice(it)).is_some())
+            self.with_items(|items| {
+                items.get(part).map(|items| out.extend_from_slice(items)).is_some()
+            })
         }
     }
 
-    /// Appends the items, and returns whether they all were there, and were ints that fit.
+    /// Appends the values in `part`. Returns false unless all exist and are ints that fit in an
+    /// `i64`.
     #[inline]
     pub fn append_ints(self, part: Range<usize>, out: &mut Vec<i64>) -> bool {
         // SAFETY: reading a number runs no code.
         unsafe {
             self.with_items(|items| {
-                items.get(part).is_some_and(|it| append_all(it, out, small_int))
+                items.get(part).is_some_and(|items| append_all(items, out, small_int))
             })
         }
     }
 
-    /// Likewise for the bits of floats.
+    /// Like [`Self::append_ints`], for the bits of floats.
     #[inline]
     pub fn append_floats(self, part: Range<usize>, out: &mut Vec<i64>) -> bool {
         // SAFETY: reading a number runs no code.
         unsafe {
             self.with_items(|items| {
-                items.get(part).is_some_and(|it| append_all(it, out, float_bits))
+                items.get(part).is_some_and(|items| append_all(items, out, float_bits))
             })
         }
     }
@@ -318,12 +323,12 @@ impl<'a, 'py> Sequence<'a, 'py> {
     /// `read` runs no Python code.
     #[inline(always)]
     unsafe fn with_items<R>(self, read: impl FnOnce(&[Object<'py>]) -> R) -> R {
-        // SAFETY: nothing changes it meanwhile.
-        unchanging(self.0, || read(unsafe { self.items() }))
+        // SAFETY: the lock keeps other threads from changing the sequence, and `read` does not.
+        with_locked(self.0, || read(unsafe { self.items() }))
     }
 
     /// # Safety
-    /// Nothing may change it while the slice is in use.
+    /// Nothing may change the sequence while the slice is in use.
     #[inline]
     unsafe fn items(self) -> &'a [Object<'py>] {
         let object = self.0.as_ptr();
@@ -354,12 +359,12 @@ fn append_all(items: &[Object], out: &mut Vec<i64>, read: impl Fn(&Object) -> Op
     all
 }
 
-/// Orders `items` by their `tags`, keeping the order of equals. `next` has where each tag starts.
+/// A stable counting sort of `items` by their `tags`. `next[tag]` is where that tag's items start.
 ///
-/// The objects move and are not copied, which would make them look shared.
+/// The references are moved, not cloned: a raised reference count would make an object look shared.
 ///
 /// # Panics
-/// If `next` is not so. `items` is then as it was.
+/// If `next` does not match the tags. `items` is then unchanged.
 pub fn sort_by_tag(
     items: &mut [Object],
     tags: &[usize],
@@ -385,7 +390,7 @@ pub fn sort_by_tag(
     Ok(())
 }
 
-/// Whether both are equal strings, equal bytes or equal ints of a few digits.
+/// Whether the two are equal strings, equal bytes, or equal ints below 2^90.
 #[inline]
 pub fn same_key(left: &Object, right: &Object) -> bool {
     match (builtin(left), builtin(right)) {

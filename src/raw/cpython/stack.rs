@@ -1,13 +1,13 @@
-//! Hooks that call the codec again, without end.
+//! Stopping hooks that call the codec recursively before the stack overflows.
 //!
-//! Python stops them by counting its own frames. On Windows a stack is too small for that many of
-//! ours, so there the room that is left is looked at too.
+//! Python's recursion limit is enough on most systems. Windows' stacks are too small for that many
+//! of our frames, so there the free stack space is checked too.
 
 use pyo3::PyResult;
 
 #[cfg(windows)]
 pub fn check_stack() -> PyResult<()> {
-    /// For one more round through Python and the codec, and for raising the error.
+    /// Enough for one more call through Python and the codec, and for raising the error.
     const NEEDED: usize = 96 << 10;
     #[link(name = "kernel32")]
     unsafe extern "system" {

@@ -1,5 +1,5 @@
-//! Making a `datetime` from fields that are known to be right. CPython's own call checks them, and
-//! the zone, again, which takes as long as the rest.
+//! Creating a `datetime` directly. CPython's constructor checks the fields and the zone again,
+//! which doubles the time.
 
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -20,7 +20,7 @@ impl DateTimeMaker {
         }
     }
 
-    /// `None` if there is no such day or time, or `zone` is neither a zone nor `None`.
+    /// `None` if the fields are not a valid time, or `zone` is neither a `tzinfo` nor `None`.
     #[inline(always)]
     pub fn make<'py>(
         &self,
@@ -37,13 +37,14 @@ impl DateTimeMaker {
             return Ok(None);
         };
         let zone = Some(zone).filter(|zone| !zone.is_none());
-        if (day > 28 && day > days_in(year, month)) || zone.is_some_and(|it| !self.is_zone(it)) {
+        if (day > 28 && day > days_in(year, month)) || zone.is_some_and(|zone| !self.is_zone(zone))
+        {
             return Ok(None);
         }
         let data =
             [year >> 8, year, month, day, hour, minute, second, micros >> 16, micros >> 8, micros];
-        // SAFETY: the class's allocator takes whether there is a zone in place of a count, and only
-        // then leaves room for one. Every field of the layout in `datetime.h` is set.
+        // SAFETY: `datetime`'s allocator takes a flag in place of an item count, and allocates the
+        // `tzinfo` field only if it is set. Every field of the layout in `datetime.h` is written.
         unsafe {
             let class = self.class.bind(py).as_type_ptr();
             let Some(allocate) = (*class).tp_alloc else { return Ok(None) };

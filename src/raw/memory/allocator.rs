@@ -1,8 +1,8 @@
-//! The allocator: the system's, with a reserve for when that has nothing left.
+//! The global allocator: the system's, with a static reserve for when memory runs out.
 //!
-//! What grows with the input is allocated fallibly. But once Python's objects have taken the last
-//! of the memory, even the few bytes of an error would end the process. Those come from the
-//! reserve, and the call stops with `MemoryError` at its next [`check_memory`].
+//! Buffers that grow with the input are allocated fallibly. But once memory is exhausted, even a
+//! small allocation, such as an error message, would abort the process. Those come from the
+//! reserve, and the call raises `MemoryError` at its next [`check_memory`].
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::UnsafeCell;
@@ -15,10 +15,10 @@ use treepack_format::grow::{NoMemory, no_memory};
 
 const PAGE_SIZE: usize = 64 << 10;
 const PAGES: usize = 64;
-/// One more allocation, in a page's state.
-const ONE: u64 = 1 << 32;
+/// Added to a page's state to count one allocation.
+const ONE_ALLOCATION: u64 = 1 << 32;
 
-/// It takes no room until it is used.
+/// The reserve. Its pages take no physical memory until they are used.
 #[repr(align(64))]
 struct Pages(UnsafeCell<[u8; PAGE_SIZE * PAGES]>);
 
@@ -26,8 +26,8 @@ struct Pages(UnsafeCell<[u8; PAGE_SIZE * PAGES]>);
 unsafe impl Sync for Pages {}
 
 static RESERVE: Pages = Pages(UnsafeCell::new([0; PAGE_SIZE * PAGES]));
-/// For each page: how many allocations it holds, over where the last of them ends. There is no
-/// lock, which a forked child could inherit held.
+/// For each page: its number of live allocations in the high 32 bits, and the end of the last in
+/// the low 32. There is no lock, since a forked child could inherit it held.
 static STATES: [AtomicU64; PAGES] = [const { AtomicU64::new(0) }; PAGES];
 static WAS_USED: AtomicBool = AtomicBool::new(false);
 
@@ -40,19 +40,21 @@ static ALLOCATOR: WithReserve = WithReserve;
 unsafe impl GlobalAlloc for WithReserve {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees a valid layout.
         let first = unsafe { System.alloc(layout) };
-        if first.is_null() { draw(layout) } else { first }
+        if first.is_null() { allocate_from_reserve(layout) } else { first }
     }
 
     #[inline]
     unsafe fn dealloc(&self, first: *mut u8, layout: Layout) {
         match state_of(first) {
             Some(state) => {
-                let free = |state| Some(if state < 2 * ONE { 0 } else { state - ONE });
+                let free = |state| {
+                    Some(if state < 2 * ONE_ALLOCATION { 0 } else { state - ONE_ALLOCATION })
+                };
                 let _ = state.fetch_update(AcqRel, Acquire, free);
             }
-            // SAFETY: it is not the reserve's, so it is the system's.
+            // SAFETY: a pointer outside the reserve came from the system allocator.
             None => unsafe { System.dealloc(first, layout) },
         }
     }
@@ -82,12 +84,13 @@ fn state_of(first: *mut u8) -> Option<&'static AtomicU64> {
 }
 
 #[cold]
-fn draw(layout: Layout) -> *mut u8 {
+fn allocate_from_reserve(layout: Layout) -> *mut u8 {
     WAS_USED.store(true, Relaxed);
-    let start = |state: u64| ((state % ONE) as usize).next_multiple_of(layout.align());
+    let start = |state: u64| ((state % ONE_ALLOCATION) as usize).next_multiple_of(layout.align());
     let take = |state: u64| {
         let end = start(state) + layout.size();
-        (end <= PAGE_SIZE && layout.align() <= 64).then(|| (state / ONE + 1) * ONE + end as u64)
+        (end <= PAGE_SIZE && layout.align() <= 64)
+            .then(|| (state / ONE_ALLOCATION + 1) * ONE_ALLOCATION + end as u64)
     };
     let offset = STATES.iter().enumerate().find_map(|(page, state)| {
         state
@@ -108,7 +111,8 @@ pub fn check_memory() -> Result<(), NoMemory> {
     Ok(())
 }
 
-/// Fails unless `size` more bytes could be had now. For work that cannot report their lack.
+/// Fails unless `size` more bytes could be allocated now. Called before work that would abort if an
+/// allocation failed.
 pub fn check_headroom(size: usize) -> Result<(), NoMemory> {
     MmapOptions::new().len(size).map_anon().map(drop).map_err(no_memory)
 }

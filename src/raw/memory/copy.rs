@@ -1,4 +1,5 @@
-//! Writing to memory that may be uninitialised: on several threads and past the cache when large.
+//! Writing to memory that may be uninitialised. Large writes use several threads, and bypass the
+//! cache.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -11,14 +12,14 @@ use crate::runtime::in_parallel;
 
 /// One huge page, so that no two threads fault on the same one.
 pub(in crate::raw) const CHUNK: usize = 2 << 20;
-/// Below this, the GIL is not worth retaking, and a thread costs more to start than it saves.
+/// Below this size, releasing the GIL and starting threads cost more than they save.
 pub const PARALLEL_FROM: usize = 4 << 20;
-/// A mere copy that is smaller stays in the cache, where a second thread only slows it.
-const COPY_SHARED_FROM: usize = 8 << 20;
-/// Past the size of a core's share of the cache, it is faster to write around it.
+/// A smaller copy with no checksum fits in the cache, where a second thread only slows it.
+const PARALLEL_COPY_FROM: usize = 8 << 20;
+/// From this size, non-temporal stores, which bypass the cache, are faster.
 const STREAMING_FROM: usize = 16 << 20;
 
-/// Bytes to be written.
+/// A range of memory to be written, which may be uninitialised.
 pub struct Destination<'a> {
     first: *mut u8,
     size: usize,
@@ -31,14 +32,14 @@ unsafe impl Send for Destination<'_> {}
 
 impl<'a> From<&'a mut [u8]> for Destination<'a> {
     fn from(bytes: &'a mut [u8]) -> Self {
-        // SAFETY: the borrow says so.
+        // SAFETY: a mutable slice is valid for writes for its lifetime.
         unsafe { Self::new(bytes.as_mut_ptr(), bytes.len()) }
     }
 }
 
 impl Destination<'_> {
     /// # Safety
-    /// The bytes are valid for writes for its lifetime.
+    /// The bytes are valid for writes for the destination's lifetime.
     #[inline]
     pub(in crate::raw) unsafe fn new(first: *mut u8, size: usize) -> Self {
         Self { first, size, streaming: false, lifetime: PhantomData }
@@ -57,7 +58,7 @@ impl Destination<'_> {
     /// Splits off the first `size` bytes.
     ///
     /// # Panics
-    /// If there are fewer.
+    /// If the destination is smaller than `size`.
     #[inline]
     pub fn take(&mut self, size: usize) -> Self {
         self.size = self.size.checked_sub(size).expect("the destination is too small");
@@ -71,20 +72,21 @@ impl Destination<'_> {
     pub fn copy_from(self, py: Python, bytes: &[u8]) -> PyResult<()> {
         assert_eq!(self.size, bytes.len());
         self.fill_with(py, false, |at, mut part| {
-            // SAFETY: the part is as long as what is left of the bytes, or shorter.
+            // SAFETY: the sizes are equal, so `bytes[at..]` is at least as long as the part.
             unsafe { part.write(bytes[at..].as_ptr()) };
         })
         .map(drop)
     }
 
-    /// As [`Destination::copy_from`], on this thread and with no look for signals.
+    /// Like [`Destination::copy_from`], but on this thread alone, and with no check for signals.
     pub fn copy_here(mut self, bytes: &[u8]) {
         assert_eq!(self.size, bytes.len());
-        // SAFETY: there are as many bytes as it takes.
+        // SAFETY: the sizes were just checked to be equal.
         unsafe { self.write(bytes.as_ptr()) };
     }
 
-    /// Has `fill` write each part, given the part's offset. With `hash`, returns the CRC of it all.
+    /// Calls `fill` with each part of the destination and its offset. With `hash`, returns the CRC
+    /// of all that was written.
     #[inline]
     pub(in crate::raw) fn fill_with(
         mut self,
@@ -92,7 +94,7 @@ impl Destination<'_> {
         hash: bool,
         fill: impl Fn(usize, Destination) + Sync,
     ) -> PyResult<Option<Hasher>> {
-        // A checksum reads each part back, which is quick only while that is in the cache.
+        // A checksum reads each part back, so the writes must stay in the cache.
         self.streaming = self.size >= STREAMING_FROM && !hash;
         let fill_part = |(at, mut part): (usize, Destination)| {
             if !hash {
@@ -116,10 +118,10 @@ impl Destination<'_> {
         if self.size < PARALLEL_FROM {
             return Ok(fill_part((0, self)));
         }
-        let (size, is_shared) = (self.size, hash || self.size >= COPY_SHARED_FROM);
+        let (size, is_parallel) = (self.size, hash || self.size >= PARALLEL_COPY_FROM);
         let parts = std::iter::from_fn(|| {
-            let room = if is_shared { CHUNK - self.first.addr() % CHUNK } else { size };
-            (self.size > 0).then(|| (size - self.size, self.take(room.min(self.size))))
+            let part_size = if is_parallel { CHUNK - self.first.addr() % CHUNK } else { size };
+            (self.size > 0).then(|| (size - self.size, self.take(part_size.min(self.size))))
         });
         let hashers = in_parallel(py, parts, |part| Ok(fill_part(part)))?;
         Ok(hashers.into_iter().flatten().reduce(combine))
@@ -132,10 +134,10 @@ impl Destination<'_> {
     }
 
     /// # Safety
-    /// `from` is valid for reads of as many bytes, none of which are these.
+    /// `from` is valid for reads of `self.len()` bytes, and does not overlap the destination.
     #[inline]
     pub(in crate::raw) unsafe fn write(&mut self, from: *const u8) {
-        // SAFETY: both runs are valid and apart.
+        // SAFETY: both ranges are valid, and they do not overlap.
         unsafe {
             if self.streaming && self.size >= 4096 {
                 stream(from, self.first, self.size);
@@ -145,7 +147,7 @@ impl Destination<'_> {
         }
     }
 
-    /// Where to write by other means. Later writes no longer go past the cache.
+    /// The address, for writing directly. Later writes no longer bypass the cache.
     pub(in crate::raw) fn as_mut_ptr(&mut self) -> *mut u8 {
         self.streaming = false;
         self.first
@@ -171,14 +173,15 @@ pub(in crate::raw) fn combine(mut before: Hasher, after: Hasher) -> Hasher {
 }
 
 /// # Safety
-/// As `copy_nonoverlapping`, with 64 bytes or more. [`store_fence`] follows before any other use.
+/// As for `copy_nonoverlapping`, with `size` at least 64. [`store_fence`] must be called before the
+/// bytes are used.
 #[cfg(target_arch = "x86_64")]
 #[expect(clippy::cast_ptr_alignment, reason = "loads are unaligned, and stores are aligned first")]
 unsafe fn stream(from: *const u8, to: *mut u8, size: usize) {
     use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_stream_si128};
     let head = to.align_offset(64);
     let tail = head + (size - head) / 64 * 64;
-    // SAFETY: every access is inside the two runs, and `to + head` is aligned.
+    // SAFETY: every access is inside the two ranges, and `to + head` is aligned.
     unsafe {
         ptr::copy_nonoverlapping(from, to, head);
         for line in (head..tail).step_by(64) {

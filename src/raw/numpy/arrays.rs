@@ -113,7 +113,7 @@ impl<'a, 'py> Array<'a, 'py> {
         }
     }
 
-    /// The identity of its dtype, its rank, and the order that it is stored in.
+    /// The address of the array's dtype, its rank, and the order that it will be stored in.
     #[inline]
     pub fn signature(self) -> (usize, u8, Order) {
         let fields = self.fields();
@@ -125,7 +125,7 @@ impl<'a, 'py> Array<'a, 'py> {
         (fields.descr.addr(), fields.nd as u8, order)
     }
 
-    /// `read` runs no Python code.
+    /// Passes the shape to `read`, which must run no Python code.
     #[inline]
     pub fn with_shape<T>(self, read: impl FnOnce(&[usize]) -> T) -> T {
         read(self.shape())
@@ -139,7 +139,7 @@ impl<'a, 'py> Array<'a, 'py> {
         }
     }
 
-    /// A hash of its dims after the first, if `other` has the same.
+    /// A hash of the dims after the first, if `other` has the same ones.
     pub fn common_trailing(self, other: Self) -> Option<u64> {
         let trailing = self.shape().get(1..);
         (trailing == other.shape().get(1..)).then(|| FixedState::default().hash_one(trailing))
@@ -149,7 +149,7 @@ impl<'a, 'py> Array<'a, 'py> {
         self.fields().flags & npyffi::NPY_ARRAY_OWNDATA != 0
     }
 
-    /// In bytes.
+    /// The size of the array's data, in bytes.
     #[inline]
     pub fn size(self) -> usize {
         match *self.shape() {
@@ -223,10 +223,10 @@ impl<'py> ArrayType<'py> {
         bytes.as_ptr().addr() & (self.alignment - 1) == 0
     }
 
-    /// An array on `bytes`, which keeps `source` alive. It is writable only if that is too.
+    /// An array that views `bytes` and keeps `source` alive. It is writable only if `source` is.
     ///
     /// # Panics
-    /// If the bytes are not in the source, or not as many as the shape has.
+    /// If `bytes` is not inside `source`, or its length does not match the shape.
     #[inline]
     pub fn view(
         &self,
@@ -251,10 +251,10 @@ impl<'py> ArrayType<'py> {
     /// An array that owns a copy of `bytes`. A large copy releases the GIL.
     ///
     /// # Panics
-    /// If the bytes are not as many as the shape has.
+    /// If the length of `bytes` does not match the shape.
     pub fn copy(&self, bytes: &[u8], shape: &[usize], writable: bool) -> PyResult<Object<'py>> {
         assert!(self.size(shape) == Some(bytes.len()));
-        // Left to allocate, NumPy would widen strings of no characters.
+        // If NumPy allocated the data, it would widen a string dtype of length 0 to length 1.
         let data =
             if self.item_size == 0 { ptr::dangling_mut::<u128>().cast() } else { ptr::null_mut() };
         // NumPy walks every field for each array that it allocates, and a small frame can hold many
@@ -305,8 +305,8 @@ impl<'py> ArrayType<'py> {
                 (permuted.as_ptr(), flags)
             }
         };
-        // SAFETY: NumPy checks the rank and the dims, only reads them, and takes over the dtype.
-        // The strides are those of one run of the array's size.
+        // SAFETY: NumPy checks the rank and the dims, only reads them, and steals the reference to
+        // the dtype. The strides describe a dense array of that shape.
         unsafe {
             let array = PY_ARRAY_API.PyArray_NewFromDescr(
                 py,

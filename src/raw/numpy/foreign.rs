@@ -11,14 +11,14 @@ use crate::raw::{Object, Order, small_int};
 
 pub type Strides = SmallVec<[isize; 4]>;
 
-/// It is trusted as C code would be: the owner does keep that memory valid.
+/// The description is trusted, as C code would be: `owner` keeps the memory valid.
 pub struct Foreign<'py> {
     owner: Object<'py>,
     address: usize,
     shape: Shape,
     /// Empty for C order.
     strides: Strides,
-    /// Like arrays have the same one, which is read once.
+    /// The array's `Style`. Similar arrays share one object, which is then parsed once.
     pub style: Object<'py>,
 }
 
@@ -39,12 +39,13 @@ impl<'py> Foreign<'py> {
             shape.push(dim);
         }
         if !steps.is_none() {
-            let steps = Some(items(steps)?).filter(|it| it.len() == dims.len());
+            let steps = Some(items(steps)?).filter(|value| value.len() == dims.len());
             for step in steps.ok_or_else(impossible)? {
                 strides.push(int(step)? as isize);
             }
         }
-        let address = small_int(address).map_or_else(|| address.extract(), |it| Ok(it as usize))?;
+        let address =
+            small_int(address).map_or_else(|| address.extract(), |value| Ok(value as usize))?;
         Ok(Self { owner: owner.clone(), address, shape, strides, style: style.clone() })
     }
 
@@ -58,7 +59,7 @@ impl<'py> Foreign<'py> {
         &self.shape
     }
 
-    /// `None` if it is known to be in C order.
+    /// `None` if the array is known to be in C order.
     #[inline]
     pub fn strides(&self) -> Option<&[isize]> {
         (!self.strides.is_empty()).then_some(&self.strides)
@@ -68,10 +69,10 @@ impl<'py> Foreign<'py> {
         self.strides().map_or(Order::C, |strides| Order::of(item_size, &self.shape, strides))
     }
 
-    /// Whether its bytes are one run, in whatever order.
+    /// Whether the array's bytes are contiguous, in any order of axes.
     pub fn is_dense(&self, item_size: usize) -> bool {
-        let is_one_run = |strides| Strided::new(item_size, &self.shape, strides).is_none();
-        self.order(item_size) != Order::C || self.strides().is_none_or(is_one_run)
+        let is_contiguous = |strides| Strided::new(item_size, &self.shape, strides).is_none();
+        self.order(item_size) != Order::C || self.strides().is_none_or(is_contiguous)
     }
 
     #[inline]

@@ -1,4 +1,4 @@
-//! How an array lies in memory, and gathering in C order the elements of one that is not dense.
+//! The memory order of arrays, and copying a strided array into C order.
 
 use std::ops::Range;
 use std::ptr;
@@ -6,7 +6,7 @@ use std::ptr;
 use smallvec::{SmallVec, smallvec};
 use treepack_format::{ArrayStyle, Axes, Library};
 
-/// The order that an array's bytes are stored in: as they lie if they are one run, and else C's.
+/// The order that an array is stored in: its own if it is contiguous, and otherwise C order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Order {
     C,
@@ -34,7 +34,7 @@ impl Order {
         style.axes.map_or(if style.is_fortran() { Self::Fortran } else { Self::C }, Self::Permuted)
     }
 
-    /// Of arrays on the host.
+    /// The style of a host array in this order.
     #[inline]
     pub fn style(self, library: Library, rank: u8) -> ArrayStyle {
         let style = ArrayStyle::plain(library, rank);
@@ -46,7 +46,7 @@ impl Order {
     }
 }
 
-/// An array as runs of adjacent bytes, with its axes merged wherever they can be.
+/// A strided array as runs of `run` contiguous bytes. Axes are merged wherever possible.
 #[derive(Debug)]
 pub(in crate::raw) struct Strided {
     run: usize,
@@ -55,7 +55,7 @@ pub(in crate::raw) struct Strided {
 }
 
 impl Strided {
-    /// `None` if the array is empty or one run.
+    /// `None` if the array is empty or contiguous.
     pub fn new(item_size: usize, shape: &[usize], strides: &[isize]) -> Option<Self> {
         let (mut run, mut axes) = (item_size, SmallVec::<[(usize, isize); 4]>::new());
         for (&length, &stride) in shape.iter().zip(strides).rev().filter(|axis| *axis.0 != 1) {
@@ -80,10 +80,11 @@ impl Strided {
         extent
     }
 
-    /// Writes `size` of the array's stored bytes to `to`, passing over the first `skip`.
+    /// Copies `size` of the array's bytes, in C order, to `to`, starting at byte `skip`.
     ///
     /// # Safety
-    /// The array at `first` is valid for reads and has that many bytes; `to` has room for them.
+    /// The array at `first` is valid for reads and has `skip + size` bytes. `to` is valid for
+    /// `size` writes.
     pub unsafe fn gather(&self, first: *const u8, skip: usize, mut to: *mut u8, mut size: usize) {
         let (run, axes) = (self.run, self.axes.as_slice());
         let mut index: SmallVec<[usize; 4]> = smallvec![0; axes.len()];
@@ -133,11 +134,11 @@ impl Strided {
 /// Inlined, so that a constant `run` makes each copy one move.
 ///
 /// # Safety
-/// The runs are valid for reads, and `to` has room for them.
+/// The runs are valid for reads, and `to` is valid for `count * run` writes.
 #[inline(always)]
 unsafe fn copy_runs(from: *const u8, stride: isize, to: *mut u8, run: usize, count: usize) {
     for index in 0..count {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that both ranges are valid.
         unsafe {
             ptr::copy_nonoverlapping(
                 from.offset(index as isize * stride),
