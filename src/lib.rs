@@ -34,8 +34,7 @@ use pyo3::prelude::*;
 #[pymodule(gil_used = false)]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     let py = module.py();
-    raw::check_interpreter(py)?;
-    raw::check_dicts(py)?;
+    raw::probe_layouts(py)?;
     raw::import_numpy(py)?;
     errors::import(py)?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;

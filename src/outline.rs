@@ -56,7 +56,7 @@ impl Outline {
         let roots: Vec<_> = spans.into_iter().map(from_tuple).collect();
         let mut counter = ByteCounter { reader: &reader, total: 0 };
         let walked =
-            Walk::default().to_tuple(&reader, &roots, &mut self.frame.budget(None), &mut counter);
+            Walk::default().run(&reader, &roots, &mut self.frame.budget(None), &mut counter);
         walked.map(|()| counter.total).map_err(unreadable)
     }
 

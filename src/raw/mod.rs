@@ -13,16 +13,15 @@ pub use cpython::build::{
     list_of, new_ascii, new_bytearray, new_bytes, new_dict, new_dict_for, new_float, new_int,
     new_list, new_set, new_text, new_tuple, new_wide, new_wide_int, next, padded_bytes, set_entry,
 };
-pub use cpython::dicts::{Template, check_dicts, dict_len, entries, push_values, spread_values};
-pub use cpython::gil::{
-    Collector, GilCell, Spare, check_interpreter, is_aliased, run_signal_handlers,
-};
+pub use cpython::dicts::{Template, dict_len, entries, push_values, spread_values};
+pub use cpython::gil::{Collector, GilCell, Spare, is_aliased, run_signal_handlers};
 pub use cpython::instances::Instances;
 pub use cpython::keys::{ascii_key, ascii_word, recent_template};
 pub use cpython::objects::{
     AHEAD, Builtin, Sequence, Text, builtin, float_bits, int_value, key_hash, prefetch, same_key,
     small_int, sort_by_tag,
 };
+pub use cpython::private::probe_layouts;
 pub use cpython::spread::{Row, spread};
 pub use cpython::stack::check_stack;
 pub use cpython::texts::Texts;

@@ -50,19 +50,9 @@ pub fn new_dict(py: Python<'_>) -> PyResult<Object<'_>> {
     unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyDict_New()) }
 }
 
-/// For that many entries. Growing a large one step by step would look at each key several times.
+/// An empty dict that is about to get `entries` entries.
 pub fn new_dict_for(py: Python<'_>, entries: usize) -> PyResult<Object<'_>> {
-    // On Windows, PyO3 links only the calls that it declares.
-    #[cfg(not(any(Py_3_15, windows)))]
-    if entries >= 1024 {
-        unsafe extern "C" {
-            fn _PyDict_NewPresized(entries: ffi::Py_ssize_t) -> *mut ffi::PyObject;
-        }
-        // SAFETY: CPython 3.11 to 3.14 export this call, which returns a new reference or an error.
-        return unsafe { Bound::from_owned_ptr_or_err(py, _PyDict_NewPresized(entries as isize)) };
-    }
-    let _ = entries;
-    new_dict(py)
+    super::private::presized_dict(py, entries).unwrap_or_else(|| new_dict(py))
 }
 
 /// A `str` of `bytes`, or `None` if they are not ASCII.

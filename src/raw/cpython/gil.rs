@@ -3,20 +3,10 @@
 use std::cell::{Cell, RefCell, UnsafeCell};
 use std::mem;
 
-use pyo3::exceptions::PyImportError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 
 use crate::raw::Object;
-
-pub fn check_interpreter(py: Python) -> PyResult<()> {
-    if py.import("sys")?.getattr("int_info")?.getattr("bits_per_digit")?.ne(30)? {
-        return Err(PyImportError::new_err(
-            "treepack needs a CPython whose ints have 30-bit digits",
-        ));
-    }
-    Ok(())
-}
 
 /// A static that the GIL protects. In a free-threaded build, each thread has its own copy.
 pub struct GilCell<T>(UnsafeCell<T>);

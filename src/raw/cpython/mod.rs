@@ -6,6 +6,7 @@ pub(super) mod gil;
 pub(super) mod instances;
 pub(super) mod keys;
 pub(super) mod objects;
+pub(super) mod private;
 pub(super) mod spread;
 pub(super) mod stack;
 pub(super) mod texts;

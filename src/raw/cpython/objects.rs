@@ -6,11 +6,12 @@ use std::{ptr, slice};
 
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PyInt};
 use treepack_format::grow::Grow;
 use treepack_format::text;
 
 use super::gil::with_locked;
+use super::private::{DIGIT_BITS, int_digits};
 use crate::errors::Result;
 use crate::raw::Object;
 use crate::raw::numpy::arrays;
@@ -74,60 +75,30 @@ pub fn prefetch(items: &[Object], index: usize) {
     let _ = (items, index);
 }
 
-/// The digits of an exact `int`, and whether it is negative.
-#[cfg(not(Py_3_15))]
-#[inline(always)]
-fn digits<'a>(object: &'a Object) -> Option<(&'a [u32], bool)> {
-    /// CPython's private layout. A call for each number would double the time to pack it.
-    #[repr(C)]
-    struct Long {
-        header: ffi::PyObject,
-        size: isize,
-        digits: [u32; 0],
-    }
-    if object.get_type_ptr() != &raw mut ffi::PyLong_Type {
-        return None;
-    }
-    let long = object.as_ptr().cast::<Long>();
-    // SAFETY: this is the layout of an int in CPython 3.11 to 3.14, and ints are immutable.
-    unsafe {
-        let size = (*long).size;
-        let (count, negative) = if cfg!(Py_3_12) {
-            (size as usize >> 3, size & 3 == 2)
-        } else {
-            (size.unsigned_abs(), size < 0)
-        };
-        Some((slice::from_raw_parts((&raw const (*long).digits).cast::<u32>(), count), negative))
-    }
-}
-
-/// The value of an exact `int`, if it is below 2^90 in magnitude.
-#[cfg(not(Py_3_15))]
+/// The value of an exact `int`, if its magnitude is below 2^90.
 #[inline]
 pub fn int_value(object: &Object) -> Option<i128> {
-    let (digits, negative) = digits(object)?;
-    // Importing the module checked that a digit has 30 bits.
+    #[cold]
+    fn by_public_call(object: &Object) -> Option<i128> {
+        let value = object.cast_exact::<PyInt>().ok()?.extract::<i128>().ok()?;
+        (value.unsigned_abs() < 1 << 90).then_some(value)
+    }
+    let Some((digits, negative)) = int_digits(object) else { return by_public_call(object) };
     let magnitude = match *digits {
         [only] => return Some(i128::from(if negative { -i64::from(only) } else { only.into() })),
         [_, _, _, _, ..] => return None,
-        _ => digits.iter().rfold(0, |high, &digit| (high << 30) | i128::from(digit)),
+        _ => digits.iter().rfold(0, |high, &digit| (high << DIGIT_BITS) | i128::from(digit)),
     };
     Some(if negative { -magnitude } else { magnitude })
-}
-
-#[cfg(Py_3_15)]
-pub fn int_value(object: &Object) -> Option<i128> {
-    (builtin(object) == Builtin::Int).then(|| object.extract().ok()).flatten()
 }
 
 /// The value of an exact `int`, if it fits in an `i64`.
 #[inline(always)]
 pub fn small_int(object: &Object) -> Option<i64> {
-    #[cfg(not(Py_3_15))]
-    if let Some((&[digit], false)) = digits(object) {
-        return Some(digit.into());
+    match int_digits(object) {
+        Some((&[digit], false)) => Some(digit.into()),
+        _ => int_value(object)?.try_into().ok(),
     }
-    int_value(object)?.try_into().ok()
 }
 
 /// The bits of an exact `float`.
