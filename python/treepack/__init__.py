@@ -3,25 +3,12 @@
 import importlib as _importlib
 import typing as _typing
 
-from treepack import codec
+# The calls on files and streams are not left to the first use, since a `__del__` method may call
+# them while the interpreter shuts down, when nothing can be imported any more.
 from treepack._io.files import load, save
 from treepack._io.streams import iter_read, read, write
-from treepack._native import Blank
+from treepack._native import HEADER_SIZE, Blank, pack, pack_into, pack_parts, unpack
 from treepack._native import __version__ as __version__
-from treepack.channel import Channel
-from treepack.channel._broadcast import Broadcast
-from treepack.channel._shared import share
-from treepack.codec import (
-    HEADER_SIZE,
-    frame_size,
-    pack,
-    pack_into,
-    pack_parts,
-    unpack,
-    unpack_parts,
-    view,
-)
-from treepack.codec._view import View
 from treepack.errors import (
     BufferTooSmallError,
     PackError,
@@ -30,13 +17,6 @@ from treepack.errors import (
     TreepackError,
     UnpackError,
 )
-from treepack.packed import Packed
-from treepack.ragged import Ragged
-from treepack.registry import register
-
-if _typing.TYPE_CHECKING:
-    from treepack._executor import Executor
-    from treepack.dataset import Dataset, Writer
 
 __all__ = [
     "HEADER_SIZE",
@@ -51,6 +31,7 @@ __all__ = [
     "PeerDiedError",
     "ProducerError",
     "Ragged",
+    "Subscription",
     "TreepackError",
     "UnpackError",
     "View",
@@ -72,13 +53,62 @@ __all__ = [
     "write",
 ]
 
+# The other names are imported at their first use, which keeps `import treepack` fast. Type checkers
+# read the first branch, and must not see `__getattr__`: they would accept any misspelled name.
+if _typing.TYPE_CHECKING:
+    from treepack import codec
+    from treepack import cuda as cuda
+    from treepack import msgpack as msgpack
+    from treepack import torch as torch
+    from treepack._executor import Executor
+    from treepack.channel import Channel
+    from treepack.channel._broadcast import Broadcast, Subscription
+    from treepack.channel._shared import share
+    from treepack.codec import frame_size, unpack_parts, view
+    from treepack.codec._view import View
+    from treepack.dataset import Dataset, Writer
+    from treepack.packed import Packed
+    from treepack.ragged import Ragged
+    from treepack.registry import register
+else:
+    _LAZY_SUBMODULES = "codec", "cuda", "msgpack", "torch"
+    # Each lazy name, and the module that defines it.
+    _LAZY_NAMES = {
+        "Executor": "_executor",
+        "Channel": "channel",
+        "Broadcast": "channel._broadcast",
+        "Subscription": "channel._broadcast",
+        "share": "channel._shared",
+        "frame_size": "codec",
+        "unpack_parts": "codec",
+        "view": "codec",
+        "View": "codec._view",
+        "Dataset": "dataset",
+        "Writer": "dataset",
+        "Packed": "packed",
+        "Ragged": "ragged",
+        "register": "registry",
+    }
 
-def __getattr__(name: str) -> _typing.Any:
-    """What needs an extra, or takes long to import, is imported when it is first used."""
-    if name == "Executor":
-        return _importlib.import_module(f"{__name__}._executor").Executor
-    if name in ("Dataset", "Writer"):
-        return getattr(_importlib.import_module(f"{__name__}.dataset"), name)
-    if name in ("cuda", "dataset", "msgpack", "torch"):
-        return _importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        if name in _LAZY_SUBMODULES:
+            return _import(name)
+        if name not in _LAZY_NAMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(_import(_LAZY_NAMES[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+    def _import(path: str) -> object:
+        """Import a module of treepack, after each package above it.
+
+        Python locks a submodule before its package. That can deadlock with another thread that is
+        importing the package, if the package imports the submodule.
+        """
+        name = __name__
+        for step in path.split("."):
+            name += f".{step}"
+            module = _importlib.import_module(name)
+        return module

@@ -1,8 +1,11 @@
+# Editors show the docstrings in this file. Each is a copy of a doc comment in src/, and
+# tests/manual/test_editors.py checks that the two agree.
+
 import sys
 from collections.abc import Callable, Iterable
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self, SupportsIndex, TypeAlias, TypeVar, Unpack, final
+from typing import Any, Literal, Self, SupportsIndex, TypeAlias, TypeVar, Unpack, final
 
 import numpy as np
 from _typeshed import ReadableBuffer, WriteableBuffer
@@ -30,10 +33,82 @@ NOWHERE: int
 FEATURES: dict[str, int]
 FLAVORS: dict[str, int]
 
-def pack(tree: Any, **options: Unpack[PackOptions]) -> bytes: ...
-def pack_into(tree: Any, buffer: _Writable, **options: Unpack[PackOptions]) -> int: ...
-def pack_parts(tree: Any, **options: Unpack[PackOptions]) -> list[memoryview]: ...
-def unpack(buffer: _Readable | Frame, **options: Unpack[UnpackOptions]) -> Any: ...
+def pack(
+    tree: Any,
+    *,
+    checksum: bool = False,
+    compress: str | None = None,
+    stream: Any = None,
+    allow_pickle: bool = False,
+) -> bytes:
+    """Pack `tree` into one frame of bytes, which records its own length.
+
+    Whatever packs comes back equal and of the same type. Anything else raises `PackError`,
+    with the path to the value.
+
+    - `checksum`: add a CRC, which every full read checks.
+    - `compress`: "lz4" or "zstd".
+    - `stream`: the CUDA stream that produced the tree's device arrays.
+    - `allow_pickle`: pickle the values that would be refused, and keep the identity of every
+      object. The receiver must pass it too.
+    """
+
+def pack_into(
+    tree: Any,
+    buffer: _Writable,
+    *,
+    checksum: bool = False,
+    compress: str | None = None,
+    stream: Any = None,
+    allow_pickle: bool = False,
+) -> int:
+    """Pack `tree` at the start of a writable buffer, and return the frame's size.
+
+    If the frame does not fit, nothing is written, and `BufferTooSmallError.needed` has its size.
+    A buffer that overlaps the tree's memory is refused. The options are those of `pack`.
+    """
+
+def pack_parts(
+    tree: Any,
+    *,
+    checksum: bool = False,
+    compress: str | None = None,
+    stream: Any = None,
+    allow_pickle: bool = False,
+) -> list[memoryview]:
+    """Pack `tree` as memoryviews whose concatenation is the frame, for `writev` or ZeroMQ.
+
+    There are at most 1,024. Large arrays are borrowed, not copied, so do not change or resize
+    them until the parts are sent. The options are those of `pack`.
+    """
+
+def unpack(
+    buffer: _Readable | Frame,
+    *,
+    copy: bool = False,
+    device: str = "cpu",
+    stream: Any = None,
+    trusted: bool = False,
+    context: Any = None,
+    max_size: int | None = None,
+    allow_pickle: bool = False,
+    arrays: Literal["numpy", "torch", "jax"] | None = None,
+) -> Any:
+    """Return the tree in the frame at the start of `buffer`. Its arrays are views of the buffer.
+
+    A frame that is damaged, truncated or past a limit raises `UnpackError`.
+
+    - `copy`: return writable arrays that own their memory.
+    - `device`: where the arrays go: "cpu", "cuda", "cuda:N", or "source" for where they were.
+    - `stream`: the CUDA stream that will use the arrays.
+    - `trusted`: also rebuild unregistered records, such as dataclasses, and enums, if their
+      module is already imported.
+    - `context`: passed to the `decode` hooks that ask for it.
+    - `max_size`: the most memory, in bytes, that the frame may decode to.
+    - `allow_pickle`: open pickled values. This lets the frame run any code.
+    - `arrays`: "numpy", "torch" or "jax", to return every array as that library's.
+    """
+
 def verify(buffer: Frame) -> None: ...
 def check_options(**options: Any) -> None: ...
 def allocate(size: int) -> Memory: ...
@@ -70,6 +145,8 @@ class Native:
 
 @final
 class Blank:
+    """In the tree passed to `reserve`, a placeholder for an array to be written in place."""
+
     def __new__(cls, shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike) -> Self: ...
     @property
     def _shape(self) -> tuple[int, ...]: ...

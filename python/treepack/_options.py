@@ -1,7 +1,8 @@
-"""The options of the calls that pack, and of those that unpack. `src/options.rs` reads them."""
+"""The types of the options of `pack` and `unpack`, which `src/options.rs` parses."""
 
 from __future__ import annotations
 
+import ast
 import functools
 import inspect
 from collections.abc import Callable
@@ -29,25 +30,37 @@ class UnpackOptions(TypedDict, total=False):
 
 
 def with_checksum(options: PackOptions) -> PackOptions:
-    """What is stored has a checksum unless the caller says otherwise."""
+    """`options`, with `checksum` on by default, as it is for frames that are stored."""
     return {"checksum": True, **options}
 
 
-@functools.cache
 def with_options_of(
     native: Callable[..., Any], **defaults: object
 ) -> Callable[[_Function], _Function]:
-    """Spell out a function's `**options` for `help` and `inspect`, with their defaults."""
-    given = [
-        option.replace(default=defaults.get(name, option.default))
-        for name, option in inspect.signature(native).parameters.items()
+    """A decorator that makes `help` and `inspect` show `**options` as the keywords of `native`.
+
+    `defaults` gives the defaults that differ from those of `native`.
+    """
+    options = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+        for name, default in (_keyword_defaults(native) | defaults).items()
     ]
 
     def decorate(function: _Function) -> _Function:
-        own = inspect.signature(function)
-        *parameters, _ = own.parameters.values()
-        parameters += [option for option in given if option.kind is option.KEYWORD_ONLY]
-        vars(function)["__signature__"] = own.replace(parameters=parameters)
+        signature = inspect.signature(function)
+        *named, _ = signature.parameters.values()
+        vars(function)["__signature__"] = signature.replace(parameters=named + options)
         return function
 
     return decorate
+
+
+@functools.cache
+def _keyword_defaults(native: Any) -> dict[str, object]:
+    """The keyword-only parameters of a native function, with their defaults.
+
+    `inspect.signature` would first compile a tokenizer, which takes a third of treepack's import.
+    """
+    definition: Any = ast.parse(f"def call{native.__text_signature__}: ...").body[0]
+    pairs = zip(definition.args.kwonlyargs, definition.args.kw_defaults, strict=True)
+    return {keyword.arg: ast.literal_eval(default) for keyword, default in pairs}

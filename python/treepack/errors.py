@@ -1,4 +1,4 @@
-"""Everything that treepack raises on its own account."""
+"""treepack's exception classes."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ __all__ = [
 
 
 class TreepackError(Exception):
-    """The base of treepack's errors."""
+    """The base class of treepack's errors."""
 
 
 class _TreeError(TreepackError):
@@ -35,7 +35,7 @@ class PackError(_TreeError, TypeError):
 
 
 class UnpackError(_TreeError, ValueError):
-    """The frame is foreign, truncated, damaged or too new, or names a type not known here."""
+    """The data is not a frame, is truncated, damaged or too new, or names an unknown type."""
 
 
 class BufferTooSmallError(TreepackError, ValueError):
@@ -50,14 +50,14 @@ class BufferTooSmallError(TreepackError, ValueError):
 
 
 class ProducerError(TreepackError):
-    """An exception left a channel's `producer()` block. The message holds its traceback."""
+    """A channel's producer failed with an exception. The message includes its traceback."""
 
-    # The producer's process.
     pid: int | None = None
+    """The producer's process ID."""
 
 
 class PeerDiedError(TreepackError):
     """A process at the other end of a channel ended without finishing."""
 
-    # That process, if it is known which one it was.
     pid: int | None = None
+    """The ID of the process that died, if it is known."""

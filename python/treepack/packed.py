@@ -12,10 +12,10 @@ __all__ = ["Packed"]
 
 
 class Packed:
-    """A tree, packed now, that pickles as one frame: out of band under protocol 5.
+    """Packs `tree` at once, and pickles as that one frame: out of band under protocol 5.
 
     Use it as an argument or a result in Dask, Ray and process pools. It takes the options of
-    `pack`, and never changes: the arrays that `unpack` gives are read-only unless `copy=True`.
+    `pack`. It is immutable, so the arrays that `unpack` returns are read-only unless `copy=True`.
     """
 
     __slots__ = ("__weakref__", "_frame")
@@ -26,29 +26,30 @@ class Packed:
         self._frame = memoryview(frame)
 
     def unpack(self, **options: Unpack[UnpackOptions]) -> Any:
-        """The tree. Takes the options of `treepack.unpack`."""
+        """Return the tree. The options are those of `treepack.unpack`."""
         return codec.unpack(self._frame, **options)
 
     def view(self, *, max_size: int | None = None) -> Any:
-        """A lazy view of the tree, as `treepack.view` gives."""
+        """Return a lazy view of the tree, as `treepack.view` does."""
         return codec.view(self._frame, max_size=max_size)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         if int(protocol) >= 5:
             return _from_frame, (pickle.PickleBuffer(self._frame),)
+        # Older protocols need `bytes`. Avoid a copy if the frame is a whole `bytes` object.
         owner = self._frame.obj
-        whole = type(owner) is bytes and len(owner) == len(self._frame)
-        return _from_frame, (owner if whole else self._frame.tobytes(),)
+        is_whole = type(owner) is bytes and len(owner) == len(self._frame)
+        return _from_frame, (owner if is_whole else self._frame.tobytes(),)
 
     def __sizeof__(self) -> int:
-        # Dask decides by this what to move and what to spill.
+        # Dask uses this size to decide which results to move between workers or spill to disk.
         return object.__sizeof__(self) + len(self._frame)
 
     def __repr__(self) -> str:
         return f"Packed({len(self._frame):,} bytes)"
 
 
-# Stored pickles name this function.
+# Pickles that users have stored refer to this function by module and name, so it must not move.
 def _from_frame(frame: Any) -> Packed:
     packed = Packed.__new__(Packed)
     packed._frame = memoryview(frame).cast("B").toreadonly()

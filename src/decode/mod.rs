@@ -74,14 +74,19 @@ pub fn verify(buffer: &Object) -> PyResult<()> {
 }
 
 with_options! { unpacks("False") function
-    /// The tree in the frame at the start of `buffer`. Its arrays are views into the buffer.
+    /// Return the tree in the frame at the start of `buffer`. Its arrays are views of the buffer.
     ///
-    /// `copy` gives owned, writable arrays. `device` is "cpu", "cuda", "cuda:N" or "source", and
-    /// `stream` is the CUDA stream that will use the arrays. `trusted` rebuilds unregistered
-    /// records, such as dataclasses, and enums from modules already imported. `context` goes to the
-    /// `decode` hooks that ask for it. `max_size` bounds the memory that the frame may decode to.
-    /// `allow_pickle` lets the frame run any code. `arrays` is "numpy", "torch" or "jax": the
-    /// library whose arrays to give.
+    /// A frame that is damaged, truncated or past a limit raises `UnpackError`.
+    ///
+    /// - `copy`: return writable arrays that own their memory.
+    /// - `device`: where the arrays go: "cpu", "cuda", "cuda:N", or "source" for where they were.
+    /// - `stream`: the CUDA stream that will use the arrays.
+    /// - `trusted`: also rebuild unregistered records, such as dataclasses, and enums, if their
+    ///   module is already imported.
+    /// - `context`: passed to the `decode` hooks that ask for it.
+    /// - `max_size`: the most memory, in bytes, that the frame may decode to.
+    /// - `allow_pickle`: open pickled values. This lets the frame run any code.
+    /// - `arrays`: "numpy", "torch" or "jax", to return every array as that library's.
     fn unpack(buffer, options: UnpackOptions) {
         if buffer.is_instance_of::<PyString>() {
             let why = "unpack takes the bytes of a frame; to open a file, use load";

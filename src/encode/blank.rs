@@ -12,7 +12,7 @@ use crate::raw::{self, Object};
 
 pub const MISPLACED: &str = "a Blank has no content: bytes belongs in the tree of `reserve`";
 
-/// In the tree of `reserve`, an array that is yet to be written.
+/// In the tree passed to `reserve`, a placeholder for an array to be written in place.
 #[pyclass(frozen, module = "treepack")]
 pub struct Blank {
     pub shape: Shape,

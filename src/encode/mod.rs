@@ -27,12 +27,16 @@ use crate::raw::{Object, Output, Source};
 const MAX_PARTS: usize = 1024;
 
 with_options! { packs function
-    /// Pack `tree` into one self-delimiting frame.
+    /// Pack `tree` into one frame of bytes, which records its own length.
     ///
-    /// What packs comes back equal and of the same type; anything else raises `PackError` with its
-    /// path. `checksum` adds a CRC that every full read checks. `compress` is "lz4" or "zstd".
-    /// `stream` is the CUDA stream that produced the tree's device arrays. `allow_pickle` pickles
-    /// what would be refused, and keeps every object's identity; the receiver must pass it too.
+    /// Whatever packs comes back equal and of the same type. Anything else raises `PackError`,
+    /// with the path to the value.
+    ///
+    /// - `checksum`: add a CRC, which every full read checks.
+    /// - `compress`: "lz4" or "zstd".
+    /// - `stream`: the CUDA stream that produced the tree's device arrays.
+    /// - `allow_pickle`: pickle the values that would be refused, and keep the identity of every
+    ///   object. The receiver must pass it too.
     fn pack(tree, options: PackOptions) {
         Plan::pack(tree, options)
     }
@@ -41,8 +45,8 @@ with_options! { packs function
 #[doc = with_options!(packs signature "pack_into(tree, buffer")]
 /// Pack `tree` at the start of a writable buffer, and return the frame's size.
 ///
-/// If it does not fit, nothing is written and `BufferTooSmallError.needed` has that size. A buffer
-/// that overlaps the tree's memory is refused. The options are those of `pack`.
+/// If the frame does not fit, nothing is written, and `BufferTooSmallError.needed` has its size.
+/// A buffer that overlaps the tree's memory is refused. The options are those of `pack`.
 #[pyfunction]
 #[pyo3(signature = (tree, buffer, **options), text_signature = None)]
 pub fn pack_into<'py>(
@@ -74,10 +78,10 @@ pub fn pack_into<'py>(
 }
 
 #[doc = with_options!(packs signature "pack_parts(tree")]
-/// Pack `tree` as at most 1,024 memoryviews whose concatenation is the frame, for `writev` or ZeroMQ.
+/// Pack `tree` as memoryviews whose concatenation is the frame, for `writev` or ZeroMQ.
 ///
-/// Large NumPy arrays are borrowed, not copied: do not change or resize them until the parts are
-/// sent. The options are those of `pack`.
+/// There are at most 1,024. Large arrays are borrowed, not copied, so do not change or resize
+/// them until the parts are sent. The options are those of `pack`.
 #[pyfunction]
 #[pyo3(signature = (tree, **options), text_signature = None)]
 pub fn pack_parts<'py>(

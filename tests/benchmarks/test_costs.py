@@ -1,7 +1,11 @@
 """What the codec costs beside a plain copy, and how that grows with the tree."""
 
 import gc
+import os
 import signal
+import statistics
+import subprocess
+import sys
 import time
 from functools import partial
 
@@ -16,6 +20,21 @@ from support.memory import MB, linux_only, peak_growth
 
 def round_trip(tree):
     return treepack.unpack(treepack.pack(tree))
+
+
+def test_import(race, tmp_path):
+    script = (
+        "import time, numpy as np; start = time.perf_counter(); import treepack; "
+        "imported = time.perf_counter(); treepack.unpack(treepack.pack({'ids': np.ones(3)})); "
+        "print(imported - start, time.perf_counter() - start)"
+    )
+    # The first run caches the bytecode, as installing the package does.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(tmp_path)}
+    runs = [subprocess.check_output([sys.executable, "-c", script], env=env) for _ in range(12)]
+    columns = zip(*(map(float, run.split()) for run in runs[1:]), strict=True)
+    alone, with_round_trip = map(statistics.median, columns)
+    race.figure("import after NumPy", alone * 1e3, " ms", at_most=20)
+    race.figure("with a first round trip", with_round_trip * 1e3, " ms", at_most=20)
 
 
 def test_pack_into_reused_buffer(race):

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
 
 @with_options_of(_native.unpack)
 def unpack_parts(parts: Iterable[ReadableBuffer], **options: Unpack[UnpackOptions]) -> Any:
-    """`unpack` of the concatenation of `parts`. An array that lies in a large part is a view of it.
+    """Unpack the frame that is the concatenation of `parts`. The options are those of `unpack`.
 
-    The options are those of `unpack`.
+    An array that lies within one large part is a view of that part.
     """
     if isinstance(parts, bytes | bytearray | memoryview | str):
         raise TypeError("unpack_parts takes several buffers; for one, use unpack")
@@ -24,5 +24,5 @@ def unpack_parts(parts: Iterable[ReadableBuffer], **options: Unpack[UnpackOption
 
 
 def frame_size(header: ReadableBuffer) -> int:
-    """The length of a whole frame, from its first `HEADER_SIZE` bytes."""
+    """Return the size of a whole frame, given its first `HEADER_SIZE` bytes."""
     return _native.Frame.measure(header)

@@ -13,15 +13,14 @@ from treepack import _native
 from treepack._io.frames import MappedFile
 from treepack._io.paths import local_path
 from treepack._options import UnpackOptions, with_options_of
-from treepack._types.numpy.arrays import count_dtypes
 from treepack.errors import UnpackError
 from treepack.ragged import Ragged
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
-# What one row counts against the frame's limit, besides its bytes.
-_ROW_SIZE = 64
+# The bytes that each row is charged against `max_size`, in addition to its data.
+_ROW_COST = 64
 
 
 def view(
@@ -29,27 +28,28 @@ def view(
 ) -> Any:
     """Open a frame, or map a file, and read only what is touched.
 
-    Containers and records give a `View`, and leaves give their value. Arrays are read-only NumPy
-    arrays, whatever library they came from. A type that is not registered gives its state.
-    `max_size` bounds the memory of each step, as it does that of `unpack`.
+    A container or a record is returned as a `View`, and any other value as itself. Arrays are
+    read-only NumPy arrays, whatever library they came from. For a type that is not registered
+    here, the result is its stored state. `max_size` limits the memory that each access may use.
     """
     if not isinstance(buffer_or_path, str | os.PathLike):
-        return _enter(_native.Items(buffer_or_path, max_size), 0)
+        return _open_item(_native.Items(buffer_or_path, max_size), 0)
     path = local_path(buffer_or_path, "view(path)", "read")
     try:
-        return _enter(_native.Items(MappedFile(path).only_frame(), max_size), 0)
+        return _open_item(_native.Items(MappedFile(path).only_frame(), max_size), 0)
     except UnpackError as error:
         error.add_note(f"in the file {path!r}")
         raise
 
 
 class View:
-    """A container in a frame: a `Mapping` for dicts and records, and otherwise a `Sequence`."""
+    """A container in a frame: a `Mapping` for dicts and records, and view_class a `Sequence`."""
 
     __slots__ = ("_index", "_parent", "_values")
 
     def __init__(self, parent: _native.Items, index: int | None, values: _native.Items) -> None:
-        # With no index it is no container of the frame, but a column or a slice: all of `parent`.
+        # The container is item `index` of `parent`, and `values` are its children. A column or a
+        # slice is not stored as a container: it has no index, and consists of all of `parent`.
         self._parent = parent
         self._index = index
         self._values = values
@@ -67,16 +67,18 @@ class View:
         self._parent.verify()
 
     def column(self, key: Any) -> Any:
-        """The field `key` of every row of a list of records.
+        """Return the field `key` of every row of a list of records.
 
-        Bools, ints and floats give an array, like arrays a `Ragged`, and anything else a `View`.
+        The result is an array for bools, ints or floats, a `Ragged` for arrays with one dtype and
+        trailing shape, and otherwise a `View`.
         """
         return _column(self._rows("column").under([key])[0], _SequenceView)
 
     def to_ragged(self) -> Ragged:
-        """A list of like arrays, or nested lists of them, as a `Ragged` on the frame's memory.
+        """Return a list of arrays, or nested lists of them, as a `Ragged` on the frame's memory.
 
-        Rows that are not stored side by side, such as tied or Fortran-order ones, are copied.
+        The arrays must have one dtype and trailing shape. They are copied if they are not stored
+        contiguously, as when an array appears twice or is in Fortran order.
         """
         return _to_ragged(self._rows("to_ragged"))
 
@@ -93,15 +95,15 @@ class _SequenceView(View, Sequence[Any]):
         values = self._values
         if isinstance(index, slice):
             rows = range(len(values))[index]
-            part = values.select(rows.start if rows else 0, rows.step, len(rows))
-            return _SequenceView(part, None, part)
+            selected = values.select(rows.start if rows else 0, rows.step, len(rows))
+            return _SequenceView(selected, None, selected)
         row, count = operator.index(index), len(values)
         if not -count <= row < count:
             raise IndexError(f"index {row} is out of range for a view of {count} items")
-        return _enter(values, row % count)
+        return _open_item(values, row % count)
 
     def __iter__(self) -> Iterator[Any]:
-        return _each(self._values)
+        return _open_items(self._values)
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, set | frozenset):
@@ -125,7 +127,7 @@ class _MappingView(View, Mapping[Any, Any]):
         self._rows_by_key: dict[Any, int] | None = None
 
     def __getitem__(self, key: Any) -> Any:
-        return _enter(self._values, self._row(key))
+        return _open_item(self._values, self._row(key))
 
     def __contains__(self, key: object) -> bool:
         try:
@@ -152,27 +154,29 @@ class _MappingView(View, Mapping[Any, Any]):
             try:
                 self._rows_by_key = {known: row for row, known in enumerate(keys)}
             except TypeError:
-                # A key whose class is not known here is a dict of its fields, which has no hash.
-                return _scan(keys, key)
+                # A key of an unregistered class is read as a dict of its fields: it is unhashable.
+                return _search_keys(keys, key)
         return self._rows_by_key[key]
 
 
-# Both go by row and not by key: two keys of unknown classes may have the same state.
+# `_Values` and `_Items` iterate by position. Looking up each key could find the wrong value, since
+# two keys of unregistered classes may be read as equal states.
 class _Values(ValuesView[Any]):
     _mapping: _MappingView
 
     def __iter__(self) -> Iterator[Any]:
-        return _each(self._mapping._values)
+        return _open_items(self._mapping._values)
 
 
 class _Items(ItemsView[Any, Any]):
     _mapping: _MappingView
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
-        return zip(self._mapping, _each(self._mapping._values), strict=True)
+        return zip(self._mapping, _open_items(self._mapping._values), strict=True)
 
 
-def _scan(keys: list[Any], key: Any) -> int:
+def _search_keys(keys: list[Any], key: Any) -> int:
+    """The position of `key`, by linear search."""
     try:
         for row, known in enumerate(keys):
             if type(known) is type(key) and known == key:
@@ -182,11 +186,12 @@ def _scan(keys: list[Any], key: Any) -> int:
     raise KeyError(key) from None
 
 
-def _each(items: _native.Items) -> Iterator[Any]:
-    return (_enter(items, index) for index in range(len(items)))
+def _open_items(items: _native.Items) -> Iterator[Any]:
+    return (_open_item(items, index) for index in range(len(items)))
 
 
-def _enter(items: _native.Items, index: int) -> Any:
+def _open_item(items: _native.Items, index: int) -> Any:
+    """Item `index`: a `View` if it is a container, and otherwise its value."""
     parts = items.parts(index)
     if parts is None:
         return items.leaf(index)
@@ -196,20 +201,24 @@ def _enter(items: _native.Items, index: int) -> Any:
     return _MappingView(items, index, keys, values)
 
 
-def _column(values: _native.Items, otherwise: type[View]) -> Any:
+def _column(values: _native.Items, view_class: type[View]) -> Any:
+    """`values` as an array if they are numbers, a `Ragged` if possible, or else a `view_class`."""
     numbers = values.numbers()
     if numbers is not None:
         return numbers
-    ragged = _stack(values)
-    return otherwise(values, None, values) if ragged is None else ragged
+    ragged = _as_ragged(values)
+    return view_class(values, None, values) if ragged is None else ragged
 
 
-def _stack(items: _native.Items) -> Ragged | None:
+def _as_ragged(items: _native.Items) -> Ragged | None:
+    """`items` as a `Ragged`, or `None` unless all are arrays with one dtype and trailing shape."""
     stack = items.stack()
     if stack is None:
         return None
     values, offsets = stack
-    return _gather(items) if values is None else Ragged._from_valid_offsets(values, offsets)
+    if values is None:
+        return _copy_to_ragged(items)
+    return Ragged._from_valid_offsets(values, offsets)
 
 
 def _to_ragged(items: _native.Items) -> Ragged:
@@ -219,27 +228,34 @@ def _to_ragged(items: _native.Items) -> Ragged:
         levels.append(offsets)
         size += offsets.nbytes
         items.check_size(size)
-    ragged = _stack(items)
+    ragged = _as_ragged(items)
     if ragged is None:
-        ragged = _gather(items)
+        ragged = _copy_to_ragged(items)
     for offsets in reversed(levels):
         ragged = Ragged(ragged, offsets)
     return ragged
 
 
-def _gather(items: _native.Items) -> Ragged:
-    """A copy of rows of any form. References let a small frame repeat one without end."""
+def _copy_to_ragged(items: _native.Items) -> Ragged:
+    """Copy the rows into a new `Ragged`, however they are stored.
+
+    The copy's size is checked against `max_size` first, because a small frame can repeat a large
+    row any number of times through references.
+    """
+    # Imported here because it is slow to load, and few programs that use views get this far.
+    from treepack._types.numpy.arrays import count_dtypes
+
     rows = items.leaf(None)
     pending, size = rows.copy(), 0
     while pending:
         row = pending.pop()
         if isinstance(row, list | tuple | Ragged):
-            size += _ROW_SIZE * len(row)
+            size += _ROW_COST * len(row)
             pending += [row.values] if isinstance(row, Ragged) else row
         elif isinstance(row, np.ndarray):
             size += row.nbytes
             if row.dtype.names:
-                # NumPy goes through the fields anew for each row that it joins.
-                size += _ROW_SIZE * count_dtypes([row.dtype])
+                # NumPy examines every field of the dtype for each row that it concatenates.
+                size += _ROW_COST * count_dtypes([row.dtype])
         items.check_size(size)
     return Ragged.from_arrays(rows)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from treepack import _native
-from treepack.codec._view import _column, _enter, _SequenceView, view
+from treepack.codec._view import _column, _open_item, _SequenceView, view
 from treepack.ragged import Ragged
 
 
@@ -25,7 +25,7 @@ def _restore(frame: bytes, max_size: int | None = None) -> _Column:
 
 
 def split(frame: _native.Frame, max_size: int, keys: list[Any] | None) -> dict[Any, Any]:
-    rows = _enter(_native.Items(frame, max_size), 0)
+    rows = _open_item(_native.Items(frame, max_size), 0)
     if keys is None and (alike := rows._values.fields()):
         keys, fields = alike[0].keys(), alike[1]
     else:
