@@ -123,14 +123,16 @@ pub fn download<'py>(
 }
 
 /// Copies columns of arrays to `device`. Returns an item for each column: a list of its device
-/// arrays, or `None` if it stays on the host. With no columns, this only checks the arguments.
+/// arrays, or `None` if it stays on the host. `source` is the frame's `ByteSource`. With no
+/// columns, this only checks the arguments, and needs no source.
 pub fn upload<'py>(
     columns: &Bound<'py, PyList>,
     device: impl IntoPyObject<'py>,
     stream: impl IntoPyObject<'py>,
+    source: Option<Object<'py>>,
 ) -> PyResult<Bound<'py, PyList>> {
     let upload = lookup!(columns.py(), "treepack.cuda._upload", "upload");
-    Ok(upload.call1((columns, device, stream))?.cast_into()?)
+    Ok(upload.call1((columns, device, stream, source))?.cast_into()?)
 }
 
 // Channels.

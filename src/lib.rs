@@ -5,6 +5,7 @@
 #[cfg(target_os = "linux")]
 mod backing;
 mod buffers;
+mod byte_source;
 mod callbacks;
 #[cfg(target_os = "linux")]
 mod channel;
@@ -48,11 +49,9 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(buffers::copy, module)?)?;
     module.add_function(wrap_pyfunction!(buffers::draft, module)?)?;
     module.add_function(wrap_pyfunction!(options::check_options, module)?)?;
-    module.add_function(wrap_pyfunction!(buffers::map_file, module)?)?;
-    module.add_function(wrap_pyfunction!(buffers::expect_random, module)?)?;
-    module.add_function(wrap_pyfunction!(buffers::read_ahead, module)?)?;
     module.add_function(wrap_pyfunction!(types::forget_kinds, module)?)?;
     module.add_function(wrap_pyfunction!(stream_lock::with_stream_lock, module)?)?;
+    module.add_class::<byte_source::ByteSource>()?;
     module.add_class::<dataset::Group>()?;
     module.add_class::<dataset::Shard>()?;
     module.add_class::<dataset::Table>()?;

@@ -86,7 +86,7 @@ impl Endpoint {
         let options =
             UnpackOptions { trusted, allow_pickle, ..Default::default() }.with(options)?;
         if let Some(device) = &options.device {
-            callbacks::upload(&PyList::empty(device.py()), device, &options.stream)?;
+            callbacks::upload(&PyList::empty(device.py()), device, &options.stream, None)?;
         }
         Ok(options)
     }

@@ -1,7 +1,9 @@
-//! One mapped shard: where its groups are, and which of them have been checked.
+//! One open shard of a dataset: where its groups are, and which of their checksums have passed.
+//!
+//! A group is a frame that holds a list of consecutive samples. A row is a sample's index within
+//! the shard.
 
 use std::ops::Range;
-use std::path::PathBuf;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, fence};
 
@@ -10,39 +12,35 @@ use pyo3::prelude::*;
 use treepack_format::grow::{self, Grow};
 use treepack_format::{Error, HEADER_SIZE, Header, Reader, Span};
 
+use crate::byte_source::ByteSource;
 use crate::decode::{self, Decoder, Reading};
 use crate::errors::{BoxedError, Result, UnpackError};
 use crate::frame::Frame;
 use crate::options::{Keywords, UnpackOptions};
 use crate::raw::{self, Object, Source};
 
-/// A larger group is not worth reading whole for a part of it.
+/// A group up to this size is prefetched whole, even if only a part of it is wanted.
 const SMALL_GROUP: usize = 256 << 10;
 /// A scan that builds its samples one by one stops once they take this much memory.
 const SCAN_BYTES: usize = 16 << 20;
 
 #[pyclass(frozen, module = "treepack._native")]
 pub struct Shard {
-    /// As errors show it.
-    name: String,
-    content: Source,
-    /// Each has one more item than there are groups: where each starts, and where the last ends.
+    source: ByteSource,
+    /// The byte offset at which each group starts, followed by the end of the last group.
     offsets: Vec<usize>,
+    /// The first row of each group, followed by the number of rows.
     rows: Vec<usize>,
+    /// Whether each group's checksum has been checked.
     checked: Vec<AtomicBool>,
-    /// What tells this content from any other that a file of this name may get.
+    /// The file's first and last checksums when it was opened. They identify its content.
     #[pyo3(get)]
     fingerprint: u128,
-    /// The last four bytes of each group, if the index has them.
+    /// The last four bytes of each group, if the shard's index records them.
     trailers: Option<Vec<[u8; 4]>>,
-    /// For a file that is one group, whose trailer changes only when a rewrite ends.
-    stamp: Option<Stamp>,
 }
 
-/// A file's path, its inode, and when it was last written, in nanoseconds.
-type Stamp = (PathBuf, u128, i128);
-
-/// How much of its samples a read uses.
+/// How much of each sample a read uses.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Use {
     Whole,
@@ -51,44 +49,39 @@ pub enum Use {
 
 #[pymethods]
 impl Shard {
-    /// `offsets` and `rows` are buffers of 64-bit numbers.
+    /// `source` must be mapped. `offsets` and `rows` are buffers of little-endian 64-bit integers.
     #[new]
     fn new(
-        name: String,
-        content: &Object,
+        source: &ByteSource,
         offsets: &Object,
         rows: &Object,
         trailers: Option<&Object>,
-        stamp: Option<Stamp>,
     ) -> Result<Self> {
-        let numbers = |buffer| {
+        let integers = |buffer| {
             let buffer = Source::new(buffer)?;
-            let numbers = buffer.bytes().as_chunks().0.iter().map(|&it| usize::from_le_bytes(it));
-            Ok::<_, BoxedError>(grow::collect(numbers)?)
+            let words = buffer.bytes().as_chunks().0.iter();
+            Ok::<_, BoxedError>(grow::collect(words.map(|&word| usize::from_le_bytes(word)))?)
         };
-        let (content, offsets, rows) = (Source::new(content)?, numbers(offsets)?, numbers(rows)?);
+        let (py, offsets, rows) = (offsets.py(), integers(offsets)?, integers(rows)?);
         let trailers = trailers.map(Source::new).transpose()?;
         let trailers = trailers
-            .map(|it| grow::collect(it.bytes().as_chunks().0.iter().copied()))
+            .map(|buffer| grow::collect(buffer.bytes().as_chunks().0.iter().copied()))
             .transpose()?;
         if offsets.len() != rows.len()
             || trailers.as_ref().is_some_and(|trailers| trailers.len() + 1 != rows.len())
             || rows.first() != Some(&0)
             || !(offsets.is_sorted() && rows.is_sorted())
-            || offsets.last() > Some(&content.bytes().len())
+            || offsets.last() > Some(&source.bytes().len())
         {
             return Err(UnpackError::new_err("its index is damaged").into());
         }
-        let checked = grow::collect((1..rows.len()).map(|_| AtomicBool::new(false)))?;
         Ok(Self {
-            name,
-            fingerprint: fingerprint(content.bytes()),
-            content,
+            source: source.clone_ref(py),
+            checked: grow::collect((1..rows.len()).map(|_| AtomicBool::new(false)))?,
+            fingerprint: fingerprint(source.bytes()),
             offsets,
             rows,
-            checked,
             trailers,
-            stamp,
         })
     }
 
@@ -97,16 +90,17 @@ impl Shard {
         self.checked.len()
     }
 
-    /// At most `most` samples from `row` on, all of one group. Its first comes with its checksum.
+    /// Up to `limit` samples from `row` on, stopping at the end of that row's group. A scan that
+    /// starts at the first row of a group checks the group's checksum.
     fn scan<'py>(
         &self,
         py: Python<'py>,
         row: usize,
-        most: usize,
+        limit: usize,
         options: Option<&Keywords<'py>>,
     ) -> PyResult<Object<'py>> {
         let (options, group) = (sample_options(options)?, self.group_of(row)?);
-        let rows = row..self.rows[group + 1].min(row.saturating_add(most));
+        let rows = row..self.rows[group + 1].min(row.saturating_add(limit));
         let read = || {
             let frame = self.frame(py, group, self.header(group)?, options.max_size)?;
             if row == self.rows[group] {
@@ -114,18 +108,18 @@ impl Shard {
             }
             let (span, mut budget) = (self.span(&frame.reader(), group, rows)?, frame.budget(None));
             let samples = if frame.header().references {
-                unshared(py, &frame, span, &options)?
+                decode_separately(py, &frame, span, &options)?
             } else {
                 decode::unpack_spans(py, &frame, &[span], &options, &mut budget)?
             };
             Ok(raw::list_of(py, &samples)?)
         };
         raw::renew_map_guards();
-        let samples = read().map_err(|fault| self.blame(py, group, fault));
-        self.check_unchanged(group).and(self.check_stamp()).and(samples)
+        let samples = read().map_err(|error| self.locate_error(py, group, error));
+        self.check_unchanged(group).and(self.check_mtime()).and(samples)
     }
 
-    /// Checks all of a group. Returns its size, and whether it has a checksum.
+    /// Checks a group's structure and checksum. Returns its size, and whether it has a checksum.
     fn verify(&self, py: Python, group: usize) -> PyResult<(usize, bool)> {
         if group >= self.groups() {
             return Err(PyValueError::new_err("the shard has no such group"));
@@ -136,8 +130,8 @@ impl Shard {
             self.span(&frame.reader(), group, self.rows_of(group))?;
             Ok((frame.header().length, frame.header().checksum))
         };
-        let facts = check().map_err(|fault| self.blame(py, group, fault));
-        self.check_unchanged(group).and(facts)
+        let result = check().map_err(|error| self.locate_error(py, group, error));
+        self.check_unchanged(group).and(result)
     }
 }
 
@@ -145,8 +139,10 @@ impl Shard {
     #[inline]
     pub fn group_of(&self, row: usize) -> PyResult<usize> {
         let group = self.rows.partition_point(|&start| start <= row) - 1;
-        let is_there = group < self.groups();
-        is_there.then_some(group).ok_or_else(|| PyValueError::new_err("the shard has no such row"))
+        if group >= self.groups() {
+            return Err(PyValueError::new_err("the shard has no such row"));
+        }
+        Ok(group)
     }
 
     pub fn rows_of(&self, group: usize) -> Range<usize> {
@@ -154,62 +150,76 @@ impl Shard {
     }
 
     #[inline]
-    pub fn bytes_of(&self, group: usize) -> &[u8] {
-        &self.content.bytes()[self.offsets[group]..self.offsets[group + 1]]
+    fn range_of(&self, group: usize) -> Range<usize> {
+        self.offsets[group]..self.offsets[group + 1]
     }
 
-    /// Follows each read of a group. Fails if the file was rewritten or cut short since it was opened.
+    #[inline]
+    pub fn bytes_of(&self, group: usize) -> &[u8] {
+        &self.source.bytes()[self.range_of(group)]
+    }
+
+    /// Fails if the file was rewritten or truncated since it was opened. Call it after each read of
+    /// a group: the read may have seen the new content, or the zeros of a guarded map.
     #[inline]
     pub fn check_unchanged(&self, group: usize) -> PyResult<()> {
         fence(Acquire);
-        if fingerprint(self.content.bytes()) == self.fingerprint
+        if fingerprint(self.source.bytes()) == self.fingerprint
             && (self.trailers.as_ref())
-                .is_none_or(|all| self.bytes_of(group).ends_with(&all[group]))
+                .is_none_or(|trailers| self.bytes_of(group).ends_with(&trailers[group]))
         {
             return Ok(());
         }
-        Err(self.changed())
+        Err(self.changed_error())
     }
 
-    /// As [`Shard::check_unchanged`], for what takes a system call and so follows a batch of reads.
-    pub fn check_stamp(&self) -> PyResult<()> {
-        if self.stamp.as_ref().is_some_and(was_written_since) {
-            Err(self.changed())
-        } else {
-            Ok(())
+    /// Fails if a file that `save` made has a new modification time. Such a file is one large group,
+    /// so [`Shard::check_unchanged`] can miss a rewrite until it reaches the trailer. This takes a
+    /// system call, so call it once after a batch of reads.
+    #[inline]
+    pub fn check_mtime(&self) -> PyResult<()> {
+        // A `Writer`'s shard starts with a head frame, so its first group is not at offset 0.
+        if self.offsets[0] == 0 && self.source.was_modified() {
+            return Err(self.changed_error());
         }
+        Ok(())
     }
 
     #[cold]
-    fn changed(&self) -> PyErr {
-        let why = format!("the file was changed or lost while it was open, in {}", self.name);
-        UnpackError::new_err(why)
+    fn changed_error(&self) -> PyErr {
+        let message = |name| format!("the file was changed or lost while it was open, in {name}");
+        Python::attach(|py| self.source.name(py))
+            .map_or_else(|error| error, |name| UnpackError::new_err(message(name)))
     }
 
-    /// Whether a read of a group that has been checked takes all of it from the disk.
+    /// Whether it pays to prefetch all of a group: it is small, or it is one sample that is wanted
+    /// whole.
     #[inline]
-    fn is_read_whole(&self, group: usize, usage: Use) -> bool {
-        self.bytes_of(group).len() <= SMALL_GROUP
+    fn is_prefetched_whole(&self, group: usize, usage: Use) -> bool {
+        self.range_of(group).len() <= SMALL_GROUP
             || (usage == Use::Whole && self.rows_of(group).len() == 1)
     }
 
-    /// Asks for a group's pages in one request, if it is new or the cache may have lost it.
+    /// Asks the disk for a group in one request. It skips a group that has been read before, unless
+    /// `is_cold` says that the page cache may have evicted it.
     #[inline]
     pub fn prefetch(&self, group: usize, usage: Use, is_cold: bool) {
-        if (is_cold || !self.checked[group].load(Relaxed)) && self.is_read_whole(group, usage) {
-            raw::read_ahead(self.bytes_of(group));
+        if (is_cold || !self.checked[group].load(Relaxed)) && self.is_prefetched_whole(group, usage)
+        {
+            self.source.prefetch(self.range_of(group));
         }
     }
 
-    /// The header of a group, whose checksum is checked if this is the first read of it.
+    /// The header of a group. The first call for each group checks that group's checksum.
     #[inline(always)]
     pub fn open(&self, py: Python, group: usize) -> Result<Header> {
         let header = self.header(group)?;
         if !self.checked[group].load(Relaxed) {
-            // A large sample, of which `prefetch` may have left all to be read page by page.
-            let bytes = self.bytes_of(group);
-            if header.checksum && bytes.len() > SMALL_GROUP && self.rows_of(group).len() == 1 {
-                raw::read_ahead(bytes);
+            // `prefetch` skips a large sample if only some fields are wanted, but the checksum is
+            // about to read all of it.
+            let range = self.range_of(group);
+            if header.checksum && range.len() > SMALL_GROUP && self.rows_of(group).len() == 1 {
+                self.source.prefetch(range);
             }
             self.frame(py, group, header, None)?.check_checksum(py)?;
             self.checked[group].store(true, Relaxed);
@@ -230,13 +240,13 @@ impl Shard {
             let mut decoder = Decoder::new(py, &frame, options);
             Ok(decoder.run(Some(&[span]), &mut frame.budget(None))?.swap_remove(0))
         };
-        read().map_err(|fault| self.blame(py, group, fault))
+        read().map_err(|error| self.locate_error(py, group, error))
     }
 
     #[inline(always)]
     fn header(&self, group: usize) -> Result<Header> {
         let header = Header::parse(self.bytes_of(group))?;
-        if header.length != self.bytes_of(group).len() {
+        if header.length != self.range_of(group).len() {
             return Err(Error::damaged("it is not as long as the shard's index says", 8).into());
         }
         Ok(header)
@@ -250,11 +260,11 @@ impl Shard {
         header: Header,
         max_size: Option<usize>,
     ) -> Result<Reading> {
-        let source = self.content.part(py, self.offsets[group]..self.offsets[group + 1]);
+        let source = self.source.slice(py, self.range_of(group));
         Ok(Reading::new(py, Frame::of(source, header), max_size)?)
     }
 
-    /// Where `rows` of the shard are in their group's frame.
+    /// The items of the group's list that hold the shard's `rows`.
     #[inline(always)]
     pub fn span(&self, reader: &Reader, group: usize, rows: Range<usize>) -> Result<Span> {
         let (all, first) = (reader.list()?, self.rows[group]);
@@ -265,42 +275,27 @@ impl Shard {
         Ok(Span::new(all.column, all.start + (rows.start - first)..all.start + (rows.end - first)))
     }
 
-    /// Adds the file's name to an `UnpackError`.
+    /// Adds the file's name and the group's offset to an `UnpackError`. Other errors pass through.
     #[cold]
-    pub fn blame(&self, py: Python, group: usize, fault: BoxedError) -> PyErr {
-        let error = PyErr::from(fault);
-        let named = || {
+    pub fn locate_error(&self, py: Python, group: usize, error: BoxedError) -> PyErr {
+        let error = PyErr::from(error);
+        if !error.is_instance_of::<UnpackError>(py) {
+            return error;
+        }
+        let located = || {
             let (cause, path) =
                 (error.value(py).getattr("cause")?, error.value(py).getattr("path")?);
-            let place = format!(", in the frame at byte {} of {}", self.offsets[group], self.name);
-            let named = UnpackError::new_err((cause.add(place)?.unbind(), path.unbind()));
-            named.set_cause(py, error.cause(py));
-            Ok(named)
+            let (offset, name) = (self.offsets[group], self.source.name(py)?);
+            let cause = cause.add(format!(", in the frame at byte {offset} of {name}"))?;
+            let located = UnpackError::new_err((cause.unbind(), path.unbind()));
+            located.set_cause(py, error.cause(py));
+            Ok(located)
         };
-        if error.is_instance_of::<UnpackError>(py) {
-            named().unwrap_or_else(|it| it)
-        } else {
-            error
-        }
+        located().unwrap_or_else(|failure| failure)
     }
 }
 
-/// A file that has been replaced or removed is still whole in its map.
-#[cfg(unix)]
-fn was_written_since((path, inode, time): &Stamp) -> bool {
-    use std::os::unix::fs::MetadataExt;
-    std::fs::metadata(path).is_ok_and(|now| {
-        let written = i128::from(now.mtime()) * 1_000_000_000 + i128::from(now.mtime_nsec());
-        u128::from(now.ino()) == *inode && written != *time
-    })
-}
-
-#[cfg(not(unix))]
-fn was_written_since(_: &Stamp) -> bool {
-    false
-}
-
-/// The end of the first header and the end of the last frame, each of which is a checksum.
+/// The last eight bytes of the file's first header and of its last frame. Each holds a checksum.
 #[inline]
 fn fingerprint(content: &[u8]) -> u128 {
     let end_of = |bytes: &[u8]| bytes.last_chunk().map_or(0, |&word| u64::from_le_bytes(word));
@@ -308,8 +303,9 @@ fn fingerprint(content: &[u8]) -> u128 {
         | u128::from(end_of(content))
 }
 
-/// The first samples of `span`, each built alone, so that none shares an object with another.
-fn unshared<'py>(
+/// Decodes the samples of `span` one at a time, so that no two of them share a mutable object. It
+/// stops early once they take `SCAN_BYTES`.
+fn decode_separately<'py>(
     py: Python<'py>,
     frame: &Reading,
     span: Span,
@@ -328,7 +324,8 @@ fn unshared<'py>(
     Ok(samples)
 }
 
-/// A sample owns its arrays unless the caller says otherwise: it may be changed, and keeps no map.
+/// The options for reading samples. Unlike in `unpack`, `copy` defaults to true, so that a sample's
+/// arrays are writable and do not keep the shard mapped.
 #[inline]
 pub fn sample_options<'py>(keywords: Option<&Keywords<'py>>) -> PyResult<UnpackOptions<'py>> {
     UnpackOptions { copy: true, ..UnpackOptions::default() }.with(keywords)

@@ -239,12 +239,12 @@ impl Table {
         self.cold_reads.store(left, Relaxed);
         places.iter().try_for_each(|place| place.shard.get().check_unchanged(place.group))?;
         let mut shards = places.chunk_by(|left, right| left.shard.is(&right.shard));
-        shards.try_for_each(|alike| alike[0].shard.get().check_stamp()).and(result)
+        shards.try_for_each(|alike| alike[0].shard.get().check_mtime()).and(result)
     }
 }
 
 fn copy_of(py: Python, places: &[Place], keep: Keep, max_size: Option<usize>) -> PyResult<Frame> {
-    let blame = |place: &Place, fault| place.shard.get().blame(py, place.group, fault);
+    let blame = |place: &Place, fault| place.shard.get().locate_error(py, place.group, fault);
     let bytes: Vec<_> = places.iter().map(|it| it.shard.get().bytes_of(it.group)).collect();
     prefetch(bytes.iter().copied());
     // The trailers, which are compared after the read.

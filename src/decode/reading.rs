@@ -7,9 +7,10 @@ use pyo3::prelude::*;
 use treepack_format::cost::{self, Budget};
 use treepack_format::{Bookmarks, Codec, Header, Pager, Reader, blocks, grow};
 
+use crate::byte_source::ByteSource;
 use crate::errors::{Result, unreadable};
 use crate::frame::Frame;
-use crate::raw::{Inflated, Memory, Source};
+use crate::raw::{Inflated, Source};
 
 /// From this size, copying an array is a cost to avoid.
 const WORTH_SHARING: usize = 1 << 20;
@@ -64,6 +65,10 @@ impl Reading {
         &self.frame.header
     }
 
+    pub fn source(&self) -> &ByteSource {
+        &self.frame.source
+    }
+
     /// What comes before a full read: checks the checksum, and inflates every block.
     #[inline]
     pub fn load(&mut self, py: Python, budget: &mut Budget) -> Result {
@@ -99,7 +104,7 @@ impl Reading {
 
     #[inline]
     pub fn reader(&self) -> Reader<'_> {
-        if self.inflated.is_some() || self.frame.parts.as_ref().is_some_and(|it| it.has_large()) {
+        if self.inflated.is_some() || !self.frame.source.is_contiguous() {
             Reader::paged(self.header(), self)
         } else {
             Reader::plain(self.header(), self.bytes())
@@ -116,7 +121,7 @@ impl Reading {
 
     #[inline]
     pub fn is_writable(&self) -> bool {
-        self.frame.parts.as_ref().map_or(self.frame.source.is_writable(), |it| it.is_writable)
+        self.frame.source.is_writable()
     }
 
     /// What keeps alive `bytes`, which its reader gave, if an array may be a view of them.
@@ -126,24 +131,20 @@ impl Reading {
     #[inline]
     pub fn holder(&self, bytes: &[u8], writable: bool) -> Option<&Source> {
         match &self.inflated {
-            Some(inflated) if !self.frame.source.holds(bytes) => {
+            Some(inflated) if !self.frame.source.contains(bytes) => {
                 let may_view = self.lazy.is_none() || (bytes.len() >= WORTH_SHARING && !writable);
                 may_view.then(|| inflated.image())
             }
-            _ => Some(self.frame.parts.as_ref().map_or(&self.frame.source, |it| it.holder(bytes))),
+            _ => Some(self.frame.source.owner_of(bytes)),
         }
     }
 
     /// A writable copy of `bytes` that takes no time to make: a new private map of them.
     pub fn remap(&self, py: Python, bytes: &[u8]) -> PyResult<Option<Source>> {
-        let file = self
-            .frame
-            .file
-            .as_ref()
-            .filter(|_| bytes.len() >= WORTH_SHARING && self.frame.source.holds(bytes));
-        let start = bytes.as_ptr().addr().wrapping_sub(self.frame.source.addresses().start);
-        let map = file.map(|file| Memory::of_file(file, start..start + bytes.len(), true));
-        map.map(|map| Source::of_memory(py, map?)).transpose()
+        if bytes.len() < WORTH_SHARING {
+            return Ok(None);
+        }
+        self.frame.source.copy_on_write(py, bytes)
     }
 
     #[inline]
@@ -155,10 +156,9 @@ impl Reading {
 impl Pager for Reading {
     fn read(&self, range: Range<usize>) -> treepack_format::Result<&[u8]> {
         let legend = self.header().legend_size;
-        match (&self.inflated, &self.frame.parts) {
-            (Some(inflated), _) => inflated.read(self.bytes(), range),
-            (None, Some(parts)) => Ok(parts.read(range.start + legend..range.end + legend)),
-            (None, None) => Ok(&self.bytes()[range]),
+        match &self.inflated {
+            Some(inflated) => inflated.read(self.bytes(), range),
+            None => Ok(self.frame.source.view(range.start + legend..range.end + legend)),
         }
     }
 }

@@ -39,12 +39,12 @@ pub use numpy::arrays::{
 };
 pub use numpy::foreign::{Foreign, Strides};
 pub use numpy::strided::Order;
-pub use os::advice::{expect_random, read_ahead};
+pub use os::advice::{read_ahead, set_random_access};
 pub use os::file_lock::{FileLock, file_id};
 #[cfg(unix)]
 pub use os::map_guard::renew_map_guards;
 pub use os::pread::read_exact_at;
-pub use os::reading::read_file;
+pub use os::reading::{read_and_checksum, read_ranges};
 
 pub type Object<'py> = pyo3::Bound<'py, pyo3::PyAny>;
 

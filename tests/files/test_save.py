@@ -80,7 +80,7 @@ def test_a_loaded_tree_can_be_changed_and_saved_over_its_file(path):
 def test_the_system_s_errors_keep_their_type(tmp_path):
     for path, kind in (tmp_path / "no" / "such", FileNotFoundError), (tmp_path, OSError):
         with pytest.raises(kind) as raised:
-            treepack._native.map_file(path, False)
+            treepack._native.ByteSource.open(path, True, False, False)
         assert raised.value.filename == str(path)
         assert raised.value.errno in (errno.ENOENT, errno.EISDIR, errno.EACCES, errno.ENODEV)
 

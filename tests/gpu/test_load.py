@@ -1,7 +1,7 @@
 """`load` to a device. With `mmap`, it reads the file straight into the staging blocks."""
 
 import os
-import threading
+import re
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,6 @@ import pytest
 import treepack
 from gpu import STANDIN
 from gpu.device import (
-    KB,
     MB,
     assert_on_device,
     assert_same,
@@ -24,7 +23,7 @@ from gpu.device import (
     standin_only,
 )
 from treepack import UnpackError
-from treepack.cuda import configure
+from treepack.cuda import _upload, configure
 
 pytestmark = each_library
 
@@ -35,17 +34,21 @@ def path(tmp_path):
 
 
 @pytest.fixture
-def on_read(monkeypatch):
-    """Has a function called before each read, with the size asked for. It may return a smaller."""
-    read = os.preadv
+def before_staging(monkeypatch):
+    """Installs a function that is called just before each staging block is filled."""
+    stage = _upload._Arena._stage
 
     def install(hook):
-        def watched(descriptor, rooms, offset):
-            return read(descriptor, [rooms[0][: hook(len(rooms[0]))]], offset)
-
-        monkeypatch.setattr(os, "preadv", watched)
+        monkeypatch.setattr(_upload._Arena, "_stage", lambda *args: (hook(), stage(*args)))
 
     return install
+
+
+def resident_kb(path):
+    """How much of the process's map of `path` has been faulted in."""
+    return int(
+        re.search(r"Rss: +(\d+)", Path("/proc/self/smaps").read_text().split(str(path))[1])[1]
+    )
 
 
 @pytest.mark.parametrize("options", [{}, {"checksum": False}, {"compress": "lz4"}], ids=str)
@@ -67,51 +70,39 @@ def test_a_flipped_bit_never_reaches_the_device(path):
 
 
 @standin_only
-def test_large_arrays_are_read_in_bulk_while_the_last_chunk_goes_up(path, on_read, monkeypatch):
-    host, reads = {f"w{n}": random(4 * MB, seed=n) for n in range(4)}, []
+def test_large_arrays_are_read_in_bulk_while_the_last_chunk_goes_up(path, before_staging):
+    host, in_flight, resident = {f"w{n}": random(4 * MB, seed=n) for n in range(4)}, [], []
     treepack.save(own(host), path)
     configure(pinned_bytes=32 * MB)
-    monkeypatch.setattr(treepack._native, "copy", lambda *_: pytest.fail("a copy from the map"))
     before = STANDIN.counts.copy()
 
-    def note(size):
+    def note():
         counts = STANDIN.counts - before
-        reads.append((size, counts["transfers"] - counts["waits"], threading.current_thread()))
+        in_flight.append(counts["transfers"] - counts["waits"])
+        resident.append(resident_kb(path))
 
-    on_read(note)
+    before_staging(note)
     with counting() as counts:
         back = treepack.load(path, mmap=True, device="cuda")
-    sizes, in_flight, threads = zip(*reads, strict=True)
-    assert (sizes, counts["transfers"]) == ((4 * MB,) * 16, 4)
-    assert in_flight == (0,) * 4 + (1,) * 12
-    assert threading.current_thread() not in threads
+    assert (in_flight, counts["transfers"]) == ([0, 1, 1, 1], 4)
+    assert len(set(resident)) == 1, "the arrays were copied from the map"
     assert_on_device(back, host)
 
 
-def test_short_reads(path, on_read):
-    host = random(MB)
-    treepack.save(own(host), path)
-    on_read(lambda size: min(size, 100 * KB + 1))
-    assert_on_device(treepack.load(path, mmap=True, device="cuda"), host)
-
-
-def test_a_file_that_is_cut_short_meanwhile(path, on_read):
+def test_a_file_that_is_cut_short_meanwhile(path, before_staging):
     treepack.save(own(random(MB)), path)
-    on_read(lambda _: os.truncate(path, MB))
-    with pytest.raises(UnpackError, match="cut short"):
+    before_staging(lambda: os.truncate(path, MB))
+    with pytest.raises(UnpackError, match="cut short") as raised:
         treepack.load(path, mmap=True, device="cuda")
+    assert str(path) in raised.value.__notes__[0]
+    assert str(path) not in map(os.path.realpath, Path("/proc/self/fd").iterdir())
 
 
-def test_a_file_that_is_replaced_as_it_is_opened(path, monkeypatch):
-    newer, map_file = {"b": random(MB, seed=1), "c": random(99)}, treepack._native.map_file
-    treepack.save(own({"a": random(MB)}), path)
-
-    def replace_and_map(*arguments):
-        treepack.save(own(newer), path)
-        return map_file(*arguments)
-
-    monkeypatch.setattr(treepack._native, "map_file", replace_and_map)
-    assert_on_device(treepack.load(path, mmap=True, device="cuda"), newer)
+def test_a_file_that_is_replaced_meanwhile(path, before_staging):
+    host = {"a": random(MB), "b": random(99)}
+    treepack.save(own(host), path)
+    before_staging(lambda: treepack.save({"c": random(MB, seed=1)}, path))
+    assert_on_device(treepack.load(path, mmap=True, device="cuda"), host)
 
 
 def test_what_stays_on_the_host_is_still_a_view(path):

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from treepack import _native
-from treepack._io.frames import regular_file
+from treepack._io.sources import stat_regular_file
 
 _Result = TypeVar("_Result")
 
@@ -34,7 +34,7 @@ def replace(path: str, write: Callable[[io.FileIO], _Result]) -> _Result:
     It takes a function because an interrupt can strike between a context manager's steps.
     """
     try:
-        old = regular_file(path, "treepack.write")
+        old = stat_regular_file(path, "treepack.write")
     except FileNotFoundError:
         old = None
     else:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-from contextlib import nullcontext
 from typing import Any, Unpack
 
 from treepack import _native
 from treepack._io import atomic
-from treepack._io.frames import MappedFile, read_only_frame, regular_file
 from treepack._io.paths import Path, is_path, local_path
+from treepack._io.sources import open_source, read_last_frame
 from treepack._io.stream_writer import writer
 from treepack._native import unpack
 from treepack._options import PackOptions, UnpackOptions, with_checksum, with_options_of
@@ -45,31 +44,13 @@ def load(path: Path, *, mmap: bool = False, **options: Unpack[UnpackOptions]) ->
         raise TypeError("load(path) takes a path; for a frame in memory, use unpack")
     path = local_path(path, "load(path)", "read")
     try:
-        if not mmap:
+        if options:
             _native.check_options(**options)
-            return unpack(read_only_frame(path, options.get("max_size")), **options)
-        if str(options.get("device")).startswith(("cuda", "source")):
-            return _map_to_device(path, options)
-        return _unpack_map(MappedFile(path, writable=True), options)
+        # The file stays open while it is unpacked, so that an upload to a GPU can read from it.
+        with open_source(path, mmap=bool(mmap), writable=True) as source:
+            frame = read_last_frame(source, 0, options.get("max_size"))
+            # A compressed frame is read whole in any case, so its checksum is still checked.
+            return unpack(frame.unchecked() if mmap and not frame.compress else frame, **options)
     except UnpackError as error:
         error.add_note(f"in the file {path!r}")
         raise
-
-
-def _unpack_map(file: MappedFile, options: UnpackOptions) -> Any:
-    frame = file.only_frame()
-    # A compressed frame is read whole anyway.
-    return unpack(frame if frame.compress else frame.unchecked(), **options)
-
-
-def _map_to_device(path: str, options: UnpackOptions) -> Any:
-    """Faulting the map in page by page would take longer than the transfer."""
-    from treepack._io.sources import from_file
-
-    regular_file(path, "treepack.read")
-    with open(path, "rb", buffering=0) as file:
-        mapped = MappedFile(path, writable=True)
-        # If `save` has just replaced the file, the map may be of the new one.
-        is_mapped = os.path.samestat(os.fstat(file.fileno()), os.stat(path))
-        with from_file(file.fileno(), mapped.content) if is_mapped else nullcontext():
-            return _unpack_map(mapped, options)

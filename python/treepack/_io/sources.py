@@ -1,93 +1,55 @@
-"""How an upload gets a frame's bytes into its staging blocks: from memory, or from a file."""
+"""Opening a path as a source of bytes, and finding the frame in it."""
 
 from __future__ import annotations
 
-import ctypes
-import functools
+import errno
 import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import NamedTuple
+import stat
 
-import numpy as np
-
-from treepack import _native
+from treepack._native import HEADER_SIZE, ByteSource, Frame
 from treepack.errors import UnpackError
 
-# Fills each buffer with the bytes at its address.
-Read = Callable[[list[tuple[memoryview, int]]], None]
 
-# Several reads at once keep a disk's queue full, and share the copying from the page cache.
-_THREADS = 8
-_LARGEST_READ = 4 << 20
-# For less, a call and a thread cost more than the faults of the map.
-_SMALLEST_READ = 256 << 10
+def open_source(
+    path: str, *, mmap: bool = True, writable: bool = False, guarded: bool = False
+) -> ByteSource:
+    """Open a file for reading. `load`, `view`, `Dataset` and the command line all start here.
 
-
-class _File(NamedTuple):
-    descriptor: int
-    # Where it is mapped.
-    addresses: range
-
-
-_next_file: ContextVar[_File | None] = ContextVar("treepack_next_file", default=None)
+    With `mmap`, frames are views of a private map, and otherwise they are read into new memory. If
+    the file is later truncated, a `guarded` map reads as zeros instead of killing the process.
+    Leaving a `with` block closes the descriptor, and the map stays valid.
+    """
+    if stat_regular_file(path, "treepack.read").st_size == 0:
+        raise UnpackError("the file is empty")
+    return ByteSource.open(path, mmap, writable, guarded)
 
 
-@contextmanager
-def from_file(descriptor: int, content: memoryview) -> Iterator[None]:
-    """The next upload reads that file in place of `content`, which is an unchanged map of it."""
-    start = np.frombuffer(content, np.uint8).ctypes.data
-    token = _next_file.set(_File(descriptor, range(start, start + len(content))))
+def read_last_frame(source: ByteSource, offset: int = 0, max_size: int | None = None) -> Frame:
+    """The frame at `offset`. It is an error if any bytes follow that frame."""
+    frame = Frame.read(source, offset, max_size)
+    end = offset + frame.size
+    if end == source.size:
+        return frame
+    header = bytearray(min(HEADER_SIZE, source.size - end))
+    source.read_into([(end, header)])
     try:
-        yield
-    finally:
-        _next_file.reset(token)
+        Frame.measure(header)
+    except UnpackError:
+        raise UnpackError(
+            f"the frame is followed by {source.size - end} bytes that are not a frame; "
+            "to get the frame alone, open the file and use read"
+        ) from None
+    raise UnpackError("the file holds several frames; open it and use iter_read")
 
 
-@contextmanager
-def reader() -> Iterator[Read]:
-    file = _next_file.get()
-    if file is None or not hasattr(os, "preadv"):
-        yield _copy
-        return
-    # Hooks run after this upload. They can change the map, and start uploads of their own.
-    _next_file.set(None)
-    with ThreadPoolExecutor(_THREADS, "treepack-read") as threads:
-        yield functools.partial(_read, file, threads)
+def stat_regular_file(path: str, stream_call: str) -> os.stat_result:
+    """`os.stat(path)`, or an error that suggests `stream_call` if the path is not a regular file.
 
-
-def _copy(parts: list[tuple[memoryview, int]]) -> None:
-    for room, address in parts:
-        _native.copy(room, (ctypes.c_char * len(room)).from_address(address))
-
-
-def _read(file: _File, threads: ThreadPoolExecutor, parts: list[tuple[memoryview, int]]) -> None:
-    reads = []
-    try:
-        for room, address in parts:
-            # What was inflated is not in the file.
-            if len(room) < _SMALLEST_READ or address not in file.addresses:
-                _copy([(room, address)])
-                continue
-            for start in range(0, len(room), _LARGEST_READ):
-                piece, offset = room[start:][:_LARGEST_READ], address + start - file.addresses.start
-                try:
-                    reads.append(threads.submit(_read_all, file.descriptor, piece, offset))
-                except RuntimeError:
-                    # There are no more threads to be had, or the main one has ended.
-                    _read_all(file.descriptor, piece, offset)
-        for read in reads:
-            read.result()
-    finally:
-        # The block must not be lent again while a thread writes to it.
-        wait(reads)
-
-
-def _read_all(descriptor: int, room: memoryview, offset: int) -> None:
-    while room:
-        count = os.preadv(descriptor, [room], offset)
-        if count == 0:
-            raise UnpackError("the file was cut short while it was being read")
-        room, offset = room[count:], offset + count
+    Opening a FIFO would block, and replacing a device would destroy it.
+    """
+    status = os.stat(path)
+    if stat.S_ISDIR(status.st_mode):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError(errno.EINVAL, f"Not a regular file (open it and use {stream_call})", path)
+    return status

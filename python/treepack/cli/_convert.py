@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from treepack import _native
 from treepack._io import atomic
-from treepack._io.frames import MappedFile
+from treepack._io.sources import open_source, read_last_frame
 from treepack._io.stream_kinds import CHUNK
 from treepack._io.stream_writer import writer
 from treepack.cli import _datasets, _exports, _samples, _sources, _terminal
@@ -129,10 +129,10 @@ def _convert(arguments: argparse.Namespace) -> tuple[_sources.Source, int, int]:
 def _export(
     arguments: argparse.Namespace, export: _exports.Writer
 ) -> tuple[_sources.Source, int, int]:
-    mapped = MappedFile(arguments.source)
+    file = open_source(arguments.source)
     _check_free(arguments)
-    if sniff(mapped.content).name == "treepack":
-        source, frame = _sources.Source("treepack", iter(())), mapped.only_frame()
+    if sniff(file.map).name == "treepack":
+        source, frame = _sources.Source("treepack", iter(())), read_last_frame(file)
     else:
         keep_metadata = arguments.metadata or export is _exports.WRITERS[".safetensors"]
         source = _sources.open_source(arguments.source, keep_metadata=keep_metadata)

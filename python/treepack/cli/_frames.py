@@ -3,31 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Iterator
 
-from treepack._io.frames import MappedFile
-from treepack._native import Frame
+from treepack._io.sources import open_source
+from treepack._native import ByteSource, Frame
 from treepack.cli._sniff import sniff
 from treepack.errors import UnpackError
 
 
-def open_file(path: str) -> MappedFile:
+def open_file(path: str) -> ByteSource:
     """Any file but a treepack file is refused, with what it seems to be."""
-    file = MappedFile(path)
-    if (found := sniff(file.content)).name != "treepack":
+    file = open_source(path)
+    if (found := sniff(file.map)).name != "treepack":
         raise UnpackError(f"not a treepack file{found.remark}")
     return file
 
 
-def split(file: MappedFile) -> Iterator[tuple[int, int, Frame]]:
+def split(file: ByteSource) -> Iterator[tuple[int, int, Frame]]:
     """Each frame, after its number and its offset."""
-    for number in itertools.count():
-        with blaming(number, offset := file.offset):
-            frame = next(file, None)
-        if frame is None:
-            return
+    number = offset = 0
+    while offset < file.size:
+        with blaming(number, offset):
+            frame = Frame.read(file, offset, None)
         yield number, offset, frame
+        number, offset = number + 1, offset + frame.size
 
 
 @contextlib.contextmanager

@@ -8,8 +8,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from treepack._io.frames import MappedFile
-from treepack._native import Frame
+from treepack._native import ByteSource, Frame
 from treepack.cli import _datasets, _frames, _terminal
 from treepack.cli._render import lines
 from treepack.cli._summary import summarise
@@ -50,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
         return _dataset(arguments, depth)
     try:
         file = _frames.open_file(path)
-        with _terminal.progress(path, len(file.content)) as bar:
+        with _terminal.progress(path, file.size) as bar:
             found, frames, damage = _find(file, arguments.frame, bar.update)
             if found is None:
                 count = _terminal.counted(frames, "frame")
@@ -63,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
         return _terminal.report(path, error)
     report = {
         "file": path,
-        "size": len(file.content),
+        "size": file.size,
         "frames": frames,
         "frame": arguments.frame,
         "frame_size": frame.size,
@@ -99,7 +98,7 @@ def _show(report: dict[str, Any], heading: str, as_json: bool) -> None:
 
 
 def _find(
-    file: MappedFile, wanted: int, advance: Callable[[int], object]
+    file: ByteSource, wanted: int, advance: Callable[[int], object]
 ) -> tuple[tuple[int, Frame] | None, int, UnpackError | None]:
     """The wanted frame and its offset, how many whole frames there are, and any later damage."""
     found, count = None, 0

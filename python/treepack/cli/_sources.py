@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from treepack._io.frames import MappedFile
+from treepack._io import sources
 from treepack.cli import _torch_values
 from treepack.cli._libraries import need, reading
 from treepack.cli._sniff import MSGPACK_CONTAINERS, sniff
@@ -42,7 +42,7 @@ class Source(NamedTuple):
 
 
 def open_source(path: str, *, keep_metadata: bool) -> Source:
-    found = sniff(MappedFile(path).content)
+    found = sniff(sources.open_source(path).map)
     match found.name:
         case "npy":
             return Source(".npy", _npy(path))

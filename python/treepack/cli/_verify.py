@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _verify(path: str) -> str:
     file = _frames.open_file(path)
     frames = unprotected = 0
-    with _terminal.progress(path, len(file.content)) as bar:
+    with _terminal.progress(path, file.size) as bar:
         for number, offset, frame in _frames.split(file):
             with _frames.blaming(number, offset):
                 _native.verify(frame)
@@ -48,6 +48,4 @@ def _verify(path: str) -> str:
     else:
         which = "no checksum" if unprotected == frames else f"{unprotected:,} with no checksum"
         scope = f"{which}, so a changed value would not show"
-    return (
-        f"ok ({_terminal.counted(frames, 'frame')}, {_terminal.size(len(file.content))}, {scope})"
-    )
+    return f"ok ({_terminal.counted(frames, 'frame')}, {_terminal.size(file.size)}, {scope})"

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from treepack import _native
-from treepack._io.frames import MappedFile
 from treepack._io.paths import local_path
+from treepack._io.sources import open_source, read_last_frame
 from treepack._options import UnpackOptions, with_options_of
 from treepack.errors import UnpackError
 from treepack.ragged import Ragged
@@ -36,7 +36,8 @@ def view(
         return _open_item(_native.Items(buffer_or_path, max_size), 0)
     path = local_path(buffer_or_path, "view(path)", "read")
     try:
-        return _open_item(_native.Items(MappedFile(path).only_frame(), max_size), 0)
+        with open_source(path) as source:
+            return _open_item(_native.Items(read_last_frame(source), max_size), 0)
     except UnpackError as error:
         error.add_note(f"in the file {path!r}")
         raise

@@ -1,15 +1,16 @@
-"""Sends the array columns of a frame to devices, in bulk, and makes the arrays as views."""
+"""Copies a frame's array columns to devices in bulk. The arrays are views of those copies."""
 
 from __future__ import annotations
 
+import ctypes
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from treepack import _native
 from treepack._arrays.cuda import CudaUsageError, NamedStream, check_stream_serves, name_stream
 from treepack._arrays.library import HOST, Column, Library, with_code
-from treepack._io import sources
 from treepack.cuda._backend import (
     Backend,
     RefusedError,
@@ -22,46 +23,54 @@ from treepack.cuda._pinned import CACHE, is_pinned
 from treepack.cuda._pipeline import Pipeline
 from treepack.errors import UnpackError
 
-# What cudaMalloc gives, and the most that any kernel asks for.
+# The alignment that cudaMalloc gives, which is also the most that any kernel needs.
 _ALIGNMENT = 256
-# Columns this close in a pinned frame go up in one copy, gap and all.
-_SLACK = 4096
+# Columns with at most this gap between them in a pinned frame are uploaded in one copy.
+_MAX_GAP = 4096
 
 
-def upload(columns: Sequence[Any], device: Any, stream: Any) -> list[list[Any] | None]:
-    """The device arrays of each column, ready on any stream; None if it stays on the host."""
+def upload(
+    columns: Sequence[Any], device: Any, stream: Any, source: _native.ByteSource | None
+) -> list[list[Any] | None]:
+    """For each column, its device arrays, or None if it stays on the host.
+
+    `source` holds the frame's bytes. The copies have finished when this returns, so the arrays can
+    be used on any stream.
+    """
     if not columns and device == "source":
         return []
-    with sources.reader() as read:
-        try:
-            return _upload([Column(*it) for it in columns], device, name_stream(stream), read)
-        except CudaUsageError as error:
-            raise UnpackError(str(error)) from error.__cause__
+    try:
+        return _upload([Column(*fields) for fields in columns], device, name_stream(stream), source)
+    except CudaUsageError as error:
+        raise UnpackError(str(error)) from error.__cause__
 
 
 def _upload(
-    columns: list[Column], device: Any, stream: NamedStream | None, read: sources.Read
+    columns: list[Column],
+    device: Any,
+    stream: NamedStream | None,
+    source: _native.ByteSource | None,
 ) -> list[list[Any] | None]:
     groups = _group(columns, _Target(device, stream))
     check_stream_serves(stream, {number for number, _, _ in groups})
-    arenas = [
-        _Arena(
-            library, backend_for(library, number, stream), {at: columns[at] for at in indices}, read
-        )
-        for (number, library, _), indices in groups.items()
-    ]
+    arenas = []
+    for (number, library, _), indices in groups.items():
+        assert source is not None
+        own_columns = {index: columns[index] for index in indices}
+        arenas.append(_Arena(library, backend_for(library, number, stream), own_columns, source))
     try:
-        arrays = _fill(arenas, may_be_pinned=True)
+        arrays = _fill(arenas, allow_direct=True)
     except RefusedError:
-        arrays = _fill(arenas, may_be_pinned=False)
+        # The frame seemed to be pinned, but CUDA refused to copy straight from it.
+        arrays = _fill(arenas, allow_direct=False)
     return [arrays.get(index) for index in range(len(columns))]
 
 
-def _fill(arenas: list[_Arena], *, may_be_pinned: bool) -> dict[int, list[Any]]:
+def _fill(arenas: list[_Arena], *, allow_direct: bool) -> dict[int, list[Any]]:
     with Pipeline() as pipeline:
         for arena in arenas:
-            arena.fill(pipeline, may_be_pinned)
-        # The views are made while the last copies run.
+            arena.fill(pipeline, allow_direct)
+        # The views are made while the last copies are still running.
         try:
             arrays = {index: arena.views(index) for arena in arenas for index in arena.columns}
         except (OverflowError, RuntimeError, ValueError) as error:
@@ -71,10 +80,10 @@ def _fill(arenas: list[_Arena], *, may_be_pinned: bool) -> dict[int, list[Any]]:
 
 
 class _Target:
-    """The `device=` argument."""
+    """The parsed `device=` argument."""
 
     def __init__(self, device: Any, stream: NamedStream | None) -> None:
-        # A torch.device prints as the string that names it.
+        # `str` turns a torch.device into its name, such as "cuda:1".
         self.name = str(device)
         if not re.fullmatch("cpu|source|cuda(:[0-9]+)?", self.name):
             raise CudaUsageError(
@@ -84,6 +93,7 @@ class _Target:
         self._number = int(digits) if digits else stream.device if stream else None
 
     def for_column(self, column: Column, library: Library) -> int:
+        """The number of the device that `column` goes to, or `HOST`."""
         if self.name == "cpu":
             return HOST
         if self.name == "source" and column.source_device == HOST:
@@ -92,13 +102,13 @@ class _Target:
         return _find_device(number, backend_class(library))
 
     def check(self) -> None:
-        """A device that is not there is refused even if no array would go to it."""
+        """Raise an error for a device that does not exist, even if no array would go to it."""
         if self.name.startswith("cuda"):
             _find_device(self._number, any_backend_class())
 
 
 def _find_device(number: int | None, runtime: type[Backend]) -> int:
-    """`number` if that device exists; for None, the current device."""
+    """Return `number` if that device exists, or the current device if `number` is None."""
     count = runtime.count_devices()
     if number is None:
         return runtime.current_device()
@@ -112,7 +122,7 @@ def _find_device(number: int | None, runtime: type[Backend]) -> int:
 
 
 def _group(columns: list[Column], target: _Target) -> dict[tuple[int, Library, Any], list[int]]:
-    """The columns that share an allocation, by device, library and that library's own key."""
+    """Group the columns that can share an allocation: by device, library and the library's key."""
     groups = defaultdict(list)
     for index, column in enumerate(columns):
         place = with_code(column.code).place(column.dtype)
@@ -124,45 +134,56 @@ def _group(columns: list[Column], target: _Target) -> dict[tuple[int, Library, A
 
 
 class _Arena:
-    """One device allocation, from one library, and its columns."""
+    """One device allocation, made by one library, and the columns that are copied into it."""
 
     def __init__(
-        self, library: Library, backend: Backend, columns: dict[int, Column], read: sources.Read
+        self,
+        library: Library,
+        backend: Backend,
+        columns: dict[int, Column],
+        source: _native.ByteSource,
     ) -> None:
-        self.columns, self._library, self._backend, self._read = columns, library, backend, read
-        self._sources = sorted(
+        self.columns, self._library, self._backend, self._source = columns, library, backend, source
+        # The host address, the size and the index of each column that has bytes.
+        self._host_ranges = sorted(
             (column.data.__array_interface__["data"][0], column.data.size, index)
             for index, column in columns.items()
             if column.data.size
         )
 
     def _lay_out(self, direct: bool) -> None:
-        """Give each column its position, and list the host spans to copy there."""
+        """Give each column its position in the arena, and list the host spans to copy there."""
         self._positions = dict.fromkeys(self.columns, 0)
         self._spans: list[Span] = []
         end = 0
-        for address, size, index in self._sources:
+        for address, size, index in self._host_ranges:
             position = end + -end % _ALIGNMENT
             span = Span(position, size, address)
             if direct and self._spans:
                 last = self._spans[-1]
                 distance = address - last.address
-                # No dtype asks for more than 16 bytes of alignment.
-                if distance <= last.size + _SLACK and distance % 16 == 0:
+                # Merge this column into the last copy. No dtype needs more than 16-byte alignment.
+                if distance <= last.size + _MAX_GAP and distance % 16 == 0:
                     position = last.offset + distance
                     span = self._spans.pop()._replace(size=max(last.size, distance + size))
             self._positions[index] = position
             self._spans.append(span)
             end = span.offset + span.size
-        # Never empty: CuPy cannot add even 0 to a null pointer.
+        # The arena is never empty, because CuPy cannot add even 0 to a null pointer.
         self._size = end + -end % _ALIGNMENT or _ALIGNMENT
 
-    def fill(self, pipeline: Pipeline, may_be_pinned: bool) -> None:
-        """Allocate, on the stream that will use the arrays, and queue the copies."""
-        backend = self._backend
-        with pipeline.queueing(backend, next(iter(self.columns.values())).data.base) as is_sound:
-            direct = may_be_pinned and is_sound
-            direct = direct and all(is_pinned(backend, *it[:2]) for it in self._sources)
+    def fill(self, pipeline: Pipeline, allow_direct: bool) -> None:
+        """Allocate the arena on the backend's stream, and queue the copies into it.
+
+        A frame in pinned memory is copied directly. Any other goes through staging blocks.
+        """
+        backend, frame_owner = self._backend, next(iter(self.columns.values())).data.base
+        with pipeline.queueing(backend, frame_owner) as frame_allows_direct:
+            direct = (
+                allow_direct
+                and frame_allows_direct
+                and all(is_pinned(backend, address, size) for address, size, _ in self._host_ranges)
+            )
             self._lay_out(direct)
             self._memory, base = backend.allocate(self._size)
             if direct:
@@ -173,17 +194,29 @@ class _Arena:
             for start, spans in _windows(self._spans, CACHE.chunk_size):
                 size = spans[-1].offset + spans[-1].size - start
                 block = pipeline.borrow(backend, size)
-                room = block.memory
-                self._read([(room[it.offset - start :][: it.size], it.address) for it in spans])
+                self._stage(spans, start, block.memory)
                 backend.copy_to_device(base + start, block.address, size)
                 pipeline.submit(backend, block)
+
+    def _stage(self, spans: list[Span], start: int, block: memoryview) -> None:
+        """Copy `spans` into `block`, which stands for the arena from offset `start` on."""
+        requests: list[tuple[int, memoryview]] = []
+        for span in spans:
+            destination = block[span.offset - start :][: span.size]
+            offset = self._source.offset_of(span.address)
+            if offset is None:
+                # These bytes were decompressed, or are in a separate buffer of `unpack_parts`.
+                _native.copy(destination, (ctypes.c_char * span.size).from_address(span.address))
+            else:
+                requests.append((offset, destination))
+        self._source.read_into(requests)
 
     def views(self, index: int) -> list[Any]:
         return self._library.views(self._memory, self._positions[index], self.columns[index])
 
 
 def _windows(spans: list[Span], limit: int) -> list[tuple[int, list[Span]]]:
-    """The arena in stretches of `limit` bytes: where each starts, and the spans cut to fit it."""
+    """Split the arena into windows of `limit` bytes. Give each one's start and its cut spans."""
     windows = defaultdict(list)
     for offset, size, address in spans:
         for start in range(offset - offset % limit, offset + size, limit):

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from treepack._io.frames import read_only_frame
+from treepack._io.sources import open_source, read_last_frame
 from treepack.codec import pack, unpack
 from treepack.errors import UnpackError
 
@@ -93,7 +93,8 @@ def read_manifest(folder: str, name: str) -> Manifest | None:
     path = os.path.join(folder, manifest_name(name))
     with naming(path):
         try:
-            tree = versioned(unpack(read_only_frame(path)), "part", LAYOUT)
+            with open_source(path, mmap=False) as source:
+                tree = versioned(unpack(read_last_frame(source)), "part", LAYOUT)
         except FileNotFoundError:
             return None
         # Layout 1 has only the first three fields.

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treepack import _native
-from treepack._io.frames import MappedFile
+from treepack._io.sources import open_source, read_last_frame
 from treepack.codec import unpack, view
 from treepack.codec._view import _SequenceView
 from treepack.dataset._folder import naming, versioned
@@ -19,9 +19,10 @@ from treepack.errors import UnpackError
 SHARD_VERSION = 1
 # A head is far shorter.
 _MAX_HEAD = 4096
-# A smaller file is read into the heap, which needs no advice.
-_MAPPED_FROM = 128 << 10
 _GONE = "the shard has been removed or replaced since it was listed"
+
+# The groups' byte offsets, their first rows, and their last four bytes if those were recorded.
+_Index = tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.uint32] | None]
 
 
 def open_shard(
@@ -34,45 +35,47 @@ def open_shard(
     """
     with naming(entry.path):
         try:
-            status = os.stat(entry.path)
-            file = MappedFile(entry.path, guarded=not for_views)
+            source = open_source(entry.path, guarded=not for_views)
         except FileNotFoundError:
             if entry.rows is None:
                 raise
             raise UnpackError(_GONE) from None
-        size = len(file.content)
-        if entry.size not in (None, size):
-            raise UnpackError(f"the shard has {size} bytes, and was written with {entry.size}")
-        # Before any page is touched, or the first fault would read megabytes.
-        if is_advised := at_random and size >= _MAPPED_FROM:
-            _native.expect_random(file.content, True)
-        first = next(file)
-        tree = view(first)  # type: ignore[arg-type]
-        if first.size == size and isinstance(tree, _SequenceView):
-            offsets, rows = np.array([0, size], "<i8"), np.array([0, len(tree)], "<i8")
-            trailers, stamp = None, (entry.path, status.st_ino, status.st_mtime_ns)
-            # Nothing asks for the pages of so large a group ahead, so the kernel must.
-            if is_advised:
-                _native.expect_random(file.content, False)
-        else:
-            (offsets, rows, trailers), stamp = _read_index(file, first, entry), None
+        # Only the map is kept, so that an open shard takes no descriptor.
+        with source:
+            offsets, rows, trailers = _find_groups(source, entry, at_random)
         if entry.rows not in (None, rows[-1]):
             raise UnpackError(f"the shard has {rows[-1]} samples, and had {entry.rows}")
-        shard = _native.Shard(repr(entry.path), file.content, offsets, rows, trailers, stamp)
+        shard = _native.Shard(source, offsets, rows, trailers)
         if entry.fingerprint not in (None, shard.fingerprint):
             raise UnpackError(_GONE)
         return shard, int(rows[-1])
 
 
-def _read_index(file: MappedFile, first: _native.Frame, entry: Entry) -> tuple[Any, Any, Any]:
+def _find_groups(source: _native.ByteSource, entry: Entry, at_random: bool) -> _Index:
+    size = source.size
+    if entry.size not in (None, size):
+        raise UnpackError(f"the shard has {size} bytes, and was written with {entry.size}")
+    # Set this before touching any page, or the first page fault would read megabytes.
+    if at_random:
+        source.set_random_access(True)
+    first = _native.Frame.read(source, 0, None)
+    tree = view(first)  # type: ignore[arg-type]
+    if first.size != size or not isinstance(tree, _SequenceView):
+        return _read_index(source, first, entry)
+    # A saved list is one group that is too large for us to prefetch, so the kernel must read ahead.
+    if at_random:
+        source.set_random_access(False)
+    return np.array([0, size], "<i8"), np.array([0, len(tree)], "<i8"), None
+
+
+def _read_index(source: _native.ByteSource, first: _native.Frame, entry: Entry) -> _Index:
     head = versioned(unpack(first), "shard", SHARD_VERSION) if first.size <= _MAX_HEAD else None
     if head is None or type(start := head.get("index")) is not int or start < first.size:
         raise UnpackError("it is neither a shard nor a file that save made from a list")
-    if start >= len(file.content):
+    if start >= source.size:
         raise UnpackError(f"the shard is truncated: it ends before its index, at byte {start}")
-    _native.read_ahead(file.content[start:])
-    file.offset = start
-    match index := unpack(file.only_frame()):
+    source.prefetch(start, source.size - start)
+    match index := unpack(read_last_frame(source, start)):
         case {
             "name": str(name),
             "offsets": np.ndarray() as offsets,

@@ -29,8 +29,13 @@ impl Decoder<'_, '_> {
         };
         walk.run(&self.reader, roots, &mut budget, &mut finder)
             .map_err(|error| locate(py, self.frame, walk, 0, error.into()))?;
-        let results =
-            callbacks::upload(&finder.batches, &self.options.device, &self.options.stream)?;
+        let source = Bound::new(py, self.frame.source().clone_ref(py))?.into_any();
+        let results = callbacks::upload(
+            &finder.batches,
+            &self.options.device,
+            &self.options.stream,
+            Some(source),
+        )?;
         for (span, arrays) in finder.spans.into_iter().zip(results) {
             let arrays = arrays.cast::<PyList>().ok().map(grow::collect::<Object>);
             match arrays.transpose().map_err(out_of_memory)? {

@@ -176,6 +176,10 @@ impl Memory {
         Ok(Self { address, size, writable, keeper: Keeper::File(map) })
     }
 
+    pub fn is_file_map(&self) -> bool {
+        matches!(self.keeper, Keeper::File(_))
+    }
+
     /// If it is a read-only map of a whole file: it turns to zeros where it would kill the process.
     #[cfg_attr(not(unix), expect(clippy::unused_self))]
     pub fn guard(&mut self) {

@@ -1,7 +1,7 @@
-//! Telling the kernel how a mapped file will be read. Elsewhere than on Linux, nothing is said.
+//! Hints to the kernel (`madvise`) about how a mapped file will be read. They only work on Linux.
 
-/// The most that every kernel reads ahead for one request.
-const STEP: usize = 128 << 10;
+/// A kernel may cut a longer read-ahead request short, so longer ranges are asked for in steps.
+const MAX_READ_AHEAD: usize = 128 << 10;
 
 #[derive(Clone, Copy)]
 enum Advice {
@@ -10,28 +10,28 @@ enum Advice {
     WillNeed,
 }
 
-/// If `is_random`, a fault in `bytes` will then read one page, and not those around it.
-pub fn expect_random(bytes: &[u8], is_random: bool) {
+/// If `is_random`, a page fault in `bytes` will read only its own page, and not those around it.
+pub fn set_random_access(bytes: &[u8], is_random: bool) {
     advise(bytes, if is_random { Advice::Random } else { Advice::Normal });
 }
 
 /// Starts reading `bytes` from the disk, and does not wait.
 pub fn read_ahead(bytes: &[u8]) {
-    bytes.chunks(STEP).for_each(|part| advise(part, Advice::WillNeed));
+    bytes.chunks(MAX_READ_AHEAD).for_each(|chunk| advise(chunk, Advice::WillNeed));
 }
 
 #[cfg(target_os = "linux")]
 fn advise(bytes: &[u8], advice: Advice) {
     use rustix::mm;
-    let before = bytes.as_ptr().addr() % rustix::param::page_size();
-    let first = bytes.as_ptr().wrapping_sub(before).cast_mut().cast();
+    let page_offset = bytes.as_ptr().addr() % rustix::param::page_size();
+    let first_page = bytes.as_ptr().wrapping_sub(page_offset).cast_mut().cast();
     let advice = match advice {
         Advice::Normal => mm::Advice::Normal,
         Advice::Random => mm::Advice::Random,
         Advice::WillNeed => mm::Advice::WillNeed,
     };
-    // SAFETY: the pages are mapped, and no such advice changes their content.
-    let _ = unsafe { mm::madvise(first, before + bytes.len(), advice) };
+    // SAFETY: the pages are mapped, and none of these hints changes their content.
+    let _ = unsafe { mm::madvise(first_page, page_offset + bytes.len(), advice) };
 }
 
 #[cfg(not(target_os = "linux"))]

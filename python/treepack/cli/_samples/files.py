@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from treepack._io.frames import MappedFile
+from treepack._io.sources import open_source
 from treepack.cli._libraries import need
 from treepack.cli._samples import json_files, text
 from treepack.cli._sniff import sniff
@@ -25,7 +25,7 @@ class Samples(NamedTuple):
 
 def find(path: str, rows_before: int = 0) -> Samples | None:
     """`rows_before` is the number of samples in the earlier parts of a folder."""
-    found, size = sniff(MappedFile(path).content).name, os.path.getsize(path)
+    found, size = sniff(open_source(path).map).name, os.path.getsize(path)
     if found == "parquet":
         need("pyarrow", "arrow")
         from treepack.cli._samples import parquet

@@ -1,0 +1,157 @@
+//! A frame that is ready to be read: its parsed header, and the source of its bytes.
+
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use treepack_format::{Codec, Error, HEADER_SIZE, Header};
+
+use crate::byte_source::ByteSource;
+use crate::errors::{UnpackError, unreadable};
+use crate::options;
+use crate::raw::{Object, Source};
+
+/// The frame at the start of a byte source. Only its header has been parsed.
+#[pyclass(frozen, module = "treepack._native")]
+pub struct Frame {
+    pub source: ByteSource,
+    pub header: Header,
+    /// Set if the checksum has been checked already, or if the caller chose not to check it.
+    skips_checksum: bool,
+}
+
+#[pymethods]
+impl Frame {
+    /// The frame at the start of `buffer`, which may also be another `Frame`.
+    #[new]
+    #[inline(always)]
+    pub fn new(buffer: &Object) -> PyResult<Self> {
+        if !buffer.is_exact_instance_of::<PyBytes>()
+            && let Ok(frame) = buffer.cast_exact::<Self>()
+        {
+            return Ok(frame.get().clone_ref(buffer.py()));
+        }
+        Self::parse(Source::new(buffer)?.into())
+    }
+
+    /// The frame at `offset` in a file.
+    ///
+    /// If the file is mapped, the frame is a view of the map. Otherwise the frame is read into new
+    /// memory and its checksum is checked, unless it is longer than `max_size`.
+    #[staticmethod]
+    fn read(
+        py: Python,
+        file: &ByteSource,
+        offset: usize,
+        max_size: Option<&Object>,
+    ) -> PyResult<Self> {
+        let max_size = max_size.map(options::limit).transpose()?;
+        let offset = offset.min(file.size());
+        let available = file.size() - offset;
+        let head = &mut [0; HEADER_SIZE][..HEADER_SIZE.min(available)];
+        file.read_small(py, offset, head)?;
+        let size = Header::frame_length(head).map_err(unreadable)?;
+        if size > available {
+            return Err(UnpackError::new_err(format!(
+                "the frame is truncated: the file ends after {available} of its {size} bytes"
+            )));
+        }
+        if let Some(limit) = max_size.filter(|&limit| size > limit && !file.is_mapped()) {
+            let message = format!("the frame is {size} bytes long, over max_size={limit}");
+            return Err(UnpackError::new_err(message));
+        }
+        let checksummed = Header::checksummed(head).map_err(unreadable)?.unwrap_or_default();
+        let (source, crc) = file.fetch(py, offset..offset + size, checksummed)?;
+        if !source.bytes().starts_with(head) {
+            return Err(UnpackError::new_err("the file was changed while it was being read"));
+        }
+        let mut frame = Self::parse(source)?;
+        if let Some(crc) = crc.filter(|_| frame.header.checksum) {
+            frame.header.check_trailer(frame.source.bytes(), crc.finalize()).map_err(unreadable)?;
+            frame.skips_checksum = true;
+        }
+        Ok(frame)
+    }
+
+    /// The frame whose bytes are spread over the buffers that `parts` yields.
+    #[staticmethod]
+    fn of_parts(parts: &Object) -> PyResult<Self> {
+        Self::parse(ByteSource::of_parts(parts)?)
+    }
+
+    /// The frame in a file that is sealed against changes. The caller keeps `descriptor`.
+    #[cfg(target_os = "linux")]
+    #[staticmethod]
+    fn of_sealed(py: Python, descriptor: std::os::fd::RawFd) -> PyResult<Self> {
+        Self::parse(ByteSource::of_sealed(py, descriptor)?)
+    }
+
+    /// The frame's own descriptor of its sealed file.
+    #[cfg(target_os = "linux")]
+    fn fileno(&self) -> Option<std::os::fd::RawFd> {
+        self.source.descriptor()
+    }
+
+    /// Checks the checksum, if there is one, and returns a frame that reads will not check again.
+    fn checked(&self, py: Python) -> PyResult<Self> {
+        self.check_checksum(py).map(|()| self.unchecked(py))
+    }
+
+    /// The same frame, marked so that reads do not check its checksum.
+    fn unchecked(&self, py: Python) -> Self {
+        Self { skips_checksum: true, ..self.clone_ref(py) }
+    }
+
+    /// Whether `header` is intact, but has a version or a feature that this release cannot read.
+    #[staticmethod]
+    fn is_too_new(header: &Object) -> PyResult<bool> {
+        let parsed = Header::parse(Source::new(header)?.bytes());
+        Ok(matches!(parsed, Err(Error::NewerVersion(_) | Error::NewerFeature(_))))
+    }
+
+    /// The size of the frame that starts with `header`.
+    #[staticmethod]
+    fn measure(header: &Object) -> PyResult<usize> {
+        Header::frame_length(Source::new(header)?.bytes()).map_err(unreadable)
+    }
+
+    #[getter]
+    fn size(&self) -> usize {
+        self.header.length
+    }
+
+    #[getter]
+    fn checksum(&self) -> bool {
+        self.header.checksum
+    }
+
+    #[getter]
+    fn compress(&self) -> Option<&'static str> {
+        self.header.codec.map(Codec::name)
+    }
+}
+
+impl Frame {
+    /// `header` must be the parsed header of `source`.
+    #[inline(always)]
+    pub fn of(source: impl Into<ByteSource>, header: Header) -> Self {
+        Self { source: source.into(), header, skips_checksum: false }
+    }
+
+    #[inline(always)]
+    fn parse(source: ByteSource) -> PyResult<Self> {
+        let header = Header::parse(source.bytes()).map_err(unreadable)?;
+        Ok(Self::of(source, header))
+    }
+
+    #[inline]
+    pub fn check_checksum(&self, py: Python) -> PyResult<()> {
+        if !self.header.checksum || self.skips_checksum {
+            return Ok(());
+        }
+        let crc = self.source.checksum(py, self.header.body())?;
+        self.header.check_trailer(self.source.bytes(), crc.finalize()).map_err(unreadable)
+    }
+
+    pub fn clone_ref(&self, py: Python) -> Self {
+        Self { source: self.source.clone_ref(py), ..*self }
+    }
+}
