@@ -25,7 +25,6 @@ mod outline;
 #[allow(unsafe_code)]
 mod raw;
 mod runtime;
-mod short;
 mod stream_lock;
 mod types;
 mod view;

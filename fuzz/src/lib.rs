@@ -5,7 +5,7 @@ mod model;
 
 use model::{Inflated, Value, read};
 use treepack_format::cost::Budget;
-use treepack_format::{Bookmarks, Error, Form, Header, Keep, Reader, Span, Walk, gather, verify};
+use treepack_format::{Bookmarks, Error, Form, Header, Keep, Retention, Reader, Span, Walk, gather, verify};
 
 /// Small, to keep runs quick. The reader does not act on the limit until it is reached.
 const LIMIT: usize = 1 << 18;
@@ -34,7 +34,8 @@ fn check_tree(reader: &Reader) {
         }
     }
     let sources = [(reader.with_max_size(Some(LIMIT)), reader.root())];
-    let copy = gather(&sources, Keep::Whole, false).map(|it| it.to_bytes(None).unwrap());
+    let retention = Retention::Stored { checksum: false, extra_cost: 0 };
+    let copy = gather(&sources, Keep::Whole, retention).map(|copy| copy.to_bytes(None).unwrap());
     let tree = match read(reader, reader.root(), &mut Budget::new(LIMIT)) {
         Ok(mut trees) => trees.remove(0),
         Err(Error::TooLarge { .. }) => return,

@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use pyo3::prelude::*;
 use pyo3::types::PyBool;
 use treepack_format::grow::{self, Grow};
-use treepack_format::{Codec, Error, Header, Keep, Reader, gather};
+use treepack_format::{Codec, Error, Header, Keep, Reader, Retention, gather};
 
 use crate::encode::Plan;
 use crate::errors::Result;
@@ -14,6 +14,8 @@ use crate::raw::{self, Object, Source};
 
 /// A few bytes can stand for millions of like values, which unlike neighbours would spell out.
 const MAX_COST: usize = 8 << 20;
+/// A group takes at most this many times its nominal size in packed samples.
+const MAX_GROWTH: usize = 8;
 
 #[pyclass(frozen, module = "treepack._native")]
 pub struct Group {
@@ -34,6 +36,8 @@ struct Samples {
     total_cost: usize,
     /// How many came before these.
     released: usize,
+    /// How many times smaller the last group's frame was than its samples, before compression.
+    shrinkage: usize,
 }
 
 impl Samples {
@@ -86,7 +90,8 @@ impl Group {
         samples.costs.add(plan.cost())?;
         samples.frames.extend_from_slice(frame.bytes());
         samples.total_cost += plan.cost();
-        let is_full = samples.frames.len() >= self.size || samples.total_cost >= MAX_COST;
+        let is_full = samples.frames.len() >= self.capacity(samples.shrinkage)
+            || samples.total_cost >= MAX_COST;
         Ok(PyBool::new(py, is_full).to_owned().into_any())
     }
 
@@ -105,10 +110,15 @@ impl Group {
             let reader = Reader::plain(header, frame);
             Ok::<_, Error>((reader, reader.list()?))
         }))?;
-        let mut gathered =
-            gather(&sources, Keep::Whole, self.checksum).map_err(|(_, error)| error)?;
-        gathered.charge(samples.total_cost);
+        // The whole cost of the samples is an upper bound on the part that `gather` cannot see.
+        let retention =
+            Retention::Stored { checksum: self.checksum, extra_cost: samples.total_cost };
+        let gathered = gather(&sources, Keep::Whole, retention).map_err(|(_, error)| error)?;
+        let shrinkage = samples.frames.len() / gathered.layout.header.length;
         let (frame, count) = (gathered.to_bytes(self.compress)?, sources.len());
+        if count > 0 {
+            samples.shrinkage = shrinkage;
+        }
         drop(samples);
         Ok((raw::new_bytes(py, &frame)?, count))
     }
@@ -120,6 +130,15 @@ impl Group {
 }
 
 impl Group {
+    /// How many bytes of packed samples fill a group.
+    ///
+    /// Small or repetitive samples shrink so much when gathered that each group's header and
+    /// dictionaries would make up much of the dataset. So if the last group was expected to store
+    /// less than `size / MAX_GROWTH` bytes, which is one disk page, the next takes more samples.
+    fn capacity(&self, shrinkage: usize) -> usize {
+        self.size.saturating_mul(shrinkage.clamp(MAX_GROWTH, MAX_GROWTH * MAX_GROWTH)) / MAX_GROWTH
+    }
+
     fn samples(&self) -> MutexGuard<'_, Samples> {
         self.samples.lock().unwrap_or_else(PoisonError::into_inner)
     }

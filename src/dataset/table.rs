@@ -11,7 +11,7 @@ use pyo3::exceptions::{PyIndexError, PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyList};
 use treepack_format::grow::{self, Grow};
-use treepack_format::{Error, Gathered, Header, Keep, Reader, cost, gather, prefetch};
+use treepack_format::{Error, Gathered, Header, Keep, Reader, Retention, cost, gather, prefetch};
 
 use super::shard::{Shard, Use, sample_options};
 use crate::decode::Reading;
@@ -138,7 +138,7 @@ impl Table {
         let unlimited = |frame| Reading::new(py, frame, Some(usize::MAX)).map_err(BoxedError::from);
         let frames = grow::try_collect(frames.into_iter().map(unlimited))?;
         let lists = frames.iter().map(|it| Ok::<_, Error>((it.reader(), it.reader().list()?)));
-        let gathered = gather(&grow::try_collect(lists)?, Keep::Whole, false);
+        let gathered = gather(&grow::try_collect(lists)?, Keep::Whole, Retention::Temporary);
         Ok((frame_of(py, &gathered.map_err(|(_, error)| error)?)?, limit))
     }
 
@@ -266,17 +266,17 @@ fn copy_of(py: Python, places: &[Place], keep: Keep, max_size: Option<usize>) ->
         let span = place.shard.get().span(&reader, place.group, place.rows.clone());
         sources.push((reader, span.map_err(|fault| blame(place, fault))?));
     }
-    let gathered = gather(&sources, keep, false);
+    let gathered = gather(&sources, keep, Retention::Temporary);
     frame_of(py, &gathered.map_err(|(source, error)| blame(&places[source], error.into()))?)
 }
 
 /// In writable memory from the heap, which is reused where fresh pages would each fault.
 fn frame_of(py: Python, gathered: &Gathered) -> PyResult<Frame> {
-    let mut source = Source::of_memory(py, Memory::draft(py, gathered.header.length)?)?;
+    let mut source = Source::of_memory(py, Memory::draft(py, gathered.layout.header.length)?)?;
     let (mut out, interrupts) = (source.destination(), crate::runtime::Interrupts::new(py));
     gathered.write(|bytes| {
         interrupts.check(bytes.len() / 256)?;
         out.take(bytes.len()).copy_from(py, bytes)
     })?;
-    Ok(Frame::of(source, gathered.header))
+    Ok(Frame::of(source, gathered.layout.header))
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use pyo3::prelude::*;
 use treepack_format::dtype::Plain;
 use treepack_format::grow::Grow;
-use treepack_format::{ArrayStyle, DtypeField, LARGE_BUFFER, Layout, Library, Writer};
+use treepack_format::{ArrayLayout, ArrayStyle, DtypeField, Library, Writer};
 
 use super::blank::Blank;
 use super::names::Names;
@@ -36,8 +36,6 @@ pub struct FrameBuilder<'py> {
 pub struct Data {
     /// Empty, or the data section after one spare piece.
     pub pieces: Vec<Piece>,
-    /// The large buffers in it.
-    pub buffers: Vec<Range<usize>>,
     pub has_holes: bool,
     /// Long strings, which go from their objects straight to the frame.
     pub gaps: Vec<Piece>,
@@ -115,17 +113,10 @@ impl Data {
         shape: &[usize],
     ) -> Option<usize> {
         let piece = self.pieces.last_mut()?;
-        if piece.size() >= LARGE_BUFFER && self.buffers.checked_reserve(1).is_err() {
-            self.pieces.pop();
-            return None;
-        }
         piece.offset = writer.reserve(piece.size());
-        if piece.size() >= LARGE_BUFFER {
-            self.buffers.push(piece.range());
-        }
         let (style, (ends, trailing)) =
             (ArrayStyle::plain(Library::NUMPY, rank), shape.split_at(1));
-        let layout = Layout::Stacked { trailing, ends };
+        let layout = ArrayLayout::Stacked { trailing, ends };
         Some(writer.arrays(style, DtypeField::Plain(plain), piece.offset, layout))
     }
 }

@@ -9,8 +9,6 @@ use crate::raw::Text;
 pub const MAX_TUPLE_WIDTH: usize = 16;
 /// Dicts get a column for each key only if there are at most this many keys per dict in the column.
 pub const KEYS_PER_DICT: usize = 32;
-/// Strings of this many bytes are always deduplicated.
-pub const LONG_STRING: usize = 256;
 /// Once the structure is this large, strings are referenced and copied later, straight into the
 /// frame.
 pub const HELD_AT_MOST: usize = 2 << 20;

@@ -6,14 +6,15 @@ use crc32fast::Hasher;
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList, PyMemoryView};
-use treepack_format::{Codec, HEADER_SIZE, Header, blocks, grow};
+use treepack_format::{Codec, Compressed, FrameLayout, grow};
 
 use super::builder::{Data, FrameBuilder};
 use super::encoder::encode;
 use crate::callbacks;
-use crate::errors::{out_of_memory, unreadable};
+use crate::errors::{BoxedError, out_of_memory, unreadable};
 use crate::options::PackOptions;
 use crate::raw::{self, Destination, Image, Memory, Object, Output, Piece, Source};
+use crate::runtime::in_parallel;
 
 /// A smaller array is cheaper to copy than to pass on as a part of its own.
 const BORROWED_FROM: usize = 32 << 10;
@@ -21,11 +22,13 @@ const BORROWED_FROM: usize = 32 << 10;
 const MAX_FRAME: usize = 1 << 56;
 /// Past this, the list of blocks alone would strain the memory.
 const MAX_COMPRESSED: usize = 1 << 41;
+/// A smaller frame compresses in less time than starting a thread takes.
+const COMPRESSED_IN_PARALLEL_FROM: usize = 1 << 20;
 
 /// For the Python layers that fill their own destinations.
 #[pyclass(frozen, module = "treepack._native")]
 pub struct Plan {
-    header: Header,
+    layout: FrameLayout,
     image: Image,
     has_holes: bool,
     /// What it is yet to be compressed with.
@@ -33,9 +36,6 @@ pub struct Plan {
     stream: Option<Py<PyAny>>,
     /// Memory of the tree that is in no piece, because it was copied already.
     copied: Vec<Range<usize>>,
-    // What compression needs: the large buffers of the data, and the cost of reading the frame.
-    buffers: Vec<Range<usize>>,
-    cost: usize,
 }
 
 impl Plan {
@@ -47,8 +47,8 @@ impl Plan {
         if !frame.data.pieces.is_empty() || options.checksum || options.compress.is_some() {
             return Self::of(py, frame, root, options)?.into_final(py)?.to_bytes(py);
         }
-        let (header, head) = frame.writer.finish(root, false).map_err(unreadable)?;
-        let frame = raw::padded_bytes(py, &head, header.length);
+        let (layout, head) = frame.writer.finish(root, false).map_err(unreadable)?;
+        let frame = raw::padded_bytes(py, &head, layout.header.length);
         Image::release_head(py, head);
         frame
     }
@@ -82,34 +82,29 @@ impl Plan {
         options: PackOptions,
     ) -> PyResult<Self> {
         frame.data.begin(py);
-        let FrameBuilder {
-            writer, data: Data { pieces, buffers, has_holes, gaps, copied }, ..
-        } = frame;
-        let cost = writer.cost();
-        let (header, head) = writer.finish(root, options.checksum).map_err(unreadable)?;
-        if header.length > MAX_FRAME {
+        let FrameBuilder { writer, data: Data { pieces, has_holes, gaps, copied }, .. } = frame;
+        let (layout, head) = writer.finish(root, options.checksum).map_err(unreadable)?;
+        if layout.header.length > MAX_FRAME {
             return Err(PyMemoryError::new_err("the frame would be larger than any memory"));
         }
         Ok(Self {
-            image: Image::new(&header, head, gaps, pieces).map_err(out_of_memory)?,
-            header,
+            image: Image::new(&layout.header, head, gaps, pieces).map_err(out_of_memory)?,
+            layout,
             has_holes,
             compress: options.compress,
             stream: options.stream.map(Bound::unbind),
             copied,
-            buffers,
-            cost,
         })
     }
 
     #[inline]
     pub fn size(&self) -> usize {
-        self.header.length
+        self.layout.header.length
     }
 
     /// What a read of the frame is charged.
     pub fn cost(&self) -> usize {
-        self.cost
+        self.layout.cost
     }
 
     /// Whether writing to these addresses would change the tree.
@@ -125,18 +120,21 @@ impl Plan {
     #[inline]
     pub fn write(&self, py: Python, room: &mut impl Output) -> PyResult<()> {
         self.stage(py, 0..self.size(), room)?;
-        let (image, mut out) = (self.image.unmoved(py, 0..self.size())?, room.destination());
-        if !self.header.checksum && self.size() >= raw::PARALLEL_FROM && self.is_mostly_blank() {
-            image.fill_here(0, out.take(self.size()));
-            return Ok(());
+        let image = self.image.unmoved(py, 0..self.size())?;
+        let mut out = room.destination().take(self.size());
+        let checksum = self.layout.checksum(|range| {
+            image.fill_here(0, out.take(range.start));
+            let crc = image.fill(py, range.start, out.take(range.len()), true)?;
+            Ok::<_, PyErr>(crc.unwrap_or_default().finalize())
+        })?;
+        if let Some(checksum) = checksum {
+            out.copy_here(&checksum);
+        } else if self.size() >= raw::PARALLEL_FROM && self.is_mostly_blank() {
+            image.fill_here(0, out);
+        } else {
+            image.fill(py, 0, out, false)?;
         }
-        if !self.header.checksum {
-            return image.fill(py, 0, out.take(self.size()), false).map(drop);
-        }
-        let mut out = out.take(self.size());
-        image.fill_here(0, out.take(HEADER_SIZE));
-        let crc = image.fill(py, HEADER_SIZE, out.take(self.header.body().len()), true)?;
-        out.copy_from(py, &crc.unwrap_or_default().finalize().to_le_bytes())
+        Ok(())
     }
 
     /// Whether there is too little to write for other threads to help.
@@ -160,9 +158,37 @@ impl Plan {
         most: Option<usize>,
         mut emit: impl FnMut(Bound<'py, PyMemoryView>) -> PyResult<()>,
     ) -> PyResult<()> {
+        let checksum = self.layout.checksum(|range| {
+            let (mut crc, mut unhashed) = (Hasher::new(), range.start);
+            self.emit_parts(py, range.end, window, most, &mut |part| {
+                let bytes = Source::new(&part)?;
+                let skipped = unhashed.min(bytes.bytes().len());
+                crc.combine(&raw::checksum(py, &bytes.bytes()[skipped..])?);
+                unhashed -= skipped;
+                // Release the buffer export, or the callback could not release the view.
+                drop(bytes);
+                emit(part)
+            })?;
+            Ok::<_, PyErr>(crc.finalize())
+        })?;
+        match checksum {
+            Some(checksum) => emit(PyMemoryView::from(&PyBytes::new(py, &checksum))?),
+            None => self.emit_parts(py, self.size(), window, most, &mut emit),
+        }
+    }
+
+    /// [`Plan::for_each_part`] for the first `end` bytes of the frame.
+    fn emit_parts<'py>(
+        &self,
+        py: Python<'py>,
+        end: usize,
+        window: usize,
+        most: Option<usize>,
+        emit: &mut dyn FnMut(Bound<'py, PyMemoryView>) -> PyResult<()>,
+    ) -> PyResult<()> {
         let least = most.map_or(Ok((usize::MAX, 0)), |most| self.least_lent(most))?;
         let is_lent = |piece: &Piece| (piece.size(), piece.offset) >= least && piece.is_lendable();
-        let (mut at, end, mut crc) = (0, self.header.body().end, Hasher::new());
+        let mut at = 0;
         while at < end {
             let pieces = self.image.pieces_from(at);
             let part = if let Some(piece) =
@@ -184,16 +210,9 @@ impl Plan {
                     self.fill(py, at, room.destination())
                 })?)?
             };
-            if self.header.checksum {
-                let skip = HEADER_SIZE.saturating_sub(at);
-                crc.combine(&raw::checksum(py, &Source::new(&part)?.bytes()[skip..])?);
-            }
             at += part.len()?;
             emit(part)?;
             py.check_signals()?;
-        }
-        if self.header.checksum {
-            emit(PyMemoryView::from(&PyBytes::new(py, &crc.finalize().to_le_bytes()))?)?;
         }
         Ok(())
     }
@@ -222,18 +241,17 @@ impl Plan {
 
     /// Writes the checksum, if there is one, of a frame that is otherwise complete.
     pub fn seal(&self, py: Python, frame: &mut Source) -> PyResult<()> {
-        if self.header.checksum {
-            let crc =
-                raw::checksum(py, &frame.bytes()[self.header.body()])?.finalize().to_le_bytes();
+        let crc_of = |range| raw::checksum(py, &frame.bytes()[range]).map(Hasher::finalize);
+        if let Some(checksum) = self.layout.checksum(crc_of)? {
             let mut out = frame.destination();
-            out.take(self.header.body().end);
-            out.take(crc.len()).copy_from(py, &crc)?;
+            out.take(self.size() - checksum.len());
+            out.take(checksum.len()).copy_here(&checksum);
         }
         Ok(())
     }
 
     pub fn has_checksum(&self) -> bool {
-        self.header.checksum
+        self.layout.header.checksum
     }
 
     pub fn has_holes(&self) -> bool {
@@ -259,8 +277,8 @@ impl Plan {
     /// The same frame, read from a copy of it that is complete but for the checksum.
     pub fn staged_in(&self, py: Python, frame: &Source) -> PyResult<Self> {
         let image = Image::of_pieces(vec![Piece::of_source(py, frame)]);
-        let buffers = grow::collect(self.buffers.iter().cloned()).map_err(out_of_memory)?;
-        Ok(Self { buffers, compress: self.compress, ..self.with_image(self.header, image) })
+        let layout = self.layout.try_clone().map_err(unreadable)?;
+        Ok(Self { compress: self.compress, ..Self::on_host(layout, image) })
     }
 
     /// The plan of the final frame, if this is not it. Compressing reads every array.
@@ -280,41 +298,27 @@ impl Plan {
             return self.staged_in(py, &frame)?.compressed_with(py, codec);
         }
         let image = self.image.unmoved(py, 0..self.size())?;
-        let cuts = blocks::cut(&self.header, &self.buffers).map_err(unreadable)?;
-        let store = |cut: &blocks::Cut| {
-            let mut block = grow::filled(0, cut.image.len()).map_err(out_of_memory)?;
-            let start = cut.image.start + self.header.legend_size;
-            image.fill_here(start, block.as_mut_slice().into());
-            Ok(blocks::deflate(codec, &block).map_err(unreadable)?.unwrap_or(block))
-        };
-        // A small frame takes less time than starting a thread.
-        let stored = if self.size() < 1 << 20 {
-            cuts.iter().map(store).collect()
-        } else {
-            crate::runtime::in_parallel(py, &cuts, store)
-        }?;
-        let sizes = grow::collect(stored.iter().map(Vec::len)).map_err(out_of_memory)?;
-        let (header, head, positions) =
-            blocks::lay_out(self.header, codec, &cuts, &sizes, self.cost).map_err(unreadable)?;
-        let pieces = [(0, head)].into_iter().chain(positions.into_iter().zip(stored));
-        let pieces =
-            pieces.map(|(offset, bytes)| raw::check_memory().map(|()| Piece::owned(offset, bytes)));
+        let Compressed { layout, segments } = self.layout.compress(
+            codec,
+            |start, out| image.fill_here(start, out.into()),
+            |count, compress_block| {
+                if self.size() < COMPRESSED_IN_PARALLEL_FROM {
+                    return Ok(grow::try_collect((0..count).map(compress_block))?);
+                }
+                let compress_block = |number| compress_block(number).map_err(unreadable);
+                in_parallel(py, 0..count, compress_block).map_err(BoxedError::from)
+            },
+        )?;
+        let pieces = segments
+            .into_iter()
+            .map(|(offset, bytes)| raw::check_memory().map(|()| Piece::owned(offset, bytes)));
         let pieces = grow::try_collect(pieces).map_err(out_of_memory)?;
-        Ok(self.with_image(header, Image::of_pieces(pieces)))
+        Ok(Self::on_host(layout, Image::of_pieces(pieces)))
     }
 
-    fn with_image(&self, header: Header, image: Image) -> Self {
-        let (copied, buffers) = (Vec::new(), Vec::new());
-        Self {
-            header,
-            image,
-            has_holes: false,
-            compress: None,
-            stream: None,
-            copied,
-            buffers,
-            cost: self.cost,
-        }
+    /// A plan whose `image` no longer refers to the tree or to any device.
+    fn on_host(layout: FrameLayout, image: Image) -> Self {
+        Self { layout, image, has_holes: false, compress: None, stream: None, copied: Vec::new() }
     }
 
     /// Downloads the device arrays in `range` of the frame, which `room` starts with.

@@ -6,13 +6,11 @@
 use pyo3::prelude::*;
 use pyo3::types::PyBool;
 use treepack_format::grow::Grow;
-use treepack_format::{BlobKind, MAX_DEPTH, SequenceKind, Writer};
+use treepack_format::{BlobKind, LONG_STRING, MAX_DEPTH, SequenceKind, Writer};
 
 use super::blank::Blank;
 use super::builder::{Data, FrameBuilder};
-use super::forms::{
-    HELD_AT_MOST, KEYS_PER_DICT, LONG_STRING, MAX_TUPLE_WIDTH, append_text, write_states,
-};
+use super::forms::{HELD_AT_MOST, KEYS_PER_DICT, MAX_TUPLE_WIDTH, append_text, write_states};
 use super::guard::{CONTAINER_WEIGHT, CUSTOM_WEIGHT};
 use crate::raw::{self, Array, Builtin, Object, Sequence, Text};
 use crate::types::{Parts, Splits};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use treepack_format::dtype::Plain;
-use treepack_format::{ArrayStyle, DtypeField, Shape};
+use treepack_format::{ArrayStyle, DtypeField, SeenArrays, Shape};
 
 use crate::raw::{Object, Strides};
 
@@ -22,9 +22,6 @@ impl From<Plain> for StoredDtype {
     }
 }
 
-/// An array's column, and its index there.
-pub type Target = (usize, usize);
-
 /// All but the first dim of an array of another library, with its strides unless it is dense.
 #[derive(PartialEq, Eq, Hash)]
 pub struct Likeness(pub ArrayStyle, pub DtypeField, pub Shape, pub Strides);
@@ -41,8 +38,8 @@ pub struct Identity {
 #[derive(Default)]
 pub struct ArrayState<'py> {
     // Pieces and `held` keep every address in these tables from being used again.
-    pub ties: Option<HashMap<usize, Target>>,
-    pub foreign_ties: Option<HashMap<Identity, Target>>,
+    pub seen_numpy: SeenArrays<usize>,
+    pub seen_foreign: SeenArrays<Identity>,
     /// Each with its number.
     pub likenesses: Option<HashMap<Likeness, usize>>,
     pub dtypes: Option<HashMap<usize, StoredDtype>>,

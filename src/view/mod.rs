@@ -9,7 +9,7 @@ use pyo3::exceptions::{PyIndexError, PyKeyError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 use treepack_format::cost::Budget;
-use treepack_format::{Form, Keep, Missing, Span, Value, Values, gather, grow};
+use treepack_format::{Form, Keep, Missing, Retention, Span, Value, Values, gather, grow};
 
 use crate::decode::{self, Reading};
 use crate::errors::{BoxedError, Result, tolerate, unreadable};
@@ -158,7 +158,8 @@ impl Items {
         let frame = self.frame(py)?;
         let sources =
             grow::collect(self.values.spans().iter().map(|&span| (frame.reader(), span)))?;
-        let gathered = gather(&sources, Keep::Whole, false).map_err(|(_, error)| error)?;
+        let retention = Retention::Stored { checksum: false, extra_cost: 0 };
+        let gathered = gather(&sources, Keep::Whole, retention).map_err(|(_, error)| error)?;
         Ok((raw::new_bytes(py, &gathered.to_bytes(None)?)?, frame.budget(None).left()))
     }
 

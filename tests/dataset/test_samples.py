@@ -85,6 +85,40 @@ def test_few_bytes_for_many_values_stay_few(tmp_path):
     assert os.path.getsize(data.shards[0]) < 500_000
 
 
+@pytest.mark.parametrize("kind", [str, str.encode])
+def test_repeated_labels_take_about_as_little_space_as_in_one_frame(tmp_path, kind):
+    labels = [kind("a photograph of a small cat"), kind("a drawing of a very large brown dog")]
+    random = np.random.default_rng(0)
+    rows = [{"label": labels[index]} for index in random.integers(2, size=20_000)]
+    data = stored(tmp_path, rows)
+    size = sum(path.stat().st_size for path in tmp_path.iterdir())
+    assert size < 1.35 * len(treepack.pack(rows))
+
+    indices = random.integers(len(rows), size=1000).tolist()
+    assert list(data) == rows
+    assert [data[index] for index in indices] == [rows[index] for index in indices]
+    assert list(data.take(indices)["label"]) == [rows[index]["label"] for index in indices]
+    assert list(data.column("label")) == [row["label"] for row in rows]
+
+
+def test_a_batch_of_deduplicated_and_distinct_strings(tmp_path):
+    names = ["same"] * 3000 + [f"name {number}" for number in range(3000)] + ["αβγδε" * 9] * 3000
+    data = stored(tmp_path, ({"name": name} for name in names))
+    for first in 0, 4000:
+        indices = [first, *np.random.default_rng(0).integers(len(names), size=300).tolist()]
+        assert list(data.take(indices)["name"]) == [names[index] for index in indices]
+    assert list(data.column("name")) == names
+
+
+@pytest.mark.parametrize("compress", [None, "zstd"])
+def test_samples_that_cost_far_more_than_their_bytes_open_by_default(tmp_path, compress):
+    rows = [{"rows": [{}] * 3000, "text": "long " * 400} for _ in range(300)]
+    data = stored(tmp_path, rows, compress=compress)
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 100_000
+    assert all(row == rows[0] for row in data)
+    assert list(data.take([299, 0] * 300, ["text"])["text"]) == [rows[0]["text"]] * 600
+
+
 def test_ties_hold_within_a_sample_and_not_between_samples(tmp_path):
     ids, words = np.arange(4), Vocabulary(["a"])
     data = stored(tmp_path, [{"ids": ids, "labels": ids, "words": [words, words]}] * 3)

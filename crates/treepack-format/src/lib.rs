@@ -32,7 +32,7 @@ mod read;
 mod write;
 
 pub use error::{Error, Result};
-pub use gather::{Gathered, Keep, gather, prefetch};
+pub use gather::{Gathered, Keep, Retention, gather, prefetch};
 pub use layout::axes::Axes;
 pub use layout::features::Extensions;
 pub use layout::header::{CHECKSUM_SIZE, Codec, HEADER_SIZE, Header, LARGE_BUFFER, MAGIC};
@@ -53,4 +53,8 @@ pub use read::vectors::{IntSlice, Ints, Offsets, Ranges};
 pub use read::verify::verify;
 pub use read::visitor::{Group, Objects, Single, Visit, Visitor};
 pub use read::walk::Walk;
-pub use write::writer::{Checkpoint, DtypeField, Layout, Writer};
+pub use write::arrays::{ArrayBytes, ArrayColumn, SeenArrays};
+pub use write::finish::{CompressBlock, Compressed, FrameLayout};
+pub use write::short::ShortString;
+pub use write::strings::{LONG_STRING, Strings, Word, deduplicate};
+pub use write::writer::{ArrayLayout, Checkpoint, DtypeField, Writer};

@@ -1,61 +1,23 @@
 //! Columns of arrays: their dtypes, their ties, and their places in the data section.
 
 use std::collections::hash_map::Entry;
-use std::hash::Hash;
 use std::sync::Arc;
 
-use foldhash::HashMap;
 use numpy::PyArrayDescrMethods;
 use pyo3::prelude::*;
 use treepack_format::dtype::{Dtype, Plain};
-use treepack_format::grow::{self, Grow};
-use treepack_format::{ArrayStyle, BlobKind, DtypeField, LARGE_BUFFER, Layout, Library};
+use treepack_format::grow::Grow;
+use treepack_format::{ArrayColumn, ArrayLayout, ArrayStyle, DtypeField, Library};
 
 use super::Encoder;
 use super::classes::Class;
 use crate::dtypes::{self, NumPyDtype};
 use crate::encode::builder::FrameBuilder;
 use crate::encode::job::{Job, Role, Stage};
-use crate::encode::state::{ArrayState, StoredDtype, Target};
+use crate::encode::state::{ArrayState, StoredDtype};
 use crate::errors::{Result, final_refusal, out_of_memory, refusal};
 use crate::raw::{self, Array, Builtin, Piece};
 use crate::types::Kind;
-
-/// A column being gathered. Its dims are on `sizes` and its data in `pieces`, above the marks.
-pub struct Gathering {
-    style: ArrayStyle,
-    dtype: StoredDtype,
-    /// Where it will be written: nothing else is, meanwhile.
-    position: usize,
-    sizes: usize,
-    pieces: usize,
-    count: usize,
-    /// The items that were met before, and where.
-    repeats: Vec<(usize, Target)>,
-}
-
-impl Gathering {
-    /// Counts one more item, and returns whether it is new. One with no `key` is.
-    #[inline]
-    pub fn admit<K: Hash + Eq>(
-        &mut self,
-        ties: &mut Option<HashMap<K, Target>>,
-        key: Option<K>,
-    ) -> Result<bool> {
-        let item = self.count;
-        self.count += 1;
-        let Some(key) = key else { return Ok(true) };
-        let ties = ties.get_or_insert_default();
-        ties.try_reserve(1).map_err(out_of_memory)?;
-        match ties.entry(key) {
-            Entry::Occupied(known) => self.repeats.add((item, *known.get())).map(|()| Ok(false))?,
-            Entry::Vacant(room) => {
-                room.insert((self.position, item - self.repeats.len()));
-                Ok(true)
-            }
-        }
-    }
-}
 
 impl<'py> Encoder<'_, 'py> {
     pub fn numpy_arrays(&mut self, job: Job) -> Result {
@@ -71,15 +33,13 @@ impl<'py> Encoder<'_, 'py> {
             return self.open_shared(job);
         };
         let (_, rank, order) = signature;
-        let mut column = self.begin_arrays(order.style(library, rank), dtype);
+        let style = order.style(library, rank);
+        let mut column = ArrayColumn::new(&self.frame.writer, style, dtype.field, dtype.item_size);
+        let first_piece = self.frame.data.pieces.len();
         self.frame.data.pieces.checked_reserve(job.count())?;
         self.sizes.checked_reserve(job.count() * usize::from(rank))?;
         if job.may_repeat() && job.role != Role::Scalars {
-            self.arrays
-                .ties
-                .get_or_insert_default()
-                .try_reserve(job.count())
-                .map_err(out_of_memory)?;
+            self.arrays.seen_numpy.reserve(job.count())?;
         }
         for (index, item) in job.items().zip(&self.items[job.items()]) {
             raw::prefetch(&self.items, index + raw::AHEAD);
@@ -89,7 +49,7 @@ impl<'py> Encoder<'_, 'py> {
                 let own = array.signature();
                 own == signature
                     || ((own.1, own.2) == (rank, order)
-                        && self.arrays.is_stored_as(&array.dtype(), &column.dtype))
+                        && self.arrays.is_stored_as(&array.dtype(), &dtype))
             }) else {
                 self.culprit = index;
                 return Err(final_refusal(
@@ -101,17 +61,12 @@ impl<'py> Encoder<'_, 'py> {
             let may_repeat = job.role != Role::Scalars
                 && job.depth > 0
                 && (job.may_repeat() || raw::is_aliased(item));
-            if column.admit(&mut self.arrays.ties, may_repeat.then(|| item.as_ptr().addr()))? {
+            if column.add(&mut self.arrays.seen_numpy, may_repeat.then(|| item.as_ptr().addr()))? {
                 array.append_shape(&mut self.sizes);
-                Piece::push_array(
-                    &mut self.frame.data.pieces,
-                    array,
-                    order,
-                    column.dtype.mask.as_ref(),
-                );
+                Piece::push_array(&mut self.frame.data.pieces, array, order, dtype.mask.as_ref());
             }
         }
-        let position = self.finish_arrays(&column, job.role == Role::Unrelated)?;
+        let position = self.finish_arrays(&column, first_piece, job)?;
         self.frame.links.add(position)?;
         Ok(())
     }
@@ -133,21 +88,14 @@ impl<'py> Encoder<'_, 'py> {
             interrupts.check(2)?;
         }
         let size = data.pieces[first..].iter().map(Piece::size).sum();
-        let base = writer.reserve(size);
-        data.pieces[first..].iter_mut().fold(base, |offset, piece| {
-            piece.offset = offset;
-            offset + piece.size()
-        });
-        if size >= LARGE_BUFFER {
-            data.buffers.add(base..base + size)?;
-        }
+        let base = writer.place_adjacent(&mut data.pieces[first..], size);
         let (style, dtype) =
             (ArrayStyle::plain(Library::NUMPY, 1), DtypeField::Plain(Plain::UINT8));
         Ok(links.add(writer.arrays(
             style,
             dtype,
             base,
-            Layout::Stacked { trailing: &[], ends: &[size] },
+            ArrayLayout::Stacked { trailing: &[], ends: &[size] },
         ))?)
     }
 
@@ -190,11 +138,8 @@ impl<'py> Encoder<'_, 'py> {
                 match known.entry(description) {
                     Entry::Occupied(known) => known.get().clone(),
                     Entry::Vacant(room) => {
-                        let size = room.key().len();
-                        self.frame.writer.append(room.key());
-                        let position = self.frame.writer.blobs(BlobKind::Bytes, &[size]);
                         let stored = StoredDtype {
-                            field: DtypeField::Described { position, size },
+                            field: self.frame.writer.dtype_description(room.key()),
                             item_size: described.item_size(),
                             mask: described.value_mask()?.map(Arc::new),
                         };
@@ -211,74 +156,18 @@ impl<'py> Encoder<'_, 'py> {
         Ok(stored)
     }
 
+    /// Writes `column`, whose arrays are the pieces from `first_piece` on. Their shapes are on top
+    /// of `self.sizes`.
     #[inline]
-    pub fn begin_arrays(&self, style: ArrayStyle, dtype: StoredDtype) -> Gathering {
-        let (position, sizes, pieces) =
-            (self.frame.writer.position(), self.sizes.len(), self.frame.data.pieces.len());
-        Gathering { style, dtype, position, sizes, pieces, count: 0, repeats: Vec::new() }
-    }
-
-    #[inline]
-    pub fn finish_arrays(&mut self, column: &Gathering, unrelated: bool) -> Result<usize> {
-        if column.repeats.len() < column.count {
-            self.place_arrays(column, unrelated)?;
-        }
-        self.sizes.truncate(column.sizes);
-        if column.repeats.is_empty() {
-            return Ok(column.position);
-        }
-        let mut tags = grow::filled(0, column.count)?;
-        for &(item, _) in &column.repeats {
-            tags[item] = 1;
-            self.frame.writer.reuse_array(column.style.rank, column.dtype.field);
-        }
-        let positions = grow::collect(column.repeats.iter().map(|(_, target)| target.0))?;
-        let indices = grow::collect(column.repeats.iter().map(|(_, target)| target.1))?;
-        let references = self.frame.writer.references(&positions, &indices);
-        Ok(if positions.len() == column.count {
-            references
-        } else {
-            self.frame.writer.mixed(&tags, &[column.position, references])
-        })
-    }
-
-    /// Gives each new array its offset, and writes their column.
-    #[inline]
-    fn place_arrays(&mut self, column: &Gathering, unrelated: bool) -> Result {
-        let (pieces, buffers) =
-            (&mut self.frame.data.pieces[column.pieces..], &mut self.frame.data.buffers);
-        let (rank, dims_end) = (usize::from(column.style.rank), self.sizes.len());
-        self.sizes.checked_reserve(pieces.len())?;
-        self.sizes.resize(dims_end + pieces.len(), 0);
-        let (dims, places) = self.sizes[column.sizes..].split_at_mut(dims_end - column.sizes);
-        let keeps_apart = unrelated && pieces.iter().any(|piece| piece.size() >= LARGE_BUFFER);
-        let stackable = rank > 0 && column.style.is_c_order() && !keeps_apart;
-        let mut note = |offset: usize, size: usize| {
-            if size >= LARGE_BUFFER { buffers.add(offset..offset + size) } else { Ok(()) }
-        };
-        let (base, layout);
-        if let Some(size) =
-            stackable.then(|| Layout::stack(dims, rank, column.dtype.item_size, places)).flatten()
-        {
-            base = self.frame.writer.reserve(size);
-            note(base, size)?;
-            let mut offset = base;
-            for piece in pieces {
-                (piece.offset, offset) = (offset, offset + piece.size());
-            }
-            layout = Layout::Stacked { trailing: &dims[1..rank], ends: places };
-        } else {
-            base = self.frame.writer.reserve(pieces[0].size());
-            for (index, (piece, start)) in pieces.iter_mut().zip(&mut *places).enumerate() {
-                piece.offset =
-                    if index == 0 { base } else { self.frame.writer.reserve_item(piece.size()) };
-                note(piece.offset, piece.size())?;
-                *start = piece.offset - base;
-            }
-            layout = Layout::Placed { dims, starts: places };
-        }
-        self.frame.writer.arrays(column.style, column.dtype.field, base, layout);
-        Ok(())
+    pub fn finish_arrays(
+        &mut self,
+        column: &ArrayColumn,
+        first_piece: usize,
+        job: Job,
+    ) -> Result<usize> {
+        let FrameBuilder { writer, data, .. } = &mut *self.frame;
+        let align_large = job.role == Role::Unrelated;
+        Ok(column.finish(writer, &mut data.pieces[first_piece..], &mut self.sizes, align_large)?)
     }
 }
 

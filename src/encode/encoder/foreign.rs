@@ -3,11 +3,11 @@
 use pyo3::prelude::*;
 use treepack_format::dtype::Plain;
 use treepack_format::grow::Grow;
-use treepack_format::{ArrayStyle, Flavor, Shape};
+use treepack_format::{ArrayColumn, ArrayStyle, Flavor, Shape};
 
 use super::Encoder;
 use crate::encode::blank::MISPLACED;
-use crate::encode::job::{Branch, Job, Open, Role};
+use crate::encode::job::{Branch, Job, Open};
 use crate::encode::state::{Identity, Likeness, StoredDtype};
 use crate::errors::{Result, final_refusal, out_of_memory, refusal, text_of};
 use crate::libraries::Style;
@@ -71,10 +71,9 @@ impl<'py> Encoder<'_, 'py> {
             arrays.add((Identity { likeness: run.likeness, address, rows }, piece))?;
             self.sizes.push(run.tag);
         }
-        let ties = self.arrays.foreign_ties.get_or_insert_default();
-        ties.try_reserve(job.count()).map_err(out_of_memory)?;
+        self.arrays.seen_foreign.reserve(job.count())?;
         for variant in variants {
-            let position = self.write_variant(variant, job.role == Role::Unrelated)?;
+            let position = self.write_variant(variant, job)?;
             self.frame.links.add(position)?;
         }
         if let links @ [_, _, ..] = &self.frame.links[marks.links..] {
@@ -126,20 +125,21 @@ impl<'py> Encoder<'_, 'py> {
         Ok(Run { given, style: own, order, shape, is_open, likeness, tag })
     }
 
-    fn write_variant(&mut self, variant: Variant, unrelated: bool) -> Result<usize> {
+    fn write_variant(&mut self, variant: Variant, job: Job) -> Result<usize> {
         let Variant { style, dtype, arrays, dims } = variant;
-        let (mut column, rank) = (self.begin_arrays(style, dtype), usize::from(style.rank));
+        let mut column = ArrayColumn::new(&self.frame.writer, style, dtype.field, dtype.item_size);
+        let (first_piece, rank) = (self.frame.data.pieces.len(), usize::from(style.rank));
         self.sizes.checked_reserve(dims.len())?;
         self.frame.data.pieces.checked_reserve(arrays.len())?;
         for (row, (identity, piece)) in arrays.into_iter().enumerate() {
             self.frame.interrupts.check(2)?;
-            if column.admit(&mut self.arrays.foreign_ties, Some(identity))? {
+            if column.add(&mut self.arrays.seen_foreign, Some(identity))? {
                 self.sizes.extend(dims[row * rank..][..rank].iter().copied());
                 self.frame.data.has_holes |= style.device.is_some() && piece.size() > 0;
                 self.frame.data.pieces.push(piece);
             }
         }
-        self.finish_arrays(&column, unrelated)
+        self.finish_arrays(&column, first_piece, job)
     }
 
     fn foreign_dtype(&mut self, style: &Style<'py>) -> Result<StoredDtype> {

@@ -11,7 +11,6 @@ mod natives;
 mod numbers;
 mod path;
 mod strings;
-mod vocabulary;
 
 use std::mem::take;
 

@@ -1,33 +1,72 @@
 //! Columns of strings and bytes.
 
 use std::mem::take;
+use std::ops::Range;
 
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
-use treepack_format::BlobKind;
 use treepack_format::grow::Grow;
+use treepack_format::{BlobKind, Strings, deduplicate};
 
 use super::Encoder;
 use crate::encode::forms::{HELD_AT_MOST, append_text};
 use crate::encode::guard::BYTES_PER_ITEM;
 use crate::encode::job::Job;
-use crate::errors::{Result, out_of_memory};
-use crate::raw::{AHEAD, Object, Piece, Source, Text, Texts, prefetch};
+use crate::errors::{BoxedError, Result, out_of_memory};
+use crate::raw::{AHEAD, Object, Piece, Source, Text, Texts, key_hash, prefetch};
+use crate::runtime::Interrupts;
 
 /// A string this long is not copied into the structure, but from its object to the frame.
 const BORROWED_FROM: usize = 16 << 10;
 /// Past [`HELD_AT_MOST`], so are all strings that are longer than a note of them.
 const NOTE_SIZE: usize = 64;
 
+/// A range of the encoder's stack that holds `str` or `bytes` objects, for deduplication.
+struct StringColumn<'a, 'py> {
+    items: &'a [Object<'py>],
+    indices: Range<usize>,
+    interrupts: &'a Interrupts<'py>,
+}
+
+impl Strings for StringColumn<'_, '_> {
+    type Error = BoxedError;
+
+    #[inline(always)]
+    fn indices(&self) -> Range<usize> {
+        self.indices.clone()
+    }
+
+    #[inline(always)]
+    fn get(&self, index: usize) -> Option<(&[u8], u8)> {
+        Text::stored(&self.items[index]).map(|text| (text.bytes, text.width))
+    }
+
+    /// Python caches a string's hash, so a string that appears many times is read only once.
+    fn cached_hash(&self, index: usize) -> Option<u64> {
+        Some(key_hash(&self.items[index]))
+    }
+
+    #[inline(always)]
+    fn prefetch_after(&self, index: usize) {
+        prefetch(self.items, index + AHEAD);
+    }
+
+    #[inline(always)]
+    fn progress(&self, work: usize) -> Result {
+        Ok(self.interrupts.check(work)?)
+    }
+}
+
 impl<'py> Encoder<'_, 'py> {
     pub fn strings(&mut self, job: Job, kind: BlobKind) -> Result {
         let mark = self.sizes.len();
-        let words = if kind == BlobKind::ByteArray { None } else { self.vocabulary(job, kind)? };
+        let interrupts = &self.frame.interrupts;
+        let column = StringColumn { items: &self.items, indices: job.items(), interrupts };
+        let words = deduplicate(&column, kind, &mut self.sizes)?;
         let position = if let Some(words) = words {
             let words = self.blobs(job, words.iter().map(|word| word.index), kind, |_| Ok(None))?;
             self.frame.writer.coded(Some(kind), words, &self.sizes[mark..])
         } else {
-            self.sizes.truncate(mark);
             self.blobs(job, job.items(), kind, |_| Ok(None))?
         };
         self.sizes.truncate(mark);

@@ -1,10 +1,10 @@
 //! Caches of short strings and of dict key sets. A cached string needs no allocation or hashing.
 
 use pyo3::prelude::*;
+use treepack_format::ShortString;
 
 use super::gil::GilCell;
 use crate::raw::{Builtin, Object, Template, Text, builtin, new_ascii};
-use crate::short::Short;
 
 const SLOTS: usize = 1024;
 /// Longer string values seldom repeat, so they are not cached.
@@ -12,7 +12,7 @@ const LONGEST_WORD: usize = 12;
 const TEMPLATE_SLOTS: usize = 256;
 const WIDEST_TEMPLATE: usize = 32;
 
-type Strings = [Option<(Short, Py<PyAny>)>; SLOTS];
+type Strings = [Option<(ShortString, Py<PyAny>)>; SLOTS];
 
 /// Dict keys. There is no mutex, which would take longer than the lookup.
 static KEYS: GilCell<Strings> = GilCell::new([const { None }; SLOTS]);
@@ -41,7 +41,7 @@ fn recent<'py>(
     bytes: &[u8],
     strings: &'static GilCell<Strings>,
 ) -> PyResult<Option<Object<'py>>> {
-    let Some(short) = Short::of(bytes, 1) else { return new_ascii(py, bytes) };
+    let Some(short) = ShortString::of(bytes, 1) else { return new_ascii(py, bytes) };
     let index = short.slot(SLOTS);
     let find = |known: &mut Strings| {
         known[index].as_ref().filter(|slot| slot.0 == short).map(|slot| slot.1.bind(py).clone())
@@ -62,7 +62,7 @@ fn remember<'py>(
     // Key the entry by the new string's bytes, since the frame may have changed.
     let entry = key
         .as_ref()
-        .and_then(|key| Some((Short::of(Text::of(key)?.bytes, 1)?, key.clone().unbind())));
+        .and_then(|key| Some((ShortString::of(Text::of(key)?.bytes, 1)?, key.clone().unbind())));
     // SAFETY: this only moves the entries.
     let old = unsafe { strings.with(py, |slots| std::mem::replace(&mut slots[index], entry)) };
     if let Some((_, old)) = old {

@@ -6,8 +6,8 @@ use std::{ptr, slice};
 
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
-use treepack_format::Library;
 use treepack_format::grow::Grow;
+use treepack_format::{ArrayBytes, Library};
 
 use crate::errors::{out_of_memory, refusal};
 use crate::libraries::{self, Style};
@@ -307,6 +307,18 @@ impl Piece {
                 }
             }
         }
+    }
+}
+
+impl ArrayBytes for Piece {
+    #[inline]
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    #[inline]
+    fn set_offset(&mut self, offset: usize) {
+        self.offset = offset;
     }
 }
 

@@ -4,30 +4,30 @@ use foldhash::HashMap;
 
 use crate::cost::Budget;
 use crate::grow::{self, Grow, no_memory};
-use crate::{BlobKind, Column, Form, Kind, Reader, Result, Span, Value};
+use crate::{BlobKind, Column, Form, Ints, Kind, Reader, Result, Span, Value};
 
 /// Some adjacent items of a column in one of the sources.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Run {
+pub struct SourceSpan {
     pub source: usize,
     pub span: Span,
 }
 
 /// A run that is not in a coded, a mixed or a reference column.
 #[derive(Debug, Clone, Copy)]
-pub struct Part {
-    pub run: Run,
+pub struct Member {
+    pub items: SourceSpan,
     pub column: Column,
-    /// It is a word of a coded column, and so may be met many times.
-    pub is_word: bool,
+    /// For coded strings or bytes, the codes. `column` is then the column of words.
+    pub codes: Option<Ints>,
     /// It is one custom object that a reference named.
     pub is_target: bool,
 }
 
 #[derive(Default)]
 pub struct Sorter {
-    /// What the values of a class have in common: of the part in hand, and of the one before.
-    mark: Vec<u8>,
+    /// What the values of a class have in common: of the member in hand, and of the one before.
+    signature: Vec<u8>,
     last: Vec<u8>,
     /// Spans yet to be followed, each with the form that led to it, if that matters.
     pending: Vec<(Span, Via)>,
@@ -36,30 +36,39 @@ pub struct Sorter {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Via {
     Link,
-    Code,
     Reference,
 }
 
 impl Sorter {
-    /// The parts of each class and, if there are several, the class of each value.
+    /// The members of each class and, if there are several, the class of each value.
     pub fn sort(
         &mut self,
         sources: &[(Reader, Span)],
-        runs: &[Run],
+        spans: &[SourceSpan],
         budget: &mut Budget,
-        reading: &mut usize,
-    ) -> Result<(Vec<Vec<Part>>, Vec<usize>)> {
-        let (mut classes, mut tags) = (Vec::<Vec<Part>>::new(), Vec::new());
+        current_source: &mut usize,
+    ) -> Result<(Vec<Vec<Member>>, Vec<usize>)> {
+        let (mut classes, mut tags) = (Vec::<Vec<Member>>::new(), Vec::new());
         let (mut known, mut tag, mut values) = (HashMap::<Vec<u8>, usize>::default(), 0, 0);
-        for &Run { source, span } in runs {
-            *reading = source;
+        for &SourceSpan { source, span } in spans {
+            *current_source = source;
             let (reader, mut next) = (&sources[source].0, Some((span, Via::Link)));
             while let Some((span, via)) = next.take().or_else(|| self.pending.pop()) {
                 if span.count() == 0 {
                     continue;
                 }
-                budget.charge(span.count().saturating_mul(8).saturating_add(size_of::<Run>()))?;
-                let column = reader.column(span)?;
+                budget.charge(
+                    span.count().saturating_mul(8).saturating_add(size_of::<SourceSpan>()),
+                )?;
+                let (mut column, mut codes) = (reader.column(span)?, None);
+                if let Form::Coded { words, codes: own_codes } = column.form {
+                    // A few bytes of codes can stand for any number of items.
+                    budget.charge(span.count().saturating_mul(size_of::<SourceSpan>()))?;
+                    let words = reader.column(Span::new(words, 0..0))?;
+                    if matches!(words.form, Form::Blobs(_)) {
+                        (column, codes) = (words, Some(own_codes));
+                    }
+                }
                 if matches!(
                     column.form,
                     Form::Mixed(_) | Form::Coded { .. } | Form::Reference { .. }
@@ -68,32 +77,28 @@ impl Sorter {
                     continue;
                 }
                 let is_target = via == Via::Reference && matches!(column.form, Form::Custom { .. });
-                let part = Part {
-                    run: Run { source, span },
-                    column,
-                    is_word: via == Via::Code,
-                    is_target,
-                };
-                self.mark.clear();
-                mark(reader, &part, &mut self.mark, budget)?;
+                let member =
+                    Member { items: SourceSpan { source, span }, column, codes, is_target };
+                self.signature.clear();
+                signature(reader, &member, &mut self.signature, budget)?;
                 if classes.is_empty() {
                     classes.push(Vec::new());
-                    classes[0].checked_reserve(runs.len())?;
-                    std::mem::swap(&mut self.mark, &mut self.last);
-                } else if self.mark != self.last {
+                    classes[0].checked_reserve(spans.len())?;
+                    std::mem::swap(&mut self.signature, &mut self.last);
+                } else if self.signature != self.last {
                     known.try_reserve(2).map_err(no_memory)?;
                     if known.is_empty() {
                         known.insert(grow::collect(self.last.iter().copied())?, 0);
                         tags = grow::filled(0, values)?;
                     }
-                    let mark = grow::collect(self.mark.iter().copied())?;
-                    tag = *known.entry(mark).or_insert(classes.len());
+                    let signature = grow::collect(self.signature.iter().copied())?;
+                    tag = *known.entry(signature).or_insert(classes.len());
                     if tag == classes.len() {
                         classes.add(Vec::new())?;
                     }
-                    std::mem::swap(&mut self.mark, &mut self.last);
+                    std::mem::swap(&mut self.signature, &mut self.last);
                 }
-                classes[tag].add(part)?;
+                classes[tag].add(member)?;
                 values += span.count();
                 if classes.len() > 1 {
                     tags.checked_reserve(span.count())?;
@@ -126,7 +131,7 @@ impl Sorter {
             })?,
             Form::Coded { words, codes } => codes
                 .load(reader, span.items())?
-                .try_for_each(|code| pending.add((Span::item(*words, code as usize), Via::Code)))?,
+                .try_for_each(|code| pending.add((Span::item(*words, code as usize), Via::Link)))?,
             _ => column.for_each_child(reader, span.items(), budget, |target, _| {
                 pending.add((target, Via::Reference))
             })?,
@@ -136,14 +141,19 @@ impl Sorter {
     }
 }
 
-/// Writes what tells the class of `part` from every other.
+/// Writes what tells the class of `member` from every other.
 #[inline]
-fn mark(reader: &Reader, part: &Part, out: &mut Vec<u8>, budget: &mut Budget) -> Result<()> {
-    match &part.column.form {
-        _ if part.is_target => out.push(0),
+fn signature(
+    reader: &Reader,
+    member: &Member,
+    out: &mut Vec<u8>,
+    budget: &mut Budget,
+) -> Result<()> {
+    match &member.column.form {
+        _ if member.is_target => out.push(0),
         Form::Bool(_) => out.push(1),
         Form::Int(ints) => {
-            let ints = ints.load(reader, part.run.span.items())?;
+            let ints = ints.load(reader, member.items.span.items())?;
             out.extend([2, (ints.is_u64() && ints.bounds().0 < 0).into()]);
         }
         Form::Float { .. } => out.push(3),
@@ -160,23 +170,28 @@ fn mark(reader: &Reader, part: &Part, out: &mut Vec<u8>, budget: &mut Budget) ->
             out.extend(style.device.unwrap_or(0).to_le_bytes());
             match arrays.plain_dtype() {
                 Some(plain) => out.push(plain.code()),
-                None => mark_bytes(out, 0, description, budget)?,
+                None => push_field(out, 0, description, budget)?,
             }
             if let Some(axes) = style.axes {
                 out.extend(axes.order(style.rank.into()).map(|axis| axis as u8));
             }
         }
         Form::Sequence { kind, .. } => out.extend([6, *kind as u8]),
-        Form::Tuple(links) => mark_bytes(out, 7, &links.count.to_le_bytes(), budget)?,
+        Form::Tuple(links) => push_field(out, 7, &links.count.to_le_bytes(), budget)?,
         Form::Map { .. } => out.push(8),
         Form::Custom { flavor, name, .. } => {
             out.push(9);
-            mark_bytes(out, *flavor as u8, reader.first_blob(*name, BlobKind::Str)?, budget)?;
+            push_field(out, *flavor as u8, reader.first_blob(*name, BlobKind::Str)?, budget)?;
         }
         Form::Record(links) => {
             out.push(10);
             for key in links.iter(reader).take(links.count / 2) {
-                mark_key(reader, Run { span: Span::item(key?, 0), ..part.run }, out, budget)?;
+                key_signature(
+                    reader,
+                    SourceSpan { span: Span::item(key?, 0), ..member.items },
+                    out,
+                    budget,
+                )?;
             }
         }
         Form::None | Form::Coded { .. } | Form::Mixed(_) | Form::Reference { .. } => out.push(11),
@@ -186,26 +201,31 @@ fn mark(reader: &Reader, part: &Part, out: &mut Vec<u8>, budget: &mut Budget) ->
 
 /// Writes what tells the one item of `key` from every other key.
 #[inline]
-pub fn mark_key(reader: &Reader, key: Run, out: &mut Vec<u8>, budget: &mut Budget) -> Result<()> {
+pub fn key_signature(
+    reader: &Reader,
+    key: SourceSpan,
+    out: &mut Vec<u8>,
+    budget: &mut Budget,
+) -> Result<()> {
     let Span { column, start, .. } = key.span;
     if start == 0
         && let Ok(name) = reader.first_blob(column, BlobKind::Str)
     {
-        return mark_bytes(out, BlobKind::Str as u8, name, budget);
+        return push_field(out, BlobKind::Str as u8, name, budget);
     }
     match Value::at(*reader, key.span)?.kind()? {
-        Kind::Blob(kind, name) => mark_bytes(out, kind as u8, name, budget),
-        Kind::Int(number) => mark_bytes(out, 0, &number.to_le_bytes(), budget),
+        Kind::Blob(kind, name) => push_field(out, kind as u8, name, budget),
+        Kind::Int(number) => push_field(out, 0, &number.to_le_bytes(), budget),
         // Any other key is known to equal only itself.
         _ => {
             let place = [key.source, column, start].map(usize::to_le_bytes);
-            mark_bytes(out, 1, place.as_flattened(), budget)
+            push_field(out, 1, place.as_flattened(), budget)
         }
     }
 }
 
 #[inline]
-fn mark_bytes(out: &mut Vec<u8>, kind: u8, bytes: &[u8], budget: &mut Budget) -> Result<()> {
+fn push_field(out: &mut Vec<u8>, kind: u8, bytes: &[u8], budget: &mut Budget) -> Result<()> {
     budget.charge(bytes.len() + 9)?;
     out.checked_reserve(bytes.len() + 9)?;
     out.push(kind);

@@ -1,36 +1,56 @@
-//! A gathered frame, whose arrays are still in the frames that they came from.
+//! A gathered frame, whose arrays have yet to be copied out of the source frames.
 
 use std::hint::black_box;
 
 use crate::grow::{self, Grow};
-use crate::{Codec, HEADER_SIZE, Header, Result, blocks};
+use crate::{ArrayBytes, Codec, Compressed, Error, FrameLayout, Result};
 
 const ZEROS: &[u8] = &[0; 4096];
 
+/// The result of [`gather`](crate::gather()). It borrows the bytes of its arrays from the sources.
 pub struct Gathered<'a> {
-    pub header: Header,
+    pub layout: FrameLayout,
     /// The header, the legend and the structure.
     pub(super) head: Vec<u8>,
-    pub(super) data: Vec<(usize, &'a [u8])>,
-    pub(super) cost: usize,
+    pub(super) arrays: Vec<BorrowedArray<'a>>,
+}
+
+/// The bytes of an array in a source frame, and their offset in the new frame's data section.
+pub struct BorrowedArray<'a> {
+    offset: usize,
+    bytes: &'a [u8],
+}
+
+impl<'a> BorrowedArray<'a> {
+    #[inline]
+    pub fn new(bytes: &'a [u8]) -> Self {
+        Self { offset: 0, bytes }
+    }
+}
+
+impl ArrayBytes for BorrowedArray<'_> {
+    #[inline]
+    fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
+    #[inline]
+    fn set_offset(&mut self, offset: usize) {
+        self.offset = offset;
+    }
 }
 
 impl Gathered<'_> {
-    /// Counts `cost` besides that of the columns. Only whoever packed a custom type knows its own.
-    pub fn charge(&mut self, cost: usize) {
-        self.cost = self.cost.saturating_add(cost);
-        self.header.fit(self.header.stored_data().end, self.cost);
-        self.head[..HEADER_SIZE].copy_from_slice(&self.header.to_bytes());
-    }
-
-    /// Passes the frame to `put` in order, with zeros in place of a checksum.
+    /// Passes the uncompressed frame to `put` in order, with zeros in place of a checksum.
     pub fn write<E>(&self, mut put: impl FnMut(&[u8]) -> Result<(), E>) -> Result<(), E> {
-        let (base, mut at) = (self.header.stored_data().start, self.head.len());
+        let header = &self.layout.header;
+        let (base, mut at) = (header.stored_data().start, self.head.len());
         put(&self.head)?;
-        let end = [(self.header.length - base, &[][..])];
-        for some in self.data.chunks(64).chain([&end[..]]) {
-            prefetch(some.iter().map(|(_, bytes)| *bytes));
-            for &(offset, bytes) in some {
+        // An empty array at the very end makes the loop write the final padding.
+        let end = [BorrowedArray { offset: header.length - base, bytes: &[] }];
+        for batch in self.arrays.chunks(64).chain([&end[..]]) {
+            prefetch(batch.iter().map(|array| array.bytes));
+            for &BorrowedArray { offset, bytes } in batch {
                 while at < base + offset {
                     let zeros = &ZEROS[..ZEROS.len().min(base + offset - at)];
                     put(zeros)?;
@@ -43,37 +63,39 @@ impl Gathered<'_> {
         Ok(())
     }
 
-    /// The finished frame.
+    /// The complete frame, with its checksum if it has one.
     pub fn to_bytes(&self, compress: Option<Codec>) -> Result<Vec<u8>> {
-        let (mut header, mut frame) = (self.header, Vec::new());
-        frame.checked_reserve(header.length)?;
+        let mut frame = Vec::new();
+        frame.checked_reserve(self.layout.header.length)?;
         self.write(|bytes| {
             frame.extend_from_slice(bytes);
-            Ok::<_, crate::Error>(())
+            Ok::<_, Error>(())
         })?;
-        if let Some(codec) = compress {
-            let cuts = blocks::cut(&header, &[])?;
-            let images = cuts.iter().map(|cut| &frame[header.legend_size..][cut.image.clone()]);
-            let deflated = grow::try_collect(images.clone().map(|it| blocks::deflate(codec, it)))?;
-            let stored = deflated.iter().zip(images).map(|(it, raw)| it.as_deref().unwrap_or(raw));
-            let sizes = grow::collect(stored.clone().map(<[u8]>::len))?;
-            let (own, mut out, places) = blocks::lay_out(header, codec, &cuts, &sizes, self.cost)?;
-            out.checked_reserve(own.length - out.len())?;
-            out.resize(own.length, 0);
-            for (block, at) in stored.zip(places) {
-                out[at..at + block.len()].copy_from_slice(block);
-            }
-            (header, frame) = (own, out);
+        let Some(codec) = compress else { return with_checksum(&self.layout, frame) };
+        let Compressed { layout, segments } = self.layout.compress(
+            codec,
+            |start, out| out.copy_from_slice(&frame[start..start + out.len()]),
+            |count, compress_block| grow::try_collect((0..count).map(compress_block)),
+        )?;
+        let mut frame = grow::filled(0, layout.header.length)?;
+        for (offset, bytes) in segments {
+            frame[offset..offset + bytes.len()].copy_from_slice(&bytes);
         }
-        if header.checksum {
-            let crc = crc32fast::hash(&frame[header.body()]);
-            frame[header.body().end..].copy_from_slice(&crc.to_le_bytes());
-        }
-        Ok(frame)
+        with_checksum(&layout, frame)
     }
 }
 
-/// Asks for the start of each, so that the processor waits for them all at once.
-pub fn prefetch<'a>(all: impl Iterator<Item = &'a [u8]>) {
-    black_box(all.filter_map(<[u8]>::first).fold(0, |all, byte| all | byte));
+fn with_checksum(layout: &FrameLayout, mut frame: Vec<u8>) -> Result<Vec<u8>> {
+    if let Some(checksum) =
+        layout.checksum(|range| Ok::<_, Error>(crc32fast::hash(&frame[range])))?
+    {
+        frame[layout.header.body().end..].copy_from_slice(&checksum);
+    }
+    Ok(frame)
+}
+
+/// Reads the first byte of each slice, so that their cache misses overlap instead of coming one
+/// after another. Safe Rust has no prefetch instruction.
+pub fn prefetch<'a>(slices: impl Iterator<Item = &'a [u8]>) {
+    black_box(slices.filter_map(<[u8]>::first).fold(0, |bits, byte| bits | byte));
 }

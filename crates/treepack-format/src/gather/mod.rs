@@ -12,7 +12,7 @@ use foldhash::{HashMap, HashSet};
 
 pub use gathered::{Gathered, prefetch};
 
-use self::classes::{Part, Run, Sorter};
+use self::classes::{Member, Sorter, SourceSpan};
 use self::leaves::Leaves;
 use self::singles::Singles;
 use crate::cost::Budget;
@@ -32,12 +32,25 @@ pub enum Keep<'k> {
     Only(&'k HashSet<Vec<u8>>),
 }
 
+/// Whether the gathered frame is kept, which decides how much work goes into making it small.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Retention {
+    /// The frame is kept, so every column of strings is searched for repeats.
+    ///
+    /// `extra_cost` is added to the cost of the columns. It must cover what the writers of the
+    /// sources passed to [`Writer::charge`](crate::Writer::charge), which frames do not record.
+    Stored { checksum: bool, extra_cost: usize },
+    /// The frame is read once and dropped, so only the columns of strings that are deduplicated in
+    /// a source are searched for repeats.
+    Temporary,
+}
+
 /// A frame that holds one list: the items of each span, in order. An error comes with the index of
 /// the source that was being read.
 pub fn gather<'a>(
     sources: &[(Reader<'a>, Span)],
     keep: Keep,
-    checksum: bool,
+    retention: Retention,
 ) -> Result<Gathered<'a>, (usize, Error)> {
     let limits = sources.iter().map(|(reader, _)| reader.budget().left());
     let mut gather = Gather {
@@ -45,24 +58,24 @@ pub fn gather<'a>(
         keep,
         budget: Budget::new(limits.fold(0, usize::saturating_add)),
         sorter: Sorter::default(),
-        leaves: Leaves::new(),
+        leaves: Leaves::new(retention),
         tasks: Vec::new(),
         links: Vec::new(),
         targets: HashMap::default(),
-        reading: 0,
+        current_source: 0,
     };
-    let root = gather.run().map_err(|error| (gather.reading, error))?;
-    gather.leaves.finish(root, checksum).map_err(|error| (0, error))
+    let root = gather.run().map_err(|error| (gather.current_source, error))?;
+    gather.leaves.finish(root).map_err(|error| (0, error))
 }
 
 /// Each leaves one link, but `Forget`. They are on a stack, so depth costs nothing on the thread's.
 enum Task {
     /// With whether the values are the rows themselves.
-    Column(Vec<Run>, bool),
-    Class(Vec<Part>, bool),
+    Column(Vec<SourceSpan>, bool),
+    Class(Vec<Member>, bool),
     Rows(Record),
     /// An object that references name.
-    Target(Run),
+    Target(SourceSpan),
     /// With how many links it takes.
     Close(Branch, usize),
     Forget,
@@ -70,8 +83,8 @@ enum Task {
 
 /// `count` dicts with the same keys, and the values under each key.
 struct Record {
-    keys: Vec<Run>,
-    fields: Vec<Vec<Run>>,
+    keys: Vec<SourceSpan>,
+    fields: Vec<Vec<SourceSpan>>,
     count: usize,
 }
 
@@ -83,7 +96,7 @@ enum Branch {
     Custom(usize, Flavor),
     Mixed(Vec<usize>),
     References,
-    Target(Run),
+    Target(SourceSpan),
 }
 
 struct Gather<'s, 'a> {
@@ -94,15 +107,16 @@ struct Gather<'s, 'a> {
     leaves: Leaves<'a>,
     tasks: Vec<Task>,
     links: Vec<usize>,
-    targets: HashMap<Run, usize>,
-    reading: usize,
+    targets: HashMap<SourceSpan, usize>,
+    current_source: usize,
 }
 
 impl Gather<'_, '_> {
     fn run(&mut self) -> Result<usize> {
-        let rows = self.sources.iter().enumerate().map(|(source, it)| Run { source, span: it.1 });
+        let rows =
+            self.sources.iter().enumerate().map(|(source, &(_, span))| SourceSpan { source, span });
         let rows = grow::collect(rows)?;
-        let count = rows.iter().fold(0, |count, run| run.span.count().saturating_add(count));
+        let count = rows.iter().fold(0, |count, items| items.span.count().saturating_add(count));
         for (reader, _) in self.sources {
             // The writer sets these three bits itself where the copy needs them. Any other feature
             // of a source may be in the copied values.
@@ -116,17 +130,19 @@ impl Gather<'_, '_> {
         self.open(Branch::Sequence(SequenceKind::List, vec![count]), vec![rows])?;
         while let Some(task) = self.tasks.pop() {
             match task {
-                Task::Column(runs, are_rows) => self.column(&runs, are_rows)?,
-                Task::Class(parts, are_rows) => self.class(&parts, are_rows)?,
+                Task::Column(spans, are_rows) => self.column(&spans, are_rows)?,
+                Task::Class(members, are_rows) => self.class(&members, are_rows)?,
                 Task::Rows(record) => self.records(record, true)?,
-                Task::Target(run) => match self.targets.get(&run) {
+                Task::Target(items) => match self.targets.get(&items) {
                     Some(&position) => self.links.add(position)?,
-                    None => self.open(Branch::Target(run), vec![Task::Column(vec![run], false)])?,
+                    None => {
+                        self.open(Branch::Target(items), vec![Task::Column(vec![items], false)])?
+                    }
                 },
                 Task::Close(branch, children) => self.close(branch, children)?,
                 Task::Forget => {
                     take(&mut self.targets);
-                    self.leaves.forget_ties();
+                    take(&mut self.leaves.seen);
                 }
             }
         }
@@ -141,77 +157,84 @@ impl Gather<'_, '_> {
         Ok(())
     }
 
-    fn column(&mut self, runs: &[Run], are_rows: bool) -> Result<()> {
-        if let Some(singles) = Singles::new(self.sources, runs) {
+    fn column(&mut self, spans: &[SourceSpan], are_rows: bool) -> Result<()> {
+        if let Some(singles) = Singles::new(self.sources, spans) {
             if let Some(position) = singles.write(&mut self.leaves, &mut self.budget) {
                 return Ok(self.links.add(position)?);
             }
             if let Some(fields) = singles.fields(&mut self.budget) {
-                let keys = self.keys_of(runs[0])?;
-                return self.records(Record { keys, fields, count: runs.len() }, are_rows);
+                let keys = self.keys_of(spans[0])?;
+                return self.records(Record { keys, fields, count: spans.len() }, are_rows);
             }
         }
         let (mut classes, tags) =
-            self.sorter.sort(self.sources, runs, &mut self.budget, &mut self.reading)?;
+            self.sorter.sort(self.sources, spans, &mut self.budget, &mut self.current_source)?;
         if classes.len() > 1 {
-            let classes = classes.into_iter().map(|parts| Task::Class(parts, are_rows));
+            let classes = classes.into_iter().map(|members| Task::Class(members, are_rows));
             return self.open(Branch::Mixed(tags), grow::collect(classes)?);
         }
         match classes.pop() {
-            Some(parts) => self.class(&parts, are_rows),
+            Some(members) => self.class(&members, are_rows),
             None => Ok(self.links.add(self.leaves.writer.nones(0))?),
         }
     }
 
-    /// `parts` are of one class, and there is at least one.
-    fn class(&mut self, parts: &[Part], are_rows: bool) -> Result<()> {
-        let (first, count) = (parts[0], parts.iter().map(|part| part.run.span.count()).sum());
+    /// `members` are of one class, and there is at least one.
+    fn class(&mut self, members: &[Member], are_rows: bool) -> Result<()> {
+        let (first, count) =
+            (members[0], members.iter().map(|member| member.items.span.count()).sum());
         let (branch, width) = match first.column.form {
             _ if first.is_target => {
-                let targets = grow::collect(parts.iter().map(|part| Task::Target(part.run)))?;
+                let targets =
+                    grow::collect(members.iter().map(|member| Task::Target(member.items)))?;
                 return self.open(Branch::References, targets);
             }
-            Form::Sequence { kind, .. } => (Branch::Sequence(kind, self.ends(parts)?), 1),
-            Form::Map { .. } if are_rows => return self.maps_as_records(parts),
-            Form::Map { .. } => (Branch::Map(self.ends(parts)?), 2),
+            Form::Sequence { kind, .. } => (Branch::Sequence(kind, self.ends(members)?), 1),
+            Form::Map { .. } if are_rows => return self.maps_as_records(members),
+            Form::Map { .. } => (Branch::Map(self.ends(members)?), 2),
             Form::Tuple(links) => (Branch::Tuple(count), links.count),
             Form::Record(links) => {
-                let fields = self.children(parts, links.count / 2, links.count / 2)?;
-                let keys = self.keys_of(first.run)?;
+                let fields = self.children(members, links.count / 2, links.count / 2)?;
+                let keys = self.keys_of(first.items)?;
                 return self.records(Record { keys, fields, count }, are_rows);
             }
             Form::Custom { flavor, extra, .. } => {
                 (Branch::Custom(count, flavor), 1 + usize::from(extra.is_some()))
             }
             _ => {
-                let (budget, reading) = (&mut self.budget, &mut self.reading);
-                let position = self.leaves.write(self.sources, parts, count, budget, reading)?;
+                let (budget, current_source) = (&mut self.budget, &mut self.current_source);
+                let position =
+                    self.leaves.write(self.sources, members, count, budget, current_source)?;
                 return Ok(self.links.add(position)?);
             }
         };
-        let children = self.children(parts, 0, width)?.into_iter();
-        let mut children = grow::collect(children.map(|runs| Task::Column(runs, false)))?;
+        let children = self.children(members, 0, width)?.into_iter();
+        let mut children = grow::collect(children.map(|spans| Task::Column(spans, false)))?;
         if let Form::Custom { name, .. } = first.column.form {
-            let has_content = first.column.content(&self.sources[first.run.source].0)?.is_some();
+            let has_content = first.column.content(&self.sources[first.items.source].0)?.is_some();
             if let Task::Column(_, are_fields) = &mut children[0] {
                 *are_fields = are_rows && has_content;
             }
-            children
-                .push(Task::Column(vec![Run { span: Span::item(name, 0), ..first.run }], false));
+            children.push(Task::Column(
+                vec![SourceSpan { span: Span::item(name, 0), ..first.items }],
+                false,
+            ));
         }
         self.open(branch, children)
     }
 
     /// The keys of a record column.
-    fn keys_of(&mut self, run: Run) -> Result<Vec<Run>> {
-        let reader = &self.sources[run.source].0;
+    fn keys_of(&mut self, items: SourceSpan) -> Result<Vec<SourceSpan>> {
+        let reader = &self.sources[items.source].0;
         let links =
-            reader.column(run.span)?.children(reader, run.span.items(), &mut self.budget)?;
-        Ok(grow::collect(links[..links.len() / 2].iter().map(|&span| Run { span, ..run }))?)
+            reader.column(items.span)?.children(reader, items.span.items(), &mut self.budget)?;
+        Ok(grow::collect(
+            links[..links.len() / 2].iter().map(|&span| SourceSpan { span, ..items }),
+        )?)
     }
 
     /// Whether the rows keep their field under `key`.
-    fn is_wanted(&self, key: Run) -> bool {
+    fn is_wanted(&self, key: SourceSpan) -> bool {
         let (Keep::Only(wanted), reader) = (self.keep, self.sources[key.source].0) else {
             return true;
         };
@@ -226,13 +249,13 @@ impl Gather<'_, '_> {
     /// The keys are written last, so that they lie next to the record.
     fn records(&mut self, Record { keys, fields, count }: Record, are_rows: bool) -> Result<()> {
         let (mut children, mut kept) = (Vec::new(), Vec::new());
-        for (key, runs) in keys.into_iter().zip(fields) {
+        for (key, spans) in keys.into_iter().zip(fields) {
             if are_rows && !self.is_wanted(key) {
                 continue;
             }
             children.checked_reserve(2)?;
             children.extend(are_rows.then_some(Task::Forget));
-            children.push(Task::Column(runs, false));
+            children.push(Task::Column(spans, false));
             kept.add(Task::Column(vec![key], false))?;
         }
         children.checked_reserve(kept.len())?;
@@ -240,17 +263,23 @@ impl Gather<'_, '_> {
         self.open(Branch::Record(count), children)
     }
 
-    /// The runs of each of the `width` children that follow the first `skipped`.
-    fn children(&mut self, parts: &[Part], skipped: usize, width: usize) -> Result<Vec<Vec<Run>>> {
-        self.budget.charge(parts.len().saturating_mul(width).saturating_mul(size_of::<Run>()))?;
+    /// The spans of each of the `width` children that follow the first `skipped`.
+    fn children(
+        &mut self,
+        members: &[Member],
+        skipped: usize,
+        width: usize,
+    ) -> Result<Vec<Vec<SourceSpan>>> {
+        self.budget
+            .charge(members.len().saturating_mul(width).saturating_mul(size_of::<SourceSpan>()))?;
         let mut children = grow::filled(Vec::new(), width)?;
-        children.iter_mut().try_for_each(|runs| runs.checked_reserve(parts.len()))?;
-        for Part { run: Run { source, span }, column, .. } in parts {
-            self.reading = *source;
+        children.iter_mut().try_for_each(|spans| spans.checked_reserve(members.len()))?;
+        for Member { items: SourceSpan { source, span }, column, .. } in members {
+            self.current_source = *source;
             let (reader, mut rest) = (&self.sources[*source].0, 0_usize.wrapping_sub(skipped));
             column.for_each_child(reader, span.items(), &mut self.budget, |span, _| {
-                if let Some(runs) = children.get_mut(rest) {
-                    runs.push(Run { source: *source, span });
+                if let Some(spans) = children.get_mut(rest) {
+                    spans.push(SourceSpan { source: *source, span });
                 }
                 rest = rest.wrapping_add(1);
                 Ok(())
@@ -260,15 +289,15 @@ impl Gather<'_, '_> {
     }
 
     /// Where the members of each list or dict end.
-    fn ends(&mut self, parts: &[Part]) -> Result<Vec<usize>> {
+    fn ends(&mut self, members: &[Member]) -> Result<Vec<usize>> {
         let (mut ends, mut end) = (Vec::new(), 0_usize);
-        for Part { run, column, .. } in parts {
-            self.reading = run.source;
+        for Member { items, column, .. } in members {
+            self.current_source = items.source;
             let (Form::Sequence { offsets, .. } | Form::Map { offsets, .. }) = column.form else {
                 continue;
             };
-            ends.checked_reserve(run.span.count())?;
-            for range in offsets.load(&self.sources[run.source].0, run.span.items())? {
+            ends.checked_reserve(items.span.count())?;
+            for range in offsets.load(&self.sources[items.source].0, items.span.items())? {
                 end = end.saturating_add(range?.len());
                 ends.push(end);
             }
@@ -292,9 +321,9 @@ impl Gather<'_, '_> {
             }
             Branch::Mixed(tags) => writer.mixed(&tags, links),
             Branch::References => writer.references(links, &grow::filled(0, children)?),
-            Branch::Target(run) => {
+            Branch::Target(items) => {
                 self.targets.try_reserve(1).map_err(no_memory)?;
-                self.targets.insert(run, links[0]);
+                self.targets.insert(items, links[0]);
                 links[0]
             }
         };

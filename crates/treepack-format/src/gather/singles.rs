@@ -5,44 +5,51 @@
 
 use std::ops::Range;
 
-use super::classes::Run;
-use super::gathered::prefetch;
-use super::leaves::Leaves;
+use super::classes::SourceSpan;
+use super::gathered::{BorrowedArray, prefetch};
+use super::leaves::{Leaves, running_totals};
 use crate::cost::Budget;
 use crate::grow::{self, Grow};
 use crate::layout::terms::kind;
 use crate::read::arrays::{BUFFER_ALIGNMENT, STACKED};
 use crate::read::fields::Fields;
-use crate::{BlobKind, DtypeField, Form, HEADER_SIZE, Layout, Reader, Span};
+use crate::{ArrayLayout, BlobKind, DtypeField, Extensions, Form, HEADER_SIZE, Reader, Span};
 
 /// One item, and the fields of its column.
 struct Item<'a> {
     fields: Fields<'a>,
     count: usize,
     index: usize,
+    /// Whether the item is a word that a coded column led to.
+    is_word: bool,
 }
 
 pub struct Singles<'s, 'a> {
     sources: &'s [(Reader<'a>, Span)],
-    runs: &'s [Run],
+    spans: &'s [SourceSpan],
     kind: u8,
 }
 
 impl<'s, 'a> Singles<'s, 'a> {
-    pub fn new(sources: &'s [(Reader<'a>, Span)], runs: &'s [Run]) -> Option<Self> {
-        let start = |run: &Run| sources[run.source].0.structure.get(run.span.column..);
-        prefetch(runs.iter().filter_map(start));
-        Some(Self { sources, runs, kind: *start(runs.first()?)?.first()? })
+    pub fn new(sources: &'s [(Reader<'a>, Span)], spans: &'s [SourceSpan]) -> Option<Self> {
+        let start = |items: &SourceSpan| sources[items.source].0.structure.get(items.span.column..);
+        prefetch(spans.iter().filter_map(start));
+        let first = spans.first()?;
+        let kind = match *start(first)?.first()? {
+            kind::CODED => Item::word(&sources[first.source].0, first.span)?.0,
+            kind => kind,
+        };
+        Some(Self { sources, spans, kind })
     }
 
-    /// If they are records with the same short strings as keys: the runs of each field.
-    pub fn fields(&self, budget: &mut Budget) -> Option<Vec<Vec<Run>>> {
-        (self.kind == kind::RECORD && self.runs.iter().all(|run| run.span.count() == 1))
+    /// If they are records with the same short strings as keys: the spans of each field.
+    pub fn fields(&self, budget: &mut Budget) -> Option<Vec<Vec<SourceSpan>>> {
+        (self.kind == kind::RECORD && self.spans.iter().all(|items| items.span.count() == 1))
             .then_some(())?;
-        let (reader, mut keys) = (&self.sources[self.runs[0].source].0, Vec::new());
-        let Form::Record(links) = reader.column(self.runs[0].span).ok()?.form else { return None };
+        let (reader, mut keys) = (&self.sources[self.spans[0].source].0, Vec::new());
+        let Form::Record(links) = reader.column(self.spans[0].span).ok()?.form else { return None };
         let width = links.count / 2;
-        let size = self.runs.len().checked_mul(width)?.checked_mul(size_of::<Run>())?;
+        let size = self.spans.len().checked_mul(width)?.checked_mul(size_of::<SourceSpan>())?;
         budget.try_charge(size).then_some(())?;
         for key in links.iter(reader).take(width) {
             // The string, and then its whole column.
@@ -55,16 +62,19 @@ impl<'s, 'a> Singles<'s, 'a> {
             keys.add(reader.structure.get(start..key + 5)?).ok()?;
         }
         let mut fields = grow::filled(Vec::new(), width).ok()?;
-        fields.iter_mut().try_for_each(|runs| runs.checked_reserve(self.runs.len())).ok()?;
-        self.each(|reader, run, Item { fields: mut links, .. }| {
+        fields.iter_mut().try_for_each(|spans| spans.checked_reserve(self.spans.len())).ok()?;
+        self.each(|reader, items, Item { fields: mut links, .. }| {
             (links.varint()? == width).then_some(())?;
             for &key in &keys {
                 let end = links.link()? + 5;
                 let start = end.checked_sub(key.len()).filter(|&start| start >= HEADER_SIZE)?;
                 is_same(reader.structure.get(start..end)?, key).then_some(())?;
             }
-            for runs in &mut fields {
-                runs.push(Run { span: Span { column: links.link()?, ..run.span }, ..*run });
+            for spans in &mut fields {
+                spans.push(SourceSpan {
+                    span: Span { column: links.link()?, ..items.span },
+                    ..*items
+                });
             }
             Some(())
         })?;
@@ -88,25 +98,22 @@ impl<'s, 'a> Singles<'s, 'a> {
     }
 
     fn blobs(&self, kind: BlobKind, leaves: &mut Leaves, budget: &mut Budget) -> Option<usize> {
+        let mut was_coded = false;
         let texts = self.collect(|reader, mut item| {
+            was_coded |= item.is_word;
             let (end, size) = (item.fields.origin, item.fields.varint()?);
             let start = end.checked_sub(size).filter(|&start| start >= HEADER_SIZE)?;
             reader.structure.get(start..end)?.get(item.range()?)
         })?;
-        let ends = ends(texts.iter().map(|text| text.len()))?;
-        budget.try_charge(*ends.last()?).then_some(())?;
-        prefetch(texts.iter().copied());
-        for text in texts {
-            leaves.writer.append(text);
-        }
-        Some(leaves.writer.blobs(kind, &ends))
+        // If this fails, the general path fails in the same way, and reports the error.
+        leaves.strings(&texts, kind, was_coded, budget).ok()
     }
 
     fn arrays(&self, leaves: &mut Leaves<'a>, budget: &mut Budget) -> Option<usize> {
-        let (reader, run) = (&self.sources[self.runs[0].source].0, &self.runs[0]);
-        let Form::Arrays(first) = reader.column(run.span).ok()?.form else { return None };
+        let (reader, items) = (&self.sources[self.spans[0].source].0, &self.spans[0]);
+        let Form::Arrays(first) = reader.column(items.span).ok()?.form else { return None };
         let plain = first.plain_dtype()?;
-        let shape = first.stack(reader, run.span.items(), plain.item_size()).ok()??.0.shape;
+        let shape = first.stack(reader, items.span.items(), plain.item_size()).ok()??.0.shape;
         let (style, trailing) = (first.style, &shape[1..]);
         let row_size = Some(trailing.iter().product::<usize>() * plain.item_size());
         let row_size = row_size.filter(|&size| size > 0 && style.device.is_none())?;
@@ -121,42 +128,67 @@ impl<'s, 'a> Singles<'s, 'a> {
                 (item.range()?, |row: usize| row.checked_mul(row_size)?.checked_add(base));
             Some((rows.len(), reader.data(place(rows.start)?..place(rows.end)?).ok()?))
         })?;
-        let ends = ends(rows.iter().map(|&(count, _)| count))?;
+        let ends = running_totals(rows.iter().map(|&(count, _)| count)).ok()?;
         let size = ends.last()?.checked_mul(row_size).filter(|&size| budget.try_charge(size))?;
-        leaves.data.checked_reserve(rows.len()).ok()?;
-        let base = leaves.writer.reserve(size);
-        rows.iter().fold(base, |offset, &(_, bytes)| {
-            leaves.data.push((offset, bytes));
-            offset + bytes.len()
-        });
-        let layout = Layout::Stacked { trailing, ends: &ends };
+        let start = leaves.arrays.len();
+        leaves.arrays.checked_reserve(rows.len()).ok()?;
+        leaves.arrays.extend(rows.iter().map(|&(_, bytes)| BorrowedArray::new(bytes)));
+        let base = leaves.writer.place_adjacent(&mut leaves.arrays[start..], size);
+        let layout = ArrayLayout::Stacked { trailing, ends: &ends };
         Some(leaves.writer.arrays(style, DtypeField::Plain(plain), base, layout))
     }
 
     #[inline(always)]
-    fn collect<T>(&self, read: impl Fn(&Reader<'a>, Item<'a>) -> Option<T>) -> Option<Vec<T>> {
+    fn collect<T>(
+        &self,
+        mut read: impl FnMut(&Reader<'a>, Item<'a>) -> Option<T>,
+    ) -> Option<Vec<T>> {
         let mut all = Vec::new();
-        all.checked_reserve(self.runs.len()).ok()?;
+        all.checked_reserve(self.spans.len()).ok()?;
         self.each(|reader, _, item| read(reader, item).map(|it| all.push(it)))?;
         Some(all)
     }
 
     #[inline(always)]
-    fn each(&self, mut each: impl FnMut(&Reader<'a>, &Run, Item<'a>) -> Option<()>) -> Option<()> {
-        for run @ Run { source, span } in self.runs {
+    fn each(
+        &self,
+        mut each: impl FnMut(&Reader<'a>, &SourceSpan, Item<'a>) -> Option<()>,
+    ) -> Option<()> {
+        for items @ SourceSpan { source, span } in self.spans {
             let reader = &self.sources[*source].0;
-            let (&kind, rest) = reader.structure.get(span.column..)?.split_first()?;
-            let mut fields = Fields { origin: span.column, rest };
-            let count = fields.varint()?;
-            let is_one = span.count() == 1 && span.end <= count && span.column >= HEADER_SIZE;
-            (is_one && kind == self.kind).then_some(())?;
-            each(reader, run, Item { fields, count, index: span.start })?;
+            let item = match Item::at(reader, *span)? {
+                (kind, item) if kind == self.kind => item,
+                (kind::CODED, _) => Item::word(reader, *span).filter(|word| word.0 == self.kind)?.1,
+                _ => return None,
+            };
+            each(reader, items, item)?;
         }
         Some(())
     }
 }
 
-impl Item<'_> {
+impl<'a> Item<'a> {
+    /// The only item of `span`, with the kind of its column.
+    #[inline(always)]
+    fn at(reader: &Reader<'a>, span: Span) -> Option<(u8, Self)> {
+        let (&kind, rest) = reader.structure.get(span.column..)?.split_first()?;
+        let mut fields = Fields { origin: span.column, rest };
+        let count = fields.varint()?;
+        let is_one = span.count() == 1 && span.end <= count && span.column >= HEADER_SIZE;
+        is_one.then_some((kind, Self { fields, count, index: span.start, is_word: false }))
+    }
+
+    /// The string or bytes that the only item of `span`, in a coded column, stands for.
+    #[inline(never)]
+    fn word(reader: &Reader<'a>, span: Span) -> Option<(u8, Self)> {
+        let (_, mut code) = Self::at(reader, span)?;
+        let words = code.fields.link()?;
+        let (kind, word) = Self::at(reader, Span::item(words, code.int()?.try_into().ok()?))?;
+        let is_allowed = kind == kind::STR
+            || (kind == kind::BYTES && reader.header.extensions.has(Extensions::CODED_BYTES));
+        is_allowed.then_some((kind, Self { is_word: true, ..word }))
+    }
+
     /// Of a vector that is all that is left of the fields.
     #[inline(always)]
     fn get<const N: usize>(&self) -> Option<[u8; N]> {
@@ -206,19 +238,11 @@ impl Item<'_> {
             let zigzag = self.fields.varint()?;
             return dims.iter().all(|&dim| zigzag == 2 * dim).then_some(());
         }
-        let stored = |index| Self { fields: self.fields, count: dims.len(), index }.unsigned(width);
+        let stored =
+            |index| Self { fields: self.fields, count: dims.len(), index, ..*self }.unsigned(width);
         (0..dims.len()).all(|index| stored(index) == Some(dims[index] as u64)).then_some(())?;
         self.fields.rest.split_off(..dims.len() * usize::from(width)).map(drop)
     }
-}
-
-fn ends(sizes: impl ExactSizeIterator<Item = usize>) -> Option<Vec<usize>> {
-    let mut end = 0_usize;
-    let ends = sizes.map(|size| {
-        end = end.saturating_add(size);
-        end
-    });
-    grow::collect(ends).ok()
 }
 
 /// Of two slices of one length, which is 4 or more. For a few bytes, a call of `memcmp` takes longer.

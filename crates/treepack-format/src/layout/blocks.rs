@@ -7,8 +7,6 @@ use zstd::zstd_safe::{self, CCtx, DCtx};
 use crate::grow::{self, Grow, NoMemory};
 use crate::{Codec, Error, FRAME_ALIGNMENT, HEADER_SIZE, Header, Result};
 
-/// Small enough that a lazy read inflates little, large enough to compress well.
-const BLOCK_SIZE: usize = 256 << 10;
 const MAX_BLOCK_SIZE: usize = 4 << 20;
 const COUNT_SIZE: usize = 8;
 const ENTRY_SIZE: usize = 24;
@@ -77,31 +75,13 @@ pub fn read_index(header: &Header, frame: &[u8]) -> Result<Vec<CompressedBlock>>
     if image_at == header.data().end { Ok(blocks) } else { Err(invalid()) }
 }
 
-/// A part of the image to be compressed by itself.
-#[derive(Debug, Clone)]
-pub struct Cut {
-    pub image: Range<usize>,
-    /// Whether it goes on with the buffer that the part before it is in.
-    continues: bool,
-}
-
-/// Cuts the image into blocks that do not straddle the edge of any of `buffers`, which are sorted
-/// ranges of the data section. So a buffer that does not shrink stays in one raw piece.
-pub fn cut(header: &Header, buffers: &[Range<usize>]) -> Result<Vec<Cut>> {
-    let data = header.data();
-    let edges = buffers.iter().flat_map(|buffer| [buffer.start, buffer.end]);
-    let mut cuts = Vec::new();
-    let mut at = HEADER_SIZE;
-    for edge in [0].into_iter().chain(edges).chain([data.len()]) {
-        let end = data.start + edge;
-        cuts.checked_reserve((end - at).div_ceil(BLOCK_SIZE))?;
-        cuts.extend((at..end).step_by(BLOCK_SIZE).map(|start| Cut {
-            image: start..end.min(start + BLOCK_SIZE),
-            continues: start != at,
-        }));
-        at = end;
-    }
-    Ok(cuts)
+/// Appends the index of `blocks` to `out`, which holds the header and the legend.
+pub(crate) fn write_index(blocks: &[CompressedBlock], out: &mut Vec<u8>) -> Result<()> {
+    let entries =
+        blocks.iter().flat_map(|block| [block.image.end, block.stored.start, block.stored.len()]);
+    out.checked_reserve(COUNT_SIZE + blocks.len() * ENTRY_SIZE)?;
+    out.extend([blocks.len()].into_iter().chain(entries).flat_map(usize::to_le_bytes));
+    Ok(())
 }
 
 /// The compressed form of `image`, unless that saves too little to be worth inflating.
@@ -126,47 +106,12 @@ pub fn deflate(codec: Codec, image: &[u8]) -> Result<Option<Vec<u8>>> {
     }))
 }
 
-/// Lays out a compressed frame, given the stored size of each cut and what a read of the plain
-/// frame costs. Returns its header, the bytes up to the end of the index, and each cut's position.
-pub fn lay_out(
-    mut header: Header,
-    codec: Codec,
-    cuts: &[Cut],
-    sizes: &[usize],
-    cost: usize,
-) -> Result<(Header, Vec<u8>, Vec<usize>)> {
-    let is_raw = |index: usize| sizes[index] == cuts[index].image.len();
-    let joins = |index: usize| cuts[index].continues && is_raw(index) && is_raw(index - 1);
-    let count = (0..cuts.len()).filter(|&index| !joins(index)).count();
-    let (mut blocks, mut positions) = (Vec::<CompressedBlock>::new(), Vec::new());
-    let mut at = index_end(&header, count);
-    for (index, cut) in cuts.iter().enumerate() {
-        if is_raw(index) {
-            at += cut.image.start.wrapping_sub(at) % FRAME_ALIGNMENT;
-        }
-        positions.add(at)?;
-        let stored = at..at + sizes[index];
-        at = stored.end;
-        match blocks.last_mut() {
-            Some(last) if joins(index) => (last.image.end, last.stored.end) = (cut.image.end, at),
-            _ => blocks.add(CompressedBlock { image: cut.image.clone(), stored })?,
-        }
-    }
-    header.codec = Some(codec);
-    header.fit(at, cost.saturating_add(inflated_size(&blocks)));
-    let entries =
-        blocks.iter().flat_map(|block| [block.image.end, block.stored.start, block.stored.len()]);
-    let mut head = [&header.to_bytes(), &header.extensions.legend()[..]].concat();
-    head.checked_reserve(COUNT_SIZE + count * ENTRY_SIZE)?;
-    head.extend([count].into_iter().chain(entries).flat_map(usize::to_le_bytes));
-    Ok((header, head, positions))
-}
-
 /// The memory that inflating all of `blocks` takes.
 pub fn inflated_size(blocks: &[CompressedBlock]) -> usize {
     blocks.iter().filter(|block| !block.is_raw()).map(|block| block.image.len()).sum()
 }
 
-fn index_end(header: &Header, count: usize) -> usize {
+/// The offset in the frame at which an index of `count` blocks ends.
+pub(crate) fn index_end(header: &Header, count: usize) -> usize {
     HEADER_SIZE + header.legend_size + COUNT_SIZE + count * ENTRY_SIZE
 }

@@ -1,16 +1,19 @@
 //! Writing a frame's structure and laying out its data. Children are written before their parents.
 
+use std::ops::Range;
+
 use crate::dtype::Plain;
+use crate::grow::{self, Grow};
 use crate::layout::terms::kind;
 use crate::read::arrays::{BUFFER_ALIGNMENT, DESCRIBED, PERMUTED, STACKED};
 use crate::read::mixed;
 use crate::read::vectors::{write_ints, write_offsets, write_sizes};
 use crate::write::out::{Out, varint};
 use crate::{
-    ArrayStyle, BlobKind, Extensions, FRAME_ALIGNMENT, Flavor, HEADER_SIZE, Header, LARGE_BUFFER,
-    Library, Result, SequenceKind,
+    ArrayStyle, BlobKind, Extensions, FRAME_ALIGNMENT, Flavor, FrameLayout, HEADER_SIZE, Header,
+    LARGE_BUFFER, Library, Result, SequenceKind,
 };
-use crate::{cost, grow, text};
+use crate::{cost, text};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum DtypeField {
@@ -23,37 +26,11 @@ pub enum DtypeField {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub enum Layout<'a> {
+pub enum ArrayLayout<'a> {
     /// One buffer of rows, and the row at which each item ends.
     Stacked { trailing: &'a [usize], ends: &'a [usize] },
     /// The dims of every item, and its offset from the base.
     Placed { dims: &'a [usize], starts: &'a [usize] },
-}
-
-impl Layout<'_> {
-    /// If arrays of these dims are the rows of one array: sets where each ends, and returns its size.
-    #[inline]
-    pub fn stack(
-        dims: &[usize],
-        rank: usize,
-        item_size: usize,
-        ends: &mut [usize],
-    ) -> Option<usize> {
-        let (trailing, mut rows) = (&dims[1..rank], 0_usize);
-        for (shape, end) in dims.chunks_exact(rank).zip(ends) {
-            if shape[1..].iter().ne(trailing) {
-                return None;
-            }
-            rows = rows.checked_add(shape[0])?;
-            *end = rows;
-        }
-        // Even an empty array must have strides that fit.
-        let bound =
-            trailing.iter().try_fold(rows.checked_mul(item_size.max(1))?, |size, &dim| {
-                size.checked_mul(dim.max(1))
-            })?;
-        isize::try_from(bound).ok().map(|_| rows * item_size * trailing.iter().product::<usize>())
-    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -70,6 +47,7 @@ pub struct Writer {
     /// The header's room and the structure.
     out: Out,
     data_size: usize,
+    large_buffers: Vec<Range<usize>>,
     cost: usize,
     references: bool,
     extensions: Extensions,
@@ -80,7 +58,14 @@ impl Writer {
     #[inline(always)]
     pub fn new(bytes: Vec<u8>) -> Self {
         let out = Out::new(bytes, HEADER_SIZE);
-        Self { out, data_size: 0, cost: 0, references: false, extensions: Extensions::NONE }
+        Self {
+            out,
+            data_size: 0,
+            large_buffers: Vec::new(),
+            cost: 0,
+            references: false,
+            extensions: Extensions::NONE,
+        }
     }
 
     #[inline]
@@ -115,6 +100,7 @@ impl Writer {
     /// Forgets what was written since, which left no gap and has no references.
     pub fn roll_back(&mut self, to: Checkpoint) {
         self.out.truncate(to.held);
+        while self.large_buffers.pop_if(|buffer| buffer.start >= to.data_size).is_some() {}
         (self.data_size, self.cost, self.extensions) = (to.data_size, to.cost, to.extensions);
     }
 
@@ -126,15 +112,26 @@ impl Writer {
     /// Makes room for a buffer in the data section, and returns its offset there.
     #[inline]
     pub fn reserve(&mut self, size: usize) -> usize {
-        let alignment = if size >= LARGE_BUFFER { FRAME_ALIGNMENT } else { BUFFER_ALIGNMENT };
-        self.data_size = self.data_size.next_multiple_of(alignment);
+        if size >= LARGE_BUFFER {
+            return self.reserve_large(size);
+        }
+        self.data_size = self.data_size.next_multiple_of(BUFFER_ALIGNMENT);
         self.reserve_adjacent(size)
+    }
+
+    fn reserve_large(&mut self, size: usize) -> usize {
+        self.data_size = self.data_size.next_multiple_of(FRAME_ALIGNMENT);
+        let offset = self.reserve_adjacent(size);
+        if self.large_buffers.add(offset..self.data_size).is_err() {
+            self.out.fail();
+        }
+        offset
     }
 
     /// Makes room for a further item of the column whose first item was just reserved.
     #[inline]
     pub fn reserve_item(&mut self, size: usize) -> usize {
-        if size >= LARGE_BUFFER { self.reserve(size) } else { self.reserve_adjacent(size) }
+        if size >= LARGE_BUFFER { self.reserve_large(size) } else { self.reserve_adjacent(size) }
     }
 
     /// Broadcast arrays can claim any size. Capping the sum leaves the failure to the allocation.
@@ -221,17 +218,24 @@ impl Writer {
         position
     }
 
+    /// Writes the description of a dtype that is not [`Plain`], for array columns to link to.
+    pub fn dtype_description(&mut self, description: &[u8]) -> DtypeField {
+        self.append(description);
+        let size = description.len();
+        DtypeField::Described { position: self.blobs(BlobKind::Bytes, &[size]), size }
+    }
+
     #[inline]
     pub fn arrays(
         &mut self,
         style: ArrayStyle,
         dtype: DtypeField,
         base: usize,
-        layout: Layout,
+        layout: ArrayLayout,
     ) -> usize {
         let (count, stacked) = match layout {
-            Layout::Stacked { ends, .. } => (ends.len(), STACKED),
-            Layout::Placed { starts, .. } => (starts.len(), 0),
+            ArrayLayout::Stacked { ends, .. } => (ends.len(), STACKED),
+            ArrayLayout::Placed { starts, .. } => (starts.len(), 0),
         };
         let position = self.begin(kind::ARRAY, count, cost::arrays(count, style.rank.into(), 0));
         self.out
@@ -255,11 +259,11 @@ impl Writer {
             axes.order(style.rank.into()).for_each(|axis| self.out.put(&[axis as u8]));
         }
         match layout {
-            Layout::Stacked { trailing, ends } => {
+            ArrayLayout::Stacked { trailing, ends } => {
                 write_sizes(&mut self.out, trailing);
                 write_offsets(&mut self.out, ends);
             }
-            Layout::Placed { dims, starts } => {
+            ArrayLayout::Placed { dims, starts } => {
                 write_sizes(&mut self.out, dims);
                 write_sizes(&mut self.out, starts);
             }
@@ -381,7 +385,7 @@ impl Writer {
 
     /// Returns the header, and the bytes of the header, legend and structure less the gaps.
     #[inline(always)]
-    pub fn finish(self, root: usize, checksum: bool) -> Result<(Header, Vec<u8>)> {
+    pub fn finish(self, root: usize, checksum: bool) -> Result<(FrameLayout, Vec<u8>)> {
         let has_legend = self.extensions != Extensions::NONE;
         let legend = if has_legend { self.extensions.legend() } else { Vec::new() };
         let mut header = Header {
@@ -395,14 +399,15 @@ impl Writer {
             extensions: self.extensions,
             legend_size: legend.len(),
         };
-        header.fit(header.stored_data().end, self.cost());
+        let cost = self.cost();
+        header.fit(header.stored_data().end, cost);
         let mut bytes = self.out.finish()?;
         bytes[..HEADER_SIZE].copy_from_slice(&header.to_bytes());
         if has_legend {
             bytes.try_reserve_exact(legend.len()).map_err(grow::no_memory)?;
             bytes.splice(HEADER_SIZE..HEADER_SIZE, legend);
         }
-        Ok((header, bytes))
+        Ok((FrameLayout { header, cost, large_buffers: self.large_buffers }, bytes))
     }
 
     /// A column of one item, whose fields are the low `size` bytes of `fields`.

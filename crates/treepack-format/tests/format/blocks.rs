@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use treepack_format::blocks::{self, CompressedBlock};
 use treepack_format::cost::{Budget, default_limit};
-use treepack_format::{Codec, HEADER_SIZE, Header, Reader, Span, Writer};
+use treepack_format::{Codec, Compressed, HEADER_SIZE, Header, Reader, Span, Writer};
 
 use crate::encode::{Frame, encode, finish};
 use crate::model::{Inflated, read};
@@ -12,16 +12,15 @@ use crate::{seeded, strategies};
 
 const CODECS: [Codec; 2] = [Codec::Lz4, Codec::Zstd];
 
-fn compress(plain: &Frame, codec: Codec, buffers: &[std::ops::Range<usize>]) -> (Header, Vec<u8>) {
-    let cuts = blocks::cut(&plain.header, buffers).unwrap();
-    let images = cuts.iter().map(|cut| &plain.bytes[plain.header.legend_size..][cut.image.clone()]);
-    let stored: Vec<_> = images
-        .map(|image| blocks::deflate(codec, image).unwrap().unwrap_or(image.to_vec()))
-        .collect();
-    let sizes: Vec<_> = stored.iter().map(Vec::len).collect();
-    let (header, mut frame, positions) =
-        blocks::lay_out(plain.header, codec, &cuts, &sizes, plain.cost).unwrap();
-    for (block, position) in stored.iter().zip(positions) {
+fn compress(plain: &Frame, codec: Codec) -> (Header, Vec<u8>) {
+    let compressed = plain.layout.compress(
+        codec,
+        |start, out| out.copy_from_slice(&plain.bytes[start..start + out.len()]),
+        |count, compress_block| (0..count).map(compress_block).collect(),
+    );
+    let Compressed { layout, segments } = compressed.unwrap();
+    let (header, mut frame) = (layout.header, Vec::new());
+    for (position, block) in segments {
         assert!(position >= frame.len());
         frame.resize(position, 0);
         frame.extend(block);
@@ -41,10 +40,11 @@ fn zeros_and_noise(zeros: usize, noise: usize, codec: Codec) -> (Frame, Header, 
         (state >> 56) as u8
     });
     let mut writer = Writer::new(Vec::new());
-    writer.reserve(data.len());
+    writer.reserve(zeros);
+    assert_eq!(writer.reserve(noise), zeros);
     let root = writer.nones(1);
     let plain = finish(writer, root, &data);
-    let (header, frame) = compress(&plain, codec, &[0..zeros, zeros..data.len()]);
+    let (header, frame) = compress(&plain, codec);
     (plain, header, frame)
 }
 
@@ -57,7 +57,7 @@ proptest! {
         forms in strategies::forms(),
         codec in select(&CODECS),
     ) {
-        let (header, frame) = compress(&encode(&trees, forms), codec, &[]);
+        let (header, frame) = compress(&encode(&trees, forms), codec);
         let budget = &mut Budget::new(default_limit(header.length));
         let image = Inflated::new(&header, codec, &frame, budget)?;
         let root = Span::new(header.root, 0..trees.len());

@@ -6,8 +6,8 @@ use proptest::sample::Index;
 use treepack_format::cost::{Budget, default_limit};
 use treepack_format::dtype::Plain;
 use treepack_format::{
-    ArrayStyle, BlobKind, Bookmarks, DtypeField, Error, Header, Layout, Library, Reader, Result,
-    SequenceKind, Span, Step, Walk, Writer, verify,
+    ArrayLayout, ArrayStyle, BlobKind, Bookmarks, DtypeField, Error, Header, Library, Reader,
+    Result, SequenceKind, Span, Step, Walk, Writer, verify,
 };
 
 use crate::encode::{Forms, Frame, encode, finish, write_blobs};
@@ -127,7 +127,7 @@ fn reused_keys_and_tied_arrays_are_counted_each_time() {
     let style = ArrayStyle::plain(Library::NUMPY, 1);
     let dtype = DtypeField::Plain(Plain::named("uint8", false).unwrap());
     let key = write_blobs(&mut writer, BlobKind::Str, &[b"weight"]);
-    let array = writer.arrays(style, dtype, 0, Layout::Stacked { trailing: &[], ends: &[0] });
+    let array = writer.arrays(style, dtype, 0, ArrayLayout::Stacked { trailing: &[], ends: &[0] });
     let first = writer.records(1, &[key, array]);
     writer.reuse_blob(6);
     writer.reuse_array(1, dtype);

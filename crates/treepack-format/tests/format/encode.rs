@@ -4,7 +4,9 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::mem::discriminant;
 
 use treepack_format::dtype::Plain;
-use treepack_format::{BlobKind, DtypeField, Flavor, Header, Layout, SequenceKind, Writer};
+use treepack_format::{
+    ArrayLayout, BlobKind, DtypeField, Flavor, FrameLayout, Header, SequenceKind, Writer,
+};
 
 use crate::model::{Tree, Value};
 
@@ -23,6 +25,7 @@ pub struct Frame {
     pub bytes: Vec<u8>,
     /// What the writer expects a read to cost.
     pub cost: usize,
+    pub layout: FrameLayout,
 }
 
 /// A frame whose root column holds `trees`.
@@ -33,12 +36,12 @@ pub fn encode(trees: &[Tree], forms: Forms) -> Frame {
 }
 
 pub fn finish(writer: Writer, root: usize, data: &[u8]) -> Frame {
-    let cost = writer.cost();
-    let (header, mut bytes) = writer.finish(root, false).unwrap();
+    let (layout, mut bytes) = writer.finish(root, false).unwrap();
+    let FrameLayout { header, cost, .. } = layout;
     bytes.resize(header.stored_data().start, 0);
     bytes.extend(data);
     bytes.resize(header.length, 0);
-    Frame { header, bytes, cost }
+    Frame { header, bytes, cost, layout }
 }
 
 pub fn write_blobs(writer: &mut Writer, kind: BlobKind, items: &[&[u8]]) -> usize {
@@ -197,13 +200,18 @@ impl Encoder {
         if self.forms.tight && style.rank > 0 && style.is_c_order() {
             let base = self.store(Writer::reserve, &buffers.concat());
             let ends = &ends(shapes.iter().map(|shape| shape[0]));
-            let layout = Layout::Stacked { trailing: &shape[1..], ends };
+            let layout = ArrayLayout::Stacked { trailing: &shape[1..], ends };
             return self.writer.arrays(*style, dtype, base, layout);
         }
         let base = self.store(Writer::reserve, buffers[0]);
         let rest = buffers[1..].iter().map(|bytes| self.store(Writer::reserve_item, bytes) - base);
         let starts = &[0].into_iter().chain(rest).collect::<Vec<_>>();
-        self.writer.arrays(*style, dtype, base, Layout::Placed { dims: &shapes.concat(), starts })
+        self.writer.arrays(
+            *style,
+            dtype,
+            base,
+            ArrayLayout::Placed { dims: &shapes.concat(), starts },
+        )
     }
 
     fn store(&mut self, reserve: fn(&mut Writer, usize) -> usize, bytes: &[u8]) -> usize {

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, Hasher};
 
 #[derive(Debug, Clone, Copy)]
-pub struct Short {
+pub struct ShortString {
     /// Overlapping reads that cover every byte.
     words: [u64; 3],
     size: u8,
@@ -11,7 +11,7 @@ pub struct Short {
     width: u8,
 }
 
-impl PartialEq for Short {
+impl PartialEq for ShortString {
     /// The derived comparison uses vector loads, which stall on words that were just stored.
     #[inline]
     fn eq(&self, other: &Self) -> bool {
@@ -21,7 +21,7 @@ impl PartialEq for Short {
     }
 }
 
-impl Short {
+impl ShortString {
     /// `None` if there are more than 24 bytes.
     #[inline(always)]
     pub fn of(bytes: &[u8], width: u8) -> Option<Self> {
