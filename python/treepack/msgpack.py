@@ -30,22 +30,24 @@ _BUILTINS = (tuple, list, dict, str, bytes, bytearray, float, int)
 
 def loads(data: Any) -> Any:
     """The tree in one msgpack document. Arrays are read-only, and nothing is ever unpickled."""
-    with _parsing():
+    with _as_unpack_error():
         try:
             return msgpack.unpackb(data, strict_map_key=False, object_hook=_decode)
         except TypeError:
-            # A key was a tuple. Only then is the slower hook worth its cost.
+            # A map had a tuple as a key, which msgpack reads as an unhashable list. Retry with the
+            # slower hook that handles those.
             return msgpack.unpackb(data, strict_map_key=False, object_pairs_hook=_decode_pairs)
 
 
 def dumps(tree: Any, *, stream: Any = None) -> bytes:
     """One msgpack document, byte for byte what msgpack-numpy and srsly write.
 
-    As there, tuples become lists and subclasses of builtins become their base. Tensors and device
-    arrays become NumPy arrays; `stream` is as in `pack`. Raises `PackError` for anything else.
+    As in those libraries, tuples become lists and subclasses of builtins become their base. Tensors
+    and GPU arrays become NumPy arrays; `stream` is as in `pack`. Anything else raises `PackError`.
     """
+    # By id: the arrays of libraries other than NumPy, and their NumPy copies once those are made.
     foreign: dict[int, Any] = {}
-    staged: dict[int, Any] = {}
+    on_host: dict[int, Any] = {}
 
     def encode(value: Any) -> Any:
         if isinstance(value, _BUILTINS):
@@ -53,8 +55,8 @@ def dumps(tree: Any, *, stream: Any = None) -> bytes:
         try:
             if not _is_foreign_array(value):
                 return _encode(value)
-            if id(value) in staged:
-                return _encode(staged[id(value)])
+            if id(value) in on_host:
+                return _encode(on_host[id(value)])
         except PackError as error:
             raise PackError(error.cause, _path_to(value, tree)) from None
         foreign[id(value)] = value
@@ -63,9 +65,10 @@ def dumps(tree: Any, *, stream: Any = None) -> bytes:
     document = _serialise(tree, encode)
     if not foreign:
         return document
-    # That pass found the arrays. One frame brings them all to the host together.
+    # The first pass only collected the foreign arrays. Copy them all to the host in one batch, and
+    # then serialise again.
     del document
-    staged.update(zip(foreign, _to_host(list(foreign.values()), tree, stream), strict=True))
+    on_host.update(zip(foreign, _to_host(list(foreign.values()), tree, stream), strict=True))
     return _serialise(tree, encode)
 
 
@@ -82,9 +85,10 @@ def _serialise(tree: Any, encode: Callable[[Any], Any]) -> bytes:
 
 
 def _as_builtin(value: Any, tree: Any) -> Any:
-    """A tuple or a subclass, as msgpack would write it if it were not told to be strict.
+    """Convert a tuple, or a subclass of a builtin, as msgpack does without `strict_types`.
 
-    Left to itself it takes the `ExtType` of any other copy of msgpack, such as srsly's, for a list.
+    We use `strict_types` because msgpack would otherwise write the `ExtType` of another copy of
+    msgpack, such as srsly's, as a list.
     """
     if isinstance(value, tuple | list):
         is_extension = getattr(value, "_fields", None) == ("code", "data") and any(
@@ -105,13 +109,13 @@ def _as_builtin(value: Any, tree: Any) -> Any:
 
 
 def _is_foreign_array(value: Any) -> bool:
-    kind = type(value)
-    exports = hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__")
+    cls = type(value)
+    exports = hasattr(cls, "__dlpack__") or hasattr(cls, "__cuda_array_interface__")
     return exports and not isinstance(value, np.ndarray | np.generic)
 
 
 def _as_packable(array: Any) -> Any:
-    """The codec refuses a host array that it could not give back as itself."""
+    """Convert a host array of an unknown library to NumPy, because `pack` would refuse it."""
     cls: type = type(array)
     if library.of_class(cls) is None and dlpack.is_on_host(array):
         return dlpack.describe_any(array)[0]
@@ -123,7 +127,7 @@ def _to_host(arrays: list[Any], tree: Any, stream: Any) -> list[Any]:
         # A view gives NumPy arrays, whichever library they came from.
         return list(codec.view(codec.pack(list(map(_as_packable, arrays)), stream=stream)))
     except PackError as error:
-        culprits = (a for i, a in enumerate(arrays) if error.path == f"tree[{i}]")
+        culprits = (array for index, array in enumerate(arrays) if error.path == f"tree[{index}]")
         raise PackError(error.cause, _path_to(next(culprits, tree), tree)) from None
 
 
@@ -133,7 +137,7 @@ def _encode(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return _encode_array(value)
     if isinstance(value, np.bool_ | np.number | np.datetime64):
-        return {b"nd": False, b"type": _describe(value.dtype), b"data": value.tobytes()}
+        return {b"nd": False, b"type": _describe_dtype(value.dtype), b"data": value.tobytes()}
     if isinstance(value, complex):
         return {b"complex": True, b"data": repr(value)}
     if type(value).__name__ == "Timestamp" and hasattr(value, "to_unix_nano"):
@@ -142,7 +146,7 @@ def _encode(value: Any) -> Any:
 
 
 def _encode_array(array: NDArray[Any]) -> dict[bytes, Any]:
-    description = _describe(array.dtype)
+    description = _describe_dtype(array.dtype)
     if array.nbytes > _MAX_BYTES:
         raise PackError("msgpack cannot hold an array of 4 GiB or more")
     flat = np.ascontiguousarray(array).reshape(-1)
@@ -155,13 +159,13 @@ def _encode_array(array: NDArray[Any]) -> dict[bytes, Any]:
     }
 
 
-def _describe(dtype: np.dtype[Any]) -> Any:
+def _describe_dtype(dtype: np.dtype[Any]) -> Any:
     if dtype.hasobject:
         raise PackError(f"msgpack holds dtype {dtype} only as a pickle; use .tolist()")
     try:
         description = dtype.descr if dtype.kind == "V" else dtype.str
-        # bfloat16, for one, describes itself as two bytes of nothing in particular.
-        if _dtype(description) == dtype:
+        # Check the round trip: some dtypes, such as bfloat16, describe themselves as raw bytes.
+        if _parse_dtype(description) == dtype:
             return description
     except (TypeError, ValueError):
         pass
@@ -189,7 +193,7 @@ def _documents(file: IO[bytes], size: int, **options: Any) -> Iterator[Any]:
     """Each of the documents that make up a file of `size` bytes."""
     unpacker = msgpack.Unpacker(
         file,
-        # This also bounds the lengths that the file may claim.
+        # This also limits the length that any string or container in the file can claim.
         max_buffer_size=size,
         read_size=min(size, 1 << 20),
         strict_map_key=False,
@@ -197,14 +201,14 @@ def _documents(file: IO[bytes], size: int, **options: Any) -> Iterator[Any]:
         **options,
     )
     while unpacker.tell() < size:
-        with _parsing():
+        with _as_unpack_error():
             document = unpacker.unpack()
         yield document
 
 
 @contextlib.contextmanager
-def _parsing() -> Iterator[None]:
-    """Turn msgpack's complaints into an `UnpackError`."""
+def _as_unpack_error() -> Iterator[None]:
+    """Turn msgpack's exceptions into an `UnpackError`."""
     try:
         yield
         return
@@ -224,29 +228,29 @@ def _parsing() -> Iterator[None]:
 
 
 def _decode_pairs(pairs: Iterable[tuple[Any, Any]]) -> Any:
-    """Where msgpack has no compiled build, it passes a generator."""
-    return _decode(_fields(list(pairs)))
+    """Decode a map. `pairs` is a generator in msgpack's pure-Python implementation."""
+    return _decode(_to_dict(list(pairs)))
 
 
 def _decode_distinct_pairs(pairs: Iterable[tuple[Any, Any]]) -> Any:
-    fields = _fields(pairs := list(pairs))
+    fields = _to_dict(pairs := list(pairs))
     if len(fields) < len(pairs):
         raise UnpackError("a msgpack map has equal keys, and the value of one would be lost")
     return _decode(fields)
 
 
-def _fields(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+def _to_dict(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     try:
         return dict(pairs)
     except TypeError:
         try:
-            return {_frozen(key): value for key, value in pairs}
+            return {_lists_to_tuples(key): value for key, value in pairs}
         except (TypeError, RecursionError):
             raise UnpackError("a msgpack map has a map or an array as a key") from None
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+def _lists_to_tuples(value: Any) -> Any:
+    return tuple(map(_lists_to_tuples, value)) if isinstance(value, list) else value
 
 
 def _decode(fields: dict[Any, Any]) -> Any:
@@ -267,7 +271,7 @@ def _decode(fields: dict[Any, Any]) -> Any:
 
 
 def _decode_array(fields: dict[Any, Any], shape: list[int]) -> NDArray[Any]:
-    dtype = np.dtype(object) if fields.get(b"kind") == b"O" else _dtype(fields[b"type"])
+    dtype = np.dtype(object) if fields.get(b"kind") == b"O" else _parse_dtype(fields[b"type"])
     if dtype.hasobject:
         raise UnpackError(
             "the document holds an object array, which is a pickle, and treepack never unpickles"
@@ -286,14 +290,18 @@ def _is_size(value: Any) -> bool:
     return type(value) is int and value >= 0
 
 
-def _dtype(description: Any) -> np.dtype[Any]:
+def _parse_dtype(description: Any) -> np.dtype[Any]:
     """The dtype of a `dtype.str`, or of a `dtype.descr` whose tuples have become lists."""
     if isinstance(description, str | bytes):
         return np.dtype(_text(description))
     fields: dict[str, Any] = {"names": [], "titles": [], "formats": [], "offsets": []}
     offset = 0
-    for label, kind, *shape in description:
-        dtype = np.dtype((_dtype(kind), tuple(*shape))) if shape else _dtype(kind)
+    for label, field_type, *shape in description:
+        dtype = (
+            np.dtype((_parse_dtype(field_type), tuple(*shape)))
+            if shape
+            else _parse_dtype(field_type)
+        )
         title, name = label if isinstance(label, list | tuple) else (None, label)
         # A field with no name is padding.
         if name:
@@ -310,5 +318,5 @@ def _dtype(description: Any) -> np.dtype[Any]:
 
 
 def _text(name: str | bytes) -> str:
-    """Python 2 wrote names as bytes."""
+    """A name as a str. Python 2 wrote names as bytes."""
     return name.decode() if isinstance(name, bytes) else name

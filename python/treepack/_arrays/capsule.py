@@ -1,4 +1,9 @@
-"""Reads a DLPack capsule in place. CuPy 12's own import crashes on a dtype that it lacks."""
+"""Reads the address, shape and dtype of a GPU array from its DLPack capsule.
+
+No library call does this job. `numpy.from_dlpack` refuses GPU memory. `cupy.from_dlpack` refuses
+the float8 types in CuPy 14, and in CuPy 12 aborts the process on a dtype that it lacks, such as
+bfloat16.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +14,9 @@ import numpy as np
 
 from treepack.errors import PackError
 
-# By DLPack's code: NumPy's names, less their bits, and the format's names for the rest.
+# DLPack's type code to the NumPy dtype's name without its width.
 _FAMILIES = {0: "int", 1: "uint", 2: "float", 5: "complex"}
+# DLPack's type code and width to the name in a frame, for the other dtypes.
 _NAMES = {
     (4, 16): "bfloat16",
     (6, 8): "bool",
@@ -19,11 +25,13 @@ _NAMES = {
     (12, 8): "float8_e5m2",
     (13, 8): "float8_e5m2fnuz",
 }
-# Before the tensor in a versioned capsule: the version, a context, a deleter and flags.
-_VERSIONED_HEAD = 32
+# In a versioned capsule, a version, a context, a deleter and flags come before the tensor.
+_VERSIONED_HEADER_SIZE = 32
 
 
 class _Tensor(ctypes.Structure):
+    """DLPack's `DLTensor` struct."""
+
     _fields_ = (
         ("data", ctypes.c_size_t),
         ("device", ctypes.c_int32 * 2),
@@ -38,7 +46,7 @@ class _Tensor(ctypes.Structure):
 
 
 class Export(NamedTuple):
-    # It is never consumed, so it lets go of the memory when it is dropped.
+    # Keeps the memory alive. We never mark the capsule as consumed, so its destructor releases it.
     capsule: object
     address: int
     shape: tuple[int, ...]
@@ -55,8 +63,8 @@ _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char
 
 
 def export(array: Any, stream: int) -> Export:
-    """The exporter makes `stream` wait for the array."""
-    # DLPack has no 0 for the legacy default stream.
+    """Export `array`. Its library makes `stream` wait for any queued writes to the array."""
+    # DLPack calls CUDA's legacy default stream 1, and does not allow 0.
     try:
         capsule = array.__dlpack__(stream=stream or 1, max_version=(1, 1))
     except TypeError:
@@ -64,14 +72,14 @@ def export(array: Any, stream: int) -> Export:
     name = _name_of(capsule)
     start = _pointer_in(capsule, name)
     if name == b"dltensor_versioned" and ctypes.c_uint32.from_address(start).value == 1:
-        start += _VERSIONED_HEAD
+        start += _VERSIONED_HEADER_SIZE
     elif name != b"dltensor":
         raise PackError("the array's DLPack capsule is used up, or of an unknown version")
     tensor = _Tensor.from_address(start)
     strides = tensor.strides[: tensor.rank] if tensor.strides else ()
-    in_bytes = tuple(stride * tensor.bits // 8 for stride in strides) or None
+    byte_strides = tuple(stride * tensor.bits // 8 for stride in strides) or None
     shape = tuple(tensor.shape[: tensor.rank]) if tensor.rank else ()
-    return Export(capsule, tensor.data + tensor.offset, shape, in_bytes, _dtype(tensor))
+    return Export(capsule, tensor.data + tensor.offset, shape, byte_strides, _dtype(tensor))
 
 
 def _dtype(tensor: _Tensor) -> Any:
@@ -79,7 +87,7 @@ def _dtype(tensor: _Tensor) -> Any:
     name = f"{_FAMILIES.get(code)}{bits}"
     if tensor.lanes == 1 and (code, bits) in _NAMES:
         return _NAMES[code, bits]
-    # NumPy's float128 is not DLPack's.
+    # Exclude wider floats: NumPy's float128 is a long double, but DLPack's is IEEE binary128.
     if tensor.lanes == 1 and name in np.sctypeDict and bits <= (128 if code == 5 else 64):
         return np.dtype(name)
     raise PackError(f"DLPack's dtype {code}, of {tensor.lanes} x {bits} bits, is not supported")

@@ -1,4 +1,7 @@
-"""Arrays of any other library that lends its memory. Those on a GPU are stored as CuPy's."""
+"""Arrays of other libraries, read through DLPack or `__cuda_array_interface__`.
+
+Those on a GPU are stored as CuPy arrays.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ _DLPACK_CUDA = 2, 13
 
 
 class Foreign(NamedTuple):
-    """Another library's device array, and the stream whose queued work it waits for, if any."""
+    """Another library's GPU array. `producer` is the stream that may still be writing to it."""
 
     owner: Any
     shape: tuple[int, ...]
@@ -27,11 +30,11 @@ class Foreign(NamedTuple):
 
 
 def recognises(value: object) -> bool:
-    """It takes the instance, where `__cuda_array_interface__` may be set."""
+    """Whether `value` offers either protocol, on its class or as an instance attribute."""
     if isinstance(value, type):
         return False
-    offers = getattr(value, "__dict__", ()), *map(vars, type(value).__mro__)
-    return any("__dlpack__" in it or "__cuda_array_interface__" in it for it in offers)
+    namespaces = getattr(value, "__dict__", ()), *map(vars, type(value).__mro__)
+    return any("__dlpack__" in names or "__cuda_array_interface__" in names for names in namespaces)
 
 
 def is_on_host(foreign: Any) -> bool:
@@ -39,7 +42,7 @@ def is_on_host(foreign: Any) -> bool:
 
 
 def describe(foreign: Any) -> Description:
-    """Of an array whose class the codec does not know."""
+    """Describe a GPU array of an unknown class. A host array is refused."""
     if is_on_host(foreign):
         raise PackError(
             f"this {type(foreign).__qualname__} would come back as a NumPy array: pack "
@@ -49,13 +52,14 @@ def describe(foreign: Any) -> Description:
 
 
 def describe_any(foreign: Any) -> Description:
+    """Describe an array on the host or on a GPU."""
     try:
         return _by_dlpack(foreign) if hasattr(foreign, "__dlpack__") else _by_interface(foreign)
     except MemoryError:
         raise
     except Exception:
-        # The protocols lack some dtypes, and JAX does not export an array of several devices.
-        # Only a library that speaks in NumPy's dtypes can be trusted to convert exactly.
+        # The protocols lack some dtypes, and JAX cannot export an array that spans devices. Fall
+        # back on `np.asarray`, but only if the array has a NumPy dtype, so that nothing is cast.
         dtype = getattr(foreign, "dtype", None)
         if not isinstance(dtype, np.dtype) or dtype.hasobject or not hasattr(foreign, "__array__"):
             raise
@@ -64,14 +68,14 @@ def describe_any(foreign: Any) -> Description:
 
 
 def _by_dlpack(foreign: Any) -> Description:
-    kind, device = foreign.__dlpack_device__()
-    if kind in _DLPACK_HOST:
+    device_type, device = foreign.__dlpack_device__()
+    if device_type in _DLPACK_HOST:
         [description] = numpy.LIBRARY.describe([np.from_dlpack(foreign)])
         return description
-    if kind not in _DLPACK_CUDA:
+    if device_type not in _DLPACK_CUDA:
         raise PackError(
-            f"the array is on a device of DLPack type {int(kind)}, which is neither the host "
-            "nor CUDA: move it to one of them"
+            f"the array is on a device of DLPack type {int(device_type)}, which is neither the "
+            "host nor CUDA: move it to one of them"
         )
     producer = cupy.LIBRARY.current_stream(device)
     with cupy.on_device(device):
@@ -81,7 +85,10 @@ def _by_dlpack(foreign: Any) -> Description:
 
 
 def _by_interface(foreign: Any) -> Description:
-    """CuPy's own import would copy it to the current device, and block the host on its stream."""
+    """Read `__cuda_array_interface__` directly.
+
+    `cupy.asarray` would copy the array to the current device, and block the host on its stream.
+    """
     interface, runtime = foreign.__cuda_array_interface__, cupy.load_cupy().cuda.runtime
     if interface.get("mask") is not None:
         raise PackError("a masked device array would lose its mask: fill the masked values first")
@@ -89,13 +96,13 @@ def _by_interface(foreign: Any) -> Description:
     strides = tuple(interface.get("strides") or ()) or None
     dtype = np.dtype(interface["typestr"])
     if dtype.kind == "V":
-        # That is all that the interface says of bfloat16, and of structures.
-        own = getattr(foreign, "dtype", None)
-        if isinstance(own, np.dtype) and own.itemsize == dtype.itemsize:
-            dtype = own
+        # The interface reports bfloat16 and structured dtypes as raw bytes, so look further.
+        declared = getattr(foreign, "dtype", None)
+        if isinstance(declared, np.dtype) and declared.itemsize == dtype.itemsize:
+            dtype = declared
         elif any(name for name, *_ in interface.get("descr") or ()):
             dtype = np.lib.format.descr_to_dtype(interface["descr"])
-    # Memory that CUDA does not know has no device.
+    # CUDA reports a negative device for memory that it does not manage.
     device = runtime.pointerGetAttributes(address).device if address else -1
     device = device if device >= 0 else runtime.getDevice()
     handle = interface.get("stream")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
+import pkgutil
 from typing import Any
 
 import numpy as np
@@ -18,24 +20,37 @@ from treepack._types.pieces import is_bytes
 from treepack.errors import PackError
 
 _NAME = "PIL.Image"
-# Those whose pixels Pillow can use where they lie.
-_MAPPED_MODES = "L", "P", "RGBX", "RGBA", "CMYK", "I;16", "I;16L", "I;16B"
+# The modes in which `Image.frombuffer` uses the pixels in place, without copying them.
+_ZERO_COPY_MODES = "L", "P", "RGBX", "RGBA", "CMYK", "I;16", "I;16L", "I;16B"
 _PALETTE_MODES = "RGB", "RGBA", "CMYK"
 
 
 def _encode(image: Any) -> Any:
-    # A phone's photograph opens as MPO, whose other frames are a preview or a depth map.
+    # JPEGs are exempt: a phone's photo opens as a multi-frame JPEG (MPO), whose extra frames are
+    # only a preview or a depth map.
     if not isinstance(image, JpegImageFile) and getattr(image, "is_animated", False):
         raise PackError(
             "the image has several frames, and only the current one would be kept: "
             "pack image.copy(), or a list of its frames"
         )
-    # First: it loads an image that was only opened, and that can change its mode and its info.
+    # Call `tobytes` first: it loads a lazily opened image, which can change its mode and `info`.
     pixels = np.frombuffer(image.tobytes(), np.uint8)
     palette = None
     if image.mode in ("P", "PA") and (colors := image.getpalette(None)) is not None:
-        palette = image.im.getpalettemode(), bytes(colors)
+        palette = _palette_mode(image, colors), bytes(colors)
     return image.mode, image.size, pixels, palette, image.info, getattr(image, "filename", None)
+
+
+def _palette_mode(image: Any, colors: list[int]) -> str:
+    """The mode in which the image's palette reads as `colors`.
+
+    `image.palette.mode` can be out of date: `convert` may add alpha to its source's palette.
+    """
+    for mode in getattr(image.palette, "mode", "RGB"), *_PALETTE_MODES:
+        with contextlib.suppress(ValueError):
+            if image.getpalette(mode) == colors:
+                return mode
+    raise PackError("the image's palette is not RGB, RGBA or CMYK: pack image.convert('RGB')")
 
 
 @functools.cache
@@ -48,7 +63,7 @@ def _cost(state: Any) -> int:
     width, height = parts(size, _NAME, int, int)
     if mode not in Image.MODES or min(size) < 0:
         raise damaged(_NAME)
-    # Pillow keeps a pointer to each row.
+    # Pillow allocates an 8-byte pointer for each row, and 1 or 4 bytes for each pixel.
     return int(height * (8 + width * (1 if _bits_per_pixel(mode) <= 8 else 4)))
 
 
@@ -56,11 +71,11 @@ def _decode(cls: Any, state: Any) -> Any:
     mode, (width, height), pixels, palette, info, filename = state
     if not is_bytes(pixels) or len(pixels) != height * ((width * _bits_per_pixel(mode) + 7) // 8):
         raise damaged(_NAME)
-    if len(pixels) and mode in _MAPPED_MODES:
+    if len(pixels) and mode in _ZERO_COPY_MODES:
         image = Image.frombuffer(mode, (width, height), pixels, "raw", mode, 0, 1)
         image.readonly = int(not pixels.flags.writeable)
     else:
-        # With no colour, it is not filled first.
+        # With a color of None, Pillow skips filling the new image.
         image = Image.new(mode, (width, height), None if len(pixels) else 0)
         image.frombytes(pixels)
     if palette is not None:
@@ -71,7 +86,7 @@ def _decode(cls: Any, state: Any) -> Any:
         image.load()
     image.info = info
     if cls is not Image.Image:
-        # As pickle leaves it: of its format's class, with no file behind it.
+        # Match what pickle gives: an image of its file format's class, with no open file.
         image.__class__, image.tile, image.fp = cls, [], None
     if filename is not None:
         image.filename = filename
@@ -79,7 +94,7 @@ def _decode(cls: Any, state: Any) -> Any:
 
 
 def _encode_jpeg(image: Any) -> Any:
-    """With the components, which the class's own pickling reads."""
+    """Also stores the JPEG's color components, without which the result could not be pickled."""
     state = _encode(image)
     return *state, getattr(image, "layers", len(image.getbands())), getattr(image, "layer", [])
 
@@ -90,7 +105,7 @@ def _jpeg_cost(state: Any) -> int:
 
 def _decode_jpeg(cls: Any, state: Any) -> Any:
     image = _decode(cls, state[:6])
-    # A frame without the feature "library values" lacks these.
+    # Frames written before the feature "library values" have no components.
     components: Any = state[6:] or (len(image.getbands()), [])
     image.layers, image.layer = parts(components, _NAME, int, list)
     return image
@@ -114,15 +129,22 @@ def _kind(cls: type) -> Kind:
     )
 
 
+@functools.cache
+def _plugin_modules() -> frozenset[str]:
+    """Pillow's own modules for file formats. A frame can make us import only these."""
+    modules = pkgutil.iter_modules(PIL.__path__, "PIL.")
+    return frozenset(module.name for module in modules if module.name.endswith("ImagePlugin"))
+
+
 def kind_of(cls: type) -> Kind | None:
-    """`Image.open` gives a class for each format."""
-    is_of_plugin = cls.__module__.removeprefix("PIL.") in PIL._plugins
+    """The kind for a class that `Image.open` returns. Each file format has its own."""
+    is_of_plugin = cls.__module__ in _plugin_modules()
     return _kind(cls) if is_of_plugin and issubclass(cls, ImageFile.ImageFile) else None
 
 
 def named(name: str) -> Kind | None:
     module, _, cls = name.rpartition(".")
-    if module.removeprefix("PIL.") not in PIL._plugins:
+    if module not in _plugin_modules():
         return None
     found = vars(importlib.import_module(module)).get(cls)
     return kind_of(found) if isinstance(found, type) else None
@@ -141,16 +163,16 @@ def _decode_text(state: Any) -> Any:
 
 KINDS: dict[type, Kind] = {
     Image.Image: _kind(Image.Image),
-    # What the `info` of a photograph or of a PNG file holds.
+    # These two occur in the `info` of photos and of PNG files.
     IFDRational: value_kind(
         "PIL.IFDRational",
-        lambda it: (it.numerator, it.denominator),
+        lambda ratio: (ratio.numerator, ratio.denominator),
         _decode_ratio,
         feature="more types",
     ),
     iTXt: value_kind(
         "PIL.iTXt",
-        lambda it: (str.__str__(it), it.lang, it.tkey),
+        lambda text: (str.__str__(text), text.lang, text.tkey),
         _decode_text,
         feature="more types",
         cost=lambda state: 4 * len(parts(state, "PIL.iTXt", str, None, None)[0]),

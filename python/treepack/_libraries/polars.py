@@ -15,7 +15,7 @@ _FRAME, _SERIES = "polars.DataFrame", "polars.Series"
 
 
 @contextlib.contextmanager
-def _without_panics() -> Iterator[None]:
+def _panics_as_errors() -> Iterator[None]:
     try:
         yield
     except pl.exceptions.PanicException as error:
@@ -27,38 +27,42 @@ def _encode_frame(frame: Any) -> Any:
         import pyarrow as pa
     except ImportError:
         raise PackError("packing polars data needs pyarrow: install it") from None
-    # Arrow would be given the addresses of the objects.
+    # For an Object column, polars would export the objects' memory addresses.
     if "Object" in map(str, frame.dtypes):
         raise PackError("a polars column of Python objects has no Arrow form: use .to_list()")
     try:
-        with _without_panics():
+        with _panics_as_errors():
             table = _to_table(frame)
-            # Older pyarrow's `empty_table` cannot make the dictionary of a nested `Categorical`.
-            empty = [pa.nulls(0, kind) for kind in table.schema.types]
-            back = _decode_frame(pa.Table.from_arrays(empty, schema=table.schema)).schema
+            # Convert an empty table back, to check that the dtypes survive. It is built by hand
+            # because `Schema.empty_table` fails on a nested `Categorical` in older pyarrow.
+            empty = [pa.nulls(0, arrow_type) for arrow_type in table.schema.types]
+            restored = _decode_frame(pa.Table.from_arrays(empty, schema=table.schema)).schema
     except (pa.ArrowException, pl.exceptions.PolarsError, ValueError) as error:
         raise PackError(f"a polars column has no Arrow form ({error}): cast it") from None
-    if back != frame.schema:
-        raise PackError(f"Arrow would turn the columns {frame.schema} into {back}: cast them")
+    if restored != frame.schema:
+        raise PackError(f"Arrow would turn the columns {frame.schema} into {restored}: cast them")
     return table
 
 
 def _to_table(frame: Any) -> Any:
-    """polars gives Arrow only the strings of a `Categorical` that are in its buffers.
+    """Convert to Arrow, without leaking the strings of rows that were sliced away.
 
-    Inside a list or a struct, those buffers can hold other rows. So such a column is trimmed,
-    and converted again.
+    For a `Categorical`, polars exports every string that its buffers refer to. Inside a list or a
+    struct, those buffers can include rows outside the slice. So such a column is trimmed, and then
+    converted again.
     """
     import pyarrow as pa
 
     from treepack._libraries.arrow.trim import trim_batch
 
     table = frame.to_arrow()
-    for at, dtype in enumerate(frame.dtypes):
+    for index, dtype in enumerate(frame.dtypes):
         if dtype.is_nested() and _has_categorical(dtype):
-            column = table.select([at])
+            column = table.select([index])
             trimmed = pa.Table.from_batches(map(trim_batch, column.to_batches()), column.schema)
-            table = table.set_column(at, table.field(at), _decode_frame(trimmed).to_arrow()[0])
+            table = table.set_column(
+                index, table.field(index), _decode_frame(trimmed).to_arrow()[0]
+            )
     return table
 
 
@@ -75,9 +79,9 @@ def _decode_frame(table: Any) -> Any:
 
     if type(table) is not pa.Table:
         raise damaged(_FRAME)
-    with _without_panics():
+    with _panics_as_errors():
         frame = pl.from_arrow(table, rechunk=False)
-        # polars names a column that has no name.
+        # polars invents a name for a column whose name is empty.
         if frame.columns != table.column_names:
             frame.columns = table.column_names
     return frame

@@ -1,4 +1,8 @@
-"""pytz's time zones. One with summer time has an object for each offset that it has had."""
+"""pytz's time zones.
+
+For a zone whose offset has changed, as with daylight saving time, pytz has a separate `tzinfo`
+object for each period: each distinct (UTC offset, DST offset, abbreviation).
+"""
 
 from __future__ import annotations
 
@@ -19,8 +23,11 @@ def _encode(zone: Any) -> Any:
         return zone.utcoffset(None) // datetime.timedelta(minutes=1)
     if zone.zone not in pytz.all_timezones_set:
         raise PackError(f"{zone!r} cannot be found again by key: use pytz.timezone(key)")
-    is_fixed = not isinstance(zone, pytz.tzinfo.DstTzInfo)
-    return zone.zone, None if is_fixed else (zone._utcoffset, zone._dst, zone._tzname)
+    if not isinstance(zone, pytz.tzinfo.DstTzInfo):
+        return zone.zone, None
+    # The object gives the values of its own period for any date.
+    moment = datetime.datetime(2000, 1, 1, tzinfo=zone)
+    return zone.zone, (moment.utcoffset(), moment.dst(), moment.tzname())
 
 
 def _decode(state: Any) -> Any:
@@ -33,6 +40,8 @@ def _decode(state: Any) -> Any:
         parts(period, _NAME, datetime.timedelta, datetime.timedelta, str)
     try:
         zone: Any = pytz.timezone(key)
+        # This is our only use of pytz's internals. The public `localize` finds a period only from a
+        # date, and pytz's unpickler would add an unknown period to the zone instead of failing.
         return zone if period is None else zone._tzinfos[period]
     except (KeyError, AttributeError):
         raise UnpackError(
@@ -45,5 +54,5 @@ KINDS: dict[type, Kind] = {type(pytz.utc): _KIND, type(pytz.FixedOffset(1)): _KI
 
 
 def kind_of(cls: type) -> Kind | None:
-    """Each zone has a class of its own."""
+    """pytz generates a class for each zone, so they are matched by their base class."""
     return _KIND if issubclass(cls, pytz.tzinfo.BaseTzInfo) else None

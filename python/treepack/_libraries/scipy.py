@@ -1,4 +1,4 @@
-"""SciPy's sparse arrays and matrices. Its native code trusts every index, so each is checked."""
+"""SciPy's sparse arrays and matrices. SciPy's C code trusts every index, so we check them all."""
 
 from __future__ import annotations
 
@@ -15,27 +15,30 @@ from treepack.errors import PackError
 Shape = tuple[int, ...]
 
 
-class _Layout(NamedTuple):
-    # A matrix to its values and a tuple of its indices, which the other two take after its shape.
+class _SparseFormat(NamedTuple):
+    # Returns a matrix's values, and a tuple of its index arrays.
     split: Callable[[Any], tuple[Any, tuple[Any, ...]]]
+    # Takes the shape, the values and each index array.
     is_valid: Callable[..., bool]
+    # Takes the class, and then the same arguments as `is_valid`.
     build: Callable[..., Any]
-    # Bytes for each value and each row, if it is rebuilt as Python objects.
+    # For a format that holds Python objects, the bytes to charge for each value and each row.
     cost: int = 0
 
 
-def _is_indices(array: Any) -> bool:
+def _is_index_array(array: Any) -> bool:
     return type(array) is np.ndarray and array.ndim == 1 and array.dtype in (np.int32, np.int64)
 
 
 def _are_below(indices: Any, limit: int) -> bool:
-    # Unsigned, so that one pass finds the negative ones too.
+    # Viewed as unsigned, a negative index is huge, so one `max` checks both bounds.
     limit = min(limit, np.iinfo(indices.dtype).max + 1)
     return not len(indices) or int(indices.view(f"u{indices.itemsize}").max()) < limit
 
 
 def _split_compressed(matrix: Any) -> tuple[Any, tuple[Any, ...]]:
-    # New views: SciPy sorts in place, so two matrices must not come back on the same indices.
+    # Return fresh views, so that two matrices never come back sharing an array: SciPy sorts
+    # indices in place.
     count = matrix.indptr[-1]
     return matrix.data[:count], (matrix.indices[:count], matrix.indptr[:])
 
@@ -64,12 +67,13 @@ def _is_bsr(shape: Shape, data: Any, *indices: Any) -> bool:
 
 def _build_compressed(cls: Any, shape: Shape, data: Any, indices: Any, pointers: Any) -> Any:
     matrix = cls((data, indices, pointers), shape=shape)
-    # The constructor may have narrowed the indices, and copies a small view of a large buffer.
+    # Put the stored arrays back. The constructor may have cast the indices to a smaller type, and
+    # it copies an array that is a small view of a large buffer.
     if matrix.indices.itemsize <= indices.itemsize:
         matrix.data, matrix.indices, matrix.indptr = data, indices, pointers
-    # Even a sum sorts the rows in place, unless they are in order.
-    is_frozen = not (matrix.data.flags.writeable and matrix.indices.flags.writeable)
-    return matrix.copy() if is_frozen and not matrix.has_canonical_format else matrix
+    # Even `sum` sorts unsorted indices in place, so a read-only matrix that has them is copied.
+    is_read_only = not (matrix.data.flags.writeable and matrix.indices.flags.writeable)
+    return matrix.copy() if is_read_only and not matrix.has_canonical_format else matrix
 
 
 def _split_coo(matrix: Any) -> tuple[Any, tuple[Any, ...]]:
@@ -91,23 +95,23 @@ def _build_coo(cls: Any, shape: Shape, data: Any, *axes: Any) -> Any:
 
 
 def _split_dia(matrix: Any) -> tuple[Any, tuple[Any, ...]]:
-    """Clears the ends of diagonals that lie outside the matrix, where `resize` leaves old rows."""
+    """Zero the ends of diagonals that lie outside the matrix, where `resize` leaves old values."""
     data, (rows, columns) = matrix.data[:], matrix.shape
     if data.ndim == 2 and matrix.offsets.shape == data.shape[:1]:
         is_copy = False
-        for at, offset in enumerate(matrix.offsets.tolist()):
+        for index, offset in enumerate(matrix.offsets.tolist()):
             start, stop = max(offset, 0), max(min(rows + offset, columns), 0)
-            if np.count_nonzero(data[at, :start]) or np.count_nonzero(data[at, stop:]):
+            if np.count_nonzero(data[index, :start]) or np.count_nonzero(data[index, stop:]):
                 if not is_copy:
                     data, is_copy = data.copy(), True
-                data[at, :start] = data[at, stop:] = 0
+                data[index, :start] = data[index, stop:] = 0
     return data, (matrix.offsets[:],)
 
 
 def _is_dia(shape: Shape, data: Any, offsets: Any) -> bool:
-    # SciPy adds an offset to a row in the type of the indices.
-    reach = np.iinfo(offsets.dtype).max - max(shape)
-    fits = -reach <= offsets.min(initial=0) and offsets.max(initial=0) <= reach
+    # SciPy adds each offset to a row number in the offsets' own dtype, which must not overflow.
+    max_offset = np.iinfo(offsets.dtype).max - max(shape)
+    fits = -max_offset <= offsets.min(initial=0) and offsets.max(initial=0) <= max_offset
     return bool(len(shape) == data.ndim == 2 and len(data) == len(offsets) and fits)
 
 
@@ -122,22 +126,23 @@ def _build_editable(cls: Any, shape: Shape, data: Any, *axes: Any) -> Any:
     return cls(sparse.coo_array((data, axes), shape=shape, copy=True))
 
 
-_EDITABLE = _Layout(lambda matrix: _split_coo(matrix.tocoo()), _is_coo, _build_editable, 256)
-_LAYOUTS = {
-    "csr": _Layout(_split_compressed, _is_csr, _build_compressed),
-    "csc": _Layout(
+# DOK and LIL matrices hold Python objects, so they are stored in COO form.
+_EDITABLE = _SparseFormat(lambda matrix: _split_coo(matrix.tocoo()), _is_coo, _build_editable, 256)
+_FORMATS = {
+    "csr": _SparseFormat(_split_compressed, _is_csr, _build_compressed),
+    "csc": _SparseFormat(
         _split_compressed, lambda shape, *rest: _is_csr(shape[::-1], *rest), _build_compressed
     ),
-    "bsr": _Layout(_split_compressed, _is_bsr, _build_compressed),
-    "coo": _Layout(_split_coo, _is_coo, _build_coo),
-    "dia": _Layout(_split_dia, _is_dia, _build_dia),
+    "bsr": _SparseFormat(_split_compressed, _is_bsr, _build_compressed),
+    "coo": _SparseFormat(_split_coo, _is_coo, _build_coo),
+    "dia": _SparseFormat(_split_dia, _is_dia, _build_dia),
     "dok": _EDITABLE,
     "lil": _EDITABLE,
 }
 
 
-def _kind(cls: type, form: str) -> Kind:
-    name, layout = f"scipy.sparse.{cls.__name__}", _LAYOUTS[form]
+def _kind(cls: type, format_name: str) -> Kind:
+    name, spec = f"scipy.sparse.{cls.__name__}", _FORMATS[format_name]
 
     def is_valid(shape: Any, data: Any, indices: Any) -> bool:
         if not (shape and all(type(size) is int and size >= 0 for size in shape)):
@@ -145,32 +150,33 @@ def _kind(cls: type, form: str) -> Kind:
         if type(data) is not np.ndarray or data.dtype.kind not in "biufc" or not data.ndim:
             return False
         try:
-            return all(map(_is_indices, indices)) and layout.is_valid(shape, data, *indices)
+            return all(map(_is_index_array, indices)) and spec.is_valid(shape, data, *indices)
         except (TypeError, ValueError):  # There are too many axes or arrays, or too few.
             return False
 
     def encode(matrix: Any) -> Any:
-        state = tuple(map(int, matrix.shape)), *layout.split(matrix)
+        state = tuple(map(int, matrix.shape)), *spec.split(matrix)
         if not is_valid(*state):
             raise PackError(f"this {cls.__name__} has an index that is out of range or of order")
         return state
 
     def cost(state: Any) -> int:
         shape, data, _ = parts(state, name, tuple, np.ndarray, tuple)
-        rows = math.prod(size for size in shape[:1] if type(size) is int) if form == "lil" else 0
-        return layout.cost * (int(data.size) + max(rows, 0))
+        row_axis = shape[:1] if format_name == "lil" else [0]
+        rows = math.prod(size for size in row_axis if type(size) is int)
+        return spec.cost * (int(data.size) + max(rows, 0))
 
     def decode(state: Any) -> Any:
         shape, data, indices = state
         if not is_valid(*state):
             raise damaged(name)
-        return layout.build(cls, shape, data, *indices)
+        return spec.build(cls, shape, data, *indices)
 
     return value_kind(name, encode, decode, feature="more types", shared=True, cost=cost)
 
 
 KINDS = {
-    cls: _kind(cls, form)
-    for form in _LAYOUTS
-    for cls in (getattr(sparse, f"{form}_array"), getattr(sparse, f"{form}_matrix"))
+    cls: _kind(cls, format_name)
+    for format_name in _FORMATS
+    for cls in (getattr(sparse, f"{format_name}_array"), getattr(sparse, f"{format_name}_matrix"))
 }

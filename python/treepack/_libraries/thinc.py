@@ -15,7 +15,7 @@ _PADDED_FIELDS = ("data", "size_at_t", "lengths", "indices")
 
 
 def _writable(array: Any) -> Any:
-    """thinc's kernels reject read-only arrays."""
+    """Copy a read-only array, which thinc's kernels would reject."""
     return array.copy("K") if isinstance(array, np.ndarray) and not array.flags.writeable else array
 
 
@@ -26,7 +26,7 @@ def _encode_ragged(ragged: Any) -> dict[str, Any]:
 def _decode_ragged(state: dict[str, Any]) -> Any:
     data = _writable(state["data"])
     ragged = Ragged(data, _writable(state["lengths"]))
-    # The constructor derives both from an array that is not yet flattened.
+    # The constructor derives these two from unflattened data, but the stored data is already flat.
     ragged.data, ragged.data_shape = data, state["data_shape"]
     return ragged
 

@@ -4,33 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
-import json
-import re
 from collections import OrderedDict
 from typing import Any
 
-from tokenizers import Encoding
 from transformers import BatchEncoding, BatchFeature
 from transformers.utils import ModelOutput
 
+from treepack._libraries.tokenizers import from_json, to_json
 from treepack.registry import register
 
 __all__: list[str] = []
 
-# The one module that a frame can have imported. It needs torch, which tokenizers do not.
+# The only module of output classes that a frame can make us import. It is imported on demand,
+# because it needs torch and a tokenizer's output does not.
 _COMMON_OUTPUTS = "transformers.modeling_outputs"
-# From tokenizers 1.0 an `Encoding` has these alone, and no alignment.
-_PLAIN_FIELDS = ("ids", "type_ids", "attention_mask")
-_HAS_ALIGNMENT = hasattr(Encoding, "__setstate__")
-# The ranges of a pair come in the order of a salted hash. A quote inside a token is escaped.
-_SWAPPED_RANGES = re.compile(rb'(?<="sequence_ranges":\{)("1":\{[^}]*\}),("0":\{[^}]*\})')
 
 
 def _encode_encoding(batch: Any) -> dict[str, Any]:
     encodings = batch.encodings
     return {
         "data": batch.data,
-        "encodings": None if encodings is None else list(map(_to_json, encodings)),
+        "encodings": None if encodings is None else list(map(to_json, encodings)),
         # A batch that has been through pickle has lost this attribute.
         "n_sequences": getattr(batch, "n_sequences", None),
     }
@@ -38,34 +32,8 @@ def _encode_encoding(batch: Any) -> dict[str, Any]:
 
 def _decode_encoding(state: dict[str, Any]) -> Any:
     stored = state["encodings"]
-    encodings = None if stored is None else [_from_json(row) for row in stored]
+    encodings = None if stored is None else [from_json(row) for row in stored]
     return BatchEncoding(state["data"], encodings, n_sequences=state["n_sequences"])
-
-
-def _to_json(encoding: Any) -> bytes:
-    """An `Encoding` has no setters: its own JSON is the only way to rebuild one."""
-    if _HAS_ALIGNMENT:
-        return _SWAPPED_RANGES.sub(rb"\2,\1", encoding.__getstate__())
-    count = len(encoding)
-    no_alignment = {
-        "tokens": [""] * count,
-        "words": [None] * count,
-        "offsets": [[0, 0]] * count,
-        "special_tokens_mask": [0] * count,
-        "overflowing": [],
-        "sequence_ranges": {},
-    }
-    fields = {name: getattr(encoding, name) for name in _PLAIN_FIELDS}
-    return json.dumps(fields | no_alignment, separators=(",", ":")).encode()
-
-
-def _from_json(stored: bytes) -> Any:
-    if not _HAS_ALIGNMENT:
-        fields = json.loads(stored)
-        return Encoding._unpickle(*(fields[name] for name in _PLAIN_FIELDS))
-    encoding = Encoding()
-    encoding.__setstate__(stored)
-    return encoding
 
 
 def _encode_feature(batch: Any) -> dict[str, Any]:
@@ -88,7 +56,7 @@ def _encode_output(output: Any) -> dict[str, Any]:
 
 
 def _decode_output(state: dict[str, Any]) -> Any:
-    # Built around the class's own methods: the frame chose it, so none of its code may run.
+    # Bypass the class's own methods: the frame chose the class, so none of its code may run.
     cls = _output_class(state["class"])
     output: Any = OrderedDict.__new__(cls)
     for key, value in state["items"].items():
@@ -108,7 +76,7 @@ def _output_class(name: str) -> Any:
     module = name.partition(":")[0]
     if module == _COMMON_OUTPUTS:
         importlib.import_module(_COMMON_OUTPUTS)
-    # Newest first, so that a class defined again in a notebook hides the old one.
+    # Search the newest subclasses first, so that a class redefined in a notebook wins.
     classes = [ModelOutput]
     while classes:
         cls = classes.pop()

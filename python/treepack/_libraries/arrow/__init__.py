@@ -1,4 +1,7 @@
-"""pyarrow's tables and record batches, stored as Arrow's own IPC stream, and the parts of them."""
+"""pyarrow's tables and record batches, stored as Arrow IPC streams.
+
+An array or a schema is stored as a table that contains only it.
+"""
 
 from __future__ import annotations
 
@@ -16,12 +19,12 @@ from treepack.errors import PackError, UnpackError
 _TABLE, _BATCH = "pyarrow.Table", "pyarrow.RecordBatch"
 _ARRAY, _CHUNKED, _SCHEMA = "pyarrow.Array", "pyarrow.ChunkedArray", "pyarrow.Schema"
 _OPTIONS = pa.ipc.IpcWriteOptions(allow_64bit=True)
-# Writes of fewer bytes are joined, since a copy of them costs less than a call into Python.
+# Smaller writes are buffered together, because copying them costs less than a call into Python.
 _SMALL_WRITE = 16 << 10
 
 
 class _Collector(io.RawIOBase):
-    """Arrow lends a file the buffers of each column, and copies none."""
+    """A file that keeps the buffers that Arrow writes to it, so that no column is copied."""
 
     def __init__(self) -> None:
         self.buffers: list[Any] = []
@@ -65,18 +68,25 @@ def _write(schema: Any, batches: Iterable[Any]) -> Pieces:
 
 
 def _nested_types(types: Any) -> Iterator[Any]:
-    for kind in types:
-        yield kind
-        if isinstance(kind, pa.BaseExtensionType):
-            yield from _nested_types([kind.storage_type])
-        elif pa.types.is_dictionary(kind):
-            yield from _nested_types([kind.value_type])
-        elif kind.num_fields:
-            yield from _nested_types(kind.field(at).type for at in range(kind.num_fields))
+    """Each of `types`, and every type nested inside them."""
+    for arrow_type in types:
+        yield arrow_type
+        if isinstance(arrow_type, pa.BaseExtensionType):
+            yield from _nested_types([arrow_type.storage_type])
+        elif pa.types.is_dictionary(arrow_type):
+            yield from _nested_types([arrow_type.value_type])
+        elif arrow_type.num_fields:
+            yield from _nested_types(
+                arrow_type.field(index).type for index in range(arrow_type.num_fields)
+            )
 
 
 def _extension_names(types: Any) -> list[str]:
-    return [kind.extension_name for kind in types if isinstance(kind, pa.BaseExtensionType)]
+    return [
+        arrow_type.extension_name
+        for arrow_type in types
+        if isinstance(arrow_type, pa.BaseExtensionType)
+    ]
 
 
 def _read(state: Any, name: str) -> tuple[Any, list[Any]]:
@@ -84,7 +94,7 @@ def _read(state: Any, name: str) -> tuple[Any, list[Any]]:
     if not is_bytes(stream):
         raise damaged(name)
     if int(pa.__version__.partition(".")[0]) < 15:
-        # Older versions unpickle what a schema holds.
+        # Older versions can unpickle data from a schema, which would run the sender's code.
         raise UnpackError(f"reading a table needs pyarrow 15 or later, not {pa.__version__}")
     reader = pa.ipc.open_stream(pa.py_buffer(stream))
     known = _extension_names(_nested_types(reader.schema.types))
@@ -124,7 +134,7 @@ def _decode_schema(table: Any) -> Any:
     return table.schema
 
 
-_OF_ARRAYS = value_kind(
+_ARRAY_KIND = value_kind(
     _ARRAY,
     lambda array: pa.record_batch([array], [""]),
     lambda batch: _only_column(batch, pa.RecordBatch, _ARRAY),
@@ -132,7 +142,7 @@ _OF_ARRAYS = value_kind(
     shared=True,
 )
 KINDS = {
-    pa.Array: _OF_ARRAYS,
+    pa.Array: _ARRAY_KIND,
     pa.ChunkedArray: value_kind(
         _CHUNKED,
         lambda column: pa.table([column], [""]),
@@ -152,5 +162,5 @@ KINDS = {
 
 
 def kind_of(cls: type) -> Kind | None:
-    """Each Arrow type has a class of array."""
-    return _OF_ARRAYS if issubclass(cls, pa.Array) else None
+    """pyarrow has an array class for each type, so they are matched by their base class."""
+    return _ARRAY_KIND if issubclass(cls, pa.Array) else None

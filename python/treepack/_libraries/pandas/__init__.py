@@ -1,4 +1,8 @@
-"""pandas' types. Each holds the others as they are, and the codec takes those apart in turn."""
+"""Support for pandas.
+
+The state of one pandas object holds others as they are: a frame's state holds its index, for
+example. The codec then splits those in turn.
+"""
 
 from treepack._libraries.pandas import columns, dtypes, frames, offsets, scalars
 

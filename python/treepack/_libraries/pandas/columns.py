@@ -1,7 +1,8 @@
 """pandas' extension arrays.
 
-Each gives new views of its NumPy arrays. An array that the codec met twice would come back as one,
-and pandas would not know to copy it before a write.
+Each encoder returns fresh views of the underlying NumPy arrays. If the codec saw the same array
+object twice, two columns would come back sharing it, and pandas would not know to copy it before a
+write.
 """
 
 from __future__ import annotations
@@ -12,11 +13,13 @@ import numpy as np
 import pandas as pd
 from pandas import arrays
 
+from treepack._libraries.pandas import private
 from treepack._libraries.pandas.scalars import decode_zone, encode_zone, period_dtype
 from treepack._types.kind import Hook, Kind, damaged, parts, value_kind
 from treepack.errors import PackError
 
-# What looking a label up takes for each of them. A `RangeIndex` holds any number in a few bytes.
+# The bytes for each label in the hash table that pandas builds for an index. They count against
+# `max_size`, because a `RangeIndex` can claim any number of labels in a few stored bytes.
 LABEL_COST = 64
 
 
@@ -24,9 +27,10 @@ def is_column(values: Any) -> bool:
     return isinstance(values, np.ndarray | pd.api.extensions.ExtensionArray) and values.ndim == 1
 
 
-def _vector(values: Any, kinds: str, name: str) -> Any:
+def _checked_vector(values: Any, dtype_kinds: str, name: str) -> Any:
+    """`values`, if it is a 1-d array in native byte order with a `dtype.kind` in `dtype_kinds`."""
     is_vector = type(values) is np.ndarray and values.ndim == 1
-    if not is_vector or values.dtype.kind not in kinds or not values.dtype.isnative:
+    if not is_vector or values.dtype.kind not in dtype_kinds or not values.dtype.isnative:
         raise damaged(name)
     return values
 
@@ -47,14 +51,14 @@ def _kind(cls: type, encode: Hook, decode: Hook, cost: Hook | None = None) -> tu
     return cls, value_kind(name, encode_flat, decode_checked, feature="more types", cost=cost)
 
 
-def _masked(cls: type, kinds: str) -> tuple[type, Kind]:
+def _nullable_kind(cls: type, dtype_kinds: str) -> tuple[type, Kind]:
     def decode(state: Any, name: str) -> Any:
         values, mask = parts(state, name, None, None)
-        values, mask = _vector(values, kinds, name), _vector(mask, "b", name)
-        # pandas writes under the mask in calls that change no value, such as `cumsum`.
+        values, mask = _checked_vector(values, dtype_kinds, name), _checked_vector(mask, "b", name)
+        # Copy read-only arrays: pandas overwrites masked values even in calls such as `cumsum`.
         return cls(values, mask, copy=not (values.flags.writeable and mask.flags.writeable))
 
-    return _kind(cls, lambda array: (array._data.view(), array._mask.view()), decode)
+    return _kind(cls, private.values_and_mask, decode)
 
 
 def _categories_cost(state: Any) -> int:
@@ -66,29 +70,30 @@ def _decode_categorical(state: Any, name: str) -> Any:
     codes, categories, ordered = state
     if not isinstance(categories, pd.Index):
         raise damaged(name)
-    # This checks that each code names a category.
-    return pd.Categorical.from_codes(_vector(codes, "i", name), categories, ordered)
+    # `from_codes` checks that each code is in range.
+    return pd.Categorical.from_codes(_checked_vector(codes, "i", name), categories, ordered)
 
 
 def _decode_datetimes(state: Any, name: str) -> Any:
     utc, zone = parts(state, name, None, None)
-    unit, _ = np.datetime_data(_vector(utc, "M", name).dtype)
+    unit, _ = np.datetime_data(_checked_vector(utc, "M", name).dtype)
     if zone is None:
         return pd.DatetimeIndex(utc, copy=False).array
-    # Given ints, pandas takes them for UTC, and does not copy them.
+    # pandas interprets ints as UTC times, and does not copy them.
     dtype = pd.DatetimeTZDtype(unit, decode_zone(zone))
     return pd.DatetimeIndex(utc.view(np.int64), dtype=dtype, copy=False).array
 
 
 def _decode_periods(state: Any, name: str) -> Any:
     ordinals, frequency = parts(state, name, None, str)
-    return arrays.PeriodArray(_vector(ordinals, "i", name), period_dtype(frequency))
+    return arrays.PeriodArray(_checked_vector(ordinals, "i", name), period_dtype(frequency))
 
 
 def _decode_intervals(state: Any, name: str) -> Any:
     left, right, closed = parts(state, name, None, None, str)
-    if not all(isinstance(it, pd.Index) and type(it) is not pd.RangeIndex for it in (left, right)):
-        raise damaged(name)
+    for side in left, right:
+        if not isinstance(side, pd.Index) or type(side) is pd.RangeIndex:
+            raise damaged(name)
     return arrays.IntervalArray.from_arrays(left, right, closed)
 
 
@@ -128,31 +133,37 @@ def _decode_arrow_strings(state: Any, name: str) -> Any:
 
 KINDS: dict[type, Kind] = dict(
     [
-        _masked(arrays.BooleanArray, "b"),
-        _masked(arrays.IntegerArray, "iu"),
-        _masked(arrays.FloatingArray, "f"),
+        _nullable_kind(arrays.BooleanArray, "b"),
+        _nullable_kind(arrays.IntegerArray, "iu"),
+        _nullable_kind(arrays.FloatingArray, "f"),
         _kind(
             pd.Categorical,
-            lambda it: (it.codes, it.categories, bool(it.ordered)),
+            lambda array: (array.codes, array.categories, bool(array.ordered)),
             _decode_categorical,
             _categories_cost,
         ),
         _kind(
             arrays.DatetimeArray,
-            lambda it: (it.asi8.view(f"M8[{it.unit}]"), encode_zone(it.tz)),
+            lambda array: (array.asi8.view(f"M8[{array.unit}]"), encode_zone(array.tz)),
             _decode_datetimes,
         ),
         _kind(
             arrays.TimedeltaArray,
-            lambda it: it.asi8.view(f"m8[{it.unit}]"),
-            lambda spans, name: pd.TimedeltaIndex(_vector(spans, "m", name), copy=False).array,
+            lambda array: array.asi8.view(f"m8[{array.unit}]"),
+            lambda durations, name: (
+                pd.TimedeltaIndex(_checked_vector(durations, "m", name), copy=False).array
+            ),
         ),
-        _kind(arrays.PeriodArray, lambda it: (it.asi8, it.freqstr), _decode_periods),
-        _kind(arrays.IntervalArray, lambda it: (it.left, it.right, it.closed), _decode_intervals),
+        _kind(arrays.PeriodArray, lambda array: (array.asi8, array.freqstr), _decode_periods),
+        _kind(
+            arrays.IntervalArray,
+            lambda array: (array.left, array.right, array.closed),
+            _decode_intervals,
+        ),
         _kind(arrays.StringArray, _encode_strings, _decode_strings),
         _kind(
             arrays.ArrowStringArray,
-            lambda it: (_to_table(it), it.dtype.na_value is not pd.NA),
+            lambda array: (_to_table(array), array.dtype.na_value is not pd.NA),
             _decode_arrow_strings,
         ),
         _kind(

@@ -1,4 +1,4 @@
-"""pandas' dtypes, each stored as a column of no rows."""
+"""pandas' dtypes, each stored as an empty array of that dtype."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _NAME = "pandas.dtype"
 
 def _encode(dtype: Any) -> Any:
     if type(dtype) is pd.CategoricalDtype and dtype.categories is None:
-        # A column always has categories.
+        # No array has this dtype, since an array always has categories.
         return dtype.ordered
     empty = pd.array([], dtype)
     if empty.dtype != dtype or repr(empty.dtype) != repr(dtype):

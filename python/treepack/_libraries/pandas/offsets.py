@@ -1,4 +1,4 @@
-"""pandas' date offsets, each stored as the arguments that make it."""
+"""pandas' date offsets, each stored as its constructor's arguments."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _encode(offset: Any) -> Any:
     calendar = options.pop("calendar", None)
     if calendar is not None:
         calendar = calendar.weekmask.tolist(), calendar.holidays
-    # dateutil's `MO(2)` is the second Monday.
+    # `weekday` may be a dateutil object such as `MO(2)`, the second Monday. Store it as two ints.
     day: Any = options.get("weekday")
     if type(day).__module__.startswith("dateutil."):
         options["weekday"] = day.weekday, day.n
@@ -38,13 +38,14 @@ def _encode(offset: Any) -> Any:
 
 
 def _are_plain(options: dict[Any, Any]) -> bool:
-    groups = (it if type(it) in (tuple, list) else [it] for it in options.values())
+    """Whether every option is a scalar, or a tuple or list of scalars."""
+    groups = (value if type(value) in (tuple, list) else [value] for value in options.values())
     return all(isinstance(item, _SCALARS) for group in groups for item in group)
 
 
 def _cost(state: Any) -> int:
     *_, options, calendar = parts(state, _NAME, str, int, bool, dict, None)
-    count = sum(len(it) for it in options.values() if type(it) in (tuple, list, str))
+    count = sum(len(value) for value in options.values() if type(value) in (tuple, list, str))
     if calendar is not None:
         weekmask, holidays = parts(calendar, _NAME, list, np.ndarray)
         count += len(weekmask) + holidays.size

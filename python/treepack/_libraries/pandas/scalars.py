@@ -13,11 +13,11 @@ from pandas.tseries.frequencies import to_offset
 from treepack._types.kind import Kind, damaged, parts, value_kind
 
 _UNITS = "s", "ms", "us", "ns"
-_LONGEST_FREQUENCY = 64
+_MAX_FREQUENCY_LENGTH = 64
 
 
 def encode_zone(zone: Any) -> Any:
-    """pandas 2 gives pytz's zones, which are stored by name or by their offset in minutes."""
+    """A pytz zone, which pandas 2 uses, as its name or offset in minutes. Others are unchanged."""
     if type(zone).__module__.partition(".")[0] != "pytz":
         return zone
     return zone.zone or zone.utcoffset(None) // datetime.timedelta(minutes=1)
@@ -34,7 +34,7 @@ def decode_zone(zone: Any) -> Any:
 
 
 def encode_frequency(offset: Any) -> Any:
-    """Its name, unless that would lose something, such as holidays."""
+    """The offset's name, or the offset itself if the name omits something, such as holidays."""
     if offset is None:
         return None
     try:
@@ -45,13 +45,13 @@ def encode_frequency(offset: Any) -> Any:
 
 
 def _weekdays(offset: Any) -> Any:
-    """A calendar that was given to an offset takes no part in comparing it."""
+    """The working days of the offset's calendar, which `==` on offsets ignores."""
     calendar = getattr(offset, "calendar", None)
     return None if calendar is None else calendar.weekmask.tolist()
 
 
 def decode_frequency(stored: Any) -> Any:
-    if type(stored) is str and len(stored) <= _LONGEST_FREQUENCY:
+    if type(stored) is str and len(stored) <= _MAX_FREQUENCY_LENGTH:
         return to_offset(stored)
     if stored is None or isinstance(stored, pd.offsets.BaseOffset):
         return stored
@@ -59,7 +59,7 @@ def decode_frequency(stored: Any) -> Any:
 
 
 def period_dtype(name: Any) -> Any:
-    if type(name) is not str or len(name) > _LONGEST_FREQUENCY:
+    if type(name) is not str or len(name) > _MAX_FREQUENCY_LENGTH:
         raise damaged("frequency")
     return pd.PeriodDtype(name)
 
@@ -79,9 +79,9 @@ def _decode_timestamp(state: Any) -> Any:
 
 def _decode_timedelta(state: Any) -> Any:
     ticks, unit = parts(state, "pandas.Timedelta", int, str)
-    if unit not in _UNITS or (span := pd.Timedelta(np.timedelta64(ticks, unit))) is pd.NaT:
+    if unit not in _UNITS or (duration := pd.Timedelta(np.timedelta64(ticks, unit))) is pd.NaT:
         raise damaged("pandas.Timedelta")
-    return span
+    return duration
 
 
 def _decode_period(state: Any) -> Any:
@@ -93,7 +93,7 @@ def _decode_interval(state: Any) -> Any:
     return pd.Interval(*parts(state, "pandas.Interval", None, None, str))
 
 
-def _constant(name: str, value: object) -> Kind:
+def _singleton_kind(name: str, value: object) -> Kind:
     def decode(state: Any) -> object:
         if state is not None:
             raise damaged(name)
@@ -103,14 +103,14 @@ def _constant(name: str, value: object) -> Kind:
 
 
 KINDS: dict[type, Kind] = {
-    type(pd.NA): _constant("pandas.NA", pd.NA),
-    type(pd.NaT): _constant("pandas.NaT", pd.NaT),
+    type(pd.NA): _singleton_kind("pandas.NA", pd.NA),
+    type(pd.NaT): _singleton_kind("pandas.NaT", pd.NaT),
     pd.Timestamp: value_kind(
         "pandas.Timestamp", _encode_timestamp, _decode_timestamp, feature="more types"
     ),
     pd.Timedelta: value_kind(
         "pandas.Timedelta",
-        lambda it: (int(it.asm8.view(np.int64)), it.unit),
+        lambda duration: (int(duration.asm8.view(np.int64)), duration.unit),
         _decode_timedelta,
         feature="more types",
     ),

@@ -1,4 +1,4 @@
-"""A `Doc` as a string table and columns, without its `Vocab`."""
+"""Stores a `Doc` as a string table and columns of token attributes, without its `Vocab`."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from spacy import attrs
 from spacy.parts_of_speech import NAMES as POS_NAMES
 from spacy.tokens import Doc
 
-from treepack._libraries.spacy._parts import State, attach, detach, group_contents, group_in
-from treepack._libraries.spacy._vocab import given_vocab, intern, spell, vocab_for
+from treepack._libraries.spacy import private
+from treepack._libraries.spacy._parts import State, attach, build_group, detach, group_contents
+from treepack._libraries.spacy._vocab import given_vocab, to_hashes, to_strings, vocab_for
 from treepack._libraries.spacy._word_vectors import vectors_of, vocab_with
 
-# The stored columns, in order. Never reorder them.
+# The token attributes that are stored. Their order is part of the format.
 _STRINGS = (
     "ORTH",
     "NORM",
@@ -44,7 +45,7 @@ def encode(doc: Any) -> State:
     groups = {key: group_contents(group) for key, group in doc.spans.items()}
     state = {
         "lang": doc.vocab.lang,
-        "strings": spell(doc.vocab.strings, keys.tolist()),
+        "strings": to_strings(doc.vocab.strings, keys.tolist()),
         "codes": codes.astype(np.min_scalar_type(len(keys))).reshape(len(doc), len(_STRINGS)),
         "numbers": columns[:, len(_STRINGS) :].astype(np.int32),
         "has_unknown_spaces": doc.has_unknown_spaces,
@@ -53,8 +54,7 @@ def encode(doc: Any) -> State:
         "spans": groups and detach(groups, doc),
         "user_data": doc.user_data and detach(doc.user_data, doc),
         "tensor": doc.tensor,
-        "vector": doc._vector,
-        "vector_norm": doc._vector_norm,
+        **private.vector_state(doc),
     }
     if doc.vocab.vectors.size:
         state["word_vectors"] = vectors_of(doc.vocab, np.unique(columns[:, _ORTH]).tolist())
@@ -66,7 +66,7 @@ def decode(state: State, context: Any) -> Any:
     columns = _columns(vocab, state)
     if "word_vectors" in state and given_vocab(context) is None:
         vocab = vocab_with(state["lang"], state["word_vectors"], set(columns[:, _ORTH].tolist()))
-        intern(vocab.strings, state["strings"])
+        to_hashes(vocab.strings, state["strings"])
     doc = _from_columns(vocab, columns)
     doc.has_unknown_spaces = state["has_unknown_spaces"]
     doc.sentiment = state["sentiment"]
@@ -75,9 +75,9 @@ def decode(state: State, context: Any) -> Any:
     # Retokenizing writes to the tensor, and thinc's kernels reject a read-only one.
     read_only = isinstance(tensor, np.ndarray) and not tensor.flags.writeable
     doc.tensor = tensor.copy("K") if read_only else tensor
-    doc._vector, doc._vector_norm = state["vector"], state["vector_norm"]
+    doc.vector, doc.vector_norm = state["vector"], state["vector_norm"]
     for key, contents in state["spans"].items():
-        doc.spans[key] = group_in(doc, attach(contents, doc))
+        doc.spans[key] = build_group(doc, attach(contents, doc))
     doc.user_data = state["user_data"] and attach(state["user_data"], doc)
     return doc
 
@@ -97,14 +97,14 @@ def _refuse_functions(doc: Any) -> None:
 
 
 def _columns(vocab: Any, state: State) -> Any:
-    """The array that `Doc.to_array` gave, checked where spaCy would not check it."""
+    """Rebuild the array that `Doc.to_array` gave, with the checks that spaCy does not make."""
     codes, numbers = state["codes"], state["numbers"]
     for array, names, kind in (codes, _STRINGS, "u"), (numbers, _NUMBERS, "i"):
         shape = (len(codes), len(names))
         if type(array) is not np.ndarray or array.dtype.kind != kind or array.shape != shape:
             raise ValueError(f"the columns {names} of a Doc must be integers of shape {shape}")
     columns = np.empty((len(codes), len(_COLUMNS)), np.uint64)
-    keys = np.array(intern(vocab.strings, state["strings"]), np.uint64)
+    keys = np.array(to_hashes(vocab.strings, state["strings"]), np.uint64)
     columns[:, : len(_STRINGS)] = keys.take(codes)
     columns[:, len(_STRINGS) :] = numbers
     if not _PARTS_OF_SPEECH.issuperset(columns[:, _POS].tolist()):
@@ -117,10 +117,12 @@ def _from_columns(vocab: Any, columns: Any) -> Any:
     if not len(doc):
         return doc
     if not columns[:, _DEP].any() and columns[:, _HEAD].any():
-        # spaCy links children to their heads only where it sees a label.
+        # spaCy links tokens to their heads only if it sees dependency labels, so set a temporary
+        # label. The next `from_array` overwrites it.
         labelled = columns[:, [_HEAD, _DEP]]
         labelled[:, 1] = vocab.strings.add("dep")
         doc.from_array([attrs.HEAD, attrs.DEP], labelled)
     doc.from_array(_COLUMNS, columns)
-    # Linking them overwrote the sentence starts, which in a partial parse say something else.
+    # Linking the heads recomputed the sentence starts. Restore the stored ones, which can differ in
+    # a partial parse.
     return doc.from_array([attrs.SENT_START], columns[:, _SENT_START])

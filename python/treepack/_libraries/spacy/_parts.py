@@ -1,4 +1,4 @@
-"""Tokens, spans and span groups: positions in a `Doc`, which is stored once beside them."""
+"""Tokens, spans and span groups. Each is stored as its `Doc` and its position in that Doc."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from typing import Any
 
 from spacy.tokens import Doc, Span, SpanGroup, Token
 
-from treepack._libraries.spacy._vocab import intern, spell
+from treepack._libraries.spacy import private
+from treepack._libraries.spacy._vocab import to_hashes, to_strings
 
 State = dict[str, Any]
 
@@ -24,18 +25,12 @@ def decode_token(state: State) -> Any:
 
 
 def encode_span(span: Any) -> State:
-    return {
-        "doc": span.doc,
-        "span": _position(span),
-        "vector": span._vector,
-        "vector_norm": span._vector_norm,
-    }
+    return {"doc": span.doc, "span": _position(span), **private.vector_state(span)}
 
 
 def decode_span(state: State) -> Any:
-    span = _span_at(_doc_of(state), state["span"])
-    span._vector, span._vector_norm = state["vector"], state["vector_norm"]
-    return span
+    vector, norm = state["vector"], state["vector_norm"]
+    return _span_at(_doc_of(state), state["span"], vector=vector, vector_norm=norm)
 
 
 def encode_group(group: Any) -> State:
@@ -44,9 +39,9 @@ def encode_group(group: Any) -> State:
 
 def decode_group(state: State) -> Any:
     doc = _doc_of(state)
-    group = group_in(doc, state)
-    # A group refers to its Doc weakly, and nothing else in the tree need hold this one.
-    group._doc_ref = lambda: doc
+    group = build_group(doc, state)
+    # The group may be the only thing in the tree that refers to this Doc.
+    private.keep_doc_alive(group, doc)
     return group
 
 
@@ -54,7 +49,7 @@ def group_contents(group: Any) -> State:
     return {"name": group.name, "attrs": group.attrs, "spans": list(map(_position, group))}
 
 
-def group_in(doc: Any, contents: State) -> Any:
+def build_group(doc: Any, contents: State) -> Any:
     spans = [_span_at(doc, position) for position in contents["spans"]]
     return SpanGroup(doc, name=contents["name"], attrs=contents["attrs"], spans=spans)
 
@@ -66,15 +61,15 @@ def _position(span: Any) -> tuple[Any, ...]:
             f"the span {span.start}:{span.end} is outside its Doc of {len(doc)} tokens: "
             "make it again after retokenizing"
         )
-    names = spell(doc.vocab.strings, [span.label, span.kb_id, span.id])
+    names = to_strings(doc.vocab.strings, [span.label, span.kb_id, span.id])
     return span.start, span.end, span.start_char, span.end_char, *names
 
 
-def _span_at(doc: Any, position: tuple[Any, ...]) -> Any:
+def _span_at(doc: Any, position: tuple[Any, ...], **options: Any) -> Any:
     start, end, start_char, end_char, *names = position
-    span = Span(doc, start, end)
+    span = Span(doc, start, end, **options)
     span.start_char, span.end_char = start_char, end_char
-    span.label, span.kb_id, span.id = intern(doc.vocab.strings, names)
+    span.label, span.kb_id, span.id = to_hashes(doc.vocab.strings, names)
     return span
 
 
@@ -86,7 +81,10 @@ def _doc_of(state: State) -> Any:
 
 
 class OwnPart:
-    """Stands for a `Doc` or a part of it in that Doc's own data, where it would be a cycle."""
+    """A placeholder for a `Doc`, or a token, span or group of it, inside that same Doc's data.
+
+    Storing the object itself there would make a cycle.
+    """
 
     __slots__ = ("kind", "state")
 
@@ -102,7 +100,7 @@ _DECODERS: dict[str, Callable[[State], Any]] = {
     "Doc": _doc_of,
     "Token": decode_token,
     "Span": decode_span,
-    "SpanGroup": lambda state: group_in(state["doc"], state),
+    "SpanGroup": lambda state: build_group(state["doc"], state),
 }
 
 
@@ -136,19 +134,19 @@ _SCALARS = frozenset({str, int, float, bool, type(None)})
 _COLLECTIONS = frozenset({list, tuple, set, frozenset, dict})
 
 
-def _map_leaves(tree: Any, replace: Callable[[Any], Any], done: dict[int, Any]) -> Any:
-    """`done` holds each container's result, so that one met often is walked once."""
-    kind = type(tree)
-    if kind not in _COLLECTIONS:
-        return tree if kind in _SCALARS else replace(tree)
-    if kind is not dict and _SCALARS.issuperset(map(type, tree)):
+def _map_leaves(tree: Any, replace: Callable[[Any], Any], memo: dict[int, Any]) -> Any:
+    """Apply `replace` to each leaf. `memo` has each container's result, so none is walked twice."""
+    cls = type(tree)
+    if cls not in _COLLECTIONS:
+        return tree if cls in _SCALARS else replace(tree)
+    if cls is not dict and _SCALARS.issuperset(map(type, tree)):
         return tree
-    if id(tree) not in done:
-        # A container met again from inside itself is left for the codec to refuse as a cycle.
-        done[id(tree)] = tree
-        mapped = [_map_leaves(item, replace, done) for item in tree]
-        if kind is dict:
-            values = [_map_leaves(value, replace, done) for value in tree.values()]
+    if id(tree) not in memo:
+        # A container that contains itself maps to itself, and the codec then refuses the cycle.
+        memo[id(tree)] = tree
+        mapped = [_map_leaves(item, replace, memo) for item in tree]
+        if cls is dict:
+            values = [_map_leaves(value, replace, memo) for value in tree.values()]
             mapped = list(zip(mapped, values, strict=True))
-        done[id(tree)] = kind(mapped)
-    return done[id(tree)]
+        memo[id(tree)] = cls(mapped)
+    return memo[id(tree)]

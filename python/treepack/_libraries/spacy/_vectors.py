@@ -1,16 +1,17 @@
-"""A `Vectors` table, whose data stays a leaf: a view of the frame, or on the GPU."""
+"""A `Vectors` table. Its data is an ordinary array, so it can be a view or be on a GPU."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from spacy import attrs
 from spacy.strings import StringStore
 from spacy.vectors import Vectors
 
 _SETTINGS = ("name", "mode", "minn", "maxn", "hash_count", "hash_seed", "bow", "eow")
 _ATTR_NAMES = {int(number): name for name, number in attrs.IDS.items()}
-# Rows of no width take no room in a frame, but listing the free ones takes time.
+# A frame can claim any number of zero-width rows for free, and spaCy lists every unused row.
 _MAX_EMPTY_ROWS = 1 << 22
 
 
@@ -37,8 +38,11 @@ def decode(state: dict[str, Any]) -> Any:
         **{name: state[name] for name in _SETTINGS},
     )
     vectors.key2row = state["key2row"]
-    if not state["is_full"]:
-        vectors._sync_unset()
+    if not state["is_full"] and vectors.mode == "default":
+        # `resize` recomputes which rows are unused. Run it on an empty table, to copy no data.
+        vectors.data = np.empty((0, 0))
+        vectors.resize((len(state["data"]), 0))
+        vectors.data = state["data"]
     return vectors
 
 

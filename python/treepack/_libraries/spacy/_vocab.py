@@ -1,4 +1,4 @@
-"""The `Vocab` that a `Doc` is rebuilt on, and the strings that go in place of its hashes."""
+"""Chooses the `Vocab` for an unpacked `Doc`, and converts between hashes and strings."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def vocab_for(lang: str, context: Any) -> Any:
 def new_vocab(lang: str) -> Any:
     if lang == "":
         return Vocab()
-    # spaCy imports a module by this name, and the name comes from the frame.
+    # spaCy imports a module by this name, which comes from the frame, so allow only known names.
     shipped = {module.name for module in pkgutil.iter_modules(spacy.lang.__path__) if module.ispkg}
     if lang not in shipped:
         raise ValueError(
@@ -43,15 +43,15 @@ def new_vocab(lang: str) -> Any:
 _blank_vocab = functools.cache(new_vocab)
 
 
-def spell(strings: Any, keys: list[int]) -> list[str | int]:
-    """The string of each hash. One that the store does not know stays a number."""
+def to_strings(strings: Any, keys: list[int]) -> list[str | int]:
+    """Look up each hash in the string store. A hash that the store lacks stays an int."""
     try:
         return list(map(strings.__getitem__, keys))
     except KeyError:
         return [strings[key] if key in strings else key for key in keys]  # noqa: SIM401
 
 
-def intern(strings: Any, spelled: list[str | int]) -> list[int]:
-    """The inverse of `spell`, which also teaches the store each string."""
+def to_hashes(strings: Any, items: list[str | int]) -> list[int]:
+    """The inverse of `to_strings`. It also adds each string to the store."""
     add = strings.add
-    return [item if type(item) is int else add(item) for item in spelled]
+    return [item if type(item) is int else add(item) for item in items]

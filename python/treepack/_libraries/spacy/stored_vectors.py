@@ -1,4 +1,4 @@
-"""The vectors of a spaCy `Doc`'s own words, which are a part of its state."""
+"""The stored form of the vectors of the words in a spaCy `Doc`. It is part of the Doc's state."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _NAME = "word vectors"
 
 
 class WordVectors:
-    """A row for each key, which is the hash of a word. `name` is that of the whole table."""
+    """`rows[i]` is the vector of the word with hash `keys[i]`. `name` names the source table."""
 
     def __init__(self, name: str | None, keys: NDArray[np.uint64], rows: NDArray[Any]) -> None:
         self.name, self.keys, self.rows = name, keys, rows
@@ -26,7 +26,7 @@ def _cost(state: Any) -> int:
         raise damaged(_NAME)
     if rows.dtype.kind not in "fiu" or rows.ndim != 2 or len(rows) != len(keys):
         raise damaged(_NAME)
-    # They are copied to a table that has spare rows, and never has none.
+    # The receiver copies the rows to a table that has at least one row, and grows by doubling.
     return int(2 * (len(rows) + 1) * rows.shape[1] * rows.itemsize)
 
 
