@@ -236,7 +236,7 @@ class TestDoctor:
         assert cli("doctor", "--gpu").status == 1
 
     def test_a_wrong_round_trip_fails(self, cli, monkeypatch):
-        monkeypatch.setattr(treepack, "unpack", lambda frame: _doctor._rows()[::-1])
+        monkeypatch.setattr(treepack, "unpack", lambda frame: _doctor._test_arrays()[::-1])
         status, out, _ = cli("doctor")
         assert status == 1
         assert "FAILED   codec          the round trip changed the values" in out

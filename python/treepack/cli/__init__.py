@@ -15,9 +15,9 @@ from treepack.cli import _convert, _doctor, _inspect, _terminal, _verify
 
 __all__ = ["main"]
 
-# What a shell reports for a program that SIGINT or SIGPIPE ended.
+# The exit statuses that a shell reports for a program killed by SIGINT and by SIGPIPE.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
-# Windows calls a write to a closed pipe an invalid argument.
+# On Windows, writing to a closed pipe can fail with EINVAL.
 _CLOSED_PIPE_ERRORS = (errno.EPIPE, errno.EINVAL) if sys.platform == "win32" else (errno.EPIPE,)
 
 
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         if error.errno not in _CLOSED_PIPE_ERRORS:
             raise
-        # Python flushes once more as it exits, and would complain.
+        # Python flushes stdout again at exit, which would print a second error for the closed pipe.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
     return status
@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """argparse quotes some arguments as they were given."""
+        """Escape control characters, since argparse puts raw arguments in some messages."""
         super().error(_terminal.printable(message))
 
 

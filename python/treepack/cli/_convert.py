@@ -1,4 +1,4 @@
-"""`treepack convert`"""
+"""`treepack convert`: convert between treepack's files and other formats."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ SUMMARY = (
     "Parquet or a folder of such parts"
 )
 
-_OWN_SUFFIXES = ".tpk", ".treepack"
-# A number, as in "step.1000" or "model.v2", names no format.
+_TREEPACK_SUFFIXES = ".tpk", ".treepack"
+# Matches a file extension. A number or a version, as in "step.1000" or "model.v2", is not one.
 _SUFFIX = re.compile(r"\.(?!v?[0-9]+$)[a-z0-9_]+")
 
 
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "source",
         metavar="SRC",
         type=_terminal.local_path,
-        help="known by its content, not by its name",
+        help="its format is detected from its content, not from its name",
     )
     parser.add_argument(
         "destination",
@@ -64,27 +64,27 @@ def run(arguments: argparse.Namespace) -> int:
         samples = _samples.find(arguments.source)
         if conflict := _conflict(arguments, suffix, samples):
             _terminal.warn(arguments.destination, conflict)
-            return _terminal.TROUBLE
+            return _terminal.CANNOT_RUN
         if samples:
-            return _done(arguments, _datasets.convert(arguments, samples), samples.format)
+            return _report_success(arguments, _datasets.convert(arguments, samples), samples.format)
         source, count, written = _export(arguments, export) if export else _convert(arguments)
-    except _terminal.EXPECTED as error:
+    except _terminal.EXPECTED_ERRORS as error:
         return _terminal.report(arguments.source, error)
     if source.left_out:
         _terminal.warn(arguments.source, source.left_out)
     outcome = (
         f"{_terminal.counted(count, 'array' if export else 'frame')}, {_terminal.size(written)}"
     )
-    return _done(arguments, outcome, source.format)
+    return _report_success(arguments, outcome, source.format)
 
 
 def _conflict(
     arguments: argparse.Namespace, suffix: str, samples: _samples.Samples | None
 ) -> str | None:
-    """Why the destination and the options do not go with the source, if they do not."""
-    is_foreign = suffix not in _OWN_SUFFIXES and _SUFFIX.fullmatch(suffix)
+    """An error message if the destination or the options do not suit the source, else `None`."""
+    is_other_format = suffix not in _TREEPACK_SUFFIXES and _SUFFIX.fullmatch(suffix)
     if samples:
-        if is_foreign and not os.path.isdir(arguments.destination):
+        if is_other_format and not os.path.isdir(arguments.destination):
             return (
                 f"the source converts only to a dataset's folder, not to a {suffix} file; "
                 "for a folder of this name, end it with /"
@@ -94,32 +94,33 @@ def _conflict(
     elif suffix in _exports.WRITERS:
         if arguments.checksum or arguments.compress:
             return "--checksum and --compress are for treepack files"
-    elif is_foreign:
+    elif is_other_format:
         return f"convert does not write {suffix} files; end the name in .tpk, .safetensors or .npz"
     return None
 
 
-def _done(arguments: argparse.Namespace, outcome: str, origin: str) -> int:
+def _report_success(arguments: argparse.Namespace, outcome: str, origin: str) -> int:
     print(_terminal.printable(f"{arguments.destination}: {outcome}, from {origin}"))
     return _terminal.OK
 
 
 def _convert(arguments: argparse.Namespace) -> tuple[_sources.Source, int, int]:
+    """Write a treepack file. Return the source, the number of frames and the bytes written."""
     source = _sources.open_source(arguments.source, keep_metadata=arguments.metadata)
-    _check_free(arguments)
+    _refuse_overwrite(arguments)
     total, checksum = os.path.getsize(arguments.source), arguments.checksum is not False
 
     def write(file: io.FileIO) -> tuple[int, int]:
         frames = written = 0
-        put = _counting(writer(file), bar.update)
+        put = _with_progress(writer(file), bar.update)
         for tree in source.trees:
             plan = _native.Plan(tree, checksum=checksum, compress=arguments.compress)
             # Until the last tree is read, the source's size is the best guess at the total.
             bar.total = max(total, written + plan.size)
             written += plan.write_to(put)
             frames += 1
-        # The work may have taken long enough for someone else to take the name.
-        _check_free(arguments)
+        # Check again, since another process may have created the destination meanwhile.
+        _refuse_overwrite(arguments)
         return frames, written
 
     with _terminal.progress(arguments.destination, total) as bar:
@@ -129,14 +130,15 @@ def _convert(arguments: argparse.Namespace) -> tuple[_sources.Source, int, int]:
 def _export(
     arguments: argparse.Namespace, export: _exports.Writer
 ) -> tuple[_sources.Source, int, int]:
+    """Write safetensors or .npz. Return the source, the number of arrays and the bytes written."""
     file = open_source(arguments.source)
-    _check_free(arguments)
+    _refuse_overwrite(arguments)
     if sniff(file.map).name == "treepack":
         source, frame = _sources.Source("treepack", iter(())), read_last_frame(file)
     else:
         keep_metadata = arguments.metadata or export is _exports.WRITERS[".safetensors"]
         source = _sources.open_source(arguments.source, keep_metadata=keep_metadata)
-        # Through a frame, so that every library's arrays are read in one way.
+        # Pack the tree first: a view of a frame gives any library's arrays as NumPy arrays.
         first, *rest = (_native.pack(tree) for tree in itertools.islice(source.trees, 2))
         if rest:
             raise UnpackError("it holds several documents, and the target holds one")
@@ -146,20 +148,20 @@ def _export(
         _native.verify(frame)
         with open(file.fileno(), "wb", closefd=False) as buffered:
             counts = export(frame, buffered, bar.update), buffered.tell()
-        _check_free(arguments)
+        _refuse_overwrite(arguments)
         return counts
 
     with _terminal.progress(arguments.destination, frame.size) as bar:
         return source, *atomic.replace(arguments.destination, write)
 
 
-def _check_free(arguments: argparse.Namespace) -> None:
+def _refuse_overwrite(arguments: argparse.Namespace) -> None:
     path = arguments.destination
     if not arguments.force and os.path.lexists(path) and not os.path.isdir(path):
         raise FileExistsError(errno.EEXIST, "File exists; pass --force to replace it", path)
 
 
-def _counting(
+def _with_progress(
     put: Callable[[memoryview], None], count: Callable[[int], object]
 ) -> Callable[[memoryview], None]:
     def put_and_count(data: memoryview) -> None:

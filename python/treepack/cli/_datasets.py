@@ -1,4 +1,4 @@
-"""What the commands do with a dataset's folder."""
+"""`inspect`, `verify` and `convert` for a dataset's folder."""
 
 from __future__ import annotations
 
@@ -15,17 +15,18 @@ from treepack.dataset import Dataset, Writer, _folder, _shards
 from treepack.dataset._survey import survey
 from treepack.errors import PackError, UnpackError
 
-# So many samples are described, or as many as take about so many bytes.
-_SHOWN, _SHOWN_BYTES = 1000, 64 << 20
-_PART = "data"
+# `inspect` summarises only the first samples, up to this count and about this size.
+_MAX_SHOWN, _MAX_SHOWN_BYTES = 1000, 64 << 20
+# `convert` writes a dataset of one part, with this name.
+_PART_NAME = "data"
 
 
 def describe(folder: str, *, limit: int, depth: int) -> tuple[dict[str, Any], list[str]]:
-    """The report of `inspect`, and what keeps the dataset from being whole."""
+    """The report for `inspect`, and a message for each reason why the dataset is incomplete."""
     _, faults, writers = survey(folder)
     data = Dataset(folder, partial=True)
     size = sum(map(os.path.getsize, data.shards))
-    shown = min(len(data), _SHOWN, 1 + _SHOWN_BYTES * len(data) // max(size, 1))
+    shown = min(len(data), _MAX_SHOWN, 1 + _MAX_SHOWN_BYTES * len(data) // max(size, 1))
     frame, _ = data._table.gather(range(shown), None, None)
     report = {"file": folder, "size": size, "samples": len(data), "shards": len(data.shards)}
     tree = summarise(frame, limit=limit, depth=depth)
@@ -39,32 +40,32 @@ def heading(report: dict[str, Any]) -> str:
 
 
 def verify(folder: str) -> tuple[str, int]:
-    """The verdict if all is well, and the exit status. It reports each fault, and goes on."""
+    """Check every shard and print each error. Return the success message and the exit status."""
     entries, faults, _ = survey(folder)
-    status, samples, is_protected = _terminal.OK, 0, True
+    status, samples, has_checksums = _terminal.OK, 0, True
     for fault in faults:
         status = _terminal.report(folder, UnpackError(fault))
     size = sum(os.path.getsize(entry.path) for entry in entries)
     with _terminal.progress(folder, size) as bar:
         for entry in entries:
             try:
-                is_protected &= _shards.verify(entry, bar.update)
-            except _terminal.EXPECTED as error:
+                has_checksums &= _shards.verify(entry, bar.update)
+            except _terminal.EXPECTED_ERRORS as error:
                 status = max(status, _terminal.report(folder, error))
             samples += entry.rows or 0
-    scope = "checksums match" if is_protected else "no checksum, so a changed value would not show"
+    scope = "checksums match" if has_checksums else "no checksum, so a changed value would not show"
     counts = _terminal.counted(samples, "sample"), _terminal.counted(len(entries), "shard")
     return f"ok ({', '.join(counts)}, {_terminal.size(size)}, {scope})", status
 
 
 def convert(arguments: argparse.Namespace, samples: _samples.Samples) -> str:
-    """Make the dataset, and say what it holds. After a failure, the folder is as it was."""
+    """Write the dataset and return a one-line summary. A failure leaves the folder unchanged."""
     folder, is_new = arguments.destination, not os.path.lexists(arguments.destination)
     if is_new:
         os.mkdir(folder)
         atomic.sync_folder(os.path.dirname(os.path.abspath(folder)))
     elif files := os.listdir(folder):
-        if _folder.parts(files).keys() != {_PART}:
+        if _folder.parts(files).keys() != {_PART_NAME}:
             raise OSError(errno.ENOTEMPTY, "It holds files that convert did not make", folder)
         if not arguments.force:
             raise FileExistsError(errno.EEXIST, "File exists; pass --force to replace it", folder)
@@ -72,7 +73,9 @@ def convert(arguments: argparse.Namespace, samples: _samples.Samples) -> str:
     try:
         with (
             _terminal.progress(folder, samples.size) as bar,
-            Writer(folder, _PART, overwrite=arguments.force, compress=arguments.compress) as writer,
+            Writer(
+                folder, _PART_NAME, overwrite=arguments.force, compress=arguments.compress
+            ) as writer,
         ):
             for sample in samples.read(lambda done: bar.update(done - bar.n)):
                 count += 1

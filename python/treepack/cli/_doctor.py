@@ -1,4 +1,4 @@
-"""`treepack doctor`"""
+"""`treepack doctor`: check the installation, the optional libraries and the GPUs."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from treepack.cli import _terminal
 
 SUMMARY = "check this installation, and say how to fix what is missing"
 
-# Library -> what it is for, and the extra that installs it.
+# Each optional library, with what treepack uses it for and the pip extra that installs it.
 _EXTRAS = {
     "msgpack": ("treepack.msgpack and convert", "msgpack"),
     "safetensors": ("convert", "convert"),
@@ -35,7 +35,7 @@ _REPORT_FIX = "reinstall treepack; if this stays, report it with this output"
 
 
 class Finding(NamedTuple):
-    # What is "missing" is optional. What has "FAILED" is there, and does not work.
+    # "missing" means that an optional component is absent, and "FAILED" that one is broken.
     state: Literal["ok", "missing", "FAILED"]
     subject: str
     detail: str
@@ -67,9 +67,9 @@ def _versions() -> Iterator[Finding]:
 
 
 def _codec() -> Iterator[Finding]:
-    rows = _rows()
+    rows = _test_arrays()
     try:
-        _expect(rows, treepack.unpack(treepack.pack(rows, checksum=True, compress="zstd")))
+        _check_equal(rows, treepack.unpack(treepack.pack(rows, checksum=True, compress="zstd")))
     except Exception as error:
         yield Finding("FAILED", "codec", _cause(error), _REPORT_FIX)
     else:
@@ -80,11 +80,11 @@ def _shared_memory() -> Iterator[Finding]:
     if sys.platform != "linux":
         yield Finding("missing", "shared memory", "Linux only", "use pack, or write and read")
         return
-    rows = _rows()
+    rows = _test_arrays()
     try:
         with treepack.Channel() as channel:
             channel.put(rows, timeout=10)
-            _expect(rows, channel.get(timeout=10))
+            _check_equal(rows, channel.get(timeout=10))
     except Exception as error:
         fix = "allow memfd_create and mount /proc; check the limits on memory and open files"
         yield Finding("FAILED", "shared memory", _cause(error), fix)
@@ -118,7 +118,7 @@ def _cuda() -> Iterator[Finding]:
 
 
 def _driver(cupy: ModuleType) -> tuple[Finding, int]:
-    """The driver's state, and how many devices it offers."""
+    """The finding for the CUDA driver, and the number of devices."""
     runtime, version = cupy.cuda.runtime, 0
     try:
         version = runtime.driverGetVersion()
@@ -135,7 +135,7 @@ def _driver(cupy: ModuleType) -> tuple[Finding, int]:
 
 
 def _nvrtc(cupy: ModuleType, devices: int) -> Finding:
-    """Only compiling shows whether CUDA's headers are there too, and that takes a device."""
+    """Check CUDA's runtime compiler. Given a device, compile a kernel to check its headers too."""
     try:
         nvrtc = importlib.import_module("cupy_backends.cuda.libs.nvrtc")
         version = "{}.{}".format(*nvrtc.getVersion())
@@ -154,39 +154,39 @@ def _nvrtc(cupy: ModuleType, devices: int) -> Finding:
 
 
 def _gpu(cupy: ModuleType, device: int) -> Finding:
-    rows = _rows()
+    rows = _test_arrays()
     try:
         name = cupy.cuda.runtime.getDeviceProperties(device)["name"].decode()
         uploaded = treepack.unpack(treepack.pack(rows), device=f"cuda:{device}")
-        _expect(rows, [row.get() for row in uploaded])
-        _expect(rows, treepack.unpack(treepack.pack(uploaded)))
+        _check_equal(rows, [row.get() for row in uploaded])
+        _check_equal(rows, treepack.unpack(treepack.pack(uploaded)))
     except Exception as error:
         return Finding("FAILED", f"GPU {device}", _cause(error), _GPU_FIX)
     return Finding("ok", f"GPU {device}", f"round trip on {name}")
 
 
 def _torch_cuda() -> Iterator[Finding]:
-    """Importing torch takes seconds, so it is tried only where there is a GPU's driver."""
+    """Check torch on each GPU. Importing torch takes seconds, so first look for a GPU driver."""
     if not (util.find_spec("torch") and ("torch" in sys.modules or shutil.which("nvidia-smi"))):
         return
-    rows = _rows()
+    rows = _test_arrays()
     try:
         torch = importlib.import_module("torch")
         frame = treepack.pack(list(map(torch.from_numpy, rows)))
         for device in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
             uploaded = treepack.unpack(frame, device=f"cuda:{device}")
-            _expect(rows, [row.cpu().numpy() for row in uploaded])
-            _expect(rows, treepack.unpack(treepack.pack(uploaded)))
+            _check_equal(rows, [row.cpu().numpy() for row in uploaded])
+            _check_equal(rows, treepack.unpack(treepack.pack(uploaded)))
             yield Finding("ok", f"GPU {device}", "round trip of torch's tensors")
     except Exception as error:
         yield Finding("FAILED", "torch", _cause(error), _GPU_FIX)
 
 
-def _rows() -> list[Any]:
+def _test_arrays() -> list[Any]:
     return [np.arange(length, dtype=np.int32) for length in (*range(100), 100_000)]
 
 
-def _expect(sent: list[Any], received: list[Any]) -> None:
+def _check_equal(sent: list[Any], received: list[Any]) -> None:
     if len(sent) != len(received) or not all(map(np.array_equal, sent, received)):
         raise ValueError("the round trip changed the values")
 
@@ -203,6 +203,6 @@ def _cuda_version(number: int) -> str:
 
 
 def _cause(error: Exception) -> str:
-    """The first line that says something. CuPy's messages can be pages long."""
+    """The first line of text in the error's message. CuPy's messages can be pages long."""
     lines = (line.strip() for line in str(error).splitlines())
     return next((line for line in lines if line.strip("= ")), type(error).__name__)[:200]

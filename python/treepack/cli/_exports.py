@@ -1,4 +1,4 @@
-"""A frame as the named arrays of a safetensors or `.npz` file."""
+"""Exporting a frame as the named arrays of a safetensors or `.npz` file."""
 
 from __future__ import annotations
 
@@ -32,12 +32,13 @@ _SAFETENSORS_DTYPES = {
     **{name: code for code, name in FLOAT8.items()},
 }
 _CHUNK = 8 << 20
-# The most that each format's own reader accepts.
+# The largest sizes, in bytes, that each format's own reader accepts.
 _MAX_SAFETENSORS_HEADER, _MAX_NPY_HEADER, _MAX_ZIP_NAME = 100_000_000, 10_000, 65_535
 # An upper bound on the spaces that NumPy adds to a header.
 _NPY_PADDING = 100
-# A root, a drive or a parent folder. Windows takes a backslash for a slash.
-_LEAVES_ARCHIVE = re.compile(r"^/|^[A-Za-z]:|(^|/)\.\. */|\\")
+# Matches names that could be extracted outside the target folder: those with a leading slash, a
+# drive letter, "..", or a backslash, which is a separator on Windows.
+_ESCAPES_ARCHIVE = re.compile(r"^/|^[A-Za-z]:|(^|/)\.\. */|\\")
 
 
 class Leaf(NamedTuple):
@@ -45,12 +46,13 @@ class Leaf(NamedTuple):
     array: Any
 
 
-Count = Callable[[int], object]
-Writer = Callable[[Frame, IO[bytes], Count], int]
+Progress = Callable[[int], object]
+Writer = Callable[[Frame, IO[bytes], Progress], int]
 
 
 def _root(frame: Frame) -> Any:
-    # A view gives these as bytes, and nothing about the array says so.
+    """A view of the frame, unless it has a torch dtype that packs two values into each byte."""
+    # A view would return such a tensor as plain bytes, so look for the dtype in the summary.
     pending: list[Any] = [summarise(frame, limit=1 << 20, depth=100)]
     while pending:
         node = pending.pop()
@@ -74,7 +76,7 @@ def _flatten(tree: Any) -> dict[str, Leaf]:
 
 
 def _is_unicode(text: str) -> bool:
-    """A lone surrogate is not."""
+    """Whether `text` can be encoded as UTF-8, which fails for a lone surrogate."""
     return text == text.encode(errors="replace").decode()
 
 
@@ -83,8 +85,8 @@ def _leaves(tree: Any) -> Iterator[tuple[tuple[str, ...], Leaf]]:
     while pending:
         steps, path, value = pending.pop()
         if isinstance(value, Ragged):
-            names = "offsets", "values"
-            pending += (((*steps, it), f"{path}.{it}", getattr(value, it)) for it in names)
+            for name in "offsets", "values":
+                pending.append(((*steps, name), f"{path}.{name}", getattr(value, name)))
         elif isinstance(value, View) or (value is tree and isinstance(value, dict)):
             if steps and not len(value):
                 raise PackError("an empty container has no arrays, and would be lost", path)
@@ -109,8 +111,8 @@ def _array(value: Any, path: str) -> Any:
     raise PackError(f"the target holds only arrays and numbers, and this is {found}", path)
 
 
-def _safetensors(frame: Frame, file: IO[bytes], count: Count) -> int:
-    """Written here, since the library would first make a copy of the whole in memory."""
+def _safetensors(frame: Frame, file: IO[bytes], progress: Progress) -> int:
+    """Write the format directly, since the safetensors library would copy all the data first."""
     tree = _root(frame)
     header: dict[str, Any] = {}
     if isinstance(tree, Mapping) and _METADATA in tree:
@@ -121,7 +123,7 @@ def _safetensors(frame: Frame, file: IO[bytes], count: Count) -> int:
         header[_METADATA] = dict(tree.pop(_METADATA))
         if not all(_is_unicode(key + value) for key, value in header[_METADATA].items()):
             raise PackError("it holds a character that cannot be stored", f'tree["{_METADATA}"]')
-    # The widest first, so that each is aligned.
+    # The format allows no padding, so put the largest item sizes first to keep every array aligned.
     leaves = sorted(_flatten(tree).items(), key=lambda entry: -entry[1].array.itemsize)
     end = 0
     for name, (path, array) in leaves:
@@ -141,21 +143,21 @@ def _safetensors(frame: Frame, file: IO[bytes], count: Count) -> int:
         stored = array if array.dtype.byteorder != ">" else array.astype(array.dtype.newbyteorder())
         content = stored.ravel().view(np.uint8)
         for start in range(0, len(content), _CHUNK):
-            count(file.write(content[start : start + _CHUNK]))
+            progress(file.write(content[start : start + _CHUNK]))
     return len(leaves)
 
 
-def _npz(frame: Frame, file: IO[bytes], count: Count) -> int:
+def _npz(frame: Frame, file: IO[bytes], progress: Progress) -> int:
     leaves = _flatten(_root(frame))
     for name, leaf in leaves.items():
         _check_member_name(name, leaves)
         _check_npy_dtype(leaf)
-    # Not `np.savez`, whose own keywords, such as "file", could not be names.
+    # `np.savez` takes the names as keywords, so it could not store an array named "file".
     with zipfile.ZipFile(file, "w") as archive:
         for name, (_, array) in leaves.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
-            count(array.nbytes)
+            progress(array.nbytes)
     return len(leaves)
 
 
@@ -164,7 +166,7 @@ def _check_member_name(name: str, leaves: dict[str, Leaf]) -> None:
     if (size := len(f"{name}.npy".encode())) > _MAX_ZIP_NAME:
         cause = f"its name takes {size:,} bytes, and a zip archive allows {_MAX_ZIP_NAME:,}"
         raise PackError(cause, f"{path[:60]}...")
-    if _LEAVES_ARCHIVE.search(name):
+    if _ESCAPES_ARCHIVE.search(name):
         cause = "as a file in the archive, its name is absolute, or has a .. or a backslash"
         raise PackError(f"{cause}; try .safetensors", path)
     if other := leaves.get(f"{name}.npy"):
@@ -176,14 +178,14 @@ def _check_npy_dtype(leaf: Leaf) -> None:
     header = np.lib.format.header_data_from_array_1_0(array)
     # NumPy would write a dtype of another package as raw bytes, or by a name that it cannot read.
     try:
-        is_kept = np.lib.format.descr_to_dtype(header["descr"]) == array.dtype
+        round_trips = np.lib.format.descr_to_dtype(header["descr"]) == array.dtype
     except TypeError:
-        is_kept = False
-    if not is_kept:
+        round_trips = False
+    if not round_trips:
         raise PackError(f".npz has no dtype {array.dtype}; try .safetensors", path)
     if len(repr(header)) + _NPY_PADDING > _MAX_NPY_HEADER:
         raise PackError("its dtype has too many fields for numpy.load to open", path)
 
 
-# By the extension of the destination. Each returns how many arrays it wrote.
+# The writer for each extension of the destination. Each returns how many arrays it wrote.
 WRITERS: dict[str, Writer] = {".safetensors": _safetensors, ".npz": _npz}

@@ -1,4 +1,4 @@
-"""What Flax adds to msgpack in its checkpoints."""
+"""Reading Flax checkpoints, which are msgpack with extension types and chunked arrays."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ import numpy as np
 
 from treepack.errors import UnpackError
 
+# Flax's codes for its msgpack extension types.
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3
 _CHUNKED = "__msgpack_chunked_array__"
 
 
 def extension(code: int, data: bytes) -> Any:
-    """Other programs use the same codes, so the content must be Flax's too."""
+    """Decode a Flax extension. Other programs use the same codes, so check the layout too."""
     try:
         fields = msgpack.unpackb(data)
     except (ValueError, msgpack.UnpackException):
@@ -31,7 +32,7 @@ def extension(code: int, data: bytes) -> Any:
 
 def _array(shape: list[Any], name: str, content: bytes) -> Any:
     if not hasattr(np, name) and not name.startswith(("datetime64", "timedelta64")):
-        import ml_dtypes  # noqa: F401 (it teaches NumPy the name)
+        import ml_dtypes  # noqa: F401 (importing it registers its dtypes with NumPy)
     try:
         dtype = np.dtype(name)
         if dtype.hasobject or math.prod(map(_size, shape)) * dtype.itemsize != len(content):
@@ -48,7 +49,7 @@ def _size(size: Any) -> int:
 
 
 def unchunked(tree: Any) -> Any:
-    """Flax splits an array of over 1 GiB, since msgpack's lengths have 32 bits."""
+    """Rejoin the arrays of over 1 GiB, which Flax splits since msgpack's lengths have 32 bits."""
     holder = {"": tree}
     pending = [holder]
     while pending:
@@ -64,7 +65,7 @@ def unchunked(tree: Any) -> Any:
 def _joined(chunked: dict[str, Any]) -> Any:
     try:
         shape, chunks = (
-            [numbered[str(at)] for at in range(len(numbered))]
+            [numbered[str(index)] for index in range(len(numbered))]
             for numbered in (chunked["shape"], chunked["chunks"])
         )
         return np.concatenate(chunks, casting="no").reshape(list(map(_size, shape)))

@@ -1,4 +1,4 @@
-"""The frames of a file, with errors that say which frame they are about."""
+"""Iterating over the frames of a file, with errors that say which frame is at fault."""
 
 from __future__ import annotations
 
@@ -12,26 +12,26 @@ from treepack.errors import UnpackError
 
 
 def open_file(path: str) -> ByteSource:
-    """Any file but a treepack file is refused, with what it seems to be."""
+    """Open a treepack file. For any other file, the error says which format it seems to have."""
     file = open_source(path)
     if (found := sniff(file.map)).name != "treepack":
-        raise UnpackError(f"not a treepack file{found.remark}")
+        raise UnpackError(f"not a treepack file{found.hint}")
     return file
 
 
 def split(file: ByteSource) -> Iterator[tuple[int, int, Frame]]:
-    """Each frame, after its number and its offset."""
+    """Yield `(index, byte offset, frame)` for each frame."""
     number = offset = 0
     while offset < file.size:
-        with blaming(number, offset):
+        with naming_in_errors(number, offset):
             frame = Frame.read(file, offset, None)
         yield number, offset, frame
         number, offset = number + 1, offset + frame.size
 
 
 @contextlib.contextmanager
-def blaming(number: int, offset: int) -> Iterator[None]:
-    """Say which frame an error is about, unless it is the first."""
+def naming_in_errors(number: int, offset: int) -> Iterator[None]:
+    """Prefix an `UnpackError` with the frame's index and offset, except for the first frame."""
     try:
         yield
     except UnpackError as error:

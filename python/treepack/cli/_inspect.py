@@ -1,4 +1,4 @@
-"""`treepack inspect`"""
+"""`treepack inspect`: print the structure of a file or a dataset."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from treepack.errors import UnpackError
 
 SUMMARY = "show a file's types, shapes and sizes, without loading its data or needing its classes"
 
-# Deeper than anyone reads, and well within Python's limit on recursion.
+# The cap on `--depth`. Summaries are built recursively, so it keeps clear of the recursion limit.
 _MAX_DEPTH = 100
 
 
@@ -46,19 +46,19 @@ def _at_least(least: int) -> Callable[[str], int]:
 def run(arguments: argparse.Namespace) -> int:
     path, depth = arguments.file, min(arguments.depth, _MAX_DEPTH)
     if os.path.isdir(path):
-        return _dataset(arguments, depth)
+        return _inspect_dataset(arguments, depth)
     try:
         file = _frames.open_file(path)
         with _terminal.progress(path, file.size) as bar:
-            found, frames, damage = _find(file, arguments.frame, bar.update)
+            found, frames, damage = _find_frame(file, arguments.frame, bar.update)
             if found is None:
                 count = _terminal.counted(frames, "frame")
                 _terminal.warn(path, f"no frame {arguments.frame}: it has {count}, counted from 0")
-                return _terminal.TROUBLE
+                return _terminal.CANNOT_RUN
             offset, frame = found
-            with _frames.blaming(arguments.frame, offset):
+            with _frames.naming_in_errors(arguments.frame, offset):
                 tree = summarise(frame, limit=arguments.limit, depth=depth)
-    except _terminal.EXPECTED as error:
+    except _terminal.EXPECTED_ERRORS as error:
         return _terminal.report(path, error)
     report = {
         "file": path,
@@ -74,14 +74,14 @@ def run(arguments: argparse.Namespace) -> int:
     return _terminal.report(path, damage) if damage else _terminal.OK
 
 
-def _dataset(arguments: argparse.Namespace, depth: int) -> int:
+def _inspect_dataset(arguments: argparse.Namespace, depth: int) -> int:
     path = arguments.file
     if arguments.frame:
         _terminal.warn(path, "--frame is for a file; name one of the shards")
-        return _terminal.TROUBLE
+        return _terminal.CANNOT_RUN
     try:
         report, faults = _datasets.describe(path, limit=arguments.limit, depth=depth)
-    except _terminal.EXPECTED as error:
+    except _terminal.EXPECTED_ERRORS as error:
         return _terminal.report(path, error)
     _show(report, _datasets.heading(report), arguments.json)
     for fault in faults:
@@ -97,10 +97,14 @@ def _show(report: dict[str, Any], heading: str, as_json: bool) -> None:
             print(_terminal.printable(line))
 
 
-def _find(
+def _find_frame(
     file: ByteSource, wanted: int, advance: Callable[[int], object]
 ) -> tuple[tuple[int, Frame] | None, int, UnpackError | None]:
-    """The wanted frame and its offset, how many whole frames there are, and any later damage."""
+    """Scan the file for the frame whose index is `wanted`.
+
+    Returns its offset and the frame (or `None`), the number of intact frames, and the error for any
+    damage after the wanted frame. Damage before that frame raises.
+    """
     found, count = None, 0
     try:
         for number, offset, frame in _frames.split(file):

@@ -10,7 +10,8 @@ from types import ModuleType
 from treepack.errors import TreepackError, UnpackError
 
 
-def need(name: str, extra: str = "convert") -> ModuleType:
+def require(name: str, extra: str = "convert") -> ModuleType:
+    """Import an optional library, or raise an `ImportError` that names the extra to install."""
     try:
         return importlib.import_module(name)
     except ImportError:
@@ -19,7 +20,10 @@ def need(name: str, extra: str = "convert") -> ModuleType:
 
 @contextlib.contextmanager
 def reading(what: str, detail: Callable[[], str] = str) -> Iterator[None]:
-    """The libraries raise errors of many types on a damaged file. `detail` adds to our message."""
+    """Turn whatever a library raises for a damaged file into an `UnpackError` about `what`.
+
+    `detail` is called after an error, for text to add to the message, such as a line number.
+    """
     try:
         yield
     except (TreepackError, ImportError, MemoryError, PermissionError):

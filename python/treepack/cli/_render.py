@@ -1,4 +1,4 @@
-"""A summary's nodes as an indented tree of text."""
+"""Rendering the nodes of `_summary` as an indented tree of text."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from treepack.cli import _terminal
 from treepack.cli._summary import Node
 
 _LONGEST_TEXT = 60
-# Smaller sizes are left out, as clutter.
+# A node's size is shown only from this many bytes.
 _NOTABLE_BYTES = 1000
+# A mix of up to this many simple types is shown on one line, as in "int | None".
 _SHORT_UNION = 3
 
 
@@ -54,7 +55,7 @@ def _is_short_union(node: Node) -> bool:
 
 
 def _is_literal(node: Node) -> bool:
-    """Whether it is one short list or tuple, whose every value is known."""
+    """Whether `node` is a short list or tuple of known values, which is shown as in `[1, 2]`."""
     is_listed = node["type"] in ("list", "tuple") and "fields" in node
     return is_listed and all("value" in field for field in node["fields"])
 
@@ -97,7 +98,7 @@ def _extent(extent: int | list[int]) -> str:
 def _literal(value: Any, kind: str | None = None) -> str:
     if not isinstance(value, str) or kind == "float":
         return str(value)
-    # Keys are names, which may differ only in their ends.
+    # Keys, which have no `kind`, are not shortened: two may differ only in their last characters.
     shown = value if kind is None else value[:_LONGEST_TEXT]
     text = shown.replace("\\", "\\\\").replace('"', '\\"')
     if kind in ("bytes", "bytearray"):

@@ -1,4 +1,4 @@
-"""Tell a file's format from its first bytes. Names say little: spaCy's have no extension."""
+"""Detecting a file's format from its first bytes. Many files, like spaCy's, have no suffix."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from treepack._native import MAGIC
 _CONVERT = "; use `treepack convert`"
 _UNPICKLE = ", which treepack never opens; if you trust it, load it in Python and use treepack.save"
 _TORCH = f": it is a torch.save pickle{_CONVERT}"
-# The pickled number that such a file starts with, before torch 1.6.
+# The magic number that is pickled at the start of a checkpoint from before torch 1.6.
 _OLD_TORCH = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _COMPRESSIONS = {
     "gzip": rb"\x1f\x8b",
     "bzip2": rb"BZh[1-9]",
     "xz": rb"\xfd7zXZ\x00",
-    # A frame, or a skippable frame, which is what pzstd starts with.
+    # A Zstandard frame, or the skippable frame with which pzstd starts its output.
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
     "lz4": rb"\x04\x22\x4d\x18",
 }
@@ -26,8 +26,8 @@ MSGPACK_CONTAINERS = frozenset([*range(0x80, 0xA0), *range(0xDC, 0xE0)])
 
 class Format(NamedTuple):
     name: str
-    # What to add when saying that the file is not of the kind wanted.
-    remark: str = ""
+    # Appended to the error message when a command wants another format.
+    hint: str = ""
 
 
 def sniff(content: memoryview) -> Format:
@@ -37,12 +37,13 @@ def sniff(content: memoryview) -> Format:
     if head.startswith(b"\x93NUMPY"):
         return Format("npy", f": it is a .npy array{_CONVERT}")
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        # The first member is in a folder that has the name of the file.
+        # Read the name of the zip's first member. In a torch checkpoint it is "<name>/data.pkl".
         name = bytes(content[30 : 30 + int.from_bytes(head[26:28], "little")])
         if name.endswith(b"/data.pkl"):
             return Format("torch", _TORCH)
         return Format("npz", f": it is a zip or .npz archive{_CONVERT}")
-    # A length, then JSON. The length's first byte can be anything, so this goes before the rest.
+    # safetensors starts with a 64-bit length, then JSON. The length's low bytes can equal another
+    # format's magic number, so this check must come before those below.
     if head[4:9] == b"\0\0\0\0{":
         return Format("safetensors", f": it is safetensors{_CONVERT}")
     if head.startswith(b"PAR1"):

@@ -1,4 +1,4 @@
-"""The trees in files of other formats, each read by that format's own library."""
+"""Reading trees from files of other formats, each with that format's own library."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ import numpy as np
 
 from treepack._io import sources
 from treepack.cli import _torch_values
-from treepack.cli._libraries import need, reading
+from treepack.cli._libraries import reading, require
 from treepack.cli._sniff import MSGPACK_CONTAINERS, sniff
 from treepack.errors import UnpackError
 
 _FORMATS = "not msgpack, .npy, .npz, safetensors, a torch checkpoint, JSON or Parquet"
-# NumPy's own limit is reached by a dtype of a few hundred fields.
+# The limit on a .npy header. NumPy's default would refuse a dtype with a few hundred fields.
 _MAX_HEADER = 16 << 20
-# What safetensors cannot give as NumPy arrays itself, with the names that ml_dtypes has for them.
+# The dtypes that safetensors cannot return as NumPy arrays, each with its name in ml_dtypes.
 FLOAT8 = {
     "F8_E4M3": "float8_e4m3fn",
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
@@ -36,8 +36,9 @@ FLOAT8 = {
 
 class Source(NamedTuple):
     format: str
-    # Nothing large is read until this is.
+    # Lazy: the file's data is read only as this is iterated.
     trees: Iterator[Any]
+    # A warning about content that the conversion drops.
     left_out: str | None = None
 
 
@@ -58,7 +59,7 @@ def open_source(path: str, *, keep_metadata: bool) -> Source:
             return Source("a torch checkpoint", _torch(path, is_zip=found.name == "torch"))
         case "treepack":
             raise UnpackError("this is a treepack file already; DST can be .safetensors or .npz")
-    raise UnpackError(_FORMATS + found.remark)
+    raise UnpackError(_FORMATS + found.hint)
 
 
 @contextlib.contextmanager
@@ -78,14 +79,15 @@ def _reading_numpy(what: str) -> Iterator[None]:
 def _npy(path: str) -> Iterator[Any]:
     with _reading_numpy("the .npy file"):
         array = np.load(path, mmap_mode="r", allow_pickle=False, max_header_size=_MAX_HEADER)
-    # Repeated np.save calls on one open file make this, and np.load sees only the first.
+    # Several np.save calls on one open file append arrays, of which np.load reads only the first.
     if extra := Path(path).stat().st_size - array.offset - array.nbytes:
         raise UnpackError(f"{extra} bytes follow the .npy array, and would be lost")
     yield np.asarray(array)
 
 
 def _npz(path: str) -> Iterator[Any]:
-    # Member by member: asked for the key "a.npy", `np.load` gives the member of that name.
+    # `np.load` is not used: in an archive with the keys "a" and "a.npy", it returns the array of
+    # "a" for both, since that array's member is named "a.npy".
     tree = {}
     with _reading_numpy("the .npz file"), zipfile.ZipFile(path) as archive:
         for name in archive.namelist():
@@ -102,20 +104,21 @@ def _npz(path: str) -> Iterator[Any]:
 
 
 def _torch(path: str, *, is_zip: bool) -> Iterator[Any]:
-    torch = need("torch", "torch")
+    torch = require("torch", "torch")
     if torch.__version__ < (2, 6):
-        # Before that, a crafted file could run code in spite of `weights_only`.
+        # In earlier versions, a crafted file could run code in spite of `weights_only`.
         raise ImportError(f"reading it safely needs torch 2.6 or later, not {torch.__version__}")
     builder = _torch_values.Builder()
     with (
         reading("the torch checkpoint"),
         torch.sparse.check_sparse_tensor_invariants(),
         torch.serialization.safe_globals(builder.allowed()),
-        # Its remarks on pickle protocols would come before our one line.
+        # torch warns about pickle protocols, which would clutter our one-line error.
         warnings.catch_warnings(action="ignore"),
     ):
         try:
-            # Through a file if its name would make torch take it for another format.
+            # Mapping needs the path, but torch treats a path that ends in .safetensors as that
+            # format. Such a checkpoint is passed as an open file instead.
             is_mapped = is_zip and not path.endswith(".safetensors")
             with open(path, "rb") as file:
                 tree = torch.load(
@@ -151,20 +154,21 @@ def _msgpack_in_zlib(path: str) -> Iterator[Any]:
 
 
 def _msgpack(file: IO[bytes], size: int) -> Iterator[Any]:
-    need("msgpack")
+    require("msgpack")
     from treepack.cli import _flax
     from treepack.msgpack import _documents
 
     for tree in _documents(file, size, ext_hook=_flax.extension):
-        # Most bytes are a document by themselves, so any other file would pass for a run of them.
+        # Most single bytes are valid msgpack scalars. If scalars were accepted at the top level,
+        # almost any file would parse as a sequence of them.
         if not isinstance(tree, dict | list | np.ndarray | np.generic | complex):
             raise UnpackError(f"{_FORMATS}: what follows its first map or array is neither")
         yield _flax.unchunked(tree)
 
 
 def _safetensors(path: str, keep_metadata: bool) -> Source:
-    safetensors = need("safetensors")
-    # It rejects the whole header for one dtype that it does not know.
+    safetensors = require("safetensors")
+    # safetensors rejects the whole header if it has one unknown dtype, which looks like damage.
     newer = f", or too new for safetensors {safetensors.__version__}"
     with (
         reading("the safetensors file", lambda: newer),
@@ -178,23 +182,23 @@ def _safetensors(path: str, keep_metadata: bool) -> Source:
 
 
 def _tensors(path: str, extra: dict[str, Any]) -> Iterator[Any]:
-    safetensors = need("safetensors")
+    safetensors = require("safetensors")
     with reading("the safetensors file"), safetensors.safe_open(path, "numpy") as file:
         dtypes = {key: file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
         for key, dtype in dtypes.items():
             if dtype.startswith(("F4", "F6_", "F8_")) and dtype not in FLOAT8:
                 raise UnpackError(f"{key} has dtype {dtype}, which NumPy cannot hold")
         if "BF16" in dtypes.values():
-            need("ml_dtypes")
+            require("ml_dtypes")
         float8 = _float8_tensors(path) if FLOAT8.keys() & dtypes.values() else {}
         tree = {key: float8[key] if key in float8 else file.get_tensor(key) for key in dtypes}
     yield tree | extra
 
 
 def _float8_tensors(path: str) -> dict[str, Any]:
-    ml_dtypes = need("ml_dtypes")
+    ml_dtypes = require("ml_dtypes")
     return {
         key: np.ndarray(raw["shape"], getattr(ml_dtypes, FLOAT8[raw["dtype"]]), raw["data"])
-        for key, raw in need("safetensors").deserialize(Path(path).read_bytes())
+        for key, raw in require("safetensors").deserialize(Path(path).read_bytes())
         if raw["dtype"] in FLOAT8
     }

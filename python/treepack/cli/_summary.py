@@ -1,7 +1,7 @@
 """A frame's types, shapes and sizes, as the nodes that docs/cli.md describes.
 
-A node stands for any number of values, given as spans of columns. It is made from what the columns
-say about themselves, so the cost does not grow with the data, and no class is needed.
+One node summarises any number of values, which are given as spans of columns. It is built from the
+columns' metadata, so no array data is read and no class is needed.
 """
 
 from __future__ import annotations
@@ -17,21 +17,25 @@ from treepack._types.kind import CONTAINER, DATACLASS, ENUM, NAMED_TUPLE, REGIST
 from treepack.errors import UnpackError
 
 Node = dict[str, Any]
-# A column's position, and the start and the end of a run of its items.
+# A range of items in one column: the column's position in the frame, the start and the end.
 Span = tuple[int, int, int]
 
+# Built-in types whose state is shown, because it holds arrays.
 _VALUES_WITH_ARRAYS = {"numpy.MaskedArray", "numpy.strings", "numpy.fields"}
-# A list up to this long is more likely a few different things than many of one.
+# A list up to this length is shown item by item, since its items probably have different roles.
 _SHORT_LIST = 8
 
 
-class _Part(NamedTuple):
-    """Some values that lie together in one column."""
+class _Segment(NamedTuple):
+    """Consecutive values of one type in one column."""
 
     span: Span
-    facts: dict[str, Any]
-    # References and codes can make this more than the span holds.
+    # What `Outline.describe` returns for the span.
+    info: dict[str, Any]
+    # How many values of the tree this stands for. It can exceed the span's length, since a value
+    # that is referenced or deduplicated is stored only once.
     uses: int
+    # Whether it was reached through a reference.
     shared: bool
 
 
@@ -48,84 +52,97 @@ class _Summary:
         self._shown: set[Span] = set()
 
     def node(self, spans: list[Span], depth: int) -> Node:
-        kinds = defaultdict(list)
-        for part in self._parts(spans):
-            facts = part.facts
-            style = facts.get("dtype"), facts.get("device"), len(facts.get("shape", ()))
-            kinds[facts["type"], facts.get("flavor"), style].append(part)
-        groups = sorted(kinds.values(), key=_count, reverse=True)
+        by_type = defaultdict(list)
+        for segment in self._segments(spans):
+            info = segment.info
+            style = info.get("dtype"), info.get("device"), len(info.get("shape", ()))
+            by_type[info["type"], info.get("flavor"), style].append(segment)
+        groups = sorted(by_type.values(), key=_count, reverse=True)
         if len(groups) == 1:
             return self._of_one_type(groups[0], depth)
         node = {"type": "mixed", "count": sum(map(_count, groups))}
         node["nbytes"] = self._outline.nbytes(spans)
-        node["variants"] = [self._of_one_type(parts, depth) for parts in groups[: self._limit]]
+        node["variants"] = [
+            self._of_one_type(segments, depth) for segments in groups[: self._limit]
+        ]
         if len(groups) > self._limit:
             node["omitted"] = len(groups) - self._limit
         return node
 
-    def _parts(self, spans: Iterable[Span]) -> Iterator[_Part]:
-        """The values of `spans`, past the columns that only say where values are."""
+    def _segments(self, spans: Iterable[Span]) -> Iterator[_Segment]:
+        """The values of `spans`, found by following mixed columns, references and string codes."""
         pending = list(spans)[::-1]
         targets: Counter[Span] = Counter()
         while pending:
             span = pending.pop()
             if span[1] == span[2]:
                 continue
-            facts = self._outline.describe(span)
-            if "type" in facts:
-                yield _Part(span, facts, span[2] - span[1], shared=False)
-            pending += reversed(facts.get("variants", ()))
-            targets.update(facts.get("targets"))
-            for word, uses in facts.get("words", {}).items():
-                yield _Part(word, self._outline.describe(word), uses, shared=False)
+            info = self._outline.describe(span)
+            if "type" in info:
+                yield _Segment(span, info, span[2] - span[1], shared=False)
+            pending += reversed(info.get("variants", ()))
+            targets.update(info.get("targets"))
+            for word, uses in info.get("words", {}).items():
+                yield _Segment(word, self._outline.describe(word), uses, shared=False)
         for span, uses in targets.items():
-            yield _Part(span, self._outline.describe(span), uses, shared=True)
+            yield _Segment(span, self._outline.describe(span), uses, shared=True)
 
-    def _of_one_type(self, parts: list[_Part], depth: int) -> Node:
-        first = parts[0].facts
-        node: Node = {"type": first["type"], "count": _count(parts)}
-        # An array that is met again is stored, and counted, where it was first met.
-        stored = [part.span for part in parts if not (part.shared and "dtype" in first)]
+    def _of_one_type(self, segments: list[_Segment], depth: int) -> Node:
+        first = segments[0].info
+        node: Node = {"type": first["type"], "count": _count(segments)}
+        # An array that appears twice is stored at its first appearance, so count it only there.
+        stored = [segment.span for segment in segments if not (segment.shared and "dtype" in first)]
         node["nbytes"] = self._outline.nbytes(stored)
-        if all(map(self._is_met_again, parts)):
+        if all(map(self._is_repeated, segments)):
             node["shared"] = True
         if "length" in first and node["type"] != "int":
-            node["length"] = _extent(part.facts["length"] for part in parts)
+            node["length"] = _extent(segment.info["length"] for segment in segments)
         if "dtype" in first:
-            axes = zip(*(part.facts["shape"] for part in parts), strict=True)
+            axes = zip(*(segment.info["shape"] for segment in segments), strict=True)
             node |= {"dtype": first["dtype"], "shape": [_extent(axis) for axis in axes]}
             node |= {"device": first["device"]} if first["device"] else {}
         elif "flavor" in first:
-            node = self._custom(parts, node, depth)
+            node = self._custom(segments, node, depth)
         elif "value" in first and node["count"] == 1:
             node |= _value(first)
         elif depth and node["type"] == "dict":
-            node |= self._entries(parts, depth - 1)
+            node |= self._entries(segments, depth - 1)
         elif depth and node["type"] in ("list", "tuple", "set", "frozenset"):
-            node |= self._items(parts, depth - 1)
+            node |= self._items(segments, depth - 1)
         return node
 
-    def _is_met_again(self, part: _Part) -> bool:
-        """Objects that may be shared are reached by reference even when they are met once."""
-        return part.shared and ("dtype" in part.facts or part.uses > 1 or part.span in self._shown)
+    def _is_repeated(self, segment: _Segment) -> bool:
+        """Whether the value appears in the tree more than once.
 
-    def _custom(self, parts: list[_Part], node: Node, depth: int) -> Node:
-        name, flavor = node["type"], parts[0].facts["flavor"]
-        fresh = [part for part in parts if not (part.shared and part.span in self._shown)]
-        self._shown.update(part.span for part in parts if part.shared)
-        states = [part.facts["state"] for part in fresh]
+        A reference proves that only for an array. Other shareable objects are always stored behind
+        a reference, even if they appear once.
+        """
+        return segment.shared and (
+            "dtype" in segment.info or segment.uses > 1 or segment.span in self._shown
+        )
+
+    def _custom(self, segments: list[_Segment], node: Node, depth: int) -> Node:
+        name, flavor = node["type"], segments[0].info["flavor"]
+        unseen = [
+            segment for segment in segments if not (segment.shared and segment.span in self._shown)
+        ]
+        self._shown.update(segment.span for segment in segments if segment.shared)
+        states = [segment.info["state"] for segment in unseen]
         if not states or not depth or (flavor == VALUE and name not in _VALUES_WITH_ARRAYS):
             return node
         if (flavor, name) == (CONTAINER, "Ragged"):
-            offsets = [part.span for part in self._parts(part.facts["extra"] for part in fresh)]
+            offsets = [
+                segment.span
+                for segment in self._segments(segment.info["extra"] for segment in unseen)
+            ]
             rows, lengths = self._outline.ragged(offsets)
             node |= {"length": _extent([rows])} | ({"rows": _extent([lengths])} if rows[1] else {})
             return node | {"values": self.node(states, depth - 1)}
         if flavor in (VALUE, REGISTERED):
             return node | {"state": self.node(states, depth - 1)}
-        # The content stands in for the object, so it is not a level down. Only damage puts another
-        # custom type there.
-        nested = any("flavor" in part.facts for part in self._parts(states))
+        # The state is shown in place of the object, so it uses up no depth. A damaged frame could
+        # nest custom types here without end, so such a state does use up a level.
+        nested = any("flavor" in segment.info for segment in self._segments(states))
         content = self.node(states, depth - nested)
         if flavor == ENUM:
             return node | ({"value": content["value"]} if "value" in content else {})
@@ -133,38 +150,40 @@ class _Summary:
             content.pop("length", None)
         return node | content | node
 
-    def _items(self, parts: list[_Part], depth: int) -> Node:
-        rows = [part.facts.get("fields") for part in parts]
+    def _items(self, segments: list[_Segment], depth: int) -> Node:
+        rows = [segment.info.get("fields") for segment in segments]
         by_position = all(rows) and len({len(row) for row in rows if row}) == 1
-        spans = [span for part in parts for span in part.facts.get("fields", ())]
-        spans += [part.facts["items"] for part in parts if "items" in part.facts]
-        length = parts[0].facts["length"][1]
-        is_ordered = parts[0].facts["type"] in ("list", "tuple")
-        if is_ordered and _count(parts) == 1 and 0 < length <= min(_SHORT_LIST, self._limit):
-            return self._fields(enumerate([item] for item in _each(spans)), depth)
+        spans = [span for segment in segments for span in segment.info.get("fields", ())]
+        spans += [segment.info["items"] for segment in segments if "items" in segment.info]
+        length = segments[0].info["length"][1]
+        is_ordered = segments[0].info["type"] in ("list", "tuple")
+        if is_ordered and _count(segments) == 1 and 0 < length <= min(_SHORT_LIST, self._limit):
+            return self._fields(enumerate([item] for item in _single_items(spans)), depth)
         if by_position and length <= self._limit:
-            return self._fields(enumerate(spans[at::length] for at in range(length)), depth)
+            return self._fields(enumerate(spans[index::length] for index in range(length)), depth)
         return {"items": self.node(spans, depth)} if _size(spans) else {}
 
-    def _entries(self, parts: list[_Part], depth: int) -> Node:
-        """The entries of some dicts: those that can be named, and then the rest together."""
+    def _entries(self, segments: list[_Segment], depth: int) -> Node:
+        """Summarise the entries of dicts: up to `limit` keys one by one, and the rest together."""
         named: dict[str, tuple[Any, list[Span]]] = {}
         keys: list[Span] = []
         values: list[Span] = []
-        for part in parts:
-            pairs = part.facts.get("record", [])
-            if "map" in part.facts:
-                (key_column, start, end), (value_column, *_) = part.facts["map"]
-                split = start + self._named_keys(part.facts["map"][0]) * (_count(parts) == 1)
+        for segment in segments:
+            pairs = segment.info.get("record", [])
+            if "map" in segment.info:
+                (key_column, start, end), (value_column, *_) = segment.info["map"]
+                split = start + self._count_keys_to_show(segment.info["map"][0]) * (
+                    _count(segments) == 1
+                )
                 pairs = [
-                    ((key_column, at, at + 1), (value_column, at, at + 1))
-                    for at in range(start, split)
+                    ((key_column, index, index + 1), (value_column, index, index + 1))
+                    for index in range(start, split)
                 ]
                 keys.append((key_column, split, end))
                 values.append((value_column, split, end))
             for key_span, value_span in pairs:
                 key = self._key(key_span, depth)
-                # Keys that cannot be shown in full may look alike, and still differ.
+                # Different keys can have the same summary, so identify those by their location.
                 identity = repr(key_span if isinstance(key, dict) else key)
                 if identity in named or len(named) < self._limit:
                     named.setdefault(identity, (key, []))[1].append(value_span)
@@ -176,11 +195,12 @@ class _Summary:
             node |= {"keys": self.node(keys, 0), "values": self.node(values, depth)}
         return node
 
-    def _named_keys(self, keys: Span) -> int:
-        """How many of one dict's keys to show. The first few of many numbers would say nothing."""
+    def _count_keys_to_show(self, keys: Span) -> int:
+        """How many of a dict's keys to list. Of many keys, a sample is useful only for strings."""
         if _size([keys]) <= self._limit:
             return _size([keys])
-        return self._limit if all(p.facts["type"] == "str" for p in self._parts([keys])) else 0
+        are_strings = all(segment.info["type"] == "str" for segment in self._segments([keys]))
+        return self._limit if are_strings else 0
 
     def _key(self, span: Span, depth: int) -> Any:
         """The key itself if JSON can hold it, or else its node."""
@@ -193,18 +213,18 @@ class _Summary:
         return {"fields": [{"key": key} | self.node(spans, depth) for key, spans in fields]}
 
 
-def _value(facts: dict[str, Any]) -> Node:
-    value = facts["value"]
+def _value(info: dict[str, Any]) -> Node:
+    value = info["value"]
     if isinstance(value, float) and not math.isfinite(value):
         return {"value": repr(value)}
     if not isinstance(value, bytes):
         return {"value": value}
-    is_whole = facts["whole"]
-    if facts["type"] == "int":
+    is_whole = info["whole"]
+    if info["type"] == "int":
         return {"value": int.from_bytes(value, "little", signed=True)} if is_whole else {}
     try:
-        encoding = "utf-8" if facts["type"] == "str" else "latin-1"
-        # The start of a string may end inside a character.
+        encoding = "utf-8" if info["type"] == "str" else "latin-1"
+        # A long string is truncated, perhaps in the middle of a UTF-8 sequence.
         text = codecs.getincrementaldecoder(encoding)("surrogatepass").decode(value, is_whole)
     except UnicodeDecodeError:
         raise UnpackError("the frame is damaged: a string is not UTF-8") from None
@@ -212,19 +232,21 @@ def _value(facts: dict[str, Any]) -> Node:
 
 
 def _extent(ranges: Iterable[tuple[int, int]]) -> int | list[int]:
-    """One number if all agree, or else the least and the greatest."""
+    """Merge `(min, max)` pairs into `[min, max]`, or into one number if the two are equal."""
     lows, highs = zip(*ranges, strict=True)
     low, high = min(lows), max(highs)
     return low if low == high else [low, high]
 
 
-def _count(parts: list[_Part]) -> int:
-    return sum(part.uses for part in parts)
+def _count(segments: list[_Segment]) -> int:
+    return sum(segment.uses for segment in segments)
 
 
 def _size(spans: list[Span]) -> int:
     return sum(end - start for _, start, end in spans)
 
 
-def _each(spans: list[Span]) -> Iterator[Span]:
-    return ((column, at, at + 1) for column, start, end in spans for at in range(start, end))
+def _single_items(spans: list[Span]) -> Iterator[Span]:
+    return (
+        (column, index, index + 1) for column, start, end in spans for index in range(start, end)
+    )

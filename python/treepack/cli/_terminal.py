@@ -1,4 +1,4 @@
-"""What the commands print: sizes, safe text, one-line errors and progress."""
+"""Terminal output: formatted sizes, escaped text, one-line errors and progress bars."""
 
 from __future__ import annotations
 
@@ -14,15 +14,17 @@ from tqdm import tqdm
 from treepack._io.paths import refuse_url
 from treepack.errors import TreepackError
 
-OK, BAD_CONTENT, TROUBLE = 0, 1, 2
-# What a file, or the machine, can be blamed for. Anything else is a bug, and shows its traceback.
-EXPECTED = (TreepackError, OSError, ImportError, MemoryError)
+# The exit statuses.
+OK, BAD_CONTENT, CANNOT_RUN = 0, 1, 2
+# Errors caused by the input or the machine, which are printed as one line. Any other exception is a
+# bug in treepack, and shows its traceback.
+EXPECTED_ERRORS = (TreepackError, OSError, ImportError, MemoryError)
 
 _TICK_SECONDS = 0.5
 
 
 def local_path(argument: str) -> str:
-    """The `type` of an argument that is a path."""
+    """An argparse `type` for a path, which refuses URLs."""
     try:
         refuse_url(argument)
     except ValueError:
@@ -31,7 +33,7 @@ def local_path(argument: str) -> str:
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with nothing in it that a terminal would obey."""
+    """`text` with newlines and control characters escaped, so it cannot control the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -58,12 +60,12 @@ def report(path: str, error: BaseException) -> int:
         warn(error.filename or path, error.strerror)
     else:
         warn(path, str(error) or "out of memory")
-    return BAD_CONTENT if isinstance(error, TreepackError) else TROUBLE
+    return BAD_CONTENT if isinstance(error, TreepackError) else CANNOT_RUN
 
 
 @contextlib.contextmanager
 def progress(label: str, total: int | None) -> Iterator[tqdm[Any]]:
-    """A bar of bytes, which shows only on a terminal and only once the work has taken a while."""
+    """A progress bar that counts bytes. It appears only on a terminal, after half a second."""
     bar = tqdm(
         desc=printable(label),
         total=total,
@@ -76,7 +78,7 @@ def progress(label: str, total: int | None) -> Iterator[tqdm[Any]]:
     )
     finished = threading.Event()
 
-    # One step may be a single long call, through which the bar's clock should still run.
+    # A thread refreshes the bar, so that the elapsed time advances during one long native call.
     def tick() -> None:
         while not finished.wait(_TICK_SECONDS):
             bar.update(0)

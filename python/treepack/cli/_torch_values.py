@@ -1,7 +1,8 @@
-"""The values beside tensors that a torch checkpoint may hold, and how to build them safely.
+"""Safely rebuilding the values other than tensors that a torch checkpoint may hold.
 
-torch's restricted unpickler calls only what it is given. NumPy's own constructors would let a file
-turn its bytes into pointers, so the unpickler gets stand-ins that use the checked, public calls.
+torch's restricted unpickler calls only the functions on an allow-list. NumPy's own unpickling
+functions would let a crafted file turn its bytes into object pointers. So the list has stand-ins
+for them, which build each value through NumPy's public, checked calls.
 """
 
 from __future__ import annotations
@@ -21,16 +22,19 @@ import numpy as np
 
 from treepack.errors import UnpackError
 
-# Building one of these does nothing but store its arguments.
-_HARMLESS: list[type] = [
+# Classes whose constructors have no side effects, so a file may call them.
+_SAFE_CLASSES: list[type] = [
     *(bool, int, float, str, bytes, list, tuple, dict, frozenset, range, slice),
     *(argparse.Namespace, types.SimpleNamespace, decimal.Decimal, fractions.Fraction, uuid.UUID),
     *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone),
 ]
+# The flag in a pickled dtype that stands for `align=True`.
 _ALIGNED_STRUCT = 0x80
 
 
 class _Dtype:
+    """The stand-in for `np.dtype`. `value` is the real dtype."""
+
     def __init__(self, code: str, *_: object) -> None:
         self.value: Any = np.dtype(code)
 
@@ -56,6 +60,8 @@ class _Dtype:
 
 
 class _Array:
+    """The stand-in for `np.ndarray`. `value` is the real array."""
+
     value: Any
 
     def __init__(self, *arguments: object) -> None:
@@ -84,7 +90,7 @@ def _scalar(dtype: _Dtype, content: bytes = b"") -> Any:
 
 
 def _path(cls: type[pathlib.PurePath]) -> Callable[..., pathlib.PurePath]:
-    """A path of another kind of system can only be a pure one."""
+    """`Path` if `cls` is for this system, or else `cls`: Linux cannot make a `WindowsPath`."""
     return pathlib.Path if isinstance(pathlib.Path(), cls) else cls
 
 
@@ -92,19 +98,21 @@ class Builder:
     """Gives the unpickler its stand-ins, and then replaces them in the tree that it made."""
 
     def __init__(self) -> None:
-        # Both are by `id`, and hold the object itself too, so that the `id` stays its own.
+        # Both dicts are keyed by `id`. Each entry starts with the object, which keeps it alive so
+        # that its `id` is not reused. The first dict has the result of `finish` for each object.
         self._finished: dict[int, tuple[Any, Any]] = {}
+        # For each plain dict or list that is a stand-in, the container that will take its items.
         self._targets: dict[int, tuple[Any, Any]] = {}
 
     def allowed(self) -> list[tuple[Any, str]]:
-        """What to call, with the name that it has in a pickle."""
+        """The allow-list for `safe_globals`: each callable, with the name that pickles use."""
         containers = {
             "collections.defaultdict": self._defaultdict,
             "collections.deque": self._deque,
         }
-        return [(call, name) for name, call in (_calls() | containers).items()]
+        return [(call, name) for name, call in (_constructors() | containers).items()]
 
-    # torch fills only plain dicts and lists.
+    # torch's unpickler adds items only to plain dicts and lists, so these two return stand-ins.
     def _defaultdict(self, factory: Any = None) -> Any:
         return self._stand_in({}, collections.defaultdict(factory))
 
@@ -116,6 +124,7 @@ class Builder:
         return plain
 
     def finish(self, value: Any) -> Any:
+        """`value`, with every stand-in in it replaced by the real object."""
         if id(value) in self._finished:
             return self._finished[id(value)][1]
         if type(value) in (tuple, set, frozenset):
@@ -130,7 +139,7 @@ class Builder:
     def _finish_in_place(self, value: Any) -> Any:
         _, result = self._targets.get(id(value), (value, value))
         result = value.value if isinstance(value, _Array) else result
-        # Noted before its items, which may lead back to it.
+        # Record the result before visiting the items, since they may form a cycle back to `value`.
         self._finished[id(value)] = value, result
         if isinstance(value, _Array):
             for index in np.ndindex(result.shape) if result.dtype.hasobject else ():
@@ -149,13 +158,13 @@ class Builder:
         return result
 
 
-def _calls() -> dict[str, Any]:
-    names: dict[str, Any] = {f"{cls.__module__}.{cls.__name__}": cls for cls in _HARMLESS}
+def _constructors() -> dict[str, Any]:
+    names: dict[str, Any] = {f"{cls.__module__}.{cls.__name__}": cls for cls in _SAFE_CLASSES}
     names |= {"numpy.dtype": _Dtype, "numpy.ndarray": _Array}
-    # The modules of NumPy 1 and 2.
+    # NumPy 2 renamed `numpy.core` to `numpy._core`.
     for module in "numpy.core.multiarray", "numpy._core.multiarray":
         names |= {f"{module}._reconstruct": _Array, f"{module}.scalar": _scalar}
-    # Python 3.13 has the second.
+    # Python 3.13 pickles paths under `pathlib._local`.
     for module in "pathlib", "pathlib._local":
         for system, cls in ("Posix", pathlib.PurePosixPath), ("Windows", pathlib.PureWindowsPath):
             names |= {f"{module}.Pure{system}Path": cls, f"{module}.{system}Path": _path(cls)}

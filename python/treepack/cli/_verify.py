@@ -1,4 +1,4 @@
-"""`treepack verify`"""
+"""`treepack verify`: check the structure and the checksums of files and datasets."""
 
 from __future__ import annotations
 
@@ -22,30 +22,36 @@ def run(arguments: argparse.Namespace) -> int:
     status = _terminal.OK
     for path in arguments.files:
         try:
-            is_folder = os.path.isdir(path)
-            verdict, own = _datasets.verify(path) if is_folder else (_verify(path), _terminal.OK)
-        except _terminal.EXPECTED as error:
+            if os.path.isdir(path):
+                verdict, path_status = _datasets.verify(path)
+            else:
+                verdict, path_status = _verify_file(path), _terminal.OK
+        except _terminal.EXPECTED_ERRORS as error:
             status = max(status, _terminal.report(path, error))
             continue
-        status = max(status, own)
-        if own == _terminal.OK and not arguments.quiet:
+        status = max(status, path_status)
+        if path_status == _terminal.OK and not arguments.quiet:
             print(_terminal.printable(f"{path}: {verdict}"), flush=True)
     return status
 
 
-def _verify(path: str) -> str:
+def _verify_file(path: str) -> str:
     file = _frames.open_file(path)
-    frames = unprotected = 0
+    frames = without_checksum = 0
     with _terminal.progress(path, file.size) as bar:
         for number, offset, frame in _frames.split(file):
-            with _frames.blaming(number, offset):
+            with _frames.naming_in_errors(number, offset):
                 _native.verify(frame)
             frames += 1
-            unprotected += not frame.checksum
+            without_checksum += not frame.checksum
             bar.update(frame.size)
-    if not unprotected:
+    if not without_checksum:
         scope = "checksum matches" if frames == 1 else "checksums match"
     else:
-        which = "no checksum" if unprotected == frames else f"{unprotected:,} with no checksum"
+        which = (
+            "no checksum"
+            if without_checksum == frames
+            else f"{without_checksum:,} with no checksum"
+        )
         scope = f"{which}, so a changed value would not show"
     return f"ok ({_terminal.counted(frames, 'frame')}, {_terminal.size(file.size)}, {scope})"

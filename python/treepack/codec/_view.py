@@ -44,7 +44,7 @@ def view(
 
 
 class View:
-    """A container in a frame: a `Mapping` for dicts and records, and view_class a `Sequence`."""
+    """A container in a frame: a `Mapping` for dicts and records, and otherwise a `Sequence`."""
 
     __slots__ = ("_index", "_parent", "_values")
 

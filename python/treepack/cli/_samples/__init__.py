@@ -1,4 +1,4 @@
-"""The sources of a dataset, each read as a stream of samples."""
+"""Reading the inputs that `convert` turns into a dataset, each as a stream of samples."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from treepack._io.sources import open_source
-from treepack.cli._libraries import need
+from treepack.cli._libraries import require
 from treepack.cli._samples import json_files, text
 from treepack.cli._sniff import sniff
 
@@ -17,17 +17,20 @@ PARQUET = "Parquet"
 
 class Samples(NamedTuple):
     format: str
-    # The bytes of the source.
+    # The size of the source in bytes.
     size: int
-    # It tells its argument how many of those bytes have been read.
+    # Yields the samples. It takes a progress callback, and passes it the total bytes read so far.
     read: Callable[[Callable[[int], object]], Iterator[Any]]
 
 
 def find(path: str, rows_before: int = 0) -> Samples | None:
-    """`rows_before` is the number of samples in the earlier parts of a folder."""
+    """The samples in a Parquet or JSON file, or `None` for another format.
+
+    If the file is one part of a folder, `rows_before` is the number of samples in earlier parts.
+    """
     found, size = sniff(open_source(path).map).name, os.path.getsize(path)
     if found == "parquet":
-        need("pyarrow", "arrow")
+        require("pyarrow", "arrow")
         from treepack.cli._samples import parquet
 
         return Samples(PARQUET, size, functools.partial(parquet.rows, path, rows_before))

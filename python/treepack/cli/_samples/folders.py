@@ -17,11 +17,12 @@ from treepack.dataset._survey import natural_order
 from treepack.errors import UnpackError
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
-# Not "007", whose zeros an int would lose.
+# Matches a partition value that can become an int. "007" does not match: it would lose its zeros.
 _INTEGER = re.compile(r"0|-?[1-9][0-9]*")
-# These tables keep the files of deleted rows. Only their logs say which files count.
+# The log folders of table formats that are refused. Such a table keeps files with deleted rows, and
+# only its log says which files are current.
 _TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
-# Hugging Face keeps these beside the parts.
+# Metadata files that Hugging Face keeps beside the parts. They hold no samples.
 _DESCRIPTIONS = "dataset_info.json", "dataset_infos.json", "dataset_dict.json"
 
 
@@ -30,7 +31,7 @@ def find(folder: str) -> files.Samples:
     parts = [path.relative_to(root) for path in _walk(root)]
     if not parts:
         raise UnpackError("the folder holds no Parquet or JSON files")
-    # Before any work, so that a stray file is not found after hours.
+    # Check every part's format first, so that a stray file does not fail the job hours later.
     formats = {_open(root, part).format: part for part in parts}
     if files.PARQUET in formats and len(formats) > 1:
         examples = " and ".join(map(str, formats.values()))
@@ -52,11 +53,11 @@ def _walk(folder: Path) -> Iterator[Path]:
                 "export the table to plain Parquet first"
             )
         is_in_progress = name == "_temporary" and not (folder / "_SUCCESS").exists()
-        if is_in_progress and any(it.is_file() for it in path.rglob("*")):
+        if is_in_progress and any(entry.is_file() for entry in path.rglob("*")):
             raise UnpackError(f"the job that writes it has not finished: {path} still has files")
         if name in _DESCRIPTIONS:
             continue
-        # Markers and checksums, such as _SUCCESS and .part-0.crc. A partition's key may start so.
+        # Skip markers and checksums, such as _SUCCESS and .part-0.crc, but keep folders like _k=1.
         if name.startswith(".") or (name.startswith("_") and "=" not in name):
             continue
         if path.is_dir():
@@ -67,14 +68,14 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def _open(root: Path, part: Path, rows_before: int = 0) -> files.Samples:
-    with _blaming(part):
+    with _naming_in_errors(part):
         if samples := files.find(str(root / part), rows_before):
             return samples
         raise UnpackError("it is not Parquet or JSON; move it out of the folder")
 
 
 @contextlib.contextmanager
-def _blaming(part: Path) -> Iterator[None]:
+def _naming_in_errors(part: Path) -> Iterator[None]:
     try:
         yield
     except UnpackError as error:
@@ -86,7 +87,7 @@ def _warn_of_other_columns(root: Path, parts: list[Path]) -> None:
 
     first = None
     for part in parts:
-        with _blaming(part):
+        with _naming_in_errors(part):
             types = parquet.column_types(str(root / part))
         first = types if first is None else first
         if names := [name for name in first | types if first.get(name) != types.get(name)]:
@@ -123,11 +124,11 @@ def _read(
 
     for part, columns in partitions.items():
         samples = _open(root, part, count)
-        with _blaming(part):
+        with _naming_in_errors(part):
             for sample in samples.read(report):
                 if columns and type(sample) is not dict:
                     raise UnpackError("only an object can take the columns in its folders' names")
-                # polars also keeps the column in the file, where it has its own type.
+                # polars also stores the partition column in the file. That copy has the true type.
                 for key, value in columns.items():
                     sample.setdefault(key, value)
                 count += 1

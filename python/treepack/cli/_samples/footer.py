@@ -1,6 +1,6 @@
-"""The footer of a Parquet file, changed so that pyarrow gives the values as they are stored.
+"""Patching a copy of a Parquet file's footer, so that pyarrow returns the values as stored.
 
-pyarrow has no option for either of the changes:
+pyarrow makes two conversions that no option turns off:
 
 - It reads INT96 timestamps into 64 bits. Nanoseconds then wrap outside the years 1677 to 2262, and
   microseconds drop digits and misread times before 1970 that pyarrow 21 wrote. So those columns
@@ -31,22 +31,24 @@ _TWELVE_BYTES = b"\x15\x0e\x15\x18\x15\\1\x18"
 
 
 def declared_schema(file: Any) -> Any:
-    """The Arrow types that the writer had, or else those that Parquet's own stand for."""
+    """The Arrow schema that the writer stored, or else the one inferred from Parquet's types."""
     if stored := (file.metadata.metadata or {}).get(_SCHEMA_KEY):
         return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored)))
     return file.schema_arrow
 
 
-def plain(source: IO[bytes], metadata: Any) -> Any:
-    """`metadata`, which was read from `source`, with the changes."""
+def patched_metadata(source: IO[bytes], metadata: Any) -> Any:
+    """A patched copy of `metadata`, which pyarrow read from the footer of `source`."""
     # The file ends with the footer, its length in four bytes, and the magic bytes.
     end = source.seek(-4 - len(_MAGIC), io.SEEK_END)
     size = int.from_bytes(source.read(4), "little")
     source.seek(end - size)
     footer = source.read(size)
-    # The schema comes first, so counting keeps the pattern away from the statistics.
+    # The schema comes first in the footer. Replacing only one match for each INT96 column leaves
+    # alone any bytes that happen to match later, in the statistics.
     if count := sum(column.physical_type == "INT96" for column in metadata.schema):
         footer = re.sub(_INT96, _TWELVE_BYTES, footer, count=count)
+    # Hide the stored Arrow schema by changing the case of its key.
     key = bytes([len(_SCHEMA_KEY)]) + _SCHEMA_KEY
     footer = footer.replace(key, key.lower())
     content = _MAGIC + footer + len(footer).to_bytes(4, "little") + _MAGIC

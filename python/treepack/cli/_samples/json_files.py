@@ -12,29 +12,33 @@ from typing import IO, Any
 from treepack.cli._samples import text
 from treepack.errors import UnpackError
 
-# How many samples are read between two looks at the position in the file.
+# The position in the file is checked once in this many samples.
 _CHECK_EVERY = 256
 _CHUNK = 64 << 10
-# Files that were joined have a byte-order mark in the middle.
+# Whitespace includes the byte-order mark, since concatenated files have those in the middle.
 _SPACE = re.compile("[ \t\r\n\ufeff]*")
-# A number or a word such as -Infinity may be cut short if it stops this near the buffer's end.
+# A token that ends within this many characters of the buffer's end may be incomplete, such as half
+# of a number or of -Infinity. It is parsed again after more is read.
 _MARGIN = 16
 _UNFINISHED_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+\\?\Z', re.DOTALL)
 
 
 def is_named(path: str, *suffixes: str) -> bool:
-    """Whether the name has one of `suffixes`, before that of any compression."""
+    """Whether `path` ends in one of `suffixes`, ignoring a compression suffix such as .gz."""
     stem, last = os.path.splitext(path.lower())
     return (stem if last in text.SUFFIXES else stem + last).endswith(suffixes)
 
 
 def is_lines(path: str) -> bool:
-    # Lines of strings or numbers could be any text, so there the name must say it.
+    # Lines of bare strings or numbers could be any text file, so those need a JSON suffix.
     return is_named(path, ".json", ".jsonl", ".ndjson") or _first_character(path) in ("{", "[")
 
 
 def is_one_array(path: str) -> bool:
-    """JSON Lines may start with an array too, but it ends on its line, and more lines follow."""
+    """Whether the file is one JSON array.
+
+    JSON Lines may start with an array too, but that array ends on the first line, and more follow.
+    """
     if _first_character(path) != "[":
         return False
     with text.opened(path) as (stream, _):
@@ -60,7 +64,7 @@ def is_one_array(path: str) -> bool:
 
 
 def _first_character(path: str) -> str:
-    """The first that is not space, or "" if there is none."""
+    """The file's first character that is not whitespace, or "" if there is none."""
     with text.opened(path) as (stream, _):
         try:
             while (character := stream.read(1)).isspace():
@@ -111,7 +115,7 @@ def _parse(line: str, number: int) -> Any:
         raise UnpackError(f"line {number}: {error}") from None
 
 
-def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     entries = dict(pairs)
     if len(entries) < len(pairs):
         repeated = collections.Counter(key for key, _ in pairs).most_common(1)[0][0]
@@ -119,15 +123,15 @@ def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return entries
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_distinct)
+_DECODER = json.JSONDecoder(object_pairs_hook=_dict_without_duplicates)
 
 
 class _Scanner:
-    """Reads an array through a buffer that holds little more than one item."""
+    """Parses a JSON array item by item, through a buffer that holds little more than one item."""
 
     def __init__(self, stream: IO[str]) -> None:
         self._stream, self._buffer, self._position = stream, "", 0
-        # The line breaks before the buffer, and the characters between the last and the buffer.
+        # The line and the column, counted from 0, at which the buffer starts in the file.
         self._lines = self._columns = 0
 
     def peek(self) -> str:
@@ -159,7 +163,7 @@ class _Scanner:
         return self._position + (self._columns if line_break < 0 else -line_break - 1)
 
     def _refill(self) -> bool:
-        """Drop what has been read, and at least double the rest. False at the end of the file."""
+        """Drop the parsed text, and read at least as much as remains. False at the file's end."""
         rest = self._buffer[self._position :]
         if more := self._stream.read(max(_CHUNK, len(rest))):
             self._lines, self._columns = self.line() - 1, self._column()

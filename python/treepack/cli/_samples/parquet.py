@@ -17,11 +17,11 @@ from treepack.cli._libraries import reading
 from treepack.cli._samples import columns, footer
 from treepack.errors import UnpackError
 
-# Nothing in a file says how large a row is once it is decoded: a few bytes can stand for a long
-# value, many times over. So rows are read a few at a time, and measured.
-_READ_ROWS = 16
-# Unless every column is of a fixed width.
-_READ_FIXED_ROWS = 4096
+# A file does not record the decoded size of a row, and a few encoded bytes can repeat a long value
+# many times. To bound memory, rows are read a few at a time and measured.
+_MAX_READ_ROWS = 16
+# If every column has a fixed width, all rows have one size, so more can be read at once.
+_MAX_READ_FIXED_WIDTH_ROWS = 4096
 _BATCH_BYTES = 4 << 20
 # Roughly what a value takes as a Python object, beyond its bytes.
 _OBJECT_BYTES = 32
@@ -38,7 +38,7 @@ def rows(path: str, rows_before: int, progress: Callable[[int], object]) -> Iter
         metadata = original.metadata
         file = pq.ParquetFile(
             source,
-            metadata=footer.plain(source, metadata),
+            metadata=footer.patched_metadata(source, metadata),
             buffer_size=1 << 20,
             pre_buffer=False,
             page_checksum_verification=True,
@@ -65,13 +65,13 @@ def rows(path: str, rows_before: int, progress: Callable[[int], object]) -> Iter
 
 
 def _batches(file: Any) -> Iterator[Any]:
-    """Tables of about `_BATCH_BYTES` once decoded, or of one row that is larger."""
-    nested = [at for at, field in enumerate(file.schema_arrow) if field.type.num_fields]
+    """Yield tables whose decoded size is about `_BATCH_BYTES`, or more if one row is larger."""
+    nested = [index for index, field in enumerate(file.schema_arrow) if field.type.num_fields]
     is_fixed = all(map(pa.types.is_primitive, file.schema_arrow.types))
-    most_rows = _READ_FIXED_ROWS if is_fixed else _READ_ROWS
+    most_rows = _MAX_READ_FIXED_WIDTH_ROWS if is_fixed else _MAX_READ_ROWS
     pending, pending_bytes = [], 0
     for batch in file.iter_batches(1, use_threads=False):
-        count = len(batch) * batch.num_columns + sum(_count_inner(batch[at]) for at in nested)
+        count = len(batch) * batch.num_columns + sum(_count_inner(batch[index]) for index in nested)
         size = batch.get_total_buffer_size() + _OBJECT_BYTES * count
         fitting = _BATCH_BYTES * len(batch) // max(size, 1)
         file.reader.set_batch_size(max(1, min(fitting, 2 * len(batch), most_rows)))
@@ -85,7 +85,7 @@ def _batches(file: Any) -> Iterator[Any]:
 
 
 def _count_inner(array: Any) -> int:
-    """How many values the lists and structs in `array` hold. Nulls may take no bytes at all."""
+    """Count the values in `array`'s lists and structs. Its size in bytes would miss the nulls."""
     if not array.type.num_fields:
         return 0
     children = array.flatten() if pa.types.is_struct(array.type) else [array.values]
@@ -95,7 +95,10 @@ def _count_inner(array: Any) -> int:
 def _range_indexes(
     path: str, metadata: Any, names: list[str], rows_before: int
 ) -> dict[str, range]:
-    """pandas stores an index of evenly spaced ints as a note in the metadata, and no column."""
+    """The columns to add for a pandas `RangeIndex`, which is stored only in the file's metadata.
+
+    An unnamed index that only numbers the rows is left out.
+    """
     levels = json.loads((metadata.metadata or {}).get(b"pandas", "{}")).get("index_columns", [])
     indexes: dict[str, range] = {}
     for number, level in enumerate(levels):
@@ -106,12 +109,12 @@ def _range_indexes(
         if name is None and len(levels) == 1 and is_row_number:
             continue
         if len(index) != metadata.num_rows:
-            # The note is about a larger or smaller table, so pandas ignores it too.
+            # The metadata describes a table of another length. pandas ignores it too in this case.
             if name is not None:
                 _terminal.warn(path, f"its writer did not store the values of the index {name!r}")
             continue
-        # As pyarrow names an index that it does store.
-        spare = (f"__index_level_{it}__" for it in itertools.count(number))
-        wanted = itertools.chain([] if name is None else [str(name)], spare)
-        indexes[next(it for it in wanted if it not in names and it not in indexes)] = index
+        # If the index has no name, or its name is taken, name the column as pyarrow would.
+        fallbacks = (f"__index_level_{suffix}__" for suffix in itertools.count(number))
+        candidates = itertools.chain([] if name is None else [str(name)], fallbacks)
+        indexes[next(key for key in candidates if key not in names and key not in indexes)] = index
     return indexes

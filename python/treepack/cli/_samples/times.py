@@ -1,7 +1,7 @@
-"""Parquet's timestamps, durations and times of day, with every digit that they have.
+"""Converting Parquet's timestamps, durations and times of day without losing precision.
 
-Each becomes the standard library's type. One with digits below a microsecond becomes pandas'
-subclass of that type.
+Each becomes the standard library's type. A timestamp or a duration that is not a whole number of
+microseconds becomes pandas' subclass of that type.
 """
 
 from __future__ import annotations
@@ -17,14 +17,15 @@ import pyarrow as pa
 
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _DAY_SECONDS = 86_400
-# Some writers give a time before 1970 as the next day and a negative number of nanoseconds.
+# The layout of Parquet's legacy INT96 timestamp. The nanoseconds are signed, because some writers
+# store a time before 1970 as the next day and a negative number of nanoseconds.
 _INT96 = np.dtype([("nanoseconds", "<i8"), ("julian_day", "<i4")])
 _JULIAN_DAY_OF_1970 = 2_440_588
 # Seconds from 1970 to the starts of the years 1 and 10000.
 _FIRST_SECOND, _END_SECOND = -62_135_596_800, 253_402_300_800
 
 
-def need_pandas(what: str) -> ModuleType:
+def require_pandas(what: str) -> ModuleType:
     try:
         return importlib.import_module("pandas")
     except ImportError:
@@ -38,12 +39,12 @@ def timestamps(array: Any, declared: Any) -> list[Any]:
         raise ValueError("a timestamp is outside the years 1 to 9999")
     moments: list[Any] = (seconds * 10**6 + nanoseconds // 1000).astype("M8[us]").tolist()
     if zone := _zone((declared if pa.types.is_timestamp(declared) else array.type).tz):
-        moments = [it.replace(tzinfo=datetime.UTC).astimezone(zone) for it in moments]
+        moments = [moment.replace(tzinfo=datetime.UTC).astimezone(zone) for moment in moments]
     for row in np.flatnonzero(nanoseconds % 1000).tolist():
         total = int(seconds[row]) * 10**9 + int(nanoseconds[row])
         if abs(total) >= 2**63:
             raise ValueError("a timestamp outside the years 1677 to 2262 has nanoseconds")
-        moments[row] = need_pandas("timestamps with nanoseconds").Timestamp(total, tz=zone)
+        moments[row] = require_pandas("timestamps with nanoseconds").Timestamp(total, tz=zone)
     return moments
 
 
@@ -52,7 +53,7 @@ def durations(array: Any, unit: str) -> list[Any]:
     pairs = zip(seconds.tolist(), (nanoseconds // 1000).tolist(), strict=True)
     spans = [datetime.timedelta(0, *pair) for pair in pairs]
     for row in np.flatnonzero(nanoseconds % 1000).tolist():
-        spans[row] = need_pandas("durations with nanoseconds").Timedelta(array[row].as_py())
+        spans[row] = require_pandas("durations with nanoseconds").Timedelta(array[row].as_py())
     return spans
 
 
@@ -67,7 +68,7 @@ def times_of_day(array: Any) -> list[Any]:
 
 
 def _split(array: Any, unit: str) -> tuple[Any, Any]:
-    """Whole seconds, and the nanoseconds after them."""
+    """Split times in `unit` into whole seconds and the remaining nanoseconds."""
     seconds, rest = np.divmod(array.view(pa.int64()).to_numpy(), 10**9 // _NANOSECONDS[unit])
     return seconds, rest * _NANOSECONDS[unit]
 
