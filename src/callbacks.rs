@@ -26,12 +26,12 @@ macro_rules! lookup {
 /// The kind that packs instances of `class`, and whether it may be cached until the next
 /// `register`.
 pub fn kind_of_class<'py>(class: &Object<'py>) -> PyResult<(Object<'py>, bool)> {
-    lookup!(class.py(), "treepack.registry", "_kind_of_class").call1((class,))?.extract()
+    lookup!(class.py(), "treepack._types.packing", "kind_of_class").call1((class,))?.extract()
 }
 
 /// The kind that packs a NumPy array of objects or of variable-length strings.
 pub fn kind_of_array<'py>(array: &Object<'py>) -> PyResult<Object<'py>> {
-    lookup!(array.py(), "treepack.registry", "_kind_of_array").call1((array,))
+    lookup!(array.py(), "treepack._types.packing", "kind_of_array").call1((array,))
 }
 
 /// The options of a read that decide which kind a stored name stands for.
@@ -53,14 +53,14 @@ pub fn kind_named<'py>(
     options: &ReadOptions<'_, 'py>,
 ) -> PyResult<(Option<Object<'py>>, bool)> {
     let &ReadOptions { trusted, allow_pickle, context, is_lazy, is_view } = options;
-    let arguments = (flavor as u8, name, trusted, allow_pickle, context, (is_lazy, is_view));
-    lookup!(name.py(), "treepack.registry", "_kind_named").call1(arguments)?.extract()
+    let arguments = (flavor as u8, name, (trusted, allow_pickle, context, is_lazy, is_view));
+    lookup!(name.py(), "treepack._types.unpacking", "kind_named").call1(arguments)?.extract()
 }
 
 /// For each object in the list `objects`: a kind that can pack it although the kind of its class
 /// cannot (as for a sparse tensor), or `None`.
 pub fn fallback_kinds<'py>(objects: &Object<'py>) -> PyResult<Bound<'py, PyIterator>> {
-    lookup!(objects.py(), "treepack._refusals", "kinds_instead").call1((objects,))?.try_iter()
+    lookup!(objects.py(), "treepack._types.refusals", "fallback_kinds").call1((objects,))?.try_iter()
 }
 
 /// The kind that wraps a built-in value, so that it is stored once however often it appears.
@@ -74,7 +74,7 @@ pub fn shared_kind(py: Python<'_>, is_container: bool) -> PyResult<&Object<'_>> 
 
 /// The field names of a dataclass, or of a class that is stored like one.
 pub fn field_names<'py>(class: &Object<'py>) -> PyResult<Vec<Bound<'py, PyString>>> {
-    lookup!(class.py(), "treepack._types", "field_names").call1((class,))?.extract()
+    lookup!(class.py(), "treepack._types.families", "field_names").call1((class,))?.extract()
 }
 
 /// A sentence to append to the message of `error`, on how else `object` could be packed. It may be
@@ -82,7 +82,7 @@ pub fn field_names<'py>(class: &Object<'py>) -> PyResult<Vec<Bound<'py, PyString
 #[cold]
 pub fn error_hint(object: &Object, error: &PyErr) -> PyResult<String> {
     let py = object.py();
-    lookup!(py, "treepack._refusals", "error_hint").call1((object, error.value(py)))?.extract()
+    lookup!(py, "treepack._types.refusals", "error_hint").call1((object, error.value(py)))?.extract()
 }
 
 /// A `Pickler` for the values of one tree.
@@ -94,17 +94,17 @@ pub fn new_pickler(py: Python<'_>) -> PyResult<Object<'_>> {
 
 /// The Python `Library` for a code in a frame. This imports the library.
 pub fn library_with_code(py: Python<'_>, library: Library) -> PyResult<Object<'_>> {
-    lookup!(py, "treepack._arrays.library", "with_code").call1((library.0,))
+    lookup!(py, "treepack._arrays.lookup", "with_code").call1((library.0,))
 }
 
 /// The Python `Library` that the option `arrays=` names.
 pub fn library_named<'py>(name: &Object<'py>) -> PyResult<Object<'py>> {
-    lookup!(name.py(), "treepack._arrays.library", "named").call1((name,))
+    lookup!(name.py(), "treepack._arrays.lookup", "named").call1((name,))
 }
 
 /// The name of a library's array class. This does not import the library.
 pub fn array_class_name(py: Python<'_>, library: Library) -> PyResult<Object<'_>> {
-    lookup!(py, "treepack._arrays.library", "class_name").call1((library.0,))
+    lookup!(py, "treepack._arrays.lookup", "class_name").call1((library.0,))
 }
 
 // CUDA.

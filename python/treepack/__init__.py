@@ -61,6 +61,7 @@ if _typing.TYPE_CHECKING:
     from treepack import msgpack as msgpack
     from treepack import torch as torch
     from treepack._executor import Executor
+    from treepack._types.registry import register
     from treepack.channel import Channel
     from treepack.channel._broadcast import Broadcast, Subscription
     from treepack.channel._shared import share
@@ -69,7 +70,6 @@ if _typing.TYPE_CHECKING:
     from treepack.dataset import Dataset, Writer
     from treepack.packed import Packed
     from treepack.ragged import Ragged
-    from treepack.registry import register
 else:
     _LAZY_SUBMODULES = "codec", "cuda", "msgpack", "torch"
     # Each lazy name, and the module that defines it.
@@ -87,7 +87,7 @@ else:
         "Writer": "dataset",
         "Packed": "packed",
         "Ragged": "ragged",
-        "register": "registry",
+        "register": "_types.registry",
     }
 
     def __getattr__(name: str) -> object:

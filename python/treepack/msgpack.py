@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treepack import codec
-from treepack._arrays import dlpack, library
+from treepack._arrays import dlpack, lookup
 from treepack._native import MAX_RANK
 from treepack.errors import PackError, UnpackError
 
@@ -117,7 +117,7 @@ def _is_foreign_array(value: Any) -> bool:
 def _as_packable(array: Any) -> Any:
     """Convert a host array of an unknown library to NumPy, because `pack` would refuse it."""
     cls: type = type(array)
-    if library.of_class(cls) is None and dlpack.is_on_host(array):
+    if lookup.of_class(cls) is None and dlpack.is_on_host(array):
         return dlpack.describe_any(array)[0]
     return array
 

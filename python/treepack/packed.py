@@ -19,6 +19,8 @@ class Packed:
     """
 
     __slots__ = ("__weakref__", "_frame")
+    # What `pack` advises when it refuses one of these.
+    _treepack_hint = "call its .unpack() first"
 
     @with_options_of(_native.pack)
     def __init__(self, tree: Any, **options: Unpack[PackOptions]) -> None:

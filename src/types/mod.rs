@@ -1,4 +1,4 @@
-//! Kinds of object, which `treepack.registry` finds: each splits a column, and joins it again.
+//! Kinds of object, which `treepack._types` finds: each splits a column, and joins it again.
 
 mod called;
 mod constructors;

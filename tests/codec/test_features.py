@@ -1,25 +1,26 @@
 """Feature bits are defined in the format crate alone, and a kind cannot lose its own."""
 
+import contextlib
 import re
 
 import pytest
 
 from support.pages import ROOT
-from treepack import PackError, _native, _types, pack
+from support.states import class_of_kind
+from treepack import PackError, _native, pack
 from treepack._types.kind import REPLACE, VALUE, Kind
 
 
 @pytest.fixture
-def instance_of(monkeypatch):
+def instance_of():
     """Makes an object of a new built-in type, which has the given kind."""
 
     def make(flavor, feature):
-        cls = type("Toy", (), {})
         kind = Kind(flavor, "toy", lambda rows: [0] * len(rows), feature=feature)
-        monkeypatch.setitem(_types.BUILT_IN, cls, kind)
-        return cls()
+        return stack.enter_context(class_of_kind(kind))()
 
-    return make
+    with contextlib.ExitStack() as stack:
+        yield make
 
 
 def test_the_manual_lists_every_feature():

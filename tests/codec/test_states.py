@@ -1,33 +1,31 @@
 """Decoders of built-in types, given states that `pack` never writes but a frame can hold."""
 
+import contextlib
 import itertools
 import sys
 
 import numpy as np
 import pytest
 
+from support.states import class_of_kind
 from support.strategies import object_array
-from treepack import UnpackError, _types, pack, registry, unpack
+from treepack import UnpackError, pack, unpack
+from treepack._types import built_in, table
 from treepack._types.kind import CONTAINER, VALUE, Kind
 
 
-class Forgery:
-    pass
-
-
 @pytest.fixture
-def forge(monkeypatch):
+def forge():
     """Makes an object that packs as the built-in type `name`, with any state."""
 
     def make(flavor, name, state):
-        cls = type("Forgery", (Forgery,), {})
         kind = Kind(flavor, name, lambda rows: [state] * len(rows))
         if flavor == CONTAINER:
             kind = Kind.per_object(flavor, name, lambda _: state[0], None, extra=lambda _: state[1])
-        monkeypatch.setitem(_types.BUILT_IN, cls, kind)
-        return cls()
+        return stack.enter_context(class_of_kind(kind))()
 
-    return make
+    with contextlib.ExitStack() as stack:
+        yield make
 
 
 def fields(shape=(1,), names=("a", "b"), offsets=(0, 8), itemsize=16, arrays=None):
@@ -116,10 +114,15 @@ def test_a_forged_good_state_opens(forge):
     assert unpack(pack(forge(VALUE, "numpy.fields", fields()))).tolist() == [(None, 1)]
 
 
-# Any value is a right state for "shared".
 @pytest.mark.parametrize(
     ("flavor", "name"),
-    [it for it in registry._BUILT_IN_BY_NAME if it[0] <= CONTAINER and it[1] != "shared"],
+    [
+        (flavor, name)
+        for entry in table.TABLE
+        if entry.is_reserved
+        for flavor, name in built_in.load(entry.kinds).by_name
+        if flavor in (VALUE, CONTAINER)
+    ],
 )
 def test_a_state_of_the_wrong_type_is_refused(forge, flavor, name):
     wrong = [1.5, bytearray(b"1"), {1}, (), [[]], (None,) * 4]

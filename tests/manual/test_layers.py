@@ -9,38 +9,66 @@ import sys
 import pytest
 
 from support.pages import ROOT
+from treepack._types.table import TABLE
 
-# From the bottom up. A module imports its own layer's modules, or those of a lower one.
+ARRAY_MODULES = {entry.arrays.module for entry in TABLE if entry.arrays}
+# From the bottom up. A module imports its own layer's modules, or those of a lower one. A module
+# that is not listed is in the layer of its package.
 LAYERS = [
     {"errors", "_native", "_options"},
-    {"_arrays", "ragged", "_types", "_libraries", "registry", "_refusals"},
+    {"_types.table", "_types.kind"},
+    {"_arrays", *ARRAY_MODULES},
+    {"ragged"},
+    {"_types", "_libraries"},
     {"codec", "_io"},
     {"dataset", "packed", "channel", "cuda", "_executor"},
     {"msgpack", "torch"},
     {""},
     {"cli", "__main__"},
 ]
+# The modules that the type table names, by the module that loads them.
+LOADED_BY = {
+    "_arrays.lookup": ARRAY_MODULES,
+    "_types.built_in": {entry.kinds for entry in TABLE if entry.kinds},
+    "_types.families": {entry.records.module for entry in TABLE if entry.records},
+}
+# A frame can hold a channel, and can be unpacked by a program that has not imported `Channel`.
+UPWARD = [("_types.built_in", "channel._kinds")]
 
 
-def python_imports():
+def package_modules():
+    """The syntax tree of each module, by its name relative to `treepack`."""
     package = ROOT / "python/treepack"
-    files = {
+    return {
         ".".join(path.relative_to(package).with_suffix("").parts)
         .removesuffix("__init__")
-        .rstrip("."): path
+        .rstrip("."): ast.parse(path.read_text(encoding="utf-8"))
         for path in package.rglob("*.py*")
         if path.suffix in (".py", ".pyi")
     }
-    graph = {}
-    for module, path in files.items():
-        names = []
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import):
-                names += [alias.name for alias in node.names]
-            elif isinstance(node, ast.ImportFrom):
-                names += [f"{node.module}.{alias.name}" for alias in node.names]
-        own = [name.partition(".")[2] for name in names if name.split(".")[0] == "treepack"]
-        graph[module] = {name if name in files else name.rpartition(".")[0] for name in own}
+
+
+def imported_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "imports are absolute"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def python_imports():
+    """What each module imports of treepack. A string that names a module counts as an import."""
+    modules, graph = package_modules(), {}
+    by_full_name = {f"treepack.{module}": module for module in modules}
+    for module, tree in modules.items():
+        names = [name for name in imported_names(tree) if name.split(".")[0] == "treepack"]
+        own = [name.partition(".")[2] for name in names]
+        graph[module] = {name if name in modules else name.rpartition(".")[0] for name in own}
+        graph[module] |= LOADED_BY.get(module, set())
+        if module not in ("_types.table", "_native"):
+            constants = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
+            graph[module] |= {by_full_name[text] for text in constants if text in by_full_name}
     return graph
 
 
@@ -88,14 +116,70 @@ def rust_imports(source):
     return {module: uses(module) for module in files}
 
 
-def test_python_imports_point_down():
-    def layer(module):
-        return next(at for at, names in enumerate(LAYERS) if module.partition(".")[0] in names)
+def layer(module):
+    for at, names in enumerate(LAYERS):
+        if module in names:
+            return at
+    assert "." in module, f"{module} is in no layer"
+    return layer(module.rpartition(".")[0])
 
+
+def test_python_imports_point_down():
     graph = python_imports()
     assert graph["codec._view"] >= {"ragged", "_native"}
-    assert [(low, high) for low in graph for high in graph[low] if layer(high) > layer(low)] == []
+    assert set().union(*graph.values()) <= graph.keys()
+    upward = [(low, high) for low in graph for high in graph[low] if layer(high) > layer(low)]
+    assert upward == UPWARD
     graphlib.TopologicalSorter(graph).prepare()
+
+
+def calls(tree):
+    return (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+
+
+def test_only_the_table_imports_treepack_by_a_computed_name():
+    importers, loaders = set(), set()
+    for module, tree in package_modules().items():
+        for call in calls(tree):
+            function = ast.unparse(call.func)
+            if function == "table.load":
+                loaders.add(module)
+            elif function.endswith(("import_module", "__import__")) and re.search(
+                r"treepack|__name__|__package__", ast.unparse(call)
+            ):
+                importers.add(module)
+    # The package's own lazy names are also written as imports, for type checkers.
+    assert importers - {""} == {"_types.table", "cuda._backend"}
+    assert loaders == LOADED_BY.keys()
+
+
+# Where the support for a package is, if not under that name in `_libraries`.
+FOLDERS = {"PIL": "pillow", "attr": "attrs", "pyarrow": "arrow", "pydantic_core": "pydantic"}
+# The only other places that import a library: those that are built on it, or convert to it.
+USED_BY = {
+    "_libraries.pandas": {"dateutil", "pyarrow", "pytz"},
+    "_libraries.polars": {"pyarrow"},
+    "_libraries.spacy": {"thinc"},
+    "_libraries.tensordict": {"torch"},
+    "ragged": {"pyarrow", "torch"},
+    "cuda": {"cupy", "torch"},
+}
+
+
+def test_a_library_is_imported_only_by_its_own_support():
+    packages = {name.partition(".")[0] for entry in TABLE for name in entry.packages}
+    optional = packages - {*sys.stdlib_module_names, "numpy", "treepack"}
+    assert {"torch", "pandas", "attr"} <= optional
+    strays = []
+    for module, tree in package_modules().items():
+        for package in optional & {name.partition(".")[0] for name in imported_names(tree)}:
+            homes = f"_libraries.{FOLDERS.get(package, package)}.", f"{package}.", "cli."
+            if not f"{module}.".startswith(homes):
+                depth = 2 if module.startswith("_libraries.") else 1
+                folder = ".".join(module.split(".")[:depth])
+                if package not in USED_BY.get(folder, ()):
+                    strays.append((module, package))
+    assert strays == []
 
 
 @pytest.mark.parametrize("crate", [".", "crates/treepack-format", "crates/treepack-shm"])

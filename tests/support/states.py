@@ -1,25 +1,35 @@
 """Frames that give a built-in type any state at all."""
 
+import contextlib
+
 import treepack
-from treepack import _native, registry
+from treepack import _native
+from treepack._types import packing, registry
 from treepack._types.kind import value_kind
 
 
-def with_state(name, state):
+@contextlib.contextmanager
+def class_of_kind(kind):
+    """A new class whose instances pack with `kind`, whatever its flavor and name."""
+
     class Crafted:
         pass
 
-    kind = value_kind(name, lambda _: state, print, feature="more types")
-    registry._by_class[Crafted] = registry._Registration(Crafted, kind, False, False)
+    registry.by_class[Crafted] = registry.Registration(Crafted, kind)
     try:
-        return treepack.pack(Crafted())
+        yield Crafted
     finally:
-        del registry._by_class[Crafted]
+        del registry.by_class[Crafted]
         _native.forget_kinds()
+
+
+def with_state(name, state):
+    with class_of_kind(value_kind(name, lambda _: state, print, feature="more types")) as cls:
+        return treepack.pack(cls())
 
 
 def state_of(value):
     """The name and the state that `value` is stored with."""
-    kind, _ = registry._kind_of_class(type(value))
+    kind, _ = packing.kind_of_class(type(value))
     [state] = kind.split([value])
     return kind.name, state

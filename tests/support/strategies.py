@@ -19,8 +19,8 @@ import numpy as np
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
+from treepack import register
 from treepack.ragged import Ragged
-from treepack.registry import register
 
 quick = settings(
     max_examples=150,

@@ -1,1 +1,1 @@
-"""Array libraries: `library` has the interface and the table, and each library has a file."""
+"""What all array libraries share: `library` has their interface, and `lookup` finds them."""

@@ -58,4 +58,4 @@ class NumPy(Library):
         return cupy.LIBRARY.place(dtype) if is_held else None
 
 
-LIBRARY = NumPy()
+LIBRARY = NumPy("numpy")

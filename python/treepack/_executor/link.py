@@ -17,6 +17,7 @@ from typing import Any
 
 from treepack import _native, codec
 from treepack._arrays.library import BETWEEN_PROCESSES
+from treepack._arrays.lookup import imported_libraries
 from treepack._executor.memory import Slot
 
 # The frame holds an exception; it is in the slot; it may hold arrays that were on a GPU.
@@ -110,8 +111,7 @@ def with_flags(message: bytes, flags: int) -> bytes:
 
 def _may_use_cuda() -> bool:
     """An empty array leaves no hole in a plan, and still belongs on its device."""
-    cuda = sys.modules.get("torch.cuda")
-    return "cupy" in sys.modules or getattr(cuda, "is_initialized", bool)()
+    return any(library.may_use_cuda() for library in imported_libraries())
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:

@@ -142,7 +142,7 @@ def kind_of(cls: type) -> Kind | None:
     return _kind(cls) if is_of_plugin and issubclass(cls, ImageFile.ImageFile) else None
 
 
-def named(name: str) -> Kind | None:
+def kind_named(name: str) -> Kind | None:
     module, _, cls = name.rpartition(".")
     if module not in _plugin_modules():
         return None

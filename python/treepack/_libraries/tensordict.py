@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
-from treepack._arrays.library import of_class
+from treepack._arrays.lookup import of_class
 from treepack._libraries.torch.arrays import LIBRARY
 from treepack._types.kind import container_kind, damaged, parts, value_kind
 from treepack.errors import PackError

@@ -1,4 +1,4 @@
-"""thinc's `Ragged` and `Padded`. Loaded when one is first met."""
+"""thinc's `Ragged` and `Padded`."""
 
 from __future__ import annotations
 
@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 from thinc.types import Padded, Ragged
 
-from treepack.registry import register
-
-__all__: list[str] = []
+from treepack._types.kind import Kind, adapter_kind
 
 _PADDED_FIELDS = ("data", "size_at_t", "lengths", "indices")
 
@@ -39,5 +37,7 @@ def _decode_padded(state: dict[str, Any]) -> Any:
     return Padded(*(_writable(state[name]) for name in _PADDED_FIELDS))
 
 
-register(Ragged, name="thinc.Ragged", encode=_encode_ragged, decode=_decode_ragged)
-register(Padded, name="thinc.Padded", encode=_encode_padded, decode=_decode_padded)
+KINDS: dict[type, Kind] = {
+    Ragged: adapter_kind("thinc.Ragged", _encode_ragged, _decode_ragged),
+    Padded: adapter_kind("thinc.Padded", _encode_padded, _decode_padded),
+}

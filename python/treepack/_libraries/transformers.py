@@ -1,4 +1,4 @@
-"""Hugging Face's tokenizer, processor and model outputs. Loaded when one is first met."""
+"""Hugging Face's tokenizer, processor and model outputs."""
 
 from __future__ import annotations
 
@@ -11,9 +11,7 @@ from transformers import BatchEncoding, BatchFeature
 from transformers.utils import ModelOutput
 
 from treepack._libraries.tokenizers import from_json, to_json
-from treepack.registry import register
-
-__all__: list[str] = []
+from treepack._types.kind import Kind, adapter_kind
 
 # The only module of output classes that a frame can make us import. It is imported on demand,
 # because it needs torch and a tokenizer's output does not.
@@ -86,19 +84,13 @@ def _output_class(name: str) -> Any:
     raise ValueError(f"the ModelOutput class {name} is not loaded: import {module} first")
 
 
-register(
-    BatchEncoding,
-    name="transformers.BatchEncoding",
-    encode=_encode_encoding,
-    decode=_decode_encoding,
-)
-register(
-    BatchFeature, name="transformers.BatchFeature", encode=_encode_feature, decode=_decode_feature
-)
-register(
-    ModelOutput,
-    name="transformers.ModelOutput",
-    encode=_encode_output,
-    decode=_decode_output,
-    subclasses=True,
-)
+KINDS: dict[type, Kind] = {
+    BatchEncoding: adapter_kind("transformers.BatchEncoding", _encode_encoding, _decode_encoding),
+    BatchFeature: adapter_kind("transformers.BatchFeature", _encode_feature, _decode_feature),
+    ModelOutput: adapter_kind("transformers.ModelOutput", _encode_output, _decode_output),
+}
+
+
+def kind_of(cls: type) -> Kind | None:
+    """Each model has its own subclass of `ModelOutput`, and so may a user's model."""
+    return KINDS[ModelOutput] if issubclass(cls, ModelOutput) else None

@@ -9,6 +9,7 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from treepack._native import FEATURES, FLAVORS, Native
@@ -75,6 +76,17 @@ class Kind(NamedTuple):
         return Kind(flavor, name, split, join, shared, costs, extras, native)
 
 
+class ReadOptions(NamedTuple):
+    """The options of a read that decide which kind a stored name stands for."""
+
+    trusted: bool
+    allow_pickle: bool
+    context: Any
+    # Whether only the parts that the caller touches are built, as by `view` and `share`.
+    is_lazy: bool
+    is_view: bool
+
+
 def value_kind(
     name: str,
     encode: Hook,
@@ -111,6 +123,19 @@ def container_kind(
     """
     kind = Kind.per_object(CONTAINER, name, encode, decode, shared, cost, extra)
     return kind._replace(feature=_feature_bit(feature))
+
+
+def adapter_kind(name: str, encode: Hook, decode: Hook, *, shared: bool = False) -> Kind:
+    """The kind of a library's type that is stored just as `register` would store it.
+
+    A reader that lacks it asks for a `register` call, so it needs no feature bit.
+    """
+    return Kind.per_object(REGISTERED, name, encode, decode, shared)
+
+
+def with_join_argument(kind: Kind, argument: Any) -> Kind:
+    """A variant of `kind` whose `decode` gets `argument` after each state."""
+    return kind._replace(join=lambda states: kind.join(states, repeat(argument)))
 
 
 def _feature_bit(name: str | None) -> int:

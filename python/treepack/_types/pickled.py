@@ -13,11 +13,20 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from treepack._arrays.library import BETWEEN_PROCESSES, loaded_classes
-from treepack._types.kind import Kind, default_name, describe_class, parts, value_kind
-from treepack.errors import PackError
+from treepack._arrays.library import BETWEEN_PROCESSES
+from treepack._arrays.lookup import imported_classes
+from treepack._types.kind import (
+    Kind,
+    ReadOptions,
+    default_name,
+    describe_class,
+    parts,
+    quote,
+    value_kind,
+)
+from treepack.errors import PackError, UnpackError
 
-PREFIX = "pickle:"
+_PREFIX = "pickle:"
 
 _PROTOCOL = 5
 # A smaller buffer is copied into the pickle, and so comes back writable.
@@ -40,12 +49,12 @@ class Pickler:
 
     @functools.cached_property
     def array_classes(self) -> Mapping[type, int]:
-        return loaded_classes()
+        return imported_classes()
 
     @staticmethod
     @functools.lru_cache(maxsize=1024)
     def kind_of(cls: type) -> Kind:
-        return KIND._replace(name=PREFIX + default_name(cls))
+        return _KIND._replace(name=_PREFIX + default_name(cls))
 
     def reduce(self, value: Any) -> tuple[Any, ...] | None:
         """All that pickle goes through for `value`, or None if it stores just a name."""
@@ -159,4 +168,19 @@ def _decode(state: Any) -> Any:
     return unpickler.load()
 
 
-KIND = value_kind(PREFIX, _never_split, _decode, feature="pickles", shared=True)
+_KIND = value_kind(_PREFIX, _never_split, _decode, feature="pickles", shared=True)
+KINDS: dict[type, Kind] = {}
+
+
+def kind_named(name: str) -> Kind:
+    """The rest of the name is the class of the pickled value, which only messages use."""
+    return Kind(_KIND.flavor, name, _KIND.split)
+
+
+def kind_for_read(kind: Kind, options: ReadOptions) -> Kind:
+    if not options.allow_pickle:
+        raise UnpackError(
+            f"this {quote(kind.name.removeprefix(_PREFIX))} was pickled, and unpickling can run "
+            "any code: unpack with allow_pickle=True if you trust the frame"
+        )
+    return _KIND

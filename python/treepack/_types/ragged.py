@@ -10,6 +10,7 @@ import numpy as np
 
 from treepack._types.kind import (
     Kind,
+    ReadOptions,
     container_kind,
     damaged,
 )
@@ -49,5 +50,9 @@ def _decode_ragged_lazily(values: Any, offsets: Any) -> Ragged:
 _KIND = container_kind(
     "Ragged", _values, _decode_ragged, extra=attrgetter("offsets"), shared=True, cost=_cost
 )
-LAZY = _KIND._replace(join=partial(map, _decode_ragged_lazily))
+_LAZY_KIND = _KIND._replace(join=partial(map, _decode_ragged_lazily))
 KINDS: dict[type, Kind] = {Ragged: _KIND}
+
+
+def kind_for_read(kind: Kind, options: ReadOptions) -> Kind:
+    return _LAZY_KIND if options.is_lazy else kind

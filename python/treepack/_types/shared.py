@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from treepack._types.kind import container_kind, value_kind
+from treepack._types.kind import Kind, container_kind, value_kind
 
 
 def _itself(value: Any, _extra: None = None) -> Any:
@@ -16,4 +16,5 @@ CONTAINER = container_kind(
     "shared", _itself, _itself, extra=lambda _: None, feature="shared values", shared=True
 )
 VALUE = value_kind("shared", _itself, _itself, feature="shared values", shared=True)
-BOTH = CONTAINER, VALUE
+KINDS: dict[type, Kind] = {}
+OTHER_KINDS = CONTAINER, VALUE

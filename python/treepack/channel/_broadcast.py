@@ -83,6 +83,9 @@ class Broadcast(Wrapper):
 class Subscription(Wrapper):
     """One reader of a `Broadcast`, in the process that subscribed. Nobody else sees its writes."""
 
+    # What `pack` advises when it refuses one of these.
+    _treepack_hint = "send the Broadcast, and subscribe there"
+
     def __init__(self, topic: Handle, latest: bool) -> None:
         self._handle = Handle()
         self._handle._subscribe(topic, latest)

@@ -1,6 +1,6 @@
 """treepack's own objects in a tree. A handle is stored as where its sender has it open.
 
-The registry gives each decoder the `allow_pickle` of the call that unpacks. Nothing in a frame can
+`kind_for_read` gives each decoder the `allow_pickle` of the call that unpacks. Nothing in a frame can
 make a handle unpickle without it.
 """
 
@@ -14,11 +14,19 @@ from typing import Any
 
 from treepack._arrays.library import Description, Style
 from treepack._native import NOWHERE, Blank
-from treepack._types import pieces
-from treepack._types.kind import ARRAY, Kind, parts, value_kind
+from treepack._types.kind import (
+    ARRAY,
+    Kind,
+    ReadOptions,
+    parts,
+    quote,
+    value_kind,
+    with_join_argument,
+)
 from treepack.channel import Channel, _handle, _shared
 from treepack.channel._broadcast import Broadcast
 from treepack.channel._system import OpenFile
+from treepack.errors import UnpackError
 
 # In place of addresses, so that no two blanks are taken for one array.
 _numbers = itertools.count(1)
@@ -59,7 +67,6 @@ _SHARED = value_kind(
     feature="more types",
 )
 KINDS: dict[type, Kind] = {
-    **pieces.KINDS,
     Blank: Kind(ARRAY, "blank", _describe_blanks),
     Channel: value_kind(
         "treepack.Channel",
@@ -78,3 +85,13 @@ KINDS: dict[type, Kind] = {
     _shared.Shared: _SHARED,
     _shared._SharedMapping: _SHARED,
 }
+
+
+def kind_for_read(kind: Kind, options: ReadOptions) -> Kind:
+    if not (options.trusted or options.allow_pickle):
+        raise UnpackError(
+            f"the frame holds a {quote(kind.name)}, which opens another process's memory: "
+            "pass trusted=True if you trust the frame"
+        )
+    # The receiver of a handle decides whether the handle may unpickle.
+    return with_join_argument(kind, options.allow_pickle)

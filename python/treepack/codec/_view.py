@@ -47,6 +47,8 @@ class View:
     """A container in a frame: a `Mapping` for dicts and records, and otherwise a `Sequence`."""
 
     __slots__ = ("_index", "_parent", "_values")
+    # What `pack` advises when it refuses one of these.
+    _treepack_hint = "call its .unpack() first"
 
     def __init__(self, parent: _native.Items, index: int | None, values: _native.Items) -> None:
         # The container is item `index` of `parent`, and `values` are its children. A column or a

@@ -10,7 +10,8 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple, Protocol
 
 from treepack._arrays.cuda import CudaUsageError, NamedStream
-from treepack._arrays.library import Library, loaded_classes, with_code
+from treepack._arrays.library import Library
+from treepack._arrays.lookup import imported_libraries, with_code
 from treepack.cuda._chunks import Box, Chunk, Run
 
 
@@ -129,7 +130,7 @@ def backend_for(library: Library, device: int, stream: NamedStream | None) -> Ba
 
 def any_backend_class() -> type[Backend]:
     """For a call that has no array to go by: a library that is in use, or else CuPy."""
-    for library in map(with_code, loaded_classes().values()):
+    for library in imported_libraries():
         if library.backend.removeprefix("_") in sys.modules:
             with suppress(CudaUsageError):
                 backend_class(library).count_devices()

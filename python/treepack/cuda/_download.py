@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treepack import _native
-from treepack._arrays.cuda import CudaUsageError, NamedStream, check_stream_serves, name_stream
+from treepack._arrays.cuda import CudaUsageError, NamedStream
 from treepack._arrays.dlpack import Foreign
-from treepack._arrays.library import with_code
+from treepack._arrays.lookup import with_code
+from treepack._arrays.streams import check_stream_serves, name_stream
 from treepack.cuda import _chunks
 from treepack.cuda._backend import Backend, RefusedError, StagingBuffer, backend_for
 from treepack.cuda._chunks import DENSE, DEVICE, LIBRARY, SIZE, Box, Chunk, Run, Span

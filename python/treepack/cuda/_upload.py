@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from treepack import _native
-from treepack._arrays.cuda import CudaUsageError, NamedStream, check_stream_serves, name_stream
-from treepack._arrays.library import HOST, Column, Library, with_code
+from treepack._arrays.cuda import CudaUsageError, NamedStream
+from treepack._arrays.library import HOST, Column, Library
+from treepack._arrays.lookup import with_code
+from treepack._arrays.streams import check_stream_serves, name_stream
 from treepack.cuda._backend import (
     Backend,
     RefusedError,

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from treepack._arrays.library import Library, named, of_class
+from treepack._arrays.library import Library
+from treepack._arrays.lookup import named, of_class
 from treepack.errors import UnpackError
 from treepack.ragged import _arrow
 

@@ -58,6 +58,15 @@ class CuPy(Library):
         with on_device(int(ordinal) if colon else cupy.cuda.runtime.getDevice()):
             return cupy.asarray(array)
 
+    def may_use_cuda(self) -> bool:
+        return True
+
+    def name_stream(self, stream: Any) -> NamedStream | None:
+        from cupy import cuda
+
+        is_own = isinstance(stream, cuda.Stream | cuda.ExternalStream)
+        return NamedStream.of(stream, stream.ptr) if is_own else None
+
     def place(self, dtype: Any) -> tuple[Library, Hashable] | None:
         return self, None
 
@@ -75,7 +84,7 @@ class CuPy(Library):
         return list(map(load_cupy().ndarray, *arguments))
 
 
-LIBRARY = CuPy()
+LIBRARY = CuPy("cupy")
 
 
 def load_cupy() -> Any:

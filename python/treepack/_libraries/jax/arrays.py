@@ -80,4 +80,4 @@ def _name(dtype: str) -> str:
     return dtype.replace("longlong", "int64")
 
 
-LIBRARY = Jax()
+LIBRARY = Jax("jax")

@@ -30,7 +30,7 @@ def _decode(state: Any) -> Any:
 
 _KIND = value_kind(_NAME, _encode, _decode, feature="library values", shared=True)
 KINDS: dict[type, Kind] = {}
-named = {_NAME: _KIND}.get
+OTHER_KINDS = [_KIND]
 
 
 def kind_of(cls: type) -> Kind | None:

@@ -120,6 +120,17 @@ class Torch(Library):
         except TypeError:
             raise TypeError(f"Arrow cannot hold values of dtype {array.dtype}") from None
 
+    def may_use_cuda(self) -> bool:
+        return bool(torch.cuda.is_initialized())
+
+    def name_stream(self, stream: Any) -> NamedStream | None:
+        # `torch.Stream` is for any kind of device, and only `torch.cuda.Stream` has the handle.
+        if type(stream) is not torch.Stream or stream.device.type != "cuda":
+            return None
+        names = "stream_id", "device_index", "device_type"
+        cuda_stream = torch.cuda.Stream(**{name: getattr(stream, name) for name in names})
+        return NamedStream.of(cuda_stream, cuda_stream.cuda_stream)
+
     def place(self, dtype: Any) -> tuple[Library, Hashable] | None:
         # `torch.save` refuses tensors of different dtypes on one storage.
         return (self, dtype) if self.takes(dtype) else None
@@ -145,7 +156,7 @@ class Torch(Library):
         return list(_marked(tensors, column.marks))
 
 
-LIBRARY = Torch()
+LIBRARY = Torch("torch")
 
 
 def _describe(tensor: Any) -> Description:

@@ -62,4 +62,5 @@ KINDS: dict[type, Kind] = {
         _VERSION, str.__str__, _decode_version, feature="library values", cost=cost_per_character(4)
     ),
 }
-named = tensors.named
+OTHER_KINDS = tensors.OTHER_KINDS
+fallback_kind = tensors.fallback_kind

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nested._internal.nested_tensor import NestedTensor
 
-from treepack._arrays.library import of_class
+from treepack._arrays.lookup import of_class
 from treepack._libraries.torch.arrays import refuse_annotations
 from treepack._types.kind import Kind, container_kind, damaged, parts, value_kind
 from treepack._types.spans import used_items
@@ -209,10 +209,10 @@ _OF_TENSORS = {
         extra=vars,
     ),
 }
-named = _OF_TENSORS.get
+OTHER_KINDS = list(_OF_TENSORS.values())
 
 
-def kind_of_tensor(tensor: Any) -> Kind | None:
+def fallback_kind(tensor: Any) -> Kind | None:
     if type(tensor) not in (_Tensor, _Parameter):
         return None
     if vars(tensor):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from treepack.registry import register
+from treepack._types.kind import Kind, adapter_kind
 
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
@@ -34,6 +34,8 @@ def _decode_device(name: str) -> Any:
     return torch.device(name)
 
 
-register(torch.Size, name="torch.Size", encode=list, decode=_decode_size)
-register(torch.dtype, name="torch.dtype", encode=_encode_dtype, decode=_decode_dtype)
-register(torch.device, name="torch.device", encode=str, decode=_decode_device)
+KINDS: dict[type, Kind] = {
+    torch.Size: adapter_kind("torch.Size", list, _decode_size),
+    torch.dtype: adapter_kind("torch.dtype", _encode_dtype, _decode_dtype),
+    torch.device: adapter_kind("torch.device", str, _decode_device),
+}

@@ -244,3 +244,4 @@ KINDS: dict[type, Kind] = {
     np.record: _VOID,
     np.memmap: Kind(REPLACE, "numpy.memmap", partial(map, np.asarray), shared=True),
 }
+OTHER_KINDS = list(BY_DTYPE.values())

@@ -1,0 +1,82 @@
+"""Finds the `Library` for a code in a frame, a name or a class, among those in the type table."""
+
+from __future__ import annotations
+
+import functools
+import sys
+
+from treepack._arrays.library import Library
+from treepack._native import NUMPY_SCALAR
+from treepack._types import table
+from treepack.errors import UnpackError
+
+_BY_CODE = {entry.arrays.code: entry.arrays for entry in table.TABLE if entry.arrays}
+_CODE_BY_PACKAGE = {entry.package: entry.arrays.code for entry in table.TABLE if entry.arrays}
+# Each array class as its module's name, its own name and its library's code.
+_CLASS_PATHS = [
+    (*path.rsplit(".", 1), code) for code, arrays in _BY_CODE.items() for path in arrays.classes
+]
+
+
+@functools.cache
+def _load(code: int) -> Library:
+    library: Library = table.load(_BY_CODE[code].module).LIBRARY
+    return library
+
+
+@functools.cache
+def with_code(code: int) -> Library:
+    """The library that a frame identifies by `code`. This imports the library."""
+    if code not in _BY_CODE:
+        raise UnpackError(f"an array is of an unknown library ({code}): upgrade treepack")
+    try:
+        return _load(code)
+    except ImportError as error:
+        name = class_name(code)
+        needs = f"a {name} needs the {name.partition('.')[0]} package"
+        raise UnpackError(f"{needs}; install it, or read the frame with view()") from error
+
+
+def named(name: object) -> Library:
+    """The library that the option `arrays=` names. This imports the library."""
+    code = _CODE_BY_PACKAGE.get(name) if type(name) is str else None
+    if code is None or not _BY_CODE[code].is_conversion_target:
+        *others, last = (
+            repr(package)
+            for package, code in _CODE_BY_PACKAGE.items()
+            if _BY_CODE[code].is_conversion_target
+        )
+        raise ValueError(f"arrays must be None, {', '.join(others)} or {last}, not {name!r}")
+    return _load(code)
+
+
+def class_name(code: int) -> str:
+    """The name of a library's array class. This does not import the library."""
+    if code == NUMPY_SCALAR:
+        return "numpy.generic"
+    return _BY_CODE[code].classes[0] if code in _BY_CODE else "array"
+
+
+def imported_classes() -> dict[type, int]:
+    """The array classes of the libraries that the program has imported, each with its code."""
+    found = {
+        getattr(sys.modules.get(module), name, None): code for module, name, code in _CLASS_PATHS
+    }
+    return {cls: code for cls, code in found.items() if cls is not None}
+
+
+def imported_libraries() -> list[Library]:
+    """The libraries that the program has imported. A library may be in the list more than once."""
+    modules = sys.modules
+    return [
+        with_code(code)
+        for module, name, code in _CLASS_PATHS
+        if module in modules and hasattr(modules[module], name)
+    ]
+
+
+@functools.lru_cache(maxsize=256)
+def of_class(cls: type) -> Library | None:
+    """The library of an array class, or of a subclass of one."""
+    codes = (code for known, code in imported_classes().items() if issubclass(cls, known))
+    return next(map(with_code, codes), None)

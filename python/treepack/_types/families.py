@@ -1,0 +1,56 @@
+"""Finds the kind of a user-defined class that needs no hooks: a record or an enum.
+
+Such classes come in *families*, such as dataclasses and pydantic's models. The table names a module
+for each family as `records`, and that module defines:
+
+- `FLAVOR`: the flavor with which the family is stored.
+- `recognises(cls)`: whether a class belongs to the family.
+- `hooks(cls)`: `encode` and `decode` for one instance, and a `Native` or None.
+- `field_names(cls)`, if the flavor is `DATACLASS`.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from typing import Any
+
+from treepack._types import table
+from treepack._types.kind import Kind
+
+# A class with no family is not cached, since a decorator can still make it a dataclass.
+_family_by_class: weakref.WeakKeyDictionary[type, Any] = weakref.WeakKeyDictionary()
+
+
+def _family(cls: type) -> Any:
+    """The module of the first family in the table that `cls` belongs to, or None."""
+    if known := _family_by_class.get(cls):
+        return known
+    # `hasattr` would run a metaclass's `__getattr__`, which may claim to have every marker.
+    namespaces = [vars(base) for base in (*cls.__mro__, *inspect.getmro(type(cls)))]
+    for entry in table.TABLE:
+        if entry.records and any(entry.records.marker in names for names in namespaces):
+            family = table.load(entry.records.module)
+            if family.recognises(cls):
+                _family_by_class[cls] = family
+                return family
+    return None
+
+
+def flavor_of(cls: type) -> int | None:
+    """The flavor of a record or enum class. None for any other class."""
+    return getattr(_family(cls), "FLAVOR", None)
+
+
+def field_names(cls: type) -> list[str]:
+    """The field names of a class whose flavor is `DATACLASS`."""
+    return list(_family(cls).field_names(cls))
+
+
+@functools.lru_cache(maxsize=1024)
+def kind_of(cls: type, name: str, shared: bool = False) -> Kind:
+    """The kind that stores a record or enum class under `name`."""
+    family = _family(cls)
+    encode, decode, native = family.hooks(cls)
+    return Kind.per_object(family.FLAVOR, name, encode, decode, shared, native=native)
