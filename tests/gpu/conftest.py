@@ -7,7 +7,7 @@ import treepack.cuda
 from gpu import LIBRARIES, STANDIN, device
 from gpu.device import KB
 from treepack._arrays import cuda as _runtime
-from treepack.cuda import _gather
+from treepack._libraries.cupy import _gather
 
 collect_ignore = [] if "torch" in LIBRARIES else ["test_spacy.py", "test_torch.py"]
 

@@ -9,7 +9,7 @@ import torch
 
 from gpu import STANDIN
 from treepack._arrays.cuda import CudaUsageError
-from treepack.cuda._cupy import CuPyBackend
+from treepack._libraries.cupy.backend import CuPyBackend
 
 
 def use(patch, alone=True):

@@ -36,7 +36,7 @@ from gpu.device import (
 )
 from treepack import UnpackError
 from treepack.cuda import _pinned, configure, pack_async, pinned_buffer
-from treepack.cuda._backend import any_backend_class
+from treepack.cuda._choice import any_backend_class
 
 pytestmark = each_library
 

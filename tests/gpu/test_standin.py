@@ -7,7 +7,7 @@ import pytest
 from gpu import STANDIN
 from gpu.device import filled, overwrite, random, side_stream, standin_only, to_device, to_host
 from support.compare import assert_same
-from treepack.cuda._gather import kernel_for
+from treepack._libraries.cupy._gather import kernel_for
 
 pytestmark = standin_only
 

@@ -12,6 +12,7 @@ from support.pages import ROOT
 from treepack._types.table import TABLE
 
 ARRAY_MODULES = {entry.arrays.module for entry in TABLE if entry.arrays}
+CUDA_BACKENDS = {entry.arrays.cuda_backend for entry in TABLE if entry.arrays} - {None}
 # From the bottom up. A module imports its own layer's modules, or those of a lower one. A module
 # that is not listed is in the layer of its package.
 LAYERS = [
@@ -21,7 +22,15 @@ LAYERS = [
     {"ragged"},
     {"_types", "_libraries"},
     {"codec", "_io"},
-    {"dataset", "packed", "channel", "cuda", "_executor"},
+    {
+        "dataset",
+        "packed",
+        "channel",
+        "cuda",
+        "_executor",
+        *CUDA_BACKENDS,
+        "_libraries.cupy._gather",
+    },
     {"msgpack", "torch"},
     {""},
     {"cli", "__main__"},
@@ -31,6 +40,7 @@ LOADED_BY = {
     "_arrays.lookup": ARRAY_MODULES,
     "_types.built_in": {entry.kinds for entry in TABLE if entry.kinds},
     "_types.families": {entry.records.module for entry in TABLE if entry.records},
+    "cuda._choice": CUDA_BACKENDS,
 }
 # A frame can hold a channel, and can be unpacked by a program that has not imported `Channel`.
 UPWARD = [("_types.built_in", "channel._kinds")]
@@ -149,7 +159,7 @@ def test_only_the_table_imports_treepack_by_a_computed_name():
             ):
                 importers.add(module)
     # The package's own lazy names are also written as imports, for type checkers.
-    assert importers - {""} == {"_types.table", "cuda._backend"}
+    assert importers - {""} == {"_types.table"}
     assert loaders == LOADED_BY.keys()
 
 
@@ -162,7 +172,6 @@ USED_BY = {
     "_libraries.spacy": {"thinc"},
     "_libraries.tensordict": {"torch"},
     "ragged": {"pyarrow", "torch"},
-    "cuda": {"cupy", "torch"},
 }
 
 

@@ -90,15 +90,11 @@ class Library:
     needs_writable = True
     # Whether a `Ragged` can hold the library's arrays.
     has_rows = False
-    # The module in `treepack.cuda` whose `Backend` copies the library's arrays.
-    backend = "_cupy"
 
     def __init__(self, package: str) -> None:
         """`package` is that of the library's entry in the type table."""
-        self.name = package
-        [self.code] = (
-            entry.arrays.code for entry in table.TABLE if entry.arrays and entry.package == package
-        )
+        [arrays] = (row.arrays for row in table.TABLE if row.arrays and row.package == package)
+        self.name, self.code, self.cuda_backend = package, arrays.code, arrays.cuda_backend
 
     def describe(self, arrays: list[Any]) -> Iterable[Description]:
         """Say where the items of each array are, without reading or copying them."""

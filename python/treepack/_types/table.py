@@ -32,6 +32,8 @@ class Arrays(NamedTuple):
     classes: tuple[str, ...]
     # Whether `unpack(arrays=...)` can convert other libraries' arrays to this one's.
     is_conversion_target: bool = False
+    # The module whose `BACKEND` copies the arrays to and from a GPU. Without one, CuPy's does.
+    cuda_backend: str | None = None
 
 
 class Entry(NamedTuple):
@@ -133,7 +135,12 @@ TABLE = (
     Entry("treepack._types.pickled", "_types.pickled", names=("pickle:",)),
     # Optional libraries.
     Entry("attr", records=Records("_libraries.attrs", "__attrs_attrs__")),
-    Entry("cupy", arrays=Arrays("_libraries.cupy.arrays", 1, ("cupy.ndarray",))),
+    Entry(
+        "cupy",
+        arrays=Arrays(
+            "_libraries.cupy.arrays", 1, ("cupy.ndarray",), cuda_backend="_libraries.cupy.backend"
+        ),
+    ),
     Entry("dateutil", "_libraries.dateutil", in_view="always build"),
     Entry("pandas", "_libraries.pandas"),
     Entry("PIL", "_libraries.pillow"),
@@ -183,6 +190,7 @@ TABLE = (
             2,
             ("torch.Tensor", "torch.nn.Parameter"),
             is_conversion_target=True,
+            cuda_backend="_libraries.torch.backend",
         ),
     ),
     Entry("tensordict", "_libraries.tensordict", in_view="never build"),

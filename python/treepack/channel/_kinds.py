@@ -1,7 +1,7 @@
 """treepack's own objects in a tree. A handle is stored as where its sender has it open.
 
-`kind_for_read` gives each decoder the `allow_pickle` of the call that unpacks. Nothing in a frame can
-make a handle unpickle without it.
+`kind_for_read` gives each decoder the `allow_pickle` of the call that unpacks. Nothing in a frame
+can make a handle unpickle without it.
 """
 
 from __future__ import annotations

@@ -1,17 +1,12 @@
-"""What staging asks of a CUDA runtime. `_cupy` and `_torch` each have one."""
+"""What staging asks of a CUDA runtime. CuPy and torch each have one, in `_libraries`."""
 
 from __future__ import annotations
 
-import functools
-import importlib
-import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, Protocol
 
 from treepack._arrays.cuda import CudaUsageError, NamedStream
-from treepack._arrays.library import Library
-from treepack._arrays.lookup import imported_libraries, with_code
 from treepack.cuda._chunks import Box, Chunk, Run
 
 
@@ -113,28 +108,3 @@ class Backend:
     def gather(self, chunk: Chunk[Run | Box], block: StagingBuffer) -> Allocation | None:
         """Queue work that brings the parts together on the device. None if it cannot be done."""
         raise NotImplementedError
-
-
-@functools.cache
-def backend_class(library: Library) -> type[Backend]:
-    runtime: type[Backend] = importlib.import_module(f"treepack.cuda.{library.backend}").BACKEND
-    return runtime
-
-
-def backend_for(library: Library, device: int, stream: NamedStream | None) -> Backend:
-    """On the library's current stream, unless one is named."""
-    runtime = backend_class(library)
-    runtime.count_devices()
-    return runtime(device, stream or library.current_stream(device))
-
-
-def any_backend_class() -> type[Backend]:
-    """For a call that has no array to go by: a library that is in use, or else CuPy."""
-    for library in imported_libraries():
-        if library.backend.removeprefix("_") in sys.modules:
-            with suppress(CudaUsageError):
-                backend_class(library).count_devices()
-                return backend_class(library)
-    runtime = backend_class(with_code(0))
-    runtime.count_devices()
-    return runtime

@@ -17,7 +17,8 @@ from treepack._arrays.dlpack import Foreign
 from treepack._arrays.lookup import with_code
 from treepack._arrays.streams import check_stream_serves, name_stream
 from treepack.cuda import _chunks
-from treepack.cuda._backend import Backend, RefusedError, StagingBuffer, backend_for
+from treepack.cuda._backend import Backend, RefusedError, StagingBuffer
+from treepack.cuda._choice import backend_for
 from treepack.cuda._chunks import DENSE, DEVICE, LIBRARY, SIZE, Box, Chunk, Run, Span
 from treepack.cuda._fallback import copy_without_gather
 from treepack.cuda._pinned import CACHE, address_of, is_pinned

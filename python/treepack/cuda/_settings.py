@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 
 from treepack.cuda import _shared
-from treepack.cuda._backend import any_backend_class
+from treepack.cuda._choice import any_backend_class
 from treepack.cuda._pinned import CACHE, DEFAULT_BUDGET, pageable_buffer, pinned_block
 
 

@@ -16,10 +16,8 @@ from treepack._arrays.streams import check_stream_serves, name_stream
 from treepack.cuda._backend import (
     Backend,
     RefusedError,
-    any_backend_class,
-    backend_class,
-    backend_for,
 )
+from treepack.cuda._choice import any_backend_class, backend_class, backend_for
 from treepack.cuda._chunks import Span
 from treepack.cuda._pinned import CACHE, is_pinned
 from treepack.cuda._pipeline import Pipeline

@@ -19,7 +19,7 @@ _FAULTS = None, "an access out of bounds", "a misaligned access"
 @functools.cache
 def _library():
     here = Path(__file__).parent
-    kernel = resources.files("treepack.cuda") / "gather.cu"
+    kernel = resources.files("treepack._libraries.cupy") / "gather.cu"
     with tempfile.TemporaryDirectory() as folder:
         compiler = functools.partial(subprocess.run, cwd=folder, check=True)
         # The flag makes each load and store call a hook. twin.cc has the hooks, not the sanitizer.

@@ -46,7 +46,7 @@ _has_names = getattr(torch.Tensor, "has_names", None)
 
 
 class Torch(Library):
-    has_rows, backend = True, "_torch"
+    has_rows = True
 
     def describe(self, arrays: list[Any]) -> Iterable[Description]:
         return map(_describe, arrays)

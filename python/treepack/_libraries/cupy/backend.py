@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from treepack._libraries.cupy import _gather
 from treepack._libraries.cupy.arrays import load_cupy, on_device
-from treepack.cuda import _gather
 from treepack.cuda._backend import Allocation, Backend, Event, RefusedError, StagingBuffer
 from treepack.cuda._chunks import Box, Chunk, Run
 
