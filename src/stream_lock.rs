@@ -1,4 +1,4 @@
-//! One writer at a time on a stream, among threads and among processes.
+//! A lock that lets one writer at a time use a stream, across both threads and processes.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Thread, ThreadId};
@@ -9,25 +9,29 @@ use pyo3::prelude::*;
 
 use crate::raw::{self, FileLock, Object};
 
-/// How long a waiting thread goes without running signal handlers.
-const POLL: Duration = Duration::from_millis(25);
+/// A thread that waits for the lock wakes this often, to run signal handlers.
+const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(25);
 
+/// What identifies a stream among this process's threads.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stream {
+    /// The device and inode of a regular file, which may be open more than once.
     File((u64, u64)),
     Descriptor(isize),
+    /// The address of a Python object that has no descriptor.
     Object(usize),
 }
 
 struct Holder {
     stream: Stream,
-    /// A forked child inherits the holders of its parent, which hold nothing there.
+    /// The holder's process id. A forked child inherits its parent's entries, and drops them.
     process: u32,
     thread: ThreadId,
     waiting: Vec<Thread>,
 }
 
-/// Locked only while attached and running no Python code, so no fork finds it locked.
+/// The mutex is held only while attached to the interpreter and running no Python code, so a
+/// forked child never inherits it locked.
 fn holders() -> MutexGuard<'static, Vec<Holder>> {
     static HOLDERS: Mutex<Vec<Holder>> = Mutex::new(Vec::new());
     HOLDERS.lock().unwrap_or_else(PoisonError::into_inner)
@@ -55,7 +59,7 @@ impl ThreadLock {
                 holder.waiting.push(current.clone());
             }
             drop(holders);
-            py.detach(|| thread::park_timeout(POLL));
+            py.detach(|| thread::park_timeout(SIGNAL_CHECK_INTERVAL));
             py.check_signals()?;
         }
     }
@@ -64,15 +68,19 @@ impl ThreadLock {
 impl Drop for ThreadLock {
     fn drop(&mut self) {
         let (mut holders, thread) = (holders(), thread::current().id());
-        for holder in holders.extract_if(.., |it| it.stream == self.0 && it.thread == thread) {
+        let is_own = |holder: &mut Holder| holder.stream == self.0 && holder.thread == thread;
+        for holder in holders.extract_if(.., is_own) {
             holder.waiting.iter().for_each(Thread::unpark);
         }
     }
 }
 
-/// Calls `write` while no other such call runs for `file`, whose descriptor (on Windows, its handle)
-/// may be given. `write` is told whether that holds for other processes too. This is native so that
-/// no interrupt can leave a lock held.
+/// Calls `write` while holding the lock of `file`.
+///
+/// If `descriptor` is given (on Windows, a handle), this also takes a lock between processes.
+/// `write` gets one argument: whether other processes are locked out. `many_writes` says that
+/// `write` will make more than one system call. This is in Rust so that a Ctrl-C cannot leave a
+/// lock held.
 #[pyfunction]
 pub fn with_stream_lock<'py>(
     file: &Object<'py>,
@@ -84,7 +92,8 @@ pub fn with_stream_lock<'py>(
     let stream = descriptor.map_or(Stream::Object(file.as_ptr().addr()), |descriptor| {
         raw::file_id(descriptor).map_or(Stream::Descriptor(descriptor), Stream::File)
     });
-    let _threads = ThreadLock::take(py, stream)?;
-    let processes = descriptor.map(|it| FileLock::take(py, it, many_writes)).transpose()?.flatten();
-    write.call1((processes.as_ref().is_some_and(FileLock::is_awaited),))
+    let _thread_lock = ThreadLock::take(py, stream)?;
+    let file_lock = descriptor.map(|descriptor| FileLock::take(py, descriptor, many_writes));
+    let file_lock = file_lock.transpose()?.flatten();
+    write.call1((file_lock.as_ref().is_some_and(FileLock::excludes_others),))
 }

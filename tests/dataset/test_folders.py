@@ -192,7 +192,7 @@ def test_a_failure_at_each_sync_finishes_nothing(tmp_path, monkeypatch, error, h
         with pytest.raises(UnpackError, match="has not finished"):
             Dataset(folder)
         assert len(Dataset(folder, partial=True).shards) == failing
-        # Besides the shards: the marker, and the tally of attempts.
+        # Besides the shards: the marker, and the file that counts attempts.
         assert len(os.listdir(folder)) == failing + 2
 
 

@@ -16,7 +16,7 @@ from treepack.dataset import _attempt
 def folder(request, tmp_path, monkeypatch):
     """In a large folder, a writer that is alone lists nothing."""
     if request.param == "large folder":
-        monkeypatch.setattr(_attempt, "_ALWAYS_LISTED", 1, raising=False)
+        monkeypatch.setattr(_attempt, "_SMALL_FOLDER", 1)
     return tmp_path
 
 

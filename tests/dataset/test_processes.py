@@ -86,7 +86,7 @@ def read_many_shards(folder, count):
     import resource
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-    _reader._MOST_OPEN = _reader._MOST_OPEN if IS_LONG else 20
+    _reader._MAX_OPEN_SHARDS = _reader._MAX_OPEN_SHARDS if IS_LONG else 20
     with Writer(folder, shard_bytes=1) as writer:
         # Large enough to be mapped.
         writer.extend({"id": it, "x": np.zeros(140_000, "u1")} for it in range(count))
@@ -96,7 +96,7 @@ def read_many_shards(folder, count):
     assert [it["id"] for it in kept] == order[:3000].tolist()
     assert data.take(order, ["id"])["id"].tolist() == order.tolist()
     assert [it["id"] for it in data] == data.column("id").tolist() == list(range(count))
-    assert Path("/proc/self/maps").read_text().count(folder) == _reader._MOST_OPEN
+    assert Path("/proc/self/maps").read_text().count(folder) == _reader._MAX_OPEN_SHARDS
     assert len(os.listdir("/proc/self/fd")) < 10
 
 
@@ -135,7 +135,7 @@ def test_the_writer_s_memory_is_bounded(tmp_path):
 
 
 def test_threads_share_a_writer_and_a_dataset(tmp_path, monkeypatch):
-    monkeypatch.setattr(_reader, "_MOST_OPEN", 2)
+    monkeypatch.setattr(_reader, "_MAX_OPEN_SHARDS", 2)
     parts = [range(it, 4000, 4) for it in range(4)]
     with ThreadPoolExecutor(4) as pool:
         with Writer(tmp_path, shard_bytes=30_000) as writer:

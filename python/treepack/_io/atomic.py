@@ -1,4 +1,4 @@
-"""Replacing a file in one step, once its new content is on disk."""
+"""Replacing a file atomically: write a temporary file, sync it to disk, and rename it."""
 
 from __future__ import annotations
 
@@ -19,19 +19,22 @@ from treepack._io.sources import stat_regular_file
 
 _Result = TypeVar("_Result")
 
-# A file that is being saved is sent on to the disk in steps of this size.
-_WRITEBACK = 8 << 20
-# It gets no further ahead of the disk than this.
-_AHEAD = 8 * _WRITEBACK
+# While a file is being written, writeback to the disk is started in steps of this size.
+_WRITEBACK_STEP = 8 << 20
+# Writing pauses when this many bytes have not yet reached the disk.
+_MAX_UNWRITTEN = 8 * _WRITEBACK_STEP
+# Flags of Linux's `sync_file_range`.
 _START_WRITING, _WAIT_AND_WRITE = 2, 3
-# From Windows, some network file systems, and a folder that may be written but not read.
+# The errors that mean a folder cannot be synced at all: on Windows, on some network file systems,
+# or if the folder is writable but not readable.
 _CANNOT_SYNC = errno.EACCES, errno.EPERM, errno.EINVAL, errno.EBADF, errno.ENOTSUP, errno.ENOSYS
 
 
 def replace(path: str, write: Callable[[io.FileIO], _Result]) -> _Result:
-    """Have `write` fill a new file, which then becomes `path`.
+    """Call `write` to fill a temporary file, and then rename that file to `path`.
 
-    It takes a function because an interrupt can strike between a context manager's steps.
+    This is not a context manager, because a Ctrl-C between `__enter__` and the `with` block would
+    skip the cleanup.
     """
     try:
         old = stat_regular_file(path, "treepack.write")
@@ -41,25 +44,27 @@ def replace(path: str, write: Callable[[io.FileIO], _Result]) -> _Result:
         check_writable(path)
     if not os.path.basename(path):
         raise FileNotFoundError(errno.ENOENT, "The path names no file", path)
-    # A link keeps pointing at the file, as it would after open().
+    # Replace the target of a symlink and not the link itself, as writing with open() would.
     target = os.path.realpath(path)
     folder, name = os.path.split(target)
-    draft = os.path.join(folder, f".{name[:48]}.{os.urandom(6).hex()}.tmp")
+    temp_path = os.path.join(folder, f".{name[:48]}.{os.urandom(6).hex()}.tmp")
     try:
-        # A private file must not be readable while it is a draft either.
-        with _create(draft, 0o666 if old is None else stat.S_IMODE(old.st_mode)) as file:
+        # Use the old file's mode from the start, so that private content is never readable.
+        with create_temporary(
+            temp_path, 0o666 if old is None else stat.S_IMODE(old.st_mode)
+        ) as file:
             result = write(file)
             if old is not None:
-                _inherit(file.fileno(), old)
-            _settle(file, draft)
-        _rename(draft, target)
+                _copy_ownership(file.fileno(), old)
+            sync_and_link(file, temp_path)
+        _rename(temp_path, target)
     except BaseException as error:
         with contextlib.suppress(OSError):
-            os.unlink(draft)
+            os.unlink(temp_path)
         if (
             isinstance(error, OSError)
             and error.errno
-            and (error.filename2 or error.filename) in (None, draft, target)
+            and (error.filename2 or error.filename) in (None, temp_path, target)
         ):
             raise OSError(error.errno, error.strerror, path) from None
         raise
@@ -68,56 +73,64 @@ def replace(path: str, write: Callable[[io.FileIO], _Result]) -> _Result:
 
 
 def check_writable(path: str) -> None:
-    """A rename would replace a read-only file. Root may write to any, so its mode counts too."""
+    """Refuse a read-only file, which a rename would replace regardless.
+
+    The mode bits are checked too, because `os.access` lets root write to any file.
+    """
     allowed = os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
     if not allowed or not os.stat(path).st_mode & 0o222:
         raise PermissionError(errno.EACCES, "The file is read-only", path)
 
 
-def _rename(draft: str, target: str) -> None:
+def _rename(temp_path: str, target: str) -> None:
     try:
-        os.replace(draft, target)
+        os.replace(temp_path, target)
     except PermissionError:
-        # Windows lets a mapped file be renamed, but not replaced. A read-only one must stay.
+        # Windows lets a mapped file be renamed, but not replaced, so move it aside first. If the
+        # error was for a read-only file, that file must not be replaced.
         if sys.platform != "win32" or not os.access(target, os.W_OK):
             raise
-        old = f"{draft}.old"
+        old = f"{temp_path}.old"
         try:
             os.rename(target, old)
-            os.rename(draft, target)
+            os.rename(temp_path, target)
         finally:
             with contextlib.suppress(OSError):
                 remove(old) if os.path.exists(target) else os.rename(old, target)
 
 
 def remove(path: str) -> None:
-    """Windows removes a mapped file only this way, and only once its last map is gone."""
+    """Delete a file. Windows deletes a mapped file only with `O_TEMPORARY`, once it is unmapped."""
     if sys.platform == "win32":
         os.close(os.open(path, os.O_RDONLY | os.O_TEMPORARY))
     else:
         os.unlink(path)
 
 
-def _create(draft: str, mode: int) -> _EagerFile:
-    """A file with no name, which a kill cannot leave behind, or failing that the file `draft`."""
-    # It gets its name through /proc, which a process may be denied after `setuid`.
+def create_temporary(temp_path: str, mode: int) -> WritebackFile:
+    """Create an unnamed file (`O_TMPFILE`), which a killed process cannot leave behind.
+
+    Where that is not possible, create the file `temp_path`.
+    """
+    # The file is later linked through /proc, to which a process can lose access after `setuid`.
     if sys.platform == "linux" and os.access("/proc/self/fd", os.X_OK):
         with contextlib.suppress(OSError):
             opener = functools.partial(_native.nameless_file, mode=mode)
-            return _EagerFile(os.path.dirname(draft), "wb", opener=opener)
-    return _EagerFile(draft, "xb", opener=functools.partial(os.open, mode=mode))
+            return WritebackFile(os.path.dirname(temp_path), "wb", opener=opener)
+    return WritebackFile(temp_path, "xb", opener=functools.partial(os.open, mode=mode))
 
 
-def _settle(file: _EagerFile, draft: str) -> None:
-    """Put what `_create` gave on the disk, under the name `draft`."""
+def sync_and_link(file: WritebackFile, temp_path: str) -> None:
+    """Sync a file from `create_temporary`, and name it `temp_path` if it has no name yet."""
     file.sync()
-    if file.name != draft:
-        # Given a folder's descriptor, which an absolute path ignores, it follows links.
-        os.link(f"/proc/self/fd/{file.fileno()}", draft, src_dir_fd=file.fileno())
+    if file.name != temp_path:
+        # Passing any `src_dir_fd` makes `os.link` use `linkat`, which follows the symlink in /proc.
+        # The descriptor itself is ignored, because the path is absolute.
+        os.link(f"/proc/self/fd/{file.fileno()}", temp_path, src_dir_fd=file.fileno())
 
 
-def _inherit(descriptor: int, old: os.stat_result) -> None:
-    """Take over the owner, the group and the permissions, each where that is allowed."""
+def _copy_ownership(descriptor: int, old: os.stat_result) -> None:
+    """Copy the old file's owner, group and permissions, as far as this process is allowed to."""
     if sys.platform != "win32":
         for owner, group in (-1, old.st_gid), (old.st_uid, -1):
             with contextlib.suppress(OSError):
@@ -126,24 +139,24 @@ def _inherit(descriptor: int, old: os.stat_result) -> None:
             os.chmod(descriptor, stat.S_IMODE(old.st_mode))
 
 
-class _EagerFile(io.FileIO):
-    """A new file that the disk starts on while it is being written, so that its sync is short."""
+class WritebackFile(io.FileIO):
+    """A new file whose writeback starts while it is being written, so the last sync is short."""
 
     _written = 0
 
     def write(self, data: Any, /) -> int:
-        start = self._written // _WRITEBACK * _WRITEBACK
+        start = self._written // _WRITEBACK_STEP * _WRITEBACK_STEP
         count = super().write(data)
         self._written += count
-        end = self._written // _WRITEBACK * _WRITEBACK
+        end = self._written // _WRITEBACK_STEP * _WRITEBACK_STEP
         if sys.platform == "linux" and end > start:
             self._sync_range(start, end, _START_WRITING)
-            if start >= _AHEAD:
-                self._sync_range(start - _AHEAD, end - _AHEAD, _WAIT_AND_WRITE)
+            if start >= _MAX_UNWRITTEN:
+                self._sync_range(start - _MAX_UNWRITTEN, end - _MAX_UNWRITTEN, _WAIT_AND_WRITE)
         return count
 
     def sync(self) -> None:
-        """Nothing interrupts a sync, so a long one is left to a thread, and that is waited for."""
+        """Ctrl-C cannot interrupt `fsync`, so a large file is synced on another thread."""
         descriptor, failures = self.fileno(), []
 
         def sync() -> None:
@@ -152,8 +165,8 @@ class _EagerFile(io.FileIO):
             except OSError as error:
                 failures.append(error)
 
-        if self._written > _AHEAD:
-            with contextlib.suppress(RuntimeError):  # There may be no thread to be had.
+        if self._written > _MAX_UNWRITTEN:
+            with contextlib.suppress(RuntimeError):  # If no thread can start, sync here.
                 thread = threading.Thread(target=sync, daemon=True)
                 thread.start()
                 thread.join()
@@ -165,7 +178,8 @@ class _EagerFile(io.FileIO):
     def _sync_range(self, start: int, end: int, flags: int) -> None:
         span = ctypes.c_int64(start), ctypes.c_int64(end - start)
         failed = _libc().sync_file_range(self.fileno(), *span, flags)
-        # A wait takes the report of a failed write away from fsync. The rest is only a hint.
+        # Once this call has reported a failed write, `fsync` will not, so raise it here. Other
+        # errors do not matter, because the call is only a hint.
         if failed and (code := ctypes.get_errno()) in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
             raise OSError(code, os.strerror(code))
 
@@ -176,7 +190,7 @@ def _libc() -> ctypes.CDLL:
 
 
 def make_folders(folder: str) -> None:
-    """As `os.makedirs`, and what it makes outlives a power cut. `folder` is absolute."""
+    """`os.makedirs` for an absolute path, which also syncs so that the folders survive a crash."""
     parent = os.path.dirname(folder)
     if parent != folder and not os.path.isdir(folder):
         make_folders(parent)
@@ -185,10 +199,10 @@ def make_folders(folder: str) -> None:
 
 
 def sync_folder(folder: str) -> None:
-    """Make a rename outlive a power cut, where the system can."""
+    """Sync a folder so that renames in it survive a power cut, if the system supports that."""
     opened: list[int] = []
     try:
-        # With no bytecode between opening it and noting it, an interrupt cannot leak it.
+        # No bytecode runs between opening the descriptor and storing it, so Ctrl-C cannot leak it.
         opened.extend(map(os.open, [folder], [os.O_RDONLY]))
         os.fsync(opened[0])
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Files of one frame: replaced atomically, and checked when they are read."""
+"""`save` and `load`: files that hold a single frame."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ __all__ = ["load", "save"]
 def save(tree: Any, path: Path, **options: Unpack[PackOptions]) -> None:
     """Write `tree` to a file, as one frame.
 
-    The file is replaced in one step, once the new one is on disk. Whatever goes wrong, the old file
-    stays whole. The options are those of `pack`, but `checksum` is true by default.
+    The file is replaced atomically, once the new one is on disk. After any failure, the old file
+    is intact. The options are those of `pack`, but `checksum` is true by default.
     """
     is_stream_or_path = is_path(path) or hasattr(path, "seekable")
     if isinstance(tree, str | os.PathLike) and not is_stream_or_path:
@@ -34,12 +34,12 @@ def save(tree: Any, path: Path, **options: Unpack[PackOptions]) -> None:
 
 @with_options_of(_native.unpack)
 def load(path: Path, *, mmap: bool = False, **options: Unpack[UnpackOptions]) -> Any:
-    """The tree in a file of one frame, read and checked. The options are those of `unpack`.
+    """Read the tree that `save` wrote, and check its checksum. The options are those of `unpack`.
 
     With `mmap`, the arrays are views of a copy-on-write map instead. Their pages are read when
     first touched, no checksum is checked, and the file must not change while they are alive.
     """
-    # A frame's header holds zeros, and no path does.
+    # Catch a frame that was passed as the path: every frame has a zero byte, and no path does.
     if isinstance(path, bytes) and b"\0" in path:
         raise TypeError("load(path) takes a path; for a frame in memory, use unpack")
     path = local_path(path, "load(path)", "read")

@@ -1,11 +1,11 @@
-"""What kind of stream an object is."""
+"""Telling what a file-like object or a socket can do."""
 
 from __future__ import annotations
 
 import io
 from typing import Any
 
-# The most that one call moves. Wrappers such as gzip copy whatever they are given or asked for.
+# The most bytes in one read or write. Wrappers such as gzip allocate a copy of each call's data.
 CHUNK = 4 << 20
 
 
@@ -20,7 +20,7 @@ def is_readable_stream(file: Any) -> bool:
 
 
 def is_seekable(file: Any) -> bool:
-    """gzip always says that it is, so the stream under it is asked."""
+    """A `GzipFile` always claims to be seekable, so the file that it wraps is asked as well."""
     try:
         return bool(file.seekable()) and (not hasattr(file, "fileobj") or is_seekable(file.fileobj))
     except (AttributeError, io.UnsupportedOperation, NotImplementedError):

@@ -1,4 +1,4 @@
-"""Frames on binary streams: open files, pipes and sockets."""
+"""`write`, `read` and `iter_read`: frames on open files, pipes and sockets."""
 
 from __future__ import annotations
 
@@ -22,24 +22,24 @@ def write(tree: Any, file: Any, **options: Unpack[PackOptions]) -> int:
     """Write one frame to a blocking binary stream or socket, and return its size.
 
     The options are those of `pack`, but `checksum` is true by default. Nothing is written if the
-    tree is refused, and a file is left as it was by any error. Threads and processes that write to
-    one stream take turns.
+    tree cannot be packed, and after any error a regular file is restored to its old content.
+    Threads and processes that write to the same stream take turns.
     """
     if not is_writable_stream(file):
         if is_writable_stream(tree):
             raise TypeError("the arguments are swapped: it is write(tree, file)")
-        raise _no_stream(file, "wb", "save")
+        raise _not_a_stream_error(file, "wb", "save")
     return write_frame(_native.Plan.compressing(tree, **with_checksum(options)), file)
 
 
 @with_options_of(_native.unpack)
 def read(file: Any, **options: Unpack[UnpackOptions]) -> Any:
-    """The next tree on a blocking binary stream or socket. No byte after its frame is consumed.
+    """Read the next tree from a blocking binary stream or socket, and not a byte more.
 
-    Raises `EOFError` at a clean end, and `UnpackError` if the stream ends inside a frame. The
-    options are those of `unpack`, and a frame longer than `max_size` is refused unread.
+    Raises `EOFError` if the stream ends between frames, and `UnpackError` if it ends inside one.
+    The options are those of `unpack`. A frame longer than `max_size` is refused before it is read.
     """
-    frame = _reader(FrameReader, file, options).next_frame()
+    frame = _make_reader(FrameReader, file, options).next_frame()
     if frame is None:
         raise EOFError("the stream has no more frames")
     return unpack(frame, **options)
@@ -49,33 +49,34 @@ def read(file: Any, **options: Unpack[UnpackOptions]) -> Any:
 def iter_read(
     file: Any, *, recover: bool = False, **options: Unpack[UnpackOptions]
 ) -> Iterator[Any]:
-    """Each tree that `read` gives, up to the stream's clean end.
+    """Yield each tree in a stream, as `read` would, until the stream ends.
 
-    With `recover`, damage is no error: it goes on at the next whole frame that has a checksum, and
-    a `RuntimeWarning` says which bytes it passed over.
+    With `recover`, damage is not an error: reading resumes at the next complete frame that has a
+    checksum, and a `RuntimeWarning` says which bytes were skipped.
     """
-    reader = _reader(RecoveringReader if recover else FrameReader, file, options)
+    reader = _make_reader(RecoveringReader if recover else FrameReader, file, options)
     return _trees(reader.next_frame, options)
 
 
-def _trees(frames: Callable[[], _native.Frame | None], options: UnpackOptions) -> Iterator[Any]:
-    while (frame := frames()) is not None:
+def _trees(next_frame: Callable[[], _native.Frame | None], options: UnpackOptions) -> Iterator[Any]:
+    while (frame := next_frame()) is not None:
         yield unpack(frame, **options)
+        # Free this frame before the next one is read.
         del frame
 
 
-def _reader(kind: type[FrameReader], file: Any, options: UnpackOptions) -> FrameReader:
+def _make_reader(reader_class: type[FrameReader], file: Any, options: UnpackOptions) -> FrameReader:
     if options:
         _native.check_options(**options)
     if not is_readable_stream(file):
-        raise _no_stream(file, "rb", "load")
-    return kind(file, options.get("max_size"))
+        raise _not_a_stream_error(file, "rb", "load")
+    return reader_class(file, options.get("max_size"))
 
 
-def _no_stream(file: Any, mode: str, for_paths: str) -> TypeError:
+def _not_a_stream_error(file: Any, mode: str, path_call: str) -> TypeError:
     if isinstance(file, io.TextIOBase):
         return TypeError(f"frames are binary: open the file with {mode!r}, or pass its .buffer")
     return TypeError(
         f"expected a binary stream or a socket, not {type(file).__name__}; "
-        f"for a path, use open(path, {mode!r}) or {for_paths}"
+        f"for a path, use open(path, {mode!r}) or {path_call}"
     )

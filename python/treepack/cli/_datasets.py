@@ -12,7 +12,7 @@ from treepack._io import atomic
 from treepack.cli import _samples, _terminal
 from treepack.cli._summary import summarise
 from treepack.dataset import Dataset, Writer, _folder, _shards
-from treepack.dataset._survey import survey
+from treepack.dataset._listing import list_dataset
 from treepack.errors import PackError, UnpackError
 
 # `inspect` summarises only the first samples, up to this count and about this size.
@@ -23,7 +23,7 @@ _PART_NAME = "data"
 
 def describe(folder: str, *, limit: int, depth: int) -> tuple[dict[str, Any], list[str]]:
     """The report for `inspect`, and a message for each reason why the dataset is incomplete."""
-    _, faults, writers = survey(folder)
+    _, faults, writers = list_dataset(folder)
     data = Dataset(folder, partial=True)
     size = sum(map(os.path.getsize, data.shards))
     shown = min(len(data), _MAX_SHOWN, 1 + _MAX_SHOWN_BYTES * len(data) // max(size, 1))
@@ -41,7 +41,7 @@ def heading(report: dict[str, Any]) -> str:
 
 def verify(folder: str) -> tuple[str, int]:
     """Check every shard and print each error. Return the success message and the exit status."""
-    entries, faults, _ = survey(folder)
+    entries, faults, _ = list_dataset(folder)
     status, samples, has_checksums = _terminal.OK, 0, True
     for fault in faults:
         status = _terminal.report(folder, UnpackError(fault))

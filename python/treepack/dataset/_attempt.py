@@ -1,4 +1,8 @@
-"""One writer's attempt at a part. Of those that run at once, the first to finish counts."""
+"""One run of a writer for a part. If several run at once, the first one to finish wins.
+
+Writers coordinate only through files. An attempt creates a marker when it starts, and turns that
+marker into the part's manifest when it finishes. Removing an attempt's marker cancels it.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +16,12 @@ from typing import NoReturn
 
 from treepack._io import atomic
 from treepack.dataset import _folder
-from treepack.dataset._folder import Manifest, Part
+from treepack.dataset._folder import Manifest, PartFiles
 from treepack.errors import UnpackError
 
-# If each writer listed a larger folder, a job's time would grow with the square of its parts.
-_ALWAYS_LISTED = 256
+# A folder with fewer files than this is always listed. A larger one is listed only if this part has
+# other attempts, because otherwise a job's time would be quadratic in its number of parts.
+_SMALL_FOLDER = 256
 
 
 class Attempt:
@@ -25,21 +30,21 @@ class Attempt:
         self._id = os.urandom(6).hex()
         self.marker = self._path(_folder.marker_name(name, self._id))
         self._manifest = self._path(_folder.manifest_name(name))
-        # An empty file while this is the only unfinished attempt that there has been.
-        self._tally = self._path(_folder.tally_name(name))
-        # The files of this name, as they were just before this attempt finished.
-        self._files = Part()
+        # The first attempt creates this file empty, and each later one appends a byte to it.
+        self._counter = self._path(_folder.attempt_counter_name(name))
+        # The part's files, as they were just before this attempt finished.
+        self._files = PartFiles()
         if _folder.exists(self._manifest):
             if not overwrite:
-                raise self._already_finished()
+                raise self._already_finished_error()
             atomic.check_writable(self._manifest)
         atomic.make_folders(folder)
-        self._is_first = self._sign_tally()
-        # Before the marker is made, so that two attempts never each remove the other.
+        self._is_first = self._count_attempt()
+        # List the others before creating the marker, so that no two attempts cancel each other.
         others = self._find_others()
         with open(self.marker, "xb"):
             pass
-        # Or a power cut could leave a folder that seems whole without this part.
+        # If a power cut lost the marker, the dataset would seem complete without this part.
         atomic.sync_folder(folder)
         self._keep_only_furthest(others)
 
@@ -47,9 +52,9 @@ class Attempt:
         return self._path(_folder.shard_name(self._name, self._id, number))
 
     def check_is_running(self) -> None:
-        """Another attempt removes this one's marker to end it."""
+        """Raise an error if another attempt has cancelled this one by removing its marker."""
         if not _folder.exists(self.marker):
-            self._lose()
+            self._raise_cancelled()
 
     @property
     def has_finished(self) -> bool:
@@ -57,54 +62,55 @@ class Attempt:
         return manifest is not None and manifest.attempt == self._id
 
     def publish(self, rows: list[int], sizes: list[int], parts: int | None) -> None:
-        """Finish the part, whose shards are whole. The marker becomes its manifest in one step."""
+        """Finish the part, whose shards are on disk, by turning the marker into its manifest."""
         atomic.sync_folder(self._folder)
         self._files = self._find_others()
         manifest = Manifest(self._id, rows, sizes, parts, time.time_ns(), self._files.unfinished)
-        # With `overwrite`, another attempt can replace this one before it has cleaned up.
+        # List our own shards too. With `overwrite`, another attempt can replace this one before
+        # `clean_up` runs, and then they must be removed.
         self._files.shards[self._id] = set(range(len(rows)))
         try:
             with open(self.marker, "r+b") as file:
                 file.write(manifest.to_frame())
                 file.truncate()
                 os.fsync(file.fileno())
-            (os.replace if self._overwrite else _link_new)(self.marker, self._manifest)
+            (os.replace if self._overwrite else _link_if_absent)(self.marker, self._manifest)
         except FileNotFoundError:
-            self._lose()
+            self._raise_cancelled()
         except FileExistsError:
-            # NFS can report that of a link that it has just made.
+            # NFS can report EEXIST for a link that it has just made successfully.
             if not self.has_finished:
                 self.withdraw()
-                raise self._already_finished() from None
+                raise self._already_finished_error() from None
 
     def clean_up(self) -> None:
-        """Once it has finished: remove the part that it replaced, and every other attempt."""
+        """After `publish`, remove the files of the replaced part and of every other attempt."""
         atomic.sync_folder(self._folder)
         self._remove_attempts(self._files, {*self._files.unfinished, *self._files.shards})
-        _remove([self.marker, self._tally])
+        _remove([self.marker, self._counter])
 
     def withdraw(self) -> None:
-        """Leave the folder as if this attempt, unless it has finished, had never begun."""
+        """Remove every trace of this attempt from the folder, unless it has finished."""
         if self.has_finished:
             return
         others = self._find_others()
-        # Whoever ended this attempt may be removing the same shards, so some can be missing.
+        # The attempt that cancelled this one may be removing the same shards, so some can be gone.
         own = self._list().shards.get(self._id, ())
         _remove([*map(self.shard_path, own), self.marker])
         if not others.unfinished:
-            _remove([self._tally])
+            _remove([self._counter])
 
     def _path(self, file: str) -> str:
         return os.path.join(self._folder, file)
 
-    def _already_finished(self) -> FileExistsError:
+    def _already_finished_error(self) -> FileExistsError:
         why = (
             f"The part {self._name!r} is finished already: give each writer a name of its own, "
             "or pass overwrite=True to replace it"
         )
         return FileExistsError(errno.EEXIST, why, self._manifest)
 
-    def _lose(self) -> NoReturn:
+    def _raise_cancelled(self) -> NoReturn:
         if not os.path.isdir(self._folder):
             raise FileNotFoundError(errno.ENOENT, "The folder was removed", self._folder) from None
         self.withdraw()
@@ -116,42 +122,47 @@ class Attempt:
             return _folder.read_manifest(self._folder, self._name)
         return None
 
-    def _sign_tally(self) -> bool:
-        """Returns whether this attempt is the first."""
+    def _count_attempt(self) -> bool:
+        """Record this attempt in the counter file, and return whether it is the first."""
         try:
-            with open(self._tally, "xb"):
+            with open(self._counter, "xb"):
                 return True
         except FileExistsError:
-            with open(self._tally, "ab") as file:
+            with open(self._counter, "ab") as file:
                 file.write(b"+")
             return False
 
     def _is_alone(self) -> bool:
         with contextlib.suppress(FileNotFoundError):
-            return self._is_first and os.path.getsize(self._tally) == 0
+            return self._is_first and os.path.getsize(self._counter) == 0
         return False
 
-    def _find_others(self) -> Part:
-        """The files of this name's other attempts, the finished one among them."""
+    def _find_others(self) -> PartFiles:
+        """The files of this part's other attempts, including the finished one."""
         with os.scandir(self._folder) as entries:
-            files = [entry.name for entry in itertools.islice(entries, _ALWAYS_LISTED)]
-        if len(files) == _ALWAYS_LISTED and self._is_alone():
+            files = [entry.name for entry in itertools.islice(entries, _SMALL_FOLDER)]
+        if len(files) == _SMALL_FOLDER and self._is_alone():
             if not _folder.exists(self._manifest):
-                return Part()
-            # A writer of layout 1 kept no tally.
+                return PartFiles()
+            # Writers of layout 1 had no counter file, so their parts need the full listing.
             if (old := self._read_manifest()) and old.layout > 1:
-                return Part(shards={old.attempt: set(range(len(old.rows)))})
-        part = self._list(files if len(files) < _ALWAYS_LISTED else None)
+                return PartFiles(shards={old.attempt: set(range(len(old.rows)))})
+        part = self._list(files if len(files) < _SMALL_FOLDER else None)
         part.shards.pop(self._id, None)
-        return Part([attempt for attempt in part.unfinished if attempt != self._id], part.shards)
+        return PartFiles(
+            [attempt for attempt in part.unfinished if attempt != self._id], part.shards
+        )
 
-    def _list(self, files: list[str] | None = None) -> Part:
+    def _list(self, files: list[str] | None = None) -> PartFiles:
         files = os.listdir(self._folder) if files is None else files
         own = (file for file in files if file.startswith(self._name))
-        return _folder.parts(own).get(self._name, Part())
+        return _folder.parts(own).get(self._name, PartFiles())
 
-    def _keep_only_furthest(self, others: Part) -> None:
-        """One other attempt may be running, and all but done. Any more would only fill the disk."""
+    def _keep_only_furthest(self, others: PartFiles) -> None:
+        """Cancel all other attempts except the one that got furthest.
+
+        That one may still be running and nearly done. The rest would only fill the disk.
+        """
 
         def progress(attempt: str) -> tuple[bool, int]:
             return attempt in others.unfinished, len(others.shards.get(attempt, ()))
@@ -160,34 +171,34 @@ class Attempt:
         if len(attempts) > 1:
             self._remove_attempts(others, attempts[:-1])
 
-    def _remove_attempts(self, part: Part, attempts: Iterable[str]) -> None:
-        """Remove their files, but for the shards of one that turns out to have finished."""
+    def _remove_attempts(self, part: PartFiles, attempts: Iterable[str]) -> None:
+        """Remove the files of `attempts`, except the shards of one that has finished meanwhile."""
         attempts = set(attempts)
-        # Markers first: an attempt without its marker can no longer finish.
+        # Remove the markers first, because an attempt without its marker can no longer finish.
         _remove(self._path(_folder.marker_name(self._name, attempt)) for attempt in attempts)
         if manifest := self._read_manifest():
             attempts.discard(manifest.attempt)
         elif _folder.exists(self._manifest):
-            # It is damaged, and any shard may be one of those that it lists.
+            # The manifest is damaged, so we cannot tell which shards it lists. Keep them all.
             return
         for attempt in attempts:
             numbers = sorted(part.shards.get(attempt, ()), reverse=True)
             shards = [_folder.shard_name(self._name, attempt, number) for number in numbers]
             unfinished = _folder.shard_name(self._name, attempt, max(numbers, default=-1) + 1)
-            # Windows keeps a draft that its writer has open. That writer will discard it.
+            # Windows cannot remove a temporary file that is open. Its writer will discard it.
             with contextlib.suppress(PermissionError):
-                _remove([self._path(_folder.draft_name(unfinished))])
+                _remove([self._path(_folder.temporary_name(unfinished))])
             _remove(map(self._path, shards))
 
 
-def _link_new(source: str, target: str) -> None:
-    """Raises `FileExistsError` where a rename would replace `target`."""
+def _link_if_absent(source: str, target: str) -> None:
+    """Give `source` the name `target`, or raise `FileExistsError` if that name is taken."""
     try:
         os.link(source, target)
     except OSError as error:
         if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL):
             raise
-        # This file system has no links.
+        # This file system has no hard links, so check and rename, which is not atomic.
         if _folder.exists(target):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target) from None
         os.rename(source, target)

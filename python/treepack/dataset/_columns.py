@@ -1,4 +1,4 @@
-"""A gathered frame of samples, as a dict of columns."""
+"""Turning the frame that `Dataset.take` gathers into a dict of columns."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from treepack.ragged import Ragged
 
 
 class _Column(_SequenceView):
-    """It pickles as a frame of its values, so that a loader's worker can send it."""
+    """A `View` that pickles as a frame of its values, so that a `DataLoader` worker can send it."""
 
     __slots__ = ()
 
@@ -25,21 +25,22 @@ def _restore(frame: bytes, max_size: int | None = None) -> _Column:
 
 
 def split(frame: _native.Frame, max_size: int, keys: list[Any] | None) -> dict[Any, Any]:
+    """Split a frame that holds a list of records into the columns `keys`, or into all columns."""
     rows = _open_item(_native.Items(frame, max_size), 0)
-    if keys is None and (alike := rows._values.fields()):
-        keys, fields = alike[0].keys(), alike[1]
+    if keys is None and (shared_fields := rows._values.fields()):
+        keys, fields = shared_fields[0].keys(), shared_fields[1]
     else:
-        keys = _keys(rows) if keys is None else list(dict.fromkeys(keys))
+        keys = _all_keys(rows) if keys is None else list(dict.fromkeys(keys))
         try:
             fields = rows._values.under(keys)
         except KeyError as error:
             error.add_note("not every sample asked for has this key; `columns` picks the keys")
             raise
-    return dict(zip(keys, map(_own_column, fields), strict=True))
+    return dict(zip(keys, map(_writable_column, fields), strict=True))
 
 
-def _keys(rows: _SequenceView) -> list[Any]:
-    """Those of every row, so that none is left out in silence."""
+def _all_keys(rows: _SequenceView) -> list[Any]:
+    """The keys of all rows together, so that no column is silently left out."""
     keys: dict[Any, None] = {}
     for number, row in enumerate(rows):
         if not isinstance(row, Mapping):
@@ -48,8 +49,8 @@ def _keys(rows: _SequenceView) -> list[Any]:
     return list(keys)
 
 
-def _own_column(values: _native.Items) -> Any:
-    """The frame is this batch's alone, so its arrays may be changed."""
+def _writable_column(values: _native.Items) -> Any:
+    """One column, with writable arrays. That is safe because only this batch uses the frame."""
     numbers = values.numbers(scalars=True)
     column = _column(values, _Column) if numbers is None else numbers
     if type(column) is not _Column:

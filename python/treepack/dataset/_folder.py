@@ -1,4 +1,4 @@
-"""The files of a dataset's folder, as docs/format.md lays them out."""
+"""The names and the manifests in a dataset's folder, as docs/format.md specifies them."""
 
 from __future__ import annotations
 
@@ -19,24 +19,25 @@ _FILE = re.compile(r"([^.].*)\.(?:done|([0-9a-f]{12})\.(?:writing|([0-9]{5,})\.t
 
 
 @dataclasses.dataclass
-class Part:
-    """The files of one writer's name."""
+class PartFiles:
+    """The files that belong to one part, as a listing of the folder shows them."""
 
+    # The ids of the attempts that have a marker.
     unfinished: list[str] = dataclasses.field(default_factory=list)
-    # The numbers of the shards of each attempt.
+    # The shard numbers of each attempt, by its id.
     shards: dict[str, set[int]] = dataclasses.field(default_factory=dict)
 
 
 class Manifest(NamedTuple):
-    """What a finished part records."""
+    """The content of a finished part's `.done` file."""
 
     attempt: str
-    # Of each shard.
+    # The number of samples and the number of bytes in each shard.
     rows: list[int]
     sizes: list[int]
-    # How many parts its job has, if the writer was told.
+    # How many parts the whole job has, if the writer was given `parts=`.
     parts: int | None
-    # When it finished, in nanoseconds since 1970. Only the wording of an error depends on it.
+    # When the part finished, in nanoseconds since 1970. Only an error's wording depends on this.
     time: int
     # The other attempts that were unfinished when this one finished.
     superseded: list[str]
@@ -51,7 +52,7 @@ def shard_name(name: str, attempt: str, number: int) -> str:
     return f"{name}.{attempt}.{number:05}.tpk"
 
 
-def draft_name(shard: str) -> str:
+def temporary_name(shard: str) -> str:
     return f".{shard}.tmp"
 
 
@@ -59,7 +60,7 @@ def marker_name(name: str, attempt: str) -> str:
     return f"{name}.{attempt}.writing"
 
 
-def tally_name(name: str) -> str:
+def attempt_counter_name(name: str) -> str:
     return f".{name}.attempts"
 
 
@@ -68,7 +69,7 @@ def manifest_name(name: str) -> str:
 
 
 def exists(path: str) -> bool:
-    """Unlike `os.path.exists`, it takes no failure of the file system for a missing file."""
+    """Like `os.path.exists`, but an I/O error is raised, and not mistaken for a missing file."""
     try:
         os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -76,8 +77,9 @@ def exists(path: str) -> bool:
     return True
 
 
-def parts(files: Iterable[str]) -> dict[str, Part]:
-    found: dict[str, Part] = collections.defaultdict(Part)
+def parts(files: Iterable[str]) -> dict[str, PartFiles]:
+    """Sort the names in a folder's listing by part. Other files are ignored."""
+    found: dict[str, PartFiles] = collections.defaultdict(PartFiles)
     for match in filter(None, map(_FILE.fullmatch, files)):
         name, attempt, number = match.groups()
         part = found[name]
@@ -89,12 +91,12 @@ def parts(files: Iterable[str]) -> dict[str, Part]:
 
 
 def read_manifest(folder: str, name: str) -> Manifest | None:
-    """None if the part is not finished."""
+    """The manifest of the part `name`, or None if that part is not finished."""
     path = os.path.join(folder, manifest_name(name))
-    with naming(path):
+    with errors_naming(path):
         try:
             with open_source(path, mmap=False) as source:
-                tree = versioned(unpack(read_last_frame(source)), "part", LAYOUT)
+                tree = check_version(unpack(read_last_frame(source)), "part", LAYOUT)
         except FileNotFoundError:
             return None
         # Layout 1 has only the first three fields.
@@ -116,8 +118,8 @@ def read_manifest(folder: str, name: str) -> Manifest | None:
         raise UnpackError("it is not a writer's list of shards")
 
 
-def versioned(tree: Any, key: str, newest: int) -> Any:
-    """`tree` if it is a dict with a version from 1 to `newest` under `key`, and else None."""
+def check_version(tree: Any, key: str, newest: int) -> Any:
+    """Return `tree` if it is a dict with a version under `key`, or None. Refuse a newer version."""
     version = tree.get(key) if type(tree) is dict else None
     if type(version) is int and version > newest:
         raise UnpackError(f"the dataset is too new: it has layout {version}; upgrade treepack")
@@ -125,7 +127,8 @@ def versioned(tree: Any, key: str, newest: int) -> Any:
 
 
 @contextlib.contextmanager
-def naming(path: str) -> Iterator[None]:
+def errors_naming(path: str) -> Iterator[None]:
+    """Add `path` to the message of an `UnpackError` that is raised in the block."""
     try:
         yield
     except UnpackError as error:

@@ -13,20 +13,21 @@ from treepack import _native
 from treepack._io.paths import Path, is_path, local_path
 from treepack._options import UnpackOptions
 from treepack.dataset import _columns, _shards
-from treepack.dataset._survey import Entry, survey
+from treepack.dataset._listing import Entry, list_dataset
 from treepack.errors import UnpackError
 
-# Each takes a map, of which a process gets about 65,000.
-_MOST_OPEN = 2048
-# A file that `save` made is one group, of any size.
-_SCANNED_AT_ONCE = 1024
+# Each open shard uses one memory map, and Linux allows a process about 65,000.
+_MAX_OPEN_SHARDS = 2048
+# Iteration unpacks this many samples at a time, since a file that `save` made is one huge group.
+_SCAN_BATCH = 1024
 
 
 class Dataset:
     """The samples in a folder that `Writer`s made, in a list of shards, or in a saved list.
 
-    A folder with an unfinished writer or a missing shard is an `UnpackError`, unless `partial`
-    asks for its whole shards. The options are those of `unpack`, but `copy` is true by default.
+    A folder with an unfinished writer or a missing shard raises `UnpackError`. With `partial`, its
+    complete shards are read instead. The options are those of `unpack`, but `copy` is true by
+    default.
     """
 
     def __init__(
@@ -37,34 +38,38 @@ class Dataset:
         **options: Unpack[UnpackOptions],
     ) -> None:
         _native.check_options(**options)
-        is_one = is_path(source) or not isinstance(source, Iterable)
-        given: Any = [source] if is_one else source
-        paths = [os.path.abspath(local_path(it, "Dataset(source)", "iter_read")) for it in given]
-        if not (is_one and os.path.isdir(paths[0])):
+        is_single_path = is_path(source) or not isinstance(source, Iterable)
+        given: Any = [source] if is_single_path else source
+        paths = [
+            os.path.abspath(local_path(path, "Dataset(source)", "iter_read")) for path in given
+        ]
+        if not (is_single_path and os.path.isdir(paths[0])):
             self._set_shards(list(map(Entry, paths)), options)
         elif partial:
             self._open_partial(paths[0], options)
         else:
-            self._set_shards(_whole(paths[0]), options)
+            self._set_shards(_complete_entries(paths[0]), options)
 
     def _set_shards(self, entries: list[Entry], options: UnpackOptions) -> None:
-        self.__setstate__({"_entries": list(map(_counted, entries)), "_options": options or None})
+        self.__setstate__(
+            {"_entries": list(map(_with_row_count, entries)), "_options": options or None}
+        )
 
     def _open_partial(self, folder: str, options: UnpackOptions) -> None:
-        """Writers may be at work, so it opens the shards now, and starts over if one has gone."""
-        entries = survey(folder).entries
+        """Writers may still be running, so open the shards now, and start over if one is gone."""
+        entries = list_dataset(folder).entries
         while True:
             try:
                 self._set_shards(entries, options)
-                for number, entry in enumerate(entries[:_MOST_OPEN]):
+                for number, entry in enumerate(entries[:_MAX_OPEN_SHARDS]):
                     try:
                         self._table.shard(number)
                     except UnpackError:
-                        # Damage is for the read that meets it to report.
+                        # A damaged shard is reported when it is read. Only raise if it is gone.
                         os.stat(entry.path)
                 return
             except FileNotFoundError:
-                before, entries = entries, survey(folder).entries
+                before, entries = entries, list_dataset(folder).entries
                 if entries == before:
                     raise
 
@@ -77,8 +82,8 @@ class Dataset:
         if self._count > sys.maxsize:
             raise UnpackError(f"the dataset claims {self._count} samples, which none can have")
         self._gives_views = not (self._options or {}).get("copy", True)
-        opener = functools.partial(_open, self._entries, self._gives_views)
-        self._table = _native.Table(starts, opener, _MOST_OPEN)
+        opener = functools.partial(_open_for_table, self._entries, self._gives_views)
+        self._table = _native.Table(starts, opener, _MAX_OPEN_SHARDS)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_table"}
@@ -91,20 +96,20 @@ class Dataset:
         return self._table.sample(index, self._options)
 
     def __getitems__(self, indices: Iterable[SupportsIndex]) -> list[Any]:
-        """The samples at `indices`, whose pages are asked of the disk together."""
-        return self._table.samples(_plain(indices), self._options)
+        """The samples at `indices`, prefetched together. torch's `DataLoader` calls this."""
+        return self._table.samples(_iter_indices(indices), self._options)
 
     def __iter__(self) -> Iterator[Any]:
         for number, entry in enumerate(self._entries):
             try:
-                # A map of its own, which the kernel reads ahead in.
+                # Map the shard again, since the shared map has the kernel's read-ahead turned off.
                 shard, _ = _shards.open_shard(entry, for_views=self._gives_views)
             except UnpackError:
-                # If the file has been replaced, the old one may still be open.
+                # If the file has been replaced, the table may still have the old one mapped.
                 shard = self._table.shard(number)
             row = 0
             while row < (entry.rows or 0):
-                samples = shard.scan(row, _SCANNED_AT_ONCE, self._options)
+                samples = shard.scan(row, _SCAN_BATCH, self._options)
                 row += len(samples)
                 yield from samples
 
@@ -119,13 +124,13 @@ class Dataset:
     def take(
         self, indices: Iterable[SupportsIndex], columns: Iterable[Any] | None = None
     ) -> dict[Any, Any]:
-        """The samples at `indices`, as a dict of columns in the forms of `View.column`."""
+        """The samples at `indices`, as a dict of columns like those that `View.column` returns."""
         if isinstance(columns, str | bytes):
             raise TypeError(f"columns is a list of keys: pass [{columns!r}]")
-        return self._gather(_plain(indices), None if columns is None else list(columns))
+        return self._gather(_iter_indices(indices), None if columns is None else list(columns))
 
     def column(self, key: Any) -> Any:
-        """The field `key` of every sample, in a form of `View.column`. It is a copy."""
+        """A copy of the field `key` of every sample, in the form that `View.column` returns."""
         return self._gather(None, [key])[key]
 
     def verify(self) -> None:
@@ -141,30 +146,32 @@ class Dataset:
         return _columns.split(*self._table.gather(indices, names, max_size), keys)
 
 
-def _plain(indices: Any) -> Iterable[Any]:
-    """An array or a tensor gives its numbers far faster at once than one by one."""
+def _iter_indices(indices: Any) -> Iterable[Any]:
+    """`tolist` converts an array or a tensor far faster than iterating over it does."""
     numbers: Iterable[Any] = indices.tolist() if hasattr(indices, "tolist") else indices
     return iter(numbers)
 
 
-def _open(entries: list[Entry], for_views: bool, number: int) -> _native.Shard:
-    return _shards.open_shard(entries[number], at_random=True, for_views=for_views)[0]
+def _open_for_table(entries: list[Entry], for_views: bool, number: int) -> _native.Shard:
+    return _shards.open_shard(entries[number], random_access=True, for_views=for_views)[0]
 
 
-def _whole(folder: str) -> list[Entry]:
-    entries, faults, _ = survey(folder)
-    if faults:
-        more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
+def _complete_entries(folder: str) -> list[Entry]:
+    """The folder's shards, or an error if the dataset is incomplete."""
+    entries, problems, _ = list_dataset(folder)
+    if problems:
+        more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
         raise UnpackError(
-            f"the dataset is not whole: {'; '.join(faults[:3])}{more}. "
+            f"the dataset is not whole: {'; '.join(problems[:3])}{more}. "
             "Write that part again (with overwrite=True, if it has finished before), "
             "or pass partial=True for the shards that there are"
         )
     return entries
 
 
-def _counted(entry: Entry) -> Entry:
+def _with_row_count(entry: Entry) -> Entry:
+    """Fill in the number of samples of a shard that has no manifest, by opening the shard."""
     if entry.rows is not None:
         return entry
-    shard, rows = _shards.open_shard(entry, at_random=True)
+    shard, rows = _shards.open_shard(entry, random_access=True)
     return entry._replace(rows=rows, fingerprint=shard.fingerprint)

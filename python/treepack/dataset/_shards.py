@@ -1,4 +1,4 @@
-"""Opening a shard, or a file that `save` made from a list."""
+"""Opening a shard. A file that `save` made from a list also serves as a shard, of one group."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from treepack import _native
 from treepack._io.sources import open_source, read_last_frame
 from treepack.codec import unpack, view
 from treepack.codec._view import _SequenceView
-from treepack.dataset._folder import naming, versioned
-from treepack.dataset._survey import Entry
+from treepack.dataset._folder import check_version, errors_naming
+from treepack.dataset._listing import Entry
 from treepack.errors import UnpackError
 
 SHARD_VERSION = 1
-# A head is far shorter.
+# A shard's head is far shorter than this, so a longer first frame is not worth unpacking.
 _MAX_HEAD = 4096
 _GONE = "the shard has been removed or replaced since it was listed"
 
@@ -26,14 +26,15 @@ _Index = tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.uint32] | None]
 
 
 def open_shard(
-    entry: Entry, *, at_random: bool = False, for_views: bool = False
+    entry: Entry, *, random_access: bool = False, for_views: bool = False
 ) -> tuple[_native.Shard, int]:
-    """The shard, and how many samples it has.
+    """Open a shard, and return it with its number of samples.
 
-    A read notices if the file is cut short under it. Arrays that are views of the map cannot, and
-    would silently turn to zeros, so a map `for_views` is not guarded.
+    The map is guarded: if the file is truncated, it reads as zeros, and the check after each read
+    raises an error. Nothing checks arrays that are views of the map, which would silently become
+    zeros, so a map `for_views` is not guarded.
     """
-    with naming(entry.path):
+    with errors_naming(entry.path):
         try:
             source = open_source(entry.path, guarded=not for_views)
         except FileNotFoundError:
@@ -42,7 +43,7 @@ def open_shard(
             raise UnpackError(_GONE) from None
         # Only the map is kept, so that an open shard takes no descriptor.
         with source:
-            offsets, rows, trailers = _find_groups(source, entry, at_random)
+            offsets, rows, trailers = _find_groups(source, entry, random_access)
         if entry.rows not in (None, rows[-1]):
             raise UnpackError(f"the shard has {rows[-1]} samples, and had {entry.rows}")
         shard = _native.Shard(source, offsets, rows, trailers)
@@ -51,25 +52,25 @@ def open_shard(
         return shard, int(rows[-1])
 
 
-def _find_groups(source: _native.ByteSource, entry: Entry, at_random: bool) -> _Index:
+def _find_groups(source: _native.ByteSource, entry: Entry, random_access: bool) -> _Index:
     size = source.size
     if entry.size not in (None, size):
         raise UnpackError(f"the shard has {size} bytes, and was written with {entry.size}")
     # Set this before touching any page, or the first page fault would read megabytes.
-    if at_random:
+    if random_access:
         source.set_random_access(True)
     first = _native.Frame.read(source, 0, None)
     tree = view(first)  # type: ignore[arg-type]
     if first.size != size or not isinstance(tree, _SequenceView):
         return _read_index(source, first, entry)
     # A saved list is one group that is too large for us to prefetch, so the kernel must read ahead.
-    if at_random:
+    if random_access:
         source.set_random_access(False)
     return np.array([0, size], "<i8"), np.array([0, len(tree)], "<i8"), None
 
 
 def _read_index(source: _native.ByteSource, first: _native.Frame, entry: Entry) -> _Index:
-    head = versioned(unpack(first), "shard", SHARD_VERSION) if first.size <= _MAX_HEAD else None
+    head = check_version(unpack(first), "shard", SHARD_VERSION) if first.size <= _MAX_HEAD else None
     if head is None or type(start := head.get("index")) is not int or start < first.size:
         raise UnpackError("it is neither a shard nor a file that save made from a list")
     if start >= source.size:
@@ -80,10 +81,13 @@ def _read_index(source: _native.ByteSource, first: _native.Frame, entry: Entry) 
             "name": str(name),
             "offsets": np.ndarray() as offsets,
             "rows": np.ndarray() as rows,
-        } if all(it.dtype == "<i8" and it.ndim == 1 and len(it) for it in (offsets, rows)) and (
-            offsets[0],
-            offsets[-1],
-        ) == (first.size, start):
+        } if (
+            all(
+                array.dtype == "<i8" and array.ndim == 1 and len(array) for array in (offsets, rows)
+            )
+            and offsets[0] == first.size
+            and offsets[-1] == start
+        ):
             if entry.size is not None and name != os.path.basename(entry.path):
                 raise UnpackError(f"the shard was written as {name!r}")
             trailers = index.get("trailers")
@@ -93,9 +97,9 @@ def _read_index(source: _native.ByteSource, first: _native.Frame, entry: Entry) 
 
 
 def verify(entry: Entry, advance: Callable[[int], object] = int) -> bool:
-    """Check all of a shard, and say whether every group has a checksum."""
-    shard, is_protected = open_shard(entry)[0], True
+    """Check a shard, reporting bytes to `advance`. Return whether every group has a checksum."""
+    shard, all_checksummed = open_shard(entry)[0], True
     for size, has_checksum in map(shard.verify, range(shard.groups)):
-        is_protected &= has_checksum
+        all_checksummed &= has_checksum
         advance(size)
-    return is_protected
+    return all_checksummed

@@ -17,35 +17,36 @@ from typing import Any, NoReturn, Self
 from treepack import _native
 from treepack._io.paths import Path, local_path
 from treepack.dataset._attempt import Attempt
-from treepack.dataset._draft import Draft, Totals, WriteGroup
+from treepack.dataset._shard_writer import ShardWriter, Totals, WriteGroup
 from treepack.errors import PackError
 
-# A cold read of one sample takes its whole group from the disk: see docs/performance.md.
+# Groups are small because an uncached read of one sample fetches its whole group from the disk.
+# docs/performance.md has the measurements.
 _GROUP_BYTES = 32 << 10
-# What is left of a file name's 255 bytes.
+# A file name has at most 255 bytes, and the names of a part's files add suffixes to this one.
 _MAX_NAME = 200
 
 _writers: weakref.WeakSet[Writer] = weakref.WeakSet()
 
 
-def _end_inherited() -> None:
-    """What a child appended would stay in its own memory."""
+def _disable_inherited() -> None:
+    """Disable the writers that a forked child inherits. Its samples would never reach the disk."""
     for writer in _writers:
-        writer._ended = "is its parent's"
+        writer._closed_reason = "is its parent's"
 
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_end_inherited)
+    os.register_at_fork(after_in_child=_disable_inherited)
 
 
 class Writer:
     """Appends samples to the part `name` of the dataset in `folder`, in bounded memory.
 
-    The part is finished by `close`, or by leaving a `with` block without an exception. A finished
-    part of that name is a `FileExistsError`, unless `overwrite` asks to replace it. Writers of
-    different names may share the folder, and `parts` says how many the job has, so that a reader
-    finds any that are missing or stale. A shard is ended once it has `shard_bytes`. The other
-    options are those of `pack`.
+    The part is finished by `close`, or by leaving a `with` block without an exception. If a
+    finished part has that name already, this raises `FileExistsError`, unless `overwrite` is set.
+    Writers with different names may share the folder. `parts` says how many the job has, so that a
+    reader can detect missing or stale ones. A new shard is started once the current one reaches
+    `shard_bytes`. The other options are those of `pack`.
     """
 
     def __init__(
@@ -76,28 +77,29 @@ class Writer:
             raise FileNotFoundError(errno.ENOENT, "The path names no folder", folder)
         self._name, self._shard_bytes, self._pid = name, shard_bytes, os.getpid()
         self._shards: list[Totals] = []
-        self._draft: Draft | None = None
-        # Why it takes no more samples, once it does not.
-        self._ended: str | None = None
+        self._open_shard: ShardWriter | None = None
+        # Why the writer accepts no more samples, or None while it does.
+        self._closed_reason: str | None = None
         self._is_done = self._has_failed = False
         self._attempt = Attempt(os.path.abspath(folder), name, overwrite)
         _writers.add(self)
 
     def append(self, sample: Any) -> None:
-        """Add a copy of `sample`. After a `PackError`, the writer is as it was."""
-        if self._ended:
-            self._refuse()
+        """Add a copy of `sample`. A `PackError` leaves the writer unchanged."""
+        if self._closed_reason:
+            self._raise_unusable()
         try:
-            due = self._group.add(sample)
+            # True if the buffer is full, or a plan if the sample needs a group of its own.
+            pending = self._group.add(sample)
         except PackError as error:
-            # It was packed as a list of one.
+            # The sample was packed inside a one-item list, so take that step out of the path.
             path = error.path and re.sub(r"^tree\[0\]", "tree", error.path)
             raise PackError(error.cause, path) from error.__cause__
-        if due:
-            self._locked(self._flush_if_open, due)
-        elif self._ended:
-            # Another thread closed it meanwhile.
-            self._refuse()
+        if pending:
+            self._locked(self._flush_if_open, pending)
+        elif self._closed_reason:
+            # Another thread closed the writer meanwhile, so the sample may not have been stored.
+            self._raise_unusable()
 
     def extend(self, samples: Iterable[Any]) -> None:
         """Append each of `samples`."""
@@ -107,7 +109,7 @@ class Writer:
             self.append(sample)
 
     def close(self) -> None:
-        """Finish the part. When this returns, it is on the disk."""
+        """Finish the part. When this returns, all of its samples are on disk."""
         self._locked(self._finish)
 
     def __enter__(self) -> Self:
@@ -117,11 +119,11 @@ class Writer:
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None:
         if kind is not None:
-            return self._stop(kind)
+            return self._abandon_locked(kind)
         try:
             self.close()
         except BaseException as failure:
-            self._stop(type(failure))
+            self._abandon_locked(type(failure))
             raise
 
     def __reduce__(self) -> NoReturn:
@@ -129,19 +131,21 @@ class Writer:
 
     def _locked(self, work: Callable[..., None], *arguments: Any) -> None:
         if os.getpid() != self._pid:
-            self._refuse()
+            self._raise_unusable()
         _native.with_stream_lock(self, None, False, lambda _: self._run(work, *arguments))
 
     def _run(self, work: Callable[..., None], *arguments: Any) -> None:
-        """Work that is interrupted can be done again. After a failure of the disk, it is unknown
-        what the shard holds, so the part must never be finished.
+        """Call `work`, and abandon the part after an I/O error.
+
+        Work that Ctrl-C interrupts can be retried. After an I/O error, the shard's content is
+        unknown, so the part must never be finished.
         """
         try:
             work(*arguments)
         except OSError as error:
             if not error.errno:
                 raise
-            path = self._draft.path if self._draft else self._attempt.marker
+            path = self._open_shard.path if self._open_shard else self._attempt.marker
             self._abandon(type(error))
             if isinstance(error, FileNotFoundError):
                 self._attempt.check_is_running()
@@ -149,50 +153,52 @@ class Writer:
                 raise OSError(error.errno, error.strerror, path) from None
             raise
 
-    def _refuse(self) -> NoReturn:
+    def _raise_unusable(self) -> NoReturn:
         if os.getpid() != self._pid:
             raise RuntimeError("a Writer cannot be used after a fork: make one in each process")
-        raise ValueError(f"the writer {self._name!r} {self._ended}")
+        raise ValueError(f"the writer {self._name!r} {self._closed_reason}")
 
-    def _stop(self, cause: type[BaseException]) -> None:
+    def _abandon_locked(self, cause: type[BaseException]) -> None:
         if os.getpid() == self._pid:
             self._locked(self._abandon, cause)
 
     def _abandon(self, cause: type[BaseException]) -> None:
         if self._is_done or self._has_failed:
             return
-        self._ended = f"was stopped by {cause.__name__}, and its part is not finished"
+        self._closed_reason = f"was stopped by {cause.__name__}, and its part is not finished"
         self._has_failed = True
-        if self._draft:
-            self._draft.discard()
-            self._draft = None
-        # Another attempt may have ended this one, and could not remove shards that came later.
+        if self._open_shard:
+            self._open_shard.discard()
+            self._open_shard = None
+        # If another attempt has cancelled this one, the check removes the shards written since.
         with contextlib.suppress(OSError):
             self._attempt.check_is_running()
 
-    def _current_draft(self) -> Draft | None:
-        """An interrupt may have come between listing a draft as a shard and dropping it."""
-        is_current = self._draft and self._draft.path == self._attempt.shard_path(len(self._shards))
-        return self._draft if is_current else None
+    def _current_shard(self) -> ShardWriter | None:
+        """The unfinished shard, if any. After a Ctrl-C, `_open_shard` may be a finished one."""
+        shard = self._open_shard
+        if shard and shard.path == self._attempt.shard_path(len(self._shards)):
+            return shard
+        return None
 
     def _stored_rows(self) -> int:
-        """How many of the samples that have passed through the group are stored."""
-        if draft := self._current_draft():
-            return draft.totals.buffered_rows
+        """How many of the samples that went through the group's buffer have been written."""
+        if shard := self._current_shard():
+            return shard.totals.buffered_rows
         return self._shards[-1].buffered_rows if self._shards else 0
 
-    def _flush_if_open(self, alone: _native.Plan | bool) -> None:
-        if self._ended:
-            self._refuse()
+    def _flush_if_open(self, large_sample: _native.Plan | bool) -> None:
+        if self._closed_reason:
+            self._raise_unusable()
         self._flush()
-        if isinstance(alone, _native.Plan):
-            self._add(functools.partial(alone.write_to, lend=True), 1, 0)
+        if isinstance(large_sample, _native.Plan):
+            self._add(functools.partial(large_sample.write_to, lend=True), 1, 0)
 
     def _flush(self) -> None:
         frame, rows = self._group.frame(self._stored_rows())
 
-        def write(put: Callable[[memoryview], None]) -> int:
-            put(memoryview(frame))
+        def write(write_chunk: Callable[[memoryview], None]) -> int:
+            write_chunk(memoryview(frame))
             return len(frame)
 
         if rows:
@@ -200,33 +206,35 @@ class Writer:
             self._group.release(self._stored_rows())
 
     def _add(self, write: WriteGroup, rows: int, buffered_rows: int) -> None:
-        # The last call may have been interrupted as it ended the shard.
+        # The previous call may have been interrupted while it was ending the shard.
         self._end_shard(self._shard_bytes)
-        if (draft := self._current_draft()) is None:
+        if (shard := self._current_shard()) is None:
             path = self._attempt.shard_path(len(self._shards))
-            draft = self._draft = Draft(path, self._stored_rows())
-        draft.add(write, rows, buffered_rows)
+            shard = self._open_shard = ShardWriter(path, self._stored_rows())
+        shard.add(write, rows, buffered_rows)
         self._end_shard(self._shard_bytes)
 
     def _end_shard(self, min_size: int) -> None:
-        draft = self._current_draft()
-        if draft and draft.totals.rows and draft.totals.size >= min_size:
+        shard = self._current_shard()
+        if shard and shard.totals.rows and shard.totals.size >= min_size:
             self._attempt.check_is_running()
-            self._shards.append(draft.finish())
-            self._draft = None
+            self._shards.append(shard.finish())
+            self._open_shard = None
 
     def _finish(self) -> None:
         if self._is_done:
             return
         if self._has_failed:
-            self._refuse()
-        is_resumed, self._ended = self._ended is not None, "is closed"
-        if not (is_resumed and self._attempt.has_finished):
+            self._raise_unusable()
+        # A `close` that Ctrl-C interrupted may have published the manifest already.
+        is_retry, self._closed_reason = self._closed_reason is not None, "is closed"
+        if not (is_retry and self._attempt.has_finished):
             self._flush()
             self._end_shard(0)
-            if self._draft:
-                self._draft.discard()
-            rows, sizes = [it.rows for it in self._shards], [it.size for it in self._shards]
+            if self._open_shard:
+                self._open_shard.discard()
+            rows = [shard.rows for shard in self._shards]
+            sizes = [shard.size for shard in self._shards]
             self._attempt.publish(rows, sizes, self._parts)
         self._attempt.clean_up()
         self._is_done = True

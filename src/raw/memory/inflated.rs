@@ -1,4 +1,5 @@
-//! The image of a compressed frame, each block of which is inflated when it is first read.
+//! The decompressed bytes (the *image*) of a compressed frame. Each block is decompressed
+//! (*inflated*) when it is first read.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
@@ -15,59 +16,67 @@ use crate::errors::{out_of_memory, unreadable};
 use crate::raw::{Memory, Source};
 use crate::runtime::in_parallel;
 
-/// How much a lazy reader keeps inflated, besides the most that one of its reads has needed.
-const KEPT: usize = 16 << 20;
+/// How many inflated bytes a `View` may cache, on top of what its largest single read needed.
+const CACHE_LIMIT: usize = 16 << 20;
 
 pub struct Inflated {
     codec: Codec,
     blocks: Arc<Vec<CompressedBlock>>,
-    done: Vec<OnceLock<Result<()>>>,
+    /// The result of inflating each block, once that has been tried.
+    results: Vec<OnceLock<Result<()>>>,
     image: Source,
-    /// The bytes inflated so far, those before the last read, and the most that one read took.
+    /// The bytes inflated so far, or `usize::MAX` after running out of memory.
     total: AtomicUsize,
-    before: AtomicUsize,
-    most: AtomicUsize,
+    /// The value of `total` when the latest read began.
+    total_before_read: AtomicUsize,
+    /// The most bytes that one read has inflated.
+    largest_read: AtomicUsize,
 }
 
 impl Inflated {
     /// # Panics
-    /// If the blocks are not adjacent, as those of a checked index are.
+    /// If the blocks are not adjacent. Those of a validated index always are.
     pub fn new(py: Python, codec: Codec, blocks: Arc<Vec<CompressedBlock>>) -> PyResult<Self> {
         assert!(blocks.iter().all(|block| !block.image.is_empty()));
         assert!(blocks.windows(2).all(|pair| pair[0].image.end == pair[1].image.start));
         let size = blocks.last().map_or(0, |block| block.image.end);
         let image = Source::of_memory(py, Memory::allocate(size, false)?)?;
-        let done = grow::filled(OnceLock::new(), blocks.len()).map_err(out_of_memory)?;
-        let [total, before, most] = [0; 3].map(AtomicUsize::new);
-        Ok(Self { codec, blocks, done, image, total, before, most })
+        let results = grow::filled(OnceLock::new(), blocks.len()).map_err(out_of_memory)?;
+        let [total, total_before_read, largest_read] = [0; 3].map(AtomicUsize::new);
+        Ok(Self { codec, blocks, results, image, total, total_before_read, largest_read })
     }
 
+    /// An empty cache for the same frame.
     pub fn afresh(&self, py: Python) -> PyResult<Self> {
         Self::new(py, self.codec, self.blocks.clone())
     }
 
-    /// Asked before each lazy read: whether to start again with nothing inflated.
+    /// Whether the cache has outgrown its limit, and should be replaced by an empty one. A `View`
+    /// calls this before each read.
     pub fn is_spent(&self) -> bool {
         let total = self.total.load(Relaxed);
-        let last = total - self.before.swap(total, Relaxed);
-        total == usize::MAX || total > KEPT + self.most.fetch_max(last, Relaxed).max(last)
+        let last = total - self.total_before_read.swap(total, Relaxed);
+        total == usize::MAX
+            || total > CACHE_LIMIT + self.largest_read.fetch_max(last, Relaxed).max(last)
     }
 
     pub fn blocks(&self) -> &[CompressedBlock] {
         &self.blocks
     }
 
-    /// What holds the bytes that [`Inflated::read`] does not find in the frame itself.
+    /// The buffer that blocks are inflated into. [`Inflated::read`] borrows from it, except for a
+    /// range inside one uncompressed block.
     pub fn image(&self) -> &Source {
         &self.image
     }
 
-    /// Inflates every compressed block, on several threads. Nothing else can reach the image, or a
-    /// child forked meanwhile would wait for ever on a block in hand.
+    /// Inflates every compressed block, on several threads. It takes `&mut self` so that no other
+    /// thread can reach the image: a child that one forked meanwhile would wait for ever for a
+    /// block that was being inflated.
     pub fn inflate_all(&mut self, py: Python, frame: &[u8]) -> PyResult<()> {
         let mut compressed = (0..self.blocks.len()).filter(|&index| !self.blocks[index].is_raw());
         let inflate = |index| self.inflate(frame, index).map_err(unreadable);
-        // A few blocks take less time than starting a thread.
+        // Inflating a few blocks takes less time than starting a thread.
         if compressed.clone().count() <= 4 {
             return compressed.try_for_each(inflate);
         }
@@ -75,6 +84,8 @@ impl Inflated {
         in_parallel(py, compressed, inflate).map(drop)
     }
 
+    /// The bytes of `range` in the image, after inflating the blocks that it overlaps.
+    ///
     /// # Panics
     /// If `range` is not inside the image.
     pub fn read<'a>(&'a self, frame: &'a [u8], range: Range<usize>) -> Result<&'a [u8]> {
@@ -90,26 +101,29 @@ impl Inflated {
         let count = self.blocks[first..].partition_point(|block| block.image.start < range.end);
         (first..first + count).try_for_each(|index| self.inflate(frame, index))?;
         // SAFETY: the blocks under the range are complete, so nothing here writes to them again.
-        Ok(unsafe { slice::from_raw_parts(self.first_of(&range), range.len()) })
+        Ok(unsafe { slice::from_raw_parts(self.pointer_to(&range), range.len()) })
     }
 
     fn inflate(&self, frame: &[u8], index: usize) -> Result<()> {
         let block = &self.blocks[index];
         let inflate = || {
-            // SAFETY: blocks do not overlap, this runs once, and no read of the block returns before.
+            // SAFETY: blocks do not overlap, this closure runs once for each block, and no read of
+            // the block returns until it has finished.
             let image = unsafe {
-                slice::from_raw_parts_mut(self.first_of(&block.image), block.image.len())
+                slice::from_raw_parts_mut(self.pointer_to(&block.image), block.image.len())
             };
             let result = block.inflate(self.codec, frame, image);
-            // A lack of memory must not be remembered as the block's own fault.
+            // Running out of memory is not a permanent fault of the block. Saturating the total
+            // makes a `View` replace this cache, and so try again.
             let size = if result == Err(Error::OutOfMemory) { usize::MAX } else { image.len() };
-            let _ = self.total.fetch_update(Relaxed, Relaxed, |it| Some(it.saturating_add(size)));
+            let _ =
+                self.total.fetch_update(Relaxed, Relaxed, |total| Some(total.saturating_add(size)));
             result
         };
-        self.done[index].get_or_init(inflate).clone()
+        self.results[index].get_or_init(inflate).clone()
     }
 
-    fn first_of(&self, range: &Range<usize>) -> *mut u8 {
+    fn pointer_to(&self, range: &Range<usize>) -> *mut u8 {
         let addresses = self.image.addresses();
         assert!(range.start <= range.end && range.end <= addresses.len());
         ptr::with_exposed_provenance_mut(addresses.start + range.start)

@@ -1,7 +1,7 @@
 //! A lock that keeps other processes from writing a frame to the same file, pipe or socket.
 //!
-//! It covers one byte far past any content, so it stops no reader. The kernel releases it when its
-//! process dies. Where the system has no locks, nothing is locked.
+//! The lock covers one byte far past any content, so it never blocks a reader. The kernel releases
+//! it when its process dies. On a file system without locks, writes go ahead unlocked.
 
 #[cfg(unix)]
 pub use unix::{FileLock, file_id};
@@ -21,52 +21,54 @@ mod unix {
 
     const LOCKED_BYTE: libc::off_t = 1 << 62;
 
-    /// The `fcntl` commands that take a lock at once, and that wait for it.
+    /// Two `fcntl` commands: one that tries to take a lock, and one that waits for it.
     type Commands = (c_int, c_int);
-    const OF_PROCESS: Commands = (libc::F_SETLK, libc::F_SETLKW);
-    /// The command that finds a lock. On Linux it finds this process's own too.
+    const PROCESS_LOCK: Commands = (libc::F_SETLK, libc::F_SETLKW);
+    /// The command that looks for a conflicting lock. On Linux it also sees this process's locks.
     #[cfg(target_os = "linux")]
-    const ANY_LOCK: c_int = libc::F_OFD_GETLK;
+    const FIND_ANY_LOCK: c_int = libc::F_OFD_GETLK;
     #[cfg(not(target_os = "linux"))]
-    const ANY_LOCK: c_int = libc::F_GETLK;
+    const FIND_ANY_LOCK: c_int = libc::F_GETLK;
 
     pub struct FileLock {
         descriptor: RawFd,
         commands: Commands,
-        /// The open file that owns the lock, if the process does not.
-        _owner: Option<Unshared>,
-        /// Other writers do not wait for it while some program has locked the file itself.
-        is_awaited: bool,
+        /// The open file that owns the lock, for an open file description (OFD) lock.
+        _owner: Option<CloseOnFork>,
+        /// False if some program holds a lock on the file's content. Other writers then do not wait
+        /// for this lock.
+        excludes_others: bool,
     }
 
-    /// The descriptors of the files that own locks, and -1 in each free slot.
+    /// The descriptors of the open files that own OFD locks. A free slot holds -1.
     #[cfg(target_os = "linux")]
     static OWNERS: [AtomicI32; 64] = [const { AtomicI32::new(-1) }; 64];
 
-    /// An open file that a forked child closes, or its lock would outlive a killed parent.
-    struct Unshared(&'static AtomicI32);
+    /// An open file that a forked child closes at once. Otherwise the child would keep the file's
+    /// lock held after the parent was killed.
+    struct CloseOnFork(&'static AtomicI32);
 
-    impl Unshared {
+    impl CloseOnFork {
         #[cfg(target_os = "linux")]
         fn new(file: std::fs::File) -> Option<Self> {
             static AT_FORK: std::sync::Once = std::sync::Once::new();
             extern "C" fn close_all() {
                 for slot in &OWNERS {
-                    drop(Unshared(slot));
+                    drop(CloseOnFork(slot));
                 }
             }
             // SAFETY: the handler is a plain function of a library that is never unloaded.
             AT_FORK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(close_all)) });
             let descriptor = std::os::fd::AsRawFd::as_raw_fd(&file);
-            let is_taken =
+            let try_claim =
                 |slot: &&AtomicI32| slot.compare_exchange(-1, descriptor, SeqCst, SeqCst).is_ok();
-            let slot = OWNERS.iter().find(is_taken)?;
+            let slot = OWNERS.iter().find(try_claim)?;
             mem::forget(file);
             Some(Self(slot))
         }
     }
 
-    impl Drop for Unshared {
+    impl Drop for CloseOnFork {
         fn drop(&mut self) {
             if let descriptor @ 0.. = self.0.swap(-1, SeqCst) {
                 // SAFETY: the slot owned the descriptor, and only one swap can take it.
@@ -76,16 +78,18 @@ mod unix {
     }
 
     impl FileLock {
-        /// Waits for the lock. Gives none if some program has locked the file itself.
+        /// Waits for the lock. Returns `None` if some program holds a lock on the file's content.
         ///
-        /// A process loses its locks when any thread closes any descriptor of the file. That does
-        /// no harm to a single write, so only `many_writes` pays for a lock that survives it.
+        /// A process loses its POSIX locks on a file when any thread closes any descriptor of that
+        /// file. That cannot harm a single write, so only `many_writes` pays for reopening the file
+        /// to take an OFD lock, which survives such a close.
         pub fn take(py: Python, descriptor: isize, many_writes: bool) -> PyResult<Option<Self>> {
-            let (descriptor, commands) = (descriptor as RawFd, OF_PROCESS);
-            let mut shared = Self { descriptor, commands, _owner: None, is_awaited: true };
-            shared.is_awaited = !(many_writes && shared.is_content_locked(ANY_LOCK));
-            // Closing a reopened file would release the program's own locks.
-            let lock = if many_writes && shared.is_awaited { shared.reopened() } else { shared };
+            let (descriptor, commands) = (descriptor as RawFd, PROCESS_LOCK);
+            let mut lock = Self { descriptor, commands, _owner: None, excludes_others: true };
+            lock.excludes_others = !(many_writes && lock.is_content_locked(FIND_ANY_LOCK));
+            // Do not reopen a file whose content is locked: closing it again would release any
+            // locks that this program holds on it.
+            let lock = if many_writes && lock.excludes_others { lock.reopened() } else { lock };
             let mut command = lock.commands.0;
             loop {
                 let Err(error) = py.detach(|| lock.set(command, libc::F_WRLCK as _)) else {
@@ -99,7 +103,8 @@ mod unix {
                         command = lock.commands.1;
                     }
                     Some(libc::EINTR) => py.check_signals()?,
-                    // The kernel takes two threads that wait for different files for a deadlock.
+                    // The kernel tracks locks by process, so it can report a false deadlock when
+                    // threads wait for different files. Try again.
                     Some(libc::EDEADLK) => {
                         py.detach(|| thread::sleep(Duration::from_millis(1)));
                         py.check_signals()?;
@@ -109,11 +114,12 @@ mod unix {
             }
         }
 
-        pub fn is_awaited(&self) -> bool {
-            self.is_awaited
+        pub fn excludes_others(&self) -> bool {
+            self.excludes_others
         }
 
-        /// The same lock, owned by a new open file, which no forked process shares.
+        /// Reopens the file, to take an OFD lock that no forked process shares. If that fails, this
+        /// returns the process-wide lock unchanged.
         #[cfg(target_os = "linux")]
         fn reopened(self) -> Self {
             if file_id(self.descriptor as isize).is_none() {
@@ -121,13 +127,13 @@ mod unix {
             }
             let path = format!("/proc/self/fd/{}", self.descriptor);
             let file = std::fs::File::options().append(true).open(path);
-            let Some(owner) = file.ok().and_then(Unshared::new) else { return self };
+            let Some(owner) = file.ok().and_then(CloseOnFork::new) else { return self };
             let commands = (libc::F_OFD_SETLK, libc::F_OFD_SETLKW);
             Self {
                 descriptor: owner.0.load(SeqCst),
                 commands,
                 _owner: Some(owner),
-                is_awaited: true,
+                excludes_others: true,
             }
         }
 
@@ -136,8 +142,8 @@ mod unix {
             self
         }
 
-        /// Whether there is a lock on the file's content. To wait for that one could be to wait
-        /// for ourselves, since NFS turns a `flock` into such a lock.
+        /// Whether some program holds a lock on the file's content. Waiting for that lock could
+        /// deadlock, because NFS turns this very process's `flock` into such a lock.
         fn is_content_locked(&self, query: c_int) -> bool {
             self.fcntl(query, libc::F_WRLCK as _, (0, LOCKED_BYTE))
                 .is_ok_and(|found| found.l_type != libc::F_UNLCK as libc::c_short)
@@ -153,7 +159,7 @@ mod unix {
             kind: libc::c_short,
             (start, length): (libc::off_t, libc::off_t),
         ) -> io::Result<libc::flock> {
-            // SAFETY: it holds only integers. Zero counts from the start of the file.
+            // SAFETY: a `flock` holds only integers. An `l_whence` of zero means `SEEK_SET`.
             let mut lock: libc::flock = unsafe { mem::zeroed() };
             (lock.l_type, lock.l_start, lock.l_len) = (kind, start, length);
             // SAFETY: each command takes one `flock`, and fails cleanly on a closed descriptor.
@@ -190,9 +196,9 @@ mod windows {
 
     use pyo3::prelude::*;
 
-    /// Past the range that libraries lock when they mean the whole file.
+    /// The low and high words of an offset past the range that libraries use to lock a whole file.
     const LOCKED_BYTE: [u32; 2] = [0, 0xFFFF_8000];
-    const EXCLUSIVE_AT_ONCE: u32 = 3;
+    const EXCLUSIVE_NO_WAIT: u32 = 3;
     const ERROR_LOCK_VIOLATION: i32 = 33;
 
     #[repr(C)]
@@ -213,32 +219,34 @@ mod windows {
             reserved: u32,
             size_low: u32,
             size_high: u32,
-            at: *mut Overlapped,
+            overlapped: *mut Overlapped,
         ) -> i32;
         fn UnlockFileEx(
             file: isize,
             reserved: u32,
             size_low: u32,
             size_high: u32,
-            at: *mut Overlapped,
+            overlapped: *mut Overlapped,
         ) -> i32;
     }
 
     pub struct FileLock(isize);
 
     impl FileLock {
-        #[allow(clippy::unused_self, reason = "on other systems it depends on the lock")]
-        pub fn is_awaited(&self) -> bool {
+        #[allow(clippy::unused_self, reason = "on other systems the answer depends on the lock")]
+        pub fn excludes_others(&self) -> bool {
             true
         }
 
-        /// Waits for the lock. It polls, since nothing could interrupt the system's own wait.
+        /// Waits for the lock by polling, because Ctrl-C could not interrupt a blocking call.
         pub fn take(py: Python, handle: isize, _many_writes: bool) -> PyResult<Option<Self>> {
             loop {
-                let mut at = AT_LOCKED_BYTE;
-                // SAFETY: the call does not wait, so it is done with `at` when it returns. It fails
-                // cleanly on a closed handle.
-                if unsafe { LockFileEx(handle, EXCLUSIVE_AT_ONCE, 0, 1, 0, &raw mut at) } != 0 {
+                let mut overlapped = AT_LOCKED_BYTE;
+                // SAFETY: the call does not wait, so it is done with `overlapped` when it returns.
+                // It fails cleanly on a closed handle.
+                if unsafe { LockFileEx(handle, EXCLUSIVE_NO_WAIT, 0, 1, 0, &raw mut overlapped) }
+                    != 0
+                {
                     return Ok(Some(Self(handle)));
                 }
                 if io::Error::last_os_error().raw_os_error() != Some(ERROR_LOCK_VIOLATION) {
@@ -252,13 +260,15 @@ mod windows {
 
     impl Drop for FileLock {
         fn drop(&mut self) {
-            let mut at = AT_LOCKED_BYTE;
-            // SAFETY: as when it was locked.
-            unsafe { UnlockFileEx(self.0, 0, 1, 0, &raw mut at) };
+            let mut overlapped = AT_LOCKED_BYTE;
+            // SAFETY: the call is done with `overlapped` when it returns, and fails cleanly on
+            // a closed handle.
+            unsafe { UnlockFileEx(self.0, 0, 1, 0, &raw mut overlapped) };
         }
     }
 
-    /// Here a lock belongs to a handle, so it keeps apart the threads that have their own.
+    /// No id is needed on Windows. A lock there belongs to a handle, so it already excludes threads
+    /// that opened the file separately.
     pub fn file_id(_handle: isize) -> Option<(u64, u64)> {
         None
     }

@@ -1,4 +1,4 @@
-//! Reading a file at an offset, which several threads can do at once.
+//! Reading a file at an explicit offset, so that several threads can share one descriptor.
 
 use std::fs::File;
 use std::io;

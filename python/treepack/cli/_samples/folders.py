@@ -13,7 +13,7 @@ from typing import Any
 
 from treepack.cli import _terminal
 from treepack.cli._samples import files, json_files
-from treepack.dataset._survey import natural_order
+from treepack.dataset._listing import natural_order
 from treepack.errors import UnpackError
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
