@@ -60,7 +60,9 @@ pub fn kind_named<'py>(
 /// For each object in the list `objects`: a kind that can pack it although the kind of its class
 /// cannot (as for a sparse tensor), or `None`.
 pub fn fallback_kinds<'py>(objects: &Object<'py>) -> PyResult<Bound<'py, PyIterator>> {
-    lookup!(objects.py(), "treepack._types.refusals", "fallback_kinds").call1((objects,))?.try_iter()
+    lookup!(objects.py(), "treepack._types.refusals", "fallback_kinds")
+        .call1((objects,))?
+        .try_iter()
 }
 
 /// The kind that wraps a built-in value, so that it is stored once however often it appears.
@@ -82,7 +84,9 @@ pub fn field_names<'py>(class: &Object<'py>) -> PyResult<Vec<Bound<'py, PyString
 #[cold]
 pub fn error_hint(object: &Object, error: &PyErr) -> PyResult<String> {
     let py = object.py();
-    lookup!(py, "treepack._types.refusals", "error_hint").call1((object, error.value(py)))?.extract()
+    lookup!(py, "treepack._types.refusals", "error_hint")
+        .call1((object, error.value(py)))?
+        .extract()
 }
 
 /// A `Pickler` for the values of one tree.

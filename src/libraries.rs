@@ -1,4 +1,4 @@
-//! Array libraries other than NumPy, of which only `treepack._arrays` knows anything.
+//! Calls the methods of the Python class `Library`, which describes an array library such as torch.
 
 use std::ops::Range;
 
@@ -14,15 +14,18 @@ use crate::raw::{self, Object};
 /// In place of a device number, for an array that has no memory yet.
 pub const NOWHERE: i32 = -2;
 
-/// The fields of `treepack._arrays.library.Style`.
+/// The fields of the Python class `Style`: what the arrays of one column have in common.
 pub struct Style<'py> {
     pub library: Library,
-    /// A NumPy dtype, or the name of one that NumPy lacks.
+    /// A NumPy dtype, or the name of a dtype that NumPy lacks.
     pub dtype: Object<'py>,
+    /// The CUDA device, or `None` for the host.
     pub device: Option<u32>,
+    /// Flag bits whose meaning is up to the library, such as `requires_grad`.
     pub marks: u8,
+    /// Whether the array can lose its memory while it is alive. See [`holds`].
     pub is_movable: bool,
-    /// Whether it has no memory yet.
+    /// Whether the array has no memory yet, and will be written in place in the frame.
     pub is_blank: bool,
 }
 
@@ -40,7 +43,8 @@ impl<'py> Style<'py> {
     }
 }
 
-/// What makes the library's arrays from NumPy's, unless on the host they are NumPy's.
+/// The function that converts NumPy arrays to the library's. `None` if the library's arrays come
+/// back as NumPy arrays when they are unpacked on the host.
 #[inline]
 pub fn wrapper(py: Python<'_>, library: Library) -> PyResult<Option<Bound<'_, PyAny>>> {
     if matches!(library, Library::NUMPY | Library::NUMPY_SCALAR) {
@@ -50,18 +54,20 @@ pub fn wrapper(py: Python<'_>, library: Library) -> PyResult<Option<Bound<'_, Py
     Ok((!wrap.is_none()).then_some(wrap))
 }
 
+/// Raises an error if the library's arrays cannot be on a GPU.
 pub fn check_has_devices(library: &Object) -> PyResult<()> {
     library.call_method0(intern!(library.py(), "check_has_devices")).map(drop)
 }
 
-/// How arrays become those of the library that `arrays=` names.
+/// How to convert NumPy arrays to those of the library that the option `arrays=` names.
 pub struct Conversion<'py> {
     pub library: Library,
     pub wrap: Object<'py>,
     pub needs_writable: bool,
 }
 
-/// `None` if they stay NumPy's. `dtype` is as `wrap` takes it.
+/// `None` if the library does not support `dtype`, so that the arrays stay NumPy's. `dtype` is as in
+/// [`Style`].
 pub fn conversion<'py>(library: &Object<'py>, dtype: &Object) -> PyResult<Option<Conversion<'py>>> {
     let py = library.py();
     if !library.call_method1(intern!(py, "takes"), (dtype,))?.is_truthy()? {
@@ -74,7 +80,8 @@ pub fn conversion<'py>(library: &Object<'py>, dtype: &Object) -> PyResult<Option
     }))
 }
 
-/// Whether each owner still keeps its addresses valid.
+/// Whether each of the `claims`, an array and an address range, is still true. A tensor that is
+/// resized after the encoder saw it has moved to other memory.
 pub fn holds<'py>(
     py: Python<'py>,
     code: u8,
@@ -89,7 +96,7 @@ pub fn holds<'py>(
         }
         raw::new_list(py, &mut ints.into_iter(), claims.len())
     };
-    let (starts, ends) = (column(|it| it.start)?, column(|it| it.end)?);
+    let (starts, ends) = (column(|range| range.start)?, column(|range| range.end)?);
     callbacks::library_with_code(py, Library(code))?
         .call_method1(intern!(py, "holds"), (owners, starts, ends))?
         .is_truthy()

@@ -123,22 +123,34 @@ def forget_kinds() -> None: ...
 class Native:
     @staticmethod
     def record(
-        owner: type, names: tuple[str, ...], slots: tuple[Any, ...], has_dict: bool, encode: Any
-    ) -> Native | None: ...
-    def build(self, values: tuple[Any, ...]) -> Any: ...
+        owner: type,
+        label: str,
+        *,
+        names: tuple[str, ...],
+        defaults: dict[str, Callable[[], Any]],
+        slots: dict[str, Any],
+        ignored: frozenset[str],
+        cleared: list[str],
+    ) -> Native: ...
     @staticmethod
-    def enumeration(members: dict[str, Any]) -> Native: ...
+    def enumeration(owner: type, label: str) -> Native: ...
+    @staticmethod
+    def flag(owner: type, label: str) -> Native: ...
     @staticmethod
     def time(owner: type) -> Native: ...
     @staticmethod
-    def uuid(owner: type, safety: object) -> Native | None: ...
+    def uuid(owner: type, safety: type) -> Native: ...
     @staticmethod
-    def called(
+    def from_functions(
+        label: str,
         encode: Callable[[Any], Any],
         decode: Callable[[Any], Any],
-        state: type,
+        state_class: type,
+        *,
+        invalid: type[Exception] | None = None,
         cost_per_character: int = 0,
     ) -> Native: ...
+    def state_of(self, value: Any) -> Any: ...
 
 @final
 class Blank:

@@ -12,7 +12,7 @@ use super::blank::Blank;
 use super::names::Names;
 use crate::raw::{self, Array, Image, Piece, Spare};
 use crate::runtime::Interrupts;
-use crate::types::Kinds;
+use crate::types::KindCache;
 
 static LINKS: Spare<usize> = Spare::new();
 static NUMBERS: Spare<i64> = Spare::new();
@@ -20,7 +20,7 @@ static NUMBERS: Spare<i64> = Spare::new();
 pub struct FrameBuilder<'py> {
     pub writer: Writer,
     pub names: Names<'py>,
-    pub kinds: Kinds,
+    pub kinds: KindCache,
     /// The positions of the finished children of each open column.
     pub links: Vec<usize>,
     pub numbers: Vec<i64>,
@@ -49,7 +49,7 @@ impl<'py> FrameBuilder<'py> {
         Self {
             writer: Writer::new(Image::spare_head(py)),
             names: Names::new(py),
-            kinds: Kinds::default(),
+            kinds: KindCache::default(),
             links: LINKS.take(py),
             numbers: NUMBERS.take(py),
             data: Data::default(),

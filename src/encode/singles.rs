@@ -13,7 +13,7 @@ use super::builder::{Data, FrameBuilder};
 use super::forms::{HELD_AT_MOST, KEYS_PER_DICT, MAX_TUPLE_WIDTH, append_text, write_states};
 use super::guard::{CONTAINER_WEIGHT, CUSTOM_WEIGHT};
 use crate::raw::{self, Array, Builtin, Object, Sequence, Text};
-use crate::types::{Parts, Splits};
+use crate::types::{Splits, StateParts};
 
 /// Longer lists are better off as columns, unless they hold just ints or just floats.
 const MAX_ITEMS: usize = 15;
@@ -299,16 +299,10 @@ impl<'s, 'py> Singles<'s, 'py> {
         if shape.group.is_some() {
             place = self.below(place)?;
         }
-        let split = raw::spread(
-            &mut self.parts,
-            1,
-            shape.objects(),
-            &self.frame.interrupts,
-            |_, _, row| Ok(native.hooks.split(object, &mut numbers, row)?),
-        );
-        self.defer(split.map_err(PyErr::from)).filter(|&is_split| is_split)?;
+        let split = native.split_one(object, &mut numbers, &mut self.parts, &self.frame.interrupts);
+        self.defer(split.map_err(PyErr::from))?;
         let (mark, frame) = (self.frame.links.len(), &mut *self.frame);
-        frame.writer.charge(native.cost(Parts { columns: &self.parts[start..], rows: 1 }));
+        frame.writer.charge(native.cost(StateParts::single(&self.parts[start..])));
         frame.links.checked_reserve(shape.names.len() + shape.numbers).ok()?;
         for name in &shape.names {
             frame.links.push(frame.names.position(&mut frame.writer, name.bind(py)).ok()?);

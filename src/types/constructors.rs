@@ -1,60 +1,76 @@
-//! How a Python kind asks for its native half.
+//! The Python methods of [`Native`]. Python describes a class once, and gets its native kind.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple, PyType};
-use treepack_format::Group;
+use pyo3::types::{PyDict, PyFrozenSet, PyTuple, PyType};
 
-use super::native::{Native, Numbers, Parts};
-use super::{called, enums, records, times, uuids};
+use super::functions::{self, Functions};
+use super::native::{Native, StateShape};
+use super::records::{self, Description};
+use super::{enums, times, uuids};
 use crate::raw::Object;
 
 #[pymethods]
 impl Native {
-    /// With `slots`, one for each name; else the fields are the items of a tuple, or a `__dict__`.
+    /// The kind of a record class. The arguments are the fields of `records::Description`.
     #[staticmethod]
-    fn record(
-        owner: &Bound<PyType>,
-        names: &Bound<PyTuple>,
-        slots: &Bound<PyTuple>,
-        has_dict: bool,
-        encode: Py<PyAny>,
-    ) -> PyResult<Option<Self>> {
-        records::native(owner, names, slots, has_dict, encode)
+    #[pyo3(signature = (owner, label, *, names, defaults, slots, ignored, cleared))]
+    fn record<'py>(
+        owner: Bound<'py, PyType>,
+        label: String,
+        names: Bound<'py, PyTuple>,
+        defaults: Bound<'py, PyDict>,
+        slots: Bound<'py, PyDict>,
+        ignored: Bound<'py, PyFrozenSet>,
+        cleared: Vec<Object<'py>>,
+    ) -> PyResult<Self> {
+        let class = owner;
+        records::native(&Description { class, label, names, defaults, slots, ignored, cleared })
     }
 
-    /// The record whose fields are `values`, for a class that Python cannot make an empty one of.
-    fn build<'py>(&self, values: &Bound<'py, PyTuple>) -> PyResult<Option<Object<'py>>> {
-        if self.shape.group != Some(Group::Record(values.len())) {
-            return Ok(None);
-        }
-        let parts = Parts { columns: values.as_slice(), rows: 1 };
-        self.hooks.join(values.py(), &Numbers::default(), parts)
-    }
-
+    /// The kind of an enum that is not a flag.
     #[staticmethod]
-    fn enumeration(members: &Bound<PyDict>) -> Self {
-        enums::native(members)
+    fn enumeration(owner: &Bound<PyType>, label: &str) -> PyResult<Self> {
+        enums::members(owner, label)
     }
 
+    /// The kind of a subclass of `enum.Flag`.
+    #[staticmethod]
+    fn flag(owner: &Bound<PyType>, label: &str) -> PyResult<Self> {
+        enums::flags(owner, label)
+    }
+
+    /// The kind of `date`, `time`, `datetime` or `timedelta`.
     #[staticmethod]
     fn time(owner: &Bound<PyType>) -> PyResult<Self> {
         times::native(owner)
     }
 
+    /// The kind of `UUID`. `safety` is the enum `SafeUUID`.
     #[staticmethod]
-    fn uuid(owner: &Bound<PyType>, safety: &Bound<PyAny>) -> PyResult<Option<Self>> {
+    fn uuid(owner: &Bound<PyType>, safety: &Bound<PyType>) -> PyResult<Self> {
         uuids::native(owner, safety)
     }
 
-    /// `decode` is given only states of the class `state`.
+    /// A kind that calls `encode(obj)` and `decode(state)`. A frame is damaged if it has a state
+    /// that is not exactly a `state_class`, or for which `decode` raises `invalid`.
     #[staticmethod]
-    #[pyo3(signature = (encode, decode, state, cost_per_character=0))]
-    fn called(
-        encode: Object,
+    #[pyo3(signature = (label, encode, decode, state_class, *, invalid=None, cost_per_character=0))]
+    fn from_functions(
+        label: &str,
+        encode: Py<PyAny>,
         decode: Object,
-        state: Bound<PyType>,
+        state_class: Py<PyType>,
+        invalid: Option<Py<PyType>>,
         cost_per_character: usize,
     ) -> Self {
-        called::native(encode, decode, state, cost_per_character)
+        let (runs, decode) = (functions::code_of(&decode), decode.unbind());
+        let converter =
+            Functions { label: label.into(), encode, decode, state_class, invalid, runs };
+        Self::new(label, StateShape { cost_per_character, ..StateShape::default() }, converter)
+    }
+
+    /// The state that `value` is stored as.
+    fn state_of<'py>(&self, value: &Object<'py>) -> PyResult<Object<'py>> {
+        Ok(self.state(value)?)
     }
 }

@@ -1,52 +1,76 @@
-"""The classes of attrs, stored as dataclasses are."""
+"""attrs classes, which are stored as dataclasses are.
+
+attrs keeps two sorts of cache on an instance: its hash, and the values of cached properties. They
+are not part of the value, so they must be told apart from attributes that would be lost. From attrs
+25.4, the public `attrs.inspect` tells. Older versions have no such call, and only for them does
+this file look into the methods that attrs generates.
+"""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from types import MemberDescriptorType
 from typing import Any
 
 import attr
 
-from treepack._native import Native
-from treepack._types.kind import DATACLASS, Hook
-from treepack._types.records.fields import constant, refuse_native_bases
-from treepack._types.records.storage import stored_hooks
+from treepack._types.kind import DATACLASS, Kind, native_kind
+from treepack._types.records.fields import Defaults, constant, native_record, refuse_native_bases
+
+try:
+    from attrs import inspect as _inspect_class
+except ImportError:
+    _inspect_class = None  # type: ignore[assignment]
 
 FLAVOR = DATACLASS
 recognises = attr.has
-_HASH = "_attrs_cached_hash"
+# The attribute in which `cache_hash=True` keeps the hash. `__hash__` fails unless it has been set
+# to None, and no public call does that without running `__init__`. If attrs renames the attribute,
+# such classes are refused.
+_HASH_CACHE = "_attrs_cached_hash"
 
 
 def field_names(cls: Any) -> tuple[str, ...]:
     return tuple(field.name for field in cls.__attrs_attrs__)
 
 
-def hooks(cls: Any) -> tuple[Hook, Hook, Native | None]:
+def make_kind(cls: Any, name: str) -> Kind:
     refuse_native_bases(cls, object)
-    defaults: dict[str, Callable[[], Any]] = {}
+    defaults: Defaults = {}
     for field in cls.__attrs_attrs__:
         if isinstance(field.default, attr.Factory):
             if not field.default.takes_self:
                 defaults[field.name] = field.default.factory
         elif field.default is not attr.NOTHING:
             defaults[field.name] = constant(field.default)
-    caches = {_HASH, *_cached_properties(cls)}
-    encode, decode, native = stored_hooks(cls, field_names(cls), defaults, caches)
-    if _HASH not in getattr(getattr(cls.__hash__, "__code__", None), "co_names", ()):
-        return encode, decode, native
-
-    def decode_with_no_hash(state: Any) -> Any:
-        value = decode(state)
-        object.__setattr__(value, _HASH, None)
-        return value
-
-    return encode, decode_with_no_hash, None
+    decorated = [base for base in cls.__mro__ if "__attrs_attrs__" in vars(base)]
+    caches = {_HASH_CACHE}.union(*map(_cache_slots, decorated))
+    # A class can inherit a caching `__hash__`, or override one and still call it.
+    hashers = (base for base in decorated if base is decorated[0] or base.__hash__ is cls.__hash__)
+    cleared = [_HASH_CACHE] if any(map(_caches_hash, hashers)) else []
+    native = native_record(cls, field_names(cls), defaults, caches=caches, cleared=cleared)
+    return native_kind(FLAVOR, name, native)
 
 
-def _cached_properties(cls: type) -> list[str]:
-    """attrs turns each into a slot, which the `__getattr__` that it writes fills."""
-    getters = (vars(base).get("__getattr__") for base in cls.__mro__)
-    signatures = (inspect.signature(it).parameters for it in getters if inspect.isfunction(it))
-    found = (it["cached_properties"].default for it in signatures if "cached_properties" in it)
-    return [name for properties in found for name in properties]
+def _caches_hash(cls: type) -> bool:
+    """Whether attrs decorated this class with `cache_hash=True`."""
+    if _inspect_class is None:
+        code = getattr(vars(cls).get("__hash__"), "__code__", None)
+        return code is not None and _HASH_CACHE in code.co_names
+    hashability = _inspect_class(cls).hashability
+    return hashability is hashability.HASHABLE_CACHED
+
+
+def _cache_slots(cls: type) -> set[str]:
+    """The slots that attrs added to this class for its cached properties."""
+    if _inspect_class is None:
+        # The generated `__getattr__` has their names as the default of a parameter.
+        getter = vars(cls).get("__getattr__")
+        parameters = inspect.signature(getter).parameters if inspect.isfunction(getter) else None
+        parameter = parameters and parameters.get("cached_properties")
+        return set(parameter.default) if parameter else set()
+    if not _inspect_class(cls).is_slotted:
+        return set()
+    # attrs wrote this class's `__slots__`, so any that is not a field is one of its caches.
+    slots = {name for name, slot in vars(cls).items() if type(slot) is MemberDescriptorType}
+    return slots - set(field_names(cls))

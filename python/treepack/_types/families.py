@@ -5,7 +5,7 @@ for each family as `records`, and that module defines:
 
 - `FLAVOR`: the flavor with which the family is stored.
 - `recognises(cls)`: whether a class belongs to the family.
-- `hooks(cls)`: `encode` and `decode` for one instance, and a `Native` or None.
+- `make_kind(cls, name)`: the kind that stores the class under `name`.
 - `field_names(cls)`, if the flavor is `DATACLASS`.
 """
 
@@ -51,6 +51,5 @@ def field_names(cls: type) -> list[str]:
 @functools.lru_cache(maxsize=1024)
 def kind_of(cls: type, name: str, shared: bool = False) -> Kind:
     """The kind that stores a record or enum class under `name`."""
-    family = _family(cls)
-    encode, decode, native = family.hooks(cls)
-    return Kind.per_object(family.FLAVOR, name, encode, decode, shared, native=native)
+    kind: Kind = _family(cls).make_kind(cls, name)
+    return kind._replace(shared=shared)

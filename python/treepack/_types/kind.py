@@ -50,7 +50,7 @@ class Kind(NamedTuple):
     costs: Callable[..., Iterable[int]] | None = None
     # For a container, whose state is its content: objects to the rest of them.
     extras: Callable[[list[Any]], Iterable[Any]] | None = None
-    # Does the same for the usual objects, with no call of Python for each.
+    # For a kind that is written in Rust: its implementation. See `native_kind`.
     native: Native | None = None
     # For a native kind whose state is one value: whether equal objects in a column are stored once.
     repeats: bool = False
@@ -68,12 +68,11 @@ class Kind(NamedTuple):
         shared: bool = False,
         cost: Hook | None = None,
         extra: Hook | None = None,
-        native: Native | None = None,
     ) -> Kind:
         """From functions that take one row."""
         costs, extras = (hook and partial(map, hook) for hook in (cost, extra))
         split, join = partial(map, encode), partial(map, decode)
-        return Kind(flavor, name, split, join, shared, costs, extras, native)
+        return Kind(flavor, name, split, join, shared, costs, extras)
 
 
 class ReadOptions(NamedTuple):
@@ -95,14 +94,13 @@ def value_kind(
     feature: str | None = None,
     shared: bool = False,
     cost: Hook | None = None,
-    native: Native | None = None,
 ) -> Kind:
     """The kind of a built-in type that a view returns whole, from functions of one object.
 
     `encode(obj)` returns a state, and `decode(state)` rebuilds the object. `feature` is the name,
     in docs/format.md, of the feature bit that a reader must know. Every new type needs one.
     """
-    kind = Kind.per_object(VALUE, name, encode, decode, shared, cost, native=native)
+    kind = Kind.per_object(VALUE, name, encode, decode, shared, cost)
     return kind._replace(feature=_feature_bit(feature))
 
 
@@ -136,6 +134,15 @@ def adapter_kind(name: str, encode: Hook, decode: Hook, *, shared: bool = False)
 def with_join_argument(kind: Kind, argument: Any) -> Kind:
     """A variant of `kind` whose `decode` gets `argument` after each state."""
     return kind._replace(join=lambda states: kind.join(states, repeat(argument)))
+
+
+def native_kind(flavor: int, name: str, native: Native) -> Kind:
+    """A kind that is written in Rust, in src/types.
+
+    The encoder and the decoder use `native` directly, so it has no `join` or `costs` of its own.
+    Its `split` is for callers that need a state as a Python object.
+    """
+    return Kind(flavor, name, partial(map, native.state_of), native=native)
 
 
 def _feature_bit(name: str | None) -> int:

@@ -1,4 +1,4 @@
-//! Objects that their kinds join from their states.
+//! Builds the objects of a custom column from their states.
 
 use std::mem::take;
 use std::sync::Arc;
@@ -11,6 +11,8 @@ use crate::errors::{BoxedError, Result, UnpackError};
 use crate::types::Kind;
 
 impl Decoder<'_, '_> {
+    /// Pushes an object on `made` for each state in `values[start..]`. For a container, the states
+    /// are followed by as many extras. `name` is the position of the type's name in the frame.
     pub fn customs(
         &mut self,
         column: &Column,
@@ -21,55 +23,66 @@ impl Decoder<'_, '_> {
     ) -> Result {
         let named = (flavor, self.reader.first_blob(name, BlobKind::Str)?);
         let (kind, count) = (self.kind(named, name)?, visit.span.count());
-        // A user's hook must never be given anything but what its `encode` returned.
+        // A view leaves the state in place of an object that it cannot build. From then on, skip
+        // the user's `decode` hooks, which must get exactly what `encode` returned.
         let kind = kind.filter(|_| flavor != Flavor::Registered || !self.has_stand_in);
         self.has_stand_in |= kind.is_none() && visit.in_custom;
         let is_built_in = matches!(flavor, Flavor::Value | Flavor::Container);
-        let may_be_target = self.frame.header().references
+        let may_be_referenced = self.frame.header().references
             && (!is_built_in || kind.as_ref().is_none_or(|kind| kind.shared));
-        if visit.role == Role::Shared && !may_be_target {
+        if visit.role == Role::Shared && !may_be_referenced {
             return Err(Error::damaged(
                 "a reference names a type that is never shared",
                 column.position,
             )
             .into());
         }
-        if may_be_target && self.built.append_to(visit.span, &mut self.made) {
+        if may_be_referenced && self.built.append_to(visit.span, &mut self.made) {
             return Ok(());
         }
-        if let Some(native) = kind.as_ref().and_then(|kind| kind.native())
-            && !may_be_target
-            && self.join_rows(native, None, count, start, budget)?
-        {
-            return Ok(());
-        }
-        self.interrupts.resume_collector();
-        let rows = &self.values[start..];
-        if let Some(kind) = kind {
-            // The length of `made` says which row an error is about.
-            if let Some(mut next) = kind.costs(rows, rows.len() > count)? {
-                for row in &rows[..count] {
-                    self.interrupts.check(4)?;
-                    budget.charge(next()?)?;
-                    self.made.push(row.clone());
-                }
-                self.made.clear();
-            }
-            let mut next = kind.apply(kind.join.bind(self.py), rows, rows.len() > count)?;
-            for _ in 0..count {
-                self.interrupts.check(16)?;
-                self.made.push(next()?);
-            }
+        if let Some(native) = kind.as_ref().and_then(|kind| kind.native()) {
+            self.join_states(native, start, budget)?;
+        } else if let Some(kind) = kind {
+            self.join_in_python(&kind, start, count, budget)?;
         } else {
-            self.made.extend_from_slice(&rows[..count]);
+            self.made.extend_from_slice(&self.values[start..][..count]);
         }
-        if may_be_target {
+        if may_be_referenced {
             self.built.merge(visit.span, &mut self.made)?;
         }
         Ok(())
     }
 
-    /// `None` for a type that a view does not know. The name lies at `position`.
+    fn join_in_python(
+        &mut self,
+        kind: &Kind,
+        start: usize,
+        count: usize,
+        budget: &mut Budget,
+    ) -> Result {
+        self.interrupts.resume_collector();
+        let rows = &self.values[start..];
+        let has_extras = rows.len() > count;
+        // Charge for every object before building any. After an error, the length of `made` tells
+        // which row failed, so each row that has been charged gets a placeholder there.
+        if let Some(mut next) = kind.costs(rows, has_extras)? {
+            for row in &rows[..count] {
+                self.interrupts.check(4)?;
+                budget.charge(next()?)?;
+                self.made.push(row.clone());
+            }
+            self.made.clear();
+        }
+        let mut next = Kind::apply(kind.join.bind(self.py), rows, has_extras)?;
+        for _ in 0..count {
+            self.interrupts.check(16)?;
+            self.made.push(next()?);
+        }
+        Ok(())
+    }
+
+    /// The kind that a frame names, or `None` for a type that a view cannot build. `position` is
+    /// where the name is stored, for error messages.
     #[inline]
     pub fn kind(&mut self, named: (Flavor, &[u8]), position: usize) -> Result<Option<Arc<Kind>>> {
         let (mut kinds, flavor) = (take(&mut self.kinds), named.0);

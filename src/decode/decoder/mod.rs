@@ -24,7 +24,7 @@ use crate::key_work;
 use crate::options::{Purpose, UnpackOptions};
 use crate::raw::{self, Object, Spare};
 use crate::runtime::Interrupts;
-use crate::types::Kinds;
+use crate::types::KindCache;
 
 static VALUES: Spare<usize> = Spare::new();
 static MADE: Spare<usize> = Spare::new();
@@ -48,7 +48,7 @@ pub struct Decoder<'a, 'py> {
     /// Arrays that `arrays=` converted. They are kept apart, since the same array stays unconverted
     /// inside a custom type.
     converted: Built<Object<'py>>,
-    kinds: Kinds,
+    kinds: KindCache,
     /// Whether a view has substituted an unknown type's state for the object, inside another custom
     /// type.
     has_stand_in: bool,
@@ -72,7 +72,7 @@ impl<'a, 'py> Decoder<'a, 'py> {
             built: Built::default(),
             uploaded: Built::default(),
             converted: Built::default(),
-            kinds: Kinds::default(),
+            kinds: KindCache::default(),
             has_stand_in: false,
             interrupts,
         }

@@ -1,4 +1,9 @@
-//! Objects that a native kind joins straight from the parts of their states.
+//! Builds the objects of native kinds.
+//!
+//! Where a frame stores the states in the kind's own shape, the objects are built straight from the
+//! states' parts. Otherwise the functions here return `false` before they build anything. The walk
+//! then builds the states like any other tuples or dicts, and `customs` passes them to
+//! `join_states`. That happens for a class whose fields have changed, and for shared objects.
 
 use std::sync::Arc;
 
@@ -6,19 +11,20 @@ use pyo3::prelude::*;
 use smallvec::SmallVec;
 use treepack_format::cost::Budget;
 use treepack_format::grow::Grow;
-use treepack_format::{BlobKind, Flavor, Form, Group, IntSlice, Objects, Role};
+use treepack_format::{BlobKind, Flavor, Form, Group, IntSlice, Objects, Role, Visit};
 
 use super::Decoder;
 use crate::errors::Result;
 use crate::raw::{self, Object};
 use crate::runtime::Interrupts;
-use crate::types::{Kind, MAX_NUMBERS, Native, Numbers, Parts};
+use crate::types::{Kind, MAX_NUMBERS, Native, Numbers, Runs, StateParts};
 
-/// How many rows of numbers are widened at a time.
-const BLOCK: usize = 32;
+/// How many rows of the int columns are converted to `i64` at a time.
+const BATCH: usize = 32;
 
 impl<'a> Decoder<'a, '_> {
-    /// One object, from the last values.
+    /// For the short cut: replaces the last values with one object. They are the parts of a `group`
+    /// that has not been built, or else the whole state.
     #[inline]
     pub fn one_object(
         &mut self,
@@ -26,144 +32,136 @@ impl<'a> Decoder<'a, '_> {
         group: Option<Group>,
         budget: &mut Budget,
     ) -> Result<bool> {
-        let Some(kind) = self.native_kind(named)? else { return Ok(false) };
+        if !self.may_skip_states(named.0) {
+            return Ok(false);
+        }
+        // The short cut does not know the name's position. If the lookup fails, the walk repeats
+        // it, and reports the error in full.
+        let kind = self.kind(named, 0).map_err(PyErr::from);
+        let Some(kind) = self.interrupts.defer(kind)?.flatten() else { return Ok(false) };
         let Some(native) = kind.native() else { return Ok(false) };
         let (py, start) = (self.py, self.values.len() - group.map_or(1, Group::values));
-        let (values, whole) = (&self.values[start..], native.shape.group.is_none());
-        let state = match group {
-            Some(Group::Tuple(width)) if whole => {
-                Some([raw::new_tuple(py, &mut values.iter().cloned(), width)?])
+        let values = &self.values[start..];
+        let tuple;
+        let parts = match group {
+            // The kind takes its state whole, as that of `timezone` does.
+            Some(Group::Tuple(width)) if native.shape.group.is_none() => {
+                tuple = raw::new_tuple(py, &mut values.iter().cloned(), width)?;
+                std::slice::from_ref(&tuple)
             }
-            _ => None,
+            _ => match matching_parts(native, group, values) {
+                Some(parts) => parts,
+                None => return Ok(false),
+            },
         };
-        let Some(parts) = state.as_ref().map(|it| &it[..]).or_else(|| parts(native, group, values))
-        else {
-            return Ok(false);
-        };
-        let join = || {
-            join_objects(py, native, Parts { columns: parts, rows: 1 }, budget, &self.interrupts)
-        };
-        let Some(object) = with_pause(native, &self.interrupts, join)? else { return Ok(false) };
+        let join = || native.join_parts(py, StateParts::single(parts), budget);
+        let object = with_collector_for(native, &self.interrupts, join)?;
         self.values.truncate(start);
         self.values.add(object)?;
         Ok(true)
     }
 
-    /// How many columns of numbers the kind of `objects` will read from the frame.
+    /// How many leading columns of ints [`Self::all_objects`] will read from the frame itself, so
+    /// that the walk need not make Python ints of them.
     pub fn numbers_of(&mut self, objects: &Objects) -> Result<usize> {
         if objects.flavor != Flavor::Value || objects.visit.span.count() == 1 {
             return Ok(0);
         }
-        let Some(kind) = self.kind_of(objects)? else { return Ok(0) };
+        let Some(kind) = self.matching_kind(objects)? else { return Ok(0) };
         let count = kind.native().map_or(0, |native| native.shape.numbers);
         Ok(self.number_columns(objects, count).map_or(0, |_| count))
     }
 
+    /// Replaces the last values, which are the parts of the states of `objects`, with the objects.
     pub fn all_objects(&mut self, objects: &Objects, budget: &mut Budget) -> Result<bool> {
-        let Some(kind) = self.kind_of(objects)? else { return Ok(false) };
+        let Some(kind) = self.matching_kind(objects)? else { return Ok(false) };
         let Some(native) = kind.native() else { return Ok(false) };
-        let (py, rows, read) =
-            (self.py, objects.visit.span.count(), &objects.parts[objects.unread..]);
-        let start = self.values.len() - read.iter().map(|part| part.span.count()).sum::<usize>();
+        let (py, rows) = (self.py, objects.visit.span.count());
+        let visited = &objects.parts[objects.unread..];
+        let start = self.values.len() - visited.iter().map(|part| part.span.count()).sum::<usize>();
         self.made.checked_reserve(rows)?;
+        // After an error, the length of `made` tells which row failed.
         if objects.unread == 0 {
-            if !self.join_rows(native, Some(objects.group), rows, start, budget)? {
-                return Ok(false);
-            }
+            let columns = matching_parts(native, Some(objects.group), &self.values[start..]);
+            let Some(columns) = columns else { return Ok(false) };
+            with_collector_for(native, &self.interrupts, || {
+                for row in 0..rows {
+                    self.interrupts.check(2 + native.shape.objects())?;
+                    let parts =
+                        StateParts { columns: columns.get(row..).unwrap_or_default(), rows };
+                    self.made.push(native.join_parts(py, parts, budget)?);
+                }
+                Ok(())
+            })?;
         } else {
-            let columns = self.number_columns(objects, objects.unread);
-            let Some(columns) = columns.filter(|it| it.len() == native.shape.numbers) else {
+            // These columns can differ from what `numbers_of` saw only if the frame was changed
+            // meanwhile, which the walk then reports.
+            let ints = self.number_columns(objects, objects.unread);
+            let Some(ints) = ints.filter(|ints| ints.len() == native.shape.numbers) else {
                 return Ok(false);
             };
-            let mut block = [[0; BLOCK]; MAX_NUMBERS];
-            for first in (0..rows).step_by(BLOCK) {
-                let count = BLOCK.min(rows - first);
+            let mut batch = [[0; BATCH]; MAX_NUMBERS];
+            for first in (0..rows).step_by(BATCH) {
+                let count = BATCH.min(rows - first);
                 self.interrupts.check(2 * count)?;
-                columns
-                    .iter()
-                    .zip(&mut block)
-                    .for_each(|(it, out)| it.widen(first, &mut out[..count]));
+                for (column, widened) in ints.iter().zip(&mut batch) {
+                    column.widen(first, &mut widened[..count]);
+                }
                 for row in first..first + count {
-                    let numbers: Numbers = std::array::from_fn(|part| block[part][row % BLOCK]);
+                    let numbers: Numbers = std::array::from_fn(|part| batch[part][row % BATCH]);
                     let columns = self.values.get(start + row..).unwrap_or_default();
-                    let parts = Parts { columns, rows };
-                    let object = match native.hooks.join(py, &numbers, parts) {
-                        Ok(Some(object)) => object,
-                        declined => {
-                            self.interrupts.defer(declined)?;
-                            self.interrupts.resume_collector();
-                            join_in_python(py, &kind, native, &numbers, parts)?
-                        }
-                    };
-                    self.made.push(object);
+                    let parts = StateParts { columns, rows };
+                    self.made.push(native.converter.join(py, &numbers, parts)?);
                 }
             }
         }
         self.replace(start).map(|()| true)
     }
 
-    /// Fills `made`, which has room, from the values from `start` on: the parts of `rows` states.
-    /// If the kind declines any, nothing has been made or charged.
-    pub fn join_rows(
-        &mut self,
-        native: &Native,
-        group: Option<Group>,
-        rows: usize,
-        start: usize,
-        budget: &mut Budget,
-    ) -> Result<bool> {
-        let Some(columns) = parts(native, group, &self.values[start..]) else { return Ok(false) };
-        let (py, mut charged, made, interrupts) =
-            (self.py, *budget, &mut self.made, &self.interrupts);
-        let is_joined = with_pause(native, interrupts, || {
-            for row in 0..rows {
-                interrupts.check(2 + native.shape.objects())?;
-                let parts = Parts { columns: columns.get(row..).unwrap_or_default(), rows };
-                match join_objects(py, native, parts, &mut charged, interrupts)? {
-                    Some(object) => made.push(object),
-                    None => return Ok(false),
-                }
-            }
-            Ok(true)
-        })?;
-        if is_joined {
-            *budget = charged;
-        } else {
-            self.made.clear();
+    /// Pushes an object on `made` for each state in `values[start..]`. The caller has reserved the
+    /// capacity.
+    pub fn join_states(&mut self, native: &Native, start: usize, budget: &mut Budget) -> Result {
+        if native.shape.group.is_some() {
+            // A record may call the user's default factories.
+            self.interrupts.resume_collector();
         }
-        Ok(is_joined)
+        with_collector_for(native, &self.interrupts, || {
+            for state in &self.values[start..] {
+                self.interrupts.check(2 + native.shape.objects())?;
+                self.made.push(native.join_state(state, budget)?);
+            }
+            Ok(())
+        })
     }
 
-    /// If it has states of that form, and no reference can name the objects.
-    fn kind_of(&mut self, objects: &Objects) -> Result<Option<Arc<Kind>>> {
+    /// The kind of `objects`, if it is native and the frame stores their states in its shape.
+    fn matching_kind(&mut self, objects: &Objects) -> Result<Option<Arc<Kind>>> {
         let name = self.reader.first_blob(objects.name, BlobKind::Str)?;
-        let is_apt = |kind: &Arc<Kind>| {
-            objects.visit.role != Role::Shared
-                && kind.native().is_some_and(|native| native.shape.group == Some(objects.group))
-        };
-        Ok(self.native_kind((objects.flavor, name))?.filter(is_apt))
-    }
-
-    /// An error is left for the general way, which finds it again and has its path.
-    #[inline]
-    fn native_kind(&mut self, named: (Flavor, &[u8])) -> Result<Option<Arc<Kind>>> {
-        let may_be_target = self.frame.header().references && named.0 != Flavor::Value;
-        if may_be_target || named.0 == Flavor::Registered {
+        if objects.visit.role == Role::Shared || !self.may_skip_states(objects.flavor) {
             return Ok(None);
         }
-        let kind = self.kind(named, 0).map_err(PyErr::from);
-        Ok(self.interrupts.defer(kind)?.flatten())
+        let matches = |native: &Native| native.shape.group == Some(objects.group);
+        let kind = self.kind((objects.flavor, name), objects.name)?;
+        Ok(kind.filter(|kind| kind.native().is_some_and(matches)))
     }
 
-    /// The first `count` parts, if they are columns of ints.
+    /// Whether objects of this flavor may bypass `customs`. They may not if a reference could point
+    /// to them, since `customs` is what remembers those. Registered types are never native.
+    #[inline]
+    fn may_skip_states(&self, flavor: Flavor) -> bool {
+        let may_be_referenced = self.frame.header().references && flavor != Flavor::Value;
+        !may_be_referenced && flavor != Flavor::Registered
+    }
+
+    /// The first `count` parts of the states, if each is a column of ints that fit in an `i64`.
     fn number_columns(
         &self,
         objects: &Objects,
         count: usize,
     ) -> Option<SmallVec<[IntSlice<'a>; MAX_NUMBERS]>> {
-        let load = |part: &treepack_format::Visit| match self.reader.column(part.span).ok()?.form {
+        let load = |part: &Visit| match self.reader.column(part.span).ok()?.form {
             Form::Int(ints) => {
-                ints.load(&self.reader, part.span.items()).ok().filter(|it| !it.is_u64())
+                ints.load(&self.reader, part.span.items()).ok().filter(|ints| !ints.is_u64())
             }
             _ => None,
         };
@@ -171,9 +169,9 @@ impl<'a> Decoder<'a, '_> {
     }
 }
 
-/// What follows the keys in `values`, if they and the `group` are those of the kind's states.
+/// `values` without the leading keys, if the keys and the `group` are those of the kind's states.
 #[inline]
-fn parts<'v, 'py>(
+fn matching_parts<'v, 'py>(
     native: &Native,
     group: Option<Group>,
     values: &'v [Object<'py>],
@@ -184,47 +182,17 @@ fn parts<'v, 'py>(
         .then_some(parts)
 }
 
-/// From parts that are all objects, the numbers too.
+/// Calls `join`, with the garbage collector enabled for any Python code that the kind can run.
 #[inline(always)]
-fn join_objects<'py>(
-    py: Python<'py>,
-    native: &Native,
-    mut parts: Parts<'_, 'py>,
-    budget: &mut Budget,
-    interrupts: &Interrupts,
-) -> Result<Option<Object<'py>>> {
-    let mut numbers = Numbers::default();
-    for number in &mut numbers[..native.shape.numbers] {
-        let Some(value) = raw::small_int(parts.get(0)) else { return Ok(None) };
-        (*number, parts.columns) = (value, parts.columns.get(parts.rows..).unwrap_or_default());
-    }
-    if budget.charge(native.cost(parts)).is_err() {
-        return Ok(None);
-    }
-    Ok(interrupts.defer(native.hooks.join(py, &numbers, parts))?.flatten())
-}
-
-#[inline(always)]
-fn with_pause<T>(
+fn with_collector_for<T>(
     native: &Native,
     interrupts: &Interrupts,
-    work: impl FnOnce() -> Result<T>,
+    join: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    if native.shape.runs_python { interrupts.unpaused(work) } else { work() }
-}
-
-/// For a row that the native kind declined, whose numbers are no objects yet.
-#[cold]
-fn join_in_python<'py>(
-    py: Python<'py>,
-    kind: &Kind,
-    native: &Native,
-    numbers: &Numbers,
-    parts: Parts<'_, 'py>,
-) -> Result<Object<'py>> {
-    let numbers = numbers[..native.shape.numbers].iter().map(|&it| raw::new_int(py, it, false));
-    let objects = (0..native.shape.objects()).map(|part| Ok(parts.get(part).clone()));
-    let state = numbers.chain(objects).collect::<PyResult<Vec<_>>>()?;
-    let state = raw::new_tuple(py, &mut state.iter().cloned(), state.len())?;
-    Ok(kind.apply(kind.join.bind(py), &[state], false)?()?)
+    match native.join_runs {
+        Runs::NoPython => {}
+        Runs::LibraryCode => return interrupts.unpaused(join),
+        Runs::UserCode => interrupts.resume_collector(),
+    }
+    join()
 }

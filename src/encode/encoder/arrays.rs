@@ -76,7 +76,7 @@ impl<'py> Encoder<'_, 'py> {
         if job.count() > 1 {
             return self.sort_by(job, |_, index| Ok(Class::Other(index)));
         }
-        let parts = self.split(kind, &kind.split, job.items())?()?;
+        let parts = self.split(&kind.split, job.items())?()?;
         let FrameBuilder { writer, data, interrupts, links, .. } = &mut *self.frame;
         let first = data.pieces.len();
         for part in parts.try_iter()? {

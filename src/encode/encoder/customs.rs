@@ -1,4 +1,4 @@
-//! Columns of objects that their kinds split, and of NumPy scalars.
+//! Writes columns of objects that have a kind, and columns of NumPy scalars.
 
 use std::sync::Arc;
 
@@ -18,12 +18,13 @@ use crate::errors::{Result, final_refusal, out_of_memory, refusal, tolerate};
 use crate::raw::{self, Array, Object, Source};
 use crate::types::{Kind, Splits};
 
-/// A hook that returns more objects of its own type may never stop, and a column at a time they
-/// would fill the memory long before the depth limit. So past this many, one is followed first.
-const SCOUTED_FROM: usize = 256;
+/// An `encode` hook that keeps returning more objects of its own type may never stop. Since columns
+/// are expanded breadth first, they would fill the memory long before the depth limit. So in such a
+/// column of more objects than this, the first object is followed to its end before the others.
+const DEPTH_FIRST_FROM: usize = 256;
 
 impl Encoder<'_, '_> {
-    /// The job's objects are all of one type, which is not built in.
+    /// Starts a job whose objects all have the same type, which is not one of the plain built-ins.
     pub fn others(&mut self, job: Job) -> Result {
         if raw::is_numpy_scalar(&self.items[job.start]) && self.scalars(job)? {
             return Ok(());
@@ -47,7 +48,7 @@ impl Encoder<'_, '_> {
             Splits::Pieces => self.joined_bytes(job, &kind),
             Splits::States(_) if kind.shared => self.open_shared(job),
             Splits::States(Flavor::Registered)
-                if job.count() > SCOUTED_FROM && self.is_inside_own_type(job) =>
+                if job.count() > DEPTH_FIRST_FROM && self.is_inside_own_type(job) =>
             {
                 self.sort_by(job, |_, index| Ok(Class::Other((index > job.start).into())))
             }
@@ -55,29 +56,32 @@ impl Encoder<'_, '_> {
         }
     }
 
+    /// Whether the kind's objects must keep their identity, and the survey that finds the repeated
+    /// ones has not run yet.
     fn needs_survey(&self, kind: &Kind) -> bool {
         !self.frame.is_surveyed
             && (kind.has_identity || kind.splits == Splits::States(Flavor::Registered))
     }
 
-    /// Whether the job's objects were made by the hook of their own type, and the first of them
-    /// has not yet been written alone.
+    /// Whether the job's objects came from the `encode` hook of their own type, and the first of
+    /// them has not already been split off to be written alone.
     fn is_inside_own_type(&self, job: Job) -> bool {
         let class = self.items[job.start].get_type_ptr();
-        let is_alike = |open: &Open| self.items[open.job.start].get_type_ptr() == class;
-        let is_split = |open: &Open| {
+        let has_same_class = |open: &Open| self.items[open.job.start].get_type_ptr() == class;
+        let is_after_split = |open: &Open| {
             matches!(open.branch, Branch::Mixed)
                 && open.job.items() == (job.start - 1..job.end)
-                && is_alike(open)
+                && has_same_class(open)
         };
-        !self.open.last().is_some_and(is_split)
+        !self.open.last().is_some_and(is_after_split)
             && self
                 .open
                 .iter()
-                .any(|open| matches!(open.branch, Branch::Custom { .. }) && is_alike(open))
+                .any(|open| matches!(open.branch, Branch::Custom { .. }) && has_same_class(open))
     }
 
-    /// Each shared object gets a column of its own, since one can hold another of the same job.
+    /// Opens a column of references to the job's objects. Each object is written as a separate
+    /// column, because it may contain another object of the same job.
     pub fn open_shared(&mut self, job: Job) -> Result {
         self.jobs.checked_reserve(job.count())?;
         let marks = self.marks();
@@ -88,7 +92,8 @@ impl Encoder<'_, '_> {
         Ok(())
     }
 
-    /// Links to the column of the job's one object, which is written first if it is new.
+    /// Handles the target of a reference, which is the job's only object. It is written the first
+    /// time that it is met, and only linked to after that.
     pub fn target(&mut self, job: Job) -> Result {
         let object = &self.items[job.start];
         let targets = self.customs.targets.get_or_insert_default();
@@ -113,9 +118,10 @@ impl Encoder<'_, '_> {
         }
     }
 
+    /// Splits the job's objects, and queues the columns of their states and of any extras.
     fn states(&mut self, job: Job, flavor: Flavor, kind: &Kind) -> Result {
         self.reach(job.depth + 1)?;
-        // What a kind returns may be held anywhere.
+        // A kind may return objects that also appear elsewhere in the tree.
         let (marks, mut child) = (self.marks(), job.below(Sharing::Maybe));
         if self.guard.is_watching(CUSTOM_WEIGHT * job.count()) {
             for index in job.items() {
@@ -127,15 +133,13 @@ impl Encoder<'_, '_> {
         }
         self.frame.writer.require(kind.feature);
         let name = kind.name.bind(self.py);
-        if let Some(native) = kind.native()
-            && self.native_states(job, child, (flavor, name), native)?
-        {
-            return Ok(());
+        if let Some(native) = kind.native() {
+            return self.native_states(job, child, (flavor, name), native);
         }
         for hook in [&kind.split].into_iter().chain(&kind.extras) {
             self.culprit = job.start;
             self.items.checked_reserve(job.count())?;
-            let mut next = self.split(kind, hook, job.items())?;
+            let mut next = self.split(hook, job.items())?;
             for index in job.items() {
                 self.culprit = index;
                 self.frame.interrupts.check(CUSTOM_WEIGHT)?;
@@ -150,7 +154,7 @@ impl Encoder<'_, '_> {
             }
         }
         for start in (marks.items..self.items.len()).step_by(job.count()) {
-            // A wrapper's state is its object.
+            // The kind that only marks a value as shared returns that same value as its state.
             let is_wrapped = job.role == Role::Target
                 && self.items[start].is(&self.items[job.start])
                 && kind.feature == Extensions::SHARED_VALUES;
@@ -162,7 +166,8 @@ impl Encoder<'_, '_> {
         Ok(())
     }
 
-    /// An object met again gets the same replacement, so that it counts as a repeat.
+    /// Packs what the kind returns in place of each object. An object that appears again gets the
+    /// same replacement, so that the encoder still sees it as repeated.
     fn replace(&mut self, job: Job, kind: &Kind) -> Result {
         let marks = self.marks();
         for index in job.items() {
@@ -175,7 +180,8 @@ impl Encoder<'_, '_> {
                 known.clone()
             } else {
                 if item.is_exact_instance_of::<PyMemoryView>() {
-                    // A strided one lies somewhere in the object that it views.
+                    // Record the memory that the replacement copies. A strided view has no single
+                    // address range, so use that of the object that it views.
                     for buffer in [item.clone(), item.getattr("obj")?] {
                         if let Some(source) = tolerate(self.py, Source::new(&buffer))? {
                             self.frame.data.copied.add(source.addresses())?;
@@ -183,7 +189,7 @@ impl Encoder<'_, '_> {
                         }
                     }
                 }
-                let replacement = self.split(kind, &kind.split, index..index + 1)?()?;
+                let replacement = self.split(&kind.split, index..index + 1)?()?;
                 let known = self.customs.replacements.get_or_insert_default();
                 known.try_reserve(1).map_err(out_of_memory)?;
                 known.insert(address, (item, replacement.clone()));
@@ -200,7 +206,8 @@ impl Encoder<'_, '_> {
         Ok(())
     }
 
-    /// Takes on the job, unless none of its NumPy scalars is just the bytes of its dtype.
+    /// Writes NumPy scalars as arrays of rank 0. Returns `false`, having done nothing, if none of
+    /// them can be stored that way.
     fn scalars(&mut self, job: Job) -> Result<bool> {
         let marks = self.marks();
         self.items.checked_reserve(job.count())?;
@@ -231,7 +238,8 @@ impl Encoder<'_, '_> {
     }
 }
 
-/// As an array of rank 0. Strings would lose their trailing zeros that way.
+/// `scalar` as an array of rank 0, unless it holds objects or is a string. As an array, a string
+/// would lose its trailing NUL characters.
 fn plain_scalar<'py>(scalar: &Object<'py>) -> PyResult<Option<Object<'py>>> {
     Ok(raw::scalar_to_array(scalar)?.filter(|array| {
         Array::of(array)

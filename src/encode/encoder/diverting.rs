@@ -100,7 +100,6 @@ impl<'py> Encoder<'_, 'py> {
     #[inline]
     pub fn split(
         &self,
-        kind: &Kind,
         hook: &Py<PyAny>,
         items: Range<usize>,
     ) -> Result<impl FnMut() -> PyResult<Object<'py>> + use<'py>> {
@@ -109,13 +108,13 @@ impl<'py> Encoder<'_, 'py> {
             kept.checked_reserve(objects.len())?;
             for object in objects {
                 let result = self.findings.result(object, hook);
-                kept.push(result.unwrap_or_else(|| kind.apply_to_one(hook, object)));
+                kept.push(result.unwrap_or_else(|| Kind::apply_to_one(hook, object)));
                 if kept.last().is_some_and(Result::is_err) {
                     break;
                 }
             }
         } else {
-            fresh = Some(kind.apply(hook.bind(self.py), objects, false)?);
+            fresh = Some(Kind::apply(hook.bind(self.py), objects, false)?);
         }
         let mut kept = kept.into_iter();
         Ok(move || match &mut fresh {

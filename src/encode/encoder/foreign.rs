@@ -46,7 +46,7 @@ impl Run<'_> {
 
 impl<'py> Encoder<'_, 'py> {
     pub fn foreign_arrays(&mut self, job: Job, kind: &Kind) -> Result {
-        let mut next = self.split(kind, &kind.split, job.items())?;
+        let mut next = self.split(&kind.split, job.items())?;
         let (mut variants, mut last, marks) = (Vec::new(), None::<Run>, self.marks());
         self.sizes.checked_reserve(job.count())?;
         for index in job.items() {

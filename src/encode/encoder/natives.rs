@@ -1,4 +1,4 @@
-//! Columns of objects that a native kind splits, and of values that are stored once each.
+//! Writes columns of objects that have a native kind.
 
 use foldhash::HashMap;
 use pyo3::prelude::*;
@@ -10,48 +10,49 @@ use super::Encoder;
 use crate::encode::job::{Branch, Job, Role, Stage};
 use crate::errors::{Result, out_of_memory};
 use crate::raw::{self, Builtin, Object};
-use crate::types::{Native, Numbers, Parts};
+use crate::types::{Native, Numbers, StateParts};
+
+/// `coded_values` remembers this many objects by address. Zones that were parsed from text are each
+/// a separate object, so remembering them all would gain nothing.
+const MAX_REMEMBERED: usize = 1024;
 
 impl<'py> Encoder<'_, 'py> {
-    /// Opens the job's column, unless the kind declines one of its objects. `child` is the job of
-    /// their states, less its range.
+    /// Splits the job's objects into one column for each part of their states, and queues those
+    /// columns. `child` is the template of their jobs.
     pub fn native_states(
         &mut self,
         job: Job,
         child: Job,
         (flavor, name): (Flavor, &Object<'py>),
         native: &Native,
-    ) -> Result<bool> {
+    ) -> Result {
         let (marks, rows, shape) = (self.marks(), job.count(), &native.shape);
         let child = Job { depth: child.depth + usize::from(shape.group.is_some()), ..child };
         self.reach(child.depth)?;
-        // For the path of an error.
+        // The field names stay on the stack, where the path of an error is looked up.
         self.items.checked_reserve(shape.names.len())?;
         self.items.extend(shape.names.iter().map(|name| name.bind(self.py).clone()));
-        let (start, frame, mut own) = (self.items.len(), &mut *self.frame, Numbers::default());
-        // Every number of a state fits, and narrow ones are quicker to go through.
+        let (start, frame, mut numbers) = (self.items.len(), &mut *self.frame, Numbers::default());
+        // Every number in a state fits in an `i32`, and the writer scans those faster than `i64`s.
         let mut columns = treepack_format::grow::filled(0_i32, rows * shape.numbers)?;
-        let is_split = raw::spread(
+        raw::spread(
             &mut self.items,
             rows,
             shape.objects(),
             &frame.interrupts,
             |items, row, parts| {
                 raw::prefetch(items, job.start + row + raw::AHEAD);
-                let split = native.hooks.split(&items[job.start + row], &mut own, parts);
-                for (part, &number) in own[..shape.numbers].iter().enumerate() {
+                let split = native.converter.split(&items[job.start + row], &mut numbers, parts);
+                split.inspect_err(|_| self.culprit = job.start + row)?;
+                for (part, &number) in numbers[..shape.numbers].iter().enumerate() {
                     columns[part * rows + row] = number as i32;
                 }
-                Ok(frame.interrupts.defer(split)? == Some(true))
+                Ok(true)
             },
         )?;
-        if !is_split {
-            self.items.truncate(marks.items);
-            return Ok(false);
-        }
         if shape.cost_per_character > 0 {
             for row in start..start + rows {
-                frame.writer.charge(native.cost(Parts { columns: &self.items[row..], rows }));
+                frame.writer.charge(native.cost(StateParts { columns: &self.items[row..], rows }));
             }
         }
         for name in &self.items[marks.items..start] {
@@ -66,42 +67,46 @@ impl<'py> Encoder<'_, 'py> {
         }
         let name = frame.names.position(&mut frame.writer, name)?;
         self.open(job, Branch::Custom { flavor, name, group: shape.group }, marks);
-        Ok(true)
+        Ok(())
     }
 
-    /// Opens the job as a coded column, if some of its values have equal states.
+    /// Deduplicates the job's values, if any have equal states, and returns whether it did. The
+    /// result is a coded column: each distinct value once, and an index into those for each row.
     pub fn coded_values(&mut self, job: Job, native: &Native) -> Result<bool> {
         let (marks, by_state) = (self.marks(), raw::new_dict(self.py)?);
         let by_state = by_state.cast::<PyDict>().map_err(PyErr::from)?;
-        let (mut by_address, mut last, mut state) = (HashMap::default(), (0, 0), Vec::new());
+        let (mut by_address, mut state) = (HashMap::default(), Vec::new());
+        let (mut last_address, mut last_code) = (0, 0);
         self.sizes.checked_reserve(job.count())?;
-        for part in self.frame.interrupts.chunks(job.items()) {
-            for index in part? {
+        for chunk in self.frame.interrupts.chunks(job.items()) {
+            for index in chunk? {
                 let address = self.items[index].as_ptr().addr();
-                if address != last.0 {
+                if address != last_address {
                     let code = if let Some(&code) = by_address.get(&address) {
                         code
                     } else {
                         self.culprit = index;
-                        let (value, new) =
+                        let (value, next_code) =
                             (self.items[index].clone(), self.items.len() - marks.items);
-                        raw::spread(&mut state, 1, 1, &self.frame.interrupts, |_, _, parts| {
-                            Ok(native.hooks.split(&value, &mut Numbers::default(), parts)?)
-                        })?;
-                        let code = code_of(by_state, state.pop(), new)?;
-                        if code == new {
+                        native.split_one(
+                            &value,
+                            &mut Numbers::default(),
+                            &mut state,
+                            &self.frame.interrupts,
+                        )?;
+                        let code = code_of(by_state, state.pop(), next_code)?;
+                        if code == next_code {
                             self.items.add(value)?;
                         }
-                        // Values that were parsed from text are each an object of their own.
-                        if by_address.len() < 1024 {
+                        if by_address.len() < MAX_REMEMBERED {
                             by_address.try_reserve(1).map_err(out_of_memory)?;
                             by_address.insert(address, code);
                         }
                         code
                     };
-                    last = (address, code);
+                    (last_address, last_code) = (address, code);
                 }
-                self.sizes.push(last.1);
+                self.sizes.push(last_code);
             }
         }
         if self.items.len() - marks.items == job.count() {
@@ -109,26 +114,30 @@ impl<'py> Encoder<'_, 'py> {
             self.sizes.truncate(marks.sizes);
             return Ok(false);
         }
-        let words = job.of(marks.items..self.items.len());
-        self.jobs.add(Job { role: Role::Words, stage: Stage::Sorted, ..words })?;
+        let distinct = job.of(marks.items..self.items.len());
+        self.jobs.add(Job { role: Role::Words, stage: Stage::Sorted, ..distinct })?;
         self.open(job, Branch::Coded, marks);
         Ok(true)
     }
 }
 
-/// That of the first value with this state, or else `new`.
-fn code_of(known: &Bound<PyDict>, state: Option<Object>, new: usize) -> PyResult<usize> {
-    // A subclass may be equal to its base, and must still be refused.
-    let is_plain =
-        |it: &Object| raw::builtin(it) == Builtin::Str || it.is_exact_instance_of::<PyDelta>();
+/// The code of the first value that had this `state`. A new state gets `next_code`.
+fn code_of(known: &Bound<PyDict>, state: Option<Object>, next_code: usize) -> PyResult<usize> {
+    // Compare only exact types. An instance of a subclass can equal one of its base, and
+    // deduplicating it would hide that it must be refused.
+    let is_plain = |part: &Object| {
+        raw::builtin(part) == Builtin::Str || part.is_exact_instance_of::<PyDelta>()
+    };
     let Some(state) = state.filter(|state| match state.cast_exact::<PyTuple>() {
         Ok(parts) => parts.as_slice().iter().all(is_plain),
         Err(_) => is_plain(state),
     }) else {
-        return Ok(new);
+        return Ok(next_code);
     };
     match known.get_item(&state)? {
         Some(code) => code.extract(),
-        None => known.set_item(state, raw::new_int(known.py(), new as i64, false)?).map(|()| new),
+        None => known
+            .set_item(state, raw::new_int(known.py(), next_code as i64, false)?)
+            .map(|()| next_code),
     }
 }

@@ -117,7 +117,7 @@ impl<'py> Reuse<'py> {
             return attributes.map_or(Ok(()), |dict| self.watch_container(call, &dict));
         }
         let state = findings.result(value, &kind.split);
-        let state = state.unwrap_or_else(|| kind.apply_to_one(&kind.split, value))?;
+        let state = state.unwrap_or_else(|| Kind::apply_to_one(&kind.split, value))?;
         Ok(self.watched.add((call, Watched::Value(value.clone(), kind.clone(), state)))?)
     }
 
@@ -194,7 +194,7 @@ impl<'py> Reuse<'py> {
                 Watched::Memory(piece, crc) => piece.checksum(py)? == *crc,
                 Watched::Container(container, items) => are_same(&items_of(container)?, items),
                 Watched::Value(value, kind, state) => {
-                    let now = tolerate(py, kind.apply_to_one(&kind.split, value))?;
+                    let now = tolerate(py, Kind::apply_to_one(&kind.split, value))?;
                     now.map_or(Ok(false), |now| is_same_state(&now, state, &mut self.spent))?
                 }
             };

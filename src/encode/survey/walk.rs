@@ -280,22 +280,18 @@ impl<'s, 'py> Walk<'s, 'py> {
         place: &mut Place,
     ) -> PyResult<(Storage, usize)> {
         if let Some(native) = kind.native() {
-            let (width, interrupts) = (native.shape.objects(), &self.frame.interrupts);
-            let is_split = raw::spread(&mut self.children, 1, width, interrupts, |_, _, parts| {
-                Ok(native.hooks.split(object, &mut Numbers::default(), parts)?)
-            })?;
-            if is_split {
-                self.children.retain(|part| !is_atom(part));
-                let levels = 1 + usize::from(native.shape.group.is_some());
-                return Ok((Storage::Kind(kind), levels));
-            }
+            let interrupts = &self.frame.interrupts;
+            native.split_one(object, &mut Numbers::default(), &mut self.children, interrupts)?;
+            self.children.retain(|part| !is_atom(part));
+            let levels = 1 + usize::from(native.shape.group.is_some());
+            return Ok((Storage::Kind(kind), levels));
         }
         if kind.splits == Splits::States(Flavor::Registered) {
             let call = self.reuse.begin_call(self.py, object, &kind.split)?;
             (place.hook_call, place.is_held) = (Some(call), false);
         }
         for hook in [&kind.split].into_iter().chain(&kind.extras) {
-            let result = kind.apply_to_one(hook, object);
+            let result = Kind::apply_to_one(hook, object);
             let copy = result.as_ref().cloned().map_err(|error| error.clone_ref(self.py));
             self.findings.keep(object, hook, copy)?;
             match (kind.splits, result?) {

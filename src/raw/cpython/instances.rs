@@ -52,7 +52,11 @@ impl Instances {
                 base = (*base).tp_base;
             }
             let is_tuple = base == &raw mut ffi::PyTuple_Type;
-            let is_empty = base == &raw mut ffi::PyBaseObject_Type
+            // With a base that inherits `object.__new__`, such as `typing.Generic`, an instance
+            // starts as zeroed memory too.
+            let constructor =
+                |class: *mut ffi::PyTypeObject| (*class).tp_new.map(|function| function as usize);
+            let is_empty = constructor(base) == constructor(&raw mut ffi::PyBaseObject_Type)
                 || (is_named(base, c"msgspec._core._StructMixin")
                     && (*base).tp_basicsize == size_of::<PyObject>() as isize);
             if base == own || !(is_tuple || is_empty) {

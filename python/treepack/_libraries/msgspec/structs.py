@@ -1,17 +1,13 @@
-"""msgspec's `Struct`, stored as a dataclass is."""
+"""msgspec's `Struct`, which is stored as a dataclass is."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
-from treepack._native import Native
-from treepack._types.kind import DATACLASS, USE_HOOKS, Hook, describe_class
-from treepack._types.records.fields import complete, constant
-from treepack._types.records.storage import slots_of, stored_hooks
-from treepack.errors import PackError
+from treepack._types.kind import DATACLASS, Kind, native_kind
+from treepack._types.records.fields import Defaults, constant, native_record, slots_of
 
 FLAVOR = DATACLASS
 
@@ -24,21 +20,26 @@ def field_names(cls: Any) -> tuple[str, ...]:
     return tuple(cls.__struct_fields__)
 
 
-def hooks(cls: Any) -> tuple[Hook, Hook, Native | None]:
-    names, slots = field_names(cls), slots_of(cls)
-    # Not `structs.fields`, which would evaluate the annotations.
-    defaults: dict[str, Callable[[], Any]] = {
-        name: default.factory if type(default) is msgspec._core.Factory else constant(default)
-        for name, default in zip(reversed(names), reversed(cls.__struct_defaults__), strict=False)
-        if default is not msgspec.NODEFAULT
+def make_kind(cls: Any, name: str) -> Kind:
+    names = field_names(cls)
+    # A struct cannot declare `__slots__`, so any other slot is msgspec's, such as its cached hash.
+    caches = slots_of(cls).keys() - set(names)
+    return native_kind(FLAVOR, name, native_record(cls, names, _defaults(cls), caches=caches))
+
+
+def _defaults(cls: Any) -> Defaults:
+    # `structs.fields` is the public way to tell a default factory from a default value. But it
+    # evaluates the annotations, which fails for a name that only type checkers import. So it is
+    # given a stand-in class, with the same defaults and no annotations of the user's.
+    pairs = zip(reversed(cls.__struct_fields__), reversed(cls.__struct_defaults__), strict=False)
+    fields = [(name, Any, default) for name, default in pairs if default is not msgspec.NODEFAULT]
+    if not fields:
+        return {}
+    return {
+        field.name: (
+            constant(field.default)
+            if field.default_factory is msgspec.NODEFAULT
+            else field.default_factory
+        )
+        for field in msgspec.structs.fields(msgspec.defstruct("Defaults", fields))
     }
-    encode, _, native = stored_hooks(cls, names, defaults, slots.keys() - set(names))
-    # In Python, only the constructor makes one, and that would run `__post_init__`.
-    builder = Native.record(cls, names, tuple(map(slots.get, names)), False, encode)
-    if builder is None:
-        raise PackError(f"the fields of {describe_class(cls)} are not plain slots: {USE_HOOKS}")
-
-    def decode(state: Any) -> Any:
-        return builder.build(tuple(complete(cls, state, names, defaults).values()))
-
-    return encode, decode, native

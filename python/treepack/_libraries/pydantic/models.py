@@ -1,21 +1,29 @@
-"""pydantic's models: a dict of their fields, and of what else pydantic keeps on an instance."""
+"""pydantic's models, which are stored as a dict of their fields and of pydantic's own bookkeeping.
+
+Unlike other records, a model's state has keys that vary from one instance to the next, so this kind
+is written in Python. It uses only attributes that `BaseModel` documents. If a later pydantic adds a
+slot to its models, they are refused, rather than stored without it.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from pydantic import BaseModel
 from pydantic_core import PydanticUndefined
 
-from treepack._types.kind import DATACLASS, USE_HOOKS, Hook, damaged, describe_class
-from treepack._types.records.fields import complete, disposable_attributes, refuse_attributes
-from treepack._types.records.storage import slots_of
-from treepack.errors import PackError
+from treepack._types.kind import DATACLASS, USE_HOOKS, Kind, damaged, describe_class, quote
+from treepack._types.records.fields import Defaults, disposable_attributes, slots_of
+from treepack.errors import PackError, UnpackError
 
 FLAVOR = DATACLASS
-# No field's name starts with an underscore.
-_SET, _EXTRA, _PRIVATE = "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__"
+# These attributes are stored beside the fields. They cannot collide with one, since pydantic does
+# not let a field's name start with an underscore.
+_FIELDS_SET = "__pydantic_fields_set__"
+_EXTRA = "__pydantic_extra__"
+_PRIVATE = "__pydantic_private__"
 
 
 def recognises(cls: type) -> bool:
@@ -26,69 +34,95 @@ def field_names(cls: Any) -> tuple[str, ...]:
     return tuple(cls.model_fields)
 
 
-def hooks(cls: Any) -> tuple[Hook, Hook, None]:
-    refuse_attributes(cls, slots_of(cls).keys() - {_SET, _EXTRA, _PRIVATE})
+def make_kind(cls: Any, stored_name: str) -> Kind:
     names, label = field_names(cls), describe_class(cls)
+    _refuse_attributes(label, slots_of(cls).keys() - {_FIELDS_SET, _EXTRA, _PRIVATE})
     all_names = set(names)
     allowed = disposable_attributes(cls) | {*names, _EXTRA, _PRIVATE}
-    defaults = {
+    defaults: Defaults = {
         name: partial(field.get_default, call_default_factory=True)
         for name, field in cls.model_fields.items()
         if not field.is_required()
     }
-    has_extras, private_attributes = (
-        cls.model_config.get("extra") == "allow",
-        cls.__private_attributes__,
-    )
+    allows_extra = cls.model_config.get("extra") == "allow"
+    private_attributes = cls.__private_attributes__
     set_attribute = object.__setattr__
 
     def encode(model: Any) -> dict[str, Any]:
         state = dict(model.__dict__)
         if tuple(state) != names:
-            refuse_attributes(cls, state.keys() - allowed)
+            _refuse_attributes(label, state.keys() - allowed)
             if missing := all_names - state.keys():
                 raise PackError(
                     f"this {label} stores no value for its field {min(missing)!r}: "
                     f"set it, or {USE_HOOKS}"
                 )
             state = {name: state[name] for name in names}
-        if (given := model.__pydantic_fields_set__) != all_names:
-            state[_SET] = sorted(given)
+        if (fields_set := model.__pydantic_fields_set__) != all_names:
+            state[_FIELDS_SET] = sorted(fields_set)
         for name in _EXTRA, _PRIVATE:
-            if (held := getattr(model, name)) is not None:
-                state[name] = held
+            if (values := getattr(model, name)) is not None:
+                state[name] = values
         return state
 
     def decode(state: Any) -> Any:
         if type(state) is not dict:
             raise damaged(label)
-        # A copy, since a frame can give one dict to several models.
+        # Copy the dict, since a frame can give the same one to several models.
         state = dict(state)
-        given, extra, private = (state.pop(name, None) for name in (_SET, _EXTRA, _PRIVATE))
-        given = list(state) if given is None else given
-        if type(given) is not list or not all(type(name) is str for name in given):
+        fields_set, extra, private = (
+            state.pop(name, None) for name in (_FIELDS_SET, _EXTRA, _PRIVATE)
+        )
+        fields_set = list(state) if fields_set is None else fields_set
+        if type(fields_set) is not list or not all(type(name) is str for name in fields_set):
             raise damaged(label)
         if not {type(extra), type(private)} <= {dict, type(None)}:
             raise damaged(label)
-        # The class may have gained these since the frame was written.
-        if extra is None and has_extras:
+        # The class may have gained extras or private attributes since the frame was written.
+        if extra is None and allows_extra:
             extra = {}
         if private is None and private_attributes:
-            fresh = ((name, _default(it)) for name, it in private_attributes.items())
-            private = {name: value for name, value in fresh if value is not PydanticUndefined}
+            private = _private_defaults(private_attributes)
         model = object.__new__(cls)
-        fields = state if tuple(state) == names else complete(cls, state, names, defaults)
+        fields = state if tuple(state) == names else _match_fields(label, state, names, defaults)
         set_attribute(model, "__dict__", fields)
-        set_attribute(model, _SET, set(given))
-        for name, held in (_EXTRA, extra), (_PRIVATE, private):
-            # A `RootModel` has None for these on its class.
-            if held is not None or not cls.__pydantic_root_model__:
-                set_attribute(model, name, held)
+        set_attribute(model, _FIELDS_SET, set(fields_set))
+        for name, values in (_EXTRA, extra), (_PRIVATE, private):
+            # A `RootModel` has None for these as class attributes, and not on its instances.
+            if values is not None or not cls.__pydantic_root_model__:
+                set_attribute(model, name, values)
         return model
 
-    return encode, decode, None
+    return Kind.per_object(FLAVOR, stored_name, encode, decode)
 
 
-def _default(attribute: Any) -> Any:
-    factory = attribute.default_factory
-    return attribute.get_default() if factory is None else factory()
+def _refuse_attributes(label: str, names: Iterable[Any]) -> None:
+    if listed := ", ".join(sorted(map(repr, names))):
+        raise PackError(
+            f"this {label} has attributes beyond its fields, which would be lost "
+            f"({listed}): make them fields, or {USE_HOOKS}"
+        )
+
+
+def _match_fields(
+    label: str, state: dict[Any, Any], names: tuple[str, ...], defaults: Defaults
+) -> dict[str, Any]:
+    """The fields in the class's order, from a state that another version of the class wrote."""
+    for name in state:
+        if type(name) is not str or name not in names:
+            raise UnpackError(f"the frame has a field {quote(name)} that {label} lacks: add it")
+    for name in names:
+        if name not in state and name not in defaults:
+            raise UnpackError(f"the frame lacks the field {name!r} of {label}: give it a default")
+    return {name: state[name] if name in state else defaults[name]() for name in names}
+
+
+def _private_defaults(attributes: dict[str, Any]) -> dict[str, Any]:
+    """The default value of each private attribute that has one."""
+    values = {}
+    for name, attribute in attributes.items():
+        factory = attribute.default_factory
+        value = attribute.get_default() if factory is None else factory()
+        if value is not PydanticUndefined:
+            values[name] = value
+    return values

@@ -1,4 +1,4 @@
-"""What pydantic parses fields into: its own time zone, and URLs."""
+"""The types that pydantic parses field values into: its own time zone, and its URL classes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from treepack._types.kind import Kind, cost_per_character, damaged, value_kind
 from treepack.errors import PackError
 
 _ZONE = "pydantic_core.TzInfo"
-# Only a newer pydantic-core exports the class.
+# Older versions of pydantic-core do not export this class, so take it from a parsed value.
 _TzInfo: Any = type(
     pydantic_core.SchemaValidator({"type": "datetime"}).validate_python("2000-01-01T00:00Z").tzinfo
 )
@@ -28,7 +28,7 @@ def _decode_zone(seconds: Any) -> Any:
     return _TzInfo(seconds)
 
 
-def _url(cls: type, package: str) -> Kind:
+def _url_kind(cls: type, package: str) -> Kind:
     name = f"{package}.{cls.__name__}"
 
     def encode(url: Any) -> str:
@@ -49,15 +49,18 @@ def _url(cls: type, package: str) -> Kind:
     return value_kind(name, encode, decode, feature="library values", cost=cost_per_character(16))
 
 
-# Before pydantic 2.10, its URL types are annotations on pydantic-core's two classes.
-_BASES = tuple(vars(networks).get(name, ()) for name in ("_BaseUrl", "_BaseMultiHostUrl"))
-_EXPORTS = (vars(networks).get(name) for name in networks.__all__)
+def _is_url_class(export: Any) -> bool:
+    # Before pydantic 2.10, its URL types are aliases or annotations of pydantic-core's two classes.
+    is_own_class = isinstance(export, type) and export.__module__ == networks.__name__
+    return is_own_class and hasattr(export, "unicode_string")
+
+
+_EXPORTS: list[Any] = [vars(networks).get(name) for name in networks.__all__]
 KINDS: dict[type, Kind] = {
     _TzInfo: value_kind(_ZONE, _encode_zone, _decode_zone, feature="library values"),
-    **{cls: _url(cls, "pydantic_core") for cls in (pydantic_core.Url, pydantic_core.MultiHostUrl)},
     **{
-        cls: _url(cls, "pydantic")
-        for cls in _EXPORTS
-        if isinstance(cls, type) and issubclass(cls, _BASES)
+        cls: _url_kind(cls, "pydantic_core")
+        for cls in (pydantic_core.Url, pydantic_core.MultiHostUrl)
     },
+    **{cls: _url_kind(cls, "pydantic") for cls in filter(_is_url_class, _EXPORTS)},
 }

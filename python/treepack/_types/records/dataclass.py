@@ -1,17 +1,14 @@
-"""Dataclasses, stored as a dict of their fields."""
+"""Dataclasses, which are stored as a dict of their fields."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
-from treepack._native import Native
-from treepack._types.kind import DATACLASS, Hook
-from treepack._types.records.fields import constant, refuse_native_bases
-from treepack._types.records.storage import stored_hooks
+from treepack._types.kind import DATACLASS, Kind, native_kind
+from treepack._types.records.fields import Defaults, constant, native_record, refuse_native_bases
 
-FLAVOR, NAME = DATACLASS, "dataclass"
+FLAVOR = DATACLASS
 recognises = dataclasses.is_dataclass
 
 
@@ -19,12 +16,12 @@ def field_names(cls: Any) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(cls))
 
 
-def hooks(cls: Any) -> tuple[Hook, Hook, Native | None]:
+def make_kind(cls: Any, name: str) -> Kind:
     refuse_native_bases(cls, object)
-    defaults: dict[str, Callable[[], Any]] = {}
+    defaults: Defaults = {}
     for field in dataclasses.fields(cls):
         if field.default_factory is not dataclasses.MISSING:
             defaults[field.name] = field.default_factory
         elif field.default is not dataclasses.MISSING:
             defaults[field.name] = constant(field.default)
-    return stored_hooks(cls, field_names(cls), defaults)
+    return native_kind(FLAVOR, name, native_record(cls, field_names(cls), defaults))

@@ -6,7 +6,7 @@ import builtins
 from typing import Any
 
 from treepack._types.kind import Kind, damaged, parts, value_kind
-from treepack._types.records.storage import slots_of
+from treepack._types.records.fields import slots_of
 from treepack.errors import PackError
 
 # `obj` is whatever lacked an attribute, which is no part of the error.

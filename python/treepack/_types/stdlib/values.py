@@ -10,25 +10,35 @@ from uuid import UUID, SafeUUID
 
 from treepack._native import Native
 from treepack._types.kind import (
+    VALUE,
     Kind,
     cost_per_character,
     damaged,
+    native_kind,
     parts,
     value_kind,
 )
 from treepack.errors import PackError, UnpackError
 
-# Making a range divides its bounds, which takes quadratic time.
-_RANGE_BITS = 4096
-# The caller's context could change the exponent's letter, or turn bad text into NaN.
-_DECIMAL_CONTEXT = decimal.Context(capitals=1, traps=[decimal.InvalidOperation])
-# Quicker than the constructor. Text that it would change in any way is an error.
+# `range()` divides its arguments to find its length, which takes quadratic time for long ints.
+_MAX_RANGE_BITS = 4096
+# The thread's own context could round a value, change the case of its "E", or turn bad text into
+# NaN. This one holds every `Decimal` exactly, and raises for any text that it would have to change.
 _EXACT_CONTEXT = decimal.Context(
     prec=decimal.MAX_PREC,
     Emin=decimal.MIN_EMIN,
     Emax=decimal.MAX_EMAX,
+    capitals=1,
     clamp=0,
-    traps=list(_DECIMAL_CONTEXT.traps),
+    traps=[decimal.InvalidOperation, decimal.Inexact, decimal.Rounded, decimal.Clamped],
+)
+_DECIMAL = Native.from_functions(
+    "Decimal",
+    _EXACT_CONTEXT.to_sci_string,
+    _EXACT_CONTEXT.create_decimal,
+    str,
+    invalid=decimal.DecimalException,
+    cost_per_character=1,
 )
 
 _bounds = attrgetter("start", "stop", "step")
@@ -44,13 +54,13 @@ def _decode_complex(state: Any) -> complex:
 
 def _encode_range(value: range) -> Any:
     state = _bounds(value)
-    if max(map(int.bit_length, state)) > _RANGE_BITS:
-        raise PackError(f"a range's bounds may have at most {_RANGE_BITS} bits")
+    if max(map(int.bit_length, state)) > _MAX_RANGE_BITS:
+        raise PackError(f"a range's bounds may have at most {_MAX_RANGE_BITS} bits")
     return state
 
 
 def _decode_range(state: Any) -> range:
-    if max(map(int.bit_length, parts(state, "range", int, int, int))) > _RANGE_BITS:
+    if max(map(int.bit_length, parts(state, "range", int, int, int))) > _MAX_RANGE_BITS:
         raise damaged("range")
     return range(*state)
 
@@ -59,38 +69,15 @@ def _decode_slice(state: Any) -> slice:
     return slice(*parts(state, "slice", None, None, None))
 
 
-def _decode_decimal(text: Any) -> decimal.Decimal:
-    if type(text) is not str:
-        raise damaged("Decimal")
-    try:
-        return decimal.Decimal(text, _DECIMAL_CONTEXT)
-    except decimal.InvalidOperation:
-        raise damaged("Decimal") from None
-
-
-def _encode_uuid(value: UUID) -> Any:
-    return value.bytes, value.is_safe._value_
-
-
-_SAFETY = {member.value: member for member in SafeUUID}
-
-
-def _decode_uuid(state: Any) -> UUID:
-    if type(state) is tuple and len(state) == 2:
-        raw, safety = state
-        if type(raw) is bytes and (safety is None or (type(safety) is int and safety in _SAFETY)):
-            return UUID(bytes=raw, is_safe=_SAFETY[safety])
-    raise damaged("UUID")
-
-
 def _encode_windows_path(path: PurePath) -> str:
+    # Some Windows paths parse differently as text: the part "c:" would become a drive.
     text = str(path)
     if type(path)(text).parts != path.parts:
         raise PackError(f"the path with parts {path.parts} reads differently as text: {text!r}")
     return text
 
 
-def _path(cls: type[PurePath]) -> Kind:
+def _path_kind(cls: type[PurePath]) -> Kind:
     name = cls.__name__
 
     def decode(text: Any) -> PurePath:
@@ -111,15 +98,7 @@ KINDS: dict[type, Kind] = {
     complex: value_kind("complex", attrgetter("real", "imag"), _decode_complex),
     range: value_kind("range", _encode_range, _decode_range),
     slice: value_kind("slice", _bounds, _decode_slice),
-    decimal.Decimal: value_kind(
-        "Decimal",
-        _DECIMAL_CONTEXT.to_sci_string,
-        _decode_decimal,
-        cost=cost_per_character(1),
-        native=Native.called(_DECIMAL_CONTEXT.to_sci_string, _EXACT_CONTEXT.create_decimal, str, 1),
-    ),
-    UUID: value_kind(
-        "UUID", _encode_uuid, _decode_uuid, native=Native.uuid(UUID, SafeUUID.unknown)
-    ),
-    **{cls: _path(cls) for cls in (PurePosixPath, PureWindowsPath, PosixPath, WindowsPath)},
+    decimal.Decimal: native_kind(VALUE, "Decimal", _DECIMAL),
+    UUID: native_kind(VALUE, "UUID", Native.uuid(UUID, SafeUUID)),
+    **{cls: _path_kind(cls) for cls in (PurePosixPath, PureWindowsPath, PosixPath, WindowsPath)},
 }

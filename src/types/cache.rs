@@ -1,0 +1,128 @@
+//! Caches the kinds of classes and of stored names. Asking Python for one takes longer than packing
+//! a small message does.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+
+use foldhash::HashMap;
+use pyo3::prelude::*;
+use treepack_format::Flavor;
+
+use super::Kind;
+use crate::errors::out_of_memory;
+use crate::raw::{GilCell, Object};
+
+/// The cache is cleared at this many classes, so that it does not keep alive all the classes that a
+/// program makes in a loop.
+const MAX_CLASSES: usize = 1024;
+
+/// The entries that stay valid until the next `register`.
+static GLOBAL: GilCell<RefCell<Option<Tables>>> = GilCell::new(RefCell::new(None));
+
+/// Counts the calls of `register`. A lookup that overlaps one may be stale, so its result does not
+/// go in [`GLOBAL`].
+static REVISION: AtomicUsize = AtomicUsize::new(0);
+
+type ByName = HashMap<Box<[u8]>, Option<Arc<Kind>>>;
+
+#[derive(Default)]
+struct Tables {
+    /// By the address of each class, which the entry keeps alive.
+    by_class: HashMap<usize, (Py<PyAny>, Arc<Kind>)>,
+    /// One table for each flavor. An entry is `None` for a type that a view cannot build.
+    by_name: [ByName; Flavor::ALL.len()],
+    /// The value of [`REVISION`] for which these tables are valid.
+    revision: usize,
+}
+
+/// Clears the cache. `register` calls this.
+#[pyfunction]
+pub fn forget_kinds(py: Python) {
+    REVISION.fetch_add(1, AcqRel);
+    drop(GLOBAL.get(py).take());
+}
+
+#[inline(always)]
+fn revision() -> usize {
+    REVISION.load(Acquire)
+}
+
+/// The cache of one `pack` or `unpack`. It owns the entries that are valid only for that call, and
+/// shares the rest through [`GLOBAL`].
+#[derive(Default)]
+pub struct KindCache(Option<Box<Tables>>);
+
+impl KindCache {
+    /// The kind that packs `object`.
+    #[inline]
+    pub fn of(&mut self, object: &Object) -> PyResult<Arc<Kind>> {
+        let (py, address) = (object.py(), object.get_type_ptr().addr());
+        if let Some(kind) = self.find(py, |tables| Some(tables.by_class.get(&address)?.1.clone())) {
+            return Ok(kind);
+        }
+        let (class, revision) = (object.get_type().into_any(), revision());
+        let (kind, is_cacheable) = Kind::of_class(&class)?;
+        self.insert(py, is_cacheable.then_some(revision), |tables| {
+            tables.by_class.try_reserve(1).map_err(out_of_memory)?;
+            tables.by_class.entry(address).or_insert((class.clone().unbind(), kind.clone()));
+            Ok(kind.clone())
+        })
+    }
+
+    /// The kind that a frame names. On a miss, `look_up` gives the kind, and whether it may be
+    /// cached beyond this call.
+    #[inline]
+    pub fn named<E: From<PyErr>>(
+        &mut self,
+        py: Python,
+        (flavor, name): (Flavor, &[u8]),
+        look_up: impl FnOnce(&[u8]) -> Result<(Option<Arc<Kind>>, bool), E>,
+    ) -> Result<Option<Arc<Kind>>, E> {
+        if let Some(kind) =
+            self.find(py, |tables| tables.by_name[flavor as usize].get(name).cloned())
+        {
+            return Ok(kind);
+        }
+        // Copy the name, since another process can change the frame while it is read.
+        let name = treepack_format::grow::collect(name.iter().copied()).map_err(out_of_memory)?;
+        let (revision, (kind, is_cacheable)) = (revision(), look_up(&name)?);
+        Ok(self.insert(py, is_cacheable.then_some(revision), |tables| {
+            let table = &mut tables.by_name[flavor as usize];
+            table.try_reserve(1).map_err(out_of_memory)?;
+            table.entry(name.into()).or_insert(kind.clone());
+            Ok(kind.clone())
+        })?)
+    }
+
+    #[inline(always)]
+    fn find<T>(&self, py: Python, get: impl Fn(&Tables) -> Option<T>) -> Option<T> {
+        // Without the GIL each thread has its own `GLOBAL`, and `register` clears only its caller's.
+        let is_current =
+            |tables: &&Tables| cfg!(not(Py_GIL_DISABLED)) || tables.revision == revision();
+        let own = self.0.as_deref().and_then(&get);
+        own.or_else(|| GLOBAL.get(py).borrow().as_ref().filter(is_current).and_then(get))
+    }
+
+    /// Has `add` insert an entry: in [`GLOBAL`] if `valid_for` is the current revision, or else in
+    /// this call's own tables. `add` must not free a Python object, since a destructor could use
+    /// the cache while it is borrowed.
+    fn insert<T>(
+        &mut self,
+        py: Python,
+        valid_for: Option<usize>,
+        add: impl FnOnce(&mut Tables) -> PyResult<T>,
+    ) -> PyResult<T> {
+        let must_clear =
+            |tables: &Tables| tables.by_class.len() >= MAX_CLASSES || tables.revision != revision();
+        if GLOBAL.get(py).borrow().as_ref().is_some_and(must_clear) {
+            drop(GLOBAL.get(py).take());
+        }
+        if let Some(revision) = valid_for.filter(|&valid| valid == revision()) {
+            let mut tables = GLOBAL.get(py).borrow_mut();
+            return add(tables.get_or_insert_with(|| Tables { revision, ..Tables::default() }));
+        }
+        add(self.0.get_or_insert_default())
+    }
+}
