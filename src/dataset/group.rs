@@ -1,4 +1,4 @@
-//! The samples that a writer has copied, until they are enough for one frame of a shard.
+//! Buffering a dataset writer's samples until there are enough for a *group*, one frame of a shard.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -12,36 +12,40 @@ use crate::errors::Result;
 use crate::options::PackOptions;
 use crate::raw::{self, Object, Source};
 
-/// A few bytes can stand for millions of like values, which unlike neighbours would spell out.
+/// The decoding cost at which a group is full. A sample can store millions of equal values in a few
+/// bytes, and gathering it with different samples would write each value out.
 const MAX_COST: usize = 8 << 20;
 /// A group takes at most this many times its nominal size in packed samples.
 const MAX_GROWTH: usize = 8;
 
 #[pyclass(frozen, module = "treepack._native")]
 pub struct Group {
+    /// The nominal size of a group, in bytes of packed samples.
     size: usize,
     checksum: bool,
     compress: Option<Codec>,
     allow_pickle: bool,
-    /// Locked only while attached to the interpreter, and while no Python code runs.
+    /// This lock is held only while the thread is attached to the interpreter and runs no Python
+    /// code, so a fork never finds it locked.
     samples: Mutex<Samples>,
 }
 
-/// A frame for each, which holds a list of that one sample.
+/// The buffered samples.
 #[derive(Default)]
 struct Samples {
+    /// One frame for each sample, back to back. Each frame holds a list of that one sample.
     frames: Vec<u8>,
-    /// What a read of each is charged.
+    /// The decoding cost of each sample.
     costs: Vec<usize>,
     total_cost: usize,
-    /// How many came before these.
+    /// How many earlier samples have been released.
     released: usize,
     /// How many times smaller the last group's frame was than its samples, before compression.
     shrinkage: usize,
 }
 
 impl Samples {
-    /// Drops those that are among the first `stored` of all that were ever added.
+    /// Drops the buffered samples that are among the first `stored` samples ever added.
     fn release(&mut self, stored: usize) -> Result<(), Error> {
         let (count, mut size) = (stored.saturating_sub(self.released).min(self.costs.len()), 0);
         for _ in 0..count {
@@ -63,8 +67,8 @@ impl Group {
         Ok(Self { size, checksum, compress, allow_pickle, samples: Mutex::default() })
     }
 
-    /// Copies `sample`, and says whether the group is full. A sample that is a group by itself is
-    /// not copied: its plan is returned.
+    /// Buffers a copy of `sample`, and returns whether the group is full. If the sample is large
+    /// enough to be a group by itself, returns its plan instead, and copies nothing.
     fn add<'py>(&self, sample: &Object<'py>) -> Result<Object<'py>> {
         let (py, Self { checksum, compress, allow_pickle, .. }) = (sample.py(), self);
         let options = PackOptions {
@@ -95,8 +99,8 @@ impl Group {
         Ok(PyBool::new(py, is_full).to_owned().into_any())
     }
 
-    /// The frame of the samples that follow the first `stored`, and how many they are. They stay
-    /// until they are released, so a write that is interrupted can be done again.
+    /// Returns the frame of the samples after the first `stored`, and their number. The samples
+    /// stay buffered until they are released, so an interrupted write can be retried.
     fn frame<'py>(&self, py: Python<'py>, stored: usize) -> Result<(Object<'py>, usize)> {
         let mut samples = self.samples();
         samples.release(stored)?;
@@ -132,9 +136,10 @@ impl Group {
 impl Group {
     /// How many bytes of packed samples fill a group.
     ///
-    /// Small or repetitive samples shrink so much when gathered that each group's header and
-    /// dictionaries would make up much of the dataset. So if the last group was expected to store
-    /// less than `size / MAX_GROWTH` bytes, which is one disk page, the next takes more samples.
+    /// Small or repetitive samples shrink so much when gathered that the header and the
+    /// dictionaries of each group would be much of the dataset. So the capacity grows until a
+    /// stored group takes about `size / MAX_GROWTH` bytes. By default that is one page, the least
+    /// that a read takes from the disk anyway.
     fn capacity(&self, shrinkage: usize) -> usize {
         self.size.saturating_mul(shrinkage.clamp(MAX_GROWTH, MAX_GROWTH * MAX_GROWTH)) / MAX_GROWTH
     }

@@ -1,4 +1,4 @@
-//! The samples of many shards, by index. Only so many shards stay open.
+//! Reading a dataset's samples by index, across its shards. The number of open shards is bounded.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -20,32 +20,35 @@ use crate::frame::Frame;
 use crate::options::Keywords;
 use crate::raw::{self, Memory, Object, Output, Source};
 
-/// How many groups are asked of the disk, and held open, at a time.
-const AT_ONCE: usize = 512;
-/// A read that takes this long for each group has waited for the disk.
-const SLOW: Duration = Duration::from_micros(15);
-/// So many reads after a slow one ask for their pages first, which costs a system call.
+/// The most groups that are prefetched from the disk, and kept open, at one time.
+const MAX_BATCH: usize = 512;
+/// A read that takes longer than this per group is assumed to have waited for the disk.
+const SLOW_READ: Duration = Duration::from_micros(15);
+/// How many reads prefetch their pages after a slow read. Warm reads do not, since prefetching
+/// costs a system call.
 const COLD_READS: u32 = 16;
 
 #[pyclass(frozen, module = "treepack._native")]
 pub struct Table {
     /// The index of the first sample of each shard, and then the number of samples.
     starts: Vec<usize>,
-    /// Gives the `Shard` of a number.
+    /// The Python function that opens the `Shard` with a given number.
     opener: Py<PyAny>,
-    most_open: usize,
-    /// Locked only while attached and running no Python code, so no fork finds it locked.
-    open: Mutex<Open>,
+    max_open: usize,
+    /// This lock is held only while the thread is attached to the interpreter and runs no Python
+    /// code, so a fork never finds it locked.
+    open: Mutex<OpenShards>,
+    /// How many more reads will prefetch their pages.
     cold_reads: AtomicU32,
 }
 
-struct Open {
+struct OpenShards {
     shards: Vec<Option<Py<Shard>>>,
     oldest_first: VecDeque<usize>,
 }
 
-/// Some rows of one group.
-struct Place<'py> {
+/// A range of rows in one group of a shard.
+struct Location<'py> {
     shard: Bound<'py, Shard>,
     group: usize,
     rows: Range<usize>,
@@ -54,10 +57,10 @@ struct Place<'py> {
 #[pymethods]
 impl Table {
     #[new]
-    fn new(starts: Vec<usize>, opener: Py<PyAny>, most_open: usize) -> Result<Self> {
+    fn new(starts: Vec<usize>, opener: Py<PyAny>, max_open: usize) -> Result<Self> {
         let shards = grow::collect((1..starts.len()).map(|_| None))?;
-        let open = Mutex::new(Open { shards, oldest_first: VecDeque::new() });
-        Ok(Self { starts, opener, most_open, open, cold_reads: AtomicU32::new(0) })
+        let open = Mutex::new(OpenShards { shards, oldest_first: VecDeque::new() });
+        Ok(Self { starts, opener, max_open, open, cold_reads: AtomicU32::new(0) })
     }
 
     fn sample<'py>(
@@ -66,9 +69,11 @@ impl Table {
         options: Option<&Keywords<'py>>,
     ) -> PyResult<Object<'py>> {
         let (py, options) = (index.py(), sample_options(options)?);
-        let places = [self.locate(py, self.index(index)?)?];
-        let [Place { shard, group, rows }] = &places;
-        self.reading(&places, Use::Whole, || shard.get().sample(py, (*group, rows.start), &options))
+        let locations = [self.locate(py, self.index(index)?)?];
+        let [Location { shard, group, rows }] = &locations;
+        self.with_prefetch(&locations, Use::Whole, || {
+            shard.get().sample(py, (*group, rows.start), &options)
+        })
     }
 
     fn samples<'py>(
@@ -78,10 +83,10 @@ impl Table {
     ) -> PyResult<Bound<'py, PyList>> {
         let (py, options) = (indices.py(), sample_options(options)?);
         let samples = PyList::empty(py);
-        for some in self.indices(indices)?.chunks(AT_ONCE) {
-            let places = self.places(py, some)?;
-            self.reading(&places, Use::Whole, || {
-                places.iter().try_for_each(|Place { shard, group, rows }| {
+        for batch in self.indices(indices)?.chunks(MAX_BATCH) {
+            let locations = self.locations(py, batch)?;
+            self.with_prefetch(&locations, Use::Whole, || {
+                locations.iter().try_for_each(|Location { shard, group, rows }| {
                     samples.append(shard.get().sample(py, (*group, rows.start), &options)?)?;
                     py.check_signals()
                 })
@@ -90,8 +95,9 @@ impl Table {
         Ok(samples)
     }
 
-    /// A frame of one list: the samples at `indices`, or all. It may lack fields not in `names`.
-    /// With it comes its limit, which is that of its sources together.
+    /// Copies the samples at `indices`, or all samples, into a frame that holds one list. Fields
+    /// that are not in `names` may be omitted. Also returns the `max_size` to read the frame with,
+    /// which is the sum of the limits of its source groups.
     fn gather(
         &self,
         py: Python,
@@ -106,43 +112,45 @@ impl Table {
             None => (Keep::Fields, Use::Whole),
         };
         let (mut frames, mut limit) = (Vec::new(), cost::default_limit(0));
-        let mut copy = |places: &[Place]| {
-            for Place { shard, group, .. } in places {
+        let mut copy = |locations: &[Location]| {
+            for Location { shard, group, .. } in locations {
                 let default = cost::default_limit(shard.get().bytes_of(*group).len());
                 limit = limit.saturating_add(default.max(max_size.unwrap_or(0)));
             }
-            let frame = self.reading(places, usage, || copy_of(py, places, keep, max_size))?;
+            let frame = self
+                .with_prefetch(locations, usage, || gather_rows(py, locations, keep, max_size))?;
             frames.add(frame)?;
             Ok::<_, BoxedError>(py.check_signals()?)
         };
         if let Some(indices) = indices {
-            for some in self.indices(indices)?.chunks(AT_ONCE) {
-                copy(&self.places(py, some)?)?;
+            for batch in self.indices(indices)?.chunks(MAX_BATCH) {
+                copy(&self.locations(py, batch)?)?;
             }
         } else {
-            let (mut places, mut index) = (Vec::new(), 0);
+            let (mut locations, mut index) = (Vec::new(), 0);
             while index < self.count() {
-                let mut place = self.locate(py, index)?;
-                place.rows = place.shard.get().rows_of(place.group);
-                index += place.rows.len();
-                places.push(place);
-                if places.len() == AT_ONCE || index >= self.count() {
-                    copy(&std::mem::take(&mut places))?;
+                let mut location = self.locate(py, index)?;
+                location.rows = location.shard.get().rows_of(location.group);
+                index += location.rows.len();
+                locations.push(location);
+                if locations.len() == MAX_BATCH || index >= self.count() {
+                    copy(&std::mem::take(&mut locations))?;
                 }
             }
         }
         if frames.len() == 1 {
             return Ok((frames.swap_remove(0), limit));
         }
-        // They are copies that were made within the limit.
+        // Merge the batches. They need no limit, because each was already copied within its own.
         let unlimited = |frame| Reading::new(py, frame, Some(usize::MAX)).map_err(BoxedError::from);
         let frames = grow::try_collect(frames.into_iter().map(unlimited))?;
-        let lists = frames.iter().map(|it| Ok::<_, Error>((it.reader(), it.reader().list()?)));
+        let lists =
+            frames.iter().map(|frame| Ok::<_, Error>((frame.reader(), frame.reader().list()?)));
         let gathered = gather(&grow::try_collect(lists)?, Keep::Whole, Retention::Temporary);
-        Ok((frame_of(py, &gathered.map_err(|(_, error)| error)?)?, limit))
+        Ok((to_frame(py, &gathered.map_err(|(_, error)| error)?)?, limit))
     }
 
-    /// The shard of that number, which stays open until too many others are.
+    /// The shard with this number. It stays open until it is the oldest of too many open shards.
     #[inline]
     fn shard<'py>(&self, py: Python<'py>, number: usize) -> PyResult<Bound<'py, Shard>> {
         let known = self.open().shards[number].as_ref().map(|shard| shard.bind(py).clone());
@@ -165,8 +173,8 @@ impl Table {
         let row =
             if given < 0 { count.wrapping_add_signed(given as isize) } else { given as usize };
         (row < count).then_some(row).ok_or_else(|| {
-            let why = format!("index {index} is out of range for a dataset of {count} samples");
-            PyIndexError::new_err(why)
+            let message = format!("index {index} is out of range for a dataset of {count} samples");
+            PyIndexError::new_err(message)
         })
     }
 
@@ -174,39 +182,41 @@ impl Table {
         grow::try_collect(indices.try_iter()?.map(|index| {
             let index = index?;
             if index.is_exact_instance_of::<PyBool>() {
-                let why = "indices are integers, not a mask; numpy.flatnonzero gives those of one";
-                return Err(PyTypeError::new_err(why).into());
+                let message =
+                    "indices are integers, not a mask; numpy.flatnonzero gives those of one";
+                return Err(PyTypeError::new_err(message).into());
             }
             Ok(self.index(&index)?)
         }))
     }
 
-    fn places<'py>(&self, py: Python<'py>, indices: &[usize]) -> PyResult<Vec<Place<'py>>> {
-        let mut places = Vec::with_capacity(indices.len());
+    fn locations<'py>(&self, py: Python<'py>, indices: &[usize]) -> PyResult<Vec<Location<'py>>> {
+        let mut locations = Vec::with_capacity(indices.len());
         for &index in indices {
-            places.push(self.locate(py, index)?);
+            locations.push(self.locate(py, index)?);
         }
-        Ok(places)
+        Ok(locations)
     }
 
     #[inline]
-    fn locate<'py>(&self, py: Python<'py>, index: usize) -> PyResult<Place<'py>> {
+    fn locate<'py>(&self, py: Python<'py>, index: usize) -> PyResult<Location<'py>> {
         let number = self.starts.partition_point(|&start| start <= index) - 1;
         let shard = self.shard(py, number)?;
         let row = index - self.starts[number];
-        Ok(Place { group: shard.get().group_of(row)?, shard, rows: row..row + 1 })
+        Ok(Location { group: shard.get().group_of(row)?, shard, rows: row..row + 1 })
     }
 
     #[cold]
     fn open_shard<'py>(&self, py: Python<'py>, number: usize) -> PyResult<Bound<'py, Shard>> {
         let shard = self.opener.bind(py).call1((number,))?.cast_into::<Shard>()?;
         let mut open = self.open();
-        // Another thread may have opened it meanwhile.
+        // Another thread may have opened the same shard meanwhile.
         let mut closed = open.shards[number].replace(shard.clone().unbind());
         if closed.is_none() {
             open.oldest_first.push_back(number);
-            if open.oldest_first.len() > self.most_open {
-                closed = open.oldest_first.pop_front().and_then(|it| open.shards[it].take());
+            if open.oldest_first.len() > self.max_open {
+                closed =
+                    open.oldest_first.pop_front().and_then(|oldest| open.shards[oldest].take());
             }
         }
         drop(open);
@@ -214,64 +224,78 @@ impl Table {
         Ok(shard)
     }
 
-    fn open(&self) -> MutexGuard<'_, Open> {
+    fn open(&self) -> MutexGuard<'_, OpenShards> {
         self.open.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Asks for the pages of `places` together, and has `read` use them.
+    /// Prefetches the pages of all `locations`, calls `read`, and then checks that no shard changed
+    /// during the read.
     #[inline]
-    fn reading<T>(
+    fn with_prefetch<T>(
         &self,
-        places: &[Place],
+        locations: &[Location],
         usage: Use,
         read: impl FnOnce() -> PyResult<T>,
     ) -> PyResult<T> {
         let cold_reads = self.cold_reads.load(Relaxed);
-        for place in places {
-            place.shard.get().prefetch(place.group, usage, cold_reads > 0);
+        for location in locations {
+            location.shard.get().prefetch(location.group, usage, cold_reads > 0);
         }
         raw::renew_map_guards();
         let start = Instant::now();
         let result = read();
-        let is_slow = start.elapsed() > SLOW * places.len() as u32;
+        let is_slow = start.elapsed() > SLOW_READ * locations.len() as u32;
         let left =
-            if is_slow { COLD_READS } else { cold_reads.saturating_sub(places.len() as u32) };
+            if is_slow { COLD_READS } else { cold_reads.saturating_sub(locations.len() as u32) };
         self.cold_reads.store(left, Relaxed);
-        places.iter().try_for_each(|place| place.shard.get().check_unchanged(place.group))?;
-        let mut shards = places.chunk_by(|left, right| left.shard.is(&right.shard));
-        shards.try_for_each(|alike| alike[0].shard.get().check_mtime()).and(result)
+        locations
+            .iter()
+            .try_for_each(|location| location.shard.get().check_unchanged(location.group))?;
+        let mut shards = locations.chunk_by(|left, right| left.shard.is(&right.shard));
+        shards.try_for_each(|same| same[0].shard.get().check_mtime()).and(result)
     }
 }
 
-fn copy_of(py: Python, places: &[Place], keep: Keep, max_size: Option<usize>) -> PyResult<Frame> {
-    let blame = |place: &Place, fault| place.shard.get().locate_error(py, place.group, fault);
-    let bytes: Vec<_> = places.iter().map(|it| it.shard.get().bytes_of(it.group)).collect();
+/// Copies the rows at `locations` into one frame.
+fn gather_rows(
+    py: Python,
+    locations: &[Location],
+    keep: Keep,
+    max_size: Option<usize>,
+) -> PyResult<Frame> {
+    let locate_error =
+        |location: &Location, error| location.shard.get().locate_error(py, location.group, error);
+    let bytes: Vec<_> = locations.iter().map(|at| at.shard.get().bytes_of(at.group)).collect();
     prefetch(bytes.iter().copied());
-    // The trailers, which are compared after the read.
-    prefetch(bytes.iter().filter_map(|bytes| bytes.last_chunk::<4>().map(|it| &it[..])));
-    let mut frames = Vec::<(Header, Option<Box<Reading>>)>::with_capacity(places.len());
-    for place @ Place { shard, group, .. } in places {
+    // Prefetch the last bytes of each group too, which `check_unchanged` compares after the read.
+    prefetch(bytes.iter().filter_map(|bytes| bytes.last_chunk::<4>().map(|end| &end[..])));
+    let mut frames = Vec::<(Header, Option<Box<Reading>>)>::with_capacity(locations.len());
+    for location @ Location { shard, group, .. } in locations {
         let open = || {
             let header = shard.get().open(py, *group)?;
             let inflating = header.codec.map(|_| shard.get().frame(py, *group, header, max_size));
             Ok((header, inflating.transpose()?.map(Box::new)))
         };
-        frames.push(open().map_err(|fault| blame(place, fault))?);
+        frames.push(open().map_err(|error| locate_error(location, error))?);
     }
     prefetch(frames.iter().zip(&bytes).filter_map(|((header, _), bytes)| bytes.get(header.root..)));
-    let mut sources = Vec::with_capacity(places.len());
-    for ((place, (header, inflating)), bytes) in places.iter().zip(&frames).zip(bytes) {
+    let mut sources = Vec::with_capacity(locations.len());
+    for ((location, (header, inflating)), bytes) in locations.iter().zip(&frames).zip(bytes) {
         let plain = || Reader::plain(header, bytes).with_max_size(max_size);
         let reader = inflating.as_deref().map_or_else(plain, Reading::reader);
-        let span = place.shard.get().span(&reader, place.group, place.rows.clone());
-        sources.push((reader, span.map_err(|fault| blame(place, fault))?));
+        let span = location.shard.get().span(&reader, location.group, location.rows.clone());
+        sources.push((reader, span.map_err(|error| locate_error(location, error))?));
     }
     let gathered = gather(&sources, keep, Retention::Temporary);
-    frame_of(py, &gathered.map_err(|(source, error)| blame(&places[source], error.into()))?)
+    to_frame(
+        py,
+        &gathered.map_err(|(source, error)| locate_error(&locations[source], error.into()))?,
+    )
 }
 
-/// In writable memory from the heap, which is reused where fresh pages would each fault.
-fn frame_of(py: Python, gathered: &Gathered) -> PyResult<Frame> {
+/// Writes the frame to writable heap memory. The allocator reuses that memory, whereas a new
+/// mapping would take a fault on every page.
+fn to_frame(py: Python, gathered: &Gathered) -> PyResult<Frame> {
     let mut source = Source::of_memory(py, Memory::draft(py, gathered.layout.header.length)?)?;
     let (mut out, interrupts) = (source.destination(), crate::runtime::Interrupts::new(py));
     gathered.write(|bytes| {

@@ -1,4 +1,4 @@
-//! A frame as it is being written, first by the short cut and then by the encoder.
+//! The state of a frame that is being planned, which the short cut and the encoder share.
 
 use std::mem::take;
 use std::ops::Range;
@@ -23,23 +23,28 @@ pub struct FrameBuilder<'py> {
     pub kinds: KindCache,
     /// The positions of the finished children of each open column.
     pub links: Vec<usize>,
+    /// Scratch space for a column of ints or floats.
     pub numbers: Vec<i64>,
     pub data: Data,
     pub interrupts: Interrupts<'py>,
+    /// Whether the tree may hold a [`Blank`], an array that the sender fills in place later.
     pub allows_blanks: bool,
-    /// Whether it is known which of the objects that are left are met twice.
+    /// Whether the survey has run, so that it is known which of the remaining objects appear twice.
     pub is_surveyed: bool,
 }
 
-/// The memory that the columns refer to.
+/// The memory that will be copied into the frame when the plan is filled.
 #[derive(Default)]
 pub struct Data {
-    /// Empty, or the data section after one spare piece.
+    /// The content of the data section, after one placeholder for the structure. Empty until
+    /// [`Data::begin`] is called.
     pub pieces: Vec<Piece>,
+    /// Whether any piece is in device memory.
     pub has_holes: bool,
-    /// Long strings, which go from their objects straight to the frame.
+    /// The strings that are copied from their objects straight into gaps in the structure.
     pub gaps: Vec<Piece>,
-    /// Memory in the tree that was copied while planning, and so is in no piece.
+    /// The addresses of memory in the tree that was copied during planning, and so belongs to no
+    /// piece.
     pub copied: Vec<Range<usize>>,
 }
 
@@ -59,7 +64,7 @@ impl<'py> FrameBuilder<'py> {
         }
     }
 
-    /// Keeps the room that it worked in for the next call.
+    /// Returns the scratch buffers to their pools, for the next call.
     #[inline(always)]
     pub fn release(&mut self, py: Python) {
         LINKS.give(py, take(&mut self.links));
@@ -69,7 +74,7 @@ impl<'py> FrameBuilder<'py> {
 }
 
 impl Data {
-    /// To be called before the first piece is added.
+    /// Adds the placeholder. This must be called before the first piece is added.
     #[inline]
     pub fn begin(&mut self, py: Python) {
         if self.pieces.is_empty() {
@@ -77,33 +82,34 @@ impl Data {
         }
     }
 
-    /// Writes a column of one array, if it is plain and there is room.
+    /// Writes a column of one array. Returns `None`, having written nothing, unless the array has a
+    /// plain dtype, C order and at least one axis, or if memory runs out.
     #[inline]
     pub fn write_array(&mut self, writer: &mut Writer, array: Array) -> Option<usize> {
         let (dtype, (_, rank @ 1.., order)) = (array.dtype(), array.signature()) else {
             return None;
         };
         let plain = raw::plain_dtype(&dtype).filter(|_| order == raw::Order::C)?;
-        self.make_room(dtype.py())?;
+        self.reserve_piece(dtype.py())?;
         Piece::push_array(&mut self.pieces, array, order, None);
         array.with_shape(|shape| self.write_last(writer, plain, rank, shape))
     }
 
-    /// Likewise.
+    /// Like [`Data::write_array`], for a blank.
     pub fn write_blank(&mut self, py: Python, writer: &mut Writer, blank: &Blank) -> Option<usize> {
         let plain = blank.plain.filter(|_| !blank.shape.is_empty())?;
-        self.make_room(py)?;
+        self.reserve_piece(py)?;
         self.pieces.push(Piece::blank(plain.item_size() * blank.shape.iter().product::<usize>()));
         self.write_last(writer, plain, blank.shape.len() as u8, &blank.shape)
     }
 
     #[inline(always)]
-    fn make_room(&mut self, py: Python) -> Option<()> {
+    fn reserve_piece(&mut self, py: Python) -> Option<()> {
         self.begin(py);
         self.pieces.checked_reserve(1).ok()
     }
 
-    /// The column of the piece that was added last.
+    /// Assigns an offset to the last piece, and writes its column.
     #[inline(always)]
     fn write_last(
         &mut self,

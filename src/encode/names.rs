@@ -6,32 +6,36 @@ use treepack_format::{BlobKind, Writer};
 
 use crate::raw::{self, Builtin, Object, Spare, Text};
 
-/// Longer strings are not keys of records.
+/// A dict with a longer key is stored as a map, not as a record.
 const MAX_KEY_SIZE: usize = 256;
-const FIRST_CHAINS: usize = 32;
+const INLINE_BUCKETS: usize = 32;
 
 static SPARE: Spare<[usize; 4]> = Spare::new();
 
 struct Name<'py> {
     object: Object<'py>,
+    /// The position of the column that holds the name.
     position: usize,
-    /// Of its column.
+    /// The stored size of the name, in bytes.
     size: usize,
     hash: u32,
-    /// One more than the index of the name before it in its chain, or 0.
-    before: u32,
+    /// The previous entry in the same bucket, as its index plus one, or 0 if there is none.
+    previous: u32,
 }
 
-/// A chained table, from which the last names are easily taken out again.
+/// A hash table with separate chaining. Entries are kept in insertion order, so the newest are
+/// cheap to remove when the writer rolls back.
 pub struct Names<'py> {
     entries: Vec<Name<'py>>,
-    /// Where each chain ends, as [`Name::before`] says it.
-    few: [u32; FIRST_CHAINS],
-    /// In place of those, once there are more names.
-    many: Vec<u32>,
+    /// The newest entry of each bucket, encoded like [`Name::previous`]. These buckets are inline, so
+    /// a small tree allocates none.
+    inline_buckets: [u32; INLINE_BUCKETS],
+    /// The buckets that replace the inline ones once there are more names.
+    buckets: Vec<u32>,
 }
 
-/// Whether `key` can be the key of a record: [`raw::same_key`] compares it, and it is small.
+/// Whether `key` can be a key of a record. It must be small, and of a type that [`raw::same_key`]
+/// compares.
 #[inline(always)]
 pub fn is_name(key: &Object) -> bool {
     match Text::of(key) {
@@ -51,7 +55,7 @@ fn is_unusual_name(key: &Object) -> bool {
 impl<'py> Names<'py> {
     #[inline(always)]
     pub fn new(py: Python<'py>) -> Self {
-        Self { entries: SPARE.take(py), few: [0; FIRST_CHAINS], many: Vec::new() }
+        Self { entries: SPARE.take(py), inline_buckets: [0; INLINE_BUCKETS], buckets: Vec::new() }
     }
 
     #[inline(always)]
@@ -59,7 +63,7 @@ impl<'py> Names<'py> {
         SPARE.give(py, std::mem::take(&mut self.entries));
     }
 
-    /// As [`Names::position`], if [`is_name`] accepts `key`.
+    /// Like [`Names::position`], but returns `None` unless [`is_name`] accepts `key`.
     #[inline(always)]
     pub fn of_key(
         &mut self,
@@ -69,7 +73,8 @@ impl<'py> Names<'py> {
         if is_name(key) { self.inlined_position(writer, key).map(Some) } else { Ok(None) }
     }
 
-    /// The position of a column that holds just `name`: a string, or what [`is_name`] accepts.
+    /// The position of a column that holds only `name`, which is written if it is new. `name` is a
+    /// string, or a key that [`is_name`] accepts.
     #[inline(never)]
     pub fn position(&mut self, writer: &mut Writer, name: &Object<'py>) -> Result<usize, NoMemory> {
         self.inlined_position(writer, name)
@@ -81,15 +86,15 @@ impl<'py> Names<'py> {
         writer: &mut Writer,
         name: &Object<'py>,
     ) -> Result<usize, NoMemory> {
-        // An int is its own hash.
+        // Mix the bits, because Python hashes an int to itself.
         let hash = (raw::key_hash(name).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32;
-        let mut next = *self.chain(hash);
+        let mut next = *self.bucket(hash);
         while let Some(known) = self.entries.get((next as usize).wrapping_sub(1)) {
             if known.object.is(name) || (known.hash == hash && raw::same_key(&known.object, name)) {
                 writer.reuse_blob(known.size);
                 return Ok(known.position);
             }
-            next = known.before;
+            next = known.previous;
         }
         let (position, size) = match Text::of(name) {
             Some(text) if text.is_plain() => {
@@ -98,41 +103,45 @@ impl<'py> Names<'py> {
             }
             _ => write_unusual(writer, name),
         };
-        if self.entries.len() == self.many.len().max(FIRST_CHAINS) {
-            self.spread_out()?;
+        if self.entries.len() == self.buckets.len().max(INLINE_BUCKETS) {
+            self.grow_buckets()?;
         }
         self.entries.checked_reserve(1)?;
         let number = self.entries.len() as u32 + 1;
-        let before = std::mem::replace(self.chain(hash), number);
-        self.entries.push(Name { object: name.clone(), position, size, hash, before });
+        let previous = std::mem::replace(self.bucket(hash), number);
+        self.entries.push(Name { object: name.clone(), position, size, hash, previous });
         Ok(position)
     }
 
-    /// Forgets those whose columns are at `position` or after it.
+    /// Removes the names that are stored at `position` or later, after the writer has rolled back.
     pub fn forget_from(&mut self, position: usize) {
         while let Some(name) = self.entries.pop_if(|name| name.position >= position) {
-            *self.chain(name.hash) = name.before;
+            *self.bucket(name.hash) = name.previous;
         }
     }
 
     #[inline(always)]
-    fn chain(&mut self, hash: u32) -> &mut u32 {
-        let index = hash as usize & self.many.len().wrapping_sub(1);
-        self.many.get_mut(index).unwrap_or(&mut self.few[hash as usize % FIRST_CHAINS])
+    fn bucket(&mut self, hash: u32) -> &mut u32 {
+        let index = hash as usize & self.buckets.len().wrapping_sub(1);
+        self.buckets
+            .get_mut(index)
+            .unwrap_or(&mut self.inline_buckets[hash as usize % INLINE_BUCKETS])
     }
 
     #[cold]
-    fn spread_out(&mut self) -> Result<(), NoMemory> {
-        let chains = u32::try_from(8 * self.entries.len()).map_err(grow::no_memory)?;
-        self.many = grow::filled(0, chains as usize)?;
+    fn grow_buckets(&mut self) -> Result<(), NoMemory> {
+        let count = u32::try_from(8 * self.entries.len()).map_err(grow::no_memory)?;
+        self.buckets = grow::filled(0, count as usize)?;
         for (name, number) in self.entries.iter_mut().zip(1..) {
-            name.before = std::mem::replace(&mut self.many[(name.hash % chains) as usize], number);
+            name.previous =
+                std::mem::replace(&mut self.buckets[(name.hash % count) as usize], number);
         }
         Ok(())
     }
 }
 
-/// Returns the position of its column, and the size of its blob.
+/// Writes a name that is not an ASCII string. Returns the position of its column, and its stored
+/// size.
 #[inline(never)]
 fn write_unusual(writer: &mut Writer, name: &Object) -> (usize, usize) {
     let Some(text) = Text::stored(name) else {

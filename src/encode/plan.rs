@@ -1,4 +1,7 @@
-//! A frame with every size and offset fixed, and the ways to write it out.
+//! A planned frame, whose sizes and offsets are all fixed, and the ways to copy it to a
+//! destination.
+//!
+//! An array in device memory is a *hole* in the plan, which the CUDA layer fills.
 
 use std::ops::Range;
 
@@ -16,30 +19,36 @@ use crate::options::PackOptions;
 use crate::raw::{self, Destination, Image, Memory, Object, Output, Piece, Source};
 use crate::runtime::in_parallel;
 
-/// A smaller array is cheaper to copy than to pass on as a part of its own.
-const BORROWED_FROM: usize = 32 << 10;
-/// A broadcast array can claim any size. This is far below where offsets overflow.
+/// A smaller array is cheaper to copy than to lend as a separate part.
+const MIN_LENT_SIZE: usize = 32 << 10;
+/// The largest frame that is planned, far below where offsets overflow. A broadcast array can claim
+/// any size.
 const MAX_FRAME: usize = 1 << 56;
-/// Past this, the list of blocks alone would strain the memory.
+/// The largest frame that is compressed. Beyond it, the list of blocks alone would take too much
+/// memory.
 const MAX_COMPRESSED: usize = 1 << 41;
 /// A smaller frame compresses in less time than starting a thread takes.
 const COMPRESSED_IN_PARALLEL_FROM: usize = 1 << 20;
 
-/// For the Python layers that fill their own destinations.
+/// A frame that is laid out but not yet written. It is exposed to the Python layers that provide
+/// their own destinations.
 #[pyclass(frozen, module = "treepack._native")]
 pub struct Plan {
     layout: FrameLayout,
     image: Image,
     has_holes: bool,
-    /// What it is yet to be compressed with.
+    /// The codec, if the frame still has to be compressed.
     compress: Option<Codec>,
+    /// The CUDA stream that produced the device arrays.
     stream: Option<Py<PyAny>>,
-    /// Memory of the tree that is in no piece, because it was copied already.
+    /// The addresses of memory in the tree that was copied during planning, and so belongs to no
+    /// piece.
     copied: Vec<Range<usize>>,
 }
 
 impl Plan {
-    /// The frame itself. One that is all in its writer needs no plan.
+    /// Packs `tree` into a `bytes` object. If the writer's buffer already holds the whole frame, no
+    /// plan is built.
     #[inline(always)]
     pub fn pack<'py>(tree: &Object<'py>, options: PackOptions) -> PyResult<Object<'py>> {
         let (py, mut frame) = (tree.py(), FrameBuilder::new(tree.py(), false));
@@ -53,7 +62,7 @@ impl Plan {
         frame
     }
 
-    /// Plans the final frame.
+    /// Plans the frame, and compresses it if the options say so.
     #[inline]
     pub fn build(tree: &Object, options: PackOptions) -> PyResult<Self> {
         Self::plain(tree, options)?.into_final(tree.py())
@@ -102,7 +111,7 @@ impl Plan {
         self.layout.header.length
     }
 
-    /// What a read of the frame is charged.
+    /// The most that reading the frame is charged against `max_size`.
     pub fn cost(&self) -> usize {
         self.layout.cost
     }
@@ -113,15 +122,15 @@ impl Plan {
             || self.copied.iter().any(|own| own.start < addresses.end && addresses.start < own.end)
     }
 
-    /// Writes the frame at the start of `room`.
+    /// Writes the frame at the start of `output`.
     ///
     /// # Panics
-    /// If it does not fit.
+    /// If the frame does not fit.
     #[inline]
-    pub fn write(&self, py: Python, room: &mut impl Output) -> PyResult<()> {
-        self.stage(py, 0..self.size(), room)?;
+    pub fn write(&self, py: Python, output: &mut impl Output) -> PyResult<()> {
+        self.download_holes(py, 0..self.size(), output)?;
         let image = self.image.unmoved(py, 0..self.size())?;
-        let mut out = room.destination().take(self.size());
+        let mut out = output.destination().take(self.size());
         let checksum = self.layout.checksum(|range| {
             image.fill_here(0, out.take(range.start));
             let crc = image.fill(py, range.start, out.take(range.len()), true)?;
@@ -137,7 +146,7 @@ impl Plan {
         Ok(())
     }
 
-    /// Whether there is too little to write for other threads to help.
+    /// Whether blanks take so much of the frame that the rest is too small to copy in parallel.
     fn is_mostly_blank(&self) -> bool {
         let few = self.image.pieces().iter().take(64);
         let blank: usize = few.filter(|piece| piece.is_blank()).map(Piece::size).sum();
@@ -146,21 +155,22 @@ impl Plan {
 
     #[inline]
     pub fn to_bytes<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
-        Source::new_bytes(py, self.size(), |room| self.write(py, room))
+        Source::new_bytes(py, self.size(), |output| self.write(py, output))
     }
 
-    /// Passes the frame to `emit` in parts, which are copied about `window` bytes at a time. With
-    /// `most`, large arrays are lent instead: only the largest, if there would be more parts.
+    /// Passes the frame to `emit` in parts, each a copy of about `window` bytes. With `max_parts`,
+    /// large arrays are lent as parts of their own instead of being copied. If that would exceed
+    /// `max_parts`, only the largest are lent.
     pub fn for_each_part<'py>(
         &self,
         py: Python<'py>,
         window: usize,
-        most: Option<usize>,
+        max_parts: Option<usize>,
         mut emit: impl FnMut(Bound<'py, PyMemoryView>) -> PyResult<()>,
     ) -> PyResult<()> {
         let checksum = self.layout.checksum(|range| {
             let (mut crc, mut unhashed) = (Hasher::new(), range.start);
-            self.emit_parts(py, range.end, window, most, &mut |part| {
+            self.emit_parts(py, range.end, window, max_parts, &mut |part| {
                 let bytes = Source::new(&part)?;
                 let skipped = unhashed.min(bytes.bytes().len());
                 crc.combine(&raw::checksum(py, &bytes.bytes()[skipped..])?);
@@ -173,7 +183,7 @@ impl Plan {
         })?;
         match checksum {
             Some(checksum) => emit(PyMemoryView::from(&PyBytes::new(py, &checksum))?),
-            None => self.emit_parts(py, self.size(), window, most, &mut emit),
+            None => self.emit_parts(py, self.size(), window, max_parts, &mut emit),
         }
     }
 
@@ -183,11 +193,13 @@ impl Plan {
         py: Python<'py>,
         end: usize,
         window: usize,
-        most: Option<usize>,
+        max_parts: Option<usize>,
         emit: &mut dyn FnMut(Bound<'py, PyMemoryView>) -> PyResult<()>,
     ) -> PyResult<()> {
-        let least = most.map_or(Ok((usize::MAX, 0)), |most| self.least_lent(most))?;
-        let is_lent = |piece: &Piece| (piece.size(), piece.offset) >= least && piece.is_lendable();
+        let threshold =
+            max_parts.map_or(Ok((usize::MAX, 0)), |max_parts| self.lending_threshold(max_parts))?;
+        let is_lent =
+            |piece: &Piece| (piece.size(), piece.offset) >= threshold && piece.is_lendable();
         let mut at = 0;
         while at < end {
             let pieces = self.image.pieces_from(at);
@@ -202,12 +214,12 @@ impl Plan {
                         stop = stop.min(piece.offset);
                         break;
                     }
-                    // A device array is staged whole.
+                    // Do not split a device array, which is downloaded in one transfer.
                     stop = if piece.hole().is_some() { stop.max(piece.range().end) } else { stop };
                 }
-                PyMemoryView::from(&Source::new_bytes(py, stop - at, |room| {
-                    self.stage(py, at..stop, room)?;
-                    self.fill(py, at, room.destination())
+                PyMemoryView::from(&Source::new_bytes(py, stop - at, |output| {
+                    self.download_holes(py, at..stop, output)?;
+                    self.fill(py, at, output.destination())
                 })?)?
             };
             at += part.len()?;
@@ -217,23 +229,25 @@ impl Plan {
         Ok(())
     }
 
-    /// The size and offset from which pieces can be lent without making more parts than `most`.
-    fn least_lent(&self, most: usize) -> PyResult<(usize, usize)> {
+    /// The least `(size, offset)` that a piece must have to be lent, such that the frame has at
+    /// most `max_parts` parts.
+    fn lending_threshold(&self, max_parts: usize) -> PyResult<(usize, usize)> {
         let pieces = self.image.pieces().iter();
-        let large = pieces.filter(|piece| piece.size() >= BORROWED_FROM && piece.is_lendable());
-        // The bytes after the last piece and the checksum, then each piece and the bytes before it.
+        let large = pieces.filter(|piece| piece.size() >= MIN_LENT_SIZE && piece.is_lendable());
+        // Start with two parts: the bytes after the last piece, and the checksum. Each piece adds
+        // itself and any bytes before it.
         let (parts, _) = large.clone().fold((2, 0), |(parts, end), piece| {
             (parts + 1 + usize::from(piece.offset > end), piece.range().end)
         });
-        if parts <= most {
-            return Ok((BORROWED_FROM, 0));
+        if parts <= max_parts {
+            return Ok((MIN_LENT_SIZE, 0));
         }
         let ranks = grow::collect(large.map(|piece| (piece.size(), piece.offset)));
         let mut ranks = ranks.map_err(out_of_memory)?;
-        Ok(*ranks.select_nth_unstable_by(most / 2 - 2, |left, right| right.cmp(left)).1)
+        Ok(*ranks.select_nth_unstable_by(max_parts / 2 - 2, |left, right| right.cmp(left)).1)
     }
 
-    /// Fills `out` with the frame from `start` on, but for device bytes and the checksum.
+    /// Fills `out` with the frame's bytes from `start` on, except for the holes and the checksum.
     #[inline]
     pub fn fill(&self, py: Python, start: usize, out: Destination) -> PyResult<()> {
         self.image.unmoved(py, start..start + out.len())?.fill(py, start, out, false).map(drop)
@@ -258,7 +272,8 @@ impl Plan {
         self.has_holes
     }
 
-    /// The staging layer's table of the device arrays in `range`, and those arrays.
+    /// Describes the holes in `range` for the CUDA layer. Returns a table with a row for each, and
+    /// a list of their arrays.
     pub fn holes<'py>(
         &self,
         py: Python<'py>,
@@ -274,14 +289,15 @@ impl Plan {
         Ok((raw::new_bytes(py, &table)?, owners))
     }
 
-    /// The same frame, read from a copy of it that is complete but for the checksum.
+    /// A plan of the same frame that reads from `frame`, a copy that lacks only the checksum.
     pub fn staged_in(&self, py: Python, frame: &Source) -> PyResult<Self> {
         let image = Image::of_pieces(vec![Piece::of_source(py, frame)]);
         let layout = self.layout.try_clone().map_err(unreadable)?;
         Ok(Self { compress: self.compress, ..Self::on_host(layout, image) })
     }
 
-    /// The plan of the final frame, if this is not it. Compressing reads every array.
+    /// The plan of the compressed frame, or `None` if there is nothing to compress. Compressing
+    /// reads every array.
     #[inline]
     pub fn compressed(&self, py: Python) -> PyResult<Option<Self>> {
         self.compress.map(|codec| self.compressed_with(py, codec)).transpose()
@@ -293,7 +309,7 @@ impl Plan {
         }
         if self.has_holes {
             let mut frame = Source::of_memory(py, Memory::allocate(self.size(), true)?)?;
-            self.stage(py, 0..self.size(), &mut frame)?;
+            self.download_holes(py, 0..self.size(), &mut frame)?;
             self.fill(py, 0, frame.destination())?;
             return self.staged_in(py, &frame)?.compressed_with(py, codec);
         }
@@ -321,14 +337,20 @@ impl Plan {
         Self { layout, image, has_holes: false, compress: None, stream: None, copied: Vec::new() }
     }
 
-    /// Downloads the device arrays in `range` of the frame, which `room` starts with.
+    /// Downloads the device arrays in `range` of the frame into `output`, which starts at
+    /// `range.start`.
     #[inline]
-    fn stage(&self, py: Python, range: Range<usize>, room: &mut impl Output) -> PyResult<()> {
+    fn download_holes(
+        &self,
+        py: Python,
+        range: Range<usize>,
+        output: &mut impl Output,
+    ) -> PyResult<()> {
         if self.has_holes {
             let (table, owners) = self.holes(py, range.clone())?;
             if !owners.is_empty() {
                 self.image.unmoved(py, range)?;
-                callbacks::download(py, table, owners, room.lend(py)?, &self.stream)?;
+                callbacks::download(py, table, owners, output.lend(py)?, &self.stream)?;
             }
         }
         Ok(())

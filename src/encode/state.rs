@@ -1,4 +1,4 @@
-//! What an encoder remembers of the arrays and the custom objects that it has met.
+//! What the encoder remembers about the arrays and the custom objects that it has seen.
 
 use std::sync::Arc;
 
@@ -8,10 +8,12 @@ use treepack_format::{ArrayStyle, DtypeField, SeenArrays, Shape};
 
 use crate::raw::{Object, Strides};
 
+/// A dtype as the frame stores it.
 #[derive(Clone)]
 pub struct StoredDtype {
     pub field: DtypeField,
     pub item_size: usize,
+    /// If items have padding bytes, the mask that zeroes them.
     pub mask: Option<Arc<Vec<u8>>>,
 }
 
@@ -22,42 +24,51 @@ impl From<Plain> for StoredDtype {
     }
 }
 
-/// All but the first dim of an array of another library, with its strides unless it is dense.
+/// Everything about the layout of a non-NumPy array except its first dim: its style, its dtype, its
+/// other dims, and its strides unless it is contiguous.
 #[derive(PartialEq, Eq, Hash)]
-pub struct Likeness(pub ArrayStyle, pub DtypeField, pub Shape, pub Strides);
+pub struct ForeignLayout(pub ArrayStyle, pub DtypeField, pub Shape, pub Strides);
 
-/// What makes two such arrays one.
+/// Two non-NumPy arrays with equal identities view the same memory in the same way, and are stored
+/// once.
 #[derive(PartialEq, Eq, Hash)]
-pub struct Identity {
-    pub likeness: usize,
-    /// Of its memory, or of the object if it has none.
+pub struct ForeignIdentity {
+    /// The number of the array's [`ForeignLayout`].
+    pub layout: usize,
+    /// The address of the array's memory, or of the object itself if the array is empty.
     pub address: usize,
     pub rows: usize,
 }
 
 #[derive(Default)]
 pub struct ArrayState<'py> {
-    // Pieces and `held` keep every address in these tables from being used again.
+    // These tables are keyed by address. The pieces and `held` keep the objects alive, so no
+    // address can be reused.
     pub seen_numpy: SeenArrays<usize>,
-    pub seen_foreign: SeenArrays<Identity>,
-    /// Each with its number.
-    pub likenesses: Option<HashMap<Likeness, usize>>,
+    pub seen_foreign: SeenArrays<ForeignIdentity>,
+    /// Numbers each distinct layout, which keeps an [`ForeignIdentity`] small.
+    pub layouts: Option<HashMap<ForeignLayout, usize>>,
+    /// The dtypes that are not plain, by the address of NumPy's dtype object.
     pub dtypes: Option<HashMap<usize, StoredDtype>>,
+    /// The same dtypes by their stored description, so that equal dtypes are written once.
     pub descriptions: Option<HashMap<Vec<u8>, StoredDtype>>,
     pub held: Vec<Object<'py>>,
 }
 
 #[derive(Default)]
 pub struct CustomState<'py> {
-    /// By the address of each shared object, which the entry keeps alive. `None` while it is being written.
+    /// The shared objects by address. Each entry keeps its object alive, and says where the object
+    /// is stored, or has `None` while the object is being written.
     pub targets: Option<HashMap<usize, (Object<'py>, Option<Written>)>>,
-    /// By the address of each replaced object, likewise.
+    /// The objects that a hook has replaced, by address. Each entry holds the object and its
+    /// replacement.
     pub replacements: Option<HashMap<usize, (Object<'py>, Object<'py>)>>,
 }
 
 #[derive(Clone, Copy)]
 pub struct Written {
     pub position: usize,
-    /// The levels in it, which count again wherever it is used.
+    /// The object's levels of nesting, which count towards the depth limit at every reference to
+    /// it.
     pub height: usize,
 }

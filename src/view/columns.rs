@@ -31,7 +31,7 @@ pub fn numbers<'py>(
     let (reader, mut bytes) = (&frame.reader(), Vec::new());
     let (mut name, mut is_uniform) = (None, true);
     let (mut any_negative, mut any_unsigned) = (false, false);
-    values.for_each_run(reader, &mut reader.budget(), progress(py), |column, span, budget| {
+    values.for_each_span(reader, &mut reader.budget(), progress(py), |column, span, budget| {
         let own = match column.form {
             Form::Bool(_) => Some("bool"),
             Form::Int(_) => Some("int64"),
@@ -107,7 +107,7 @@ pub fn stack<'py>(
     let (mut rows, mut offsets, mut are_similar) =
         (None::<Rows>, 0_usize.to_le_bytes().to_vec(), true);
     let mut last: Option<(usize, Dtype)> = None;
-    values.for_each_run(reader, &mut budget, progress(py), |column, span, budget| {
+    values.for_each_span(reader, &mut budget, progress(py), |column, span, budget| {
         let Form::Arrays(arrays) = &column.form else {
             are_similar = false;
             return Ok(None);
@@ -195,7 +195,7 @@ pub fn nested<'py>(
 ) -> Result<Option<(Vec<Span>, Object<'py>)>> {
     let (reader, mut members, mut are_lists) = (&frame.reader(), Vec::new(), !values.is_empty());
     let (mut ends, mut total) = (0_usize.to_le_bytes().to_vec(), 0_usize);
-    values.for_each_run(reader, &mut reader.budget(), progress(py), |column, span, budget| {
+    values.for_each_span(reader, &mut reader.budget(), progress(py), |column, span, budget| {
         let Form::Sequence { kind: SequenceKind::List | SequenceKind::Tuple, inner, offsets } =
             column.form
         else {

@@ -1,4 +1,4 @@
-//! Why a frame cannot be read or written.
+//! The errors of reading and writing a frame.
 
 use crate::MAX_DEPTH;
 use crate::grow::NoMemory;
@@ -7,6 +7,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
+    /// The bytes are not a treepack frame.
     #[error("not a treepack frame: it does not start with the magic bytes \\x89TPK")]
     Foreign,
     #[error("the frame is truncated: it needs {needed} bytes and there are {available}")]

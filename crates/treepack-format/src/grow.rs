@@ -1,13 +1,15 @@
-//! Vectors that grow with the input. Where `push` would end the process, these return an error.
+//! Fallible allocation for vectors whose size depends on the input. `Vec::push` aborts the process
+//! when memory runs out, and these functions return an error instead.
 
-/// Memory ran out.
+/// An allocation failed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct NoMemory;
 
 pub trait Grow<T> {
-    /// Makes room for `count` more items, which can then be pushed.
+    /// Reserves capacity for `count` more items, so that pushing them cannot allocate.
     fn checked_reserve(&mut self, count: usize) -> Result<(), NoMemory>;
 
+    /// A fallible `push`.
     fn add(&mut self, item: T) -> Result<(), NoMemory>;
 }
 
@@ -28,10 +30,12 @@ impl<T> Grow<T> for Vec<T> {
     }
 }
 
+/// A fallible `Iterator::collect`.
 pub fn collect<T>(items: impl IntoIterator<Item = T>) -> Result<Vec<T>, NoMemory> {
     try_collect(items.into_iter().map(Ok))
 }
 
+/// Like [`collect`], but stops at the first item that is an error.
 pub fn try_collect<T, E: From<NoMemory>>(
     mut items: impl Iterator<Item = Result<T, E>>,
 ) -> Result<Vec<T>, E> {
@@ -41,6 +45,7 @@ pub fn try_collect<T, E: From<NoMemory>>(
     Ok(vector)
 }
 
+/// A fallible `vec![item; count]`.
 pub fn filled<T: Clone>(item: T, count: usize) -> Result<Vec<T>, NoMemory> {
     let mut vector = Vec::new();
     vector.checked_reserve(count)?;
@@ -48,7 +53,7 @@ pub fn filled<T: Clone>(item: T, count: usize) -> Result<Vec<T>, NoMemory> {
     Ok(vector)
 }
 
-/// For `map_err`, on the `try_reserve` of any other collection.
+/// Converts the error of any collection's `try_reserve`. Pass it to `map_err`.
 pub fn no_memory<E>(_: E) -> NoMemory {
     NoMemory
 }

@@ -179,7 +179,7 @@ impl Visitor for Decoder<'_, '_> {
         self.one_object(named, group, budget)
     }
 
-    fn reads_itself(&mut self, objects: &Objects) -> Result<usize> {
+    fn parts_read_directly(&mut self, objects: &Objects) -> Result<usize> {
         self.numbers_of(objects)
     }
 

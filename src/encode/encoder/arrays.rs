@@ -1,4 +1,5 @@
-//! Columns of arrays: their dtypes, their ties, and their places in the data section.
+//! Encoding columns of NumPy arrays, and their dtypes. The format crate's [`ArrayColumn`]
+//! deduplicates the arrays and assigns their offsets.
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
@@ -44,7 +45,8 @@ impl<'py> Encoder<'_, 'py> {
         for (index, item) in job.items().zip(&self.items[job.items()]) {
             raw::prefetch(&self.items, index + raw::AHEAD);
             self.frame.interrupts.check(2)?;
-            // Hooks for the variants before this one have run since the arrays were sorted.
+            // Check the array again: hooks of other objects may have changed it since the column
+            // was sorted.
             let Some(array) = Array::of(item).filter(|array| {
                 let own = array.signature();
                 own == signature
@@ -71,7 +73,8 @@ impl<'py> Encoder<'_, 'py> {
         Ok(())
     }
 
-    /// One array of bytes for each object, straight from the arrays that its kind splits it into.
+    /// Stores each object as one `uint8` array: the concatenation of the arrays that its kind
+    /// splits it into.
     pub fn joined_bytes(&mut self, job: Job, kind: &Kind) -> Result {
         if job.count() > 1 {
             return self.sort_by(job, |_, index| Ok(Class::Other(index)));
@@ -81,7 +84,7 @@ impl<'py> Encoder<'_, 'py> {
         let first = data.pieces.len();
         for part in parts.try_iter()? {
             let part = part?;
-            let is_bytes = |it: &Array| raw::plain_dtype(&it.dtype()) == Some(Plain::UINT8);
+            let is_bytes = |array: &Array| raw::plain_dtype(&array.dtype()) == Some(Plain::UINT8);
             let part = Array::of(&part).filter(is_bytes).ok_or_else(|| refusal("not bytes"))?;
             data.pieces.checked_reserve(1)?;
             Piece::push_array(&mut data.pieces, part, part.signature().2, None);
@@ -99,6 +102,7 @@ impl<'py> Encoder<'_, 'py> {
         ))?)
     }
 
+    /// The class of the array at `index`. Arrays of one class can share a column.
     #[inline]
     pub fn array_class(&mut self, index: usize) -> Result<Class> {
         let Some(array) = Array::of(&self.items[index]) else {
@@ -113,7 +117,8 @@ impl<'py> Encoder<'_, 'py> {
         }))
     }
 
-    /// `None` if the items are not their bytes, but objects or variable strings.
+    /// How `dtype` is stored. Returns `None` if its items are pointers, as with objects and
+    /// variable-length strings.
     #[inline]
     pub fn stored_dtype(&mut self, dtype: &NumPyDtype<'py>) -> Result<Option<StoredDtype>> {
         match raw::plain_dtype(dtype) {
@@ -123,6 +128,8 @@ impl<'py> Encoder<'_, 'py> {
         }
     }
 
+    /// Converts a dtype that has no fast path, and writes its description the first time it is
+    /// seen.
     fn unusual_dtype(&mut self, dtype: &NumPyDtype<'py>) -> Result<StoredDtype> {
         let address = dtype.as_ptr().addr();
         if let Some(known) = self.arrays.dtypes.get_or_insert_default().get(&address) {
@@ -137,13 +144,13 @@ impl<'py> Encoder<'_, 'py> {
                 known.try_reserve(1).map_err(out_of_memory)?;
                 match known.entry(description) {
                     Entry::Occupied(known) => known.get().clone(),
-                    Entry::Vacant(room) => {
+                    Entry::Vacant(entry) => {
                         let stored = StoredDtype {
-                            field: self.frame.writer.dtype_description(room.key()),
+                            field: self.frame.writer.dtype_description(entry.key()),
                             item_size: described.item_size(),
                             mask: described.value_mask()?.map(Arc::new),
                         };
-                        room.insert(stored).clone()
+                        entry.insert(stored).clone()
                     }
                 }
             }
@@ -172,7 +179,8 @@ impl<'py> Encoder<'_, 'py> {
 }
 
 impl ArrayState<'_> {
-    /// Whether `dtype`, which has been met before, is stored as `stored` is.
+    /// Whether `dtype` is stored in the same way as `stored`. A dtype that has not been seen does
+    /// not match, unless it is plain.
     fn is_stored_as(&self, dtype: &NumPyDtype, stored: &StoredDtype) -> bool {
         let known = || Some(self.dtypes.as_ref()?.get(&dtype.as_ptr().addr())?.field);
         raw::plain_dtype(dtype).map(DtypeField::Plain).or_else(known) == Some(stored.field)

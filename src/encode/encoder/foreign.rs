@@ -1,4 +1,5 @@
-//! Columns of another library's arrays, from what that library says of each.
+//! Encoding columns of *foreign* arrays, those of a library other than NumPy, from the library's
+//! description of each array.
 
 use pyo3::prelude::*;
 use treepack_format::dtype::Plain;
@@ -8,37 +9,41 @@ use treepack_format::{ArrayColumn, ArrayStyle, Flavor, Shape};
 use super::Encoder;
 use crate::encode::blank::MISPLACED;
 use crate::encode::job::{Branch, Job, Open};
-use crate::encode::state::{Identity, Likeness, StoredDtype};
+use crate::encode::state::{ForeignIdentity, ForeignLayout, StoredDtype};
 use crate::errors::{Result, final_refusal, out_of_memory, refusal, text_of};
 use crate::libraries::Style;
 use crate::raw::{Foreign, Object, Order, Piece};
 use crate::types::Kind;
 
-/// The arrays that will be one column.
+/// The arrays that have the same style and dtype, and so will be one column.
 struct Variant {
     style: ArrayStyle,
     dtype: StoredDtype,
-    arrays: Vec<(Identity, Piece)>,
+    arrays: Vec<(ForeignIdentity, Piece)>,
     dims: Vec<usize>,
 }
 
-/// What neighbours share if they differ only in their address and their first dim.
-struct Run<'py> {
-    given: Object<'py>,
+/// What was computed for the previous array. The next array reuses it if the two differ only in
+/// their address and their first dim.
+struct Recent<'py> {
+    /// The style object that the library gave, which is compared by identity.
+    style_object: Object<'py>,
     style: Style<'py>,
     order: Order,
     shape: Shape,
-    is_open: bool,
-    likeness: usize,
+    /// Whether the array had no explicit strides. Strides may depend on the first dim.
+    is_c_order: bool,
+    layout: usize,
+    /// The index of the array's [`Variant`].
     tag: usize,
 }
 
-impl Run<'_> {
+impl Recent<'_> {
     #[inline(always)]
-    fn takes(&self, array: &Foreign) -> bool {
+    fn applies_to(&self, array: &Foreign) -> bool {
         let shape = array.shape();
-        (self.is_open && array.strides().is_none())
-            && self.given.is(&array.style)
+        (self.is_c_order && array.strides().is_none())
+            && self.style_object.is(&array.style)
             && shape.len() == self.shape.len()
             && shape.iter().zip(&self.shape).skip(1).all(|(own, first)| own == first)
     }
@@ -47,29 +52,29 @@ impl Run<'_> {
 impl<'py> Encoder<'_, 'py> {
     pub fn foreign_arrays(&mut self, job: Job, kind: &Kind) -> Result {
         let mut next = self.split(&kind.split, job.items())?;
-        let (mut variants, mut last, marks) = (Vec::new(), None::<Run>, self.marks());
+        let (mut variants, mut last, marks) = (Vec::new(), None::<Recent>, self.marks());
         self.sizes.checked_reserve(job.count())?;
         for index in job.items() {
             self.culprit = index;
             self.frame.interrupts.check(16)?;
             let array = Foreign::new(&next()?)?;
-            let run = match &mut last {
-                Some(run) if run.takes(&array) => run,
-                _ => last.insert(self.begin_run(&array, job, &mut variants)?),
+            let recent = match &mut last {
+                Some(recent) if recent.applies_to(&array) => recent,
+                _ => last.insert(self.classify(&array, job, &mut variants)?),
             };
-            let Variant { dtype, arrays, dims, .. } = &mut variants[run.tag];
+            let Variant { dtype, arrays, dims, .. } = &mut variants[recent.tag];
             let (mut address, shape) = (array.address(), array.shape());
             let rows = shape.first().copied().unwrap_or(0);
             dims.checked_reserve(shape.len())?;
             dims.extend(shape.iter().copied());
             let (size, mask) = (dtype.item_size, dtype.mask.as_ref());
-            let piece = Piece::of_foreign(array, (&run.style, run.order), size, mask);
+            let piece = Piece::of_foreign(array, (&recent.style, recent.order), size, mask);
             if piece.size() == 0 {
                 address = self.items[index].as_ptr().addr();
                 self.arrays.held.add(self.items[index].clone())?;
             }
-            arrays.add((Identity { likeness: run.likeness, address, rows }, piece))?;
-            self.sizes.push(run.tag);
+            arrays.add((ForeignIdentity { layout: recent.layout, address, rows }, piece))?;
+            self.sizes.push(recent.tag);
         }
         self.arrays.seen_foreign.reserve(job.count())?;
         for variant in variants {
@@ -85,18 +90,18 @@ impl<'py> Encoder<'_, 'py> {
         Ok(())
     }
 
-    fn begin_run(
+    fn classify(
         &mut self,
         array: &Foreign<'py>,
         job: Job,
         variants: &mut Vec<Variant>,
-    ) -> Result<Run<'py>> {
+    ) -> Result<Recent<'py>> {
         let (own, shape) = (Style::new(&array.style)?, Shape::from_slice(array.shape()));
         if own.is_blank && !self.frame.allows_blanks {
             return Err(final_refusal(self.py, MISPLACED).into());
         }
         let is_hooked =
-            |it: &Open| matches!(it.branch, Branch::Custom { flavor: Flavor::Registered, .. });
+            |open: &Open| matches!(open.branch, Branch::Custom { flavor: Flavor::Registered, .. });
         if own.is_blank && self.open.iter().any(is_hooked) {
             let cause = "a Blank cannot be in a type with hooks, whose `decode` might give \
                          `reserve` a copy to write to";
@@ -107,7 +112,8 @@ impl<'py> Encoder<'_, 'py> {
         let style = order.style(own.library, shape.len() as u8);
         let flags = style.flags | own.marks & ArrayStyle::MARKS;
         let (style, field) = (ArrayStyle { device: own.device, flags, ..style }, dtype.field);
-        let tag = variants.iter().position(|it| it.style == style && it.dtype.field == field);
+        let tag =
+            variants.iter().position(|known| known.style == style && known.dtype.field == field);
         let tag = tag.unwrap_or(variants.len());
         let strides = array.strides().filter(|_| !array.is_dense(dtype.item_size));
         if tag == variants.len() {
@@ -116,13 +122,13 @@ impl<'py> Encoder<'_, 'py> {
             variants.add(Variant { style, dtype, arrays, dims: Vec::new() })?;
         }
         let (trailing, strides) = (shape.get(1..).unwrap_or_default(), strides.unwrap_or_default());
-        let known = self.arrays.likenesses.get_or_insert_default();
+        let known = self.arrays.layouts.get_or_insert_default();
         known.try_reserve(1).map_err(out_of_memory)?;
-        let (likeness, new) =
-            (Likeness(style, field, trailing.into(), strides.into()), known.len());
-        let likeness = *known.entry(likeness).or_insert(new);
-        let (given, is_open) = (array.style.clone(), array.strides().is_none());
-        Ok(Run { given, style: own, order, shape, is_open, likeness, tag })
+        let (layout, new) =
+            (ForeignLayout(style, field, trailing.into(), strides.into()), known.len());
+        let layout = *known.entry(layout).or_insert(new);
+        let (style_object, is_c_order) = (array.style.clone(), array.strides().is_none());
+        Ok(Recent { style_object, style: own, order, shape, is_c_order, layout, tag })
     }
 
     fn write_variant(&mut self, variant: Variant, job: Job) -> Result<usize> {
@@ -147,8 +153,10 @@ impl<'py> Encoder<'_, 'py> {
             Ok(dtype) => self.stored_dtype(dtype)?,
             Err(_) => Plain::named(style.dtype.extract()?, false).map(StoredDtype::from),
         };
-        // Padding would have to be zeroed on the device.
-        if let Some(stored) = stored.filter(|it| it.mask.is_none() || style.device.is_none()) {
+        // Refuse a device array whose dtype has padding, which would have to be zeroed on the
+        // device.
+        if let Some(stored) = stored.filter(|dtype| dtype.mask.is_none() || style.device.is_none())
+        {
             return Ok(stored);
         }
         let name = text_of(&style.dtype)?;

@@ -1,4 +1,4 @@
-//! Columns of strings and bytes.
+//! Encoding columns of strings and bytes.
 
 use std::mem::take;
 use std::ops::Range;
@@ -16,10 +16,12 @@ use crate::errors::{BoxedError, Result, out_of_memory};
 use crate::raw::{AHEAD, Object, Piece, Source, Text, Texts, key_hash, prefetch};
 use crate::runtime::Interrupts;
 
-/// A string this long is not copied into the structure, but from its object to the frame.
-const BORROWED_FROM: usize = 16 << 10;
-/// Past [`HELD_AT_MOST`], so are all strings that are longer than a note of them.
-const NOTE_SIZE: usize = 64;
+/// A string of this many bytes is not buffered in the writer. It is referenced, and later copied
+/// from its object straight into the frame.
+const MIN_BORROWED_SIZE: usize = 16 << 10;
+/// The memory that referencing a string takes. Once the writer buffers [`HELD_AT_MOST`] bytes,
+/// strings that average more than this are referenced too.
+const REFERENCE_SIZE: usize = 64;
 
 /// A range of the encoder's stack that holds `str` or `bytes` objects, for deduplication.
 struct StringColumn<'a, 'py> {
@@ -73,7 +75,8 @@ impl<'py> Encoder<'_, 'py> {
         Ok(self.frame.links.add(position)?)
     }
 
-    /// Writes the objects at `indices`, or what `convert` gives in place of each.
+    /// Writes the objects at `indices` as a column of `kind`. If `convert` returns an object, that
+    /// is written instead of the original.
     #[inline]
     pub fn blobs(
         &mut self,
@@ -91,14 +94,14 @@ impl<'py> Encoder<'_, 'py> {
             prefetch(&self.items, ahead.next().unwrap_or(index));
             let converted = convert(item)?;
             let content = converted.as_ref().unwrap_or(item);
-            let is_held = |size: usize| {
-                size < BORROWED_FROM
+            let is_buffered = |size: usize| {
+                size < MIN_BORROWED_SIZE
                     && borrowed.is_empty()
                     && (self.frame.writer.buffered() < HELD_AT_MOST
-                        || before - start + size < NOTE_SIZE * (self.sizes.len() - mark + 1))
+                        || before - start + size < REFERENCE_SIZE * (self.sizes.len() - mark + 1))
             };
             match Text::stored(content) {
-                Some(text) if is_held(text.bytes.len()) => {
+                Some(text) if is_buffered(text.bytes.len()) => {
                     append_text(&mut self.frame.writer, text);
                 }
                 _ => self.borrow(&content.clone(), &mut borrowed)?,
@@ -119,12 +122,13 @@ impl<'py> Encoder<'_, 'py> {
         Ok(position)
     }
 
-    /// Leaves a gap for `content`, by itself or among the strings `borrowed` just before it.
+    /// References `content` instead of buffering it. A long string gets a gap of its own, and a
+    /// shorter one joins `borrowed`, the batch of strings just before it.
     #[inline(never)]
     fn borrow(&mut self, content: &Object, borrowed: &mut Texts) -> Result {
         if let Ok(array) = content.cast_exact::<PyByteArray>() {
             let least =
-                if self.frame.writer.buffered() < HELD_AT_MOST { BORROWED_FROM } else { 512 };
+                if self.frame.writer.buffered() < HELD_AT_MOST { MIN_BORROWED_SIZE } else { 512 };
             if array.len() < least {
                 self.frame.writer.append(&array.to_vec());
                 return Ok(());
@@ -135,7 +139,9 @@ impl<'py> Encoder<'_, 'py> {
         if let Some(text) = wide {
             borrowed.add_mark(content, self.frame.writer.wide_text(text.width))?;
         }
-        if let Some(piece) = Piece::of_immutable(content).filter(|it| it.size() >= BORROWED_FROM) {
+        if let Some(piece) =
+            Piece::of_immutable(content).filter(|piece| piece.size() >= MIN_BORROWED_SIZE)
+        {
             self.flush(borrowed)?;
             return self.leave_gap(piece);
         }
@@ -150,6 +156,7 @@ impl<'py> Encoder<'_, 'py> {
         Ok(())
     }
 
+    /// Leaves one gap for all the strings in `borrowed`.
     #[inline]
     fn flush(&mut self, borrowed: &mut Texts) -> Result {
         if borrowed.is_empty() { Ok(()) } else { self.leave_gap(Piece::of_texts(take(borrowed))) }

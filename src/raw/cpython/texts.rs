@@ -1,4 +1,5 @@
-//! Strings and bytes that go from their objects straight into the frame, with no copy between.
+//! Strings and bytes that are copied from their objects straight into the frame, with no buffer
+//! between.
 
 use std::{ptr, slice};
 
@@ -7,47 +8,49 @@ use treepack_format::grow::{Grow, NoMemory};
 
 use crate::raw::{Destination, Object, Text};
 
-/// Some neighbours in a blob, or parts of them.
+/// A batch of strings, or of slices of strings, that are adjacent in the frame.
 #[derive(Default)]
 pub struct Texts {
-    parts: Vec<Part>,
+    slices: Vec<Slice>,
     size: usize,
 }
 
-struct Part {
-    /// Immutable, so the characters stay as they are.
+struct Slice {
+    /// The `str` or `bytes` object. It is immutable, so its characters do not change or move.
     owner: Py<PyAny>,
     address: usize,
     length: u32,
-    /// 0 if the bytes are stored as they are.
+    /// The bytes per character of text that must be encoded as UTF-8, or 0 if the bytes are copied
+    /// as they are.
     width: u8,
 }
 
 impl Texts {
-    /// Filling a part of one may encode all of it, so none grows much past this.
-    const FULL: usize = 16 << 10;
+    /// The size at which a batch is full. Writing any range of a batch may encode the whole batch,
+    /// so batches are kept small.
+    const MAX_SIZE: usize = 16 << 10;
 
     pub fn size(&self) -> usize {
         self.size
     }
 
     pub fn is_empty(&self) -> bool {
-        self.parts.is_empty()
+        self.slices.is_empty()
     }
 
     pub fn is_full(&self) -> bool {
-        self.size >= Self::FULL || self.parts.len() >= 1024
+        self.size >= Self::MAX_SIZE || self.slices.len() >= 1024
     }
 
-    /// Adds the mark that the wide text of `object` starts with.
+    /// Adds `mark`, the prefix of the wide text of `object`.
     pub fn add_mark(&mut self, object: &Object, mark: &'static [u8]) -> Result<(), NoMemory> {
         let (owner, address) = (object.clone().unbind(), mark.as_ptr().expose_provenance());
         self.size += mark.len();
-        self.parts.add(Part { owner, address, length: mark.len() as u32, width: 0 })
+        self.slices.add(Slice { owner, address, length: mark.len() as u32, width: 0 })
     }
 
-    /// Adds the characters of a `str` or `bytes` from byte `start` on, or the first so many of
-    /// them. Returns where to go on if there are more.
+    /// Adds the characters of a `str` or `bytes` object from byte `start` on, but at most
+    /// [`Texts::MAX_SIZE`] bytes. If any remain, returns the `start` for the next call.
     pub fn add(
         &mut self,
         object: &Object,
@@ -55,11 +58,11 @@ impl Texts {
         is_wide: bool,
     ) -> Result<Option<usize>, NoMemory> {
         let Some(whole) = Text::stored(object) else { return Ok(None) };
-        let end = whole.bytes.len().min(start + Self::FULL);
-        // Of this part alone: on Python 3.14, asking scans the characters.
+        let end = whole.bytes.len().min(start + Self::MAX_SIZE);
+        // Test only this slice, because on Python 3.14 `is_plain` scans the characters.
         let is_plain = is_wide || whole.part(start..end).is_plain();
         let text = Text::new(&whole.bytes[start..end], if is_plain { 0 } else { whole.width });
-        self.parts.add(Part {
+        self.slices.add(Slice {
             owner: object.clone().unbind(),
             address: text.bytes.as_ptr().expose_provenance(),
             length: text.bytes.len() as u32,
@@ -71,7 +74,7 @@ impl Texts {
 
     /// Fills `out` with the stored bytes from `skip` on.
     pub(in crate::raw) fn write(&self, mut skip: usize, mut out: Destination) {
-        for &Part { address, length, width, .. } in &self.parts {
+        for &Slice { address, length, width, .. } in &self.slices {
             // SAFETY: the owner keeps these bytes alive and unchanged.
             let bytes = unsafe {
                 slice::from_raw_parts(ptr::with_exposed_provenance(address), length as usize)
@@ -80,7 +83,8 @@ impl Texts {
                 let passed = skip.min(bytes.len());
                 let mut out = out.take(out.len().min(bytes.len() - passed));
                 skip -= passed;
-                // SAFETY: `out` is no longer than the rest of the bytes, and is not one of them.
+                // SAFETY: `out` is no longer than the remaining bytes, and a string cannot overlap
+                // a writable buffer.
                 unsafe { out.write(bytes[passed..].as_ptr()) };
             });
             if out.len() == 0 {
@@ -90,6 +94,6 @@ impl Texts {
     }
 
     pub(in crate::raw) fn release(self, py: Python) {
-        self.parts.into_iter().for_each(|part| part.owner.drop_ref(py));
+        self.slices.into_iter().for_each(|slice| slice.owner.drop_ref(py));
     }
 }

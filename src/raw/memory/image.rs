@@ -1,4 +1,4 @@
-//! A frame that is laid out but not yet written: pieces in order, with zeros between them.
+//! The content of a planned frame: a sorted list of pieces, with zeros between them.
 
 use std::mem::take;
 use std::ops::Range;
@@ -15,24 +15,25 @@ static PIECES: Spare<Piece> = Spare::new();
 
 pub struct Image {
     pieces: Vec<Piece>,
-    /// What the pieces with no owner point into.
+    /// The header and the structure, which the pieces that have no owner point into.
     head: Vec<u8>,
 }
 
 impl Image {
-    /// An empty `head` for [`Image::new`].
+    /// Takes an empty buffer from the pool, to become the `head` of [`Image::new`].
     #[inline]
     pub fn spare_head(py: Python) -> Vec<u8> {
         HEAD.take(py)
     }
 
-    /// Keeps the room of a `head` that no image was made of.
+    /// Returns a buffer that was not used for an image to the pool.
     #[inline]
     pub fn release_head(py: Python, head: Vec<u8>) {
         HEAD.give(py, head);
     }
 
-    /// A `data` for [`Image::new`], with just the spare piece.
+    /// Takes a vector from the pool, to become the `data` of [`Image::new`]. It holds the
+    /// placeholder piece.
     #[inline]
     pub fn spare_data(py: Python) -> Vec<Piece> {
         let mut pieces = PIECES.take(py);
@@ -40,8 +41,9 @@ impl Image {
         pieces
     }
 
-    /// `head` is the start of the frame less `gaps`, whose offsets are positions. Those of `data`
-    /// count from the start of that section, and its first piece is spare.
+    /// `head` is the header and the structure without `gaps`, whose offsets are positions in the
+    /// structure. The offsets of `data` are relative to the data section. Its first piece is a
+    /// placeholder, which is replaced by the end of `head`.
     pub fn new(
         header: &Header,
         head: Vec<u8>,
@@ -70,7 +72,7 @@ impl Image {
         Ok(Self { pieces: data, head })
     }
 
-    /// `pieces` are in order, and do not overlap.
+    /// `pieces` must be sorted by offset, and must not overlap.
     pub fn of_pieces(pieces: Vec<Piece>) -> Self {
         Self { pieces, head: Vec::new() }
     }
@@ -85,14 +87,16 @@ impl Image {
         &self.pieces[self.pieces.partition_point(|piece| piece.range().end <= start)..]
     }
 
+    /// The pieces that overlap `range`.
     #[inline]
     pub fn pieces_in(&self, range: Range<usize>) -> &[Piece] {
         let pieces = self.pieces_from(range.start);
         &pieces[..pieces.partition_point(|piece| piece.offset < range.end)]
     }
 
-    /// The only way to the bytes in `range`. Any Python code can have moved an array since it was
-    /// planned: a hook, a destructor, a signal handler or another thread.
+    /// Checks that no array in `range` has been reallocated since planning, and gives access to
+    /// those bytes. There is no other way to them. Any Python code can reallocate an array: a hook,
+    /// a destructor, a signal handler or another thread.
     #[inline]
     pub fn unmoved(&self, py: Python, range: Range<usize>) -> PyResult<Unmoved<'_>> {
         let pieces = self.pieces_in(range);
@@ -100,12 +104,12 @@ impl Image {
     }
 }
 
-/// Pieces whose memory has just been seen to be where it was.
+/// Pieces whose memory has just been checked to be at the planned address.
 pub struct Unmoved<'a>(&'a [Piece]);
 
 impl Unmoved<'_> {
-    /// Fills `out` with the bytes from `start` on, but for device bytes. When large, this releases
-    /// the GIL. With `hash`, returns the CRC of what `out` then holds.
+    /// Fills `out` with the frame's bytes from `start` on, except for device arrays. A large copy
+    /// releases the GIL. With `hash`, returns the CRC of `out`.
     #[inline]
     pub fn fill(
         &self,
@@ -117,7 +121,7 @@ impl Unmoved<'_> {
         out.fill_with(py, hash, |at, part| self.fill_here(start + at, part))
     }
 
-    /// As [`Unmoved::fill`], on the calling thread alone.
+    /// Like [`Unmoved::fill`], but only on the calling thread.
     pub fn fill_here(&self, start: usize, mut out: Destination) {
         let (mut at, end) = (start, start + out.len());
         let pieces = &self.0[self.0.partition_point(|piece| piece.range().end <= start)..];

@@ -1,4 +1,4 @@
-//! One run of a frame's bytes, and the memory that it will be copied from.
+//! A *piece*: one range of a planned frame, and the memory that it will be copied from.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -17,50 +17,56 @@ use crate::raw::{
 };
 
 pub struct Piece {
-    /// Where it goes.
+    /// The offset of the piece in the frame. During planning, it is relative to the piece's
+    /// section.
     pub offset: usize,
     size: usize,
     address: usize,
-    /// Keeps the memory alive. With none, the detail or the image around the piece does.
+    /// The object that keeps the memory alive. If there is none, `detail` or the enclosing image
+    /// owns the memory.
     owner: Option<Py<PyAny>>,
-    hold: Hold,
-    /// `None` for adjacent host bytes, the common case.
+    stability: Stability,
+    /// How the bytes are produced. `None` means contiguous host memory, the common case.
     detail: Option<Box<Detail>>,
 }
 
-/// How the owner holds the memory. Python code can take it from all but the first.
+/// Whether Python code can reallocate the owner's memory, and how to check for that.
 #[derive(Clone, Copy)]
-enum Hold {
-    Firm,
-    /// The owner is the NumPy array.
+enum Stability {
+    /// The memory stays in place for as long as the owner lives.
+    Fixed,
+    /// The owner is a NumPy array, whose address and size are compared with the planned ones.
     Array,
-    /// The owner is of this library, which is asked.
+    /// The owner is an array of this library, which is asked whether the memory is still there.
     Movable(Library),
 }
 
 enum Detail {
-    /// Bytes of an item where `mask` is zero are padding, and are stored as zero.
-    Gathered {
+    /// A host array that is strided, or whose items have padding. The bytes of an item at which
+    /// `mask` is zero are padding, and are stored as zeros.
+    Strided {
         strided: Option<Strided>,
         mask: Option<Arc<Vec<u8>>>,
     },
+    /// An array in device memory, which the CUDA layer copies.
     Device {
         device: u32,
         library: Library,
         dense: bool,
     },
     Texts(Texts),
-    /// Left for the sender to write in place.
+    /// An array that is not copied, because the sender writes it in place later.
     Blank,
     Owned(#[expect(dead_code, reason = "held for its drop")] Vec<u8>),
 }
 
 impl Piece {
-    /// Made in place: returning it would stall the loop over a long list of arrays. `order` is that
-    /// of the array's present signature.
+    /// Pushes the piece of a NumPy array. `order` is from the array's current signature. The piece
+    /// is constructed in the vector, because returning it by value stalls the loop over a long list
+    /// of arrays.
     ///
     /// # Panics
-    /// If `pieces` has no room for it.
+    /// If `pieces` has no spare capacity.
     #[inline(always)]
     pub fn push_array(
         pieces: &mut Vec<Self>,
@@ -73,18 +79,25 @@ impl Piece {
         let is_dense = array.is_c_contiguous() || order != Order::C;
         let detail = match mask {
             None if is_dense => None,
-            _ if is_dense => gathered(None, mask),
-            _ => gathered(Strided::new(item_size, shape, array.strides()), mask),
+            _ if is_dense => strided_detail(None, mask),
+            _ => strided_detail(Strided::new(item_size, shape, array.strides()), mask),
         };
         let owner = Some(array.0.clone().unbind());
-        let piece =
-            Self { offset: 0, size, address: array.address(), owner, hold: Hold::Array, detail };
+        let piece = Self {
+            offset: 0,
+            size,
+            address: array.address(),
+            owner,
+            stability: Stability::Array,
+            detail,
+        };
         pieces.spare_capacity_mut()[0].write(piece);
         // SAFETY: one more piece was just written.
         unsafe { pieces.set_len(pieces.len() + 1) };
     }
 
-    /// `order` is that of the array, and `style` is what its own stands for.
+    /// The piece of a non-NumPy array. `order` is the array's axis order, and `style` is the parsed
+    /// form of `array.style`.
     #[inline(always)]
     pub fn of_foreign(
         array: Foreign,
@@ -101,17 +114,19 @@ impl Piece {
         let detail = match device {
             _ if size == 0 => None,
             _ if style.is_blank => Some(Box::new(Detail::Blank)),
-            None => gathered(strided, mask),
+            None => strided_detail(strided, mask),
             Some(device) => {
                 Some(Box::new(Detail::Device { device, library, dense: strided.is_none() }))
             }
         };
-        let hold = if is_movable && size > 0 { Hold::Movable(library) } else { Hold::Firm };
+        let stability =
+            if is_movable && size > 0 { Stability::Movable(library) } else { Stability::Fixed };
         let (address, owner) = (array.address(), Some(array.into_owner().unbind()));
-        Self { offset: 0, size, address, owner, hold, detail }
+        Self { offset: 0, size, address, owner, stability, detail }
     }
 
-    /// The content of a `bytes` object, or of a string that is ASCII or wide, which never changes.
+    /// The piece of a `bytes` object, or of an ASCII or wide string, whose memory is stored as it
+    /// is and never changes. Returns `None` for any other object.
     pub fn of_immutable(object: &Object) -> Option<Self> {
         let bytes = Text::stored(object).filter(|text| text.is_plain() || text.is_wide())?.bytes;
         Some(Self { owner: Some(object.clone().unbind()), ..Self::unowned(0, bytes) })
@@ -139,11 +154,18 @@ impl Piece {
         Self { detail: Some(Box::new(Detail::Owned(bytes))), ..piece }
     }
 
-    /// The caller keeps `bytes` alive.
+    /// A piece that has no owner. The caller must keep `bytes` alive.
     #[inline]
     pub(in crate::raw) fn unowned(offset: usize, bytes: &[u8]) -> Self {
         let address = bytes.as_ptr().expose_provenance();
-        Self { offset, size: bytes.len(), address, owner: None, hold: Hold::Firm, detail: None }
+        Self {
+            offset,
+            size: bytes.len(),
+            address,
+            owner: None,
+            stability: Stability::Fixed,
+            detail: None,
+        }
     }
 
     #[inline]
@@ -161,7 +183,7 @@ impl Piece {
         self.owner.as_ref().is_some_and(|own| own.is(owner))
     }
 
-    /// For bytes on a device: their row in the staging layer's table, and their array.
+    /// For a device array, returns its row in the CUDA layer's table of transfers, and the array.
     pub fn hole(&self) -> Option<([usize; 6], &Py<PyAny>)> {
         let Detail::Device { device, library, dense } = **self.detail.as_ref()? else {
             return None;
@@ -173,18 +195,21 @@ impl Piece {
 
     /// Whether [`Piece::lend`] works.
     pub fn is_lendable(&self) -> bool {
-        // A library can take a movable array's memory at any time, as torch's `share_memory_` does.
-        self.detail.is_none() && self.owner.is_some() && !matches!(self.hold, Hold::Movable(_))
+        // A library can free a movable array's memory at any time, as torch's `share_memory_` does.
+        self.detail.is_none()
+            && self.owner.is_some()
+            && !matches!(self.stability, Stability::Movable(_))
     }
 
-    /// A read-only memoryview of the very bytes.
+    /// A read-only memoryview of the piece's memory, without a copy.
     ///
     /// # Panics
-    /// If it is not lendable.
+    /// If the piece is not lendable.
     pub fn lend<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyMemoryView>> {
         let owner = self.owner.as_ref().filter(|_| self.is_lendable()).expect("it is lendable");
         Self::check_unmoved(py, slice::from_ref(self))?;
-        // SAFETY: the owner has these adjacent bytes, and callers are told not to move it.
+        // SAFETY: the owner holds these contiguous bytes, and the manual tells callers not to
+        // resize it.
         unsafe { Memory::lend(py, self.address..self.address + self.size, false, owner) }
     }
 
@@ -193,7 +218,7 @@ impl Piece {
         self.size > 0 && own.start < addresses.end && addresses.start < own.end
     }
 
-    /// Fails if an array was given other memory, as by NumPy's `resize(refcheck=False)`.
+    /// Fails if an array was reallocated, as by NumPy's `resize(refcheck=False)`.
     #[inline]
     pub(in crate::raw) fn check_unmoved(py: Python, pieces: &[Self]) -> PyResult<()> {
         let mut any_movable = false;
@@ -202,19 +227,20 @@ impl Piece {
                 .iter()
                 .enumerate()
                 .all(|(index, piece)| {
-                    if let Some(owner) = pieces.get(index + AHEAD).and_then(|it| it.owner.as_ref())
+                    if let Some(owner) =
+                        pieces.get(index + AHEAD).and_then(|later| later.owner.as_ref())
                     {
                         prefetch(slice::from_ref(owner.bind(py)), 0);
                     }
-                    any_movable |= matches!(piece.hold, Hold::Movable(_));
+                    any_movable |= matches!(piece.stability, Stability::Movable(_));
                     let array = || Array::of(piece.owner.as_ref()?.bind(py));
                     let is_same =
-                        |it: Array| it.address() == piece.address && it.size() == piece.size;
-                    !matches!(piece.hold, Hold::Array) || array().is_some_and(is_same)
+                        |now: Array| now.address() == piece.address && now.size() == piece.size;
+                    !matches!(piece.stability, Stability::Array) || array().is_some_and(is_same)
                 })
                 .then_some(any_movable)
         };
-        // Asking a library runs Python code, so NumPy's arrays are then looked at again.
+        // Asking a library runs Python code, so check the NumPy arrays again afterwards.
         match are_arrays_unmoved() {
             Some(false) => Ok(()),
             Some(true) if Self::are_held(py, pieces)? && are_arrays_unmoved().is_some() => Ok(()),
@@ -222,10 +248,11 @@ impl Piece {
         }
     }
 
-    /// Asks each library about all of its movable arrays at once.
+    /// Whether every movable array still holds its memory. Each library is called once, with all of
+    /// its arrays.
     fn are_held(py: Python, pieces: &[Self]) -> PyResult<bool> {
-        let library_of = |piece: &Self| match piece.hold {
-            Hold::Movable(library) => Some(library.0),
+        let library_of = |piece: &Self| match piece.stability {
+            Stability::Movable(library) => Some(library.0),
             _ => None,
         };
         let (mut claims, mut next) = (Vec::new(), pieces.iter().filter_map(library_of).min());
@@ -233,7 +260,9 @@ impl Piece {
         while let Some(code) = next {
             let own = pieces.iter().filter(|piece| library_of(piece) == next);
             claims.clear();
-            claims.extend(own.filter_map(|it| Some((it.owner.as_ref()?.bind(py), it.extent()))));
+            claims.extend(
+                own.filter_map(|piece| Some((piece.owner.as_ref()?.bind(py), piece.extent()))),
+            );
             if !libraries::holds(py, code, &claims)? {
                 return Ok(false);
             }
@@ -242,13 +271,14 @@ impl Piece {
         Ok(true)
     }
 
-    /// The CRC of its bytes as they are now.
+    /// The CRC of the piece's current content.
     pub fn checksum(&self, py: Python) -> PyResult<u32> {
         const STEP: usize = 64 << 10;
         Self::check_unmoved(py, slice::from_ref(self))?;
         if self.detail.is_none() && self.size > 0 {
             let first = ptr::with_exposed_provenance(self.address);
-            // SAFETY: the owner has these adjacent bytes. They may change, which a CRC allows for.
+            // SAFETY: the owner holds these contiguous bytes. If they change meanwhile, only the
+            // CRC is affected.
             let bytes = unsafe { slice::from_raw_parts(first, self.size) };
             return Ok(crate::raw::checksum(py, bytes)?.finalize());
         }
@@ -261,17 +291,19 @@ impl Piece {
         Ok(hasher.finalize())
     }
 
-    /// The addresses that it is read from.
+    /// The range of addresses that the piece is copied from.
     pub fn extent(&self) -> Range<usize> {
         match self.detail.as_deref() {
-            Some(Detail::Gathered { strided: Some(strided), .. }) => strided.extent(self.address),
-            // No writable buffer is a part of a string.
+            Some(Detail::Strided { strided: Some(strided), .. }) => strided.extent(self.address),
+            // Strings are immutable and blanks have no memory, so neither can overlap a writable
+            // buffer.
             Some(Detail::Texts(_) | Detail::Blank) => 0..0,
             _ => self.address..self.address + self.size,
         }
     }
 
-    /// Quicker than a drop, which must ask whether the thread holds the GIL.
+    /// Drops the piece. This is faster than `drop`, which has to look up whether the thread holds
+    /// the GIL.
     #[inline]
     pub(in crate::raw) fn release(self, py: Python) {
         if let Some(owner) = self.owner {
@@ -281,19 +313,20 @@ impl Piece {
         }
     }
 
-    /// Fills `out` with the bytes from `skip` on. Device bytes and blanks are left as they are.
+    /// Fills `out` with the piece's bytes from `skip` on. For a device array or a blank, `out` is
+    /// left as it is.
     #[inline]
     pub(in crate::raw) fn write(&self, skip: usize, mut out: Destination) {
         assert!(skip + out.len() <= self.size);
         let first = ptr::with_exposed_provenance::<u8>(self.address);
-        // SAFETY: the memory is kept alive and has these bytes, and a destination that overlaps
-        // it was refused.
+        // SAFETY: the owner keeps the memory alive, the assertion keeps the read inside it, and the
+        // callers have refused any destination that overlaps it.
         unsafe {
             match self.detail.as_deref() {
                 None | Some(Detail::Owned(_)) => out.write(first.add(skip)),
                 Some(Detail::Device { .. } | Detail::Blank) => {}
                 Some(Detail::Texts(texts)) => texts.write(skip, out),
-                Some(Detail::Gathered { strided, mask }) => {
+                Some(Detail::Strided { strided, mask }) => {
                     let (to, size) = (out.as_mut_ptr(), out.len());
                     match strided {
                         Some(strided) => strided.gather(first, skip, to, size),
@@ -323,7 +356,7 @@ impl ArrayBytes for Piece {
 }
 
 #[inline]
-fn gathered(strided: Option<Strided>, mask: Option<&Arc<Vec<u8>>>) -> Option<Box<Detail>> {
+fn strided_detail(strided: Option<Strided>, mask: Option<&Arc<Vec<u8>>>) -> Option<Box<Detail>> {
     (strided.is_some() || mask.is_some())
-        .then(|| Box::new(Detail::Gathered { strided, mask: mask.cloned() }))
+        .then(|| Box::new(Detail::Strided { strided, mask: mask.cloned() }))
 }

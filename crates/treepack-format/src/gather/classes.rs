@@ -1,4 +1,5 @@
-//! Sorting values from many frames into classes, each of which can be one column.
+//! Sorting values from many frames into *classes*. The values of a class can be stored in one
+//! column: for example, dicts with the same keys, or arrays with the same dtype and rank.
 
 use foldhash::HashMap;
 
@@ -6,30 +7,32 @@ use crate::cost::Budget;
 use crate::grow::{self, Grow, no_memory};
 use crate::{BlobKind, Column, Form, Ints, Kind, Reader, Result, Span, Value};
 
-/// Some adjacent items of a column in one of the sources.
+/// A span of items in one of the source frames.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct SourceSpan {
     pub source: usize,
     pub span: Span,
 }
 
-/// A run that is not in a coded, a mixed or a reference column.
+/// A span of values that belongs to a class. Mixed and reference columns are already resolved.
 #[derive(Debug, Clone, Copy)]
 pub struct Member {
     pub items: SourceSpan,
     pub column: Column,
     /// For coded strings or bytes, the codes. `column` is then the column of words.
     pub codes: Option<Ints>,
-    /// It is one custom object that a reference named.
+    /// Whether this is a single custom object that a reference pointed to.
     pub is_target: bool,
 }
 
 #[derive(Default)]
 pub struct Sorter {
-    /// What the values of a class have in common: of the member in hand, and of the one before.
+    /// The signature of the current member. Two members are of one class if their signatures are
+    /// equal.
     signature: Vec<u8>,
+    /// The signature of the previous member, which is usually the same and saves a hash lookup.
     last: Vec<u8>,
-    /// Spans yet to be followed, each with the form that led to it, if that matters.
+    /// The spans that remain to be classified, each with how it was reached.
     pending: Vec<(Span, Via)>,
 }
 
@@ -40,7 +43,8 @@ enum Via {
 }
 
 impl Sorter {
-    /// The members of each class and, if there are several, the class of each value.
+    /// Returns the members of each class and, if there are several classes, the class of each
+    /// value.
     pub fn sort(
         &mut self,
         sources: &[(Reader, Span)],
@@ -109,7 +113,8 @@ impl Sorter {
         Ok((classes, tags))
     }
 
-    /// Pushes what the items stand for, so that the first is on top.
+    /// Resolves `span` of a mixed, coded or reference column. Pushes the results onto `pending` in
+    /// reverse, so that they are popped in order.
     #[inline(never)]
     fn follow(
         &mut self,
@@ -141,7 +146,7 @@ impl Sorter {
     }
 }
 
-/// Writes what tells the class of `member` from every other.
+/// Appends the bytes that identify the class of `member`.
 #[inline]
 fn signature(
     reader: &Reader,
@@ -199,7 +204,7 @@ fn signature(
     Ok(())
 }
 
-/// Writes what tells the one item of `key` from every other key.
+/// Appends the bytes that identify a dict's key.
 #[inline]
 pub fn key_signature(
     reader: &Reader,
@@ -216,7 +221,7 @@ pub fn key_signature(
     match Value::at(*reader, key.span)?.kind()? {
         Kind::Blob(kind, name) => push_field(out, kind as u8, name, budget),
         Kind::Int(number) => push_field(out, 0, &number.to_le_bytes(), budget),
-        // Any other key is known to equal only itself.
+        // Other keys are not compared by value, so identify the key by where it is stored.
         _ => {
             let place = [key.source, column, start].map(usize::to_le_bytes);
             push_field(out, 1, place.as_flattened(), budget)
@@ -224,6 +229,7 @@ pub fn key_signature(
     }
 }
 
+/// Appends `bytes` with a kind and a length, so that different signatures cannot run together.
 #[inline]
 fn push_field(out: &mut Vec<u8>, kind: u8, bytes: &[u8], budget: &mut Budget) -> Result<()> {
     budget.charge(bytes.len() + 9)?;

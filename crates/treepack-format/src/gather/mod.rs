@@ -1,4 +1,8 @@
-//! Copying values from many frames into one list, by column, without building any of them.
+//! Copying values from many frames into one list, column by column, without decoding them.
+//!
+//! A dataset's writer gathers samples into a group, and `take` gathers rows from many groups into a
+//! batch. Values are sorted into *classes* that can each be one column, and the children of each
+//! class are then gathered in the same way.
 
 mod classes;
 mod gathered;
@@ -21,14 +25,15 @@ use crate::text::Wide;
 use crate::{BlobKind, Error, Extensions, Flavor, Form, Kind, Reader, Result, SequenceKind};
 use crate::{Span, Value};
 
-/// What becomes of the values.
+/// Which parts of the values are copied.
 #[derive(Debug, Clone, Copy)]
 pub enum Keep<'k> {
-    /// They stay exactly as they are.
+    /// The values are copied exactly.
     Whole,
-    /// They are rows, whose fields will be read as columns. So no two fields share an array.
+    /// The values are rows whose fields will be read as separate columns. An array that two fields
+    /// share is copied for each of them.
     Fields,
-    /// Likewise, and fields under other strings than these may be left out.
+    /// Like `Fields`, but a field whose key is a string outside this set may be omitted.
     Only(&'k HashSet<Vec<u8>>),
 }
 
@@ -45,8 +50,8 @@ pub enum Retention {
     Temporary,
 }
 
-/// A frame that holds one list: the items of each span, in order. An error comes with the index of
-/// the source that was being read.
+/// Builds a frame that holds one list: the items of each source's span, in order. An error comes
+/// with the index of the source that was being read.
 pub fn gather<'a>(
     sources: &[(Reader<'a>, Span)],
     keep: Keep,
@@ -68,17 +73,21 @@ pub fn gather<'a>(
     gather.leaves.finish(root).map_err(|error| (0, error))
 }
 
-/// Each leaves one link, but `Forget`. They are on a stack, so depth costs nothing on the thread's.
+/// A step of the copy. Every task but `ForgetShared` ends by pushing one position onto `links`.
+/// Tasks are kept on a heap stack, so a deep tree cannot overflow the thread's stack.
 enum Task {
-    /// With whether the values are the rows themselves.
+    /// Write these values as one column. The flag says whether they are the top-level rows.
     Column(Vec<SourceSpan>, bool),
+    /// Write values that are known to be of one class. The flag is as for `Column`.
     Class(Vec<Member>, bool),
+    /// Write top-level rows that have the same keys.
     Rows(Record),
-    /// An object that references name.
+    /// Write an object that references point to, unless it is already written.
     Target(SourceSpan),
-    /// With how many links it takes.
+    /// Write a parent column, whose children are this many positions on top of `links`.
     Close(Branch, usize),
-    Forget,
+    /// ForgetShared which arrays and objects are written, so that the next field gets its own copies.
+    ForgetShared,
 }
 
 /// `count` dicts with the same keys, and the values under each key.
@@ -88,6 +97,7 @@ struct Record {
     count: usize,
 }
 
+/// What is needed to write a parent column once its children are written.
 enum Branch {
     Sequence(SequenceKind, Vec<usize>),
     Map(Vec<usize>),
@@ -106,8 +116,11 @@ struct Gather<'s, 'a> {
     sorter: Sorter,
     leaves: Leaves<'a>,
     tasks: Vec<Task>,
+    /// The positions of the written columns whose parents are not written yet.
     links: Vec<usize>,
+    /// The position of the copy of each object that references point to.
     targets: HashMap<SourceSpan, usize>,
+    /// The index of the source that is being read, for errors.
     current_source: usize,
 }
 
@@ -136,11 +149,11 @@ impl Gather<'_, '_> {
                 Task::Target(items) => match self.targets.get(&items) {
                     Some(&position) => self.links.add(position)?,
                     None => {
-                        self.open(Branch::Target(items), vec![Task::Column(vec![items], false)])?
+                        self.open(Branch::Target(items), vec![Task::Column(vec![items], false)])?;
                     }
                 },
                 Task::Close(branch, children) => self.close(branch, children)?,
-                Task::Forget => {
+                Task::ForgetShared => {
                     take(&mut self.targets);
                     take(&mut self.leaves.seen);
                 }
@@ -149,8 +162,9 @@ impl Gather<'_, '_> {
         Ok(self.links[0])
     }
 
+    /// Schedules `children` in order, and then their parent.
     fn open(&mut self, branch: Branch, children: Vec<Task>) -> Result<()> {
-        let links = children.iter().filter(|task| !matches!(task, Task::Forget)).count();
+        let links = children.iter().filter(|task| !matches!(task, Task::ForgetShared)).count();
         self.tasks.checked_reserve(children.len() + 1)?;
         self.tasks.push(Task::Close(branch, links));
         self.tasks.extend(children.into_iter().rev());
@@ -179,7 +193,7 @@ impl Gather<'_, '_> {
         }
     }
 
-    /// `members` are of one class, and there is at least one.
+    /// Writes or opens the column of one class. `members` is not empty.
     fn class(&mut self, members: &[Member], are_rows: bool) -> Result<()> {
         let (first, count) =
             (members[0], members.iter().map(|member| member.items.span.count()).sum());
@@ -233,7 +247,7 @@ impl Gather<'_, '_> {
         )?)
     }
 
-    /// Whether the rows keep their field under `key`.
+    /// Whether the rows' field under `key` is copied.
     fn is_wanted(&self, key: SourceSpan) -> bool {
         let (Keep::Only(wanted), reader) = (self.keep, self.sources[key.source].0) else {
             return true;
@@ -246,7 +260,8 @@ impl Gather<'_, '_> {
         }
     }
 
-    /// The keys are written last, so that they lie next to the record.
+    /// Opens a record column. Its keys are written last, so that they are next to the record and
+    /// share its cache lines.
     fn records(&mut self, Record { keys, fields, count }: Record, are_rows: bool) -> Result<()> {
         let (mut children, mut kept) = (Vec::new(), Vec::new());
         for (key, spans) in keys.into_iter().zip(fields) {
@@ -254,7 +269,7 @@ impl Gather<'_, '_> {
                 continue;
             }
             children.checked_reserve(2)?;
-            children.extend(are_rows.then_some(Task::Forget));
+            children.extend(are_rows.then_some(Task::ForgetShared));
             children.push(Task::Column(spans, false));
             kept.add(Task::Column(vec![key], false))?;
         }
@@ -263,7 +278,8 @@ impl Gather<'_, '_> {
         self.open(Branch::Record(count), children)
     }
 
-    /// The spans of each of the `width` children that follow the first `skipped`.
+    /// Collects the spans of `width` children of every member, after skipping the first `skipped`
+    /// children.
     fn children(
         &mut self,
         members: &[Member],
@@ -288,7 +304,7 @@ impl Gather<'_, '_> {
         Ok(children)
     }
 
-    /// Where the members of each list or dict end.
+    /// The running total of the lengths of the members' lists or dicts.
     fn ends(&mut self, members: &[Member]) -> Result<Vec<usize>> {
         let (mut ends, mut end) = (Vec::new(), 0_usize);
         for Member { items, column, .. } in members {

@@ -1,4 +1,5 @@
-//! Rows that were stored as maps, as wide dicts are. They become records, with a column a field.
+//! Converting rows that are stored as maps, as dicts with many keys are, into records. Each field
+//! then has its own column.
 
 use foldhash::HashMap;
 

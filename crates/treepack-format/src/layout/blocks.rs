@@ -1,4 +1,8 @@
-//! Compression: cutting the image into independent blocks, and their index.
+//! The blocks of a compressed frame: their index, and the codecs.
+//!
+//! The *image* is the frame as it would be without compression. Each block holds one range of the
+//! image, and can be decompressed without any other block.
+//! [`FrameLayout::compress`](crate::FrameLayout::compress) chooses the ranges.
 
 use std::ops::Range;
 
@@ -7,23 +11,28 @@ use zstd::zstd_safe::{self, CCtx, DCtx};
 use crate::grow::{self, Grow, NoMemory};
 use crate::{Codec, Error, FRAME_ALIGNMENT, HEADER_SIZE, Header, Result};
 
+/// The most that one block may decompress to. A raw block has no limit.
 const MAX_BLOCK_SIZE: usize = 4 << 20;
 const COUNT_SIZE: usize = 8;
 const ENTRY_SIZE: usize = 24;
 const ZSTD_LEVEL: i32 = 1;
 
+/// An entry of the index.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct CompressedBlock {
+    /// The range of the image that the block holds.
     pub image: Range<usize>,
+    /// Where the block's bytes are in the compressed frame.
     pub stored: Range<usize>,
 }
 
 impl CompressedBlock {
+    /// Whether the block is stored uncompressed, and so can be read in place.
     pub fn is_raw(&self) -> bool {
         self.image.len() == self.stored.len()
     }
 
-    /// Fills `image`, which is as long as the block's image, from `frame`.
+    /// Decompresses the block from `frame` into `image`, which must be as long as `self.image`.
     pub fn inflate(&self, codec: Codec, frame: &[u8], image: &mut [u8]) -> Result<()> {
         let stored = &frame[self.stored.clone()];
         let size = match codec {
@@ -84,10 +93,11 @@ pub(crate) fn write_index(blocks: &[CompressedBlock], out: &mut Vec<u8>) -> Resu
     Ok(())
 }
 
-/// The compressed form of `image`, unless that saves too little to be worth inflating.
+/// Compresses `image`. Returns `None` if that saves too little to be worth decompressing later.
 pub fn deflate(codec: Codec, image: &[u8]) -> Result<Option<Vec<u8>>> {
     let mut stored = Vec::new();
-    // Given room for any result, both fail only for lack of memory.
+    // The output buffer is large enough for any result, so both codecs fail only if memory runs
+    // out.
     match codec {
         Codec::Lz4 => {
             stored = grow::filled(0, lz4_flex::block::get_maximum_output_size(image.len()))?;
@@ -106,7 +116,7 @@ pub fn deflate(codec: Codec, image: &[u8]) -> Result<Option<Vec<u8>>> {
     }))
 }
 
-/// The memory that inflating all of `blocks` takes.
+/// The bytes that must be allocated to decompress all of `blocks`.
 pub fn inflated_size(blocks: &[CompressedBlock]) -> usize {
     blocks.iter().filter(|block| !block.is_raw()).map(|block| block.image.len()).sum()
 }

@@ -1,17 +1,18 @@
-//! What decoding costs, in bytes of memory, and the limit on it.
+//! Estimates of the memory that decoding takes, in bytes, and the limit on that memory.
 //!
-//! The figures are near the sizes of CPython's objects. The reader charges them before it builds
-//! anything and the writer adds up the same ones, so whatever is written opens by default. Raising
-//! one, or lowering the default, could lock out frames that are already stored.
+//! The figures are close to the sizes of CPython's objects. The reader charges them against a
+//! [`Budget`] before it builds anything. The writer adds up the same figures, and pads a frame
+//! until its default limit covers them, so every frame that is written opens by default. Raising a
+//! figure, or lowering the default limit, could make stored frames unreadable.
 
 use crate::{BlobKind, Error, Result, SequenceKind};
 
 const FLOOR: usize = 64 << 20;
 const MULTIPLE: usize = 256;
 
-/// Each visit to a column, which bounds the time that empty ones can take.
+/// The cost of each visit to a column. It bounds the time that a frame of empty columns can take.
 pub(crate) const VISIT: usize = 64;
-/// An item that needs no object of its own.
+/// The cost of an item that needs no new object, such as `None`.
 pub(crate) const SLOT: usize = 16;
 pub(crate) const NUMBER: usize = 48;
 pub(crate) const CUSTOM: usize = 256;
@@ -20,10 +21,12 @@ const OBJECT: usize = 64;
 const DICT: usize = 192;
 const HASHED_ENTRY: usize = 48;
 
+/// The `max_size` that applies to a frame of this length if the caller gives none.
 pub fn default_limit(frame_length: usize) -> usize {
     frame_length.saturating_mul(MULTIPLE).saturating_add(FLOOR)
 }
 
+/// The length that a frame needs for its default limit to cover `cost`.
 pub(crate) fn shortest_frame(cost: usize) -> usize {
     cost.saturating_sub(FLOOR).div_ceil(MULTIPLE)
 }
@@ -65,7 +68,7 @@ pub(crate) fn mixed(count: usize, variants: usize) -> usize {
     each(count, SLOT).saturating_add(each(variants, 2 * VISIT))
 }
 
-/// What one read may still spend.
+/// The memory limit of one read, and how much has been charged against the limit.
 #[derive(Debug, Clone, Copy)]
 pub struct Budget {
     limit: usize,
@@ -74,7 +77,8 @@ pub struct Budget {
 
 impl Budget {
     pub fn new(limit: usize) -> Self {
-        // Nothing larger can be allocated, and a saturated cost must never fit.
+        // No allocation can exceed `isize::MAX`. The cap also ensures that a cost which saturated
+        // at `usize::MAX` never fits.
         Self { limit: limit.min(isize::MAX as usize), spent: 0 }
     }
 
@@ -84,7 +88,7 @@ impl Budget {
         if self.spent > self.limit { Err(Error::TooLarge { limit: self.limit }) } else { Ok(()) }
     }
 
-    /// As [`Budget::charge`], but nothing is spent if it does not fit.
+    /// Charges `cost` and returns true if it fits. Otherwise charges nothing.
     #[inline(always)]
     pub fn try_charge(&mut self, cost: usize) -> bool {
         let spent = self.spent.saturating_add(cost);

@@ -1,4 +1,4 @@
-//! The item types of arrays, by the format's own codes.
+//! The dtypes of arrays, and the codes and descriptions that store them.
 
 use crate::grow::Grow;
 use crate::read::reader::{read_varint, write_varint};
@@ -10,7 +10,7 @@ pub const MAX_ITEM_SIZE: usize = i32::MAX as usize;
 pub const TIME_UNITS: [&str; 14] =
     ["Y", "M", "W", "D", "h", "m", "s", "ms", "us", "ns", "ps", "fs", "as", "generic"];
 
-/// Names and item sizes, from code 1 up.
+/// The name and item size of each plain dtype. The first has code 1.
 #[rustfmt::skip]
 const PLAIN: [(&str, u8); 38] = [
     ("bool", 1), ("int8", 1), ("int16", 2), ("int32", 4), ("int64", 8),
@@ -36,7 +36,7 @@ const VOID: u8 = 102;
 const STRUCTURED: u8 = 103;
 const SUBARRAY: u8 = 104;
 
-/// A dtype that one byte describes.
+/// A dtype that has no parameters, and so is stored as a single byte.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Plain(u8);
 
@@ -76,7 +76,7 @@ impl Plain {
         self.0 & BIG_ENDIAN != 0
     }
 
-    /// Whether NumPy has it without `ml_dtypes`.
+    /// Whether NumPy has this dtype without the `ml_dtypes` package.
     pub fn is_in_numpy(self) -> bool {
         self.0 & !BIG_ENDIAN <= NUMPY_CODES
     }
@@ -117,7 +117,7 @@ pub struct Field {
 }
 
 impl Dtype {
-    /// Parses a description, which lies near position `at`.
+    /// Parses a stored description. Errors give `at` as their position.
     pub fn parse(description: &[u8], at: usize) -> Result<Self> {
         let mut parser = Parser { rest: description, at };
         match parser.dtype(0)? {
@@ -143,7 +143,8 @@ impl Dtype {
         }
     }
 
-    /// If items have padding: a mask of their size, zero on the padding and all ones elsewhere.
+    /// A mask as long as one item, with 0 at its padding bytes and `0xff` at all others. Returns
+    /// `None` if items have no padding.
     pub fn value_mask(&self) -> Result<Option<Vec<u8>>> {
         if !matches!(self, Self::Structured { .. } | Self::LongDouble { .. }) {
             return Ok(None);
@@ -153,6 +154,7 @@ impl Dtype {
         Ok(mask.contains(&0).then_some(mask))
     }
 
+    /// Sets the bytes of `mask` that hold a value to `0xff`.
     fn mark(&self, mask: &mut [u8]) {
         match self {
             Self::LongDouble { form: LongDouble::X87, big_endian, .. } => {
@@ -171,6 +173,7 @@ impl Dtype {
         }
     }
 
+    /// Appends the description that [`Dtype::parse`] reads.
     pub fn describe(&self, out: &mut Vec<u8>) {
         let mut sized = |code, size| {
             out.push(code);
@@ -245,7 +248,7 @@ impl Parser<'_> {
             }
             DATETIME | TIMEDELTA => {
                 let (unit, multiple) = (self.byte_below(TIME_UNITS.len())?, self.number()?);
-                // NumPy divides by it.
+                // NumPy divides by the multiple, so zero would crash the process.
                 if multiple == 0 {
                     return Err(self.invalid());
                 }

@@ -1,4 +1,4 @@
-//! The fixed first bytes of a frame, and its optional trailer.
+//! The fixed-size header at the start of a frame, and the optional checksum at its end.
 
 use std::ops::Range;
 
@@ -9,15 +9,17 @@ use crate::{Error, Result};
 
 pub const HEADER_SIZE: usize = 48;
 pub const CHECKSUM_SIZE: usize = 4;
-/// Buffers of this size and more start on [`FRAME_ALIGNMENT`].
+/// Buffers of at least this size start at a multiple of [`FRAME_ALIGNMENT`].
 pub const LARGE_BUFFER: usize = 4096;
 
 /// The first bytes of every frame.
 pub const MAGIC: [u8; 4] = *b"\x89TPK";
 const VERSION: u32 = 1;
+/// The magic and the current version, which are the first eight bytes of every frame that we write.
 const START: [u8; 8] = [MAGIC[0], MAGIC[1], MAGIC[2], MAGIC[3], VERSION as u8, 0, 0, 0];
 const CRC_AT: usize = crc::COVERED;
-/// No real size comes near this, and sums of a few such sizes cannot overflow.
+/// The largest size that a header may claim. It is far above any real size, and low enough that
+/// adding a few sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 60;
 
 const CHECKSUM: u32 = 1;
@@ -33,15 +35,21 @@ pub enum Codec {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Header {
+    /// The length of the whole frame as stored, with its padding and checksum.
     pub length: usize,
+    /// The size of the *structure*, the section that holds the columns.
     pub structure_size: usize,
+    /// The size of the *data* section, which holds the bytes of arrays.
     pub data_size: usize,
+    /// The position of the column whose first item is the tree.
     pub root: usize,
     pub checksum: bool,
     pub codec: Option<Codec>,
+    /// Whether the frame may hold reference columns.
     pub references: bool,
     pub extensions: Extensions,
-    /// The legend lies between the header and the structure, and positions do not count it.
+    /// The size of the *legend*, the text that names the frame's extensions for older readers. The
+    /// legend lies between the header and the structure, and positions do not count its bytes.
     pub legend_size: usize,
 }
 
@@ -51,14 +59,14 @@ impl Header {
         checked(bytes).and_then(length)
     }
 
-    /// What the checksum covers, if the frame that starts with `bytes` has one.
+    /// The range that the checksum covers, if the frame that starts with `bytes` has a checksum.
     pub fn checksummed(bytes: &[u8]) -> Result<Option<Range<usize>>> {
         let fields = checked(bytes)?;
         let body = HEADER_SIZE..length(fields)? - CHECKSUM_SIZE;
         Ok((u32_at(&fields, 40) & CHECKSUM != 0).then_some(body))
     }
 
-    /// Parses the header of the frame at the start of `bytes`, which must all be there.
+    /// Parses the header of the frame at the start of `bytes`, which must hold the whole frame.
     #[inline(always)]
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let fields = checked(bytes)?;
@@ -131,16 +139,19 @@ impl Header {
         bytes
     }
 
+    /// The positions that the structure takes.
     pub fn structure(&self) -> Range<usize> {
         HEADER_SIZE..HEADER_SIZE + self.structure_size
     }
 
+    /// The positions that the data section takes.
     pub fn data(&self) -> Range<usize> {
         let start = self.structure().end.next_multiple_of(FRAME_ALIGNMENT);
         start..start + self.data_size
     }
 
-    /// Where the data lies in a frame that is not compressed.
+    /// The offsets of the data section in an uncompressed frame. Unlike positions, they count the
+    /// legend.
     pub fn stored_data(&self) -> Range<usize> {
         self.data().start + self.legend_size..self.data().end + self.legend_size
     }
@@ -150,14 +161,14 @@ impl Header {
         HEADER_SIZE..self.length - self.trailer_size()
     }
 
-    /// Sets the length to hold `end` bytes and the trailer, and to open under the default limit
-    /// when decoding costs `cost`.
+    /// Sets the length so that it holds `end` bytes and the checksum, and so that the default limit
+    /// covers a decoding cost of `cost`.
     pub fn fit(&mut self, end: usize, cost: usize) {
         let needed = (end + self.trailer_size()).max(crate::cost::shortest_frame(cost));
         self.length = needed.next_multiple_of(FRAME_ALIGNMENT);
     }
 
-    /// Compares the trailer of `frame` with the CRC that was computed over its body.
+    /// Compares the checksum stored in `frame` with `crc`, which the caller computed over the body.
     pub fn check_trailer(&self, frame: &[u8], crc: u32) -> Result<()> {
         let stored = frame.get(self.body().end..self.length);
         if stored == Some(&crc.to_le_bytes()) { Ok(()) } else { Err(Error::Checksum) }
@@ -168,7 +179,8 @@ impl Header {
     }
 }
 
-/// A private copy of the header, so that what is checked is what is used.
+/// Checks the magic and the header's CRC, and returns a copy of the header. Another process may
+/// rewrite `bytes`, so only the checked copy is used afterwards.
 #[inline(always)]
 fn checked(bytes: &[u8]) -> Result<[u8; HEADER_SIZE]> {
     if !bytes.starts_with(&MAGIC) && bytes.iter().zip(MAGIC).any(|(&byte, magic)| byte != magic) {
@@ -192,6 +204,7 @@ fn length(fields: [u8; HEADER_SIZE]) -> Result<usize> {
     Ok(length)
 }
 
+/// The error for unknown feature `bits`. It quotes the frame's legend, if that is printable.
 #[cold]
 fn newer_feature(bits: u32, bytes: &[u8]) -> Error {
     let name = bytes[HEADER_SIZE..]

@@ -1,4 +1,5 @@
-//! What readers and writers must agree on: the header, codes, limits, dtypes, text and costs.
+//! The definitions that readers and writers share: the header, codes, limits, dtypes, text and
+//! costs.
 
 pub mod axes;
 pub mod blocks;

@@ -1,4 +1,4 @@
-//! The format's codes and limits, and how items are named.
+//! The format's codes and limits, and [`Span`], which addresses items.
 
 use std::ops::Range;
 
@@ -7,6 +7,7 @@ pub const FRAME_ALIGNMENT: usize = 64;
 pub const MAX_DEPTH: usize = 512;
 pub const MAX_RANK: usize = 64;
 
+/// The first byte of each kind of column.
 pub(crate) mod kind {
     pub const NONE: u8 = 1;
     pub const BOOL: u8 = 2;
@@ -27,6 +28,7 @@ pub(crate) mod kind {
     pub const REFERENCE: u8 = 17;
 }
 
+/// The types whose items are stored as byte strings, back to back in one *blob*.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[repr(u8)]
 pub enum BlobKind {
@@ -44,6 +46,7 @@ pub enum SequenceKind {
     FrozenSet,
 }
 
+/// The category of a custom type. It tells a reader what the state of an object looks like.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Flavor {
     Value,
@@ -75,7 +78,7 @@ impl Flavor {
     }
 }
 
-/// Some adjacent items of the column at a position.
+/// A range of the items of one column, which is identified by its position.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Span {
     pub column: usize,

@@ -1,23 +1,24 @@
-//! UTF-8 in which surrogates are allowed, to and from the fixed-width code points of a Python string;
-//! and *wide* text, which is stored as those points.
+//! Converting between stored text and the fixed-width code points of a Python string.
 //!
-//! Text is mostly runs of ASCII, so both directions move a block at a time until it holds anything
-//! else.
+//! Text is stored as UTF-8 in which surrogates are allowed, or as *wide text*, which is the code
+//! points themselves. Most text is long stretches of ASCII, so the encoder and the decoder both
+//! copy eight characters at a time until they meet another character.
 
 use crate::{Extensions, Header};
 
-/// What is wrong with a frame whose text does not decode.
+/// The error message for text that does not decode.
 pub const INVALID: &str = "a string is not valid UTF-8";
 
 const BLOCK: usize = 8;
 const HIGH_BITS: u64 = 0x8080_8080_8080_8080;
 
-/// What wide text starts with, for points of 1 or 2 bytes. No UTF-8 has these bytes.
+/// The prefix of wide text whose code points take `width` bytes, 1 or 2. Neither prefix can occur
+/// in UTF-8.
 pub(crate) fn mark(width: u8) -> &'static [u8] {
     if width == 1 { &[0xf9] } else { &[0xfa] }
 }
 
-/// A string as its code points, each of `width` bytes.
+/// A string stored as its code points, each of `width` bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Wide<'a> {
     pub width: u8,
@@ -25,7 +26,7 @@ pub struct Wide<'a> {
 }
 
 impl<'a> Wide<'a> {
-    /// If the `stored` bytes of a string are valid wide text, in the frame of `header`.
+    /// Returns `None` unless `stored` is valid wide text and `header` has that feature.
     #[inline]
     pub fn of(header: &Header, stored: &'a [u8]) -> Option<Self> {
         let (first, bytes) = stored.split_at_checked(1)?;
@@ -34,7 +35,7 @@ impl<'a> Wide<'a> {
             .then_some(Self { width, bytes })
     }
 
-    /// Of the first `most` characters.
+    /// The UTF-8 of at most the first `most` characters.
     pub fn to_utf8(self, most: usize) -> Vec<u8> {
         let (points, mut utf8) = (self.points().take(most).collect::<Vec<_>>(), Vec::new());
         encode(&points, |piece| utf8.extend_from_slice(piece));
@@ -51,21 +52,23 @@ impl<'a> Wide<'a> {
     }
 }
 
-/// How many bytes [`encode`] gives.
+/// The number of bytes that [`encode`] produces for `points`.
 pub fn encoded_size<T: Copy + Into<u32>>(points: &[T]) -> usize {
-    // Narrow sums vectorise better.
+    // Sum in 16 bits, a chunk at a time, which vectorizes better than summing in `usize`.
     let of_piece = |piece: &[T]| piece.iter().map(|&point| extra_bytes(point.into())).sum::<u16>();
     points.len() + points.chunks(4096).map(|piece| usize::from(of_piece(piece))).sum::<usize>()
 }
 
+/// How many bytes follow the first in the UTF-8 of `point`.
 #[inline(always)]
 fn extra_bytes(point: u32) -> u16 {
     u16::from(point >= 0x80) + u16::from(point >= 0x800) + u16::from(point >= 0x1_0000)
 }
 
-/// Passes `points`, none of which is above `0x10FFFF`, to `out` in pieces.
+/// Encodes `points` as UTF-8, and passes the result to `out` in pieces. No point may exceed
+/// `0x10FFFF`.
 pub fn encode<T: Copy + Into<u32>>(points: &[T], mut out: impl FnMut(&[u8])) {
-    // Through a small buffer, where a write needs no check of the room.
+    // Index the buffer modulo 256, so that the compiler can drop the bounds checks.
     let mut buffer = [0; 256 + BLOCK];
     for piece in points.chunks(64) {
         let (mut size, (blocks, rest)) = (0, piece.as_chunks::<BLOCK>());
@@ -83,10 +86,11 @@ pub fn encode<T: Copy + Into<u32>>(points: &[T], mut out: impl FnMut(&[u8])) {
     }
 }
 
-/// Writes at `at`, which is below 256, and returns where it ends. It has no branch to mispredict.
+/// Encodes `point` at offset `at`, which is below 256, and returns the offset after it. The code is
+/// branchless, because the lengths of characters are unpredictable.
 #[inline(always)]
 fn encode_one(point: u32, buffer: &mut [u8; 256 + BLOCK], at: usize) -> usize {
-    /// By the number of bytes after the first: their markers, and the bits that are the point's.
+    /// The UTF-8 marker bits and the mask of the payload bits, indexed by [`extra_bytes`].
     const FORMS: [(u32, u32); 4] =
         [(0, 0), (0x80c0, 0x3f1f), (0x80_80e0, 0x3f_3f0f), (0x8080_80f0, 0x3f3f_3f07)];
     let extra = usize::from(extra_bytes(point));
@@ -100,7 +104,8 @@ fn encode_one(point: u32, buffer: &mut [u8; 256 + BLOCK], at: usize) -> usize {
     at + extra + 1
 }
 
-/// `bytes` in pieces of about `size`, which is 4 or more, with no character cut in two.
+/// Splits `bytes` at character boundaries into pieces of about `size` bytes. `size` must be at
+/// least 4.
 pub fn pieces(mut bytes: &[u8], size: usize) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let starts_character = |at: &usize| bytes.get(*at).is_none_or(|byte| byte & 0xc0 != 0x80);
@@ -109,15 +114,16 @@ pub fn pieces(mut bytes: &[u8], size: usize) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-/// Appends the points of `bytes` to `points`. Returns them all or-ed together, which tells how wide
-/// the widest is, or `None` if the bytes are not valid.
+/// Decodes `bytes` and appends the code points to `points`. Returns the bitwise OR of the points,
+/// from which the caller gets the width of the widest, or `None` if the bytes are invalid.
 pub fn decode(mut bytes: &[u8], points: &mut Vec<u32>) -> Option<u32> {
     points.reserve(bytes.len());
     let mut widest = 0;
     while !bytes.is_empty() {
         if let Some(&block) = bytes.first_chunk::<BLOCK>() {
             let ascii = ascii_prefix(block);
-            // The mask keeps the result true to `widest` even if the bytes change meanwhile.
+            // Another process may rewrite the bytes meanwhile. Masking to ASCII ensures that no
+            // point is wider than `widest` says.
             points.extend_from_slice(&block.map(|byte| u32::from(byte & 0x7f)));
             points.truncate(points.len() - (BLOCK - ascii));
             bytes = &bytes[ascii..];
@@ -139,7 +145,7 @@ pub fn decode(mut bytes: &[u8], points: &mut Vec<u32>) -> Option<u32> {
 
 #[inline(always)]
 fn decode_one(bytes: &mut &[u8]) -> Option<u32> {
-    // Chinese, Japanese and Korean take three bytes a character.
+    // The fast path for three-byte characters, which Chinese, Japanese and Korean text is made of.
     if let &[first @ 0xe1..0xf0, second @ 0x80..0xc0, third @ 0x80..0xc0, ref rest @ ..] = *bytes {
         *bytes = rest;
         return Some(
@@ -163,6 +169,7 @@ fn decode_one(bytes: &mut &[u8]) -> Option<u32> {
     }
 }
 
+/// The number of ASCII bytes at the start of `block`.
 #[inline]
 fn ascii_prefix(block: [u8; BLOCK]) -> usize {
     (u64::from_le_bytes(block) & HIGH_BITS).trailing_zeros() as usize / 8

@@ -1,4 +1,4 @@
-//! Array columns: the shape of each item, and where its bytes lie.
+//! Reading array columns: the shape of each item, and where its bytes are.
 
 use std::ops::Range;
 
@@ -8,16 +8,19 @@ use crate::dtype::{Dtype, Plain};
 use crate::read::reader::Cursor;
 use crate::{Axes, BlobKind, Error, Extensions, Ints, MAX_RANK, Offsets, Ranges, Reader, Result};
 
-/// Every buffer starts on a multiple of this, which suits any dtype.
+/// Every buffer starts at a multiple of this, which aligns it for any dtype.
 pub(crate) const BUFFER_ALIGNMENT: usize = 16;
+/// The flag of a column whose items are ranges of the rows of one array.
 pub(crate) const STACKED: u8 = 8;
+/// The flag of a column that stores an order of axes.
 pub(crate) const PERMUTED: u8 = 16;
+/// The dtype code that is followed by a link to a description.
 pub(crate) const DESCRIBED: u8 = 0;
 
 pub type Shape = SmallVec<[usize; 4]>;
 
-/// The library that an array came from. Only these two codes mean anything to the bytes: the
-/// package's table of libraries has the rest.
+/// The code of the library that an array came from. The format has rules only for the codes named
+/// here. The Python package assigns the others.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Library(pub u8);
 
@@ -31,21 +34,21 @@ impl Library {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct ArrayStyle {
     pub library: Library,
-    /// The CUDA device that they came from.
+    /// The CUDA device that the arrays came from, or `None` for the host.
     pub device: Option<u32>,
     /// [`Self::FORTRAN`] and [`Self::MARKS`] bits.
     pub flags: u8,
     pub rank: u8,
-    /// Set if they are in neither C nor Fortran order.
+    /// The order of the axes, if the arrays are in neither C nor Fortran order.
     pub axes: Option<Axes>,
 }
 
 impl ArrayStyle {
     pub const FORTRAN: u8 = 1;
-    /// The bits that are the library's own.
+    /// The flag bits whose meaning is up to the library, such as torch's `requires_grad`.
     pub const MARKS: u8 = 2 | 4;
 
-    /// Of arrays on the host, in C order.
+    /// The style of host arrays in C order.
     #[inline]
     pub fn plain(library: Library, rank: u8) -> Self {
         Self { library, device: None, flags: 0, rank, axes: None }
@@ -61,12 +64,13 @@ impl ArrayStyle {
     }
 }
 
+/// The parsed fields of an array column.
 #[derive(Debug, Clone, Copy)]
 pub struct Arrays {
     pub style: ArrayStyle,
     dtype: StoredDtype,
     base: usize,
-    /// The trailing dims if stacked, else every dim of every item.
+    /// In a stacked column, the dims after the first. Otherwise all dims of all items.
     dims: Ints,
     places: Places,
     origin: usize,
@@ -78,6 +82,7 @@ enum StoredDtype {
     Described(usize),
 }
 
+/// How the items are located: as ranges of rows if stacked, and otherwise by byte offsets.
 #[derive(Debug, Clone, Copy)]
 enum Places {
     Rows(Offsets),
@@ -145,7 +150,7 @@ impl Arrays {
         if let StoredDtype::Plain(plain) = self.dtype { Some(plain) } else { None }
     }
 
-    /// Empty for a plain dtype.
+    /// The stored description of the dtype, which is empty for a plain dtype.
     pub fn description<'a>(&self, reader: &Reader<'a>) -> Result<&'a [u8]> {
         match self.dtype {
             StoredDtype::Plain(_) => Ok(&[]),
@@ -153,7 +158,8 @@ impl Arrays {
         }
     }
 
-    /// If the column is stacked: `items` as one array, and the rows of it that each one is.
+    /// Returns `items` as one array, with the range of its rows that each item takes. Returns
+    /// `None` if the column is not stacked.
     #[inline]
     pub fn stack<'a>(
         &self,
@@ -172,7 +178,7 @@ impl Arrays {
         Ok(Some((Placement { shape, bytes }, rows)))
     }
 
-    /// Calls `each` with the shape and the bytes of every item.
+    /// Calls `each` with the shape of every item, and the item's range in the data section.
     #[inline]
     pub fn try_for_each<E: From<Error>>(
         &self,
@@ -227,7 +233,8 @@ impl Arrays {
         Ok(start..end)
     }
 
-    /// Empty arrays are held to the same bound as others, since their strides must fit too.
+    /// The size of an array in bytes. The overflow check counts each zero as 1, because the strides
+    /// of an empty array must fit an `isize` too.
     #[inline]
     fn size(&self, shape: &[usize], item_size: usize) -> Result<usize> {
         let bound =

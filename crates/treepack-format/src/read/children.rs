@@ -1,4 +1,4 @@
-//! From some items of a column to the items that they are made of. Every reader goes through here.
+//! Finding the children of a column's items: the spans of other columns that the items consist of.
 
 use std::ops::Range;
 
@@ -6,15 +6,15 @@ use crate::cost::{Budget, VISIT};
 use crate::grow::{self, Grow, NoMemory};
 use crate::{BlobKind, Column, Flavor, Form, Reader, Result, Span};
 
-/// What a column's items are to the tree.
+/// The part that a span of items plays in its parent.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
     Value,
-    /// A key of a record, which is likely to be met again.
+    /// A key of a record. The same key is likely to be read again, so it is worth caching.
     Key,
     /// The target of a reference.
     Shared,
-    /// Where the private state of a custom type starts.
+    /// The private state of a custom object, which is not exposed as part of the tree.
     State,
 }
 
@@ -35,7 +35,8 @@ impl Column {
                 if known <= items.len() {
                     return Ok(each(Span::new(*words, 0..known), Role::Value)?);
                 }
-                // A few items of a long column must not cost its whole vocabulary.
+                // Visit only the words in use, so that reading a few items does not decode every
+                // word.
                 let codes = codes.load(reader, items)?;
                 let mut used = grow::collect((0..codes.count).map(|item| codes.size(item)))?;
                 used.sort_unstable();
@@ -65,7 +66,10 @@ impl Column {
                 mixed.pick(reader, items, budget, |item| each(item, Role::Value))?;
             }
             Form::Mixed(mixed) => {
-                mixed.split(reader, items)?.into_iter().try_for_each(|it| each(it, Role::Value))?;
+                mixed
+                    .split(reader, items)?
+                    .into_iter()
+                    .try_for_each(|span| each(span, Role::Value))?;
             }
             Form::Custom { flavor, state, extra, .. } => {
                 let is_open = *flavor == Flavor::Container || flavor.has_fields();
@@ -82,7 +86,8 @@ impl Column {
         Ok(())
     }
 
-    /// Those of [`Column::for_each_child`]. Fields are charged for.
+    /// Collects the spans of [`Column::for_each_child`], and charges for each field of a tuple or
+    /// record.
     pub fn children(
         &self,
         reader: &Reader,
@@ -90,7 +95,8 @@ impl Column {
         budget: &mut Budget,
     ) -> Result<Vec<Span>> {
         if let Form::Tuple(links) | Form::Record(links) = &self.form {
-            // First: compressed, a few bytes can hold any number of links.
+            // Charge before allocating: in a compressed frame, a few bytes can hold any number of
+            // links.
             budget.charge(links.count.saturating_mul(VISIT))?;
         }
         let mut children = Vec::new();
@@ -98,7 +104,8 @@ impl Column {
         Ok(children)
     }
 
-    /// The column of the content, if the items are custom objects that stand for their content.
+    /// If the items are custom objects that views treat as the container they hold, such as
+    /// dataclasses and deques, returns the position of the column of those containers.
     pub fn content(&self, reader: &Reader) -> Result<Option<usize>> {
         let Form::Custom { flavor, name, state, .. } = self.form else { return Ok(None) };
         let is_container = flavor == Flavor::Container

@@ -1,4 +1,4 @@
-//! The kinds of column, and the parsing of one.
+//! The kinds of column, and how each is parsed.
 
 use std::ops::Range;
 
@@ -10,6 +10,7 @@ use crate::{
     Reader, Result, SequenceKind, Span,
 };
 
+/// A parsed column: a sequence of `count` values, its *items*, that are stored in the same form.
 #[derive(Debug, Clone, Copy)]
 pub struct Column {
     pub position: usize,
@@ -18,12 +19,13 @@ pub struct Column {
 }
 
 impl Column {
-    /// For when a second look at it finds something else than the first.
+    /// The error for a column that parses differently the second time, because another thread or
+    /// process rewrote the frame.
     pub fn changed(&self) -> Error {
         Error::damaged("it changed while it was being read", self.position)
     }
 
-    /// The bool that a bool column's integer stands for.
+    /// Converts a stored integer of a bool column, which must be 0 or 1.
     #[inline]
     pub fn truth(&self, bit: i64) -> Result<bool> {
         match bit {
@@ -33,7 +35,8 @@ impl Column {
     }
 }
 
-/// A column's fields. Links are resolved to positions; vectors are located, and read on demand.
+/// The fields of a column, by kind. Links are resolved to positions. Vectors are only located, and
+/// are read on demand.
 #[derive(Debug, Clone, Copy)]
 pub enum Form {
     None,
@@ -43,6 +46,7 @@ pub enum Form {
         at: usize,
     },
     Blobs(Blobs),
+    /// Dictionary encoding: item `i` is item `codes[i]` of the column at `words`.
     Coded {
         words: usize,
         codes: Ints,
@@ -54,8 +58,10 @@ pub enum Form {
         offsets: Offsets,
     },
     Tuple(Links),
-    /// The links to the keys, then as many to the values.
+    /// Dicts with the same keys. The links are to the key columns, and then to as many value
+    /// columns.
     Record(Links),
+    /// Dicts with any keys. `offsets` gives the range of `keys` and `values` that each dict takes.
     Map {
         keys: usize,
         values: usize,
@@ -82,6 +88,7 @@ impl Form {
     }
 }
 
+/// A column of byte strings, which are stored back to back just before the column.
 #[derive(Debug, Clone, Copy)]
 pub struct Blobs {
     pub kind: BlobKind,
@@ -91,7 +98,7 @@ pub struct Blobs {
 }
 
 impl Blobs {
-    /// The bytes of `items`, and the range of each among them.
+    /// Returns the bytes of all of `items`, and the range of each item within those bytes.
     #[inline]
     pub fn load<'a>(
         &self,
@@ -117,10 +124,11 @@ impl<'a> Reader<'a> {
         Span::item(self.header.root, 0)
     }
 
-    /// The items of the list that is the tree.
+    /// The items of the root value, which must be a list.
     #[inline]
     pub fn list(&self) -> Result<Span> {
-        // As a writer stores it, for the many that a batch reads.
+        // The fast path for the form that our writer produces. A batch calls this once for each
+        // row.
         if let Some(&[kind::SEQUENCE, 1, 0, ref rest @ ..]) = self.structure.get(self.header.root..)
             && self.header.root >= HEADER_SIZE
             && let mut fields = (Fields { origin: self.header.root, rest })
@@ -136,7 +144,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Parses the column of `span`, and checks that it has those items.
+    /// Parses the column of `span`, and checks that the span's items exist.
     #[inline]
     pub fn column(&self, span: Span) -> Result<Column> {
         let mut cursor = Cursor { origin: span.column, at: span.column };
@@ -167,7 +175,7 @@ impl<'a> Reader<'a> {
         Ok(self.read(at + items.start * 8, items.len() * 8)?.as_chunks().0)
     }
 
-    /// What item `index` of the reference column at `position` stands for.
+    /// The target of item `index` of the reference column at `position`.
     pub fn target(
         &self,
         position: usize,

@@ -1,9 +1,11 @@
-//! The fields of a column in a plain frame, for the short cuts. Each step may decline.
+//! A minimal parser of column fields, for the short cuts on uncompressed frames. Each method
+//! returns `None` for anything unusual or invalid, and the general reader then takes over.
 
 use crate::HEADER_SIZE;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Fields<'a> {
+    /// The position of the column, which its links are relative to.
     pub origin: usize,
     pub rest: &'a [u8],
 }
@@ -14,7 +16,7 @@ impl Fields<'_> {
         self.rest.split_off_first().copied()
     }
 
-    /// Only those below 2^63.
+    /// Reads a varint, but only one below 2^63.
     #[inline(always)]
     pub fn varint(&mut self) -> Option<usize> {
         let (mut value, mut shift) = (usize::from(self.byte()?), 14);
@@ -32,7 +34,7 @@ impl Fields<'_> {
         Some(value)
     }
 
-    /// The varint of constant ints or offsets.
+    /// Reads a vector of ints or offsets that is stored as a single constant.
     #[inline(always)]
     pub fn constant(&mut self) -> Option<usize> {
         if self.byte()? == 0 { self.varint() } else { None }

@@ -5,17 +5,17 @@ use std::borrow::Cow;
 use crate::cost::{Budget, default_limit};
 use crate::{Bookmarks, Header, Reader, Result, Value, blocks, grow};
 
-/// A frame whose checksum matches, and whose blocks are inflated.
+/// A frame whose checksum has been verified, and whose blocks have been decompressed.
 pub struct Frame<'a> {
     pub header: Header,
-    /// As it would be stored without compression.
+    /// The bytes of the frame as they would be without compression.
     plain: Cow<'a, [u8]>,
     bookmarks: Bookmarks,
 }
 
 impl<'a> Frame<'a> {
-    /// Takes the first frame off `bytes`, such as those of a file. `max_size` bounds what it may
-    /// inflate to.
+    /// Opens the first frame in `bytes`, and advances `bytes` past it. `max_size` limits the
+    /// decompressed size.
     pub fn split_off(bytes: &mut &'a [u8], max_size: Option<usize>) -> Result<Self> {
         let header = Header::parse(bytes)?;
         let (frame, rest) = bytes.split_at(header.length);
@@ -44,7 +44,7 @@ impl<'a> Frame<'a> {
         Reader::plain(&self.header, &self.plain).with_bookmarks(Some(&self.bookmarks))
     }
 
-    /// The tree.
+    /// The root value of the tree.
     pub fn root(&self) -> Result<Value<'_>> {
         Value::at(self.reader(), self.reader().root())
     }

@@ -1,4 +1,9 @@
-//! Mixed columns: finding which items of which variants a range of items is.
+//! Mixed columns, which hold values of several forms.
+//!
+//! Each form has a column of its own, a *variant*, and each item has a *tag* that selects a
+//! variant. An item's index in its variant, its *rank*, is the number of earlier items with the
+//! same tag. So that a reader need not count from the start, each block of items stores a row with
+//! the rank that every variant has reached there.
 
 use std::collections::hash_map::Entry;
 use std::ops::Range;
@@ -11,7 +16,7 @@ use crate::grow::{self, Grow, NoMemory, no_memory};
 use crate::read::reader::{Bookmark, Bookmarks, Cursor};
 use crate::{Error, IntSlice, Ints, Links, Reader, Result, Span};
 
-/// There is a row of ranks every this many items per variant.
+/// A block has this many items for each variant of the column.
 const BLOCK_PER_VARIANT: usize = 64;
 
 #[derive(Debug, Clone, Copy)]
@@ -41,7 +46,8 @@ impl Mixed {
         self.tags.load(reader, items)
     }
 
-    /// For each variant, those of its items that lie in `items`; there may be none.
+    /// Returns one span for each variant, with the items of that variant which `items` selects. A
+    /// span may be empty.
     pub fn split(&self, reader: &Reader, items: Range<usize>) -> Result<SmallVec<[Span; 8]>> {
         let variants = self.variants.count;
         let block = variants * BLOCK_PER_VARIANT;
@@ -63,7 +69,8 @@ impl Mixed {
         while at < items.end {
             let end = (at / block + 1).saturating_mul(block).min(items.end);
             self.tally(reader, at..end, &mut ranks)?;
-            // Otherwise a lazy read and a full one could give different values.
+            // Check the stored ranks, or a lazy read that trusts them could give other values than
+            // a full read.
             if end < items.end {
                 let row = self.row(reader, end / block)?;
                 if ranks.iter().enumerate().any(|(tag, &rank)| row.size(tag) != rank) {
@@ -76,13 +83,14 @@ impl Mixed {
         Ok(spans)
     }
 
-    /// Whether a walk visits `count` items one by one, and not a variant at a time.
+    /// Whether a walk visits `count` items one by one, with [`Mixed::pick`], instead of a variant
+    /// at a time.
     #[inline]
     pub fn is_picked(&self, reader: &Reader, count: usize) -> bool {
         reader.bookmarks.is_some() && count < self.variants.count
     }
 
-    /// Calls `each` with the item of a variant that each of `items` is, in order.
+    /// Resolves each of `items` to the item of its variant, and calls `each` with them in order.
     pub fn pick(
         &self,
         reader: &Reader,
@@ -101,7 +109,7 @@ impl Mixed {
             entry => {
                 budget.charge(cost::mixed(0, self.variants.count))?;
                 let firsts =
-                    self.variants.iter(reader).map(|link| link.map(|it| Span::item(it, 0)));
+                    self.variants.iter(reader).map(|link| link.map(|column| Span::item(column, 0)));
                 entry.insert_entry(Bookmark { at: 0, next: grow::try_collect(firsts)? }).into_mut()
             }
         };
@@ -116,6 +124,7 @@ impl Mixed {
         picked
     }
 
+    /// Moves the bookmark to item `to`. It jumps to the right block, and then counts tags.
     #[inline]
     fn seek(
         &self,
@@ -152,11 +161,13 @@ impl Mixed {
         Error::damaged("ranks disagree with their tags", self.origin)
     }
 
+    /// The stored ranks at the start of `block`, which is not the first block.
     fn row<'a>(&self, reader: &Reader<'a>, block: usize) -> Result<IntSlice<'a>> {
         let variants = self.variants.count;
         self.ranks.load(reader, (block - 1) * variants..block * variants)
     }
 
+    /// Adds the number of `items` that have each tag to `ranks`.
     fn tally(&self, reader: &Reader, items: Range<usize>, ranks: &mut [usize]) -> Result<()> {
         self.tags(reader, items)?.try_for_each(|tag| {
             let rank = ranks.get_mut(tag as usize).ok_or_else(|| self.bad_tag())?;
@@ -166,7 +177,7 @@ impl Mixed {
     }
 }
 
-/// The rows of ranks that go with `tags`.
+/// Computes the rows of ranks that a writer stores with `tags`.
 pub(crate) fn ranks(tags: &[usize], variants: usize) -> Result<Vec<usize>, NoMemory> {
     let mut ranks = Vec::new();
     for block in tags[..tags.len().saturating_sub(1)].chunks_exact(variants * BLOCK_PER_VARIANT) {

@@ -1,4 +1,7 @@
 //! The validating reader. Every position, count and size in a frame is checked before it is used.
+//!
+//! [`reader`] gives bounds-checked access to the bytes, and [`column`] parses one column. On top of
+//! those, [`walk`] visits a whole subtree, and [`value`] follows links to a single value.
 
 pub mod arrays;
 pub mod children;

@@ -1,4 +1,5 @@
-//! Where in the tree a walk stopped. Nothing is tracked on the way: it is worked out afterwards.
+//! The path to the value at which a walk failed. The walk does not track a path: it is
+//! reconstructed from the walk's stacks after an error.
 
 use crate::read::walk::Open;
 use crate::{Form, Offsets, Reader, Span, Walk};
@@ -7,11 +8,11 @@ use crate::{Form, Offsets, Reader, Span, Walk};
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Step {
     Index(usize),
-    /// To the value under the key stored at this span.
+    /// A step to the value of a dict, whose key is stored at this span.
     Entry(Span),
-    /// To the attribute whose name is stored at this span.
+    /// A step to an attribute, whose name is stored at this span.
     Attribute(Span),
-    /// To a dict's key itself.
+    /// A step to a key of a dict.
     Key,
 }
 
@@ -41,7 +42,8 @@ impl Walk {
         steps
     }
 
-    /// Which item of `open` holds the `offset`th item of its current child, and by which step.
+    /// Finds the item of `open` that holds the `offset`th item of its current child. Returns that
+    /// item's offset, and the step from it to the child if that is a level of the tree.
     fn climb(&self, reader: &Reader, open: &Open, offset: usize) -> Option<(usize, Option<Step>)> {
         let child = open.next.checked_sub(open.first + 1)?;
         let (children, items) = (&self.pending[open.first..], open.visit.span.items());

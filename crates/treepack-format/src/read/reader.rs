@@ -1,4 +1,5 @@
-//! Bounds-checked access to a frame's image, and the varints and links in it.
+//! Bounds-checked access to a frame's *image* (its uncompressed bytes), and to the varints and
+//! links in the image.
 
 use std::ops::Range;
 use std::sync::Mutex;
@@ -8,28 +9,31 @@ use foldhash::HashMap;
 use crate::cost::{Budget, default_limit};
 use crate::{Error, HEADER_SIZE, Header, Result, Span};
 
-/// Gives the image of a compressed frame, inflating the blocks that are asked for.
+/// Provides the image of a compressed frame, and decompresses blocks on demand.
 pub trait Pager {
-    /// Exactly the bytes of `range`, which lies inside the image.
+    /// Returns exactly the bytes of `range`, which lies inside the image.
     fn read(&self, range: Range<usize>) -> Result<&[u8]>;
 }
 
-/// Where a reader last was in each mixed column, so that the next item takes one step to find.
+/// The last item that was read in each mixed column. Reading the next item then needs no counting
+/// of tags.
 #[derive(Debug, Default)]
 pub struct Bookmarks(pub(crate) Mutex<HashMap<usize, Bookmark>>);
 
 #[derive(Debug)]
 pub(crate) struct Bookmark {
-    /// An item, and the next item of each variant from there on.
+    /// The index of an item in the mixed column.
     pub at: usize,
+    /// For each variant, its first item at or after `at`.
     pub next: Vec<Span>,
 }
 
-/// One frame. It reads nothing until asked, and checks all that it reads.
+/// A reader of one frame. It reads lazily, and validates everything that it reads.
 #[derive(Clone, Copy)]
 pub struct Reader<'a> {
     pub header: &'a Header,
-    /// The header and structure of a plain frame, where most reads end; empty if compressed.
+    /// The header and the structure of an uncompressed frame, which serve most reads without a call
+    /// to the pager. Empty if the frame is compressed.
     pub(crate) structure: &'a [u8],
     image: Image<'a>,
     pub(crate) bookmarks: Option<&'a Bookmarks>,
@@ -43,23 +47,26 @@ enum Image<'a> {
 }
 
 impl<'a> Reader<'a> {
+    /// A reader of an uncompressed frame.
     pub fn plain(header: &'a Header, frame: &'a [u8]) -> Self {
         let frame = frame.get(header.legend_size..).unwrap_or_default();
         let structure = frame.get(..header.structure().end).unwrap_or_default();
         Self { header, structure, image: Image::Plain(frame), bookmarks: None, max_size: None }
     }
 
+    /// A reader of a compressed frame.
     pub fn paged(header: &'a Header, pager: &'a dyn Pager) -> Self {
         Self { header, structure: &[], image: Image::Paged(pager), bookmarks: None, max_size: None }
     }
 
-    /// For reading a few items at a time: the reader then remembers where it was in mixed columns.
+    /// Makes the reader remember its place in mixed columns, which speeds up reading a few items at
+    /// a time.
     #[must_use]
     pub fn with_bookmarks(self, bookmarks: Option<&'a Bookmarks>) -> Self {
         Self { bookmarks, ..self }
     }
 
-    /// With a limit on the memory of each read or step, in place of the default one.
+    /// Replaces the default limit on the memory of each read.
     #[must_use]
     pub fn with_max_size(self, max_size: Option<usize>) -> Self {
         Self { max_size, ..self }
@@ -80,7 +87,7 @@ impl<'a> Reader<'a> {
         self.image(section.start + range.start..section.start + range.end)
     }
 
-    /// `size` bytes of the structure.
+    /// Reads `size` bytes of the structure, from position `at`.
     #[inline]
     pub(crate) fn read(&self, at: usize, size: usize) -> Result<&'a [u8]> {
         let range = at..at.saturating_add(size);
@@ -162,7 +169,7 @@ impl Cursor {
         }
     }
 
-    /// Passes over `count` values of `width` bytes, and returns where they start.
+    /// Skips `count` values of `width` bytes, and returns the position of the first.
     #[inline]
     pub fn skip(&mut self, reader: &Reader, count: usize, width: usize) -> Result<usize> {
         let start = self.at;
@@ -173,15 +180,17 @@ impl Cursor {
         Ok(start)
     }
 
-    /// The `count` links that end a column.
+    /// Locates the `count` links that end a column.
     #[inline]
     pub fn links(self, reader: &Reader, count: usize) -> Result<Links> {
-        // Each takes a byte at least, which bounds what a caller may allocate for them.
+        // Each link takes at least a byte. Checking that bounds what a caller allocates for the
+        // links.
         { self }.skip(reader, count, 1)?;
         Ok(Links { cursor: self, count })
     }
 }
 
+/// Links that have not been read yet. A link is the distance back to an earlier column.
 #[derive(Debug, Clone, Copy)]
 pub struct Links {
     cursor: Cursor,
@@ -196,7 +205,7 @@ impl Links {
     }
 }
 
-/// `None` if the number does not fit 64 bits.
+/// Reads a varint from the bytes that `next` gives. Returns `None` if it does not fit 64 bits.
 #[inline]
 pub(crate) fn read_varint(mut next: impl FnMut() -> Result<u8>) -> Result<Option<usize>> {
     let mut value = 0;

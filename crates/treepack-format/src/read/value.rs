@@ -1,4 +1,4 @@
-//! Finding a value in a frame, and reading nothing else.
+//! Lazy access to single values of a frame, which reads only the columns on the way to them.
 
 use std::borrow::Cow;
 
@@ -10,14 +10,15 @@ use crate::{
     Shape, Span, Values, grow,
 };
 
-/// What a value is. A leaf comes with its content.
+/// The type of a value, with its content if the value is a scalar or a string.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Kind<'a> {
     None,
     Bool(bool),
     Int(i128),
     Float(f64),
-    /// A string is not yet checked to be UTF-8.
+    /// The stored bytes of a string, a bytes object or a big int. A string has not been validated
+    /// as UTF-8.
     Blob(BlobKind, &'a [u8]),
     /// A string that is not stored as UTF-8.
     Wide(Wide<'a>),
@@ -33,7 +34,7 @@ pub enum Kind<'a> {
 }
 
 impl Kind<'_> {
-    /// What Python calls the type.
+    /// The Python name of the type.
     pub fn name(&self) -> Cow<'_, str> {
         Cow::Borrowed(match self {
             Self::None => "None",
@@ -54,17 +55,18 @@ impl Kind<'_> {
     }
 }
 
-/// A cursor on one value. Each step takes no more memory than the reader's limit.
+/// A handle on one value. Each method stays within the reader's memory limit.
 #[derive(Clone, Copy)]
 pub struct Value<'a> {
     reader: Reader<'a>,
-    /// Never a coded, a mixed or a reference column.
+    /// The column that holds the value itself. Coded, mixed and reference columns are already
+    /// resolved.
     column: Column,
     index: usize,
 }
 
 impl<'a> Value<'a> {
-    /// The one item of `span`.
+    /// The value of `span`, which has exactly one item.
     #[inline]
     pub fn at(reader: Reader<'a>, mut span: Span) -> Result<Self> {
         let mut budget = reader.budget();
@@ -118,7 +120,7 @@ impl<'a> Value<'a> {
         })
     }
 
-    /// The bytes of an array, in place.
+    /// The bytes of an array, borrowed from the frame. Returns `None` for any other value.
     pub fn array_bytes(&self) -> Result<Option<&'a [u8]>> {
         let (Form::Arrays(arrays), mut bytes) = (self.column.form, None) else { return Ok(None) };
         let (item, item_size) =
@@ -129,15 +131,16 @@ impl<'a> Value<'a> {
         Ok(bytes)
     }
 
-    /// What a custom object is rebuilt from.
+    /// The state from which a custom object is rebuilt. Returns `None` for any other value.
     pub fn state(&self) -> Result<Option<Self>> {
         let Form::Custom { state, .. } = self.column.form else { return Ok(None) };
         Self::at(self.reader, Span::item(state, self.index)).map(Some)
     }
 
-    /// The keys, if it has any, and the values of a container; `None` for a leaf.
+    /// The keys (for a dict) and the values of a container. Returns `None` for a leaf.
     ///
-    /// A dataclass, a named tuple and a built-in container such as a deque count as their content.
+    /// A dataclass, a named tuple or a built-in container such as a deque is treated as the dict or
+    /// list that it holds.
     pub fn parts(&self) -> Result<Option<(Option<Values>, Values)>> {
         let mut value = *self;
         while let Some(content) = value.column.content(&self.reader)? {
@@ -153,7 +156,7 @@ impl<'a> Value<'a> {
         let mut keys_and_values =
             column.children(reader, *index..index + 1, &mut reader.budget())?;
         let values = grow::collect(keys_and_values.drain(keys.unwrap_or(0)..))?;
-        // A length is only worth reporting if the items are there.
+        // Check that the items exist, so that a damaged frame cannot report a false length.
         for span in values.iter().filter(|span| span.count() > 1) {
             reader.column(*span)?;
         }
@@ -165,18 +168,18 @@ impl<'a> Value<'a> {
         Ok(self.parts()?.map(|(_, values)| values.len()))
     }
 
-    /// The item of a sequence, or the value of the entry of a dict, that is at `index`.
+    /// The item at `index` of a sequence, or the value of the entry at `index` of a dict.
     pub fn index(&self, index: usize) -> Result<Option<Self>> {
         self.parts()?.map_or(Ok(None), |(_, values)| values.get(self.reader, index))
     }
 
-    /// What a dict or a record has under the string `key`.
+    /// The value of a dict or a record under the string `key`.
     pub fn key(&self, key: &str) -> Result<Option<Self>> {
         let this = Values::new(vec![Span::item(self.column.position, self.index)])?;
         self.field_of(&this, key)?.map_or(Ok(None), |values| values.get(self.reader, 0))
     }
 
-    /// What each item of a list of records has under the string `key`.
+    /// The value under the string `key` of each item of a list of records.
     pub fn column(&self, key: &str) -> Result<Result<Values, Missing>> {
         match self.parts()? {
             Some((None, rows)) => self.field_of(&rows, key),

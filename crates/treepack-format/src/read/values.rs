@@ -1,4 +1,4 @@
-//! Many values of a frame at once, as runs of the items of columns.
+//! A lazy sequence of values, represented as spans of columns.
 
 use foldhash::HashMap;
 
@@ -6,20 +6,22 @@ use crate::cost::{Budget, SLOT};
 use crate::grow::{self, Grow, NoMemory, no_memory};
 use crate::{Column, Error, Form, Reader, Result, Span};
 
-/// Some values in order, none of which has been read: the items of a list, a slice, or a column.
+/// A sequence of values that have not been read, such as the items of a list, a slice, or one field
+/// of many rows.
 #[derive(Debug, Clone)]
 pub struct Values {
     spans: Vec<Span>,
-    /// How many values there are up to the end of each span.
+    /// The running total of the spans' lengths.
     ends: Vec<usize>,
 }
 
-/// What the row of this number lacks, for there to be a column.
+/// Why a field cannot be read from every row.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Missing {
-    /// It is no dict or record.
+    /// The row with this index is not a dict or a record.
     Record(usize),
-    /// With the number of the key, among those asked for.
+    /// A row lacks a key. Holds the index of the row, and the index of the key among those
+    /// requested.
     Key(usize, usize),
 }
 
@@ -50,7 +52,7 @@ impl Values {
         self.spans.get(at).map(|span| Span::item(span.column, span.end - (self.ends[at] - index)))
     }
 
-    /// `count` of them, from `start` on and `step` apart, or as many as there are.
+    /// A slice of at most `count` values, which begins at `start` and advances by `step`.
     pub fn select(&self, reader: &Reader, start: usize, step: isize, count: usize) -> Result<Self> {
         if step != 1 {
             reader.budget().charge(count.saturating_mul(SLOT))?;
@@ -67,47 +69,49 @@ impl Values {
         Self::new(grow::collect(self.spans.iter().zip(&self.ends).map(clip))?)
     }
 
-    /// Calls `each` on runs of the values, in order, none in a mixed or reference column. If it
-    /// returns a span, that is visited in place of the run. `progress` is as for [`crate::verify`].
-    pub fn for_each_run<E: From<Error> + From<NoMemory>>(
+    /// Calls `each` on consecutive spans of the values, with mixed and reference columns resolved.
+    /// If `each` returns a span, that span is visited next, in place of the one it was given.
+    /// `progress` works as in [`crate::verify()`].
+    pub fn for_each_span<E: From<Error> + From<NoMemory>>(
         &self,
         reader: &Reader,
         budget: &mut Budget,
         progress: impl Fn(usize) -> Result<(), E>,
         mut each: impl FnMut(&Column, Span, &mut Budget) -> Result<Option<Span>, E>,
     ) -> Result<(), E> {
-        const AT_ONCE: usize = 4096;
-        let (mut pending, mut runs) =
+        const CHUNK: usize = 4096;
+        let (mut pending, mut resolved) =
             (grow::collect(self.spans.iter().rev().copied())?, Vec::new());
         while let Some(mut span) = pending.pop() {
             let column = reader.column(span)?;
             let is_direct = !matches!(column.form, Form::Mixed(_) | Form::Reference { .. });
-            if !is_direct && span.count() > AT_ONCE {
-                pending.push(Span { start: span.start + AT_ONCE, ..span });
-                span.end = span.start + AT_ONCE;
+            if !is_direct && span.count() > CHUNK {
+                pending.push(Span { start: span.start + CHUNK, ..span });
+                span.end = span.start + CHUNK;
             }
             let steps = if is_direct { 1 } else { span.count() };
             budget.charge(steps * SLOT)?;
             progress(4 * steps)?;
             match &column.form {
                 Form::Mixed(mixed) => {
-                    mixed.pick(reader, span.items(), budget, |item| extend(&mut runs, item))?;
+                    mixed.pick(reader, span.items(), budget, |item| extend(&mut resolved, item))?;
                 }
                 Form::Reference { .. } => {
-                    column.for_each_child(reader, span.items(), budget, |it, _| {
-                        extend(&mut runs, it)
+                    column.for_each_child(reader, span.items(), budget, |target, _| {
+                        extend(&mut resolved, target)
                     })?;
                 }
-                _ => runs.extend(each(&column, span, budget)?),
+                _ => resolved.extend(each(&column, span, budget)?),
             }
-            pending.checked_reserve(runs.len())?;
-            pending.extend(runs.drain(..).rev());
+            pending.checked_reserve(resolved.len())?;
+            pending.extend(resolved.drain(..).rev());
         }
         Ok(())
     }
 
-    /// What each of them has under each of `count` keys, found in one pass. `identify` says which of
-    /// those keys each of some stored keys is, if any.
+    /// Treats the values as rows, and finds `count` fields of every row in one pass. `identify`
+    /// maps each of some stored keys to its index among the requested keys, or to `None` if it was
+    /// not requested.
     pub fn fields<E: From<Error> + From<NoMemory>>(
         &self,
         reader: &Reader,
@@ -115,13 +119,14 @@ impl Values {
         progress: impl Fn(usize) -> Result<(), E>,
         mut identify: impl FnMut(&Self, &mut Budget) -> Result<Vec<Option<usize>>, E>,
     ) -> Result<Result<Vec<Self>, Missing>, E> {
-        let (mut found, mut rows, mut lack) = (grow::filled(Vec::new(), count)?, 0, None);
-        // For each record column so far, its column of values under each key.
+        let (mut found, mut rows, mut missing) = (grow::filled(Vec::new(), count)?, 0, None);
+        // Maps the position of each record column seen so far to its value column for each
+        // requested key.
         let mut known: HashMap<usize, Vec<usize>> = HashMap::default();
         let mut places = grow::filled(None, count)?;
-        self.for_each_run(reader, &mut reader.budget(), &progress, |column, span, budget| {
+        self.for_each_span(reader, &mut reader.budget(), &progress, |column, span, budget| {
             match &column.form {
-                _ if lack.is_some() => {}
+                _ if missing.is_some() => {}
                 Form::Record(links) => {
                     if !known.contains_key(&column.position) {
                         let mut keys = column.children(reader, span.items(), budget)?;
@@ -129,7 +134,7 @@ impl Values {
                         if let Some(key) =
                             locate(&identify(&Self::new(keys)?, budget)?, &mut places)
                         {
-                            lack = Some(Missing::Key(rows, key));
+                            missing = Some(Missing::Key(rows, key));
                             return Ok(None);
                         }
                         let columns = places.iter().flatten().map(|&place| values[place].column);
@@ -149,7 +154,7 @@ impl Values {
                     for (range, row) in ranges.zip(rows..) {
                         let range = range?;
                         if let Some(key) = locate(&identities[range.clone()], &mut places) {
-                            lack = Some(Missing::Key(row, key));
+                            missing = Some(Missing::Key(row, key));
                             break;
                         }
                         for (spans, place) in found.iter_mut().zip(places.iter().flatten()) {
@@ -162,17 +167,18 @@ impl Values {
                 }
                 _ => match column.content(reader)? {
                     Some(content) => return Ok(Some(Span { column: content, ..span })),
-                    None => lack = Some(Missing::Record(rows)),
+                    None => missing = Some(Missing::Record(rows)),
                 },
             }
             rows += span.count();
             Ok(None)
         })?;
-        Ok(lack.map_or(Ok(grow::try_collect(found.into_iter().map(Self::new))?), Err))
+        Ok(missing.map_or(Ok(grow::try_collect(found.into_iter().map(Self::new))?), Err))
     }
 }
 
-/// Sets the place of each wanted key among a row's. Returns the first key that the row lacks.
+/// Sets `places[key]` to the index of each requested key among a row's keys. Returns the first
+/// requested key that the row lacks.
 fn locate(identities: &[Option<usize>], places: &mut [Option<usize>]) -> Option<usize> {
     places.fill(None);
     for (place, key) in identities.iter().enumerate() {
@@ -183,7 +189,7 @@ fn locate(identities: &[Option<usize>], places: &mut [Option<usize>]) -> Option<
     places.iter().position(Option::is_none)
 }
 
-/// Appends `span`, as part of the last one if it goes on from that.
+/// Appends `span`, and merges it with the last span if the two are adjacent.
 fn extend(spans: &mut Vec<Span>, span: Span) -> Result<(), NoMemory> {
     match spans.last_mut() {
         Some(last) if last.column == span.column && last.end == span.start => last.end = span.end,

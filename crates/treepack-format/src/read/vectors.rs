@@ -10,11 +10,11 @@ const CONSTANT: u8 = 0;
 const SIGNED: u8 = 0x80;
 const WIDEST_UNSIGNED: u8 = 8;
 
-/// A stored vector of integers, not yet read.
+/// A stored vector of integers that has been located but not read.
 #[derive(Debug, Clone, Copy)]
 pub struct Ints {
     code: u8,
-    /// Where the values start, or the constant itself.
+    /// The position of the first value or, in a constant vector, the constant.
     word: usize,
     count: usize,
     origin: usize,
@@ -50,13 +50,13 @@ impl Ints {
         Ok(IntSlice { code: self.code, constant: self.word as i64, bytes, count: range.len() })
     }
 
-    /// One value, as a size or an index.
+    /// Reads one value as a size or an index.
     pub fn size(&self, reader: &Reader, index: usize) -> Result<usize> {
         Ok(self.load(reader, index..index.saturating_add(1))?.size(0))
     }
 }
 
-/// Some values of an [`Ints`].
+/// A bounds-checked range of the values of an [`Ints`].
 #[derive(Debug, Clone, Copy)]
 pub struct IntSlice<'a> {
     code: u8,
@@ -66,12 +66,14 @@ pub struct IntSlice<'a> {
 }
 
 impl IntSlice<'_> {
-    /// Whether values that read as negative are in fact 2^63 and more.
+    /// Whether the values are unsigned 64-bit, so that those which read as negative are really 2^63
+    /// or more.
     pub fn is_u64(&self) -> bool {
         self.code == WIDEST_UNSIGNED
     }
 
-    /// The least and greatest values that the storage can hold, if they are under 2^16 apart.
+    /// The least and greatest values that this width can hold, without reading any. Returns `None`
+    /// for widths above 16 bits.
     pub fn narrow_bounds(&self) -> Option<(i64, i64)> {
         match self.code {
             CONSTANT => Some((self.constant, self.constant)),
@@ -110,14 +112,15 @@ impl IntSlice<'_> {
         }
     }
 
-    /// A value as a size or an index. A negative one becomes too large to pass any bounds check.
+    /// Reads a value as a size or an index. A negative value wraps, and is then too large to pass
+    /// any bounds check.
     #[inline]
     pub fn size(&self, index: usize) -> usize {
         self.get(index) as usize
     }
 
-    /// Calls `each` on every value. They are widened a block at a time, which vectorises, and
-    /// leaves one call of `each` to be inlined.
+    /// Calls `each` on every value. Values are widened a block at a time, because that vectorizes
+    /// and leaves a single call of `each` to inline.
     #[inline]
     pub fn try_for_each<E>(&self, mut each: impl FnMut(i64) -> Result<(), E>) -> Result<(), E> {
         let mut block = [0; 32];
@@ -150,7 +153,7 @@ impl IntSlice<'_> {
     }
 }
 
-/// Stored adjacent ranges, not yet read.
+/// Stored offsets, which describe adjacent ranges, that have been located but not read.
 #[derive(Debug, Clone, Copy)]
 pub struct Offsets(Ints);
 
@@ -186,11 +189,11 @@ impl Offsets {
     }
 }
 
-/// Yields the ranges of some items, each counted from the start of the first.
+/// Yields the range of each of some items, relative to the start of the first item.
 #[derive(Debug, Clone)]
 pub struct Ranges<'a> {
     ends: IntSlice<'a>,
-    /// What the ranges cover together.
+    /// The absolute range that the items cover together.
     pub extent: Range<usize>,
     at: usize,
     index: usize,
@@ -236,7 +239,8 @@ fn unsigned_width(bits: u64) -> u8 {
     }
 }
 
-/// Writes `values`. With `as_u64`, those that read as negative stand for 2^63 and more.
+/// Writes `values` at the narrowest width that holds them. With `as_u64`, negative values stand for
+/// 2^63 and more.
 #[inline(always)]
 pub(crate) fn write_ints<T: Copy>(
     out: &mut Out,
@@ -245,7 +249,7 @@ pub(crate) fn write_ints<T: Copy>(
     widen: impl Fn(T) -> i64,
 ) {
     let first = values.first().map_or(0, |&value| widen(value));
-    // Bitwise folds vectorise, where a minimum and maximum of 64-bit numbers do not.
+    // Find the width with bitwise operations, which vectorize. A 64-bit minimum and maximum do not.
     let (mut differing, mut bits, mut magnitude) = (0, 0, 0);
     for &value in values {
         let value = widen(value);

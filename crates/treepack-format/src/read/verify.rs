@@ -3,10 +3,11 @@
 use crate::cost::Budget;
 use crate::{BlobKind, Column, Error, Form, Reader, Result, Span, Visit, Visitor, Walk, text};
 
-/// Reads every column under the root, and checks it as far as is possible without Python: the
-/// checksum, that keys are distinct and that custom states make sense are left to the caller.
+/// Reads and validates every column under the root, as far as is possible without Python. The
+/// caller must check the checksum, that keys are distinct, and that the states of custom objects
+/// are valid.
 ///
-/// `progress` hears of the work done, in units of about one item, and can stop the check.
+/// `progress` is called with the work done, in units of about one item. Its error stops the check.
 pub fn verify<E: From<Error>>(
     reader: &Reader,
     walk: &mut Walk,

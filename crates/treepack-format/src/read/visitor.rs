@@ -1,18 +1,20 @@
-//! What a walk tells its visitor, and what each visit costs.
+//! The callbacks through which a walk reports columns, and the cost of each visit.
 
 use crate::cost::{self, Budget};
 use crate::dtype::Plain;
 use crate::{Column, Error, Flavor, Form, Reader, Result, Role, Span};
 
+/// The highest rank of a [`Single::Array`].
 pub(crate) const MAX_RANK: usize = 4;
 
+/// One leaf value, already parsed, for [`Visitor::single`].
 #[derive(Debug, Clone, Copy)]
 pub enum Single<'a> {
     None,
     Bool(bool),
     Int(i64),
     Float([u8; 8]),
-    /// Not yet checked to be UTF-8.
+    /// A string that has not been validated as UTF-8.
     Str(&'a [u8]),
     /// A NumPy array in C order, whose shape is the first `rank` of `dims`.
     Array {
@@ -23,16 +25,17 @@ pub enum Single<'a> {
     },
 }
 
-/// A value that is made of those that the visitor was given last.
+/// A container whose content is the last values that the visitor received.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Group {
     List(usize),
     Tuple(usize),
-    /// That many keys, then as many values.
+    /// A dict with this many entries. Its keys come first, and then its values.
     Record(usize),
 }
 
 impl Group {
+    /// The number of values that the container takes from the visitor's stack.
     pub fn values(self) -> usize {
         match self {
             Self::List(count) | Self::Tuple(count) => count,
@@ -41,6 +44,7 @@ impl Group {
     }
 }
 
+/// A span of items to visit, and its context in the tree.
 #[derive(Debug, Clone, Copy)]
 pub struct Visit {
     pub span: Span,
@@ -56,11 +60,11 @@ pub struct Objects<'w> {
     /// The position of the type's name.
     pub name: usize,
     pub visit: Visit,
-    /// What each state is.
+    /// The type and width of each state.
     pub group: Group,
     /// The children of the states.
     pub parts: &'w [Visit],
-    /// How many of those were left to the visitor.
+    /// How many of the first `parts` the walk skipped, because the visitor reads them directly.
     pub unread: usize,
 }
 
@@ -69,7 +73,7 @@ pub struct Objects<'w> {
 pub trait Visitor {
     type Error: From<Error>;
 
-    /// A column with no children.
+    /// Visits a column that has no children.
     fn leaf(
         &mut self,
         column: &Column,
@@ -77,18 +81,21 @@ pub trait Visitor {
         budget: &mut Budget,
     ) -> Result<(), Self::Error>;
 
-    /// A quicker [`Visitor::leaf`]. Where this returns false, that is called after all.
+    /// A faster [`Visitor::leaf`] for one value. If this returns false, the walk calls `leaf`
+    /// instead.
     fn single(&mut self, _value: Single, _role: Role) -> Result<bool, Self::Error> {
         Ok(false)
     }
 
-    /// A quicker [`Visitor::branch`], for one container. Likewise.
+    /// A faster [`Visitor::branch`] for one container. If this returns false, the walk calls
+    /// `branch` instead.
     fn group(&mut self, _: Group) -> Result<bool, Self::Error> {
         Ok(false)
     }
 
-    /// Likewise, for one object of the custom type of that flavor and name. Its state is the last
-    /// value, or else a `group` that has not been made.
+    /// A faster [`Visitor::branch`] for one object of the custom type with the given flavor and
+    /// name. Its state is the last value or, if a group is given, that group, which has not been
+    /// built. If this returns false, the walk calls `branch` instead.
     fn object(
         &mut self,
         _type: (Flavor, &[u8]),
@@ -98,19 +105,21 @@ pub trait Visitor {
         Ok(false)
     }
 
-    /// How many of the first parts of `objects` it will read by itself. They must be leaves.
-    fn reads_itself(&mut self, _: &Objects) -> Result<usize, Self::Error> {
+    /// Returns how many of the objects' first parts the visitor reads directly from the frame. The
+    /// walk skips those parts, which must be leaves.
+    fn parts_read_directly(&mut self, _: &Objects) -> Result<usize, Self::Error> {
         Ok(0)
     }
 
-    /// Makes `objects` straight from their parts, which have just been visited. Where this returns
-    /// false, [`Visitor::branch`] is called for the states and then for the objects.
+    /// Builds the objects directly from their parts, which have just been visited. If this returns
+    /// false, the walk calls [`Visitor::branch`] for the states, and then for the objects.
     fn objects(&mut self, _: &Objects, _: &mut Budget) -> Result<bool, Self::Error> {
         Ok(false)
     }
 
-    /// A column whose `children` have just been visited, in that order. Those of a reference
-    /// column, and of a mixed one that [`Mixed::is_picked`](crate::Mixed::is_picked), are its items.
+    /// Visits a column whose `children` have just been visited, in that order. For a reference
+    /// column, and for a mixed column if [`Mixed::is_picked`](crate::Mixed::is_picked), there is
+    /// one child for each item.
     fn branch(
         &mut self,
         _: &Column,
@@ -121,13 +130,13 @@ pub trait Visitor {
         Ok(())
     }
 
-    /// Stands in for a visit to a reference's target that has been visited before.
+    /// Called instead of visiting the target of a reference a second time.
     fn revisit(&mut self, _target: Visit, _: &mut Budget) -> Result<(), Self::Error> {
         Ok(())
     }
 }
 
-/// Of one visit.
+/// The cost of visiting `span` of `column`, not counting its children.
 #[inline]
 pub(crate) fn cost_of(reader: &Reader, column: &Column, span: Span) -> Result<usize> {
     let count = span.count();

@@ -1,4 +1,5 @@
-//! The one traversal of a frame: depth first over columns, on a stack of its own, within the limits.
+//! The depth-first traversal of a frame's columns, which enforces the limits on depth and size. It
+//! keeps its stack on the heap, so a deep tree cannot overflow the thread's stack.
 
 use foldhash::HashMap;
 
@@ -15,26 +16,31 @@ use crate::{
 pub(crate) struct Open {
     pub column: Column,
     pub visit: Visit,
-    /// Its children are `pending[first..]`, up to those of the next open column.
+    /// The index in `pending` of the column's first child. Its children end where those of the next
+    /// open column begin.
     pub first: usize,
+    /// The index in `pending` of the next child to visit.
     pub next: usize,
+    /// How many children were skipped, because the visitor reads them directly.
     unread: usize,
     depth: usize,
-    /// The most levels below it so far.
+    /// The height of the tallest child visited so far.
     height: usize,
 }
 
-/// The state of a traversal. Reusing one saves its allocations.
+/// The stacks of a traversal. Reusing a `Walk` reuses their allocations.
 #[derive(Debug, Default)]
 pub struct Walk {
     pub(crate) open: Vec<Open>,
     pub(crate) pending: Vec<Visit>,
-    /// The height of each reference target visited so far, which counts again at each use.
+    /// The height of each reference target visited so far. A target is visited once, but its height
+    /// counts towards the depth limit at every reference.
     heights: Option<HashMap<Span, usize>>,
 }
 
 impl Walk {
-    /// Visits each of `roots` and all below it. After an error, [`Walk::path`] tells where.
+    /// Visits each of `roots` and its descendants. After an error, [`Walk::path`] tells where it
+    /// occurred.
     #[inline(always)]
     pub fn run<V: Visitor>(
         &mut self,
@@ -70,7 +76,8 @@ impl Walk {
                 self.visit(reader, child, depth, budget, visitor)?;
                 continue;
             }
-            let made = self.objects().map_or(Ok(false), |it| visitor.objects(&it, budget));
+            let made =
+                self.objects().map_or(Ok(false), |objects| visitor.objects(&objects, budget));
             if !matches!(made, Ok(false)) {
                 self.close()?;
                 self.close()?;
@@ -88,7 +95,7 @@ impl Walk {
         Ok(())
     }
 
-    /// Finishes `visit`, or leaves it open.
+    /// Visits a leaf completely, or opens a column whose children are still to be visited.
     #[inline(always)]
     fn visit<V: Visitor>(
         &mut self,
@@ -98,7 +105,8 @@ impl Walk {
         budget: &mut Budget,
         visitor: &mut V,
     ) -> Result<(), V::Error> {
-        // A part of the tree must not depend on columns that hold nothing of it.
+        // Skip an empty span, so that reading part of a tree never depends on columns outside that
+        // part.
         if visit.span.start == visit.span.end {
             return Ok(());
         }
@@ -120,7 +128,8 @@ impl Walk {
         self.enter(reader, visit, depth, budget, visitor)
     }
 
-    /// Opens the columns that the short cut left `unfinished`, of which `visit` is the outermost.
+    /// Takes over from the short cut, by opening the columns that it left `unfinished`. `visit` is
+    /// the outermost of them.
     #[inline(never)]
     fn resume(
         &mut self,
@@ -136,7 +145,8 @@ impl Walk {
             self.open(reader, &column, visit, depth, budget)?;
             let Some(top) = self.open.last_mut() else { break };
             let children = self.pending[top.first..].split_at_checked(done);
-            let count = |visits: &[Visit]| visits.iter().map(|it| it.span.count()).sum::<usize>();
+            let count =
+                |visits: &[Visit]| visits.iter().map(|visit| visit.span.count()).sum::<usize>();
             let Some((_, rest)) = children.filter(|(visited, rest)| {
                 !column.form.is_leaf()
                     && count(visited) == values
@@ -178,7 +188,8 @@ impl Walk {
             return Ok(self.finished(visit, 0)?);
         }
         self.open(reader, &column, visit, depth, budget)?;
-        let unread = self.objects().map_or(Ok(0), |it| visitor.reads_itself(&it))?;
+        let unread =
+            self.objects().map_or(Ok(0), |objects| visitor.parts_read_directly(&objects))?;
         if let Some(top) = self.open.last_mut() {
             for Visit { span, .. } in &self.pending[top.first..][..unread] {
                 budget.charge(cost_of(reader, &reader.column(*span)?, *span)?)?;
@@ -232,7 +243,8 @@ impl Walk {
         self.finished(visit, height)
     }
 
-    /// If the last open column is the states of the one before.
+    /// If the last two open columns are a custom column and its tuple or record of states, returns
+    /// them as one.
     #[inline]
     fn objects(&self) -> Option<Objects<'_>> {
         let [objects, states] = self.open.last_chunk()?;
@@ -248,6 +260,7 @@ impl Walk {
         Some(Objects { flavor, name, visit, group, parts, unread })
     }
 
+    /// Records the `height` of a finished visit in its parent, and for later references to it.
     #[inline]
     fn finished(&mut self, visit: Visit, height: usize) -> Result<()> {
         if visit.role == Role::Shared {
@@ -262,7 +275,8 @@ impl Walk {
     }
 }
 
-/// How many levels of the tree a column is: none if it only says where its items are.
+/// The levels of nesting that a column adds. A coded, mixed or reference column only redirects to
+/// its items, and adds none.
 fn levels(form: &Form) -> usize {
     usize::from(!matches!(form, Form::Coded { .. } | Form::Mixed(_) | Form::Reference { .. }))
 }

@@ -1,40 +1,42 @@
-//! The bytes of a structure as they are written. Running out of memory is noted and reported once,
-//! at the end, so that no step of the writer needs a result.
+//! The buffer that a frame's structure is written to. A failed allocation is recorded and reported
+//! once, at the end, so that the writer's methods need not return a `Result`.
 
 use crate::{Error, Result};
 
-/// A short write stores a whole block, and counts what it needs of it.
+/// A short write copies this many bytes, which is one instruction, and then advances by fewer.
 const BLOCK: usize = 16;
-/// The most room that is zeroed ahead of short writes.
-const MOST_AHEAD: usize = 16 << 10;
+/// The most spare bytes that are zeroed ahead of the end, for short writes to go into.
+const MAX_SPARE: usize = 16 << 10;
 
 #[derive(Debug)]
 pub(crate) struct Out {
-    /// What has been written, and then some room.
+    /// The `len` bytes that have been written, followed by spare bytes.
     bytes: Vec<u8>,
-    held: usize,
-    /// How many bytes were passed over and are not in `bytes`.
+    len: usize,
+    /// The total size of the gaps: bytes of the structure that the caller writes to the frame
+    /// itself.
     gaps: usize,
-    is_whole: bool,
+    /// Whether every allocation has succeeded.
+    is_ok: bool,
 }
 
 impl Out {
-    /// The capacity of `bytes` is reused. The first `start` bytes are left for the caller.
+    /// Reuses the capacity of `bytes`. The first `start` bytes are reserved for the header.
     #[inline(always)]
     pub fn new(mut bytes: Vec<u8>, start: usize) -> Self {
         bytes.clear();
         bytes.extend_from_slice(&[0; 256]);
-        Self { bytes, held: start, gaps: 0, is_whole: true }
+        Self { bytes, len: start, gaps: 0, is_ok: true }
     }
 
     #[inline(always)]
-    pub fn held(&self) -> usize {
-        self.held
+    pub fn len(&self) -> usize {
+        self.len
     }
 
     #[inline(always)]
     pub fn position(&self) -> usize {
-        self.held + self.gaps
+        self.len + self.gaps
     }
 
     pub fn skip(&mut self, size: usize) {
@@ -43,36 +45,41 @@ impl Out {
 
     #[inline(always)]
     pub fn put(&mut self, bytes: &[u8]) {
-        match self.bytes.get_mut(self.held..self.held + bytes.len()) {
-            Some(room) => {
-                room.copy_from_slice(bytes);
-                self.held += bytes.len();
+        match self.bytes.get_mut(self.len..self.len + bytes.len()) {
+            Some(spare) => {
+                spare.copy_from_slice(bytes);
+                self.len += bytes.len();
             }
-            None => self.put_beyond(bytes),
+            None => self.grow_and_put(bytes),
         }
     }
 
-    /// The low `size` bytes of `block`.
+    /// Appends the low `size` bytes of `block`.
     #[inline(always)]
     pub fn put_short(&mut self, block: u128, size: usize) {
-        match self.bytes.get_mut(self.held..self.held + BLOCK) {
-            Some(room) => {
-                room.copy_from_slice(&block.to_le_bytes());
-                self.held += size;
+        match self.bytes.get_mut(self.len..self.len + BLOCK) {
+            Some(spare) => {
+                spare.copy_from_slice(&block.to_le_bytes());
+                self.len += size;
             }
-            None => self.put_beyond(&block.to_le_bytes()[..size]),
+            None => self.grow_and_put(&block.to_le_bytes()[..size]),
         }
     }
 
     #[inline(always)]
     pub fn put_each<const N: usize>(&mut self, values: impl ExactSizeIterator<Item = [u8; N]>) {
         let size = N * values.len();
-        if let Some(room) = self.bytes.get_mut(self.held..self.held + size) {
-            room.as_chunks_mut().0.iter_mut().zip(values).for_each(|(room, value)| *room = value);
-            self.held += size;
+        if let Some(spare) = self.bytes.get_mut(self.len..self.len + size) {
+            spare
+                .as_chunks_mut()
+                .0
+                .iter_mut()
+                .zip(values)
+                .for_each(|(spare, value)| *spare = value);
+            self.len += size;
         } else if self.grow(size) {
             self.bytes.extend(values.flatten());
-            self.make_room_ahead();
+            self.zero_ahead();
         }
     }
 
@@ -82,47 +89,49 @@ impl Out {
         self.put_short(block, size);
     }
 
-    pub fn truncate(&mut self, held: usize) {
-        self.held = self.held.min(held);
+    pub fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
     }
 
+    /// Records a failed allocation, which [`Out::finish`] reports.
     pub fn fail(&mut self) {
-        self.is_whole = false;
+        self.is_ok = false;
     }
 
     #[inline(always)]
     pub fn finish(mut self) -> Result<Vec<u8>> {
-        self.bytes.truncate(self.held);
-        if self.is_whole { Ok(self.bytes) } else { Err(Error::OutOfMemory) }
+        self.bytes.truncate(self.len);
+        if self.is_ok { Ok(self.bytes) } else { Err(Error::OutOfMemory) }
     }
 
     #[inline(never)]
-    fn put_beyond(&mut self, bytes: &[u8]) {
+    fn grow_and_put(&mut self, bytes: &[u8]) {
         if self.grow(bytes.len()) {
             self.bytes.extend_from_slice(bytes);
-            self.make_room_ahead();
+            self.zero_ahead();
         }
     }
 
-    /// Drops the room, and returns whether `size` bytes can be appended.
+    /// Drops the spare bytes and reserves capacity for `size` more. If that fails, it advances the
+    /// position anyway, so that links stay consistent, and returns false.
     #[inline(never)]
     fn grow(&mut self, size: usize) -> bool {
-        self.bytes.truncate(self.held);
-        self.is_whole = self.is_whole && self.bytes.try_reserve(size + MOST_AHEAD).is_ok();
-        if !self.is_whole {
+        self.bytes.truncate(self.len);
+        self.is_ok = self.is_ok && self.bytes.try_reserve(size + MAX_SPARE).is_ok();
+        if !self.is_ok {
             self.skip(size);
         }
-        self.is_whole
+        self.is_ok
     }
 
     #[inline(never)]
-    fn make_room_ahead(&mut self) {
-        self.held = self.bytes.len();
-        self.bytes.resize(self.held + MOST_AHEAD.min(2 * self.held), 0);
+    fn zero_ahead(&mut self) {
+        self.len = self.bytes.len();
+        self.bytes.resize(self.len + MAX_SPARE.min(2 * self.len), 0);
     }
 }
 
-/// Its bytes, lowest first, and how many they are.
+/// Encodes a varint. Returns its bytes as a little-endian number, and how many bytes there are.
 #[inline(always)]
 pub(crate) fn varint(value: usize) -> (u128, usize) {
     match value {

@@ -1,4 +1,5 @@
-//! Writing a frame's structure and laying out its data. Children are written before their parents.
+//! Writing the columns of a frame, and reserving space in its data section. Children are written
+//! before their parents.
 
 use std::ops::Range;
 
@@ -15,36 +16,40 @@ use crate::{
 };
 use crate::{cost, text};
 
+/// How an array column stores its dtype.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum DtypeField {
     Plain(Plain),
-    /// A bytes column that holds a description of `size` bytes.
+    /// A link to the bytes column at `position`, which holds a description of `size` bytes.
     Described {
         position: usize,
         size: usize,
     },
 }
 
+/// How the items of an array column lie in the data section.
 #[derive(Debug, Clone, Copy)]
 pub enum ArrayLayout<'a> {
-    /// One buffer of rows, and the row at which each item ends.
+    /// The items are consecutive rows of one array. `ends` has the row at which each item ends.
     Stacked { trailing: &'a [usize], ends: &'a [usize] },
-    /// The dims of every item, and its offset from the base.
+    /// Each item has its own dims, and its own offset from the column's base.
     Placed { dims: &'a [usize], starts: &'a [usize] },
 }
 
+/// A state of the writer, which [`Writer::roll_back`] can return to.
 #[derive(Debug, Clone, Copy)]
 pub struct Checkpoint {
-    held: usize,
+    buffered: usize,
     data_size: usize,
     cost: usize,
     extensions: Extensions,
 }
 
-/// Each method that writes a column returns its position, for its parent to link to.
+/// Writes a frame's columns, and adds up the cost of reading them. Each method that writes a column
+/// returns the column's position, for its parent to link to. `docs/format.md` defines the columns.
 #[derive(Debug)]
 pub struct Writer {
-    /// The header's room and the structure.
+    /// Space for the header, followed by the structure.
     out: Out,
     data_size: usize,
     large_buffers: Vec<Range<usize>>,
@@ -73,19 +78,21 @@ impl Writer {
         self.out.position()
     }
 
-    /// How much memory the structure takes so far.
+    /// The bytes of the structure that are in memory, which excludes gaps.
     #[inline]
     pub fn buffered(&self) -> usize {
-        self.out.held()
+        self.out.len()
     }
 
-    /// Appends to a blob, which [`Writer::blobs`] then closes.
+    /// Appends bytes to the current *blob*, the content of a column of strings. [`Writer::blobs`]
+    /// ends the blob.
     #[inline(always)]
     pub fn append(&mut self, bytes: &[u8]) {
         self.out.put(bytes);
     }
 
-    /// What must be appended before a string that is stored as code points of `width` bytes.
+    /// Sets the wide text feature, and returns the prefix to append before a string that is stored
+    /// as code points of `width` bytes.
     pub fn wide_text(&mut self, width: u8) -> &'static [u8] {
         self.extensions.insert(Extensions::WIDE_TEXT);
         text::mark(width)
@@ -94,22 +101,24 @@ impl Writer {
     #[inline]
     pub fn checkpoint(&self) -> Checkpoint {
         let Self { data_size, cost, extensions, .. } = *self;
-        Checkpoint { held: self.buffered(), data_size, cost, extensions }
+        Checkpoint { buffered: self.buffered(), data_size, cost, extensions }
     }
 
-    /// Forgets what was written since, which left no gap and has no references.
+    /// Discards everything written since the checkpoint, which must include no gap and no
+    /// reference.
     pub fn roll_back(&mut self, to: Checkpoint) {
-        self.out.truncate(to.held);
+        self.out.truncate(to.buffered);
         while self.large_buffers.pop_if(|buffer| buffer.start >= to.data_size).is_some() {}
         (self.data_size, self.cost, self.extensions) = (to.data_size, to.cost, to.extensions);
     }
 
-    /// Appends `size` bytes to a blob without holding them: the caller puts them in the frame.
+    /// Extends the current blob by `size` bytes that are not buffered. The caller copies them into
+    /// the frame, which saves copying a long string twice.
     pub fn leave_gap(&mut self, size: usize) {
         self.out.skip(size);
     }
 
-    /// Makes room for a buffer in the data section, and returns its offset there.
+    /// Reserves an aligned buffer in the data section, and returns its offset there.
     #[inline]
     pub fn reserve(&mut self, size: usize) -> usize {
         if size >= LARGE_BUFFER {
@@ -128,13 +137,15 @@ impl Writer {
         offset
     }
 
-    /// Makes room for a further item of the column whose first item was just reserved.
+    /// Reserves the next item of a column whose first item was just reserved. A small item needs no
+    /// padding, since it follows items of the same dtype.
     #[inline]
     pub fn reserve_item(&mut self, size: usize) -> usize {
         if size >= LARGE_BUFFER { self.reserve_large(size) } else { self.reserve_adjacent(size) }
     }
 
-    /// Broadcast arrays can claim any size. Capping the sum leaves the failure to the allocation.
+    /// Reserves `size` bytes with no padding. A broadcast array can claim any size, so the total is
+    /// capped to prevent overflow. Allocating such a frame fails later.
     fn reserve_adjacent(&mut self, size: usize) -> usize {
         let offset = self.data_size;
         self.data_size = offset.saturating_add(size).min(1 << 60);
@@ -153,7 +164,7 @@ impl Writer {
         position
     }
 
-    /// With `as_u64`, the values that read as negative stand for 2^63 and more.
+    /// Writes a column of ints. With `as_u64`, negative values stand for 2^63 and more.
     #[inline(always)]
     pub fn ints<T: Copy + Into<i64>>(&mut self, values: &[T], as_u64: bool) -> usize {
         let position = self.begin(kind::INT, values.len(), cost::each(values.len(), cost::NUMBER));
@@ -168,7 +179,7 @@ impl Writer {
         position
     }
 
-    /// As [`Writer::ints`], for one.
+    /// A faster [`Writer::ints`] for one item.
     #[inline(always)]
     pub fn one_int(&mut self, value: i64) -> usize {
         let (zigzag, size) = varint(((value << 1) ^ (value >> 63)) as usize);
@@ -185,7 +196,8 @@ impl Writer {
         self.one(kind::FLOAT, cost::NUMBER, bits.cast_unsigned().into(), 8)
     }
 
-    /// Closes the blob that was just appended, given where each item ends in it.
+    /// Writes the column for the blob that was just appended. `ends` has the offset at which each
+    /// item ends.
     #[inline(never)]
     pub fn blobs(&mut self, kind: BlobKind, ends: &[usize]) -> usize {
         let size = ends.last().copied().unwrap_or(0);
@@ -195,7 +207,7 @@ impl Writer {
         position
     }
 
-    /// As [`Writer::blobs`], for one item of `size` bytes.
+    /// A faster [`Writer::blobs`] for one item of `size` bytes.
     #[inline(always)]
     pub fn one_blob(&mut self, kind: BlobKind, size: usize) -> usize {
         let Ok(short @ 0..0x80) = u8::try_from(size) else { return self.blobs(kind, &[size]) };
@@ -203,14 +215,15 @@ impl Writer {
         self.one(kind as u8, cost::blobs(kind, 1, short.into()), fields.into(), 3)
     }
 
-    /// `words` is a column of `kind`, strings or bytes, or else of built-in values.
+    /// Writes a dictionary-encoded column. `words` is the position of a column of strings or bytes,
+    /// as `kind` says, or of built-in custom values if `kind` is `None`.
     pub fn coded(&mut self, kind: Option<BlobKind>, words: usize, codes: &[usize]) -> usize {
         self.extensions.insert(match kind {
             Some(BlobKind::Str) => Extensions::NONE,
             Some(_) => Extensions::CODED_BYTES,
             None => Extensions::CODED_VALUES,
         });
-        // A read of part of the column may visit a word for each item.
+        // Charge a visit for each item, because a partial read visits its words one by one.
         let cost = cost::each(codes.len(), cost::SLOT + cost::VISIT);
         let position = self.begin(kind::CODED, codes.len(), cost);
         self.link(position, words);
@@ -225,6 +238,8 @@ impl Writer {
         DtypeField::Described { position: self.blobs(BlobKind::Bytes, &[size]), size }
     }
 
+    /// Writes an array column whose space is reserved at `base`.
+    /// [`ArrayColumn`](crate::ArrayColumn) also chooses the layout.
     #[inline]
     pub fn arrays(
         &mut self,
@@ -287,7 +302,8 @@ impl Writer {
         self.links(position, fields)
     }
 
-    /// `links` is the key columns, then as many value columns.
+    /// Writes `count` dicts with the same keys. `links` has the key columns, and then as many value
+    /// columns.
     #[inline(always)]
     pub fn records(&mut self, count: usize, links: &[usize]) -> usize {
         let position = self.begin(kind::RECORD, count, cost::records(count, links.len() / 2));
@@ -303,7 +319,7 @@ impl Writer {
         position
     }
 
-    /// Each tag is an index into `variants`.
+    /// Writes a mixed column. Each tag is an index into `variants`.
     pub fn mixed(&mut self, tags: &[usize], variants: &[usize]) -> usize {
         let position = self.begin(kind::MIXED, tags.len(), cost::mixed(tags.len(), variants.len()));
         self.out.varint(variants.len());
@@ -315,10 +331,10 @@ impl Writer {
         self.links(position, variants)
     }
 
-    /// As [`Writer::mixed`], with a variant for each item.
+    /// A faster [`Writer::mixed`] in which every item is its own variant.
     ///
     /// # Panics
-    /// If there are more than 16.
+    /// If there are more than 16 items.
     #[inline]
     pub fn one_by_one(&mut self, items: &[usize]) -> usize {
         let count = items.len();
@@ -330,7 +346,8 @@ impl Writer {
         self.links(position, items)
     }
 
-    /// `states` is the state column, and for a container its extra column.
+    /// Writes a column of custom objects. `states` has the state column, followed for a container
+    /// by its extra column.
     pub fn customs(
         &mut self,
         count: usize,
@@ -344,7 +361,8 @@ impl Writer {
         self.links(position, states)
     }
 
-    /// For the features that go with the names of custom types.
+    /// Sets feature bits that the writer cannot infer from the columns, such as those of custom
+    /// types.
     pub fn require(&mut self, features: Extensions) {
         self.extensions.insert(features);
     }
@@ -358,12 +376,12 @@ impl Writer {
         position
     }
 
-    /// Counts one more read of a key or name of `size` bytes that is already written.
+    /// Adds the cost of another link to a key or name of `size` bytes that is already written.
     pub fn reuse_blob(&mut self, size: usize) {
         self.charge(cost::VISIT + cost::blobs(BlobKind::Str, 1, size));
     }
 
-    /// Counts one more read of an array that is already written, through a reference.
+    /// Adds the cost of a reference to an array that is already written.
     pub fn reuse_array(&mut self, rank: u8, dtype: DtypeField) {
         let described = match dtype {
             DtypeField::Plain(_) => 0,
@@ -372,18 +390,20 @@ impl Writer {
         self.charge(cost::VISIT + cost::arrays(1, rank.into(), described));
     }
 
-    /// Counts memory that rebuilding a custom type takes besides its state.
+    /// Adds a cost that the columns do not imply, such as the memory that rebuilding a custom
+    /// object takes beyond its state.
     #[inline(always)]
     pub fn charge(&mut self, cost: usize) {
         self.cost = self.cost.saturating_add(cost);
     }
 
-    /// The most that a read of this frame can be charged, copies of all its arrays included.
+    /// The most that reading this frame can be charged, even if every array is copied.
     pub fn cost(&self) -> usize {
         self.cost.saturating_add(self.data_size)
     }
 
-    /// Returns the header, and the bytes of the header, legend and structure less the gaps.
+    /// Ends the frame. Returns its layout, and the bytes of the header, legend and structure
+    /// without the gaps.
     #[inline(always)]
     pub fn finish(self, root: usize, checksum: bool) -> Result<(FrameLayout, Vec<u8>)> {
         let has_legend = self.extensions != Extensions::NONE;
@@ -410,7 +430,7 @@ impl Writer {
         Ok((FrameLayout { header, cost, large_buffers: self.large_buffers }, bytes))
     }
 
-    /// A column of one item, whose fields are the low `size` bytes of `fields`.
+    /// Writes a column of one item, whose fields are the low `size` bytes of `fields`.
     #[inline(always)]
     fn one(&mut self, kind: u8, cost: usize, fields: u128, size: usize) -> usize {
         let position = self.position();
@@ -419,6 +439,7 @@ impl Writer {
         position
     }
 
+    /// Writes the kind and the count that start every column, and returns the column's position.
     #[inline(always)]
     fn begin(&mut self, kind: u8, count: usize, cost: usize) -> usize {
         let position = self.position();

@@ -1,4 +1,5 @@
-//! What the writer writes, the reader reads: whole or in part, and at no more than the stated cost.
+//! Every written column can be read back, whole or in part, within the cost that the writer
+//! counted.
 
 use proptest::collection::vec;
 use proptest::prelude::*;

@@ -81,7 +81,7 @@ impl Encoder {
         }
     }
 
-    /// Equal for values that can share a column.
+    /// A hash that is equal for values that can share a column.
     fn class(&self, value: &Value) -> u64 {
         let tight = self.forms.tight;
         let detail = match value {

@@ -1,4 +1,4 @@
-//! Values that are gathered from frames of any form read as they did there.
+//! Gathering keeps values equal, stores repeated strings once, and counts what reading will cost.
 
 use proptest::prelude::*;
 use treepack_format::cost::{Budget, default_limit};
@@ -24,7 +24,7 @@ proptest! {
         compress in prop::option::of(Just(Codec::Lz4)),
     ) {
         let files: Vec<_> = parts.iter().map(|(trees, forms)| encode(trees, *forms).bytes).collect();
-        let frames: Vec<_> = files.iter().map(|it| Frame::split_off(&mut &it[..], None).unwrap()).collect();
+        let frames: Vec<_> = files.iter().map(|file| Frame::split_off(&mut &file[..], None).unwrap()).collect();
         let (mut sources, mut expected) = (Vec::new(), Vec::new());
         for (frame, (trees, _)) in frames.iter().zip(&parts) {
             let runs = [trees.len() / 2..trees.len(), 0..trees.len()];

@@ -81,7 +81,7 @@ pub fn read(reader: &Reader, span: Span, budget: &mut Budget) -> Result<Vec<Tree
         assert_eq!(builder.stack.len(), span.count());
         Ok((builder.stack, budget.spent() + builder.copied))
     };
-    // A read moves the bookmarks, and so changes what the next one costs.
+    // A read moves the bookmarks, which changes the cost of the next read.
     let (unmarked, start) = (reader.with_bookmarks(None), *budget);
     let general: Result<_> = run(&unmarked, false, &mut { start });
     if !matches!(general, Err(Error::TooLarge { .. })) {
@@ -155,7 +155,7 @@ impl Visitor for Builder<'_, '_> {
         group: Option<Group>,
         _: &mut Budget,
     ) -> Result<bool> {
-        // Some are declined, so that the walk must take over in the middle of an object.
+        // Decline some objects, so that the walk must take over in the middle of one.
         if !self.short_cut || flavor == Flavor::Registered {
             return Ok(false);
         }
@@ -280,7 +280,7 @@ impl Visitor for Builder<'_, '_> {
     }
 }
 
-/// A string comes as UTF-8, however it is stored.
+/// Converts a string to UTF-8, however it is stored.
 fn checked(reader: &Reader, kind: BlobKind, bytes: &[u8]) -> Result<Vec<u8>> {
     if let (BlobKind::Str, Some(wide)) = (kind, text::Wide::of(reader.header, bytes)) {
         return Ok(wide.to_utf8(usize::MAX));

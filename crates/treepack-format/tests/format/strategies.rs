@@ -53,7 +53,7 @@ pub fn dtypes() -> impl Strategy<Value = Dtype> {
     })
 }
 
-/// Of every width, signed or not.
+/// Integers of every width, signed and unsigned.
 pub fn ints() -> impl Strategy<Value = Vec<Tree>> {
     (0..64_u32, any::<bool>(), vec(any::<u64>(), 1..6)).prop_map(|(shift, signed, words)| {
         let int =

@@ -38,7 +38,7 @@ fn assert_same(reader: Reader, value: Value, tree: &Tree) {
             found
                 .iter(reader)
                 .zip(keys)
-                .for_each(|(it, key)| assert_same(reader, it.unwrap(), key));
+                .for_each(|(found, key)| assert_same(reader, found.unwrap(), key));
         }
         (found, Model::Custom(flavor, name, states)) => {
             assert_eq!(found, Kind::Custom(*flavor, name));
