@@ -1,4 +1,4 @@
-"""A fill value as an item of a dtype that really holds it."""
+"""Converts a padding value to an array's dtype, and refuses a value that the dtype cannot hold."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-# Rounding to the nearest float moves a value by less than this part of it, even in four bits.
-_ROUNDING = 1 / 3
+# A float dtype may round the value. Even a 4-bit float has a relative rounding error below this.
+_MAX_RELATIVE_ERROR = 1 / 3
 
 
 def as_item(fill: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """`fill` in `dtype`. Where that holds no numbers, 0 stands for its empty value."""
+    """`fill` as a 0-d array of `dtype`. For strings and structures, 0 means the empty value."""
     if fill is np.ma.masked:
         raise ValueError("only the rows of a masked array can be padded with numpy.ma.masked")
     if dtype.kind in "SUT" or (dtype.kind == "V" and dtype.type in (np.void, np.record)):
@@ -38,7 +38,10 @@ def as_item(fill: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def cast_exactly(fill: Any, dtype: Any, convert: Callable[[], Any]) -> Any:
-    """What `convert` gives, if that is still `fill`. The libraries wrap and truncate silently."""
+    """Return `convert()`, which casts `fill` to `dtype`, unless the cast changed the value.
+
+    NumPy and torch wrap around and truncate without an error, so the result must be compared.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
             stored = convert()
@@ -52,13 +55,14 @@ def cast_exactly(fill: Any, dtype: Any, convert: Callable[[], Any]) -> Any:
 
 
 def _is_same(given: Any, held: Any) -> bool:
+    """Whether a cast kept a value, apart from rounding. NaN counts as equal to NaN."""
     if isinstance(held, bytes) and isinstance(given, str):
         given = given.encode()
     if given == held or (given != given and held != held):
         return True
     if not isinstance(held, float | complex | np.inexact):
         return False
-    return bool(abs(held - given) < _ROUNDING * abs(given))
+    return bool(abs(held - given) < _MAX_RELATIVE_ERROR * abs(given))
 
 
 def _refusal(fill: Any, dtype: Any) -> ValueError:

@@ -1,4 +1,4 @@
-"""NumPy's arrays, where Python handles them. The native module packs and makes them itself."""
+"""The `Library` of NumPy, for `Ragged` and CUDA. The native module packs its arrays itself."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from treepack._arrays.fill import as_item
 from treepack._arrays.library import Description, Library, Style
 from treepack._libraries.cupy import arrays as cupy
 
-# The dtypes that CuPy computes with, bfloat16 aside.
+# The dtypes that CuPy can compute with, other than bfloat16.
 _CUPY_TYPECODES = "?bhilqBHILQefdFD"
 
 
@@ -35,7 +35,7 @@ class NumPy(Library):
         padded[...] = fill if is_masked else as_item(fill, values.dtype)
         padded[present] = values
         if module is np.ma:
-            # The public property would store a default in `values`.
+            # Reading the public `fill_value` would store a default in the caller's array.
             vars(padded)["_fill_value"] = vars(values)["_fill_value"]
         return padded, present
 
@@ -50,12 +50,14 @@ class NumPy(Library):
         return array
 
     def place(self, dtype: Any) -> tuple[Library, Hashable] | None:
-        # CuPy can carry other dtypes, but they go back to it only if they came from it.
+        # CuPy can hold other dtypes but not compute with them, so those arrays stay on the host.
         if dtype.char in _CUPY_TYPECODES:
-            is_held = dtype.isnative
+            is_supported = dtype.isnative
         else:
-            is_held = dtype.name == "bfloat16" and np.lib.NumpyVersion(np.__version__) >= "2.1.2"
-        return cupy.LIBRARY.place(dtype) if is_held else None
+            is_supported = (
+                dtype.name == "bfloat16" and np.lib.NumpyVersion(np.__version__) >= "2.1.2"
+            )
+        return cupy.LIBRARY.place(dtype) if is_supported else None
 
 
 LIBRARY = NumPy("numpy")

@@ -1,4 +1,4 @@
-"""`TensorDict`: its entries are its content."""
+"""tensordict's `TensorDict`, a container of its entries, and its wrappers for other data."""
 
 from __future__ import annotations
 
@@ -16,12 +16,18 @@ _NAME, _DATA = "tensordict.TensorDict", "tensordict.NonTensorData"
 _STACK = "tensordict.NonTensorStack"
 
 
-def _arrangement(held: Any) -> tuple[Any, ...]:
-    names = list(held.names) if any(held.names) else None
-    return tuple(held.batch_size), names, None if held.device is None else str(held.device)
+def _metadata(collection: Any) -> tuple[Any, ...]:
+    """The batch size, the names of the batch dimensions, and the device."""
+    names = list(collection.names) if any(collection.names) else None
+    return (
+        tuple(collection.batch_size),
+        names,
+        None if collection.device is None else str(collection.device),
+    )
 
 
-def _checked(shape: Any, names: Any, device: Any, name: str) -> dict[str, Any]:
+def _checked_options(shape: Any, names: Any, device: Any, name: str) -> dict[str, Any]:
+    """Check stored metadata, and return the constructor's arguments other than the device."""
     if not all(type(size) is int for size in shape) or type(device) not in (str, type(None)):
         raise damaged(name)
     if names is not None and not {*map(type, names)} <= {str, type(None)}:
@@ -34,18 +40,19 @@ def _decode(content: Any, extra: Any) -> Any:
     if type(content) is not dict or not all(type(key) is str for key in content):
         raise damaged(_NAME)
     entries = {key: _entry(value) for key, value in content.items()}
-    options = _checked(shape, names, device, _NAME)
+    options = _checked_options(shape, names, device, _NAME)
     if device is not None:
-        # Wherever `unpack` has put the entries.
-        devices = (it.device for it in entries.values() if it.device is not None)
-        options["device"] = max(devices, key=lambda it: it.type != "cpu", default="cpu")
+        # Use the device that `unpack` put the entries on, which may not be the stored device.
+        devices = (entry.device for entry in entries.values() if entry.device is not None)
+        options["device"] = max(devices, key=lambda device: device.type != "cpu", default="cpu")
     return TensorDict(entries, lock=is_locked, **options)
 
 
 def _entry(value: Any) -> Any:
     if isinstance(value, torch.Tensor | TensorDict) or hasattr(value, "batch_size"):
         return value
-    # `arrays=` has made it another library's, which a `TensorDict` cannot hold.
+    # The option `arrays=` converted this tensor to another library's array. A `TensorDict` holds
+    # only tensors, so convert it back.
     cls: type = type(value)
     if (library := of_class(cls)) is None:
         raise damaged(_NAME)
@@ -54,7 +61,7 @@ def _entry(value: Any) -> Any:
 
 def _decode_data(state: Any) -> Any:
     data, shape, names, device = parts(state, _DATA, None, tuple, None, None)
-    options = _checked(shape, names, device, _DATA)
+    options = _checked_options(shape, names, device, _DATA)
     return NonTensorData(data, device=device and "cpu", **options)
 
 
@@ -77,12 +84,15 @@ KINDS = {
     NonTensorStack: value_kind(_STACK, _encode_stack, _decode_stack, feature="library values"),
     TensorDict: container_kind(
         _NAME,
-        lambda it: dict(it.items()),
+        lambda tensors: dict(tensors.items()),
         _decode,
         feature="more types",
-        extra=lambda it: (*_arrangement(it), it.is_locked),
+        extra=lambda tensors: (*_metadata(tensors), tensors.is_locked),
     ),
     NonTensorData: value_kind(
-        _DATA, lambda it: (it.data, *_arrangement(it)), _decode_data, feature="more types"
+        _DATA,
+        lambda wrapper: (wrapper.data, *_metadata(wrapper)),
+        _decode_data,
+        feature="more types",
     ),
 }

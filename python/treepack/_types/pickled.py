@@ -1,4 +1,9 @@
-"""Values that every other kind refuses, and cycles, as pickles. Both ends must ask for this."""
+"""Pickles cycles, and the values that every other kind refuses, under `allow_pickle=True`.
+
+The state of a pickled value has three parts: the pickle, its large buffers, and a list of *outside*
+values. Those are the arrays and other objects in it that the codec stores itself, so that they stay
+zero-copy or shared with the rest of the tree. The pickle refers to them by index.
+"""
 
 from __future__ import annotations
 
@@ -31,17 +36,23 @@ _PREFIX = "pickle:"
 _PROTOCOL = 5
 # A smaller buffer is copied into the pickle, and so comes back writable.
 _LARGE_BUFFER = 4096
-# In a stored pickle, the name of a function that gives one of the values stored outside it.
+# The module and name by which a stored pickle calls for an outside value. No such function exists:
+# `_Unpickler` intercepts the name. It is part of the format, and must never change.
 _OUTSIDE = "treepack._kinds.pickled", "tensor"
 _PUSH_OUTSIDE = pickle.GLOBAL + "\n".join([*_OUTSIDE, ""]).encode()
 _START = pickle.PROTO + bytes([_PROTOCOL])
 
 
 class Pickler:
-    """Pickles the values of one tree. Each object is reduced once, before any is pickled."""
+    """Pickles the values of one tree.
+
+    The encoder first calls `reduce` on each object, to find what the object refers to. `dump`
+    reuses those results, so that no `__reduce__` method runs twice.
+    """
 
     def __init__(self) -> None:
-        # By id: the object, which keeps its id in use, and what reducing it returned or raised.
+        # Maps an object's id to the object and to what reducing it returned or raised. Holding the
+        # object keeps its id from being reused.
         self._reduced: dict[int, tuple[object, Any]] = {}
         self._reducers: Mapping[type, Callable[[Any], Any]] = copyreg.dispatch_table
         if BETWEEN_PROCESSES.get():
@@ -57,14 +68,15 @@ class Pickler:
         return _KIND._replace(name=_PREFIX + default_name(cls))
 
     def reduce(self, value: Any) -> tuple[Any, ...] | None:
-        """All that pickle goes through for `value`, or None if it stores just a name."""
+        """The objects that pickle will visit for `value`, or None if it stores just a name."""
         cls = type(value)
         reducer = self._reducers.get(cls)
         if cls in (FunctionType, pickle.PickleBuffer) or (issubclass(cls, type) and not reducer):
             return None
         try:
             reduced = reducer(value) if reducer else value.__reduce_ex__(_PROTOCOL)
-            # The fourth and the fifth are iterators over its items and its entries, if it has any.
+            # The fourth and fifth items, if any, are iterators over list items and dict entries.
+            # Turn them into lists, since both the encoder and `dump` will read them.
             if (
                 isinstance(reduced, tuple)
                 and len(reduced) == 5
@@ -84,7 +96,8 @@ class Pickler:
         return reduced if isinstance(reduced, tuple) else ()
 
     def dump(self, root: object, outside: list[Any]) -> tuple[bytes, dict[int, Any], list[Any]]:
-        # A dict, since the arrays of a list would lie end to end, whatever alignment each needs.
+        """The state that stores `root`, with references in place of the `outside` values."""
+        # The buffers go in a dict, which aligns each. The arrays of a list are stored end to end.
         file, buffers = io.BytesIO(), dict[int, Any]()
 
         def is_kept_inside(buffer: pickle.PickleBuffer) -> bool:
@@ -96,7 +109,8 @@ class Pickler:
         pickler = _ReducedPickler(file, _PROTOCOL, buffer_callback=is_kept_inside)
         pickler.reduced, pickler.dispatch_table = self._reduced, self._reducers
         if outside:
-            # The pickle starts by putting those values in its memo, as if it had just built them.
+            # Start the pickle with opcodes that put the outside values in its memo. The pickler
+            # then refers to them as it does to any object that it has already written.
             file.write(_START + b"".join(map(_memoize_outside, range(len(outside)))))
             pickler.memo = {id(value): (index, value) for index, value in enumerate(outside)}
         try:
@@ -111,10 +125,13 @@ class Pickler:
         return file.getvalue(), buffers, outside
 
     def dump_item(self, items: tuple[Any, ...], index: int) -> Any:
+        """The state that stores `items[index]`, where the tuple `items` is an outside value."""
         return self.dump(_Item(items, index), [items])
 
 
 class _ReducedPickler(pickle.Pickler):
+    """Replays the results of `Pickler.reduce` instead of reducing each object again."""
+
     reduced: dict[int, tuple[object, Any]]
 
     def reducer_override(self, value: Any) -> Any:
@@ -128,6 +145,8 @@ class _ReducedPickler(pickle.Pickler):
 
 
 class _Item:
+    """Pickles as the expression `items[index]`."""
+
     def __init__(self, items: tuple[Any, ...], index: int) -> None:
         self._arguments = items, index
 
@@ -145,11 +164,13 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _memoize_outside(index: int) -> bytes:
+    """Pickle opcodes that fetch an outside value and store it in the memo."""
     argument = pickle.BININT + index.to_bytes(4, "little") + pickle.TUPLE1
     return _PUSH_OUTSIDE + argument + pickle.REDUCE + pickle.MEMOIZE + pickle.POP
 
 
 def _forking_reducers() -> Mapping[type, Callable[[Any], Any]]:
+    """The reducers that multiprocessing uses, which can send sockets and shared tensors."""
     from multiprocessing.reduction import ForkingPickler
 
     reducers: Mapping[type, Callable[[Any], Any]] = ForkingPickler(io.BytesIO()).dispatch_table
@@ -157,7 +178,7 @@ def _forking_reducers() -> Mapping[type, Callable[[Any], Any]]:
 
 
 def _never_split(value: object) -> NoReturn:
-    """The encoder has the state from `Pickler.dump`."""
+    """The encoder gets each state from `Pickler.dump`, so this runs only if the tree changed."""
     raise PackError("the tree changed while it was being packed")
 
 
@@ -173,7 +194,7 @@ KINDS: dict[type, Kind] = {}
 
 
 def kind_named(name: str) -> Kind:
-    """The rest of the name is the class of the pickled value, which only messages use."""
+    """After the prefix comes the class of the pickled value, which only messages use."""
     return Kind(_KIND.flavor, name, _KIND.split)
 
 

@@ -1,4 +1,4 @@
-"""For the states of other kinds: buffers that come back as one array of bytes."""
+"""Lets a kind store many buffers as one array of bytes, without joining them first."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from treepack._types.kind import PIECES, Kind
 
 
 class Pieces:
-    """Each is copied straight to the frame, with no joined copy on the way."""
+    """Buffers that are copied end to end into the frame, and unpack as one `uint8` array."""
 
     def __init__(self, buffers: Iterable[Any]) -> None:
         self.arrays = [np.frombuffer(buffer, np.uint8) for buffer in buffers if len(buffer)]
 
 
 def is_bytes(array: Any) -> bool:
-    """Whether `array`, from a frame, is such as `Pieces` gives."""
+    """Whether `array` is a flat `uint8` array, which is what `Pieces` unpacks as."""
     return type(array) is np.ndarray and array.dtype == np.uint8 and array.ndim == 1
 
 

@@ -1,4 +1,4 @@
-"""`Ragged`: its values are its content, and its offsets the rest."""
+"""The kind of `Ragged`: a container whose content is its values, with its offsets as the extra."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from treepack._types.kind import (
 from treepack.errors import PackError
 from treepack.ragged import Ragged
 
-_LONG_RAGGED = 1024
+# A lazy read checks fewer offsets than this at once, and more as their rows are taken.
+_MIN_LAZY_OFFSETS = 1024
 
 
 def _values(ragged: Ragged) -> Any:
@@ -35,14 +36,15 @@ def _decode_ragged(values: Any, offsets: Any) -> Ragged:
     if type(offsets) is not np.ndarray or offsets.dtype.kind != "i" or offsets.itemsize != 8:
         raise damaged("Ragged")
     ragged = Ragged(values, offsets)
+    # The constructor slices off values that no row uses, and a writer never stores those.
     if ragged.values is not values:
         raise damaged("Ragged")
     return ragged
 
 
 def _decode_ragged_lazily(values: Any, offsets: Any) -> Ragged:
-    """So that taking one row of a view or a shared tree does not read every offset."""
-    if type(offsets) is not np.ndarray or offsets.ndim != 1 or len(offsets) < _LONG_RAGGED:
+    """Check only the first and last offsets, so that taking one row does not read them all."""
+    if type(offsets) is not np.ndarray or offsets.ndim != 1 or len(offsets) < _MIN_LAZY_OFFSETS:
         return _decode_ragged(values, offsets)
     return _decode_ragged(values, offsets[[0, -1]])._with_unchecked_offsets(offsets)
 

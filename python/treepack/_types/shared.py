@@ -1,4 +1,7 @@
-"""Wrappers that store any built-in value once, so that it is one object wherever it is met."""
+"""Wrappers for a built-in value that appears several times in a tree, and must stay one object.
+
+The encoder stores the wrapped value once, and a reference to it at each other place.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ def _itself(value: Any, _extra: None = None) -> Any:
     return value
 
 
-# A view reads the content of a container, and takes any other value as a leaf.
+# There are two wrappers, because a view opens containers but returns other values whole.
 CONTAINER = container_kind(
     "shared", _itself, _itself, extra=lambda _: None, feature="shared values", shared=True
 )

@@ -26,7 +26,7 @@ class CuPy(Library):
             if array.dtype is not dtype or memory.device_id != device:
                 dtype, device = array.dtype, memory.device_id
                 style = Style(self.code, dtype, device)
-            # `flags` makes an object each time, which takes as long as all the rest.
+            # The public `flags` builds an object on each use, which would double this loop's time.
             strides = None if array._c_contiguous else array.strides
             yield array, memory.ptr, array.shape, strides, style
 
@@ -46,8 +46,8 @@ class CuPy(Library):
         if str(device) == "cpu":
             with on_device(array.device.id):
                 return array.get()
-        kind, colon, ordinal = str(device).partition(":")
-        if kind != "cuda" or (colon and not ordinal.isdecimal()):
+        device_type, colon, ordinal = str(device).partition(":")
+        if device_type != "cuda" or (colon and not ordinal.isdecimal()):
             raise ValueError(f'device must be "cpu", "cuda" or "cuda:N", not {str(device)!r}')
         try:
             import cupy
@@ -80,7 +80,9 @@ class CuPy(Library):
         pointers = map((memory + position).__add__, column.starts)
         arguments = [column.shapes(), itertools.repeat(column.dtype), pointers]
         if list(column.axes) != sorted(column.axes):
-            arguments.append(column.strides(it, column.dtype.itemsize) for it in column.shapes())
+            arguments.append(
+                column.strides(shape, column.dtype.itemsize) for shape in column.shapes()
+            )
         return list(map(load_cupy().ndarray, *arguments))
 
 
@@ -88,7 +90,7 @@ LIBRARY = CuPy("cupy")
 
 
 def load_cupy() -> Any:
-    """The `cupy` module, if it reaches a GPU. Not cached, since a fork changes the answer."""
+    """Import CuPy, and check that it can use a GPU. This is not cached: a forked child cannot."""
     try:
         import cupy
     except ImportError as error:
@@ -98,7 +100,7 @@ def load_cupy() -> Any:
         ) from error
     try:
         cupy.cuda.runtime.getDeviceCount()
-        # A forked child may have the count from its parent. This asks the driver.
+        # A forked child may have inherited the count, so also make a call that reaches the driver.
         cupy.cuda.runtime.getDevice()
     except cupy.cuda.runtime.CUDARuntimeError as error:
         raise CudaUsageError(f"CuPy finds no usable GPU ({error}): {CHECKLIST}") from error
@@ -107,7 +109,11 @@ def load_cupy() -> Any:
 
 @contextmanager
 def on_device(device: int) -> Iterator[None]:
-    """As `with cupy.cuda.Device(device)`, whose way back makes a context on an unused device."""
+    """Make `device` current for a block, without touching any other device.
+
+    `with cupy.cuda.Device(device)` restores the previous device with `setDevice`, which creates a
+    context there, at a cost in GPU memory, even if the program never uses that device.
+    """
     from cupy.cuda import driver, runtime
 
     before = runtime.getDevice()
@@ -121,7 +127,8 @@ def on_device(device: int) -> Iterator[None]:
     finally:
         driver.ctxSetCurrent(context)
         if runtime.getDevice() != before:
-            # With no context the runtime goes by its last `setDevice`, which CuPy may have called.
+            # A thread with no context uses the device of its last `setDevice`, and CuPy may have
+            # called that inside the block.
             runtime.setDevice(before)
 
 
@@ -133,7 +140,10 @@ def _primary_context(device: int) -> int:
 
 
 def on_another_thread(device: int, call: Callable[[], Any]) -> Any:
-    """For what takes `setDevice`, which a thread cannot undo without making a context."""
+    """Run `call` on a new thread that has `device` current, and return its result.
+
+    The calling thread could not undo a `setDevice` without creating a context on its own device.
+    """
     from concurrent.futures import Future
 
     from cupy.cuda import Device, runtime
@@ -150,7 +160,7 @@ def on_another_thread(device: int, call: Callable[[], Any]) -> Any:
     try:
         threading.Thread(target=run, name="treepack-device").start()
     except RuntimeError:
-        # There are no more threads to be had, or the interpreter is shutting down.
+        # No thread can be started: the system is out of them, or Python is shutting down.
         with Device(device):
             run()
     return outcome.result()

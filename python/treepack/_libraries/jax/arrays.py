@@ -16,7 +16,7 @@ from treepack._arrays.library import Description, Library
 from treepack._libraries.cupy import arrays as cupy
 from treepack.errors import UnpackError
 
-# It takes the dtype of what it is combined with, as a Python number does.
+# The mark of a weakly typed array, which adopts the other operand's dtype as a Python number does.
 _WEAK_TYPE = 2
 
 
@@ -33,11 +33,11 @@ class Jax(Library):
         return cupy.LIBRARY.current_stream(device)
 
     def takes(self, dtype: Any) -> bool:
-        if type(dtype) is not str or not hasattr(jnp, _name(dtype)):
+        if type(dtype) is not str or not hasattr(jnp, _jax_name(dtype)):
             return False
         # Unless `jax_enable_x64` is set, JAX would silently narrow the 64-bit types.
-        own = np.dtype(getattr(jnp, _name(dtype)))
-        return bool(jax.dtypes.canonicalize_dtype(own) == own)
+        jax_dtype = np.dtype(getattr(jnp, _jax_name(dtype)))
+        return bool(jax.dtypes.canonicalize_dtype(jax_dtype) == jax_dtype)
 
     def wrap(self, arrays: list[Any], dtype: Any, marks: int) -> Iterable[Any]:
         if not self.takes(dtype):
@@ -45,17 +45,18 @@ class Jax(Library):
                 f"JAX has no arrays of dtype {dtype} here: set jax_enable_x64 if it has 64 bits, "
                 'or unpack with arrays="numpy"'
             )
-        own = np.dtype(getattr(jnp, _name(dtype)))
-        # Not committed to the host, so that a computation takes them to its own device.
+        jax_dtype = np.dtype(getattr(jnp, _jax_name(dtype)))
+        # Naming the device in `device_put` would commit the arrays to the host. Left uncommitted,
+        # they move to the device of whatever computation uses them.
         with jax.default_device(jax.devices("cpu")[0]):
-            made = jax.device_put([array.view(own) for array in arrays], may_alias=True)
-            return list(map(_weakly_typed, made) if marks & _WEAK_TYPE else made)
+            converted = jax.device_put([array.view(jax_dtype) for array in arrays], may_alias=True)
+            return list(map(_weakly_typed, converted) if marks & _WEAK_TYPE else converted)
 
     def concatenate(self, arrays: list[Any]) -> Any:
         return jnp.concatenate(arrays)
 
     def scatter(self, values: Any, present: NDArray[Any], fill: Any) -> tuple[Any, Any]:
-        # By NumPy: JAX would compile the operation again for each new shape.
+        # Pad with NumPy, because JAX would compile the operation again for each new shape.
         padded, _ = numpy.LIBRARY.scatter(np.asarray(values), present, fill)
         return tuple(jax.device_put((padded, present), values.device if values.committed else None))
 
@@ -66,17 +67,22 @@ class Jax(Library):
         return jax.device_put(array, device)
 
     def to_numpy(self, array: Any) -> NDArray[Any] | None:
-        return np.asarray(array) if all(it.platform == "cpu" for it in array.devices()) else None
+        return (
+            np.asarray(array)
+            if all(device.platform == "cpu" for device in array.devices())
+            else None
+        )
 
 
 def _weakly_typed(array: Any) -> Any:
-    # No public call makes one from an array.
+    # JAX has no public call that makes an existing array weakly typed.
     from jax._src.lax.lax import _convert_element_type
 
     return _convert_element_type(array, array.dtype, weak_type=True)
 
 
-def _name(dtype: str) -> str:
+def _jax_name(dtype: str) -> str:
+    """The name of a dtype in JAX, which has no `longlong` or `ulonglong`."""
     return dtype.replace("longlong", "int64")
 
 

@@ -1,4 +1,4 @@
-"""JAX's random keys. Its arrays are in `treepack._arrays`."""
+"""JAX's random keys, stored as the generator's name and the key's data."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _NAME = "jax.key"
 
 
 def _encode(key: Any) -> Any:
-    # A generator that is not registered is given as an object.
+    # `key_impl` returns a name only for a generator that is registered with JAX.
     if type(generator := jax.random.key_impl(key)) is not str:
         raise PackError("JAX has no name for this key's generator: pack jax.random.key_data(key)")
     return generator, np.asarray(jax.random.key_data(key))
@@ -24,7 +24,7 @@ def _decode(state: Any) -> Any:
     generator, words = parts(state, _NAME, str, np.ndarray)
     if words.dtype != np.uint32:
         raise damaged(_NAME)
-    # This checks the generator's name, and the shape.
+    # `wrap_key_data` checks the generator's name and the data's shape.
     return jax.random.wrap_key_data(jax.numpy.array(words), impl=generator)
 
 
@@ -34,5 +34,5 @@ OTHER_KINDS = [_KIND]
 
 
 def kind_of(cls: type) -> Kind | None:
-    """JAX exports the class only as `jax.Array`."""
+    """Match the class by name, since JAX does not export it."""
     return _KIND if cls.__name__ == "PRNGKeyArray" else None

@@ -1,4 +1,4 @@
-"""torch's tensors."""
+"""The `Library` of torch, which packs dense tensors as raw memory."""
 
 from __future__ import annotations
 
@@ -16,9 +16,11 @@ from treepack._arrays.fill import cast_exactly
 from treepack._arrays.library import BETWEEN_PROCESSES, HOST, Column, Description, Library, Style
 from treepack.errors import UnpackError
 
+# The marks that a frame stores with a tensor.
 _REQUIRES_GRAD, _PARAMETER = 2, 4
 
-_COMPUTED_WITH = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+# Padding assigns these dtypes as they are, and views the others as ints.
+_COMMON_FLOATS = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 _SHARED_WITH_NUMPY = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "float32", "float64", "complex64", "complex128"),
@@ -32,8 +34,9 @@ _DTYPES_BY_NAME = {
     for name in (*_SHARED_WITH_NUMPY, *_NOT_IN_NUMPY)
     if hasattr(torch, name)
 }
-# NumPy tells these from the types that they equal.
+# NumPy has these as distinct types, although they equal the 64-bit ints.
 _ALIASES = {"longlong": "int64", "ulonglong": "uint64"}
+# What a `Style` holds for each torch dtype: the NumPy dtype, or else the format's name for it.
 _STORED_DTYPES = {
     dtype: np.dtype(name) if name in _SHARED_WITH_NUMPY else name
     for name, dtype in _DTYPES_BY_NAME.items()
@@ -41,7 +44,7 @@ _STORED_DTYPES = {
 _DTYPES_BY_NAME |= {alias: _DTYPES_BY_NAME[name] for alias, name in _ALIASES.items()}
 
 _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
-# A newer torch has no named tensors.
+# Newer versions of torch have dropped named tensors, and this method with them.
 _has_names = getattr(torch.Tensor, "has_names", None)
 
 
@@ -68,20 +71,21 @@ class Torch(Library):
         pass
 
     def adopt(self, array: Any) -> Any:
-        """A tensor on a NumPy array, or on a copy if torch cannot share it."""
+        """A tensor that shares a NumPy array's memory, or a copy if torch cannot share it."""
         name = array.dtype.name
-        own = np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"])
+        shareable = np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"])
         if not self.takes(name):
             raise TypeError(f"torch has no tensors of dtype {array.dtype}")
         [tensor] = self.wrap(
-            [own.view(f"u{own.itemsize}" if name in _NOT_IN_NUMPY else name)], name, 0
+            [shareable.view(f"u{shareable.itemsize}" if name in _NOT_IN_NUMPY else name)], name, 0
         )
         return tensor
 
     def holds(self, owners: list[Any], starts: list[int], ends: list[int]) -> bool:
         try:
-            for owner, start, end in zip(owners, starts, ends):  # noqa: B905 - it would be slower
+            for owner, start, end in zip(owners, starts, ends):  # noqa: B905 - `strict=` is slower
                 first = owner.data_ptr()
+                # The owner is a tensor for a strided device array, and otherwise a storage.
                 if type(owner) is _Tensor:
                     if first != start:
                         return False
@@ -100,8 +104,8 @@ class Torch(Library):
         is_whole = isinstance(fill, float) and fill.is_integer() and not dtype.is_floating_point
         given = int(fill) if is_whole else fill
         stored = cast_exactly(fill, dtype, lambda: torch.full((1,), given, dtype=dtype))
-        if str(dtype).removeprefix("torch.") not in _COMPUTED_WITH and not values.requires_grad:
-            # torch indexes few of the other dtypes, and ints of the same size hold their bits.
+        if str(dtype).removeprefix("torch.") not in _COMMON_FLOATS and not values.requires_grad:
+            # torch cannot assign by mask in many dtypes, so use ints of the same size instead.
             bits = getattr(torch, f"int{8 * dtype.itemsize}")
             values, stored = values.resolve_conj().view(bits), stored.view(bits)
         padded = stored.to(values.device).reshape(()).expand(*mask.shape, *values.shape[1:]).clone()
@@ -142,8 +146,8 @@ class Torch(Library):
     def views(self, memory: Any, position: int, column: Column) -> list[Any]:
         items = memory.view(_DTYPES_BY_NAME[column.dtype])
         width = items.element_size()
-        # Either way each has a version counter of its own: changing one tensor does not upset the
-        # autograd graph of another.
+        # `unsafe_split_with_sizes` and `.data` both give each tensor its own version counter, so
+        # that changing one tensor in place does not invalidate another's autograd graph.
         if column.trailing is not None:
             shape = sum(column.dims), *column.trailing
             rows = items.as_strided(shape, column.strides(shape, 1), position // width)
@@ -168,13 +172,15 @@ def _describe(tensor: Any) -> Description:
     dtype = tensor.dtype
     if tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
         tensor = _resolved(tensor)
-    # Unusual tensors fail one of these calls, so ordinary ones pay for no test of their kind.
+    # Sparse, nested and quantized tensors fail one of these calls, which saves testing for them.
     try:
         storage, (style, itemsize) = tensor.untyped_storage(), _HOST_STYLES[dtype]
         shape, address = tensor.shape, tensor.data_ptr()
-        strides, extent = (None, tensor.nbytes) if tensor.is_contiguous() else _spacing(tensor)
+        strides, extent = (
+            (None, tensor.nbytes) if tensor.is_contiguous() else _strides_and_extent(tensor)
+        )
     except (KeyError, RuntimeError) as error:
-        raise TypeError(_why_not(tensor, error)) from None
+        raise TypeError(_refusal_message(tensor, error)) from None
 
     # The owner must hold the memory even if another thread assigns to `tensor.data`.
     if tensor.is_cpu:
@@ -182,7 +188,7 @@ def _describe(tensor: Any) -> Description:
             raise TypeError("a tensor in shared memory is pickled, so that it stays shared")
         owner, style = storage, _style(dtype, HOST, marks) if marks else style
     elif tensor.is_cuda:
-        # Gathering a strided one takes its strides again.
+        # The download of a strided tensor describes its owner again, to get the strides.
         owner = storage if strides is None else tensor.detach()
         style = _style(dtype, tensor.get_device(), marks)
     else:
@@ -193,8 +199,8 @@ def _describe(tensor: Any) -> Description:
     return owner, address, shape, strides, style
 
 
-def _spacing(tensor: Any) -> tuple[tuple[int, ...], int]:
-    """The strides of a tensor that is not empty, and how many bytes it spans."""
+def _strides_and_extent(tensor: Any) -> tuple[tuple[int, ...], int]:
+    """The strides in bytes of a non-empty tensor, and how many bytes it spans."""
     itemsize = tensor.element_size()
     strides = tuple(stride * itemsize for stride in tensor.stride())
     reaches = ((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
@@ -210,6 +216,7 @@ _HOST_STYLES = {dtype: (_style(dtype, HOST, 0), dtype.itemsize) for dtype in _ST
 
 
 def _marked(tensors: Iterable[Any], marks: int) -> Iterable[Any]:
+    """Make the tensors parameters, or make them require gradients, as the marks say."""
     if marks & _PARAMETER:
         return (_Parameter(tensor, bool(marks & _REQUIRES_GRAD)) for tensor in tensors)
     return (tensor.requires_grad_() for tensor in tensors) if marks else tensors
@@ -221,25 +228,26 @@ def _resolved(tensor: Any) -> Any:
         return tensor.detach().resolve_conj().resolve_neg()
     if torch.cuda.is_current_stream_capturing():
         raise TypeError("cannot pack a tensor while a CUDA graph is being captured")
-    # The copy runs on the current stream, and the caller may have named another one.
+    # Synchronize before and after the copy. It runs on the current stream, but the caller may have
+    # passed another stream to `pack`.
     torch.cuda.synchronize(tensor.device)
     resolved = tensor.detach().resolve_conj().resolve_neg()
     torch.cuda.synchronize(tensor.device)
     return resolved
 
 
-def refuse_annotations(tensor: Any, own: Container[str] = ()) -> None:
-    """`own` are the attributes that are a part of its class."""
+def refuse_annotations(tensor: Any, allowed: Container[str] = ()) -> None:
+    """Refuse a tensor with named dimensions, or with any attribute that is not `allowed`."""
     if _has_names and _has_names(tensor):
         raise TypeError("cannot pack a tensor with named dimensions: pack tensor.rename(None)")
-    if names := [name for name in tensor.__dict__ if name not in own]:
+    if names := [name for name in tensor.__dict__ if name not in allowed]:
         raise TypeError(
             f"cannot pack a tensor with the attribute {names[0]!r}: "
             "pack tensor.detach() to leave it behind"
         )
 
 
-def _why_not(tensor: Any, error: Exception) -> str:
+def _refusal_message(tensor: Any, error: Exception) -> str:
     if tensor.is_quantized:
         return "cannot pack a quantized tensor: pack tensor.int_repr() or tensor.dequantize()"
     if tensor.layout is not torch.strided:

@@ -1,4 +1,4 @@
-"""torch's generators and its version, with the tensors that are not plain arrays."""
+"""The kinds of torch's random generators and version string, and those of `tensors.py`."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from treepack.errors import PackError
 
 _GENERATOR, _VERSION = "torch.Generator", "torch.TorchVersion"
 _DEVICES = "cpu", "cuda"
-# The start of a host generator's state: its seed, how many words are left (plus one), whether it
-# is seeded, and the position of the next word.
-_POSITION = struct.Struct("=QiiQ")
+# A CPU generator is a Mersenne Twister of 624 words. Its state starts with the seed, the number of
+# words left (plus one), whether it is seeded, and the position of the next word.
+_STATE_HEADER = struct.Struct("=QiiQ")
 _WORDS = 624
 
 
@@ -31,15 +31,15 @@ def _decode_generator(state: Any) -> Any:
     device, stored = parts(state, _GENERATOR, str, None)
     if device.partition(":")[0] not in _DEVICES or not is_bytes(stored):
         raise damaged(_GENERATOR)
-    generator, own = torch.Generator(device), stored.copy()
-    if len(own) != len(generator.get_state()):
+    generator, state_bytes = torch.Generator(device), stored.copy()
+    if len(state_bytes) != len(generator.get_state()):
         raise damaged(_GENERATOR)
     if generator.device.type == "cpu":
-        # torch checks each of the two, but not that together they stay within the words.
-        _, left, _, position = _POSITION.unpack_from(own)
+        # torch checks `left` and `position` separately, but their sum could be past the last word.
+        _, left, _, position = _STATE_HEADER.unpack_from(state_bytes)
         if position + left - 1 > _WORDS:
             raise damaged(_GENERATOR)
-    return generator.set_state(torch.from_numpy(own))
+    return generator.set_state(torch.from_numpy(state_bytes))
 
 
 def _decode_version(text: Any) -> Any:

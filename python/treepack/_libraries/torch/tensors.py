@@ -1,4 +1,4 @@
-"""Tensors that are sparse, nested or have attributes, stored as the plain ones that they hold."""
+"""Tensors that are sparse, nested or have attributes, stored as the dense tensors inside them."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ _ATTRIBUTES = "torch.attributes"
 _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
 _BY_ROWS = "crow_indices", "col_indices"
 _BY_COLUMNS = "ccol_indices", "row_indices"
+# The methods that return the indices of a sparse tensor, by its layout.
 _INDICES = {
     "coo": ("_indices",),
     "csr": _BY_ROWS,
@@ -29,12 +30,14 @@ _INDICES = {
 }
 
 
-def _marks(tensor: Any, own: Container[str] = ()) -> tuple[bool, bool]:
-    refuse_annotations(tensor, own)
+def _marks(tensor: Any, allowed_attributes: Container[str] = ()) -> tuple[bool, bool]:
+    """Whether the tensor requires gradients, and whether it is a parameter."""
+    refuse_annotations(tensor, allowed_attributes)
     return tensor.requires_grad, isinstance(tensor, _Parameter)
 
 
 def _marked(tensor: Any, requires_grad: bool, is_parameter: bool) -> Any:
+    """Restore what `_marks` read."""
     if is_parameter:
         return _Parameter(tensor, requires_grad)
     return tensor.detach().requires_grad_() if requires_grad else tensor
@@ -55,8 +58,10 @@ def _encode_sparse(tensor: Any) -> Any:
 
 
 def _check_sparse(layout: str, shape: Any, values: Any, indices: Any, is_coalesced: bool) -> None:
-    """On the host: on a GPU, a failed check ends the use of that device."""
-    _sparse(layout, shape, values.cpu(), [it.cpu() for it in indices], is_coalesced, check=True)
+    """Have torch check the indices on the host. A failed check on a GPU breaks its context."""
+    _sparse(
+        layout, shape, values.cpu(), [index.cpu() for index in indices], is_coalesced, check=True
+    )
 
 
 def _sparse(
@@ -65,8 +70,8 @@ def _sparse(
     options = {"size": shape, "check_invariants": check, "device": values.device}
     if layout == "coo":
         return torch.sparse_coo_tensor(*indices, values, is_coalesced=is_coalesced, **options)
-    known = getattr(torch, f"sparse_{layout}")
-    return torch.sparse_compressed_tensor(*indices, values, layout=known, **options)
+    torch_layout = getattr(torch, f"sparse_{layout}")
+    return torch.sparse_compressed_tensor(*indices, values, layout=torch_layout, **options)
 
 
 def _decode_sparse(stored: Any) -> Any:
@@ -92,19 +97,22 @@ def _holds_indices(tensor: Any) -> bool:
 
 def _encode_nested(tensor: Any) -> Any:
     rows = list(tensor.detach().unbind())
+    # The empty tensor carries the dtype and the device, in case there are no rows.
     return rows, torch.empty(0, dtype=tensor.dtype, device=tensor.device), *_marks(tensor)
 
 
 def _nested_cost(state: Any) -> int:
-    rows, like, *_ = parts(state, _NESTED, list, _Tensor, bool, bool)
-    if not all(_is_plain(row) and row.dtype == like.dtype for row in rows):
+    rows, template, *_ = parts(state, _NESTED, list, _Tensor, bool, bool)
+    if not all(_is_plain(row) and row.dtype == template.dtype for row in rows):
         raise damaged(_NESTED)
     return sum(row.nbytes for row in rows)
 
 
 def _decode_nested(state: Any) -> Any:
-    rows, like, *marks = state
-    return _marked(torch.nested.nested_tensor(rows, dtype=like.dtype, device=like.device), *marks)
+    rows, template, *marks = state
+    return _marked(
+        torch.nested.nested_tensor(rows, dtype=template.dtype, device=template.device), *marks
+    )
 
 
 def _encode_jagged(tensor: Any) -> Any:
@@ -116,30 +124,34 @@ def _encode_jagged(tensor: Any) -> Any:
 
 
 def _without_unused_values(values: Any, offsets: Any, lengths: Any, axis: int) -> tuple[Any, ...]:
-    """`torch.nested.narrow` leaves all the values of its source between the rows."""
+    """Drop the values that no row uses. `torch.nested.narrow` keeps all those of its source."""
     bounds = offsets.cpu().long()
     sizes = bounds.diff() if lengths is None else lengths.cpu().long()
     extent, mask, starts = used_items(bounds[:-1].numpy(), sizes.numpy())
     count = extent.stop - extent.start
     if mask is None and count == values.shape[axis - 1]:
         return values, offsets, lengths, axis
-    # torch wants as many values as the rows have together, even if they overlap.
+    # torch needs as many values as the sum of the rows' lengths, even if the rows overlap.
     needed = min(int(sizes.sum()), values.shape[axis - 1])
     values = values.narrow(axis - 1, extent.start, count)
     if mask is not None:
-        places = torch.from_numpy(mask.nonzero()[0]).to(values.device)
-        values = values.index_select(axis - 1, places)
+        used = torch.from_numpy(mask.nonzero()[0]).to(values.device)
+        values = values.index_select(axis - 1, used)
     if (missing := needed - values.shape[axis - 1]) > 0:
         zeros = values.new_zeros((*values.shape[: axis - 1], missing, *values.shape[axis:]))
         values = torch.cat([values, zeros], axis - 1)
-    # Tensors that share their offsets can be added together, so those are kept if they still fit.
-    moved = torch.from_numpy(np.append(starts, values.shape[axis - 1]))
-    return values, offsets if moved.equal(bounds) else moved.to(offsets), lengths, axis
+    # Keep the same offsets object if its values did not change: torch can add two jagged tensors
+    # only if they share it.
+    new_offsets = torch.from_numpy(np.append(starts, values.shape[axis - 1]))
+    return values, offsets if new_offsets.equal(bounds) else new_offsets.to(offsets), lengths, axis
 
 
 def _is_jagged(values: Any, offsets: Any, lengths: Any, axis: int) -> bool:
+    """Whether these parts make a valid jagged tensor, with every row inside the values."""
     vectors = [offsets] if lengths is None else [offsets, lengths]
-    if not all(_holds_indices(it) and it.ndim == 1 for it in vectors) or not len(offsets):
+    if not all(_holds_indices(vector) and vector.ndim == 1 for vector in vectors) or not len(
+        offsets
+    ):
         return False
     if not (_is_plain(values) and 1 <= axis <= values.ndim):
         return False
@@ -166,6 +178,7 @@ def _without_attributes(tensor: Any) -> Any:
 
 
 def _hidden_members(attributes: dict[Any, Any]) -> list[Any]:
+    """The attribute names that are not strings, or that would shadow a member of the class."""
     return [name for name in attributes if type(name) is not str or hasattr(_Parameter, name)]
 
 
@@ -176,12 +189,12 @@ def _with_attributes(tensor: Any, attributes: Any) -> Any:
     if cls not in (_Tensor, _Parameter):
         if of_class(cls) is None:
             raise damaged(_ATTRIBUTES)
-        # `arrays=` has made it another library's.
+        # The option `arrays=` converted it to another library's array, which takes no attributes.
         return tensor
-    # A new object: the frame gives this one for every tensor on the same memory.
-    own = _marked(tensor.detach(), tensor.requires_grad, cls is _Parameter)
-    vars(own).update(attributes)
-    return own
+    # Set the attributes on a new object: `tensor` may also be at other places in the tree.
+    result = _marked(tensor.detach(), tensor.requires_grad, cls is _Parameter)
+    vars(result).update(attributes)
+    return result
 
 
 KINDS = {
@@ -189,8 +202,8 @@ KINDS = {
         _JAGGED, _encode_jagged, _decode_jagged, feature="more types", shared=True
     )
 }
-# These have the class of a plain tensor.
-_OF_TENSORS = {
+# These tensors have the same class as a dense tensor, so `fallback_kind` tells them apart.
+_FALLBACK_KINDS = {
     _SPARSE: value_kind(_SPARSE, _encode_sparse, _decode_sparse, feature="more types", shared=True),
     _NESTED: value_kind(
         _NESTED,
@@ -209,13 +222,19 @@ _OF_TENSORS = {
         extra=vars,
     ),
 }
-OTHER_KINDS = list(_OF_TENSORS.values())
+OTHER_KINDS = list(_FALLBACK_KINDS.values())
 
 
 def fallback_kind(tensor: Any) -> Kind | None:
     if type(tensor) not in (_Tensor, _Parameter):
         return None
     if vars(tensor):
-        return _OF_TENSORS[_ATTRIBUTES]
+        return _FALLBACK_KINDS[_ATTRIBUTES]
     is_sparse = str(tensor.layout).startswith("torch.sparse_")
-    return _OF_TENSORS[_NESTED] if tensor.is_nested else _OF_TENSORS[_SPARSE] if is_sparse else None
+    return (
+        _FALLBACK_KINDS[_NESTED]
+        if tensor.is_nested
+        else _FALLBACK_KINDS[_SPARSE]
+        if is_sparse
+        else None
+    )

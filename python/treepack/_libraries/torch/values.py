@@ -28,7 +28,7 @@ def _decode_size(dims: list[int]) -> Any:
 
 
 def _decode_device(name: str) -> Any:
-    # Given a number, torch would look for an accelerator.
+    # Given an int, `torch.device` would look for an accelerator.
     if type(name) is not str:
         raise TypeError(f"a torch.device is stored as a str, not {type(name).__name__}")
     return torch.device(name)

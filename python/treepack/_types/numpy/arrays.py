@@ -1,4 +1,8 @@
-"""NumPy arrays whose items are pointers, and scalars that are not just their bytes."""
+"""The NumPy arrays and scalars that cannot be stored as their raw bytes.
+
+Those are the arrays whose items are pointers (to objects or to variable-length strings), and the
+string and structured scalars. A `memmap` is also here, and is packed as a plain array.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +28,7 @@ from treepack._types.kind import (
 from treepack.errors import PackError, UnpackError
 
 _MAX_FIELDS = 1 << 16
+# The bytes that are charged against `max_size` for building one field of a dtype.
 FIELD_COST = 256
 _MISSING_VALUE_TYPES = (type(None), str, float, np.float32, np.float64)
 
@@ -33,6 +38,7 @@ def _is_fortran(array: NDArray[Any]) -> bool:
 
 
 def _size(shape: Any, name: str) -> int:
+    """Check a shape from a frame, and return its number of items."""
     if type(shape) is not tuple or len(shape) > MAX_RANK:
         raise damaged(name)
     if not all(type(length) is int and 0 <= length < 1 << 63 for length in shape):
@@ -40,8 +46,8 @@ def _size(shape: Any, name: str) -> int:
     return math.prod(shape)
 
 
-def _arrange(flat: NDArray[Any], shape: tuple[int, ...], fortran: bool) -> NDArray[Any]:
-    """`flat`, which is in C order, as an array that owns its memory."""
+def _reshaped(flat: NDArray[Any], shape: tuple[int, ...], fortran: bool) -> NDArray[Any]:
+    """Reshape `flat`, whose items are in C order, to an array that owns its memory."""
     return flat if len(shape) == 1 else flat.reshape(shape).copy("F" if fortran else "C")
 
 
@@ -51,7 +57,10 @@ def _refuse_metadata(dtype: np.dtype[Any]) -> None:
 
 
 def _nested_dtypes(dtypes: Iterable[np.dtype[Any]]) -> Iterator[np.dtype[Any]]:
-    """These dtypes and all those inside them. References let a small frame describe billions."""
+    """These dtypes and all the dtypes nested in them.
+
+    The count is limited, because with references a small frame can describe billions of fields.
+    """
     pending = [(dtype, 1) for dtype in dtypes]
     for _ in range(_MAX_FIELDS):
         if not pending:
@@ -67,7 +76,7 @@ def _nested_dtypes(dtypes: Iterable[np.dtype[Any]]) -> Iterator[np.dtype[Any]]:
 
 
 def count_dtypes(dtypes: Iterable[np.dtype[Any]]) -> int:
-    """How many these are, with all their fields at any depth."""
+    """Count these dtypes and all their fields, at any depth."""
     return sum(1 for _ in _nested_dtypes(dtypes))
 
 
@@ -76,7 +85,7 @@ def _objects(array: NDArray[Any]) -> Any:
     return array.ravel().tolist()
 
 
-def _arrangement(array: NDArray[Any]) -> Any:
+def _shape_and_order(array: NDArray[Any]) -> Any:
     return array.shape, _is_fortran(array)
 
 
@@ -85,7 +94,7 @@ def _decode_objects(items: Any, extra: Any) -> NDArray[Any]:
     if type(items) is not list or len(items) != _size(shape, "object array"):
         raise damaged("object array")
     # Unlike `np.array`, this does not look inside the items.
-    return _arrange(np.fromiter(items, object, len(items)), shape, fortran)
+    return _reshaped(np.fromiter(items, object, len(items)), shape, fortran)
 
 
 def _encode_strings(array: NDArray[Any]) -> Any:
@@ -108,27 +117,31 @@ def _strings_cost(state: Any) -> int:
 
 def _decode_strings(state: Any) -> NDArray[Any]:
     shape, fortran, options, items = parts(state, "string array", tuple, bool, dict, list)
-    # NumPy calls `str` on the missing value and on odd items, and a tree's text can be enormous.
+    # Check the types first. NumPy calls `str` on the missing value and on any item that is not a
+    # string, and a small frame can hold a tree whose text is enormous.
     missing = options.get("na_object", "")
-    kinds = set(map(type, items))
+    item_types = set(map(type, items))
     if (
         len(items) != _size(shape, "string array")
         or not options.keys() <= {"coerce", "na_object"}
         or type(options.get("coerce", True)) is not bool
         or type(missing) not in _MISSING_VALUE_TYPES
-        or not kinds <= {str, type(missing)}
+        or not item_types <= {str, type(missing)}
     ):
         raise damaged("string array")
     if not hasattr(np.dtypes, "StringDType"):
         raise UnpackError(f"an array of StringDType needs NumPy 2, and this is {np.__version__}")
-    if kinds != {str}:
-        # NumPy knows a missing value by identity, and each NaN was rebuilt on its own.
+    if item_types != {str}:
+        # NumPy recognises the missing value by identity, but each NaN unpacks as a new object.
         items = [item if type(item) is str else missing for item in items]
-    return _arrange(np.array(items, np.dtypes.StringDType(**options)), shape, fortran)
+    return _reshaped(np.array(items, np.dtypes.StringDType(**options)), shape, fortran)
 
 
 def _fields_dtype(rank: int, layout: Any, arrays: list[NDArray[Any]]) -> np.dtype[Any]:
-    """The dtype with one field for each array. Writer and reader hold it to the same rules."""
+    """Build and check the structured dtype that has one field for each array.
+
+    Packing calls this too, so that it refuses every dtype that unpacking would refuse.
+    """
     names, titles, offsets, itemsize, aligned = layout
     formats = [
         np.dtype((array.dtype, array.shape[rank:])) if array.ndim > rank else array.dtype
@@ -136,7 +149,7 @@ def _fields_dtype(rank: int, layout: Any, arrays: list[NDArray[Any]]) -> np.dtyp
     ]
     if any(dtype.itemsize == 0 or dtype.kind == "T" for dtype in _nested_dtypes(formats)):
         raise ValueError("a dtype that holds objects cannot have empty or StringDType fields")
-    # Bytes written over an object field would be followed as a pointer.
+    # If fields overlapped, NumPy would follow another field's bytes as an object pointer.
     spans = sorted(
         (start, start + dtype.itemsize) for start, dtype in zip(offsets, formats, strict=True)
     )
@@ -174,7 +187,7 @@ def _checked_fields(state: Any) -> tuple[Any, ...]:
     shape, _, layout, arrays = parts(state, name, tuple, bool, tuple, None)
     names, titles, offsets, itemsize, _ = parts(layout, name, None, None, None, int, bool)
     _size(shape, name)
-    for column, kinds in (
+    for column, allowed_types in (
         (arrays, {np.ndarray}),
         (names, {str}),
         (titles, {str, type(None)}),
@@ -182,7 +195,7 @@ def _checked_fields(state: Any) -> tuple[Any, ...]:
     ):
         if type(column) not in (list, tuple) or len(column) != len(arrays):
             raise damaged(name)
-        if not set(map(type, column)) <= kinds:
+        if not set(map(type, column)) <= allowed_types:
             raise damaged(name)
     if not 0 < itemsize < 1 << 31 or any(array.shape[: len(shape)] != shape for array in arrays):
         raise damaged(name)
@@ -224,10 +237,10 @@ def _decode_bytes(raw: Any) -> np.bytes_:
     return np.bytes_(raw)
 
 
-# By the kind of an array's dtype.
+# The kinds of arrays that hold pointers, by `dtype.kind`.
 BY_DTYPE = {
     "O": container_kind(
-        "numpy.objects", _objects, _decode_objects, shared=True, extra=_arrangement
+        "numpy.objects", _objects, _decode_objects, shared=True, extra=_shape_and_order
     ),
     "T": value_kind(
         "numpy.strings", _encode_strings, _decode_strings, shared=True, cost=_strings_cost
@@ -237,7 +250,7 @@ BY_DTYPE = {
 _VOID = value_kind("numpy.void", np.asarray, _decode_void)
 
 KINDS: dict[type, Kind] = {
-    # The base classes' conversions, because NumPy's own drop trailing zeros.
+    # Convert with the methods of `str` and `bytes`, because NumPy's own drop trailing NULs.
     np.str_: value_kind("numpy.str_", str.__str__, _decode_str, cost=cost_per_character(4)),
     np.bytes_: value_kind("numpy.bytes_", bytes.__bytes__, _decode_bytes),
     np.void: _VOID,

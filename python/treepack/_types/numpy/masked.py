@@ -15,10 +15,12 @@ from treepack._types.kind import (
 from treepack._types.numpy.arrays import FIELD_COST, count_dtypes
 from treepack.errors import PackError
 
+# The instance attributes that every masked array has.
 _MASKED_ATTRIBUTES = frozenset(vars(np.ma.MaskedArray([0], mask=[False])))
-# A masked array copies these from the memmap under it.
+# A masked array copies these attributes from the `memmap` that it wraps.
 _MEMMAP_ATTRIBUTES = frozenset({"_mmap", "filename", "offset", "mode"})
 
+# Much of `numpy.ma` has no type annotations.
 _ma: Any = np.ma
 
 
@@ -50,7 +52,7 @@ def _masked_array_cost(state: Any) -> int:
     data, mask, fill, _ = parts(state, "masked array", None, None, None, bool)
     cost = fill.nbytes if isinstance(fill, np.ndarray) else 0
     if isinstance(data, np.ndarray) and isinstance(mask, np.ndarray) and data.dtype.names:
-        # NumPy makes a mask of its own for a structured array, before it takes ours.
+        # For a structured array, NumPy allocates a mask of its own before it takes the stored one.
         cost += mask.nbytes + FIELD_COST * count_dtypes([data.dtype])
     return cost
 

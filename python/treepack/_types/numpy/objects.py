@@ -15,16 +15,19 @@ _BIT_GENERATORS: dict[str, Any] = {
     cls.__name__: cls
     for cls in (random.MT19937, random.PCG64, random.PCG64DXSM, random.Philox, random.SFC64)
 }
-# NumPy does not check these, and they index its state: where each is, and its greatest value.
+# These generators index their state with a position that NumPy does not check. For each, this has
+# the path of keys to the position in the state dict, and the largest valid position.
 _POSITIONS = {"MT19937": (("state", "pos"), 624), "Philox": (("buffer_pos",), 4)}
-# Mixing a seed takes time for each word of the pool times each word of the seed.
-_MOST_WORDS = 1024
+# Seeding takes time in proportion to the pool's size times the seed's, so both are limited. This
+# is the seed's limit, in 32-bit words.
+_MAX_SEED_WORDS = 1024
+_MAX_POOL_SIZE = 64
 
 
 def _encode_dtype(dtype: np.dtype[Any]) -> Any:
-    """An array with no items, whose trailing axes are the shape of a subarray."""
+    """Store a dtype as an empty array. A subarray dtype's shape becomes the trailing axes."""
     empty = np.ndarray(0, dtype)
-    if (back := _decode_dtype(empty)) != dtype or back.metadata != dtype.metadata:
+    if (restored := _decode_dtype(empty)) != dtype or restored.metadata != dtype.metadata:
         raise PackError(f"no array has the dtype {dtype} as it is: pack its description")
     return empty
 
@@ -51,22 +54,24 @@ def _decode_records(plain: Any) -> Any:
 
 def _encode_random_state(generator: Any) -> Any:
     state = generator.get_state(legacy=False)
-    return _encode_bits(generator._bit_generator), state["gauss"] if state["has_gauss"] else None
+    return _encode_bit_generator(generator._bit_generator), state["gauss"] if state[
+        "has_gauss"
+    ] else None
 
 
 def _decode_random_state(state: Any) -> random.RandomState:
     stored, gauss = parts(state, _RANDOM_STATE, None, None)
     if gauss is not None and type(gauss) is not float:
         raise damaged(_RANDOM_STATE)
-    generator = random.RandomState(bits := _decode_bits(stored))
+    generator = random.RandomState(bits := _decode_bit_generator(stored))
     generator.set_state({**bits.state, "has_gauss": int(gauss is not None), "gauss": gauss or 0.0})
     return generator
 
 
-def _encode_bits(bits: Any) -> Any:
+def _encode_bit_generator(bits: Any) -> Any:
     if type(bits) not in _BIT_GENERATORS.values():
         raise PackError(f"a Generator on {type(bits).__name__} is not one of NumPy's own")
-    # `spawn` draws on the seed.
+    # The seed is stored too, because `spawn` derives new generators from it.
     seed = bits.seed_seq
     if seed is None:
         return bits.state, None
@@ -80,29 +85,30 @@ def _seed_fields(seed: Any) -> tuple[Any, ...]:
 
 
 def _is_plain_seed(fields: Any) -> bool:
+    """Whether the fields of a `SeedSequence` hold only ints, and are within the limits."""
     entropy, key, pool_size, _ = parts(fields, _GENERATOR, None, tuple, int, int)
     is_flat = type(entropy) in (list, tuple, range) or (
         type(entropy) is np.ndarray and entropy.ndim == 1
     )
-    if is_flat and len(entropy) > _MOST_WORDS:
+    if is_flat and len(entropy) > _MAX_SEED_WORDS:
         return False
     numbers = [*(entropy if is_flat else [entropy]), *key]
     if not all(isinstance(number, int | np.integer) for number in numbers):
         return False
     words = sum(1 + int(number).bit_length() // 32 for number in numbers)
-    return bool(words <= _MOST_WORDS and pool_size <= 64)
+    return bool(words <= _MAX_SEED_WORDS and pool_size <= _MAX_POOL_SIZE)
 
 
-def _decode_bits(stored: Any) -> Any:
+def _decode_bit_generator(stored: Any) -> Any:
     state, fields = parts(stored, _GENERATOR, dict, None)
     name = state.get("bit_generator")
     if type(name) is not str or name not in _BIT_GENERATORS:
         raise damaged(_GENERATOR)
     if name in _POSITIONS:
-        position, (path, greatest) = state, _POSITIONS[name]
+        position, (path, largest) = state, _POSITIONS[name]
         for key in path:
             position = position[key]
-        if type(position) is not int or not 0 <= position <= greatest:
+        if type(position) is not int or not 0 <= position <= largest:
             raise damaged(_GENERATOR)
     if fields is None:
         bits = _BIT_GENERATORS[name](0)
@@ -124,8 +130,8 @@ KINDS: dict[type, Kind] = {
     np.dtype: _DTYPE,
     random.Generator: value_kind(
         _GENERATOR,
-        lambda generator: _encode_bits(generator.bit_generator),
-        lambda state: random.Generator(_decode_bits(state)),
+        lambda generator: _encode_bit_generator(generator.bit_generator),
+        lambda state: random.Generator(_decode_bit_generator(state)),
         feature="more types",
         shared=True,
         cost=lambda _: 4096,
@@ -145,4 +151,5 @@ KINDS: dict[type, Kind] = {
 
 
 def kind_of(cls: type) -> Kind | None:
+    """Each sort of dtype has its own subclass of `np.dtype`."""
     return _DTYPE if issubclass(cls, np.dtype) else None

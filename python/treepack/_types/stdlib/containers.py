@@ -15,24 +15,25 @@ from treepack._types.kind import (
 )
 from treepack.errors import PackError
 
-# Even an empty deque has room for 64 items.
+# In bytes. Even an empty deque allocates a block of 64 pointers.
 _DEQUE_BLOCK = 512
+# The default factories that a `defaultdict` may have, by name. Calling any of them is harmless.
 _FACTORIES = {
-    kind.__name__: kind
+    factory.__name__: factory
     for group in (
         (object, bool, int, float, complex, str, bytes, bytearray),
         (list, tuple, dict, set, frozenset),
     )
-    for kind in group
+    for factory in group
 }
 
 
 def _dict_with_attributes(cls: Any) -> Kind:
-    """These hold attributes as well as items, and a torch `state_dict()` uses that."""
+    """The kind of a dict class whose instances can have attributes, as a `state_dict()` does."""
     name = cls.__name__
 
     def encode(mapping: Any) -> Any:
-        # Through the class: an attribute of the instance could be called `items`.
+        # Look the method up on the class, since the instance could have an attribute `items`.
         return dict(cls.items(mapping))
 
     def decode(content: Any, attributes: Any) -> Any:

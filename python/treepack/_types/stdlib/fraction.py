@@ -1,4 +1,4 @@
-"""`Fraction`."""
+"""`Fraction`, stored as its numerator and denominator."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _NAME = "fractions.Fraction"
 
 
 def _cost(state: Any) -> int:
-    """Reducing a fraction takes quadratic time."""
+    """Charge for the quadratic time of reducing the fraction, so that `max_size` bounds it."""
     numerator, denominator = parts(state, _NAME, int, int)
     return int(numerator.bit_length() * denominator.bit_length() >> 14)
 

@@ -1,4 +1,4 @@
-"""`memoryview`. A flat one of bytes is stored as the `bytes` that it equals."""
+"""`memoryview`. A flat view of bytes is stored as `bytes`, and any other view as an array."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _NAME = "memoryview"
 
 
 class _TypedView:
-    """Stands for a view that has another format or shape."""
+    """Takes the place of a view that is not flat bytes, so that it can have another kind."""
 
     def __init__(self, view: memoryview) -> None:
         try:
@@ -39,7 +39,7 @@ def _format(dtype: np.dtype[Any]) -> str:
 
 
 def _replace(view: memoryview) -> Any:
-    # ctypes gives its bytes a byte order.
+    # ctypes prefixes even the format of single bytes with a byte order.
     is_bytes = view.ndim == 1 and view.format.lstrip("@=<>!") == "B"
     return view.tobytes() if is_bytes else _TypedView(view)
 

@@ -11,8 +11,9 @@ from treepack._types.kind import Kind, damaged, parts, value_kind
 from treepack.errors import PackError
 
 _NAME = "random.Random"
+# The version of the tuple that `Random.getstate` returns.
 _VERSION = 3
-# The Mersenne Twister's words, and then its position among them.
+# The state is the Mersenne Twister's 624 words, followed by its position among them.
 _WORDS = 625
 
 
@@ -30,7 +31,7 @@ def _decode(state: Any) -> random.Random:
     if gauss is not None and type(gauss) is not float:
         raise damaged(_NAME)
     generator = random.Random(0)
-    # This checks the position.
+    # `setstate` checks that the position is in range.
     generator.setstate((_VERSION, tuple(words.tolist()), gauss))
     return generator
 

@@ -11,6 +11,7 @@ from treepack._types.kind import damaged, parts, value_kind
 from treepack.errors import UnpackError
 
 _NAME = "array.array"
+# The typecodes of arrays of characters, which are stored as a `str`.
 _TEXT = "u", "w"
 
 
@@ -33,11 +34,11 @@ def _decode(state: Any) -> array.array[Any]:
     result = array.array(code)
     if items.ndim != 1 or items.dtype.kind != np.dtype(code).kind:
         raise damaged(_NAME)
-    # The size of a C long depends on the system.
-    own = items.astype(code, copy=False)
-    if own is not items and not np.array_equal(own, items, equal_nan=True):
+    # The sender's items may be wider than ours, since the size of a C long depends on the system.
+    converted = items.astype(code, copy=False)
+    if converted is not items and not np.array_equal(converted, items, equal_nan=True):
         raise UnpackError(f"an array of typecode {code!r} cannot hold these values on this system")
-    result.frombytes(own.view(np.uint8).data)
+    result.frombytes(converted.view(np.uint8).data)
     return result
 
 
