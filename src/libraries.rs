@@ -70,7 +70,7 @@ pub struct Conversion<'py> {
 /// [`Style`].
 pub fn conversion<'py>(library: &Object<'py>, dtype: &Object) -> PyResult<Option<Conversion<'py>>> {
     let py = library.py();
-    if !library.call_method1(intern!(py, "takes"), (dtype,))?.is_truthy()? {
+    if !library.call_method1(intern!(py, "supports_dtype"), (dtype,))?.is_truthy()? {
         return Ok(None);
     }
     Ok(Some(Conversion {
@@ -98,6 +98,6 @@ pub fn holds<'py>(
     };
     let (starts, ends) = (column(|range| range.start)?, column(|range| range.end)?);
     callbacks::library_with_code(py, Library(code))?
-        .call_method1(intern!(py, "holds"), (owners, starts, ends))?
+        .call_method1(intern!(py, "still_owns"), (owners, starts, ends))?
         .is_truthy()
 }

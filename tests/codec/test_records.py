@@ -13,7 +13,6 @@ import pytest
 
 from support.roundtrip import refusal, round_trip
 from treepack import TreepackError, UnpackError, pack, register, unpack
-from treepack._types.stdlib import times
 
 
 @register
@@ -173,7 +172,7 @@ def test_an_error_that_comes_just_once_is_not_lost(count, monkeypatch):
             raise errors.pop()
         return True
 
-    monkeypatch.setattr(times, "is_zone_key", check_once)
+    monkeypatch.setattr("treepack._types.stdlib.zones.is_zone_key", check_once)
     for call in lambda: pack(zones), lambda: unpack(frame):
         errors.append(TimeoutError("the alarm"))
         with pytest.raises((TimeoutError, TreepackError), match="the alarm"):

@@ -38,9 +38,9 @@ def test_a_plain_message_of_arrays_imports_nothing():
 
 
 def test_a_type_imports_only_its_own_kinds():
-    loaded = imports_of("import collections; treepack.unpack(treepack.pack(collections.Counter()))")
+    loaded = imports_of("import datetime as d; treepack.unpack(treepack.pack(d.date.min))")
     assert {entry.kinds for entry in TABLE if f"treepack.{entry.kinds}" in loaded} == {
-        "_types.stdlib.containers"
+        "_types.stdlib.times"
     }
     assert not {"uuid", "decimal", "zoneinfo", "dataclasses", "numpy.random", "ctypes"} & loaded
 

@@ -38,7 +38,7 @@ class Style(NamedTuple):
     # A library may use the values 2 and 4 as it likes.
     marks: int = 0
     # Whether the owner can free or replace the memory while the owner itself lives on. If so, the
-    # encoder calls `holds` just before it reads the memory.
+    # encoder calls `still_owns` just before it reads the memory.
     is_movable: bool = False
 
 
@@ -89,7 +89,7 @@ class Library:
     # Whether `wrap` needs writable arrays, which are copies if the frame is read-only.
     needs_writable = True
     # Whether a `Ragged` can hold the library's arrays.
-    has_rows = False
+    supports_ragged = False
 
     def __init__(self, package: str) -> None:
         """`package` is that of the library's entry in the type table."""
@@ -100,17 +100,17 @@ class Library:
         """Say where the items of each array are, without reading or copying them."""
         raise NotImplementedError
 
-    def holds(self, owners: list[Any], starts: list[int], ends: list[int]) -> bool:
+    def still_owns(self, owners: list[Any], starts: list[int], ends: list[int]) -> bool:
         """Whether each owner still owns its range of addresses. Only asked if `is_movable`."""
         raise NotImplementedError
 
     # For the option `arrays=`.
 
-    def takes(self, dtype: Any) -> bool:
+    def supports_dtype(self, dtype: Any) -> bool:
         """Whether `wrap` can make arrays of exactly this dtype."""
         return False
 
-    def adopt(self, array: NDArray[Any]) -> Any:
+    def from_numpy(self, array: NDArray[Any]) -> Any:
         """Convert any NumPy array to one of the library's arrays, with a copy only if needed."""
         raise NotImplementedError
 
@@ -123,8 +123,8 @@ class Library:
     def concatenate(self, arrays: list[Any]) -> Any:
         raise NotImplementedError
 
-    def scatter(self, values: Any, present: NDArray[Any], fill: Any) -> tuple[Any, Any]:
-        """Pad: an array that has `values` where the mask `present` is true, and `fill` elsewhere.
+    def pad(self, values: Any, present: NDArray[Any], fill: Any) -> tuple[Any, Any]:
+        """Make an array that has `values` where the mask `present` is true, and `fill` elsewhere.
 
         Also returns the mask, as one of the library's arrays on the same device.
         """
@@ -151,7 +151,7 @@ class Library:
         """Identify `stream` if it is the library's. Not asked if it has a `cuda_stream`."""
         return None
 
-    def place(self, dtype: Any) -> tuple[Library, Hashable] | None:
+    def device_placement(self, dtype: Any) -> tuple[Library, Hashable] | None:
         """Which library makes the device arrays for host arrays of this library and dtype.
 
         Also returns a key: arrays with equal keys may share one allocation. Returns None if such
@@ -162,7 +162,7 @@ class Library:
     def current_stream(self, device: int) -> NamedStream:
         raise NotImplementedError
 
-    def views(self, memory: Any, position: int, column: Column) -> list[Any]:
+    def device_arrays(self, memory: Any, position: int, column: Column) -> list[Any]:
         """The device arrays of a column that was copied to offset `position` of `memory`.
 
         The library's `Backend` allocated `memory`.

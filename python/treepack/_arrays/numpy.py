@@ -17,7 +17,7 @@ _CUPY_TYPECODES = "?bhilqBHILQefdFD"
 
 
 class NumPy(Library):
-    has_rows = True
+    supports_ragged = True
 
     def describe(self, arrays: list[Any]) -> Iterable[Description]:
         return ((a, a.ctypes.data, a.shape, a.strides, Style(self.code, a.dtype)) for a in arrays)
@@ -28,7 +28,7 @@ class NumPy(Library):
         # Without `dtype`, NumPy would change byte order and drop structure padding.
         return np.concatenate(arrays, dtype=arrays[0].dtype)
 
-    def scatter(self, values: Any, present: NDArray[Any], fill: Any) -> tuple[Any, Any]:
+    def pad(self, values: Any, present: NDArray[Any], fill: Any) -> tuple[Any, Any]:
         module: Any = np.ma if isinstance(values, np.ma.MaskedArray) else np
         padded = module.empty((*present.shape, *values.shape[1:]), values.dtype)
         is_masked = fill is np.ma.masked and module is np.ma
@@ -49,7 +49,7 @@ class NumPy(Library):
     def to_numpy(self, array: NDArray[Any]) -> NDArray[Any]:
         return array
 
-    def place(self, dtype: Any) -> tuple[Library, Hashable] | None:
+    def device_placement(self, dtype: Any) -> tuple[Library, Hashable] | None:
         # CuPy can hold other dtypes but not compute with them, so those arrays stay on the host.
         if dtype.char in _CUPY_TYPECODES:
             is_supported = dtype.isnative
@@ -57,7 +57,7 @@ class NumPy(Library):
             is_supported = (
                 dtype.name == "bfloat16" and np.lib.NumpyVersion(np.__version__) >= "2.1.2"
             )
-        return cupy.LIBRARY.place(dtype) if is_supported else None
+        return cupy.LIBRARY.device_placement(dtype) if is_supported else None
 
 
 LIBRARY = NumPy("numpy")

@@ -14,8 +14,8 @@ from typing import Any
 
 from dateutil import tz
 
-from treepack._types.kind import Kind, damaged, parts, quote, value_kind
-from treepack._types.stdlib.times import is_zone_key
+from treepack._types.kind import Kind, checked_tuple, damaged, quote, value_kind
+from treepack._types.stdlib.zones import is_zone_key
 from treepack.errors import PackError, UnpackError
 
 _UTC, _OFFSET, _FILE, _RULE, _LOCAL = (
@@ -52,7 +52,7 @@ def _decode_utc(state: Any) -> Any:
 
 
 def _decode_offset(state: Any) -> Any:
-    name, offset = parts(state, _OFFSET, None, timedelta)
+    name, offset = checked_tuple(state, _OFFSET, None, timedelta)
     if name is not None and type(name) is not str:
         raise damaged(_OFFSET)
     return tz.tzoffset(name, offset)
@@ -98,7 +98,7 @@ def _encode_rule(zone: Any) -> Any:
 
 
 def _decode_rule(state: Any) -> Any:
-    text, posix_offset = parts(state, _RULE, str, bool)
+    text, posix_offset = checked_tuple(state, _RULE, str, bool)
     if len(text) > _MAX_RULE_LENGTH:
         raise damaged(_RULE)
     return tz.tzstr(text, posix_offset)
@@ -111,7 +111,7 @@ def _encode_local(zone: Any) -> Any:
 
 def _decode_local(state: Any) -> Any:
     """A `tzlocal` is common: dateutil's parser returns one for "Z" on a machine set to UTC."""
-    standard, daylight, *names = parts(state, _LOCAL, timedelta, timedelta, str, str)
+    standard, daylight, *names = checked_tuple(state, _LOCAL, timedelta, timedelta, str, str)
     if standard == daylight:
         return _fixed_local_zone(standard, tuple(names))
     # A `tzlocal` asks the operating system when daylight saving time applies, so it is right only

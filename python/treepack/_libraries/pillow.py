@@ -15,7 +15,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import iTXt
 from PIL.TiffImagePlugin import IFDRational
 
-from treepack._types.kind import Kind, damaged, parts, value_kind
+from treepack._types.kind import Kind, checked_tuple, damaged, value_kind
 from treepack._types.pieces import is_bytes
 from treepack.errors import PackError
 
@@ -59,8 +59,8 @@ def _bits_per_pixel(mode: str) -> int:
 
 
 def _cost(state: Any) -> int:
-    mode, size, *_ = parts(state, _NAME, str, tuple, None, None, dict, None)
-    width, height = parts(size, _NAME, int, int)
+    mode, size, *_ = checked_tuple(state, _NAME, str, tuple, None, None, dict, None)
+    width, height = checked_tuple(size, _NAME, int, int)
     if mode not in Image.MODES or min(size) < 0:
         raise damaged(_NAME)
     # Pillow allocates an 8-byte pointer for each row, and 1 or 4 bytes for each pixel.
@@ -79,7 +79,7 @@ def _decode(cls: Any, state: Any) -> Any:
         image = Image.new(mode, (width, height), None if len(pixels) else 0)
         image.frombytes(pixels)
     if palette is not None:
-        palette_mode, colors = parts(palette, _NAME, str, bytes)
+        palette_mode, colors = checked_tuple(palette, _NAME, str, bytes)
         if mode not in ("P", "PA") or palette_mode not in _PALETTE_MODES:
             raise damaged(_NAME)
         image.putpalette(colors, palette_mode)
@@ -107,7 +107,7 @@ def _decode_jpeg(cls: Any, state: Any) -> Any:
     image = _decode(cls, state[:6])
     # Frames written before the feature "library values" have no components.
     components: Any = state[6:] or (len(image.getbands()), [])
-    image.layers, image.layer = parts(components, _NAME, int, list)
+    image.layers, image.layer = checked_tuple(components, _NAME, int, list)
     return image
 
 
@@ -151,14 +151,14 @@ def kind_named(name: str) -> Kind | None:
 
 
 def _decode_ratio(state: Any) -> Any:
-    terms = parts(state, "PIL.IFDRational", None, int)
+    terms = checked_tuple(state, "PIL.IFDRational", None, int)
     if type(terms[0]) not in (int, float) or not all(abs(term) < 1 << 1024 for term in terms):
         raise damaged("PIL.IFDRational")
     return IFDRational(*terms)
 
 
 def _decode_text(state: Any) -> Any:
-    return iTXt(*parts(state, "PIL.iTXt", str, None, None))
+    return iTXt(*checked_tuple(state, "PIL.iTXt", str, None, None))
 
 
 KINDS: dict[type, Kind] = {
@@ -175,6 +175,6 @@ KINDS: dict[type, Kind] = {
         lambda text: (str.__str__(text), text.lang, text.tkey),
         _decode_text,
         feature="more types",
-        cost=lambda state: 4 * len(parts(state, "PIL.iTXt", str, None, None)[0]),
+        cost=lambda state: 4 * len(checked_tuple(state, "PIL.iTXt", str, None, None)[0]),
     ),
 }

@@ -11,8 +11,8 @@ from typing import Any
 
 import pytz
 
-from treepack._types.kind import Kind, damaged, parts, quote, value_kind
-from treepack._types.stdlib.times import is_zone_key
+from treepack._types.kind import Kind, checked_tuple, damaged, quote, value_kind
+from treepack._types.stdlib.zones import is_zone_key
 from treepack.errors import PackError, UnpackError
 
 _NAME = "pytz.timezone"
@@ -33,11 +33,11 @@ def _encode(zone: Any) -> Any:
 def _decode(state: Any) -> Any:
     if type(state) is int:
         return pytz.FixedOffset(state)
-    key, period = parts(state, _NAME, str, None)
+    key, period = checked_tuple(state, _NAME, str, None)
     if not is_zone_key(key):
         raise damaged(_NAME)
     if period is not None:
-        parts(period, _NAME, datetime.timedelta, datetime.timedelta, str)
+        checked_tuple(period, _NAME, datetime.timedelta, datetime.timedelta, str)
     try:
         zone: Any = pytz.timezone(key)
         # This is our only use of pytz's internals. The public `localize` finds a period only from a

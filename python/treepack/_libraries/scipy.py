@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from treepack._types.kind import Kind, damaged, parts, value_kind
+from treepack._types.kind import Kind, checked_tuple, damaged, value_kind
 from treepack.errors import PackError
 
 Shape = tuple[int, ...]
@@ -161,7 +161,7 @@ def _kind(cls: type, format_name: str) -> Kind:
         return state
 
     def cost(state: Any) -> int:
-        shape, data, _ = parts(state, name, tuple, np.ndarray, tuple)
+        shape, data, _ = checked_tuple(state, name, tuple, np.ndarray, tuple)
         row_axis = shape[:1] if format_name == "lil" else [0]
         rows = math.prod(size for size in row_axis if type(size) is int)
         return spec.cost * (int(data.size) + max(rows, 0))

@@ -9,7 +9,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from treepack._arrays.lookup import of_class
 from treepack._libraries.torch.arrays import LIBRARY
-from treepack._types.kind import container_kind, damaged, parts, value_kind
+from treepack._types.kind import checked_tuple, container_kind, damaged, value_kind
 from treepack.errors import PackError
 
 _NAME, _DATA = "tensordict.TensorDict", "tensordict.NonTensorData"
@@ -36,7 +36,7 @@ def _checked_options(shape: Any, names: Any, device: Any, name: str) -> dict[str
 
 
 def _decode(content: Any, extra: Any) -> Any:
-    shape, names, device, is_locked = parts(extra, _NAME, tuple, None, None, bool)
+    shape, names, device, is_locked = checked_tuple(extra, _NAME, tuple, None, None, bool)
     if type(content) is not dict or not all(type(key) is str for key in content):
         raise damaged(_NAME)
     entries = {key: _entry(value) for key, value in content.items()}
@@ -56,11 +56,11 @@ def _entry(value: Any) -> Any:
     cls: type = type(value)
     if (library := of_class(cls)) is None:
         raise damaged(_NAME)
-    return LIBRARY.adopt(library.to_numpy(value))
+    return LIBRARY.from_numpy(library.to_numpy(value))
 
 
 def _decode_data(state: Any) -> Any:
-    data, shape, names, device = parts(state, _DATA, None, tuple, None, None)
+    data, shape, names, device = checked_tuple(state, _DATA, None, tuple, None, None)
     options = _checked_options(shape, names, device, _DATA)
     return NonTensorData(data, device=device and "cpu", **options)
 
@@ -72,7 +72,7 @@ def _encode_stack(stack: Any) -> Any:
 
 
 def _decode_stack(state: Any) -> Any:
-    rows, axis, name = parts(state, _STACK, list, int, None)
+    rows, axis, name = checked_tuple(state, _STACK, list, int, None)
     if not rows or not {*map(type, rows)} <= {NonTensorData, NonTensorStack}:
         raise damaged(_STACK)
     if not 0 <= axis <= len(rows[0].batch_size) or type(name) not in (str, type(None)):

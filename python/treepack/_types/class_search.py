@@ -6,7 +6,6 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from treepack._libraries.pydantic.generics import find_parametrized
 from treepack._types import families, registry
 from treepack._types.kind import REGISTERED, default_name
 
@@ -28,8 +27,9 @@ def find_class(name: str, *, trusted: bool) -> type | None:
     if "[" in name:
         origins = [_find_imported(name.partition("[")[0]) if trusted else None]
         origins += [registration.cls for registration in registrations]
-        if cls := find_parametrized(name, origins):
-            return cls
+        for origin in filter(None, origins):
+            if cls := families.find_parametrized(origin, name):
+                return cls
     pending = [
         registration.cls
         for registration in registrations

@@ -7,6 +7,7 @@ for each family as `records`, and that module defines:
 - `recognises(cls)`: whether a class belongs to the family.
 - `make_kind(cls, name)`: the kind that stores the class under `name`.
 - `field_names(cls)`, if the flavor is `DATACLASS`.
+- `find_parametrized(origin, name)`, if subscripting a generic class makes a new class.
 """
 
 from __future__ import annotations
@@ -46,6 +47,12 @@ def flavor_of(cls: type) -> int | None:
 def field_names(cls: type) -> list[str]:
     """The field names of a class whose flavor is `DATACLASS`."""
     return list(_family(cls).field_names(cls))
+
+
+def find_parametrized(origin: type, name: str) -> type | None:
+    """The existing class of this name that was made by subscripting `origin`. This creates none."""
+    find = getattr(_family(origin), "find_parametrized", None)
+    return find(origin, name) if find else None
 
 
 @functools.lru_cache(maxsize=1024)

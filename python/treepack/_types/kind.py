@@ -1,7 +1,8 @@
-"""What the native module calls to take a column of objects apart, and to put it together again.
+"""`Kind`, which converts the objects of one type to simpler trees and back, and helpers for kinds.
 
-docs/format.md gives each kind's states. They come from the frame, so `join` checks their types and
-shapes before it builds anything.
+The tree that an object is stored as is its *state*. docs/format.md gives the state of each built-in
+type. When unpacking, a state comes from the frame and is untrusted, so a kind checks the types and
+shapes in it before it builds anything.
 """
 
 from __future__ import annotations
@@ -26,35 +27,41 @@ ENUM = FLAVORS["Enum"]
 ARRAY = FLAVORS["Arrays"]  # A description of each array's memory.
 REPLACE = FLAVORS["Replacements"]  # An object to pack in place of each one.
 PIECES = FLAVORS["Pieces"]  # Arrays of bytes, which are stored end to end as one array.
+# The advice at the end of a message that refuses a record or an enum.
 USE_HOOKS = "register the class with encode and decode hooks"
 
 Hook = Callable[..., Any]
 
 
 class Kind(NamedTuple):
-    """Each function takes lists, once for a column, and returns one result for each row.
+    """How one type is stored. The native module reads the fields in this order.
 
-    If it returns an iterator that raises at a row, the error has the path of that row.
+    The codec works on a *column* at a time: the objects at like places in a tree, such as one field
+    of many records. So each function takes a list, and returns one result for each item of it. If
+    it returns an iterator that raises midway, the error gets the path of the item that failed.
     """
 
+    # Which sort of type this is: one of the constants above.
     flavor: int
+    # The name that frames store.
     name: str
-    # Objects to their states, which are any trees.
+    # Converts objects to their states.
     split: Callable[[list[Any]], Iterable[Any]]
-    # States, and extras if it has them, to objects.
+    # Converts states to objects. For a container, it gets a second list with the extras.
     join: Callable[..., Iterable[Any]] = list
-    # Whether an object that is in the tree twice is stored once.
+    # Whether an object that appears twice in a tree is stored once, and comes back as one object.
     shared: bool = False
-    # From what `join` takes, the bytes that it needs besides. Writer and reader both count them,
-    # so raising a cost could lock out frames that are already stored.
+    # Takes what `join` takes, and returns how many bytes `join` will allocate for each object. They
+    # count against `max_size`, so raising a cost could make frames that are already stored fail.
     costs: Callable[..., Iterable[int]] | None = None
-    # For a container, whose state is its content: objects to the rest of them.
+    # A container's state is only its content. This returns the rest of each object, its *extra*,
+    # such as the `maxlen` of a deque.
     extras: Callable[[list[Any]], Iterable[Any]] | None = None
     # For a kind that is written in Rust: its implementation. See `native_kind`.
     native: Native | None = None
     # For a native kind whose state is one value: whether equal objects in a column are stored once.
     repeats: bool = False
-    # What a frame that holds one requires of its reader.
+    # The feature bit that a frame sets if it holds this type, or 0.
     feature: int = 0
     # Whether an object is equal only to itself, so that a copy could not take its place.
     has_identity: bool = False
@@ -69,7 +76,7 @@ class Kind(NamedTuple):
         cost: Hook | None = None,
         extra: Hook | None = None,
     ) -> Kind:
-        """From functions that take one row."""
+        """Make a kind from functions that each take one object or one state."""
         costs, extras = (hook and partial(map, hook) for hook in (cost, extra))
         split, join = partial(map, encode), partial(map, decode)
         return Kind(flavor, name, split, join, shared, costs, extras)
@@ -154,21 +161,28 @@ def _feature_bit(name: str | None) -> int:
 
 
 def damaged(name: str) -> UnpackError:
+    """The error for an invalid state of the type `name`."""
     return UnpackError(f"the frame is damaged: it holds a {name} that no writer would produce")
 
 
-def parts(state: Any, name: str, *kinds: type | None) -> tuple[Any, ...]:
-    """`state`, if it is a tuple of exactly these types. `None` stands for any type."""
-    if type(state) is not tuple or len(state) != len(kinds):
+def checked_tuple(state: Any, name: str, *classes: type | None) -> tuple[Any, ...]:
+    """Return `state` if it is a tuple with items of exactly these classes, where None is any class.
+
+    Otherwise raise `damaged(name)`.
+    """
+    if type(state) is not tuple or len(state) != len(classes):
         raise damaged(name)
-    for part, kind in zip(state, kinds, strict=True):
-        if kind is not None and type(part) is not kind:
+    for item, cls in zip(state, classes, strict=True):
+        if cls is not None and type(item) is not cls:
             raise damaged(name)
     return state
 
 
 def cost_per_character(size: int) -> Callable[[Any], int]:
-    """For a type that copies its text: a frame can name one long string many times over."""
+    """The `cost` of a type whose state is a string, and that allocates `size` bytes a character.
+
+    A small frame can refer to one long string many times, and each object would copy it.
+    """
     return lambda text: size * len(text) if type(text) is str else 0
 
 
@@ -177,11 +191,12 @@ _brief.maxstring = 200
 
 
 def quote(name: object) -> str:
-    """A name from a frame, safe to put in a message whatever it turns out to be."""
+    """Quote a name from a frame for a message. It may be huge, or not be a string at all."""
     return _brief.repr(name) if type(name) is str else f"<{type(name).__name__}>"
 
 
 def default_name(cls: type) -> str:
+    """The name under which frames store a class, unless `register` was given another."""
     # A spawned process imports the main script under another name.
     module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__
     return f"{module}:{cls.__qualname__}"

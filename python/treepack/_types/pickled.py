@@ -23,9 +23,9 @@ from treepack._arrays.lookup import imported_classes
 from treepack._types.kind import (
     Kind,
     ReadOptions,
+    checked_tuple,
     default_name,
     describe_class,
-    parts,
     quote,
     value_kind,
 )
@@ -183,7 +183,7 @@ def _never_split(value: object) -> NoReturn:
 
 
 def _decode(state: Any) -> Any:
-    pickled, buffers, outside = parts(state, "pickle", bytes, dict, list)
+    pickled, buffers, outside = checked_tuple(state, "pickle", bytes, dict, list)
     unpickler = _Unpickler(io.BytesIO(pickled), buffers=buffers.values())
     unpickler.outside = outside
     return unpickler.load()

@@ -4,8 +4,8 @@ Nothing that the table names is imported until one of its classes, or one of its
 met. So a program pays only for the types that it uses, and needs no optional library installed.
 The table also bounds what a frame can make treepack import.
 
-An entry can name three sorts of module. The file that uses each sort says what it must define:
-`built_in.py` for `kinds`, `families.py` for `records`, and `_arrays/library.py` for `arrays`.
+An entry can name several sorts of module. What each must define is described in `built_in.py` for
+`kinds`, in `families.py` for `records`, and in `_arrays/library.py` for `arrays`.
 """
 
 from __future__ import annotations
@@ -77,13 +77,14 @@ TABLE = (
         is_reserved=True,
     ),
     Entry(
-        "builtins",
-        "_types.stdlib.values",
-        other_packages=("decimal", "pathlib", "uuid"),
-        names=(
-            *("complex", "range", "slice", "Decimal", "UUID"),
-            *("PosixPath", "PurePosixPath", "PureWindowsPath", "WindowsPath"),
-        ),
+        "builtins", "_types.stdlib.values", names=("complex", "range", "slice"), is_reserved=True
+    ),
+    Entry("decimal", "_types.stdlib.decimals", names=("Decimal",), is_reserved=True),
+    Entry("uuid", "_types.stdlib.uuids", names=("UUID",), is_reserved=True),
+    Entry(
+        "pathlib",
+        "_types.stdlib.paths",
+        names=("PosixPath", "PurePosixPath", "PureWindowsPath", "WindowsPath"),
         is_reserved=True,
     ),
     Entry(
@@ -96,10 +97,10 @@ TABLE = (
     Entry(
         "datetime",
         "_types.stdlib.times",
-        other_packages=("zoneinfo",),
-        names=("date", "datetime", "time", "timedelta", "timezone", "ZoneInfo"),
+        names=("date", "datetime", "time", "timedelta", "timezone"),
         is_reserved=True,
     ),
+    Entry("zoneinfo", "_types.stdlib.zones", names=("ZoneInfo",), is_reserved=True),
     Entry("argparse", "_types.stdlib.arguments"),
     Entry("array", "_types.stdlib.typed_arrays"),
     Entry("builtins", "_types.stdlib.exceptions"),
@@ -145,7 +146,7 @@ TABLE = (
     Entry("pandas", "_libraries.pandas"),
     Entry("PIL", "_libraries.pillow"),
     Entry("polars", "_libraries.polars"),
-    Entry("pyarrow", "_libraries.arrow"),
+    Entry("pyarrow", "_libraries.arrow.kinds"),
     Entry(
         "pydantic",
         "_libraries.pydantic.values",

@@ -18,7 +18,7 @@ from treepack._types.kind import (
     ARRAY,
     Kind,
     ReadOptions,
-    parts,
+    checked_tuple,
     quote,
     value_kind,
     with_join_argument,
@@ -37,8 +37,8 @@ def _describe_blanks(blanks: list[Blank]) -> list[Description]:
 
 
 def _origin(state: Any) -> OpenFile:
-    pid, descriptor, inode = parts(state, "handle", int, int, tuple)
-    return OpenFile(pid, descriptor, parts(inode, "handle", int, int))
+    pid, descriptor, inode = checked_tuple(state, "handle", int, int, tuple)
+    return OpenFile(pid, descriptor, checked_tuple(inode, "handle", int, int))
 
 
 def _encode_handle(handle: _handle.Handle) -> Any:
@@ -48,7 +48,7 @@ def _encode_handle(handle: _handle.Handle) -> Any:
 
 
 def _decode_handle(cls: type[_handle.Handle], state: Any, allow_pickle: bool) -> Any:
-    identity, origin, path, pickles = parts(state, "handle", int, tuple, None, bool)
+    identity, origin, path, pickles = checked_tuple(state, "handle", int, tuple, None, bool)
     handle = _handle._reopen(cls, identity, _origin(origin), None if path is None else Path(path))
     handle._allow_pickle = pickles, pickles and allow_pickle
     return handle

@@ -125,7 +125,7 @@ def _group(columns: list[Column], target: _Target) -> dict[tuple[int, Library, A
     """Group the columns that can share an allocation: by device, library and the library's key."""
     groups = defaultdict(list)
     for index, column in enumerate(columns):
-        place = with_code(column.code).place(column.dtype)
+        place = with_code(column.code).device_placement(column.dtype)
         if place and (number := target.for_column(column, place[0])) != HOST:
             groups[number, *place].append(index)
     if not groups:
@@ -212,7 +212,9 @@ class _Arena:
         self._source.read_into(requests)
 
     def views(self, index: int) -> list[Any]:
-        return self._library.views(self._memory, self._positions[index], self.columns[index])
+        return self._library.device_arrays(
+            self._memory, self._positions[index], self.columns[index]
+        )
 
 
 def _windows(spans: list[Span], limit: int) -> list[tuple[int, list[Span]]]:

@@ -207,9 +207,9 @@ class Ragged:
         present = (positions if side == "right" else positions[::-1]) < lengths[:, None]
         if isinstance(self._values, Ragged):
             padded, mask = self._values.to_padded(fill, side=side)
-            scatter = _library_of(padded).scatter
-            return scatter(padded, present, fill)[0], scatter(mask, present, False)[0]
-        return _library_of(self._values).scatter(self._values, present, fill)
+            pad = _library_of(padded).pad
+            return pad(padded, present, fill)[0], pad(mask, present, False)[0]
+        return _library_of(self._values).pad(self._values, present, fill)
 
     def to_nested(self) -> Any:
         """torch's jagged nested tensor, on the same values. Read-only NumPy values are copied."""
@@ -222,7 +222,7 @@ class Ragged:
             raise TypeError("torch has no masked arrays: fill the masked values first")
         if (library := _library_of(values)) is not torch_library:
             host = library.to_numpy(values)
-            values = torch.from_dlpack(values) if host is None else torch_library.adopt(host)
+            values = torch.from_dlpack(values) if host is None else torch_library.from_numpy(host)
         # Without these two lengths, torch would synchronize with the device to compute them.
         shortest, longest = (int(lengths.min()), int(lengths.max())) if len(self) else (0, 0)
         offsets = torch.tensor(self._offsets, device=values.device)
@@ -271,7 +271,7 @@ def _library_of(array: Any, name: str = "values") -> Library:
     """The library of `array`. Raises if a `Ragged` cannot hold such an array."""
     cls: type = type(array)
     library = of_class(cls)
-    if library is None or not library.has_rows:
+    if library is None or not library.supports_ragged:
         detail = ", whose library has no support for Ragged" if library else ""
         raise TypeError(f"{name} must be a NumPy, CuPy or torch array, not {cls.__name__}{detail}")
     if array.ndim == 0:
@@ -314,7 +314,7 @@ def _row_signature(row: Any, index: int) -> tuple[Any, ...]:
     """What must be equal for rows to share a buffer. `index` is for the error message."""
     cls: type = type(row)
     library = of_class(cls)
-    if library is None or not library.has_rows or row.ndim == 0:
+    if library is None or not library.supports_ragged or row.ndim == 0:
         _library_of(row, f"row {index}")
     is_masked = issubclass(cls, np.ma.MaskedArray)
     return library, is_masked, getattr(row, "device", None), row.dtype, row.shape[1:]

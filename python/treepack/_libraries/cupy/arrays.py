@@ -17,7 +17,7 @@ from treepack._arrays.library import Column, Description, Library, Style
 
 
 class CuPy(Library):
-    has_rows = True
+    supports_ragged = True
 
     def describe(self, arrays: list[Any]) -> Iterable[Description]:
         dtype = device = None
@@ -34,7 +34,7 @@ class CuPy(Library):
         with on_device(arrays[0].device.id):
             return load_cupy().concatenate(arrays)
 
-    def scatter(self, values: Any, present: NDArray[Any], fill: Any) -> tuple[Any, Any]:
+    def pad(self, values: Any, present: NDArray[Any], fill: Any) -> tuple[Any, Any]:
         cupy, item = load_cupy(), as_item(fill, values.dtype)
         with on_device(values.device.id):
             mask = cupy.asarray(present)
@@ -67,7 +67,7 @@ class CuPy(Library):
         is_own = isinstance(stream, cuda.Stream | cuda.ExternalStream)
         return NamedStream.of(stream, stream.ptr) if is_own else None
 
-    def place(self, dtype: Any) -> tuple[Library, Hashable] | None:
+    def device_placement(self, dtype: Any) -> tuple[Library, Hashable] | None:
         return self, None
 
     def current_stream(self, device: int) -> NamedStream:
@@ -76,7 +76,7 @@ class CuPy(Library):
             stream = cuda.get_current_stream()
         return NamedStream(stream.ptr, device, stream)
 
-    def views(self, memory: Any, position: int, column: Column) -> list[Any]:
+    def device_arrays(self, memory: Any, position: int, column: Column) -> list[Any]:
         pointers = map((memory + position).__add__, column.starts)
         arguments = [column.shapes(), itertools.repeat(column.dtype), pointers]
         if list(column.axes) != sorted(column.axes):

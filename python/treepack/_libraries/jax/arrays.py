@@ -21,7 +21,7 @@ _WEAK_TYPE = 2
 
 
 class Jax(Library):
-    has_rows, needs_writable = True, False
+    supports_ragged, needs_writable = True, False
 
     def describe(self, arrays: list[Any]) -> Iterable[Description]:
         for array in arrays:
@@ -32,7 +32,7 @@ class Jax(Library):
     def current_stream(self, device: int) -> NamedStream:
         return cupy.LIBRARY.current_stream(device)
 
-    def takes(self, dtype: Any) -> bool:
+    def supports_dtype(self, dtype: Any) -> bool:
         if type(dtype) is not str or not hasattr(jnp, _jax_name(dtype)):
             return False
         # Unless `jax_enable_x64` is set, JAX would silently narrow the 64-bit types.
@@ -40,7 +40,7 @@ class Jax(Library):
         return bool(jax.dtypes.canonicalize_dtype(jax_dtype) == jax_dtype)
 
     def wrap(self, arrays: list[Any], dtype: Any, marks: int) -> Iterable[Any]:
-        if not self.takes(dtype):
+        if not self.supports_dtype(dtype):
             raise UnpackError(
                 f"JAX has no arrays of dtype {dtype} here: set jax_enable_x64 if it has 64 bits, "
                 'or unpack with arrays="numpy"'
@@ -55,9 +55,9 @@ class Jax(Library):
     def concatenate(self, arrays: list[Any]) -> Any:
         return jnp.concatenate(arrays)
 
-    def scatter(self, values: Any, present: NDArray[Any], fill: Any) -> tuple[Any, Any]:
+    def pad(self, values: Any, present: NDArray[Any], fill: Any) -> tuple[Any, Any]:
         # Pad with NumPy, because JAX would compile the operation again for each new shape.
-        padded, _ = numpy.LIBRARY.scatter(np.asarray(values), present, fill)
+        padded, _ = numpy.LIBRARY.pad(np.asarray(values), present, fill)
         return tuple(jax.device_put((padded, present), values.device if values.committed else None))
 
     def move(self, array: Any, device: Any, non_blocking: bool) -> Any:

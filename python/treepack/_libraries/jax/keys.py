@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from treepack._types.kind import Kind, damaged, parts, value_kind
+from treepack._types.kind import Kind, checked_tuple, damaged, value_kind
 from treepack.errors import PackError
 
 _NAME = "jax.key"
@@ -21,7 +21,7 @@ def _encode(key: Any) -> Any:
 
 
 def _decode(state: Any) -> Any:
-    generator, words = parts(state, _NAME, str, np.ndarray)
+    generator, words = checked_tuple(state, _NAME, str, np.ndarray)
     if words.dtype != np.uint32:
         raise damaged(_NAME)
     # `wrap_key_data` checks the generator's name and the data's shape.

@@ -15,7 +15,7 @@ from pandas import arrays
 
 from treepack._libraries.pandas import private
 from treepack._libraries.pandas.scalars import decode_zone, encode_zone, period_dtype
-from treepack._types.kind import Hook, Kind, damaged, parts, value_kind
+from treepack._types.kind import Hook, Kind, checked_tuple, damaged, value_kind
 from treepack.errors import PackError
 
 # The bytes for each label in the hash table that pandas builds for an index. They count against
@@ -53,7 +53,7 @@ def _kind(cls: type, encode: Hook, decode: Hook, cost: Hook | None = None) -> tu
 
 def _nullable_kind(cls: type, dtype_kinds: str) -> tuple[type, Kind]:
     def decode(state: Any, name: str) -> Any:
-        values, mask = parts(state, name, None, None)
+        values, mask = checked_tuple(state, name, None, None)
         values, mask = _checked_vector(values, dtype_kinds, name), _checked_vector(mask, "b", name)
         # Copy read-only arrays: pandas overwrites masked values even in calls such as `cumsum`.
         return cls(values, mask, copy=not (values.flags.writeable and mask.flags.writeable))
@@ -62,7 +62,7 @@ def _nullable_kind(cls: type, dtype_kinds: str) -> tuple[type, Kind]:
 
 
 def _categories_cost(state: Any) -> int:
-    categories = parts(state, "pandas.Categorical", None, None, bool)[1]
+    categories = checked_tuple(state, "pandas.Categorical", None, None, bool)[1]
     return LABEL_COST * len(categories) if isinstance(categories, pd.Index) else 0
 
 
@@ -75,7 +75,7 @@ def _decode_categorical(state: Any, name: str) -> Any:
 
 
 def _decode_datetimes(state: Any, name: str) -> Any:
-    utc, zone = parts(state, name, None, None)
+    utc, zone = checked_tuple(state, name, None, None)
     unit, _ = np.datetime_data(_checked_vector(utc, "M", name).dtype)
     if zone is None:
         return pd.DatetimeIndex(utc, copy=False).array
@@ -85,12 +85,12 @@ def _decode_datetimes(state: Any, name: str) -> Any:
 
 
 def _decode_periods(state: Any, name: str) -> Any:
-    ordinals, frequency = parts(state, name, None, str)
+    ordinals, frequency = checked_tuple(state, name, None, str)
     return arrays.PeriodArray(_checked_vector(ordinals, "i", name), period_dtype(frequency))
 
 
 def _decode_intervals(state: Any, name: str) -> Any:
-    left, right, closed = parts(state, name, None, None, str)
+    left, right, closed = checked_tuple(state, name, None, None, str)
     for side in left, right:
         if not isinstance(side, pd.Index) or type(side) is pd.RangeIndex:
             raise damaged(name)
@@ -106,7 +106,7 @@ def _encode_strings(array: Any) -> Any:
 
 
 def _decode_strings(state: Any, name: str) -> Any:
-    items, has_nan = parts(state, name, list, bool)
+    items, has_nan = checked_tuple(state, name, list, bool)
     if not all(item is None or isinstance(item, str) for item in items):
         raise damaged(name)
     return pd.array(np.array(items, object), _string_dtype("python", has_nan))
@@ -127,7 +127,7 @@ def _from_table(table: Any, name: str) -> Any:
 
 
 def _decode_arrow_strings(state: Any, name: str) -> Any:
-    table, has_nan = parts(state, name, None, bool)
+    table, has_nan = checked_tuple(state, name, None, bool)
     return _string_dtype("pyarrow", has_nan).__from_arrow__(_from_table(table, name))
 
 

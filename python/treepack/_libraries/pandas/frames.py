@@ -10,7 +10,7 @@ import pandas as pd
 from treepack._libraries.pandas import private
 from treepack._libraries.pandas.columns import LABEL_COST, is_column
 from treepack._libraries.pandas.scalars import decode_frequency, encode_frequency
-from treepack._types.kind import Kind, damaged, parts, value_kind
+from treepack._types.kind import Kind, checked_tuple, damaged, value_kind
 
 _FRAME, _SERIES, _MULTI = "pandas.DataFrame", "pandas.Series", "pandas.MultiIndex"
 _WITH_FREQUENCY = pd.DatetimeIndex, pd.TimedeltaIndex
@@ -29,7 +29,7 @@ def _index_kind(cls: type) -> Kind:
         return _values(index), index.name, frequency
 
     def decode(state: Any) -> Any:
-        values, label, frequency = parts(state, name, None, None, None)
+        values, label, frequency = checked_tuple(state, name, None, None, None)
         if not is_column(values):
             raise damaged(name)
         index = pd.Index(values, values.dtype, copy=False, name=label, tupleize_cols=False)
@@ -45,7 +45,7 @@ def _index_kind(cls: type) -> Kind:
 
 
 def _decode_range(state: Any) -> Any:
-    return pd.RangeIndex.from_range(*parts(state, "pandas.RangeIndex", range, None))
+    return pd.RangeIndex.from_range(*checked_tuple(state, "pandas.RangeIndex", range, None))
 
 
 def _encode_multi(index: Any) -> Any:
@@ -78,7 +78,7 @@ def _without_unused_labels(level: Any, codes: Any) -> tuple[Any, Any]:
 
 
 def _levels_cost(state: Any) -> int:
-    levels, codes, _, _ = parts(state, _MULTI, list, list, list, None)
+    levels, codes, _, _ = checked_tuple(state, _MULTI, list, list, list, None)
     labels = sum(len(level) for level in levels if isinstance(level, pd.Index))
     return LABEL_COST * labels + sum(array.nbytes for array in codes if type(array) is np.ndarray)
 
@@ -114,7 +114,7 @@ def _encode_series(series: Any) -> Any:
 
 
 def _decode_series(state: Any) -> Any:
-    values, index, name, *metadata = parts(state, _SERIES, None, None, None, dict, bool)
+    values, index, name, *metadata = checked_tuple(state, _SERIES, None, None, None, dict, bool)
     if not (is_column(values) and isinstance(index, pd.Index) and len(values) == len(index)):
         raise damaged(_SERIES)
     return _with_metadata(private.build_series(values, index, name), *metadata)
@@ -127,12 +127,12 @@ def _encode_frame(frame: Any) -> Any:
 
 
 def _decode_frame(state: Any) -> Any:
-    columns, index, stored, *metadata = parts(state, _FRAME, None, None, dict, dict, bool)
+    columns, index, stored, *metadata = checked_tuple(state, _FRAME, None, None, dict, dict, bool)
     if not (isinstance(columns, pd.Index) and isinstance(index, pd.Index)):
         raise damaged(_FRAME)
     blocks, count = [], 0
     for block in stored.values():
-        positions, values = parts(block, _FRAME, np.ndarray, None)
+        positions, values = checked_tuple(block, _FRAME, np.ndarray, None)
         count += positions.size
         if not _are_codes(positions, len(columns)) or not _is_block_of_shape(
             values, (len(positions), len(index))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from treepack._types.kind import Kind, damaged, parts, value_kind
+from treepack._types.kind import Kind, checked_tuple, damaged, value_kind
 from treepack.errors import PackError
 
 _NAME = "pandas.offset"
@@ -44,10 +44,10 @@ def _are_plain(options: dict[Any, Any]) -> bool:
 
 
 def _cost(state: Any) -> int:
-    *_, options, calendar = parts(state, _NAME, str, int, bool, dict, None)
+    *_, options, calendar = checked_tuple(state, _NAME, str, int, bool, dict, None)
     count = sum(len(value) for value in options.values() if type(value) in (tuple, list, str))
     if calendar is not None:
-        weekmask, holidays = parts(calendar, _NAME, list, np.ndarray)
+        weekmask, holidays = checked_tuple(calendar, _NAME, list, np.ndarray)
         count += len(weekmask) + holidays.size
     return 64 * count
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.frequencies import to_offset
 
-from treepack._types.kind import Kind, damaged, parts, value_kind
+from treepack._types.kind import Kind, checked_tuple, damaged, value_kind
 
 _UNITS = "s", "ms", "us", "ns"
 _MAX_FREQUENCY_LENGTH = 64
@@ -69,7 +69,7 @@ def _encode_timestamp(moment: Any) -> Any:
 
 
 def _decode_timestamp(state: Any) -> Any:
-    ticks, unit, fold, zone = parts(state, "pandas.Timestamp", int, str, int, None)
+    ticks, unit, fold, zone = checked_tuple(state, "pandas.Timestamp", int, str, int, None)
     if unit not in _UNITS or (utc := pd.Timestamp(np.datetime64(ticks, unit))) is pd.NaT:
         raise damaged("pandas.Timestamp")
     if zone is None:
@@ -78,19 +78,19 @@ def _decode_timestamp(state: Any) -> Any:
 
 
 def _decode_timedelta(state: Any) -> Any:
-    ticks, unit = parts(state, "pandas.Timedelta", int, str)
+    ticks, unit = checked_tuple(state, "pandas.Timedelta", int, str)
     if unit not in _UNITS or (duration := pd.Timedelta(np.timedelta64(ticks, unit))) is pd.NaT:
         raise damaged("pandas.Timedelta")
     return duration
 
 
 def _decode_period(state: Any) -> Any:
-    ordinal, name = parts(state, "pandas.Period", int, str)
+    ordinal, name = checked_tuple(state, "pandas.Period", int, str)
     return pd.Period(ordinal=ordinal, freq=period_dtype(name).freq)
 
 
 def _decode_interval(state: Any) -> Any:
-    return pd.Interval(*parts(state, "pandas.Interval", None, None, str))
+    return pd.Interval(*checked_tuple(state, "pandas.Interval", None, None, str))
 
 
 def _singleton_kind(name: str, value: object) -> Kind:

@@ -14,7 +14,15 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import PydanticUndefined
 
-from treepack._types.kind import DATACLASS, USE_HOOKS, Kind, damaged, describe_class, quote
+from treepack._types.kind import (
+    DATACLASS,
+    USE_HOOKS,
+    Kind,
+    damaged,
+    default_name,
+    describe_class,
+    quote,
+)
 from treepack._types.records.fields import Defaults, disposable_attributes, slots_of
 from treepack.errors import PackError, UnpackError
 
@@ -126,3 +134,18 @@ def _private_defaults(attributes: dict[str, Any]) -> dict[str, Any]:
         if value is not PydanticUndefined:
             values[name] = value
     return values
+
+
+def find_parametrized(origin: type, name: str) -> type | None:
+    """The class of this name that pydantic has made from a generic model, such as `Box[int]`.
+
+    Such a class may not be in any module's namespace, so it cannot be looked up as others are.
+    """
+    subclasses: list[type] = type.__subclasses__(origin)
+    # Search the newest first. If a type argument was redefined, the class that was made for its old
+    # definition has the same name, and stays in this list until it is garbage collected.
+    for cls in reversed(subclasses):
+        made_from = vars(cls).get("__pydantic_generic_metadata__", {}).get("origin")
+        if made_from is origin and default_name(cls) == name:
+            return cls
+    return None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treepack._types.kind import Kind, damaged, parts, value_kind
+from treepack._types.kind import Kind, checked_tuple, damaged, value_kind
 
 _NAME = "word vectors"
 
@@ -21,7 +21,7 @@ class WordVectors:
 
 
 def _cost(state: Any) -> int:
-    name, keys, rows = parts(state, _NAME, None, np.ndarray, np.ndarray)
+    name, keys, rows = checked_tuple(state, _NAME, None, np.ndarray, np.ndarray)
     if type(name) not in (str, type(None)) or keys.dtype != np.uint64 or keys.ndim != 1:
         raise damaged(_NAME)
     if rows.dtype.kind not in "fiu" or rows.ndim != 2 or len(rows) != len(keys):

@@ -49,13 +49,13 @@ _has_names = getattr(torch.Tensor, "has_names", None)
 
 
 class Torch(Library):
-    has_rows = True
+    supports_ragged = True
 
     def describe(self, arrays: list[Any]) -> Iterable[Description]:
         return map(_describe, arrays)
 
     def wrap(self, arrays: list[Any], dtype: Any, marks: int) -> Iterable[Any]:
-        if not self.takes(dtype):
+        if not self.supports_dtype(dtype):
             raise UnpackError(f"torch {torch.__version__} has no tensors of dtype {dtype}")
         if dtype in _ALIASES:
             arrays = [array.view(_ALIASES[dtype]) for array in arrays]
@@ -64,24 +64,24 @@ class Torch(Library):
             tensors = map(operator.methodcaller("view", _DTYPES_BY_NAME[dtype]), tensors)
         return _marked(tensors, marks) if marks else tensors
 
-    def takes(self, dtype: Any) -> bool:
+    def supports_dtype(self, dtype: Any) -> bool:
         return type(dtype) is str and dtype in _DTYPES_BY_NAME
 
     def check_has_devices(self) -> None:
         pass
 
-    def adopt(self, array: Any) -> Any:
+    def from_numpy(self, array: Any) -> Any:
         """A tensor that shares a NumPy array's memory, or a copy if torch cannot share it."""
         name = array.dtype.name
         shareable = np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"])
-        if not self.takes(name):
+        if not self.supports_dtype(name):
             raise TypeError(f"torch has no tensors of dtype {array.dtype}")
         [tensor] = self.wrap(
             [shareable.view(f"u{shareable.itemsize}" if name in _NOT_IN_NUMPY else name)], name, 0
         )
         return tensor
 
-    def holds(self, owners: list[Any], starts: list[int], ends: list[int]) -> bool:
+    def still_owns(self, owners: list[Any], starts: list[int], ends: list[int]) -> bool:
         try:
             for owner, start, end in zip(owners, starts, ends):  # noqa: B905 - `strict=` is slower
                 first = owner.data_ptr()
@@ -98,7 +98,7 @@ class Torch(Library):
     def concatenate(self, arrays: list[Any]) -> Any:
         return torch.concatenate(arrays)
 
-    def scatter(self, values: Any, present: NDArray[Any], fill: Any) -> tuple[Any, Any]:
+    def pad(self, values: Any, present: NDArray[Any], fill: Any) -> tuple[Any, Any]:
         dtype, mask = values.dtype, torch.from_numpy(present).to(values.device)
         fill = fill.item() if isinstance(fill, np.generic | np.ndarray | torch.Tensor) else fill
         is_whole = isinstance(fill, float) and fill.is_integer() and not dtype.is_floating_point
@@ -135,15 +135,15 @@ class Torch(Library):
         cuda_stream = torch.cuda.Stream(**{name: getattr(stream, name) for name in names})
         return NamedStream.of(cuda_stream, cuda_stream.cuda_stream)
 
-    def place(self, dtype: Any) -> tuple[Library, Hashable] | None:
+    def device_placement(self, dtype: Any) -> tuple[Library, Hashable] | None:
         # `torch.save` refuses tensors of different dtypes on one storage.
-        return (self, dtype) if self.takes(dtype) else None
+        return (self, dtype) if self.supports_dtype(dtype) else None
 
     def current_stream(self, device: int) -> NamedStream:
         stream = torch.cuda.current_stream(device)
         return NamedStream(stream.cuda_stream, device, stream)
 
-    def views(self, memory: Any, position: int, column: Column) -> list[Any]:
+    def device_arrays(self, memory: Any, position: int, column: Column) -> list[Any]:
         items = memory.view(_DTYPES_BY_NAME[column.dtype])
         width = items.element_size()
         # `unsafe_split_with_sizes` and `.data` both give each tensor its own version counter, so

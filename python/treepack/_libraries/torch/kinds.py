@@ -9,7 +9,7 @@ import torch
 from torch.torch_version import TorchVersion
 
 from treepack._libraries.torch import tensors
-from treepack._types.kind import Kind, cost_per_character, damaged, parts, value_kind
+from treepack._types.kind import Kind, checked_tuple, cost_per_character, damaged, value_kind
 from treepack._types.pieces import is_bytes
 from treepack.errors import PackError
 
@@ -28,7 +28,7 @@ def _encode_generator(generator: Any) -> Any:
 
 
 def _decode_generator(state: Any) -> Any:
-    device, stored = parts(state, _GENERATOR, str, None)
+    device, stored = checked_tuple(state, _GENERATOR, str, None)
     if device.partition(":")[0] not in _DEVICES or not is_bytes(stored):
         raise damaged(_GENERATOR)
     generator, state_bytes = torch.Generator(device), stored.copy()

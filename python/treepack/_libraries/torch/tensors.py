@@ -11,7 +11,7 @@ from torch.nested._internal.nested_tensor import NestedTensor
 
 from treepack._arrays.lookup import of_class
 from treepack._libraries.torch.arrays import refuse_annotations
-from treepack._types.kind import Kind, container_kind, damaged, parts, value_kind
+from treepack._types.kind import Kind, checked_tuple, container_kind, damaged, value_kind
 from treepack._types.spans import used_items
 from treepack.errors import PackError
 
@@ -75,7 +75,7 @@ def _sparse(
 
 
 def _decode_sparse(stored: Any) -> Any:
-    *state, requires_grad, is_parameter = parts(
+    *state, requires_grad, is_parameter = checked_tuple(
         stored, _SPARSE, str, tuple, _Tensor, tuple, bool, bool, bool
     )
     layout, _, values, indices, _ = state
@@ -102,7 +102,7 @@ def _encode_nested(tensor: Any) -> Any:
 
 
 def _nested_cost(state: Any) -> int:
-    rows, template, *_ = parts(state, _NESTED, list, _Tensor, bool, bool)
+    rows, template, *_ = checked_tuple(state, _NESTED, list, _Tensor, bool, bool)
     if not all(_is_plain(row) and row.dtype == template.dtype for row in rows):
         raise damaged(_NESTED)
     return sum(row.nbytes for row in rows)
@@ -164,7 +164,9 @@ def _is_jagged(values: Any, offsets: Any, lengths: Any, axis: int) -> bool:
 
 
 def _decode_jagged(stored: Any) -> Any:
-    *state, requires_grad, is_parameter = parts(stored, _JAGGED, None, None, None, int, bool, bool)
+    *state, requires_grad, is_parameter = checked_tuple(
+        stored, _JAGGED, None, None, None, int, bool, bool
+    )
     if not _is_jagged(*state):
         raise damaged(_JAGGED)
     return _marked(torch.nested.nested_tensor_from_jagged(*state), requires_grad, is_parameter)

@@ -19,10 +19,10 @@ from treepack._native import MAX_DTYPE_NESTING, MAX_RANK
 from treepack._types.kind import (
     REPLACE,
     Kind,
+    checked_tuple,
     container_kind,
     cost_per_character,
     damaged,
-    parts,
     value_kind,
 )
 from treepack.errors import PackError, UnpackError
@@ -90,7 +90,7 @@ def _shape_and_order(array: NDArray[Any]) -> Any:
 
 
 def _decode_objects(items: Any, extra: Any) -> NDArray[Any]:
-    shape, fortran = parts(extra, "object array", tuple, bool)
+    shape, fortran = checked_tuple(extra, "object array", tuple, bool)
     if type(items) is not list or len(items) != _size(shape, "object array"):
         raise damaged("object array")
     # Unlike `np.array`, this does not look inside the items.
@@ -111,12 +111,12 @@ def _encode_strings(array: NDArray[Any]) -> Any:
 
 
 def _strings_cost(state: Any) -> int:
-    items = parts(state, "string array", tuple, bool, dict, list)[3]
+    items = checked_tuple(state, "string array", tuple, bool, dict, list)[3]
     return 32 * len(items) + 4 * sum(len(item) for item in items if type(item) is str)
 
 
 def _decode_strings(state: Any) -> NDArray[Any]:
-    shape, fortran, options, items = parts(state, "string array", tuple, bool, dict, list)
+    shape, fortran, options, items = checked_tuple(state, "string array", tuple, bool, dict, list)
     # Check the types first. NumPy calls `str` on the missing value and on any item that is not a
     # string, and a small frame can hold a tree whose text is enormous.
     missing = options.get("na_object", "")
@@ -184,8 +184,8 @@ def _encode_fields(array: NDArray[Any]) -> Any:
 
 def _checked_fields(state: Any) -> tuple[Any, ...]:
     name = "structured array"
-    shape, _, layout, arrays = parts(state, name, tuple, bool, tuple, None)
-    names, titles, offsets, itemsize, _ = parts(layout, name, None, None, None, int, bool)
+    shape, _, layout, arrays = checked_tuple(state, name, tuple, bool, tuple, None)
+    names, titles, offsets, itemsize, _ = checked_tuple(layout, name, None, None, None, int, bool)
     _size(shape, name)
     for column, allowed_types in (
         (arrays, {np.ndarray}),

@@ -8,8 +8,8 @@ import numpy as np
 
 from treepack._types.kind import (
     Kind,
+    checked_tuple,
     damaged,
-    parts,
     value_kind,
 )
 from treepack._types.numpy.arrays import FIELD_COST, count_dtypes
@@ -49,7 +49,7 @@ def _encode_masked_array(array: Any) -> Any:
 
 
 def _masked_array_cost(state: Any) -> int:
-    data, mask, fill, _ = parts(state, "masked array", None, None, None, bool)
+    data, mask, fill, _ = checked_tuple(state, "masked array", None, None, None, bool)
     cost = fill.nbytes if isinstance(fill, np.ndarray) else 0
     if isinstance(data, np.ndarray) and isinstance(mask, np.ndarray) and data.dtype.names:
         # For a structured array, NumPy allocates a mask of its own before it takes the stored one.
@@ -58,7 +58,7 @@ def _masked_array_cost(state: Any) -> int:
 
 
 def _decode_masked_array(state: Any) -> Any:
-    data, mask, fill, hard = parts(state, "masked array", np.ndarray, None, None, bool)
+    data, mask, fill, hard = checked_tuple(state, "masked array", np.ndarray, None, None, bool)
     if fill is not None and (type(fill) is not np.ndarray or fill.ndim):
         raise damaged("masked array")
     if mask is None and data.dtype.names is None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy import random
 
-from treepack._types.kind import Kind, damaged, parts, value_kind
+from treepack._types.kind import Kind, checked_tuple, damaged, value_kind
 from treepack.errors import PackError
 
 _GENERATOR, _RANDOM_STATE, _RECORDS = "numpy.Generator", "numpy.RandomState", "numpy.recarray"
@@ -60,7 +60,7 @@ def _encode_random_state(generator: Any) -> Any:
 
 
 def _decode_random_state(state: Any) -> random.RandomState:
-    stored, gauss = parts(state, _RANDOM_STATE, None, None)
+    stored, gauss = checked_tuple(state, _RANDOM_STATE, None, None)
     if gauss is not None and type(gauss) is not float:
         raise damaged(_RANDOM_STATE)
     generator = random.RandomState(bits := _decode_bit_generator(stored))
@@ -86,7 +86,7 @@ def _seed_fields(seed: Any) -> tuple[Any, ...]:
 
 def _is_plain_seed(fields: Any) -> bool:
     """Whether the fields of a `SeedSequence` hold only ints, and are within the limits."""
-    entropy, key, pool_size, _ = parts(fields, _GENERATOR, None, tuple, int, int)
+    entropy, key, pool_size, _ = checked_tuple(fields, _GENERATOR, None, tuple, int, int)
     is_flat = type(entropy) in (list, tuple, range) or (
         type(entropy) is np.ndarray and entropy.ndim == 1
     )
@@ -100,7 +100,7 @@ def _is_plain_seed(fields: Any) -> bool:
 
 
 def _decode_bit_generator(stored: Any) -> Any:
-    state, fields = parts(stored, _GENERATOR, dict, None)
+    state, fields = checked_tuple(stored, _GENERATOR, dict, None)
     name = state.get("bit_generator")
     if type(name) is not str or name not in _BIT_GENERATORS:
         raise damaged(_GENERATOR)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 from typing import Any
 
-from treepack._types.kind import Kind, damaged, parts, value_kind
+from treepack._types.kind import Kind, checked_tuple, damaged, value_kind
 from treepack._types.records.fields import slots_of
 from treepack.errors import PackError
 
@@ -27,7 +27,7 @@ def _kind(cls: Any) -> Kind:
         return error.args, members, vars(error)
 
     def decode(state: Any) -> Any:
-        args, members, attributes = parts(state, name, tuple, dict, dict)
+        args, members, attributes = checked_tuple(state, name, tuple, dict, dict)
         if not members.keys() <= set(names) or (
             is_unicode_error and not _is_printable(cls, members)
         ):

@@ -5,14 +5,14 @@ from __future__ import annotations
 from fractions import Fraction
 from typing import Any
 
-from treepack._types.kind import damaged, parts, value_kind
+from treepack._types.kind import checked_tuple, damaged, value_kind
 
 _NAME = "fractions.Fraction"
 
 
 def _cost(state: Any) -> int:
     """Charge for the quadratic time of reducing the fraction, so that `max_size` bounds it."""
-    numerator, denominator = parts(state, _NAME, int, int)
+    numerator, denominator = checked_tuple(state, _NAME, int, int)
     return int(numerator.bit_length() * denominator.bit_length() >> 14)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from treepack._types.kind import Kind, damaged, parts, value_kind
+from treepack._types.kind import Kind, checked_tuple, damaged, value_kind
 from treepack.errors import PackError
 
 _NAME = "random.Random"
@@ -25,7 +25,7 @@ def _encode(generator: random.Random) -> Any:
 
 
 def _decode(state: Any) -> random.Random:
-    words, gauss = parts(state, _NAME, np.ndarray, None)
+    words, gauss = checked_tuple(state, _NAME, np.ndarray, None)
     if (words.dtype, words.shape) != (np.uint32, (_WORDS,)):
         raise damaged(_NAME)
     if gauss is not None and type(gauss) is not float:

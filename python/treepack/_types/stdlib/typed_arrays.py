@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from treepack._types.kind import damaged, parts, value_kind
+from treepack._types.kind import checked_tuple, damaged, value_kind
 from treepack.errors import UnpackError
 
 _NAME = "array.array"
@@ -21,7 +21,7 @@ def _encode(items: array.array[Any]) -> Any:
 
 
 def _cost(state: Any) -> int:
-    code, items = parts(state, _NAME, str, None)
+    code, items = checked_tuple(state, _NAME, str, None)
     if type(items) is not (str if code in _TEXT else np.ndarray):
         raise damaged(_NAME)
     return 4 * len(items) if isinstance(items, str) else int(items.nbytes)
