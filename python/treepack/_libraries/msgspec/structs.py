@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from treepack._types.kind import DATACLASS, Kind, native_kind
-from treepack._types.records.fields import Defaults, constant, native_record, slots_of
+from treepack._types.records.fields import Defaults, constant, native_record
 
 FLAVOR = DATACLASS
 
@@ -22,8 +22,10 @@ def field_names(cls: Any) -> tuple[str, ...]:
 
 def make_kind(cls: Any, name: str) -> Kind:
     names = field_names(cls)
-    # A struct cannot declare `__slots__`, so any other slot is msgspec's, such as its cached hash.
-    caches = slots_of(cls).keys() - set(names)
+    # A struct cannot declare `__slots__`, so any slot of its own that is not a field is msgspec's,
+    # such as its cached hash. The slots of a plain base class are the user's.
+    structs = [base for base in cls.__mro__ if recognises(base)]
+    caches = {slot for base in structs for slot in vars(base).get("__slots__", ())} - set(names)
     return native_kind(FLAVOR, name, native_record(cls, names, _defaults(cls), caches=caches))
 
 
