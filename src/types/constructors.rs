@@ -35,7 +35,7 @@ impl Native {
 
     /// The kind of a subclass of `enum.Flag`.
     #[staticmethod]
-    fn flag(owner: &Bound<PyType>, label: &str) -> PyResult<Self> {
+    fn flag(owner: Py<PyType>, label: &str) -> Self {
         enums::flags(owner, label)
     }
 

@@ -1,5 +1,7 @@
 //! Enums, which are stored by the name of the member, and flags, which are stored by value.
 
+use std::sync::OnceLock;
+
 use foldhash::HashMap;
 use pyo3::exceptions::PyKeyError;
 use pyo3::intern;
@@ -13,7 +15,9 @@ use crate::raw::{self, Object, Row};
 
 /// Python formats the value of an unknown flag in decimal, which takes quadratic time.
 const MAX_FLAG_BITS: usize = 4096;
-const MAX_CACHED_FLAGS: usize = 1024;
+const FLAG_CACHE_SLOTS: usize = 128;
+/// How many neighbouring slots of a [`FlagCache`] a key may use.
+const FLAG_CACHE_PROBES: usize = 4;
 
 struct Members {
     label: String,
@@ -95,34 +99,62 @@ impl Converter for Members {
     }
 }
 
+/// A hash table of fixed size. Each slot is written once, so reading it needs no lock. A program
+/// uses few combinations of a flag's bits, and those that find no free slot are just not cached.
+struct FlagCache(Box<[OnceLock<CachedFlag>; FLAG_CACHE_SLOTS]>);
+
+struct CachedFlag {
+    key: u64,
+    flag: Py<PyAny>,
+    value: Py<PyAny>,
+}
+
+impl FlagCache {
+    fn new() -> Self {
+        Self(Box::new(std::array::from_fn(|_| OnceLock::new())))
+    }
+
+    #[inline(always)]
+    fn slots(&self, key: u64) -> impl Iterator<Item = &OnceLock<CachedFlag>> {
+        // Fibonacci hashing, which spreads both small ints and addresses.
+        let first = key.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (64 - FLAG_CACHE_SLOTS.ilog2());
+        (0..FLAG_CACHE_PROBES)
+            .map(move |probe| &self.0[(first as usize + probe) % FLAG_CACHE_SLOTS])
+    }
+
+    #[inline(always)]
+    fn get(&self, key: u64) -> Option<&CachedFlag> {
+        self.slots(key).map_while(OnceLock::get).find(|cached| cached.key == key)
+    }
+
+    fn insert(&self, key: u64, flag: &Object, value: &Object) {
+        if let Some(slot) = self.slots(key).find(|slot| slot.get().is_none()) {
+            let (flag, value) = (flag.clone().unbind(), value.clone().unbind());
+            // If another thread has just taken the slot, this flag stays uncached for now.
+            drop(slot.set(CachedFlag { key, flag, value }));
+        }
+    }
+}
+
 struct Flags {
     label: String,
     class: Py<PyType>,
-    /// Each named flag and its value, by the flag's address.
-    named: HashMap<usize, (Py<PyAny>, Py<PyAny>)>,
-    /// The flags that have been built so far, by value. Calling the class is slow.
-    built: Py<PyDict>,
+    /// The flags that have been packed, by address. An entry keeps its flag alive.
+    packed: FlagCache,
+    /// The flags that have been unpacked, by value. Calling the class is slow.
+    unpacked: FlagCache,
 }
 
-pub fn flags(class: &Bound<PyType>, label: &str) -> PyResult<Native> {
-    let mut named = HashMap::default();
-    for flag in class.getattr("__members__")?.call_method0("values")?.try_iter()? {
-        let flag = flag?;
-        let value = flag.getattr(intern!(class.py(), "_value_"))?;
-        if raw::small_int(&value).is_some() {
-            named.insert(flag.as_ptr().addr(), (flag.unbind(), value.unbind()));
-        }
-    }
-    let (class, built) = (class.clone().unbind(), PyDict::new(class.py()).unbind());
-    Ok(Native::new(
+pub fn flags(class: Py<PyType>, label: &str) -> Native {
+    let (packed, unpacked) = (FlagCache::new(), FlagCache::new());
+    Native::new(
         label,
         StateShape::default(),
-        Flags { label: label.into(), class, named, built },
-    ))
+        Flags { label: label.into(), class, packed, unpacked },
+    )
 }
 
 /// Whether `value` is an exact `int` of at most [`MAX_FLAG_BITS`].
-#[inline(always)]
 fn is_flag_value(value: &Object) -> PyResult<bool> {
     let bits = || value.call_method0(intern!(value.py(), "bit_length"))?.extract::<usize>();
     Ok(raw::small_int(value).is_some()
@@ -130,30 +162,9 @@ fn is_flag_value(value: &Object) -> PyResult<bool> {
 }
 
 impl Flags {
-    #[cold]
-    fn build<'py>(&self, value: &Object<'py>) -> PyResult<Object<'py>> {
-        let (py, class) = (value.py(), self.class.bind(value.py()));
-        let flag = class.call1((value,))?;
-        // Depending on its `boundary`, a flag drops the bits that it does not know, or becomes an int.
-        if !flag.is_exact_instance(class) || flag.getattr(intern!(py, "_value_"))?.ne(value)? {
-            let cause = format!("flag {} cannot hold the value {}", self.label, text_of(value)?);
-            return Err(UnpackError::new_err(cause));
-        }
-        let built = self.built.bind(py);
-        if built.len() >= MAX_CACHED_FLAGS {
-            built.clear();
-        }
-        built.set_item(value, &flag).map(|()| flag)
-    }
-}
-
-impl Converter for Flags {
-    fn split<'py>(&self, flag: &Object<'py>, _: &mut Numbers, parts: &mut Row<'py>) -> Result {
+    #[inline(never)]
+    fn uncached_value<'py>(&self, flag: &Object<'py>) -> Result<Object<'py>> {
         let py = flag.py();
-        if let Some((_, value)) = self.named.get(&flag.as_ptr().addr()) {
-            parts.push(value.bind(py).clone());
-            return Ok(());
-        }
         let mut value = flag.getattr(intern!(py, "_value_"))?;
         if !value.is_exact_instance_of::<PyInt>() {
             value = py.get_type::<PyInt>().call1((value,))?;
@@ -162,7 +173,35 @@ impl Converter for Flags {
             let cause = format!("a flag may have at most {MAX_FLAG_BITS} bits: {USE_HOOKS}");
             return Err(refusal(cause).into());
         }
-        parts.push(value);
+        self.packed.insert(flag.as_ptr().addr() as u64, flag, &value);
+        Ok(value)
+    }
+
+    #[inline(never)]
+    fn uncached_flag<'py>(&self, value: &Object<'py>) -> Result<Object<'py>> {
+        if !is_flag_value(value)? {
+            return Err(damaged(&self.label));
+        }
+        let (py, class) = (value.py(), self.class.bind(value.py()));
+        let flag = class.call1((value,))?;
+        // Depending on its `boundary`, a flag drops the bits that it does not know, or becomes an int.
+        if !flag.is_exact_instance(class) || flag.getattr(intern!(py, "_value_"))?.ne(value)? {
+            let cause = format!("flag {} cannot hold the value {}", self.label, text_of(value)?);
+            return Err(UnpackError::new_err(cause).into());
+        }
+        if let Some(key) = raw::small_int(value) {
+            self.unpacked.insert(key as u64, &flag, value);
+        }
+        Ok(flag)
+    }
+}
+
+impl Converter for Flags {
+    fn split<'py>(&self, flag: &Object<'py>, _: &mut Numbers, parts: &mut Row<'py>) -> Result {
+        parts.push(match self.packed.get(flag.as_ptr().addr() as u64) {
+            Some(cached) => cached.value.bind(flag.py()).clone(),
+            None => self.uncached_value(flag)?,
+        });
         Ok(())
     }
 
@@ -173,10 +212,10 @@ impl Converter for Flags {
         parts: StateParts<'_, 'py>,
     ) -> Result<Object<'py>> {
         let value = parts.get(0);
-        if !is_flag_value(value)? {
-            return Err(damaged(&self.label));
+        match raw::small_int(value).and_then(|key| self.unpacked.get(key as u64)) {
+            Some(cached) => Ok(cached.flag.bind(py).clone()),
+            None => self.uncached_flag(value),
         }
-        Ok(self.built.bind(py).get_item(value)?.map_or_else(|| self.build(value), Ok)?)
     }
 
     fn join_runs(&self) -> Runs {

@@ -172,7 +172,9 @@ impl Record {
         if items.len() != parts.remaining() || !self.instances.has(object) {
             return false;
         }
-        items.iter().for_each(|item| parts.push(item.clone()));
+        for item in items {
+            parts.push(item.clone());
+        }
         true
     }
 

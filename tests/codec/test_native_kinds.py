@@ -127,6 +127,12 @@ def test_a_missing_member_has_the_path_of_its_row(count):
     assert caught.value.path == f'tree["rows"][{count - 1}]["phase"]'
 
 
+def test_more_combinations_of_flags_than_are_cached():
+    wide = register(enum.Flag("Wide", [f"BIT{n}" for n in range(10)]))
+    flags = [wide(n % 1024) for n in range(3000)]
+    assert unpack(pack(flags)) == flags
+
+
 def test_a_renamed_member_is_found_by_its_alias():
     frame = pack(register(enum.Enum("Renamed", {"OLD": 1})).OLD)
     assert register(enum.Enum("Renamed", {"NEW": 1, "OLD": 1})).NEW is unpack(frame)
@@ -175,6 +181,20 @@ def test_repeated_field_names_are_refused():
         _fields = "a", "a"
 
     refusal(Twice((1, 2)), "not distinct")
+
+
+def test_a_slot_of_a_structs_base_is_not_lost():
+    class Noted:
+        __slots__ = ("note",)
+
+    @register
+    class Row(msgspec.Struct, Noted):
+        number: int
+
+    row = Row(1)
+    assert unpack(pack(row)) == row
+    row.note = "kept nowhere"
+    refusal(row, "beyond its fields.*'note'")
 
 
 def test_a_structs_annotations_are_not_evaluated():

@@ -12,7 +12,7 @@ import pytest
 
 from support.compare import assert_same
 from support.roundtrip import refusal, round_trip, round_trip_everywhere
-from treepack import pack, unpack
+from treepack import UnpackError, pack, unpack
 
 PARIS = ZoneInfo("Europe/Paris")
 
@@ -197,6 +197,7 @@ def test_the_masked_constant():
 
 
 @pytest.mark.parametrize("count", [1, 40])
-def test_a_decimal_that_only_the_constructor_reads(count):
+def test_a_decimal_with_a_space_is_damage(count):
     frame = pack([decimal.Decimal("11.25")] * count).replace(b"11.25", b" 1.25")
-    assert unpack(frame) == [decimal.Decimal("1.25")] * count
+    with pytest.raises(UnpackError, match=r"tree\[0\].*damaged"):
+        unpack(frame)
