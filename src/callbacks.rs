@@ -145,7 +145,9 @@ pub fn upload<'py>(
 /// unpins any stale pages at those addresses.
 #[cfg(target_os = "linux")]
 pub fn drop_stale_pin<'py>(handle: &Object<'py>, backing: impl IntoPyObject<'py>) -> PyResult<()> {
-    lookup!(handle.py(), "treepack.cuda._shared", "meet").call1((handle, backing)).map(drop)
+    lookup!(handle.py(), "treepack.cuda._channel_pins", "drop_stale_pin")
+        .call1((handle, backing))
+        .map(drop)
 }
 
 /// The values that `object` holds, if it is a record or another container that a reservation

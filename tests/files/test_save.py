@@ -86,6 +86,17 @@ def test_the_system_s_errors_keep_their_type(tmp_path):
 
 
 @not_on_windows
+@pytest.mark.parametrize("open_tree", [treepack.load, load_mapped, treepack.view, treepack.Dataset])
+def test_an_error_that_is_kept_holds_no_descriptor(path, open_tree):
+    path.write_bytes(treepack.pack([large()])[:-1])
+    before = psutil.Process().num_fds()
+    with pytest.raises(treepack.UnpackError, match="the file ends after") as raised:
+        open_tree([path] if open_tree is treepack.Dataset else path)
+    assert raised.value.__traceback__ is not None
+    assert psutil.Process().num_fds() == before
+
+
+@not_on_windows
 @pytest.mark.parametrize("open_tree", [load_mapped, treepack.view])
 def test_no_descriptor_is_held_and_the_map_is_released(path, open_tree):
     treepack.save(large(), path)

@@ -1,4 +1,4 @@
-"""What staging asks of a CUDA runtime. CuPy and torch each have one, in `_libraries`."""
+"""The interface to a CUDA runtime. CuPy and torch each implement it, in `_libraries`."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, Protocol
 
 from treepack._arrays.cuda import CudaUsageError, NamedStream
-from treepack.cuda._chunks import Box, Chunk, Run
+from treepack.cuda._chunks import Chunk, Scattered
 
 
 class StagingBuffer(NamedTuple):
-    """Host memory that copies can be queued on."""
+    """Host memory that serves as the source or the destination of device copies."""
 
     memory: memoryview
     address: int
@@ -19,7 +19,7 @@ class StagingBuffer(NamedTuple):
 
 
 class Allocation(NamedTuple):
-    """Device memory, as the runtime's library has it."""
+    """Device memory: the library's object that owns it, and its address."""
 
     memory: Any
     address: int
@@ -30,18 +30,18 @@ class Event(Protocol):
 
 
 class RefusedError(RuntimeError):
-    """CUDA will not pin or unpin some host memory, or copy a range that is not pinned as one."""
+    """CUDA refused to pin or unpin host memory, or to copy a range that is only partly pinned."""
 
 
 class Backend:
-    """A device, and the stream on which work for it is queued."""
+    """One library's CUDA calls. An instance is bound to a device and to a stream on that device."""
 
     def __init__(self, device: int, stream: NamedStream) -> None:
         self.device, self.stream = device, stream
 
     @staticmethod
     def count_devices() -> int:
-        """Raises `CudaUsageError` if none can be used."""
+        """The number of devices. Raises `CudaUsageError` if none can be used."""
         raise NotImplementedError
 
     @staticmethod
@@ -50,10 +50,11 @@ class Backend:
 
     @staticmethod
     def on_device(device: int) -> AbstractContextManager[object]:
-        """It touches no other device, and leaves the caller's as it was."""
+        """Make `device` current for a block, without creating a context on any other device."""
         raise NotImplementedError
 
-    # These three need a device to be current. What is pinned serves every device and runtime.
+    # The next three methods need some device to be current. Memory that one backend has pinned
+    # counts as pinned for every device and every backend.
     @staticmethod
     def pin(address: int, size: int) -> None:
         raise NotImplementedError
@@ -74,7 +75,7 @@ class Backend:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Every method below is called in here."""
+        """Make the device current. Each method below must be called inside this block."""
         with self._entered():
             if self._is_capturing():
                 raise CudaUsageError(
@@ -84,7 +85,7 @@ class Backend:
             yield
 
     def allocate(self, size: int) -> Allocation:
-        """Memory that work queued from now on may use, for as long as it is kept."""
+        """Allocate device memory for work on this stream. It is freed with the returned object."""
         raise NotImplementedError
 
     def copy_to_host(self, destination: int, source: int, size: int) -> None:
@@ -93,18 +94,24 @@ class Backend:
     def copy_to_device(self, destination: int, source: int, size: int) -> None:
         raise NotImplementedError
 
-    def mark(self, *, sleep: bool = False) -> Event:
-        """An event for the work queued so far. A thread that waits for it spins, or may `sleep`."""
+    def record_event(self, *, sleep: bool = False) -> Event:
+        """Record an event after the work queued so far. Waiting for it spins, unless `sleep`."""
         raise NotImplementedError
 
-    def follow(self, other: Backend) -> None:
-        """Hold later work until `other`, of this runtime and device, has done what it has now."""
+    def wait_for(self, other: Backend) -> None:
+        """Make later work on this stream wait for the work that is now queued on `other`.
+
+        `other` must have the same class and the same device.
+        """
         raise NotImplementedError
 
-    def table_size(self, chunk: Chunk[Run | Box]) -> int:
-        """How much of its block `gather` uses."""
+    def table_size(self, chunk: Chunk[Scattered]) -> int:
+        """How many bytes of its staging block `gather` needs for its table of addresses."""
         raise NotImplementedError
 
-    def gather(self, chunk: Chunk[Run | Box], block: StagingBuffer) -> Allocation | None:
-        """Queue work that brings the parts together on the device. None if it cannot be done."""
+    def gather(self, chunk: Chunk[Scattered], block: StagingBuffer) -> Allocation | None:
+        """Queue work that packs the chunk's regions into one new device buffer, and return that.
+
+        Return None if that is not possible, for example because the device is out of memory.
+        """
         raise NotImplementedError

@@ -1,4 +1,8 @@
-"""Cuts what a frame needs from a device into chunks that each fit one staging block."""
+"""Splitting the device arrays of a download into chunks that each fit one staging block.
+
+A *hole* is the place that a planned frame leaves for one device array. A *region* is some device
+memory that is copied as a unit: a `Span`, a `SmallArrays` or a `StridedArray`.
+"""
 
 from __future__ import annotations
 
@@ -11,35 +15,35 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-# The columns of a plan's table of holes.
+# The columns of a plan's table of holes. OFFSET is in the frame, and ADDRESS is on the device.
 OFFSET, SIZE, ADDRESS, DEVICE, LIBRARY, DENSE = range(6)
 
-# Above this size a copy takes longer than queueing it does, and gathering gains nothing.
+# Above this size, a copy takes longer than queueing it does, so gathering arrays gains nothing.
 SMALL_ARRAY = 64 << 10
-# So few small arrays are copied sooner than a kernel is set up.
+# Up to this many small arrays are faster to copy one by one than to gather with a kernel.
 FEW_ARRAYS = 16
-# The gather kernel's widest move.
+# The widest word that the gather kernel copies.
 _ALIGNMENT = 16
 
 
 class Span(NamedTuple):
-    """`size` adjacent bytes at `address`, which belong at `offset`."""
+    """`size` contiguous bytes at `address`, to be copied to `offset` in the destination."""
 
     offset: int
     size: int
     address: int
 
 
-class Run(NamedTuple):
-    """Small dense arrays that are neighbours in the frame, as rows of the table of holes."""
+class SmallArrays(NamedTuple):
+    """Small contiguous arrays that are neighbours in the frame, as rows of the table of holes."""
 
     offset: int
     size: int
     holes: NDArray[np.int64]
 
 
-class Box(NamedTuple):
-    """A strided array, seen as one of bytes: its last axis has a stride of 1."""
+class StridedArray(NamedTuple):
+    """A non-contiguous array, described as an array of bytes, so its last stride is 1."""
 
     offset: int
     size: int
@@ -48,89 +52,98 @@ class Box(NamedTuple):
     strides: tuple[int, ...]
 
 
-Part = TypeVar("Part", bound=Span | Run | Box)
+# A region whose bytes are not contiguous on the device, and so must be gathered.
+Scattered = SmallArrays | StridedArray
+Region = TypeVar("Region", bound=Span | Scattered)
 
 
 @dataclass
-class Chunk(Generic[Part]):
-    """Parts, each with its position in a staging block."""
+class Chunk(Generic[Region]):
+    """The regions that share one staging block, each with its position in that block."""
 
-    parts: list[tuple[int, Part]] = field(default_factory=list)
+    regions: list[tuple[int, Region]] = field(default_factory=list)
     size: int = 0
 
-    def position_for(self, part: Part) -> int:
-        """Neighbours in the frame stay neighbours, so that they can be moved as one."""
-        if self.parts:
-            last = self.parts[-1][1]
-            if last.offset + last.size == part.offset:
+    def position_for(self, region: Region) -> int:
+        """Where `region` would go. Neighbours in the frame stay adjacent, to be copied together."""
+        if self.regions:
+            last = self.regions[-1][1]
+            if last.offset + last.size == region.offset:
                 return self.size
         return self.size + -self.size % _ALIGNMENT
 
-    def add(self, part: Part) -> None:
-        position = self.position_for(part)
-        self.parts.append((position, part))
-        self.size = position + part.size
+    def add(self, region: Region) -> None:
+        position = self.position_for(region)
+        self.regions.append((position, region))
+        self.size = position + region.size
 
-    def stretches(self) -> list[tuple[int, int, int]]:
-        """(position, offset, size) of the fewest copies between the block and the frame."""
+    def merged_copies(self) -> list[tuple[int, int, int]]:
+        """The fewest copies from the block to the frame, as (block position, offset, size)."""
         merged: list[tuple[int, int, int]] = []
-        for position, part in self.parts:
-            if merged and merged[-1][1] + merged[-1][2] == part.offset:
+        for position, region in self.regions:
+            if merged and merged[-1][1] + merged[-1][2] == region.offset:
                 start, offset, size = merged.pop()
-                merged.append((start, offset, size + part.size))
+                merged.append((start, offset, size + region.size))
             else:
-                merged.append((position, part.offset, part.size))
+                merged.append((position, region.offset, region.size))
         return merged
 
 
 def chunk_spans(spans: Iterable[Span], limit: int) -> Iterator[Chunk[Span]]:
-    """Full chunks: a span is cut wherever one ends."""
+    """Pack `spans` into chunks of `limit` bytes, splitting a span where a chunk fills up."""
     chunk: Chunk[Span] = Chunk()
     for span in spans:
-        while (room := limit - chunk.position_for(span)) < span.size:
-            if room > 0:
-                chunk.add(Span(span.offset, room, span.address))
-                span = Span(span.offset + room, span.size - room, span.address + room)
+        while (free := limit - chunk.position_for(span)) < span.size:
+            if free > 0:
+                chunk.add(Span(span.offset, free, span.address))
+                span = Span(span.offset + free, span.size - free, span.address + free)
             yield chunk
             chunk = Chunk()
         chunk.add(span)
-    if chunk.parts:
+    if chunk.regions:
         yield chunk
 
 
-def chunk_whole(parts: Iterable[Run | Box], limit: int) -> Iterator[Chunk[Run | Box]]:
-    """Chunks of parts that are each within `limit` already."""
-    chunk: Chunk[Run | Box] = Chunk()
-    for part in parts:
-        if chunk.position_for(part) + part.size > limit:
+def chunk_regions(regions: Iterable[Scattered], limit: int) -> Iterator[Chunk[Scattered]]:
+    """Pack `regions` into chunks without splitting any. None may be larger than `limit`."""
+    chunk: Chunk[Scattered] = Chunk()
+    for region in regions:
+        if chunk.position_for(region) + region.size > limit:
             yield chunk
             chunk = Chunk()
-        chunk.add(part)
-    if chunk.parts:
+        chunk.add(region)
+    if chunk.regions:
         yield chunk
 
 
-def runs(holes: NDArray[np.int64], rows: NDArray[np.intp], slack: int, limit: int) -> Iterator[Run]:
-    """Group `rows` of `holes`. A run covers gaps of up to `slack` bytes, but never another hole."""
+def group_small_arrays(
+    holes: NDArray[np.int64], rows: NDArray[np.intp], max_gap: int, limit: int
+) -> Iterator[SmallArrays]:
+    """Group the `rows` of `holes` into regions of at most `limit` bytes.
+
+    A region may include gaps of up to `max_gap` bytes, but never a hole that is not in `rows`.
+    """
     if not len(rows):
         return
     chosen = holes if len(rows) == len(holes) else holes[rows]
     starts = chosen[:, OFFSET]
     ends = starts + chosen[:, SIZE]
-    apart = (starts[1:] - ends[:-1] > slack) | (rows[1:] - rows[:-1] > 1)
-    for first, stop in itertools.pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(rows)]):
+    starts_new_region = (starts[1:] - ends[:-1] > max_gap) | (rows[1:] - rows[:-1] > 1)
+    for first, stop in itertools.pairwise(
+        [0, *(np.flatnonzero(starts_new_region) + 1).tolist(), len(rows)]
+    ):
         while first < stop:
             offset, cut = starts.item(first), stop
             if ends.item(stop - 1) - offset > limit:
                 cut = int(ends.searchsorted(offset + limit, "right"))
-            yield Run(offset, ends.item(cut - 1) - offset, chosen[first:cut])
+            yield SmallArrays(offset, ends.item(cut - 1) - offset, chosen[first:cut])
             first = cut
 
 
-def boxes(
+def split_strided(
     span: Span, shape: Sequence[int], strides: Sequence[int], itemsize: int, limit: int
-) -> Iterator[Box]:
-    """A strided array, with as few axes as describe it, cut along its leading ones."""
+) -> Iterator[StridedArray]:
+    """Merge an array's contiguous axes, and split it along its leading axes to fit in `limit`."""
     lengths, steps = [itemsize], [1]
     for length, stride in zip(reversed(shape), reversed(strides), strict=True):
         if stride == lengths[0] * steps[0]:
@@ -138,20 +151,22 @@ def boxes(
         elif length > 1:
             lengths.insert(0, length)
             steps.insert(0, stride)
-    return _cut(Box(*span, tuple(lengths), tuple(steps)), limit)
+    return _split(StridedArray(*span, tuple(lengths), tuple(steps)), limit)
 
 
-def _cut(box: Box, limit: int) -> Iterator[Box]:
-    if box.size <= limit:
-        yield box
+def _split(array: StridedArray, limit: int) -> Iterator[StridedArray]:
+    if array.size <= limit:
+        yield array
         return
-    length, *inner = box.shape
+    length, *inner = array.shape
     row = math.prod(inner)
     count = max(1, limit // row)
     for start in range(0, length, count):
-        offset, address = box.offset + start * row, box.address + start * box.strides[0]
+        offset, address = array.offset + start * row, array.address + start * array.strides[0]
         if row > limit:
-            yield from _cut(Box(offset, row, address, tuple(inner), box.strides[1:]), limit)
+            yield from _split(
+                StridedArray(offset, row, address, tuple(inner), array.strides[1:]), limit
+            )
         else:
             rows = min(count, length - start)
-            yield Box(offset, rows * row, address, (rows, *inner), box.strides)
+            yield StridedArray(offset, rows * row, address, (rows, *inner), array.strides)

@@ -1,4 +1,4 @@
-"""Packing that does not wait for the device."""
+"""`pack_async`: packing that does not wait for the device."""
 
 from __future__ import annotations
 
@@ -13,25 +13,26 @@ from treepack.cuda._download import Download
 
 @with_options_of(_native.pack)
 def pack_async(tree: Any, **options: Unpack[PackOptions]) -> Future[bytes]:
-    """Like `pack`, but return once the device's copies are queued; a thread finishes the frame.
+    """Like `pack`, but return once the copies from the device are queued. A thread does the rest.
 
-    Host leaves are copied before this returns. Device leaves may be dropped at once, and later work
-    on `stream` may overwrite them. It waits for the device only if the staging budget runs out.
+    Values in host memory are copied before this returns. Device arrays may be freed at once, and
+    later work on `stream` may overwrite them. The call waits for the device only if the staging
+    budget runs out.
     """
-    job = _Job(_native.Plan(tree, **options), options.get("stream"))
+    pending = _PendingFrame(_native.Plan(tree, **options), options.get("stream"))
     future: Future[bytes] = Future()
-    # Queued copies cannot be called off, so neither can the future.
+    # Queued copies cannot be cancelled, so the future cannot be either.
     future.set_running_or_notify_cancel()
     try:
-        threading.Thread(target=job.finish, args=(future,), name="treepack-pack-async").start()
+        threading.Thread(target=pending.finish, args=(future,), name="treepack-pack-async").start()
     except RuntimeError:
-        # There are no more threads to be had, or the interpreter is shutting down.
-        job.finish(future)
+        # No thread can be started, or the interpreter is shutting down.
+        pending.finish(future)
     return future
 
 
-class _Job:
-    """A frame that has its host bytes, and whose device bytes are on their way."""
+class _PendingFrame:
+    """A frame whose host data has been written, and whose device data is still being copied."""
 
     def __init__(self, plan: _native.Plan, stream: Any) -> None:
         self._plan = plan

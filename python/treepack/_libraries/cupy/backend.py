@@ -1,4 +1,4 @@
-"""CUDA through CuPy, from 12.3 on."""
+"""The CUDA backend that uses CuPy 12.3 or later."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ import numpy as np
 from treepack._libraries.cupy import _gather
 from treepack._libraries.cupy.arrays import load_cupy, on_device
 from treepack.cuda._backend import Allocation, Backend, Event, RefusedError, StagingBuffer
-from treepack.cuda._chunks import Box, Chunk, Run
+from treepack.cuda._chunks import Chunk, Scattered
 
-# CUDA's numbers. A "device" array can lie in mapped host memory, so CUDA infers the direction.
+# cudaMemcpyDefault and cudaHostRegisterPortable. CUDA is left to infer a copy's direction, because
+# a "device" array can lie in mapped host memory.
 _INFERRED_DIRECTION, _PORTABLE = 4, 1
+# cudaErrorInvalidValue and cudaErrorStreamCaptureImplicit.
 _INVALID_VALUE, _WOULD_JOIN_A_CAPTURE = 1, 906
 
 
@@ -26,7 +28,7 @@ def _runtime() -> Any:
 
 
 @contextmanager
-def _refusals() -> Iterator[None]:
+def _as_refused_error() -> Iterator[None]:
     try:
         yield
     except _runtime().CUDARuntimeError as error:
@@ -48,12 +50,12 @@ class CuPyBackend(Backend):
 
     @staticmethod
     def pin(address: int, size: int) -> None:
-        with _refusals():
+        with _as_refused_error():
             _runtime().hostRegister(address, size, _PORTABLE)
 
     @staticmethod
     def unpin(address: int) -> None:
-        with _refusals():
+        with _as_refused_error():
             _runtime().hostUnregister(address)
 
     @staticmethod
@@ -85,7 +87,8 @@ class CuPyBackend(Backend):
 
     def allocate(self, size: int) -> Allocation:
         cuda = self._cupy.cuda
-        # Leaving a `with` would go back to the enclosing one's stream, and lose a `use()`.
+        # Do not use `with stream`. On exit it restores the stream of the enclosing `with`, which
+        # would undo a `stream.use()` that the caller has made since.
         before = cuda.get_current_stream()
         try:
             self._own_stream.use()
@@ -94,7 +97,7 @@ class CuPyBackend(Backend):
             before.use()
         pool = getattr(cuda.get_allocator(), "__self__", None)
         if pool is not self._cupy.get_default_memory_pool():
-            # Another allocator may have work for this memory on any stream, as thinc's has.
+            # With a custom allocator, such as thinc's, another stream may still use this memory.
             cuda.runtime.deviceSynchronize()
         return Allocation(memory, memory.ptr)
 
@@ -109,29 +112,29 @@ class CuPyBackend(Backend):
 
     copy_to_device = copy_to_host
 
-    def mark(self, *, sleep: bool = False) -> Event:
+    def record_event(self, *, sleep: bool = False) -> Event:
         event: Event = self._own_stream.record(self._cupy.cuda.Event(sleep, disable_timing=True))
         return event
 
-    def follow(self, other: Backend) -> None:
-        self._own_stream.wait_event(other.mark())
+    def wait_for(self, other: Backend) -> None:
+        self._own_stream.wait_event(other.record_event())
 
-    def table_size(self, chunk: Chunk[Run | Box]) -> int:
+    def table_size(self, chunk: Chunk[Scattered]) -> int:
         return _gather.Table(chunk).size
 
-    def gather(self, chunk: Chunk[Run | Box], block: StagingBuffer) -> Allocation | None:
+    def gather(self, chunk: Chunk[Scattered], block: StagingBuffer) -> Allocation | None:
         kernel = _gather.kernel_for(self.device)
         if kernel is None:
             return None
-        table, table_at = _gather.Table(chunk), chunk.size + -chunk.size % 8
+        table, table_offset = _gather.Table(chunk), chunk.size + -chunk.size % 8
         try:
-            scratch = self.allocate(table_at + table.size)
+            scratch = self.allocate(table_offset + table.size)
         except MemoryError:
-            # A full device is a common reason to move arrays off it.
+            # A full device is a common reason to download arrays, so this must not be an error.
             return None
         table.write(block)
-        self.copy_to_device(scratch.address + table_at, block.address, table.size)
-        arguments = np.uint64(scratch.address + table_at), np.uint64(scratch.address)
+        self.copy_to_device(scratch.address + table_offset, block.address, table.size)
+        arguments = np.uint64(scratch.address + table_offset), np.uint64(scratch.address)
         kernel((table.pieces,), (_gather.THREADS,), arguments, stream=self._own_stream)
         return scratch
 

@@ -1,18 +1,21 @@
-// Copies many arrays, dense or strided, into one buffer: one block of threads for each piece.
-// It includes nothing and has no barrier, so the tests can also run it on the host.
+// Copies many arrays, dense or strided, into one buffer: one thread block for each piece.
+// It has no includes and no barriers, so the tests can also compile it for the host.
 
 typedef long long i64;
 
 struct Piece {
     i64 source;  // The address of the array's first item.
     i64 target;  // Where the piece goes in the buffer.
-    i64 size;    // In bytes, as is everything here.
+    i64 size;    // In bytes, as are the other offsets and strides.
     i64 first;   // Where the piece starts among the array's bytes, taken in C order.
     i64 layout;  // Where the array's layout is in the table, in words; 0 if it is dense.
 };
 
-// A layout is its rank, then the OR of every step that a move may have to start on, then the
-// length and the stride of each axis, innermost first. The innermost is a run of adjacent bytes.
+// A layout describes a strided array. Its first word is the rank. The second is the bitwise OR of
+// the outer strides and the innermost length, which tells how wide a word can stay aligned. Then
+// come the length and the stride of each axis, innermost first. The innermost axis is contiguous.
+//
+// Returns the offset, from the array's first item, of the byte that has `index` in C order.
 __device__ inline i64 locate(const i64* layout, i64 index) {
     i64 offset = 0;
     for (i64 axis = 0; axis < layout[0]; axis++) {
@@ -44,7 +47,7 @@ extern "C" __global__ void gather(const i64* table, char* buffer) {
     const i64 size = piece->size, first = piece->first;
     const i64* layout = piece->layout ? table + piece->layout : nullptr;
 
-    // The widest word that no address, size or stride would misalign.
+    // Copy with the widest word that every address, size and stride is a multiple of.
     const i64 steps = (i64)source | (i64)target | size | (layout ? layout[1] : 0);
     if (steps % 16 == 0) {
         move<Wide>(source, target, size, first, layout);

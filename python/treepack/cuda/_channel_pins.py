@@ -1,7 +1,7 @@
-"""The blocks of pinned channels, which this process registers with CUDA and keeps registered.
+"""Pinning the shared-memory blocks of a `Channel(pinned=True)`, and keeping them pinned for reuse.
 
-A registration is of pages, not of addresses. Once a block has been given new pages, CUDA would
-still copy to and from the old ones, so each message's block is looked at before it is used.
+CUDA pins physical pages, not addresses. A channel can give a block new pages, and CUDA would then
+still copy to and from the old ones. So each block is checked for a stale pin before it is used.
 """
 
 from __future__ import annotations
@@ -22,41 +22,46 @@ from treepack.cuda._pinned import CACHE, Pin
 if TYPE_CHECKING:
     from treepack._native import Backing
 
-# One that this many messages have passed by makes way for another.
-_FORGOTTEN_AFTER = 256
+# A registration that has not been used for this many messages is evicted when another is needed.
+_EVICT_AFTER = 256
 
 
 @dataclass
 class _Registration:
     backing: Backing
     pin: Pin
-    # None while it is in use, which only the one holder of its block can do.
+    # The value of `_message_count` at its last use, or None while it is in use. A block has only
+    # one holder, so no count of users is needed.
     last_used: int | None = None
 
 
-# By address.
+# The key is the block's address.
 _registrations: dict[int, _Registration] = {}
-# The channels whose memory CUDA would not pin.
+# The ids of the channels whose memory CUDA refused to pin.
 _refused: set[int] = set()
-_messages = 0
-# So that no thread meets a registration that is half gone.
+_message_count = 0
+# Guards the state above, so that no thread sees a registration that is only half released.
 _lock = threading.RLock()
 
 
-def _forget() -> None:
+def _reset_after_fork() -> None:
     global _lock
     _lock = threading.RLock()
     _registrations.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget)
+    os.register_at_fork(after_in_child=_reset_after_fork)
 
 
-def meet(handle: Any, backing: Backing) -> None:
-    """Called for each large block that a pinned channel is about to write or has received."""
+def drop_stale_pin(handle: Any, backing: Backing) -> None:
+    """Unpin the block if its pages have been replaced since it was pinned.
+
+    The native module calls this for each large block that a pinned channel is about to write or has
+    received. The first call also arranges to unpin the channel's blocks when `handle` is closed.
+    """
     if handle._unpin is None:
-        handle._unpin = weakref.finalize(handle, _leave, backing.channel)
+        handle._unpin = weakref.finalize(handle, _unpin_channel, backing.channel)
         handle._unpin.atexit = False
     with _lock:
         known = _registrations.get(backing.address)
@@ -66,21 +71,21 @@ def meet(handle: Any, backing: Backing) -> None:
 
 @contextmanager
 def registered(memory: object, backend: Backend) -> Iterator[bool]:
-    """Pins `memory` if it is such a block. Gives false for one that must be staged.
+    """Pin `memory` if it is a block of a pinned channel. Yield false if it could not be pinned.
 
-    Enter it with `backend` current.
+    The device of `backend` must be current.
     """
     backing = getattr(memory, "backing", None) if type(memory) is _native.Memory else None
     if backing is None:
         yield True
         return
     try:
-        yield _hold(backing, backend)
+        yield _ensure_pinned(backing, backend)
     finally:
         with _lock:
             if held := _registrations.get(backing.address):
-                held.last_used = _messages
-                if CACHE.is_overdrawn or not held.backing.is_current:
+                held.last_used = _message_count
+                if CACHE.is_over_budget or not held.backing.is_current:
                     _release(held)
 
 
@@ -91,28 +96,28 @@ def release_where(is_unwanted: Callable[[_Registration], bool]) -> None:
                 _release(registration)
 
 
-def _leave(channel: int) -> None:
+def _unpin_channel(channel: int) -> None:
     _refused.discard(channel)
-    release_where(lambda it: it.backing.channel == channel)
+    release_where(lambda registration: registration.backing.channel == channel)
 
 
-def _hold(backing: Backing, backend: Backend) -> bool:
-    global _messages
+def _ensure_pinned(backing: Backing, backend: Backend) -> bool:
+    global _message_count
     with _lock:
-        _messages += 1
+        _message_count += 1
         if held := _registrations.get(backing.address):
             held.last_used = None
             return True
-        # Not simply the least recent: if more blocks take turns than fit, each would go just before
-        # its next use, and registering is slower than staging.
-        oldest = _messages - _FORGOTTEN_AFTER
-        release_where(lambda it: (it.last_used or 0) < oldest or not it.backing.is_current)
-        if backing.channel in _refused or not CACHE.claim(backing.size):
+        # Evict by age, not the least recently used. If a channel cycles through more blocks than
+        # fit, LRU would evict each just before its next use, and pinning is slower than staging.
+        oldest = _message_count - _EVICT_AFTER
+        release_where(lambda other: (other.last_used or 0) < oldest or not other.backing.is_current)
+        if backing.channel in _refused or not CACHE.charge(backing.size):
             return False
         pin = Pin(type(backend), backend.device, backing.address, backing.size)
         held = _registrations[backing.address] = _Registration(backing, pin)
         try:
-            pin.take()
+            pin.acquire()
         except BaseException as error:
             _release(held)
             if not isinstance(error, RefusedError):
@@ -124,7 +129,7 @@ def _hold(backing: Backing, backend: Backend) -> bool:
 
 
 def _release(registration: _Registration) -> None:
-    """It stays known until CUDA has let go, so that one that is interrupted is done again."""
+    """Unpin first and forget afterwards, so that a release that Ctrl-C interrupts is retried."""
     registration.pin.release()
     if _registrations.pop(registration.backing.address, None):
         CACHE.refund(registration.backing.size)
