@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from cupy.cuda import runtime
 
+import treepack
 from gpu import STANDIN
 from support import compare
 
@@ -230,3 +231,12 @@ def run_python(code, *arguments):
     result = subprocess.run(command, capture_output=True, text=True, timeout=100)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def before_host_copy(monkeypatch, hook):
+    """Have `hook` called before each copy on the host into or out of a staging block."""
+    from treepack.cuda._upload import _Arena
+
+    copy, stage = treepack._native.copy, _Arena._stage
+    monkeypatch.setattr(treepack._native, "copy", lambda *args: (hook(), copy(*args)))
+    monkeypatch.setattr(_Arena, "_stage", lambda *args: (hook(), stage(*args)))

@@ -13,6 +13,7 @@ from gpu.device import (
     as_arrays,
     assert_on_device,
     assert_same,
+    before_host_copy,
     counting,
     each_library,
     is_pinned,
@@ -100,10 +101,7 @@ def test_pinned_memory_stays_within_the_budget(budget, monkeypatch):
     configure(pinned_bytes=0)
     gc.collect()
     before, peaks = pinned_bytes(), []
-    copy = treepack._native.copy
-    monkeypatch.setattr(
-        treepack._native, "copy", lambda *pair: (peaks.append(pinned_bytes()), copy(*pair))
-    )
+    before_host_copy(monkeypatch, lambda: peaks.append(pinned_bytes()))
     configure(pinned_bytes=budget)
     for size in 1, 40 * KB, 20 * KB, MB, 100:
         host = [random(size), rows(40)]
@@ -117,13 +115,7 @@ def test_pinned_memory_stays_within_the_budget(budget, monkeypatch):
 @standin_only
 def test_chunks_overlap(small_budget, monkeypatch):
     array, queued = to_device(random(4 * 64 * KB, np.uint8)), []
-    copy = treepack._native.copy
-
-    def note_and_copy(*pair):
-        queued.append(STANDIN.counts["transfers"] - before)
-        copy(*pair)
-
-    monkeypatch.setattr(treepack._native, "copy", note_and_copy)
+    before_host_copy(monkeypatch, lambda: queued.append(STANDIN.counts["transfers"] - before))
     before = STANDIN.counts["transfers"]
     treepack.pack(array)
     # While the host copies one chunk, the next is already on its way.

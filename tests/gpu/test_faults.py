@@ -16,6 +16,7 @@ from gpu.device import (
     OUT_OF_MEMORY,
     assert_on_device,
     assert_same,
+    before_host_copy,
     capturing,
     cupy_only,
     delay,
@@ -120,20 +121,25 @@ def test_a_full_device_still_packs(host):
             treepack.unpack(frame, device="cuda")
 
 
-def fail_at(monkeypatch, owner, name, count, error):
-    """The call of `owner.name` after `count` others raises `error`."""
-    function, calls = getattr(owner, name), itertools.count()
+def failing_after(count, error):
+    """A function that returns `count` times, and then raises `error` once."""
+    calls = itertools.count()
 
-    def flaky(*arguments):
+    def fail():
         if next(calls) == count:
             raise error
-        return function(*arguments)
 
-    monkeypatch.setattr(owner, name, flaky)
+    return fail
+
+
+def fail_at(monkeypatch, owner, name, count, error):
+    """The call of `owner.name` after `count` others raises `error`."""
+    function, fail = getattr(owner, name), failing_after(count, error)
+    monkeypatch.setattr(owner, name, lambda *arguments: (fail(), function(*arguments))[1])
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), runtime.CUDARuntimeError(LAUNCH_FAILURE)])
-@pytest.mark.parametrize("where", [(runtime, "memcpyAsync"), (treepack._native, "copy")])
+@pytest.mark.parametrize("where", ["transfer", "host copy"])
 @pytest.mark.parametrize("call", ["pack", "pack_async", "unpack"])
 @pytest.mark.parametrize("count", [1, 2, 3])
 @pytest.mark.breaks_cupy
@@ -149,7 +155,10 @@ def test_an_exception_midway_leaves_nothing_behind(count, call, where, error, mo
     calls[call]()
     delay(stream)
     with monkeypatch.context() as patch:
-        fail_at(patch, *where, count, error)
+        if where == "transfer":
+            fail_at(patch, runtime, "memcpyAsync", count, error)
+        else:
+            before_host_copy(patch, failing_after(count, error))
         with pytest.raises((type(error), RuntimeError, treepack.TreepackError)):
             calls[call]()
     assert stream.done

@@ -13,6 +13,7 @@ from gpu.device import (
     MB,
     assert_on_device,
     assert_same,
+    before_host_copy,
     counting,
     each_library,
     entering,
@@ -23,7 +24,7 @@ from gpu.device import (
     standin_only,
 )
 from treepack import UnpackError
-from treepack.cuda import _upload, configure
+from treepack.cuda import configure
 
 pytestmark = each_library
 
@@ -31,17 +32,6 @@ pytestmark = each_library
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "tree.tpk"
-
-
-@pytest.fixture
-def before_staging(monkeypatch):
-    """Installs a function that is called just before each staging block is filled."""
-    stage = _upload._Arena._stage
-
-    def install(hook):
-        monkeypatch.setattr(_upload._Arena, "_stage", lambda *args: (hook(), stage(*args)))
-
-    return install
 
 
 def resident_kb(path):
@@ -70,7 +60,7 @@ def test_a_flipped_bit_never_reaches_the_device(path):
 
 
 @standin_only
-def test_large_arrays_are_read_in_bulk_while_the_last_chunk_goes_up(path, before_staging):
+def test_large_arrays_are_read_in_bulk_while_the_last_chunk_goes_up(path, monkeypatch):
     host, in_flight, resident = {f"w{n}": random(4 * MB, seed=n) for n in range(4)}, [], []
     treepack.save(own(host), path)
     configure(pinned_bytes=32 * MB)
@@ -81,7 +71,7 @@ def test_large_arrays_are_read_in_bulk_while_the_last_chunk_goes_up(path, before
         in_flight.append(counts["transfers"] - counts["waits"])
         resident.append(resident_kb(path))
 
-    before_staging(note)
+    before_host_copy(monkeypatch, note)
     with counting() as counts:
         back = treepack.load(path, mmap=True, device="cuda")
     assert (in_flight, counts["transfers"]) == ([0, 1, 1, 1], 4)
@@ -89,19 +79,19 @@ def test_large_arrays_are_read_in_bulk_while_the_last_chunk_goes_up(path, before
     assert_on_device(back, host)
 
 
-def test_a_file_that_is_cut_short_meanwhile(path, before_staging):
+def test_a_file_that_is_cut_short_meanwhile(path, monkeypatch):
     treepack.save(own(random(MB)), path)
-    before_staging(lambda: os.truncate(path, MB))
+    before_host_copy(monkeypatch, lambda: os.truncate(path, MB))
     with pytest.raises(UnpackError, match="cut short") as raised:
         treepack.load(path, mmap=True, device="cuda")
     assert str(path) in raised.value.__notes__[0]
     assert str(path) not in map(os.path.realpath, Path("/proc/self/fd").iterdir())
 
 
-def test_a_file_that_is_replaced_meanwhile(path, before_staging):
+def test_a_file_that_is_replaced_meanwhile(path, monkeypatch):
     host = {"a": random(MB), "b": random(99)}
     treepack.save(own(host), path)
-    before_staging(lambda: treepack.save({"c": random(MB, seed=1)}, path))
+    before_host_copy(monkeypatch, lambda: treepack.save({"c": random(MB, seed=1)}, path))
     assert_on_device(treepack.load(path, mmap=True, device="cuda"), host)
 
 

@@ -17,6 +17,7 @@ from gpu.device import (
     OUT_OF_MEMORY,
     assert_on_device,
     assert_same,
+    before_host_copy,
     counting,
     cupy_only,
     each_library,
@@ -50,7 +51,7 @@ def through(channel, host):
 
 @standin_only
 def test_one_transfer_each_way_and_one_registration(channel, monkeypatch):
-    monkeypatch.setattr(treepack._native, "copy", lambda *_: pytest.fail("a host copy"))
+    before_host_copy(monkeypatch, lambda: pytest.fail("a host copy"))
     for turn in range(3):
         host = {"step": turn, "images": random(MB, seed=turn)}
         tree = to_device(host)
