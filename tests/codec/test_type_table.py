@@ -1,5 +1,6 @@
 """The table of built-in types: it agrees with its modules, and loads them only when needed."""
 
+import datetime
 import subprocess
 import sys
 
@@ -63,3 +64,20 @@ def test_a_metaclass_that_has_every_attribute_makes_no_record():
 
     with pytest.raises(treepack.PackError, match="encode and decode hooks"):
         treepack.pack(Odd())
+
+
+def test_a_type_can_be_met_first_while_the_interpreter_shuts_down(tmp_path):
+    script = """
+import collections, datetime, enum, sys, treepack
+treepack.pack(collections.Counter())
+Stage = enum.Enum("Stage", "done")
+class Run:
+    def __init__(self, path):
+        self.path, self.tree = path, [datetime.date(2026, 1, 2), range(3), Stage.done]
+    def __del__(self):
+        assert sys.meta_path is None, "imports should have stopped working"
+        treepack.save(self.tree, self.path)
+run = Run(sys.argv[1])
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "last"], check=True)
+    assert list(treepack.view(tmp_path / "last")) == [datetime.date(2026, 1, 2), range(3), "done"]

@@ -12,6 +12,7 @@ from support.pages import ROOT
 from treepack._types.table import TABLE
 
 ARRAY_MODULES = {entry.arrays.module for entry in TABLE if entry.arrays}
+RECORD_MODULES = {entry.records.module for entry in TABLE if entry.records}
 CUDA_BACKENDS = {entry.arrays.cuda_backend for entry in TABLE if entry.arrays} - {None}
 # From the bottom up. A module imports its own layer's modules, or those of a lower one. A module
 # that is not listed is in the layer of its package.
@@ -38,8 +39,8 @@ LAYERS = [
 # The modules that the type table names, by the module that loads them.
 LOADED_BY = {
     "_arrays.lookup": ARRAY_MODULES,
-    "_types.built_in": {entry.kinds for entry in TABLE if entry.kinds},
-    "_types.families": {entry.records.module for entry in TABLE if entry.records},
+    "_types.built_in": {entry.kinds for entry in TABLE if entry.kinds} | RECORD_MODULES,
+    "_types.families": RECORD_MODULES,
     "cuda._choice": CUDA_BACKENDS,
 }
 # A frame can hold a channel, and can be unpacked by a program that has not imported `Channel`.

@@ -16,6 +16,12 @@ _CODE_BY_PACKAGE = {entry.package: entry.arrays.code for entry in table.TABLE if
 _CLASS_PATHS = [
     (*path.rsplit(".", 1), code) for code, arrays in _BY_CODE.items() for path in arrays.classes
 ]
+# The same for one class of each library that can start CUDA.
+_CUDA_CLASS_PATHS = [
+    (*arrays.classes[0].rsplit(".", 1), code)
+    for code, arrays in _BY_CODE.items()
+    if arrays.cuda_backend
+]
 
 
 @functools.cache
@@ -73,6 +79,15 @@ def imported_libraries() -> list[Library]:
         for module, name, code in _CLASS_PATHS
         if module in modules and hasattr(modules[module], name)
     ]
+
+
+def may_use_cuda() -> bool:
+    """Whether this process may have made device arrays. An `Executor` asks for each message."""
+    for module, name, code in _CUDA_CLASS_PATHS:
+        is_imported = module in sys.modules and hasattr(sys.modules[module], name)
+        if is_imported and with_code(code).may_use_cuda():
+            return True
+    return False
 
 
 @functools.lru_cache(maxsize=256)

@@ -17,7 +17,7 @@ from typing import Any
 
 from treepack import _native, codec
 from treepack._arrays.library import BETWEEN_PROCESSES
-from treepack._arrays.lookup import imported_libraries
+from treepack._arrays.lookup import may_use_cuda
 from treepack._executor.memory import Slot
 
 # The frame holds an exception; it is in the slot; it may hold arrays that were on a GPU.
@@ -45,7 +45,8 @@ class Link:
     def pack(self, plan: _native.Plan, flags: int = 0) -> bytes:
         """The message for a planned frame. It must be this side's turn."""
         holes, device_arrays = plan.all_holes()
-        if device_arrays or _may_use_cuda():
+        # An empty device array leaves no hole in a plan, but still belongs on its device.
+        if device_arrays or may_use_cuda():
             flags |= _FROM_DEVICE
         if (size := plan.size) < _LARGEST_PACKET:
             parts: list[Any] = []
@@ -107,11 +108,6 @@ def split_batch(message: bytes) -> list[bytes]:
 
 def with_flags(message: bytes, flags: int) -> bytes:
     return b"%b%c" % (message[:-1], message[-1] | flags)
-
-
-def _may_use_cuda() -> bool:
-    """An empty array leaves no hole in a plan, and still belongs on its device."""
-    return any(library.may_use_cuda() for library in imported_libraries())
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:

@@ -13,6 +13,8 @@ Such a module defines `KINDS`, a dict from exact classes to their kinds. It may 
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -78,11 +80,11 @@ def default_kind(cls: type) -> Kind | None:
 def _modules_for(cls: type) -> Iterator[tuple[str, Entry]]:
     """The modules of kinds for the package that defines `cls`, each with its entry."""
     module = str(cls.__module__)
-    # A class can claim any `__module__`, and that must not make us import a library.
-    if module.partition(".")[0] not in sys.modules:
-        return
+    # A class can claim any `__module__`, and that must not make us import an optional library.
+    is_imported = module.partition(".")[0] in sys.modules
     for entry in table.TABLE:
-        if entry.kinds and any(f"{module}.".startswith(f"{name}.") for name in entry.packages):
+        is_in_package = any(f"{module}.".startswith(f"{name}.") for name in entry.packages)
+        if entry.kinds and is_in_package and (is_imported or entry.is_reserved):
             yield entry.kinds, entry
 
 
@@ -106,3 +108,19 @@ def _name_index(of_adapters: bool) -> dict[str, list[tuple[str, Entry]]]:
             for name in prefixes if entry.names is None else entry.names:
                 index.setdefault(name, []).append((entry.kinds, entry))
     return index
+
+
+@atexit.register
+def _load_before_shutdown() -> None:
+    """Load the kinds of the common types that the program could have instances of.
+
+    A `__del__` method may still save a tree after this, when Python can no longer import.
+    """
+    for entry in table.TABLE:
+        if entry.package in sys.modules:
+            # A failure here matters only to such a method, which then gets an error of its own.
+            with contextlib.suppress(Exception):
+                if entry.kinds and entry.is_reserved:
+                    table.load(entry.kinds)
+                if entry.records and entry.package in sys.stdlib_module_names:
+                    table.load(entry.records.module)

@@ -10,6 +10,7 @@ An entry can name several sorts of module. What each must define is described in
 
 from __future__ import annotations
 
+import functools
 import importlib
 from typing import Any, Literal, NamedTuple
 
@@ -208,6 +209,7 @@ TABLE = (
 )
 
 
+@functools.cache
 def load(module: str) -> Any:
     """Import a module that the table names."""
     return importlib.import_module(f"treepack.{module}")

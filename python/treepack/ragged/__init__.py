@@ -288,7 +288,8 @@ def _checked_offsets(offsets: ArrayLike, size: int) -> NDArray[np.int64]:
     # Check a private copy: the caller's array may be shared memory that changes under us.
     copied = given.astype(np.int64)
     decreases = copied[1:] < copied[:-1]
-    if decreases.any():
+    # For a few rows, this is several times faster than `any`.
+    if np.count_nonzero(decreases):
         row = int(decreases.argmax())
         raise ValueError(
             f"offsets must not decrease, but row {row} runs from {given[row]} to {given[row + 1]}"
