@@ -12,15 +12,18 @@ from treepack.errors import UnpackError
 
 _BY_CODE = {entry.arrays.code: entry.arrays for entry in table.TABLE if entry.arrays}
 _CODE_BY_PACKAGE = {entry.package: entry.arrays.code for entry in table.TABLE if entry.arrays}
-# Each array class as its module's name, its own name and its library's code.
-_CLASS_PATHS = [
-    (*path.rsplit(".", 1), code) for code, arrays in _BY_CODE.items() for path in arrays.classes
-]
-# The same for one class of each library that can start CUDA.
+
+
+def _class_path(dotted_name: str, code: int) -> tuple[str, str, int]:
+    """An array class as its module's name, its own name and its library's code."""
+    module, _, name = dotted_name.rpartition(".")
+    return module, name, code
+
+
+_CLASS_PATHS = [_class_path(name, code) for code in _BY_CODE for name in _BY_CODE[code].classes]
+# One class of each library that can start CUDA.
 _CUDA_CLASS_PATHS = [
-    (*arrays.classes[0].rsplit(".", 1), code)
-    for code, arrays in _BY_CODE.items()
-    if arrays.cuda_backend
+    _class_path(arrays.classes[0], code) for code, arrays in _BY_CODE.items() if arrays.cuda_backend
 ]
 
 

@@ -22,7 +22,7 @@ def fallback_kinds(values: list[Any]) -> Iterator[Kind | None]:
     Only arrays have one. A sparse tensor, for example, has the same class as a dense tensor.
     """
     for value in values:
-        cls = type(value)
+        cls: type = type(value)
         choose = None if cls in registry.by_class else _fallback_chooser(cls)
         yield choose(value) if choose else None
 
