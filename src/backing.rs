@@ -1,4 +1,4 @@
-//! A pinned channel's pages, as `treepack.cuda._shared` sees them.
+//! The pages of a pinned channel's block, exposed to `treepack.cuda._shared`.
 
 use pyo3::prelude::*;
 
@@ -8,9 +8,10 @@ use crate::callbacks;
 pub struct Backing(pub treepack_shm::Backing);
 
 impl Backing {
-    /// To be called before the block is used, so that CUDA forgets any pages that it has lost.
+    /// Call this before the block is used. If the block's pages have changed since they were
+    /// registered with CUDA, the old registration is dropped.
     #[cold]
-    pub fn meet(self, handle: &Bound<PyAny>) -> PyResult<()> {
+    pub fn drop_stale_pin(self, handle: &Bound<PyAny>) -> PyResult<()> {
         callbacks::drop_stale_pin(handle, self)
     }
 }

@@ -18,7 +18,7 @@ pub fn add_to(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("NUMPY_SCALAR", Library::NUMPY_SCALAR.0)?;
     module.add("NOWHERE", libraries::NOWHERE)?;
     #[cfg(target_os = "linux")]
-    module.add("MAX_MEMBERS", treepack_shm::MAX_MEMBERS)?;
+    module.add("MAX_PEERS", treepack_shm::MAX_PEERS)?;
     let features = Extensions::NAMED.iter().map(|(feature, name)| (name, feature.bits()));
     module.add("FEATURES", features.into_py_dict(py)?)?;
     let stored = Flavor::ALL.map(|flavor| (format!("{flavor:?}"), flavor as u8));

@@ -1,39 +1,38 @@
-//! Sending and receiving for an event loop, which does the sleeping.
+//! Sending and receiving for asyncio. Nothing here sleeps: the event loop does that between tries.
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use std::os::fd::{AsRawFd, RawFd};
 use treepack_shm::{self as shm, Direction, Wait};
 
 use super::endpoint::Endpoint;
-use super::errors::raise;
+use super::errors::to_python_error;
 use super::transfer;
 use crate::decode::unpack_buffer;
 use crate::encode::Plan;
 use crate::options::Keywords;
 use crate::raw::Object;
 
-/// What an event loop is woken through.
+/// The socket through which other processes wake an event loop.
 #[pyclass(frozen, module = "treepack._native")]
-pub struct Bell(shm::Bell);
+pub struct WakeSocket(shm::WakeSocket);
 
 #[pymethods]
-impl Bell {
+impl WakeSocket {
     #[new]
     fn new() -> PyResult<Self> {
-        Ok(Self(shm::Bell::new()?))
+        Ok(Self(shm::WakeSocket::new()?))
     }
 
-    fn fileno(&self) -> RawFd {
-        self.0.as_raw_fd()
+    fn fileno(&self) -> shm::Descriptor {
+        self.0.descriptor()
     }
 
-    fn quiet(&self) {
-        self.0.quiet();
+    fn acknowledge(&self) {
+        self.0.acknowledge();
     }
 }
 
-/// One `aput` or `aget`. Each try at it happens whole or not at all.
+/// One call of `aput` or `aget`. Each try either completes the call or has no effect.
 #[pyclass(module = "treepack._native")]
 pub struct Attempt {
     handle: Py<Endpoint>,
@@ -55,14 +54,14 @@ impl Attempt {
         timeout: Option<f64>,
         options: &Keywords<'py>,
     ) -> PyResult<Self> {
-        let timeout = transfer::patience(true, timeout)?;
+        let timeout = transfer::parse_timeout(true, timeout)?;
         let work = Work::Send(Box::new(handle.get().plan(tree, Some(options))?));
         Ok(Self { handle: handle.unbind(), wait: Wait::polled(timeout), work })
     }
 
     #[staticmethod]
     fn to_receive(handle: Py<Endpoint>, timeout: Option<f64>, options: Keywords) -> PyResult<Self> {
-        let wait = Wait::polled(transfer::patience(true, timeout)?);
+        let wait = Wait::polled(transfer::parse_timeout(true, timeout)?);
         Ok(Self {
             handle,
             wait,
@@ -70,7 +69,7 @@ impl Attempt {
         })
     }
 
-    /// The result, or the attempt itself if the channel is not ready.
+    /// Tries once. Returns the result, or the attempt itself if the channel is not ready.
     fn run<'py>(slf: &Bound<'py, Self>) -> PyResult<Object<'py>> {
         let (py, mut this) = (slf.py(), slf.try_borrow_mut()?);
         let Self { handle, wait, work } = &mut *this;
@@ -80,29 +79,38 @@ impl Attempt {
                 send(handle, &endpoint, plan, wait)?.then(|| py.None().into_bound(py))
             }
             Work::Receive(options) => {
-                let options = handle.get().usable(options.as_ref().map(|it| it.bind(py)))?;
+                let options = handle
+                    .get()
+                    .unpack_options(options.as_ref().map(|options| options.bind(py)))?;
                 let lease = match endpoint.receive_now() {
                     Ok(None) => py.detach(|| endpoint.receive(wait)),
                     now => now,
                 };
-                let frame = lease.map_err(raise)?.map(|it| transfer::frame_of(handle, it));
+                let frame =
+                    lease.map_err(to_python_error)?.map(|lease| transfer::frame_of(handle, lease));
                 frame.map(|frame| unpack_buffer(&frame?, &options)).transpose()?
             }
         };
         Ok(result.unwrap_or_else(|| slf.clone().into_any()))
     }
 
-    /// In seconds.
+    /// The seconds until the timeout, if there is one.
     fn time_left(&self) -> Option<f64> {
         self.wait.time_left().map(|left| left.as_secs_f64())
     }
 
-    fn ring_when_ready(&self, bell: &Bell) -> PyResult<()> {
-        self.handle.get().endpoint().map(|it| it.ring_when_ready(self.direction(), &bell.0))
+    fn wake_when_ready(&self, socket: &WakeSocket) -> PyResult<()> {
+        self.handle
+            .get()
+            .endpoint()
+            .map(|endpoint| endpoint.wake_when_ready(self.direction(), &socket.0))
     }
 
-    fn is_yet_to_ring(&self, bell: &Bell) -> bool {
-        self.handle.get().endpoint().is_ok_and(|it| it.is_yet_to_ring(self.direction(), &bell.0))
+    fn is_waiting_for_wake(&self, socket: &WakeSocket) -> bool {
+        self.handle
+            .get()
+            .endpoint()
+            .is_ok_and(|endpoint| endpoint.is_waiting_for_wake(self.direction(), &socket.0))
     }
 }
 
@@ -117,7 +125,7 @@ fn send(handle: &Object, endpoint: &shm::Endpoint, plan: &Plan, wait: &mut Wait)
         Ok(None) => handle.py().detach(|| endpoint.reserve(plan.size(), wait)),
         now => now,
     };
-    let Some(mut draft) = draft.map_err(raise)? else { return Ok(false) };
+    let Some(mut draft) = draft.map_err(to_python_error)? else { return Ok(false) };
     transfer::fill(handle, plan, &mut draft)?;
-    Ok(draft.publish(wait).map_err(raise)?.is_some())
+    Ok(draft.publish(wait).map_err(to_python_error)?.is_some())
 }

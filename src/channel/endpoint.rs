@@ -1,6 +1,5 @@
-//! The base class of `Channel`. Its public methods are the channel's own, with no Python between.
+//! The base class of `Channel`. `put` and `get` are defined here, so no Python code runs in them.
 
-use std::os::fd::{AsRawFd, RawFd};
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,10 +7,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
-use treepack_shm::{self as shm, Error, Settings};
+use treepack_shm::{self as shm, Descriptor, Error, Settings};
 
-use super::errors::{self, TreepackError, raise};
-use super::members::{Invitation, Producer};
+use super::errors::{self, TreepackError, to_python_error};
+use super::peers::{Invitation, Producer};
 use super::transfer;
 use crate::callbacks;
 use crate::decode::unpack_buffer;
@@ -22,7 +21,9 @@ use crate::raw::{COPIED_BELOW, Object};
 enum State {
     Open(Arc<shm::Endpoint>),
     Closed,
-    /// Unpickling failed. Raising then would kill a pool's worker and hang the pool.
+    /// The channel could not be opened when the handle was unpickled, for this reason. The error is
+    /// raised on use, because raising during unpickling would kill a pool's worker and hang the
+    /// pool.
     Unreachable(String),
 }
 
@@ -30,13 +31,15 @@ enum State {
 #[pyclass(frozen, subclass, module = "treepack._native")]
 pub struct Endpoint {
     state: Mutex<State>,
-    /// The defaults of `allow_pickle`. Only the receiver of a frame can turn the second on.
+    /// The defaults of `allow_pickle` for `put` and for `get`. Nothing in a received frame can turn
+    /// on the second.
     pickles: AtomicBool,
     unpickles: AtomicBool,
 }
 
 impl Endpoint {
-    /// Held only while attached to the interpreter, so a fork never finds it taken.
+    /// The mutex is held only while the thread is attached to the interpreter. Python forks with no
+    /// other thread attached, so a child never inherits it locked.
     #[inline]
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
@@ -46,7 +49,7 @@ impl Endpoint {
     pub(super) fn endpoint(&self) -> PyResult<Arc<shm::Endpoint>> {
         match &*self.state() {
             State::Open(endpoint) => Ok(endpoint.clone()),
-            State::Closed => Err(raise(Error::Closed)),
+            State::Closed => Err(to_python_error(Error::Closed)),
             State::Unreachable(why) => Err(TreepackError::new_err(why.clone())),
         }
     }
@@ -57,7 +60,7 @@ impl Endpoint {
         open: impl FnOnce() -> shm::Result<shm::Endpoint> + Send,
     ) -> PyResult<()> {
         errors::import(py)?;
-        let endpoint = py.detach(open).map_err(raise)?;
+        let endpoint = py.detach(open).map_err(to_python_error)?;
         *self.state() = State::Open(Arc::new(endpoint));
         Ok(())
     }
@@ -76,9 +79,10 @@ impl Endpoint {
         PackOptions { allow_pickle: self.pickles.load(Relaxed), ..PackOptions::default() }
     }
 
-    /// Fails on a device that cannot be used, while that does not yet cost a message.
+    /// Parses the options of `get`. An unusable `device` fails here, before a message is taken from
+    /// the queue and lost.
     #[inline]
-    pub(super) fn usable<'py>(
+    pub(super) fn unpack_options<'py>(
         &self,
         options: Option<&Keywords<'py>>,
     ) -> PyResult<UnpackOptions<'py>> {
@@ -97,7 +101,7 @@ impl Endpoint {
         call: impl FnOnce(&shm::Endpoint) -> shm::Result<T> + Send,
     ) -> PyResult<T> {
         let endpoint = self.endpoint()?;
-        py.detach(|| call(&endpoint)).map_err(raise)
+        py.detach(|| call(&endpoint)).map_err(to_python_error)
     }
 }
 
@@ -113,24 +117,25 @@ impl Endpoint {
         Self { state: Mutex::new(State::Closed), pickles: false.into(), unpickles: false.into() }
     }
 
-    /// For sending, and for receiving.
-    #[getter(_allow_pickle)]
-    fn allow_pickle(&self) -> (bool, bool) {
+    /// The defaults of `allow_pickle` for sending and for receiving.
+    #[getter(_pickle_defaults)]
+    fn pickle_defaults(&self) -> (bool, bool) {
         (self.pickles.load(Relaxed), self.unpickles.load(Relaxed))
     }
 
-    #[setter(_allow_pickle)]
-    fn set_allow_pickle(&self, allowed: (bool, bool)) {
+    #[setter(_pickle_defaults)]
+    fn set_pickle_defaults(&self, allowed: (bool, bool)) {
         self.pickles.store(allowed.0, Relaxed);
         self.unpickles.store(allowed.1, Relaxed);
     }
 
     #[doc = with_options!(packs signature "put($self, tree, block=True, timeout=None")]
-    /// Pack `tree` straight into shared memory and queue it. It is copied when this returns.
+    /// Pack `tree` straight into shared memory and queue it. It is copied on return.
     ///
     /// Waits while the channel is at its capacity, and raises `queue.Full` as `Queue.put` does.
     /// Raises `PackError` for a tree that does not pack, `EOFError` once the stream has ended and
-    /// `MemoryError` past `max_bytes`. The other options are those of `pack`.
+    /// `MemoryError` past `max_bytes`. The other options are those of `pack`, and `allow_pickle`
+    /// defaults to the channel's.
     #[pyo3(signature = (tree, block=true, timeout=None, **options), text_signature = None)]
     fn put<'py>(
         slf: &Bound<'py, Self>,
@@ -139,7 +144,7 @@ impl Endpoint {
         timeout: Option<f64>,
         options: Option<&Keywords<'py>>,
     ) -> PyResult<()> {
-        let (endpoint, timeout) = (slf.get().endpoint()?, transfer::patience(block, timeout)?);
+        let (endpoint, timeout) = (slf.get().endpoint()?, transfer::parse_timeout(block, timeout)?);
         let plan = slf.get().plan(tree, options)?;
         transfer::send(slf, &endpoint, &plan, timeout)
     }
@@ -149,7 +154,8 @@ impl Endpoint {
     ///
     /// Waits for one, and raises `queue.Empty` as `Queue.get` does. Raises `ProducerError` or
     /// `PeerDiedError` once for each failure, after the messages from before it, and `EOFError` at
-    /// the end of the stream. The other options are those of `unpack`.
+    /// the end of the stream. The other options are those of `unpack`, and `allow_pickle` defaults
+    /// to the channel's.
     #[pyo3(signature = (block=true, timeout=None, **options), text_signature = None)]
     fn get<'py>(
         slf: &Bound<'py, Self>,
@@ -157,17 +163,17 @@ impl Endpoint {
         timeout: Option<f64>,
         options: Option<&Keywords<'py>>,
     ) -> PyResult<Object<'py>> {
-        let (endpoint, timeout) = (slf.get().endpoint()?, transfer::patience(block, timeout)?);
-        let options = slf.get().usable(options)?;
+        let (endpoint, timeout) = (slf.get().endpoint()?, transfer::parse_timeout(block, timeout)?);
+        let options = slf.get().unpack_options(options)?;
         let frame = transfer::receive(slf, &endpoint, timeout)?;
-        unpack_buffer(&frame.ok_or_else(|| raise(Error::Ended))?, &options)
+        unpack_buffer(&frame.ok_or_else(|| to_python_error(Error::Ended))?, &options)
     }
 
-    /// As `get`, but not yet unpacked.
+    /// Like `get`, but returns the frame without unpacking it.
     #[pyo3(name = "_get_frame")]
     fn get_frame<'py>(slf: &Bound<'py, Self>, timeout: Option<f64>) -> PyResult<Object<'py>> {
-        let (endpoint, timeout) = (slf.get().endpoint()?, transfer::patience(true, timeout)?);
-        transfer::receive(slf, &endpoint, timeout)?.ok_or_else(|| raise(Error::Ended))
+        let (endpoint, timeout) = (slf.get().endpoint()?, transfer::parse_timeout(true, timeout)?);
+        transfer::receive(slf, &endpoint, timeout)?.ok_or_else(|| to_python_error(Error::Ended))
     }
 
     fn __iter__(slf: Bound<'_, Self>) -> Bound<'_, Self> {
@@ -176,7 +182,7 @@ impl Endpoint {
 
     fn __next__<'py>(slf: &Bound<'py, Self>) -> PyResult<Option<Object<'py>>> {
         let frame = transfer::receive(slf, &*slf.get().endpoint()?, None)?;
-        frame.map(|frame| unpack_buffer(&frame, &slf.get().usable(None)?)).transpose()
+        frame.map(|frame| unpack_buffer(&frame, &slf.get().unpack_options(None)?)).transpose()
     }
 
     /// The number of messages that are queued.
@@ -195,11 +201,11 @@ impl Endpoint {
         py: Python,
         path: Option<PathBuf>,
         settings: (Option<u64>, Option<u64>, Option<u64>, bool),
-        topic: (bool, Option<u64>),
+        broadcast: (bool, Option<u64>),
         defaults: (u64, u64),
     ) -> PyResult<()> {
         let (capacity, max_bytes, producers, pinned) = settings;
-        let (is_broadcast, subscribers) = topic;
+        let (is_broadcast, subscribers) = broadcast;
         let settings =
             Settings { capacity, max_bytes, producers, pinned, is_broadcast, subscribers };
         self.start(py, move || match path {
@@ -209,9 +215,9 @@ impl Endpoint {
     }
 
     #[pyo3(name = "_subscribe")]
-    fn subscribe(&self, py: Python, topic: &Self, latest: bool) -> PyResult<()> {
-        let endpoint = topic.endpoint()?;
-        self.set_allow_pickle(topic.allow_pickle());
+    fn subscribe(&self, py: Python, broadcast: &Self, latest: bool) -> PyResult<()> {
+        let endpoint = broadcast.endpoint()?;
+        self.set_pickle_defaults(broadcast.pickle_defaults());
         self.start(py, || endpoint.subscribe(latest))
     }
 
@@ -220,13 +226,14 @@ impl Endpoint {
         self.run(py, shm::Endpoint::check)
     }
 
-    /// Opens channel `id`, which without a descriptor must be open in this process already.
+    /// Opens channel `id` through `descriptor`. Without one, this process must have it open
+    /// already.
     #[pyo3(name = "_attach")]
     fn attach(
         &self,
         py: Python,
         id: u64,
-        descriptor: Option<RawFd>,
+        descriptor: Option<Descriptor>,
         path: Option<PathBuf>,
     ) -> PyResult<()> {
         self.start(py, || match descriptor {
@@ -235,15 +242,15 @@ impl Endpoint {
         })
     }
 
-    #[pyo3(name = "_give_up")]
-    fn give_up(&self, why: String) {
+    #[pyo3(name = "_mark_unreachable")]
+    fn mark_unreachable(&self, why: String) {
         *self.state() = State::Unreachable(why);
     }
 
     #[pyo3(name = "_address")]
-    fn address(&self) -> PyResult<(u64, RawFd, Option<PathBuf>)> {
+    fn address(&self) -> PyResult<(u64, Descriptor, Option<PathBuf>)> {
         let endpoint = self.endpoint()?;
-        Ok((endpoint.id(), endpoint.as_raw_fd(), endpoint.name().map(Into::into)))
+        Ok((endpoint.id(), endpoint.descriptor(), endpoint.name().map(Into::into)))
     }
 
     #[pyo3(name = "_invite")]
@@ -251,9 +258,9 @@ impl Endpoint {
         self.run(py, shm::Endpoint::invite).map(Invitation)
     }
 
-    #[pyo3(name = "_arrive_invited")]
-    fn arrive_invited(&self, invitation: Option<u32>) -> PyResult<()> {
-        self.endpoint()?.arrive_invited(invitation).map_err(raise)
+    #[pyo3(name = "_accept_invitation")]
+    fn accept_invitation(&self, invitation: Option<u32>) -> PyResult<()> {
+        self.endpoint()?.accept_invitation(invitation).map_err(to_python_error)
     }
 
     #[pyo3(name = "_report")]
@@ -265,11 +272,12 @@ impl Endpoint {
 
     #[pyo3(name = "_begin_producing")]
     fn begin_producing(&self) -> PyResult<Producer> {
-        let producer = shm::Producer::begin(self.endpoint()?).map_err(raise)?;
+        let producer = shm::Producer::begin(self.endpoint()?).map_err(to_python_error)?;
         Ok(Producer::new(producer))
     }
 
-    /// The frame itself if it is short, or else the arguments for `redeem`.
+    /// Packs `tree` into a block outside the queue, and returns the arguments for `redeem`. A short
+    /// frame takes no block, and is returned as bytes instead.
     #[pyo3(name = "_park", signature = (tree, **options))]
     fn park<'py>(
         slf: &Bound<'py, Self>,
@@ -282,7 +290,7 @@ impl Endpoint {
             return plan.to_bytes(py);
         }
         let draft = transfer::write(slf, &endpoint, &plan, None, &mut None)?;
-        let ticket = py.detach(|| draft.park()).map_err(raise)?;
+        let ticket = py.detach(|| draft.park()).map_err(to_python_error)?;
         Ok((endpoint.id(), ticket.index, ticket.stamp).into_pyobject(py)?.into_any())
     }
 
@@ -298,17 +306,17 @@ impl Endpoint {
         figures.set_item("idle", usage.idle)?;
         figures.set_item("in_use", usage.blocks_in_use)?;
         figures.set_item("queued", usage.queued)?;
-        figures.set_item("members", usage.members)?;
+        figures.set_item("peers", usage.peers)?;
         Ok(figures)
     }
 
     #[pyo3(name = "_close")]
-    fn close(&self, py: Python, failure: Option<&str>, is_in_doubt: bool) {
+    fn close(&self, py: Python, failure: Option<&str>, is_unwinding: bool) {
         let state = std::mem::replace(&mut *self.state(), State::Closed);
         if let State::Open(endpoint) = state {
             py.detach(move || match failure {
                 Some(text) => endpoint.abandon(text),
-                None if is_in_doubt => endpoint.close_in_doubt(),
+                None if is_unwinding => endpoint.close_while_unwinding(),
                 None => endpoint.close(),
             });
         }

@@ -1,4 +1,4 @@
-//! The exceptions that the pool's errors become.
+//! Turning the shm crate's errors into Python exceptions.
 
 use pyo3::exceptions::{
     PyEOFError, PyFileExistsError, PyMemoryError, PyOSError, PyPermissionError, PyValueError,
@@ -13,7 +13,7 @@ import_exception!(treepack.errors, TreepackError);
 import_exception!(treepack.errors, ProducerError);
 import_exception!(treepack.errors, PeerDiedError);
 
-/// As [`crate::errors::import`].
+/// Imports the exception classes ahead of time, for the reason given at [`crate::errors::import`].
 pub fn import(py: Python) -> PyResult<()> {
     py.import("queue")?;
     let own = [TreepackError::type_object, ProducerError::type_object, PeerDiedError::type_object];
@@ -21,12 +21,12 @@ pub fn import(py: Python) -> PyResult<()> {
     Ok(())
 }
 
-fn about(error: PyErr, pid: Option<u32>) -> PyErr {
+fn with_pid(error: PyErr, pid: Option<u32>) -> PyErr {
     Python::attach(|py| error.value(py).setattr("pid", pid).err().unwrap_or(error))
 }
 
 #[cold]
-pub fn raise(error: Error) -> PyErr {
+pub fn to_python_error(error: Error) -> PyErr {
     let text = error.to_string();
     match error {
         Error::Empty => Empty::new_err(()),
@@ -37,20 +37,21 @@ pub fn raise(error: Error) -> PyErr {
         | Error::NotPinned
         | Error::OtherKind(_)
         | Error::Inherited(_) => PyValueError::new_err(text),
-        Error::ProducerFailed(_, pid) => about(ProducerError::new_err(text), pid),
-        Error::PeerDied(_, pid) => about(PeerDiedError::new_err(text), pid),
+        Error::ProducerFailed(_, pid) => with_pid(ProducerError::new_err(text), pid),
+        Error::PeerDied(_, pid) => with_pid(PeerDiedError::new_err(text), pid),
         Error::TooLarge { .. }
         | Error::OverLimit { .. }
         | Error::NoSpace { .. }
         | Error::NoAddressSpace { .. }
         | Error::TooManyBlocks => PyMemoryError::new_err(text),
-        Error::Foreign(_) => PyFileExistsError::new_err(text),
+        Error::NotAChannel(_) | Error::OtherVersion(_) => PyFileExistsError::new_err(text),
         Error::NotPrivate(_) => PyPermissionError::new_err(text),
-        Error::Stalled | Error::TooManyMembers | Error::Gone | Error::Spent => {
+        Error::Stalled | Error::TooManyPeers | Error::Gone | Error::Spent => {
             TreepackError::new_err(text)
         }
-        Error::Os(error) | Error::LeftOut(error) => match error.raw_os_error() {
-            // With an errno, Python picks the subclass, and shows a file name once one is set.
+        Error::Os(error) | Error::JoinAfterFork(error) => match error.raw_os_error() {
+            // Given an errno, `OSError` picks the matching subclass, and shows `filename` once the
+            // caller has set it.
             Some(errno) => {
                 PyOSError::new_err((errno, text.replace(&format!(" (os error {errno})"), "")))
             }

@@ -3,7 +3,7 @@
 mod attempts;
 mod endpoint;
 mod errors;
-mod members;
+mod peers;
 mod reservation;
 mod transfer;
 
@@ -12,16 +12,16 @@ use treepack_shm::{self as shm, Ticket};
 
 use crate::descriptors;
 use crate::raw::Memory;
-use errors::raise;
+use errors::to_python_error;
 
 pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<crate::backing::Backing>()?;
     module.add_class::<attempts::Attempt>()?;
-    module.add_class::<attempts::Bell>()?;
+    module.add_class::<attempts::WakeSocket>()?;
     module.add_class::<reservation::Reservation>()?;
     module.add_class::<endpoint::Endpoint>()?;
-    module.add_class::<members::Invitation>()?;
-    module.add_class::<members::Producer>()?;
+    module.add_class::<peers::Invitation>()?;
+    module.add_class::<peers::Producer>()?;
     module.add_function(wrap_pyfunction!(descriptors::memory_file, module)?)?;
     module.add_function(wrap_pyfunction!(descriptors::nameless_file, module)?)?;
     module.add_function(wrap_pyfunction!(descriptors::seal, module)?)?;
@@ -30,11 +30,11 @@ pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(prepare_to_exit, module)?)
 }
 
-/// The block that `Endpoint._park` left in a pool that this process has open.
+/// Returns the message that `Endpoint._park` stored. This process must have the pool open.
 #[pyfunction]
 fn redeem(py: Python, pool: u64, index: u64, stamp: u64) -> PyResult<Memory> {
     let lease = py.detach(|| shm::Endpoint::find(pool)?.redeem(Ticket { index, stamp }));
-    Memory::received(lease.map_err(raise)?)
+    Memory::received(lease.map_err(to_python_error)?)
 }
 
 /// Tell the consumers that may be waiting for this process that it is exiting with an error.
@@ -43,7 +43,7 @@ fn report_failure(py: Python, text: &str) {
     py.detach(|| shm::report_failure(text));
 }
 
-/// Tell every channel that this process is exiting in good order.
+/// Tell every channel that this process is exiting normally, so that its end is not a death.
 #[pyfunction]
 fn prepare_to_exit(py: Python) {
     py.detach(shm::prepare_to_exit);

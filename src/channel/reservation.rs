@@ -1,4 +1,4 @@
-//! A message whose blanks the sender fills in place.
+//! `Channel.reserve`: a message whose `Blank` arrays the sender fills in shared memory.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use pyo3::types::{PyDict, PyList, PyTuple};
 use treepack_shm::{self as shm, Wait};
 
 use super::endpoint::Endpoint;
-use super::errors::raise;
+use super::errors::to_python_error;
 use super::transfer;
 use crate::callbacks;
 use crate::decode::unpack_buffer;
@@ -18,13 +18,14 @@ use crate::encode::Plan;
 use crate::options::PackOptions;
 use crate::raw::{self, Builtin, Memory, Object};
 
-/// What `reserve` gives to `with`.
+/// The context manager that `reserve` returns.
 #[pyclass(module = "treepack._native")]
 pub struct Reservation {
     handle: Py<Endpoint>,
     tree: Py<PyAny>,
     timeout: Option<Duration>,
-    /// The block and the values of its tree, while it is being written.
+    /// Inside the `with` block: the reserved block, and a snapshot of the tree's objects from
+    /// `values_in`. Comparing with the snapshot shows whether the caller replaced an item.
     open: Option<(shm::Reservation, Vec<Py<PyAny>>)>,
 }
 
@@ -40,7 +41,7 @@ impl Reservation {
         Ok(Self {
             handle,
             tree,
-            timeout: transfer::patience(block.is_truthy()?, timeout)?,
+            timeout: transfer::parse_timeout(block.is_truthy()?, timeout)?,
             open: None,
         })
     }
@@ -55,9 +56,9 @@ impl Reservation {
         let options = PackOptions { allows_blanks: true, ..handle.get().pack_defaults() };
         let plan = Plan::build(self.tree.bind(py), options)?;
         let draft = transfer::write(handle, &endpoint, &plan, self.timeout, &mut None)?;
-        let block = endpoint.keep(draft).map_err(raise)?;
+        let block = endpoint.keep(draft).map_err(to_python_error)?;
         let frame = Bound::new(py, Memory::from(block.lease()))?;
-        let tree = unpack_buffer(&frame, &handle.get().usable(None)?)?;
+        let tree = unpack_buffer(&frame, &handle.get().unpack_options(None)?)?;
         self.open = Some((block, values_in(&tree)?));
         Ok(tree)
     }
@@ -65,7 +66,8 @@ impl Reservation {
     #[pyo3(signature = (kind, _error, _traceback, /))]
     fn __exit__(&mut self, kind: &Object, _error: &Object, _traceback: &Object) -> PyResult<()> {
         let (py, Some((mut block, values))) = (kind.py(), self.open.take()) else { return Ok(()) };
-        // A late write would change the message under its receiver.
+        // Make the arrays read-only, because a later write would change the message while its
+        // receiver is using it.
         for value in values.iter().map(|value| value.bind(py)) {
             if let Builtin::Array = raw::builtin(value) {
                 value.call_method1(intern!(py, "setflags"), (false,))?;
@@ -83,14 +85,14 @@ impl Reservation {
         }
         let (endpoint, mut wait) = (self.handle.get().endpoint()?, Wait::new(self.timeout));
         let mut publish = || block.publish(&endpoint, &mut wait);
-        match publish().map_err(raise)? {
+        match publish().map_err(to_python_error)? {
             Some(()) => Ok(()),
-            None => transfer::wait_for(self.handle.bind(py), publish)?.map_err(raise),
+            None => transfer::wait_for(self.handle.bind(py), publish)?.map_err(to_python_error),
         }
     }
 }
 
-/// The tree, then the keys and values of all its containers and records.
+/// Lists `tree` itself, and then every key and value in its containers and records.
 fn values_in(tree: &Object) -> PyResult<Vec<Py<PyAny>>> {
     let (mut values, mut pending, mut opened) =
         (Vec::new(), vec![tree.clone()], HashSet::default());
@@ -102,7 +104,7 @@ fn values_in(tree: &Object) -> PyResult<Vec<Py<PyAny>>> {
             | Builtin::Float
             | Builtin::Str
             | Builtin::Array => {}
-            // What was pickled may hold a cycle.
+            // Open each container once, because a pickled value may contain a cycle.
             _ if !opened.insert(value.as_ptr().addr()) => {}
             _ => {
                 if let Ok(dict) = value.cast::<PyDict>() {

@@ -1,4 +1,5 @@
-//! Packing into blocks and unpacking from them. The GIL is given up only in order to wait.
+//! Packing into blocks and unpacking from them. This module releases the GIL only on the slow path,
+//! which may wait.
 
 use std::time::Duration;
 
@@ -6,14 +7,14 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use treepack_shm::{self as shm, Draft, Error, Lease, Wait};
 
-use super::errors::raise;
+use super::errors::to_python_error;
 use crate::backing::Backing;
 use crate::encode::Plan;
 use crate::raw::{Memory, Object};
 
-/// How long a call may wait, by the rules of `queue.Queue`. `None` is for ever.
+/// How long a call may wait, by the rules of `queue.Queue`. `None` means no limit.
 #[inline]
-pub fn patience(block: bool, timeout: Option<f64>) -> PyResult<Option<Duration>> {
+pub fn parse_timeout(block: bool, timeout: Option<f64>) -> PyResult<Option<Duration>> {
     match timeout {
         _ if !block => Ok(Some(Duration::ZERO)),
         None => Ok(None),
@@ -22,7 +23,8 @@ pub fn patience(block: bool, timeout: Option<f64>) -> PyResult<Option<Duration>>
     }
 }
 
-/// Runs slices of a wait without the GIL, and Python's signal handlers between them.
+/// Calls `slice` without the GIL until it has a result, and runs Python's signal handlers between
+/// the calls.
 pub fn wait_for<T: Send>(
     handle: &Object,
     mut slice: impl FnMut() -> shm::Result<Option<T>> + Send,
@@ -36,8 +38,8 @@ pub fn wait_for<T: Send>(
     }
 }
 
-/// A block that holds the frame, and that nobody else can see yet. The clock is read, and `wait`
-/// set, only if that takes waiting.
+/// Allocates a block and writes the frame into it. No other process can see the block yet. `wait`
+/// is set only if the fast path fails, which saves reading the clock.
 #[inline]
 pub fn write<'a>(
     handle: &Object,
@@ -47,18 +49,18 @@ pub fn write<'a>(
     wait: &mut Option<Wait>,
 ) -> PyResult<Draft<'a>> {
     let size = plan.size();
-    let mut draft = if let Some(draft) = endpoint.reserve_now(size).map_err(raise)? {
+    let mut draft = if let Some(draft) = endpoint.reserve_now(size).map_err(to_python_error)? {
         draft
     } else {
         let wait = wait.insert(Wait::new(timeout));
-        wait_for(handle, || endpoint.reserve(size, wait))?.map_err(raise)?
+        wait_for(handle, || endpoint.reserve(size, wait))?.map_err(to_python_error)?
     };
     fill(handle, plan, &mut draft).map(|()| draft)
 }
 
 #[inline]
 pub fn fill(handle: &Object, plan: &Plan, draft: &mut Draft) -> PyResult<()> {
-    draft.backing().map_or(Ok(()), |it| Backing(it).meet(handle))?;
+    draft.backing().map_or(Ok(()), |pages| Backing(pages).drop_stale_pin(handle))?;
     plan.write(handle.py(), draft)
 }
 
@@ -71,9 +73,9 @@ pub fn send(
 ) -> PyResult<()> {
     let mut wait = None;
     let mut draft = write(handle, endpoint, plan, timeout, &mut wait)?;
-    if !draft.publish_now().map_err(raise)? {
+    if !draft.publish_now().map_err(to_python_error)? {
         let mut wait = wait.unwrap_or_else(|| Wait::new(timeout));
-        wait_for(handle, || draft.publish(&mut wait))?.map_err(raise)?;
+        wait_for(handle, || draft.publish(&mut wait))?.map_err(to_python_error)?;
     }
     Ok(())
 }
@@ -85,13 +87,13 @@ pub fn receive<'py>(
     endpoint: &shm::Endpoint,
     timeout: Option<Duration>,
 ) -> PyResult<Option<Object<'py>>> {
-    let lease = if let Some(lease) = endpoint.receive_now().map_err(raise)? {
+    let lease = if let Some(lease) = endpoint.receive_now().map_err(to_python_error)? {
         lease
     } else {
         let mut wait = Wait::new(timeout);
         match wait_for(handle, || endpoint.receive(&mut wait))? {
             Err(Error::Ended) => return Ok(None),
-            outcome => outcome.map_err(raise)?,
+            outcome => outcome.map_err(to_python_error)?,
         }
     };
     frame_of(handle, lease).map(Some)
@@ -99,6 +101,6 @@ pub fn receive<'py>(
 
 #[inline]
 pub fn frame_of<'py>(handle: &Object<'py>, lease: Lease) -> PyResult<Object<'py>> {
-    lease.backing().map_or(Ok(()), |it| Backing(it).meet(handle))?;
+    lease.backing().map_or(Ok(()), |pages| Backing(pages).drop_stale_pin(handle))?;
     Ok(Bound::new(handle.py(), Memory::received(lease)?)?.into_any())
 }

@@ -24,12 +24,12 @@ def run(request):
 
 
 @pytest.fixture
-def bell_alone(monkeypatch):
+def no_polling(monkeypatch):
     """So that a lost wake-up is not hidden by looking again."""
-    monkeypatch.setattr(_awaiting, "_TICK_SECONDS", 10 * LONG)
+    monkeypatch.setattr(_awaiting, "_POLL_SECONDS", 10 * LONG)
 
 
-def test_a_stream_from_another_process(run, bell_alone):
+def test_a_stream_from_another_process(run, no_polling):
     async def main():
         return [message["number"] async for message in channel]
 
@@ -39,7 +39,7 @@ def test_a_stream_from_another_process(run, bell_alone):
     join(child)
 
 
-def test_hundreds_of_waiters_need_no_thread(run, bell_alone):
+def test_hundreds_of_waiters_need_no_thread(run, no_polling):
     async def main():
         before = psutil.Process().num_threads(), descriptors()
         waiters = [asyncio.create_task(channel.aget()) for _ in range(300)]

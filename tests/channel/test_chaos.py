@@ -106,6 +106,6 @@ def test_killing_producers_and_consumers():
     assert not received[sent == 0].any(), "invented"
     assert lost <= consumers_killed
     usage = channel._usage()
-    assert (usage["in_use"], usage["queued"], usage["members"]) == (0, 0, 1)
+    assert (usage["in_use"], usage["queued"], usage["peers"]) == (0, 0, 1)
     assert real_memory(channel) <= usage["committed"] + MB <= MAX_BYTES + MB
     assert not [name for name in set(os.listdir("/dev/shm")) - files if "treepack" in name]

@@ -79,7 +79,7 @@ def test_killing_senders_and_subscribers():
     # A sender can die having drawn a number for a message that it never sent.
     assert gaps[1:].max() <= senders_killed and progress.min() > 0
     usage = topic._handle._usage()
-    assert (usage["in_use"], usage["queued"], usage["members"]) == (1, 0, 1)
+    assert (usage["in_use"], usage["queued"], usage["peers"]) == (1, 0, 1)
 
 
 def task(number, size):

@@ -49,7 +49,7 @@ def test_a_block_is_shared_again_once_its_arrays_are_gone():
     join(start(int))
     for array in kept:
         array[:] = 2
-    assert channel._usage()["members"] == 1
+    assert channel._usage()["peers"] == 1
     address = kept.pop(1).ctypes.data
     join(start(channel.put, filled(3)))
     received = channel.get()

@@ -1,30 +1,27 @@
-//! Opening and closing a channel. `transfer` adds sending and receiving.
+//! Opening and closing a channel. Sending and receiving are in `queue::transfer`.
 
 use std::fs::File;
-use std::os::fd::{AsRawFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, OnceLock};
 
-use crate::fork::Registry;
-use crate::layout::{
-    ATTACHED, BROADCAST_MAGIC, DIED, Header, IN_DOUBT, MAGIC, PINNED_MAGIC, Role, TOOK_PART,
-};
-use crate::locked::Patience;
-use crate::member::{Invitation, Member, Membership};
-use crate::region::Region;
-use crate::{Error, Result, Usage, sys};
+use crate::layout::{ATTACHED, BROADCAST, CLOSED_UNWINDING, DIED, Header, PINNED, Role, TOOK_PART};
+use crate::locked::LockTimeout;
+use crate::peers::local::{Invitation, LocalPeer, PeerId};
+use crate::peers::registry::Registry;
+use crate::pool::region::Region;
+use crate::{Descriptor, Error, Result, Usage, os};
 
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Settings {
-    /// Writers wait while this many bytes are published and not yet received.
+    /// Senders wait while at least this many bytes are queued.
     pub capacity: Option<u64>,
     /// The most memory that blocks and their descriptors may take.
     pub max_bytes: Option<u64>,
-    /// The stream ends when this many declared producers have.
+    /// The stream ends when this many declared producers have finished.
     pub producers: Option<u64>,
-    /// Whether members may hand its pages to a device. See [`Backing`](crate::Backing).
+    /// Whether peers may register the channel's pages with a GPU. See [`Backing`](crate::Backing).
     pub pinned: bool,
     pub is_broadcast: bool,
     /// The first message of a broadcast waits for this many subscriptions.
@@ -33,84 +30,93 @@ pub struct Settings {
 
 /// One handle on a channel, for any number of threads. A forked child may go on using it.
 pub struct Endpoint {
-    pub(crate) member: Arc<Member>,
-    /// For each role, the serial under which this endpoint took it, which a child does not share.
+    pub(crate) peer: Arc<LocalPeer>,
+    /// For each role, this peer's serial if the endpoint has the role, or else zero. A forked child
+    /// has a new serial, so it inherits none of its parent's roles.
     roles: [AtomicU32; 3],
     closed: AtomicBool,
-    /// Set if it is a subscription. A forked child has another membership, and so is none.
-    pub(crate) subscribed_as: Option<Membership>,
-    /// The member that holds the blocks that are written in place. Set with the registry locked.
-    pub(crate) keeper: OnceLock<Arc<Member>>,
+    /// The peer that subscribed, if this endpoint is a subscription. A forked child's `PeerId`
+    /// differs, which is how its use of an inherited subscription is refused.
+    pub(crate) subscribed_as: Option<PeerId>,
+    /// The extra peer that holds the blocks of this endpoint's reservations. It is set with the
+    /// registry locked.
+    pub(crate) reservation_peer: OnceLock<Arc<LocalPeer>>,
 }
 
 impl Endpoint {
-    /// A channel without a name. `defaults` are the capacity and `max_bytes` if not set.
+    /// Creates a channel without a path. `defaults` are the `capacity` and `max_bytes` to use where
+    /// `settings` has none.
     pub fn create(settings: Settings, defaults: (u64, u64)) -> Result<Self> {
-        Self::found(sys::anonymous_file()?, None, settings, defaults)
+        Self::initialize(os::anonymous_file()?, None, settings, defaults)
     }
 
-    pub(crate) fn found(
+    /// Makes an empty `file` into a channel, and joins it as its creator.
+    pub(crate) fn initialize(
         file: File,
         name: Option<PathBuf>,
         settings: Settings,
         (capacity, max_bytes): (u64, u64),
     ) -> Result<Self> {
         let capacity = settings.capacity.unwrap_or(capacity);
-        let magic = match settings {
-            Settings { is_broadcast: true, .. } => BROADCAST_MAGIC,
-            Settings { pinned: true, .. } => PINNED_MAGIC,
-            _ => MAGIC,
+        let kind = match settings {
+            Settings { is_broadcast: true, .. } => BROADCAST,
+            Settings { pinned: true, .. } => PINNED,
+            _ => 0,
         };
-        let region =
-            Region::create(file, capacity, settings.max_bytes.unwrap_or(max_bytes), magic)?;
-        if let Some(topic) = region.topic() {
-            topic.wanted.set(settings.subscribers.unwrap_or(0));
+        let region = Region::create(file, capacity, settings.max_bytes.unwrap_or(max_bytes), kind)?;
+        if let Some(broadcast) = region.broadcast() {
+            broadcast.wanted.set(settings.subscribers.unwrap_or(0));
         }
         region.header().producers.set(settings.producers.unwrap_or(0));
         let mut registry = Registry::lock();
-        let member = registry.join(region, name)?;
-        member.region.header().peers.creator.set(member.membership()?.serial.into());
-        Self::new(&registry, member)
+        let peer = registry.join(region, name)?;
+        peer.region.header().peers.creator.set(peer.peer_id()?.serial.into());
+        Self::new(&registry, peer)
     }
 
-    /// Another handle on a channel that this process has open.
+    /// Returns another endpoint of a channel that this process already has open.
     pub fn find(id: u64) -> Result<Self> {
         let registry = Registry::lock();
         Self::new(&registry, registry.find(id).ok_or(Error::Gone)?)
     }
 
-    /// Joins channel `id` through any descriptor of its file, which stays the caller's.
-    pub fn attach(descriptor: RawFd, id: u64, name: Option<PathBuf>) -> Result<Self> {
+    /// Joins channel `id` through any descriptor of its file. The caller still owns `descriptor`.
+    pub fn attach(descriptor: Descriptor, id: u64, name: Option<PathBuf>) -> Result<Self> {
         let mut registry = Registry::lock();
-        if let Some(member) = registry.find(id) {
-            return Self::new(&registry, member);
+        if let Some(peer) = registry.find(id) {
+            return Self::new(&registry, peer);
         }
-        let file = sys::reopen(&descriptor)?;
+        let file = os::reopen(descriptor)?;
         if Region::identify(&file)? != Some(id) {
             return Err(Error::Gone);
         }
-        let member = registry.join(Region::map(file)?, name)?;
-        Self::new(&registry, member)
+        let peer = registry.join(Region::map(file)?, name)?;
+        Self::new(&registry, peer)
     }
 
-    pub(crate) fn new(_: &Registry, member: Arc<Member>) -> Result<Self> {
-        member.slot(member.membership()?).flags.raise(ATTACHED);
-        member.endpoints.fetch_add(1, Relaxed);
+    pub(crate) fn new(_: &Registry, peer: Arc<LocalPeer>) -> Result<Self> {
+        peer.slot(peer.peer_id()?).flags.set_bits(ATTACHED);
+        peer.endpoints.fetch_add(1, Relaxed);
         Ok(Self {
-            member,
+            peer,
             roles: Default::default(),
             closed: AtomicBool::new(false),
             subscribed_as: None,
-            keeper: OnceLock::new(),
+            reservation_peer: OnceLock::new(),
         })
     }
 
-    /// Checks `settings` against the channel's. Only `producers` and `subscribers` may be declared late.
-    pub(crate) fn agree_on(&self, settings: Settings) -> Result<()> {
+    /// Fails if `settings` contradict those of an existing channel. If the channel has no
+    /// `producers` or `subscribers` yet, they are set from `settings`.
+    pub(crate) fn check_settings(&self, settings: Settings) -> Result<()> {
         let header = self.header();
-        let topic = self.member.region.topic();
-        if topic.is_some() != settings.is_broadcast {
-            return Err(Error::OtherKind(if topic.is_some() { "Broadcast" } else { "Channel" }));
+        let broadcast = self.peer.region.broadcast();
+        if broadcast.is_some() != settings.is_broadcast {
+            return Err(Error::OtherKind(if broadcast.is_some() {
+                "Broadcast"
+            } else {
+                "Channel"
+            }));
         }
         if settings.pinned && !header.is_pinned() {
             return Err(Error::NotPinned);
@@ -120,10 +126,11 @@ impl Endpoint {
             ("max_bytes", &header.max_bytes, settings.max_bytes),
             ("producers", &header.producers, settings.producers),
         ];
-        let wanted = topic.map(|topic| ("subscribers", &topic.wanted, settings.subscribers));
+        let wanted =
+            broadcast.map(|broadcast| ("subscribers", &broadcast.wanted, settings.subscribers));
         for (name, field, asked) in fields.into_iter().chain(wanted) {
             if let Some(asked) = asked
-                && !field.replace(0, asked)
+                && !field.compare_and_set(0, asked)
                 && field.get() != asked
             {
                 return Err(Error::Mismatch { name, actual: field.get(), asked });
@@ -134,87 +141,98 @@ impl Endpoint {
 
     #[inline]
     pub(crate) fn header(&self) -> &Header {
-        self.member.region.header()
+        self.peer.region.header()
     }
 
     pub fn id(&self) -> u64 {
         self.header().id.get()
     }
 
+    /// The channel's file, through which another process can [`attach`](Self::attach).
+    pub fn descriptor(&self) -> Descriptor {
+        os::descriptor(&self.peer.region.file)
+    }
+
     pub fn name(&self) -> Option<&Path> {
-        self.member.name.as_deref()
+        self.peer.name.as_deref()
     }
 
     #[inline]
-    pub(crate) fn membership(&self) -> Result<Membership> {
+    pub(crate) fn peer_id(&self) -> Result<PeerId> {
         if self.closed.load(Relaxed) {
             return Err(Error::Closed);
         }
-        let membership = self.member.membership()?;
-        if self.subscribed_as.is_some_and(|own| own != membership) {
+        let peer_id = self.peer.peer_id()?;
+        if self.subscribed_as.is_some_and(|own| own != peer_id) {
             return Err(Error::Inherited("subscription"));
         }
-        Ok(membership)
+        Ok(peer_id)
     }
 
+    /// Gives this endpoint `role` if it does not have it yet.
     #[inline]
-    pub(crate) fn join_as(&self, role: Role) -> Result<Membership> {
-        let membership = self.membership()?;
-        if self.roles[role as usize].load(Relaxed) != membership.serial {
-            self.take_role(role, membership);
+    pub(crate) fn join_as(&self, role: Role) -> Result<PeerId> {
+        let peer_id = self.peer_id()?;
+        if self.roles[role as usize].load(Relaxed) != peer_id.serial {
+            self.take_role(role, peer_id);
         }
-        Ok(membership)
+        Ok(peer_id)
     }
 
     #[cold]
-    fn take_role(&self, role: Role, membership: Membership) {
-        if self.roles[role as usize].swap(membership.serial, Relaxed) != membership.serial {
-            self.member.slot(membership).roles[role as usize].increment();
+    fn take_role(&self, role: Role, peer_id: PeerId) {
+        if self.roles[role as usize].swap(peer_id.serial, Relaxed) != peer_id.serial {
+            self.peer.slot(peer_id).roles[role as usize].increment();
         }
-        if let Role::Getter = role {
+        if let Role::Receiver = role {
             self.header().peers.consumer_gone.set(0);
             self.header().peers.had_consumer.set(1);
-            self.take_part(membership);
+            self.take_part(peer_id);
         }
     }
 
-    fn plays(&self, role: Role, membership: Membership) -> bool {
-        self.roles[role as usize].load(Relaxed) == membership.serial
+    fn has_role(&self, role: Role, peer_id: PeerId) -> bool {
+        self.roles[role as usize].load(Relaxed) == peer_id.serial
     }
 
     /// Returns whether this endpoint had the role.
-    pub(crate) fn drop_role(&self, role: Role, membership: Membership) -> bool {
-        let had = self.roles[role as usize].swap(0, Relaxed) == membership.serial;
+    pub(crate) fn drop_role(&self, role: Role, peer_id: PeerId) -> bool {
+        let had = self.roles[role as usize].swap(0, Relaxed) == peer_id.serial;
         if had {
-            self.member.slot(membership).roles[role as usize].decrement();
+            self.peer.slot(peer_id).roles[role as usize].decrement();
         }
         had
     }
 
-    pub(crate) fn take_part(&self, membership: Membership) {
-        self.member.slot(membership).flags.raise(TOOK_PART);
-        self.drop_role(Role::Invited, membership);
+    /// Records that this peer has become a consumer or a declared producer.
+    pub(crate) fn take_part(&self, peer_id: PeerId) {
+        self.peer.slot(peer_id).flags.set_bits(TOOK_PART);
+        self.drop_role(Role::Invited, peer_id);
     }
 
+    /// Makes an invitation for a process that is about to be launched.
     pub fn invite(&self) -> Result<Invitation> {
-        self.membership()?;
+        self.peer_id()?;
         let _no_forks = Registry::lock();
-        Invitation::new(&self.member)
+        Invitation::new(&self.peer)
     }
 
-    /// Says that this handle was passed here on purpose, so it may be a declared producer's, and
-    /// relieves the invitation with that serial. Its descriptor must still be open.
-    pub fn arrive_invited(&self, invitation: Option<u32>) -> Result<()> {
-        let membership = self.membership()?;
-        // With the lock, a sweep sees either the stand-in or this member as invited.
-        let _locked = self.member.lock(Patience::Slice);
+    /// Marks this endpoint as invited, so its process may be one of the declared producers.
+    /// `invitation` is the serial of the [`Invitation`] that has represented the process so far,
+    /// which is now withdrawn. The invitation's descriptor must still be open.
+    pub fn accept_invitation(&self, invitation: Option<u32>) -> Result<()> {
+        let peer_id = self.peer_id()?;
+        // Under the lock, a sweep cannot run between the steps below. So it sees exactly one of the
+        // invitation and this peer as invited.
+        let _locked = self.peer.lock(LockTimeout::Slice);
         if let Some(serial) = invitation {
-            self.member.slot(membership).stand_in.set(serial.into());
+            self.peer.slot(peer_id).invitation_serial.set(serial.into());
         }
         self.join_as(Role::Invited)?;
         let mut slots = self.header().peers.slots.iter();
-        let stand_in = invitation.and_then(|it| slots.find(|slot| slot.serial.get() == it.into()));
-        if let Some(slot) = stand_in {
+        let invitation_slot =
+            invitation.and_then(|serial| slots.find(|slot| slot.serial.get() == serial.into()));
+        if let Some(slot) = invitation_slot {
             slot.withdraw_invitation();
         }
         Ok(())
@@ -222,122 +240,122 @@ impl Endpoint {
 
     /// Ends the stream for everyone. What is queued can still be received.
     pub fn shut_down(&self) -> Result<()> {
-        self.membership()?;
-        let locked = self.member.lock(Patience::Long)?;
+        self.peer_id()?;
+        let locked = self.peer.lock(LockTimeout::Long)?;
         locked.sweep();
         locked.header.ended.set(1);
         Ok(())
     }
 
     pub fn queued(&self) -> Result<u64> {
-        self.membership()?;
-        // The lock matters only in that taking it repairs the count after a crash.
-        let _locked = self.member.lock(Patience::Slice);
-        Ok(self.header().busy.queued.get())
+        self.peer_id()?;
+        // Taking the lock repairs the count after a crash. Reading the count does not need it.
+        let _locked = self.peer.lock(LockTimeout::Slice);
+        Ok(self.header().hot.queued.get())
     }
 
-    /// Fails with the next death or failure of a peer that this thread has not been told of.
+    /// Fails with the next death or failure of a peer that has not been reported to this thread.
     pub fn check(&self) -> Result<()> {
-        self.membership()?;
-        let locked = match self.member.lock(Patience::Slice) {
+        self.peer_id()?;
+        let locked = match self.peer.lock(LockTimeout::Slice) {
             Err(Error::Stalled) => return Ok(()),
             locked => locked?,
         };
         locked.sweep();
         locked.write_off_absent_producers();
-        locked.next_fault().or_else(|| locked.next_dead_consumer()).map_or(Ok(()), Err)
+        locked.next_failure().or_else(|| locked.next_dead_consumer()).map_or(Ok(()), Err)
     }
 
-    /// What the pool holds once the dead are cleared away.
+    /// Returns the pool's usage, after freeing what dead peers held.
     pub fn usage(&self) -> Result<Usage> {
-        self.membership()?;
-        self.member.lock(Patience::Long)?.sweep();
-        self.member.trim();
-        Ok(self.member.lock(Patience::Long)?.usage())
+        self.peer_id()?;
+        self.peer.lock(LockTimeout::Long)?.sweep();
+        self.peer.trim();
+        Ok(self.peer.lock(LockTimeout::Long)?.usage())
     }
 
-    /// Consumers that may be waiting for this handle get `failure`.
+    /// Logs `failure` for the consumers, if they may be waiting for messages from this endpoint.
     pub fn report(&self, failure: &str) {
-        if let Ok(membership) = self.membership() {
-            let plays = |role| self.plays(role, membership);
-            let (slot, peers) = (self.member.slot(membership), &self.header().peers);
-            if let Ok(locked) = self.member.lock(Patience::Slice)
-                && locked.note_failure(slot, plays(Role::Putter), plays(Role::Invited), failure)
-                && plays(Role::Invited)
+        if let Ok(peer_id) = self.peer_id() {
+            let has_role = |role| self.has_role(role, peer_id);
+            let (slot, peers) = (self.peer.slot(peer_id), &self.header().peers);
+            if let Ok(locked) = self.peer.lock(LockTimeout::Slice)
+                && locked.record_exception(
+                    slot,
+                    has_role(Role::Sender),
+                    has_role(Role::Invited),
+                    failure,
+                )
+                && has_role(Role::Invited)
             {
                 peers.failed_invited.increment();
-                self.decline_invitation(membership);
+                self.decline_invitation(peer_id);
             }
         }
     }
 
-    /// Reports `failure` and closes. If this was the last consumer, waiting writers are told.
+    /// Reports `failure` and closes. If this was the last consumer, blocked senders get an error.
     pub fn abandon(&self, failure: &str) {
         self.report(failure);
-        if let Ok(membership) = self.membership()
-            && self.drop_role(Role::Getter, membership)
+        if let Ok(peer_id) = self.peer_id()
+            && self.drop_role(Role::Receiver, peer_id)
         {
-            self.header().gone_consumer.set(std::process::id().into());
-            self.header().peers.consumer_gone.raise(DIED);
+            self.header().peers.gone_consumer_pid.set(std::process::id().into());
+            self.header().peers.consumer_gone.set_bits(DIED);
         }
         self.close();
     }
 
-    fn decline_invitation(&self, membership: Membership) {
-        if self.drop_role(Role::Invited, membership) {
-            self.member.slot(membership).flags.raise(TOOK_PART);
+    fn decline_invitation(&self, peer_id: PeerId) {
+        if self.drop_role(Role::Invited, peer_id) {
+            self.peer.slot(peer_id).flags.set_bits(TOOK_PART);
             self.header().peers.absent_invited.increment();
         }
     }
 
-    /// Closes while an exception is being handled. A worker that was launched with the channel stays
-    /// a member, so that it can still tell the consumers if that exception ends it.
-    pub fn close_in_doubt(&self) {
-        if let Ok(membership) = self.membership()
-            && (self.plays(Role::Putter, membership) || self.plays(Role::Invited, membership))
-            && let slot = self.member.slot(membership)
-            && slot.stand_in.get() != 0
+    /// Closes while an exception is propagating. A worker that was launched with the channel stays
+    /// a peer, so that it can still tell the consumers if that exception ends the process.
+    pub fn close_while_unwinding(&self) {
+        if let Ok(peer_id) = self.peer_id()
+            && (self.has_role(Role::Sender, peer_id) || self.has_role(Role::Invited, peer_id))
+            && let slot = self.peer.slot(peer_id)
+            && slot.invitation_serial.get() != 0
         {
-            slot.flags.raise(IN_DOUBT);
-            std::mem::forget(self.member.clone());
+            slot.flags.set_bits(CLOSED_UNWINDING);
+            // The leaked reference keeps the peer alive until the process ends.
+            std::mem::forget(self.peer.clone());
         }
         self.close();
     }
 
-    /// Detaches. Leases stay valid, and threads that wait here get `Closed`.
+    /// Closes this endpoint. Leases stay valid, and threads that wait on it get `Error::Closed`.
     pub fn close(&self) {
         if self.closed.swap(true, Relaxed) {
             return;
         }
         let _registry = Registry::lock();
-        let is_last = self.member.endpoints.fetch_sub(1, Relaxed) == 1;
-        let Ok(membership) = self.member.membership() else { return };
-        if self.subscribed_as == Some(membership) {
-            self.unsubscribe(membership.slot);
+        let is_last = self.peer.endpoints.fetch_sub(1, Relaxed) == 1;
+        let Ok(peer_id) = self.peer.peer_id() else { return };
+        if self.subscribed_as == Some(peer_id) {
+            self.unsubscribe(peer_id.slot);
         }
-        self.drop_role(Role::Putter, membership);
-        self.drop_role(Role::Getter, membership);
-        self.decline_invitation(membership);
+        self.drop_role(Role::Sender, peer_id);
+        self.drop_role(Role::Receiver, peer_id);
+        self.decline_invitation(peer_id);
         if is_last {
-            self.member.slot(membership).flags.lower(ATTACHED);
-            self.member.remove_if_deserted();
+            self.peer.slot(peer_id).flags.clear_bits(ATTACHED);
+            self.peer.remove_if_abandoned();
         }
-    }
-}
-
-impl AsRawFd for Endpoint {
-    fn as_raw_fd(&self) -> RawFd {
-        self.member.region.file.as_raw_fd()
     }
 }
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
         self.close();
-        // A thread that raced with `close` may have taken a role since.
-        if let Ok(membership) = self.member.membership() {
-            self.drop_role(Role::Putter, membership);
-            self.drop_role(Role::Getter, membership);
+        // Another thread may have taken a role while `close` ran.
+        if let Ok(peer_id) = self.peer.peer_id() {
+            self.drop_role(Role::Sender, peer_id);
+            self.drop_role(Role::Receiver, peer_id);
         }
     }
 }

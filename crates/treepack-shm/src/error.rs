@@ -1,7 +1,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::layout::{MAX_BLOCKS, MAX_MEMBERS};
+use crate::layout::{MAX_BLOCKS, MAX_PEERS, VERSION};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -17,7 +17,7 @@ pub enum Error {
     Closed,
     #[error("a stopped process holds the channel's lock")]
     Stalled,
-    /// With the process, if that is known.
+    /// This variant and the next have a message, and the process ID if it is known.
     #[error("{0}")]
     ProducerFailed(String, Option<u32>),
     #[error("{0}")]
@@ -42,12 +42,19 @@ pub enum Error {
     NoAddressSpace { needed: u64 },
     #[error("{MAX_BLOCKS} messages are in use at once. Drop some, or receive with copy=True")]
     TooManyBlocks,
-    #[error("the channel has no room for another process: it takes {MAX_MEMBERS} at once")]
-    TooManyMembers,
+    #[error("the channel has no room for another process: it takes {MAX_PEERS} at once")]
+    TooManyPeers,
     #[error("this process could not join the channel when it was forked: {0}")]
-    LeftOut(io::Error),
-    #[error("{} is not a channel of this version of treepack, and was left as it is", .0.display())]
-    Foreign(PathBuf),
+    JoinAfterFork(io::Error),
+    #[error("{} is not a channel of treepack, and was left as it is", .0.display())]
+    NotAChannel(PathBuf),
+    /// Has the layout version of the other process.
+    #[error(
+        "the channel was made by another version of treepack: its layout is version {0}, and this \
+         process needs version {VERSION}. Install the same treepack for every process, and restart \
+         them. If the channel has a path, delete that file first"
+    )]
+    OtherVersion(u8),
     #[error("{} belongs to another user, or others may write to it", .0.display())]
     NotPrivate(PathBuf),
     #[error("the channel no longer exists")]
@@ -60,10 +67,4 @@ pub enum Error {
     Spent,
     #[error(transparent)]
     Os(#[from] io::Error),
-}
-
-impl From<rustix::io::Errno> for Error {
-    fn from(errno: rustix::io::Errno) -> Self {
-        Self::Os(errno.into())
-    }
 }

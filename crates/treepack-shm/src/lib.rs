@@ -1,60 +1,53 @@
-//! A pool of blocks in shared memory, and on top of it a queue, which a broadcast reads
-//! with a cursor for each subscriber. Moves bytes and knows no trees.
+//! A pool of blocks in shared memory, and a queue of messages on top of it. A broadcast is the same
+//! queue with a cursor for each subscriber. The crate moves bytes, and knows nothing about trees.
 //!
-//! Any process may be killed at any instruction, so the shared state is split in two:
+//! # Crash model
 //!
-//! - **Facts** are the block descriptors, the member slots, the fault log and what each subscriber
-//!   has seen. Each change to them takes effect with one store, made after the fields that it depends on.
+//! Any process may be killed at any instruction, so the shared state has two parts:
+//!
+//! - **Primary state** is the block descriptors, the peer slots, the failure log and each
+//!   subscriber's position. Each change to it takes effect with a single store, which comes after
+//!   the stores that it depends on. So it is consistent at every instruction.
 //! - **Derived state** is the queue order, the free lists and the counters. It changes under one
-//!   lock, and whoever takes that lock from a dead owner rebuilds it from the facts.
+//!   lock. A process that takes that lock from a dead owner rebuilds it from the primary state.
 //!
-//! A process is alive while it holds a kernel lock on the byte of the file that its *serial number*
-//! numbers. Nothing depends on process IDs, a server or a background thread.
+//! # Terms
 //!
-//! The operating system shows only in `sys`, `futex`, `bell`, `fork` and `named`.
+//! - A **peer** is one user of a channel: usually a process, but a subscription is a peer too.
+//! - Each peer has a **slot** in a shared table, and a **serial** number that is never reused. It
+//!   counts as alive while it holds a kernel lock on the byte of the file at that offset. So
+//!   nothing depends on process IDs, a server or a background thread.
+//! - A **sweep** looks for dead peers, logs their deaths and frees their blocks.
+//! - A peer **holds** a block while its bit is set in the block's descriptor.
+//! - A peer is **invited** if the program passed it the channel on purpose, as an argument or in a
+//!   message. A forked child that merely inherits the channel is not.
 
 #![cfg(target_os = "linux")]
 
-mod backing;
-mod bell;
 mod endpoint;
 mod error;
-mod faults;
-mod fork;
-mod futex;
-mod gate;
 mod layout;
-mod lease;
 mod lock;
 mod locked;
-mod member;
 mod named;
+mod os;
 mod peers;
 mod pool;
-mod private;
-mod producer;
 mod queue;
-mod region;
 mod repair;
-mod reservation;
-mod sys;
 #[cfg(test)]
 mod tests;
-mod topic;
-mod transfer;
-mod views;
-mod wait;
 
-pub use backing::Backing;
-pub use bell::Bell;
 pub use endpoint::{Endpoint, Settings};
 pub use error::{Error, Result};
-pub use fork::{prepare_to_exit, report_failure};
-pub use layout::MAX_MEMBERS;
-pub use lease::{Draft, Lease, PrivateView, Ticket};
-pub use member::Invitation;
-pub use producer::Producer;
+pub use layout::MAX_PEERS;
+pub use os::{Descriptor, WakeSocket};
+pub use peers::local::Invitation;
+pub use peers::producer::Producer;
+pub use peers::registry::{prepare_to_exit, report_failure};
+pub use pool::backing::Backing;
+pub use pool::lease::{Draft, Lease, PrivateView, Ticket};
+pub use queue::reservation::Reservation;
+pub use queue::transfer::Direction;
+pub use queue::wait::Wait;
 pub use repair::Usage;
-pub use reservation::Reservation;
-pub use transfer::Direction;
-pub use wait::Wait;

@@ -1,28 +1,30 @@
-//! A lock that names its owner, so that it can be taken from a dead one.
+//! A lock that stores its owner's serial, so that it can be taken from an owner that died.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
-use crate::futex::{Futex, LOCK_SPINS};
+use crate::os::futex::{Futex, LOCK_SPINS};
 
-/// How long a contender sleeps before it asks whether the owner lives.
+/// How long a waiter sleeps before it checks whether the owner is alive. Each check is a "probe".
 pub const PROBE_AFTER: Duration = Duration::from_millis(10);
 pub const MAX_SERIAL: u32 = u32::MAX >> 1;
 const CONTENDED: u32 = 1 << 31;
 
-/// Zero, or the owner's serial and whether anyone may be asleep.
+/// The word is zero if the lock is free. Otherwise it is the owner's serial, with `CONTENDED` set
+/// if a waiter may be asleep.
 #[repr(transparent)]
 pub struct Lock(pub Futex);
 
 #[derive(Debug, PartialEq, Eq, Clone, Copy)]
 pub enum Acquired {
+    /// The previous owner released the lock normally.
     Released,
-    /// The owner died inside, and may have left its work half done.
+    /// The previous owner died holding the lock, and may have left its work half done.
     Abandoned,
 }
 
 impl Lock {
-    /// Gives up once it has slept `probes` times in vain on an owner that is alive.
+    /// Returns `None` once `probes` probes have found the lock held by a live owner.
     #[inline]
     pub fn acquire(
         &self,
@@ -51,7 +53,8 @@ impl Lock {
         loop {
             let word = self.0.load(Relaxed);
             if word == 0 {
-                // Others may still sleep, and only the flag makes the next release wake one.
+                // Other waiters may still be asleep. Keep the flag set, or the next release would
+                // wake none of them.
                 if self.replace(0, serial | CONTENDED) {
                     return Some(Acquired::Released);
                 }
@@ -64,7 +67,8 @@ impl Lock {
             {
                 continue;
             }
-            // Serials are never reused, so a dead one in the word is still that same owner.
+            // Serials are never reused, so if the word still has the dead serial, no other process
+            // has taken the lock in the meantime.
             if !is_alive(word & MAX_SERIAL) {
                 if self.replace(flagged, serial | CONTENDED) {
                     return Some(Acquired::Abandoned);
@@ -77,14 +81,17 @@ impl Lock {
         }
     }
 
-    /// Acquires what `release` released. A dead owner's stores are ordered by the kernel, which
-    /// drops its serial only after it has stopped running.
+    /// This acquire pairs with the release in [`Lock::release`], so the new owner sees all that the
+    /// previous owner wrote. A dead owner made no such release. The kernel orders its stores
+    /// instead, because it drops the owner's liveness lock only after the owner has stopped
+    /// running.
     fn replace(&self, old: u32, new: u32) -> bool {
         self.0.compare_exchange(old, new, Acquire, Relaxed).is_ok()
     }
 
     #[inline]
     pub fn release(&self) {
+        // This release pairs with the acquire in `replace`.
         if self.0.swap(0, Release) & CONTENDED != 0 {
             self.0.wake_one();
         }

@@ -1,18 +1,19 @@
-//! Possession of the lock. `pool`, `queue`, `topic`, `peers`, `faults` and `repair` add to it.
+//! The guard of the channel's lock. The modules `pool`, `queue`, `peers` and `repair` define the
+//! operations that need the lock as methods of this guard.
 
 use crate::layout::Header;
 use crate::lock::Acquired;
-use crate::region::Region;
-use crate::{Error, Result, bell, sys};
+use crate::pool::region::Region;
+use crate::{Error, Result, os};
 
-/// How long to wait for a living owner, in probes of 10 ms.
+/// How long to wait for a lock whose owner is alive, in probes of 10 ms.
 #[derive(Clone, Copy)]
-pub enum Patience {
-    /// The caller has another way to go on.
+pub enum LockTimeout {
+    /// For a caller that has a fallback.
     Brief = 1,
-    /// The caller tries again once it has seen to its signals and deadline.
+    /// For a caller that retries after it has checked for signals and for its deadline.
     Slice = 5,
-    /// The caller can only fail.
+    /// For a caller that fails if it does not get the lock.
     Long = 500,
 }
 
@@ -23,10 +24,10 @@ pub struct Locked<'a> {
 
 impl<'a> Locked<'a> {
     #[inline]
-    pub fn acquire(region: &'a Region, serial: u32, patience: Patience) -> Result<Self> {
+    pub fn acquire(region: &'a Region, serial: u32, timeout: LockTimeout) -> Result<Self> {
         let header = region.header();
-        let is_alive = |owner| sys::is_held(&region.file, owner);
-        let Some(acquired) = header.busy.lock.acquire(serial, patience as u32, is_alive) else {
+        let is_alive = |owner| os::is_alive(&region.file, owner);
+        let Some(acquired) = header.hot.lock.acquire(serial, timeout as u32, is_alive) else {
             return Err(Error::Stalled);
         };
         let locked = Self { region, header };
@@ -38,30 +39,32 @@ impl<'a> Locked<'a> {
 }
 
 impl Drop for Locked<'_> {
+    /// Updates the events to match the queue, releases the lock, and only then wakes the waiters,
+    /// so that they do not wake up to a lock that is still held.
     #[inline]
     fn drop(&mut self) {
         let header = self.header;
         if std::thread::panicking() {
-            header.needs_repair.raise(1);
+            header.needs_repair.set_bits(1);
         }
         let ended = header.ended.get() != 0;
-        let has_room = self.is_worth_refilling() && header.starved.get() == 0;
-        let has_news = ended || header.busy.queued.get() != 0;
-        let wake_reader = header.readable.set(has_news);
-        let wake_writer = header.writable.set(ended || has_room);
-        let (mut subscribers, mut bells) = (Vec::new(), Vec::new());
-        if has_news {
-            header.for_messages.take_all(&mut bells);
+        let has_capacity = self.should_wake_senders() && header.is_out_of_memory.get() == 0;
+        let is_readable = ended || header.hot.queued.get() != 0;
+        let wake_reader = header.readable.update(is_readable);
+        let wake_writer = header.writable.update(ended || has_capacity);
+        let (mut subscribers, mut wake_tokens) = (Vec::new(), Vec::new());
+        if is_readable {
+            header.message_waiters.take_all(&mut wake_tokens);
         }
-        if ended || has_room {
-            header.for_room.take_all(&mut bells);
+        if ended || has_capacity {
+            header.capacity_waiters.take_all(&mut wake_tokens);
         }
-        if let Some(topic) = self.region.topic() {
-            topic.set_gates(self.region, ended, &mut subscribers, &mut bells);
+        if let Some(broadcast) = self.region.broadcast() {
+            broadcast.update_events(self.region, ended, &mut subscribers, &mut wake_tokens);
         }
         #[cfg(test)]
         crate::tests::crash_point();
-        header.busy.lock.release();
+        header.hot.lock.release();
         #[cfg(test)]
         crate::tests::crash_point();
         if wake_reader {
@@ -70,11 +73,11 @@ impl Drop for Locked<'_> {
         if wake_writer {
             header.writable.wake();
         }
-        for gate in subscribers {
-            gate.wake();
+        for event in subscribers {
+            event.wake();
         }
-        if !bells.is_empty() {
-            bell::ring(bells);
+        if !wake_tokens.is_empty() {
+            os::wake_event_loops(wake_tokens);
         }
     }
 }

@@ -1,116 +1,101 @@
 //! Channels that unrelated processes find by a path.
 //!
-//! A file gets its name only when it is complete and has a member, and loses it only to a process
-//! that holds its lock. So nobody meets half a channel, or removes the one that came after.
+//! The file is linked at its path only once it is fully initialized and has a peer, so no process
+//! can open a half-made channel. It is unlinked only under its own lock, so no process can unlink a
+//! newer channel that has replaced it.
 
-use std::fs::{self, File};
-use std::io::ErrorKind;
-use std::os::unix::fs::MetadataExt;
+use std::fs::File;
 use std::path::Path;
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags};
-use rustix::io::Errno;
-
 use crate::endpoint::{Endpoint, Settings};
-use crate::fork::Registry;
-use crate::locked::{Locked, Patience};
-use crate::member::Member;
-use crate::region::Region;
-use crate::{Error, Result, sys};
+use crate::locked::{LockTimeout, Locked};
+use crate::os::Opened;
+use crate::peers::local::LocalPeer;
+use crate::peers::registry::Registry;
+use crate::pool::region::Region;
+use crate::{Error, Result, os};
 
 impl Endpoint {
-    /// Joins the channel at the absolute `path`, or creates it, also in place of a deserted one.
-    /// `defaults` fill in for what a new channel's `settings` leave out.
+    /// Joins the channel at the absolute `path`. Creates one if there is none, or if the one there
+    /// is abandoned. `defaults` are as for [`Endpoint::create`].
     pub fn open(path: &Path, settings: Settings, defaults: (u64, u64)) -> Result<Self> {
         loop {
-            let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NONBLOCK;
-            let endpoint = match rustix::fs::open(path, flags | OFlags::NOCTTY, Mode::empty()) {
-                Ok(file) => join(file.into(), path)?,
-                Err(Errno::NOENT) => create(path, settings, defaults)?,
-                Err(Errno::LOOP | Errno::ISDIR) => return Err(Error::Foreign(path.into())),
-                Err(errno) => return Err(errno.into()),
+            let endpoint = match os::open_named(path)? {
+                Opened::File(file) => join(file, path)?,
+                Opened::Missing => create(path, settings, defaults)?,
+                Opened::LinkOrFolder => return Err(Error::NotAChannel(path.into())),
             };
             if let Some(endpoint) = endpoint {
-                endpoint.agree_on(settings)?;
+                endpoint.check_settings(settings)?;
                 return Ok(endpoint);
             }
         }
     }
 }
 
-/// `None` if another process took the name first.
+/// Returns `None` if another process created a channel at `path` first.
 fn create(path: &Path, settings: Settings, defaults: (u64, u64)) -> Result<Option<Endpoint>> {
-    let folder = path.parent().ok_or_else(|| Error::Foreign(path.into()))?;
-    let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
-    let file = rustix::fs::open(folder, flags, Mode::RUSR | Mode::WUSR)?;
-    let endpoint = Endpoint::found(file.into(), Some(path.into()), settings, defaults)?;
-    match rustix::fs::linkat(CWD, sys::path_of(&endpoint), CWD, path, AtFlags::SYMLINK_FOLLOW) {
-        Ok(()) => Ok(Some(endpoint)),
-        Err(Errno::EXIST) => Ok(None),
-        Err(errno) => Err(errno.into()),
-    }
+    let folder = path.parent().ok_or_else(|| Error::NotAChannel(path.into()))?;
+    let file = os::unnamed_file_in(folder)?;
+    let endpoint = Endpoint::initialize(file, Some(path.into()), settings, defaults)?;
+    Ok(os::give_name(&endpoint.peer.region.file, path)?.then_some(endpoint))
 }
 
-/// `None` if the channel was deserted, and has now been removed.
+/// Returns `None` if the channel was abandoned, in which case its file has now been removed.
 fn join(file: File, path: &Path) -> Result<Option<Endpoint>> {
-    let id = Region::identify(&file)?.ok_or_else(|| Error::Foreign(path.into()))?;
-    // Members trust each other, and a folder such as /dev/shm is open to every user.
-    let metadata = file.metadata()?;
-    if metadata.uid() != rustix::process::geteuid().as_raw() || metadata.mode() & 0o022 != 0 {
+    let id = Region::identify(&file)?.ok_or_else(|| Error::NotAChannel(path.into()))?;
+    // Peers trust each other's writes, and any user can plant a file in a folder such as /dev/shm.
+    if !os::is_private(&file)? {
         return Err(Error::NotPrivate(path.into()));
     }
     let mut registry = Registry::lock();
-    let member = match registry.find(id) {
-        Some(member) => member,
+    let peer = match registry.find(id) {
+        Some(peer) => peer,
         None => registry.join(Region::map(file)?, Some(path.into()))?,
     };
-    let locked = member.lock(Patience::Long)?;
-    if is_deserted(&locked) {
+    let locked = peer.lock(LockTimeout::Long)?;
+    if is_abandoned(&locked) {
         remove(&locked, path)?;
         return Ok(None);
     }
     if !locked.is_anyone_present() {
-        // Only the messages, and the failures among them, concern those who come now.
+        // All earlier peers are gone. Newcomers get their queued messages and logged failures, but
+        // must not fail because one of those peers left.
         locked.header.peers.consumer_gone.set(0);
         locked.header.peers.killed_holder.set(0);
     }
-    Endpoint::new(&registry, member.clone()).map(Some)
+    Endpoint::new(&registry, peer.clone()).map(Some)
 }
 
-impl Member {
-    pub fn remove_if_deserted(&self) {
+impl LocalPeer {
+    pub fn remove_if_abandoned(&self) {
         if let Some(path) = &self.name
-            && let Ok(locked) = self.lock(Patience::Slice)
-            && is_deserted(&locked)
+            && let Ok(locked) = self.lock(LockTimeout::Slice)
+            && is_abandoned(&locked)
         {
-            // A file that stays is replaced by whoever opens it next.
+            // If the removal fails, the next process to open the path replaces the file.
             let _ = remove(&locked, path);
         }
     }
 }
 
-fn is_deserted(locked: &Locked) -> bool {
+/// Whether the channel has no further use: it was unlinked, or it has no peers and no messages to
+/// keep.
+fn is_abandoned(locked: &Locked) -> bool {
     locked.sweep();
     locked.header.peers.unnamed.get() != 0
         || !(locked.is_anyone_present() || awaits_receiver(locked))
 }
 
-/// Unread messages wait in the file, unless they are the rest of a finished stream that its
-/// consumers have left.
+/// Whether the file must be kept for a future receiver. Unread messages are kept, except those of a
+/// broadcast, and those of an ended stream that a consumer started to read and then left.
 fn awaits_receiver(locked: &Locked) -> bool {
     let header = locked.header;
     let is_given_up = header.ended.get() != 0 && header.peers.had_consumer.get() != 0;
-    header.busy.queued.get() != 0 && locked.region.topic().is_none() && !is_given_up
+    header.hot.queued.get() != 0 && locked.region.broadcast().is_none() && !is_given_up
 }
 
 fn remove(locked: &Locked, path: &Path) -> Result<()> {
     locked.header.peers.unnamed.set(1);
-    let ours = locked.region.file.metadata()?;
-    match fs::symlink_metadata(path) {
-        Ok(named) if (named.dev(), named.ino()) == (ours.dev(), ours.ino()) => {
-            Ok(fs::remove_file(path)?)
-        }
-        Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
-        _ => Ok(()),
-    }
+    Ok(os::remove_name(&locked.region.file, path)?)
 }

@@ -1,4 +1,4 @@
-//! Rebuilding the derived state from the facts.
+//! Rebuilding the derived state from the primary state, after a crash.
 
 use crate::layout::PAYLOAD_START;
 use crate::locked::Locked;
@@ -8,23 +8,26 @@ use crate::locked::Locked;
 pub struct Usage {
     /// The bytes counted against `max_bytes`.
     pub committed: u64,
-    /// The bytes of free blocks that could be given back.
+    /// The bytes of free blocks that could be returned to the system.
     pub idle: u64,
     pub blocks_in_use: usize,
     pub queued: u64,
-    pub members: usize,
+    pub peers: usize,
 }
 
 impl Locked<'_> {
-    /// Reads only facts, so if this process dies here too the next one simply starts again.
+    /// Reads only primary state. So if this process dies here too, the next one simply starts
+    /// again.
     #[cold]
     pub fn repair(&self) {
-        let (header, busy) = (self.header, &self.header.busy);
-        // First, so that a block let go during the scan asks again. As an exchange, it also
-        // acquires the letting go that came before the request.
-        header.needs_repair.lower(1);
-        let queue = [&busy.head, &busy.tail, &busy.queued, &busy.queued_bytes];
-        let totals = [&busy.idle_bytes, &header.charged, &header.charged_small, &header.starved];
+        let (header, hot) = (self.header, &self.header.hot);
+        // Clear the flag first, so that a block released during the scan requests another repair.
+        // This read-modify-write is also an acquire, which pairs with the release that set the
+        // flag: the scan sees the change for which the repair was requested.
+        header.needs_repair.clear_bits(1);
+        let queue = [&hot.head, &hot.tail, &hot.queued, &hot.queued_bytes];
+        let totals =
+            [&hot.idle_bytes, &header.charged, &header.charged_small, &header.is_out_of_memory];
         let lists = header.classes.iter().flat_map(|class| [&class.warm, &class.cold]);
         for field in queue.into_iter().chain(totals).chain(lists).filter(|field| field.get() != 0) {
             field.set(0);
@@ -44,8 +47,8 @@ impl Locked<'_> {
         for &(_, index) in &queued {
             self.append(index);
         }
-        if let Some(topic) = self.region.topic() {
-            self.repair_topic(topic, &queued);
+        if let Some(broadcast) = self.region.broadcast() {
+            self.repair_broadcast(broadcast, &queued);
         }
         self.sweep();
     }
@@ -53,10 +56,10 @@ impl Locked<'_> {
     pub fn usage(&self) -> Usage {
         Usage {
             committed: self.header.charged.get(),
-            idle: self.header.busy.idle_bytes.get(),
+            idle: self.header.hot.idle_bytes.get(),
             blocks_in_use: self.region.blocks().filter(|(_, block)| block.is_in_use()).count(),
-            queued: self.header.busy.queued.get(),
-            members: self.members().count(),
+            queued: self.header.hot.queued.get(),
+            peers: self.peers().count(),
         }
     }
 }

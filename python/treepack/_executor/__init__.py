@@ -17,6 +17,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from treepack._executor.manager import Manager
 from treepack._executor.worker import run_chunk
+from treepack.channel._python_internals import require_adopted_processes
 from treepack.channel._system import require_linux
 
 _Arguments = ParamSpec("_Arguments")
@@ -44,9 +45,11 @@ class Executor(concurrent.futures.Executor):
             raise TypeError("initializer must be a callable")
         if mp_context is not None and not hasattr(mp_context, "Process"):
             raise TypeError("mp_context must come from multiprocessing.get_context")
-        # Libraries such as Dask read this.
+        # Libraries such as Dask read this attribute of `ProcessPoolExecutor`.
         self._max_workers = count
         context = mp_context or multiprocessing.get_context()
+        if context.get_start_method() == "fork":
+            require_adopted_processes()
         self._manager = Manager(count, context, initializer, tuple(initargs))
         weakref.finalize(self, self._manager.abandon)
 
@@ -93,7 +96,7 @@ class Executor(concurrent.futures.Executor):
     def _results(
         self, ahead: collections.deque[Future[Any]], tasks: Iterator[Future[Any]], deadline: Any
     ) -> Iterator[Any]:
-        """A method, so that the executor lasts while tasks are yet to be submitted."""
+        """As a method, this generator keeps the executor alive while it still submits tasks."""
         try:
             while ahead:
                 ahead[0].exception(deadline and deadline - time.monotonic())
@@ -109,7 +112,7 @@ class Executor(concurrent.futures.Executor):
 
 
 def _flattened(chunks: Iterator[list[Any]]) -> Iterator[Any]:
-    """Keeps no item that it has given."""
+    """Yield the items of each chunk, and keep no reference to one that has been yielded."""
     for chunk in chunks:
         chunk.reverse()
         while chunk:

@@ -1,8 +1,9 @@
-"""Hands queued tasks to idle workers, and gives the futures their outcomes.
+"""Hands queued tasks to idle workers, and passes their replies to the futures.
 
-A worker is given one task at a time, so none waits while another worker is idle. Only tiny tasks,
-which cost no more than waking a worker, go in batches. If a batch turns out slow, the tasks that
-have not started are recalled. Each task has its own reply, so a death is about one known task.
+A worker normally gets one task at a time, so no task waits while another worker is idle. Only tiny
+tasks, which cost no more than waking a worker, are sent in batches. If a batch turns out to be
+slow, the tasks that have not started are *recalled* to the queue. Each task has its own reply, so
+when a worker dies, it is known which task it was running.
 """
 
 from __future__ import annotations
@@ -18,33 +19,35 @@ from treepack._executor.link import (
     FAILED,
     IN_SLOT,
     KEPT_BYTES,
-    LARGEST_IN_BATCH,
-    MOST_IN_BATCH,
+    MAX_BATCH_TASKS,
+    MAX_BATCHED_FRAME,
     TINY,
     join_batch,
 )
 from treepack._executor.task import Task
 from treepack._executor.worker import plan_task, unpack_failure
 
-# While tasks are queued, small results are delivered only this often: waking the thread that waits
-# for them costs more than a tiny task does.
+# While tasks are queued, small results are delivered to their futures only at this interval,
+# because waking the thread that waits for them costs more than a tiny task does.
 _DELIVERY_SECONDS = 0.001
+# The rest of a batch is recalled if the worker has not finished it after this long.
 _RECALL_SECONDS = 0.005
 # An idle worker's slot is freed after this many calls of `free_idle_slots`.
-_MOST_IDLE_CHECKS = 10
+_MAX_IDLE_CHECKS = 10
 
 
 class Dispatcher:
-    """For the manager's thread. Others may append to `pending`, and call `cancel_pending`."""
+    """For the manager's thread. Others may only append to `pending` and call `cancel_pending`."""
 
     def __init__(self, count: int) -> None:
         self.pending: collections.deque[Task] = collections.deque()
         self.idle: list[Worker] = []
-        # Held while the thread packs or unpacks, which may import modules.
-        self.in_codec = threading.Lock()
+        # Held while the thread packs or unpacks. That can import modules, so another pool must not
+        # fork meanwhile.
+        self.codec_lock = threading.Lock()
         self._count, self._cancels_pending = count, False
         self._batch_size = 1
-        # Those whose batches may yet be recalled.
+        # The workers that are running a batch which can still be recalled.
         self._batched: set[Worker] = set()
         self._results: list[tuple[Task, Any]] = []
         self._next_delivery = 0.0
@@ -64,28 +67,31 @@ class Dispatcher:
             self._end_batch(worker, reply)
 
     def remove(self, worker: Worker, has_read_batch: bool = True) -> None:
-        """It is dead or dying. It keeps only the task that it was running."""
+        """Stop using a worker that is dead or dying. All its tasks but the running one are
+        requeued.
+        """
         self._batched.discard(worker)
         self._requeue(worker, keep=int(has_read_batch))
         if worker in self.idle:
             self.idle.remove(worker)
 
     def timeout(self) -> float | None:
-        """How soon `attend` must be called."""
+        """The seconds until `run_timers` must be called, or None if no timer is set."""
         return _DELIVERY_SECONDS if self._results or self._batched else None
 
-    def attend(self, now: float) -> None:
-        for worker in [it for it in self._batched if now > it.sent_at + _RECALL_SECONDS]:
+    def run_timers(self, now: float) -> None:
+        for worker in [busy for busy in self._batched if now > busy.sent_at + _RECALL_SECONDS]:
             self._recall(worker)
         if self._results and (now >= self._next_delivery or not self.pending):
             self.deliver()
 
     def free_idle_slots(self) -> None:
+        """Free the shared memory of workers that have been idle for long, or that keep too much."""
         kept = 0
         for worker in reversed(self.idle):
             if size := worker.link.slot.mapped_size:
                 kept, worker.idle_checks = kept + size, worker.idle_checks + 1
-                if kept > KEPT_BYTES or worker.idle_checks > _MOST_IDLE_CHECKS:
+                if kept > KEPT_BYTES or worker.idle_checks > _MAX_IDLE_CHECKS:
                     worker.link.slot.free()
 
     def _assign(self, worker: Worker) -> None:
@@ -93,7 +99,7 @@ class Dispatcher:
         if not (messages := self._pack_batch(worker, max(size, 1))):
             return
         if len(messages) > 1:
-            worker.link.slot.set_tickets(len(messages) - 1)
+            worker.link.slot.set_permits(len(messages) - 1)
         try:
             worker.link.send(join_batch(messages))
         except ConnectionError:
@@ -108,14 +114,15 @@ class Dispatcher:
                 self._batched.add(worker)
 
     def _pack_batch(self, worker: Worker, size: int) -> list[bytes]:
+        """Pack up to `size` pending tasks for `worker`. A large task is always sent alone."""
         messages: list[bytes] = []
         for _ in range(size):
             if not (task := self.pending.popleft()).begin():
                 continue
             try:
-                with self.in_codec:
+                with self.codec_lock:
                     task.plan = plan = task.plan or plan_task(*task.call)
-                    is_large = plan.size > LARGEST_IN_BATCH
+                    is_large = plan.size > MAX_BATCHED_FRAME
                     message = None if is_large and messages else worker.link.pack(plan)
             except BaseException as error:
                 task.fail(error)
@@ -141,20 +148,20 @@ class Dispatcher:
 
     def _recall(self, worker: Worker) -> None:
         self._batched.remove(worker)
-        while worker.link.slot.take_ticket():
+        while worker.link.slot.take_permit():
             self._put_back(worker.tasks.pop())
             self._batch_size = 1
 
     def _finish(self, task: Task, worker: Worker, message: bytes) -> None:
         error = None
         try:
-            with self.in_codec:
+            with self.codec_lock:
                 if message[-1] & FAILED:
                     error = unpack_failure(worker.link, message)
                 else:
                     self._results.append((task, worker.link.unpack(message)))
-        except BaseException as refusal:
-            error = refusal
+        except BaseException as codec_error:
+            error = codec_error
         if error is not None or message[-1] & IN_SLOT:
             self.deliver()
         if error is not None:
@@ -164,7 +171,7 @@ class Dispatcher:
         self._batched.discard(worker)
         self._requeue(worker, keep=0)
         self.idle.append(worker)
-        self._batch_size = MOST_IN_BATCH if reply[-1] & TINY else 1
+        self._batch_size = MAX_BATCH_TASKS if reply[-1] & TINY else 1
 
     def deliver(self) -> None:
         results, self._results = self._results, []

@@ -1,4 +1,4 @@
-"""Puts off Ctrl-C while a process forks. Python would raise it in a fork hook, and discard it."""
+"""Defers Ctrl-C during a fork, where Python could raise it in a fork hook and discard it."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-# The program's handler and the signals that it has missed, while another handler is in its place.
+# While Ctrl-C is deferred: the program's own handler, and the arguments of each call that it
+# missed.
 _deferred: list[tuple[Any, list[Any]]] = []
 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    """A process that is forked inside this block must call `resume`."""
+    """Defer Ctrl-C until the block ends. A child that is forked inside it must call `resume`."""
     handler, missed = signal.getsignal(signal.SIGINT), list[Any]()
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
@@ -28,6 +29,7 @@ def deferred() -> Iterator[None]:
 
 
 def resume() -> None:
+    """Restore the program's handler, and call it for each signal that it missed."""
     if _deferred:
         handler, missed = _deferred.pop()
         signal.signal(signal.SIGINT, handler)

@@ -11,17 +11,20 @@ from typing import Any
 from treepack._executor.link import STOP, Link, socket_pair
 from treepack._executor.memory import SharedFile, Slot
 from treepack._executor.task import Task
-from treepack._executor.template import UNKNOWN_STATUS, Replacement, Template, forget, has_ended
+from treepack._executor.template import UNKNOWN_STATUS, Template, has_ended
 from treepack._executor.worker import work
+from treepack.channel._python_internals import AdoptedProcess, hide_from_active_children
 
 
 class Worker:
+    """The manager's record of one worker process."""
+
     def __init__(self, process: Any, link: Link) -> None:
         self.process, self.link = process, link
         self.pid: int = process.pid
         self.has_started = False
         self.has_hung_up = False
-        # The one that it is running, and the rest of that one's batch.
+        # The task that the worker is running, followed by the rest of its batch.
         self.tasks: collections.deque[Task] = collections.deque()
         self.sent_at = 0.0
         self.idle_checks = 0
@@ -36,7 +39,7 @@ class Launcher:
         self.free_slots = collections.deque(range(count))
 
     def start_template(self) -> None:
-        """From now on, this process does not fork."""
+        """Fork the template process. Later workers are forked by it, never by this process."""
         self._template = Template(self._context, self._work)
 
     def _work(self, connection: socket.socket, slot: int) -> None:
@@ -57,13 +60,14 @@ class Launcher:
                 self.free_slots.popleft()
                 return Worker(process, Link(ours, slot))
             except BaseException:
-                # If the process did start, this ends it.
+                # If the process did start, closing its socket makes it exit.
                 ours.close()
                 raise
 
     def has_ended(self, worker: Worker) -> bool:
         self._update(worker.process, wait=False)
-        # A program may close a process that it got from `active_children()`, once that has ended.
+        # `ValueError` means that the program got the process from `active_children()` and closed
+        # it, which is possible only after it has ended.
         with contextlib.suppress(ValueError):
             return has_ended(worker.process)
         return True
@@ -76,24 +80,25 @@ class Launcher:
                 worker.link.send(STOP)
 
     def reap(self, worker: Worker) -> int:
-        """Wait for its end, release all that it had, and return its exit code."""
+        """Wait for the worker to end, release its socket and slot, and return its exit code."""
         status = None
         self._update(worker.process, wait=True)
         with contextlib.suppress(ValueError):
             worker.process.join()
             status = worker.process.exitcode
-        forget(worker.process)
+        hide_from_active_children(worker.process)
         worker.link.socket.close()
         worker.link.slot.free()
         self.free_slots.append(worker.link.slot.number)
         return UNKNOWN_STATUS if status is None else int(status)
 
     def _update(self, process: Any, wait: bool) -> None:
-        if self._template and isinstance(process, Replacement) and process.handle.poll() is None:
+        """If the template forked `process`, ask the template for its exit code."""
+        if self._template and isinstance(process, AdoptedProcess) and process.handle.poll() is None:
             self._template.update(process, wait)
 
     def close(self) -> None:
-        # This ends any worker that Ctrl-C kept the manager from hearing of.
+        # Closing the sockets also ends any worker that Ctrl-C kept the manager from recording.
         for connection in self._sockets:
             connection.close()
         if self._template is not None:

@@ -1,8 +1,9 @@
 """The connection between the manager and one worker.
 
-The two take turns, so the manager never waits to send. A message is one packet, which arrives whole
-or not at all: a small frame or the size of a large one, then a byte of flags. A large frame is in
-the worker's slot of shared memory. The receiver copies every array out, so the slot can be reused.
+The two sides take turns, so the manager never blocks on a send. A message is one packet, which
+arrives whole or not at all. It holds a small frame or the size of a large one, and then one byte of
+flags. A large frame is in the worker's slot of shared memory. The receiver copies every array out,
+so the slot can be reused.
 """
 
 from __future__ import annotations
@@ -20,19 +21,21 @@ from treepack._arrays.library import BETWEEN_PROCESSES
 from treepack._arrays.lookup import may_use_cuda
 from treepack._executor.memory import Slot
 
-# The frame holds an exception; it is in the slot; it may hold arrays that were on a GPU.
-FAILED, IN_SLOT, _FROM_DEVICE = 1, 2, 4
-# The task was tiny; the worker goes on to the next task of its batch.
-TINY, CONTINUES = 8, 16
-# In place of a frame, a list of messages.
-_BATCH = 32
-# Messages with no frame: a worker's first, and the manager's last.
+# The flags in a message's last byte.
+FAILED = 1  # The frame holds an exception.
+IN_SLOT = 2  # The frame is in the slot, and the packet has only its size.
+_FROM_DEVICE = 4  # The frame may hold arrays that were on a GPU.
+TINY = 8  # The task was so quick that batching would pay.
+CONTINUES = 16  # The worker goes on to the next task of its batch.
+_BATCH = 32  # The packet holds a list of messages instead of a frame.
+# Two messages without a frame: a worker sends `STARTED` first, and the manager sends `STOP` last.
 STARTED, STOP = b"\x40", b"\x80"
 
-# A batch fits in a packet.
-MOST_IN_BATCH, LARGEST_IN_BATCH = 24, 1 << 10
-_LARGEST_PACKET = 32 << 10
-# A slot keeps up to this much for the next frame, since new pages cost several times a copy.
+# These two limits make sure that a batch fits in one packet.
+MAX_BATCH_TASKS, MAX_BATCHED_FRAME = 24, 1 << 10
+_MAX_PACKET = 32 << 10
+# A slot keeps up to this much memory for the next frame, because allocating new pages costs several
+# times as much as copying into them.
 KEPT_BYTES = 32 << 20
 
 _closed_in_forks: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -43,12 +46,14 @@ class Link:
         self.socket, self.slot = connection, slot
 
     def pack(self, plan: _native.Plan, flags: int = 0) -> bytes:
-        """The message for a planned frame. It must be this side's turn."""
+        """Write a planned frame, and return its message. It must be this side's turn to use the
+        slot.
+        """
         holes, device_arrays = plan.all_holes()
         # An empty device array leaves no hole in a plan, but still belongs on its device.
         if device_arrays or may_use_cuda():
             flags |= _FROM_DEVICE
-        if (size := plan.size) < _LARGEST_PACKET:
+        if (size := plan.size) < _MAX_PACKET:
             parts: list[Any] = []
             plan.write_to(parts.append, size)
             return b"%b%c" % (parts[0], flags)
@@ -86,11 +91,11 @@ class Link:
 
     def receive(self, flags: int = 0) -> bytes:
         """Empty once the other end is closed."""
-        return self.socket.recv(_LARGEST_PACKET, flags)
+        return self.socket.recv(_MAX_PACKET, flags)
 
 
 def plan_of(tree: Any) -> _native.Plan:
-    # Not for longer: what tasks and callbacks pack may be bound for a file.
+    # Set the flag only while planning: a task or a callback may pack something for a file.
     token = BETWEEN_PROCESSES.set(True)
     try:
         return _native.Plan(tree, allow_pickle=True)
@@ -111,14 +116,14 @@ def with_flags(message: bytes, flags: int) -> bytes:
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
-    """This process's end, and the end for a new process, which must `claim` it."""
+    """Return this process's end, and the end on which a new process calls `keep_from_children`."""
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    claim(ours)
+    keep_from_children(ours)
     return ours, theirs
 
 
-def claim(connection: socket.socket) -> None:
-    """Keep it from this process's children, so that it closes when this process ends."""
+def keep_from_children(connection: socket.socket) -> None:
+    """Stop children from inheriting `connection`, so that it closes when this process ends."""
     connection.settimeout(None)
     connection.set_inheritable(False)
     _closed_in_forks.add(connection)

@@ -11,7 +11,6 @@ import threading
 import time
 from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
-from multiprocessing import util
 from typing import Any
 
 from treepack._executor import interrupts
@@ -21,12 +20,14 @@ from treepack._executor.link import CONTINUES, STARTED, socket_pair
 from treepack._executor.task import Task
 from treepack._executor.template import UNKNOWN_STATUS, TemplateDiedError
 from treepack._executor.worker import unpack_failure
+from treepack.channel._python_internals import before_joining_children
 from treepack.errors import PeerDiedError
 
 _CHECK_SECONDS = 0.1
-# Starting is given up on once so many workers in a row have been killed while they started.
-_MOST_FALSE_STARTS = 16
-# A pool's start waits this long for another's thread, which may itself be waiting for the starter.
+# The pool is broken once this many workers in a row have been killed while they started.
+_MAX_FAILED_STARTS = 16
+# Before a pool forks, it waits this long for another pool's thread to finish packing. The wait is
+# limited because that thread may itself be waiting for the thread that forks.
 _PAUSE_SECONDS = 2
 
 _running: set[Manager] = set()
@@ -36,19 +37,19 @@ class Manager:
     def __init__(self, count: int, context: Any, initializer: Any, initargs: Any) -> None:
         self._new_launcher = functools.partial(Launcher, count, context, initializer, initargs)
         self._is_forking = context.get_start_method() == "fork"
-        self._pid, self._false_starts = os.getpid(), 0
+        self._pid, self._failed_starts = os.getpid(), 0
         self._dispatcher = Dispatcher(count)
         self._pending, self._idle = self._dispatcher.pending, self._dispatcher.idle
-        # Held to add a task or a worker, and to stop taking tasks. The collector can call
-        # `abandon` inside it.
+        # Held to add a task or a worker, and to stop accepting tasks. It is reentrant because the
+        # garbage collector can call `abandon` while it is held.
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
         self._has_ended = threading.Event()
         self._is_shut_down = False
         self._broken: BaseException | None = None
-        # Whether the thread could start a task, and so must be told of one.
+        # Whether the thread could start a task now, so that `submit` must wake it.
         self._wants_tasks = False
-        # By the descriptor of their link.
+        # The workers, by the descriptor of their socket.
         self._workers: dict[int, Worker] = {}
         self._starting: set[Worker] = set()
         self._next_check, self._check_seconds = 0.0, _CHECK_SECONDS
@@ -59,13 +60,14 @@ class Manager:
             raise RuntimeError("an Executor belongs to the process that made it")
         with self._lock:
             if self._broken is not None:
-                raise self._breakage()
+                raise self._broken_pool_error()
             if self._is_shut_down or not threading.main_thread().is_alive():
                 raise RuntimeError("cannot schedule new futures after shutdown")
             if self._thread is None:
                 self._start()
             elif not self._is_forking and self._needs_worker(len(self._pending) + 1):
-                # Here, so that it gets the program's present environment. The thread tries again.
+                # Launch the worker now, so that it gets the program's current environment. If this
+                # fails, the pool's thread tries again.
                 with contextlib.suppress(OSError):
                     self._launch()
             self._pending.append(task)
@@ -83,7 +85,8 @@ class Manager:
         if cancel_futures:
             self._dispatcher.cancel_pending()
         if wait and self._thread and self._thread is not threading.current_thread():
-            # Some versions of Python take a thread for ended once Ctrl-C has interrupted a `join`.
+            # Wait on the event first: after Ctrl-C interrupts a `join`, some versions of Python
+            # wrongly consider the thread ended.
             self._has_ended.wait()
             self._thread.join()
 
@@ -92,12 +95,12 @@ class Manager:
 
     def _wake(self) -> None:
         if self._thread is not None:
-            # The thread has been told already, or has ended.
+            # An error means that the socket is full of wake-ups, or that the thread has ended.
             with contextlib.suppress(OSError):
                 self._waker.send(b"!", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
     def _start(self) -> None:
-        """If this fails or is interrupted, nothing is left, and the next `submit` starts again."""
+        """Start the pool. On an error or an interrupt, undo that, so the next `submit` retries."""
         self._resources = resources = contextlib.ExitStack()
         try:
             self._launcher = resources.enter_context(contextlib.closing(self._new_launcher()))
@@ -108,24 +111,30 @@ class Manager:
                 self._fork_all()
             else:
                 self._launch()
-            # A process of multiprocessing's joins its children before its threads.
-            at_exit = util.Finalize(None, self.shutdown, (True, False), exitpriority=10)
-            resources.callback(at_exit.cancel)
+            # An exiting `multiprocessing` worker joins its children before its threads. Our workers
+            # wait for our thread, so the pool must be shut down first.
+            finish = functools.partial(self.shutdown, wait=True, cancel_futures=False)
+            resources.callback(before_joining_children(finish, priority=10))
             thread = threading.Thread(target=self._run, name="treepack.Executor", daemon=False)
             thread.start()
             self._thread = thread
         except BaseException:
             if os.getpid() != self._pid:
-                # A signal's handler raised in a new fork, before multiprocessing had taken it over.
+                # This is a newly forked child, in which a signal handler raised before
+                # `multiprocessing` took control. It must not run the parent's code.
                 os._exit(1)
             self._release(kill=True)
             raise
 
     def _fork_all(self) -> None:
-        """Other pools pause meanwhile, or the forks could inherit an import that never ends."""
+        """Fork the workers and the template.
+
+        Other pools' threads are paused meanwhile. If one were importing a module, the children
+        would inherit an import lock that is never released.
+        """
         with contextlib.ExitStack() as paused:
             for other in _running.copy():
-                lock = other._dispatcher.in_codec
+                lock = other._dispatcher.codec_lock
                 if other._pid == self._pid and lock.acquire(timeout=_PAUSE_SECONDS):
                     paused.callback(lock.release)
             while self._launcher.free_slots:
@@ -160,7 +169,7 @@ class Manager:
             self._has_ended.set()
 
     def _hand_out(self) -> bool:
-        """Returns whether there is more to wait for."""
+        """Give pending tasks to idle workers. Returns False once the pool is shut down and idle."""
         while True:
             self._dispatcher.hand_out()
             if not (self._idle or self._launcher.free_slots or self._is_shut_down):
@@ -176,7 +185,7 @@ class Manager:
         return bool(self._pending) or any(worker.tasks for worker in self._workers.values())
 
     def _add_workers(self) -> None:
-        """Where none can be added, those that are left do the work."""
+        """Add workers for the pending tasks. If that fails, the existing workers do the work."""
         while self._needs_worker(len(self._pending)):
             try:
                 with self._lock:
@@ -197,7 +206,7 @@ class Manager:
                 self._receive(worker)
             else:
                 self._wakeups.recv(1)
-        self._dispatcher.attend(now := time.monotonic())
+        self._dispatcher.run_timers(now := time.monotonic())
         if now >= self._next_check:
             self._check()
 
@@ -208,7 +217,8 @@ class Manager:
             except BlockingIOError:
                 return
             except ConnectionResetError:
-                # Linux reports a reset, not an end, if the peer left a packet unread.
+                # Linux reports a reset instead of end-of-file if the worker died with a packet
+                # unread. So it never started those tasks.
                 self._dispatcher.remove(worker, has_read_batch=False)
                 message = b""
             if not message:
@@ -218,7 +228,7 @@ class Manager:
                 if message[-1] & CONTINUES:
                     continue
             elif message == STARTED:
-                worker.has_started, self._false_starts = True, 0
+                worker.has_started, self._failed_starts = True, 0
                 self._idle.append(worker)
                 self._starting.discard(worker)
             else:
@@ -229,25 +239,26 @@ class Manager:
         if not worker.has_hung_up:
             worker.has_hung_up = True
             self._poller.unregister(worker.link.socket)
-            # Its exit code follows in a moment.
+            # The worker's exit code will be available in a moment, so check again soon.
             self._next_check, self._check_seconds = 0.0, 0.0005
         self._dispatcher.remove(worker)
 
     def _check(self) -> None:
         self._check_seconds = min(2 * self._check_seconds, _CHECK_SECONDS)
         self._next_check = time.monotonic() + self._check_seconds
-        # Not only those that hung up: another process may hold a dead worker's socket open.
+        # Check busy and starting workers too, not only those that hung up: another process may be
+        # holding a dead worker's socket open.
         for worker in self._workers.copy().values():
             is_awaited = worker.tasks or worker.has_hung_up or not worker.has_started
             if is_awaited and self._launcher.has_ended(worker):
-                self._bury(worker)
+                self._handle_death(worker)
         self._dispatcher.free_idle_slots()
         if not threading.main_thread().is_alive():
             self._is_shut_down = True
 
-    def _bury(self, worker: Worker) -> None:
+    def _handle_death(self, worker: Worker) -> None:
         if not worker.has_hung_up:
-            # It may have replied first.
+            # The worker may have replied just before it died.
             self._receive(worker)
         self._hang_up(worker)
         with self._lock:
@@ -262,11 +273,11 @@ class Manager:
         if worker.tasks:
             worker.tasks.pop().fail(error)
         elif not worker.has_started:
-            self._false_starts += 1
-            if 0 <= status < UNKNOWN_STATUS or self._false_starts >= _MOST_FALSE_STARTS:
+            self._failed_starts += 1
+            if 0 <= status < UNKNOWN_STATUS or self._failed_starts >= _MAX_FAILED_STARTS:
                 self._broken = self._broken or error
 
-    def _breakage(self) -> BrokenProcessPool:
+    def _broken_pool_error(self) -> BrokenProcessPool:
         error = BrokenProcessPool(f"the workers cannot be started: {self._broken!r}")
         error.__cause__ = self._broken
         return error
@@ -279,7 +290,7 @@ class Manager:
             self._dispatcher.deliver()
             running = [task for worker in self._workers.values() for task in worker.tasks]
             for task in [*running, *filter(Task.begin, pending)]:
-                task.fail(self._breakage())
+                task.fail(self._broken_pool_error())
         finally:
             self._release(kill=self._broken is not None)
 

@@ -1,4 +1,4 @@
-"""The shared memory that large frames cross: one sparse file for a pool, a slot for each worker."""
+"""Shared memory for large frames. A pool has one sparse file, with a slot for each worker."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from treepack import _native
 _SLOT_SIZE = 1 << 40
 # From <linux/falloc.h>: FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE.
 _PUNCH_HOLE = 3
-# A cache line, which holds a `sem_t`.
+# One cache line, which is large enough for a `sem_t`.
 _SEMAPHORE_SIZE = 64
 
 
 class SharedFile:
-    """It can be an argument of a `Process`, under any start method."""
+    """A pool's file. It can be an argument of a `Process` under any start method."""
 
     def __init__(self, slots: int) -> None:
         import resource
@@ -34,7 +34,8 @@ class SharedFile:
         if limit != resource.RLIM_INFINITY:
             size = min(size, max(limit - self.header_size, 0) // slots)
         self.slot_size = size - size % mmap.PAGESIZE
-        # A `Connection` only because multiprocessing can hand one to a new process.
+        # The descriptor is wrapped in a `Connection` only because `multiprocessing` can pass one of
+        # those to a new process.
         self.file = Connection(_native.memory_file("treepack-executor", os.O_RDWR | os.O_CLOEXEC))
         os.posix_fallocate(self.file.fileno(), 0, self.header_size)
 
@@ -49,12 +50,15 @@ class Slot:
         header = _map(self._file.fileno(), 0, shared.header_size)
         self._semaphore = ctypes.byref(ctypes.c_char.from_buffer(header, number * _SEMAPHORE_SIZE))
 
-    def set_tickets(self, count: int) -> None:
-        """The worker must be idle."""
+    def set_permits(self, count: int) -> None:
+        """Allow the worker to start `count` more tasks of its next batch. It must be idle now."""
         _libc().sem_init(self._semaphore, 1, count)
 
-    def take_ticket(self) -> bool:
-        """Either side may, at any time. Each ticket goes to just one of them."""
+    def take_permit(self) -> bool:
+        """Take one permit, if any is left. Each permit goes to exactly one side.
+
+        The worker takes one to start its batch's next task, and the manager to recall a task.
+        """
         return not _libc().sem_trywait(self._semaphore)
 
     @property
@@ -62,10 +66,13 @@ class Slot:
         return len(self._map)
 
     def allocate(self, size: int) -> None:
-        """Raises if memory is short, where a write to the map would end the process."""
+        """Allocate the first `size` bytes. This raises if memory is short, unlike a write to the
+        map, which would kill the process.
+        """
         if size > self._capacity:
             raise OSError(errno.EFBIG, f"{size} bytes exceed a worker's share of `ulimit -f`")
-        # A slot has no holes before its last page, and asking about that one is quicker.
+        # A slot is allocated from its start, so if the last byte is allocated then all are.
+        # Checking that is quicker than allocating again.
         last = self._offset + size - 1
         with contextlib.suppress(OSError):
             if os.lseek(self._file.fileno(), last, os.SEEK_DATA) == last:
@@ -73,7 +80,7 @@ class Slot:
         os.posix_fallocate(self._file.fileno(), self._offset, size)
 
     def view(self, size: int) -> memoryview:
-        """The first `size` bytes, which one side has allocated."""
+        """Map the first `size` bytes, which either side must have allocated."""
         if size > len(self._map):
             self.unmap()
             self._map = _map(self._file.fileno(), self._offset, size)
@@ -83,14 +90,18 @@ class Slot:
         self._map = memoryview(b"")
 
     def free(self) -> None:
-        """Give its memory back to the system."""
+        """Return the slot's memory to the system."""
         self.unmap()
         _libc().fallocate(self._file.fileno(), _PUNCH_HOLE, self._offset, self._capacity)
 
 
 def _map(descriptor: int, offset: int, size: int) -> memoryview:
-    """Before Python 3.13, an `mmap.mmap` costs a descriptor, and a large pool has none to spare."""
-    # ctypes keeps a class for each length of array, so the array is longer than the map.
+    """Map part of a file through libc.
+
+    Before Python 3.13, each `mmap.mmap` keeps a descriptor open, and a large pool would run out.
+    """
+    # ctypes caches a class for each array length, so round the length up to a power of two. Only
+    # the first `size` bytes are exposed.
     array_class = ctypes.c_char * (1 << size.bit_length())
     protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | mmap.MAP_POPULATE
     address = _libc().mmap(None, size, protection, flags, descriptor, offset)

@@ -4,36 +4,36 @@ from __future__ import annotations
 
 import contextlib
 from concurrent.futures import Future, InvalidStateError
-from concurrent.futures._base import PENDING, RUNNING
 from typing import Any
 
 from treepack import _native
+from treepack.channel._python_internals import make_pending_again
 
 
 class Task:
-    __slots__ = "call", "future", "plan"
+    __slots__ = "call", "future", "is_running", "plan"
 
     def __init__(self, call: tuple[Any, ...]) -> None:
         self.future: Future[Any] = Future()
         self.call = call
-        # Kept, so that no hook runs again if the task goes to another worker.
+        # Set if the task was requeued, but its future could not be made pending again.
+        self.is_running = False
+        # The plan is kept so that no encode hook runs twice if the task goes to another worker.
         self.plan: _native.Plan | None = None
 
     def begin(self) -> bool:
-        """Mark it as running, unless it was cancelled or its owner gave it an outcome."""
+        """Mark the future as running. Returns False if it is cancelled or has an outcome."""
         try:
-            return self.future.set_running_or_notify_cancel()
+            return self.is_running or self.future.set_running_or_notify_cancel()
         except RuntimeError:
             return False
 
     def revert(self) -> None:
-        """No worker started it after all, so it can be cancelled again."""
-        with self.future._condition:
-            if self.future._state == RUNNING:
-                self.future._state = PENDING
+        """Undo `begin` for a task that no worker started, so that it can be cancelled again."""
+        self.is_running = not make_pending_again(self.future)
 
     def succeed(self, result: Any) -> None:
-        try:  # noqa: SIM105 - it would be slower
+        try:  # noqa: SIM105 - `contextlib.suppress` is slower, and this runs for every task
             self.future.set_result(result)
         except InvalidStateError:
             pass

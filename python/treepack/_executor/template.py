@@ -1,16 +1,17 @@
-"""A process with no threads, which forks the workers that replace dead ones.
+"""The template: a process without threads, which forks the replacements for dead workers.
 
-A fork copies one thread, and every lock as it is. So a worker forked by the manager's thread could
-wait for ever for a lock that the main thread held, to import or to print. The template is forked
-with the first workers, before that thread starts, so a replacement inherits what they did.
+A fork copies only the calling thread, but every lock in its current state. So a worker that the
+manager's thread forked could wait for ever for a lock that the main thread held, such as that of an
+import or of `print`. The template is forked with the first workers, before the manager's thread
+starts. A replacement therefore inherits the same state as they did.
 """
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import multiprocessing.connection
-import multiprocessing.process
 import os
 import pickle
 import select
@@ -20,11 +21,12 @@ from collections.abc import Callable
 from typing import Any
 
 from treepack._executor import interrupts
-from treepack._executor.link import claim, socket_pair
+from treepack._executor.link import keep_from_children, socket_pair
 from treepack._executor.worker import PARENT_CHECK_MILLISECONDS
+from treepack.channel._python_internals import AdoptedProcess, hide_from_active_children
 
 _Work = Callable[[socket.socket, int], None]
-_LARGEST_PACKET = 4096
+_MAX_PACKET = 4096
 # What multiprocessing reports for a process whose exit status is lost.
 UNKNOWN_STATUS = 255
 
@@ -34,7 +36,7 @@ class TemplateDiedError(Exception):
 
 
 class Template:
-    """Only one thread may use it at a time."""
+    """The manager's connection to the template. Only one thread may use it at a time."""
 
     def __init__(self, context: Any, work: _Work) -> None:
         self._socket, theirs = socket_pair()
@@ -43,18 +45,20 @@ class Template:
         with theirs:
             try:
                 self._process.start()
-                # Programs take `active_children()` for the workers, to count them or to kill them.
-                forget(self._process)
+                # Programs use `active_children()` to count or kill the workers, and this is not
+                # one.
+                hide_from_active_children(self._process)
             except BaseException:
                 self._socket.close()
                 raise
 
-    def fork(self, connection: socket.socket, slot: int) -> Replacement:
-        process = Replacement(lambda: self._ask("fork", slot, [connection.fileno()]))
+    def fork(self, connection: socket.socket, slot: int) -> AdoptedProcess:
+        ask_to_fork = functools.partial(self._ask, "fork", slot, [connection.fileno()])
+        process = AdoptedProcess(lambda: _Handle(ask_to_fork))
         process.start()
         return process
 
-    def update(self, process: Replacement, wait: bool) -> None:
+    def update(self, process: AdoptedProcess, wait: bool) -> None:
         """Give `process` its exit code, if it has ended."""
         try:
             status = self._ask("wait" if wait else "poll", process.pid, [])
@@ -75,7 +79,7 @@ class Template:
             message = pickle.dumps((request, number))
             socket.send_fds(self._socket, [message], descriptors, socket.MSG_NOSIGNAL)
             if _wait_to_read(self._socket, lambda: not has_ended(self._process)):
-                answer = self._socket.recv(_LARGEST_PACKET)
+                answer = self._socket.recv(_MAX_PACKET)
         if not answer:
             raise TemplateDiedError("the process that forks replacements has died")
         if isinstance(value := pickle.loads(answer), OSError):
@@ -83,23 +87,11 @@ class Template:
         return value
 
 
-class Replacement(multiprocessing.process.BaseProcess):
-    """A child of the template, which multiprocessing then lists as one of ours."""
-
-    _start_method = "fork"
-
-    def __init__(self, fork: Callable[[], int]) -> None:
-        super().__init__()
-        self._fork = fork
-
-    def _Popen(self, _: object) -> _Handle:
-        self.handle = _Handle(self._fork)
-        del self._fork
-        return self.handle
-
-
 class _Handle:
-    """What a `Process` asks of its `Popen`."""
+    """Stands in for the `Popen` of a worker that the template forked.
+
+    Only the template can wait for that worker, so the manager passes on its exit code by `finish`.
+    """
 
     def __init__(self, fork: Callable[[], int]) -> None:
         self._reader, self._writer = multiprocessing.connection.Pipe(duplex=False)
@@ -138,22 +130,21 @@ class _Handle:
 
 
 def has_ended(process: Any) -> bool:
-    """Where `SIGCHLD` is ignored a child leaves no status, and multiprocessing thinks it alive."""
+    """Whether `process` has ended.
+
+    If `SIGCHLD` is ignored, a child leaves no exit code, and `multiprocessing` thinks that it is
+    still alive. So this also checks whether the process ID exists.
+    """
     try:
         if process.exitcode is not None:
             return True
         os.kill(process.pid, 0)
     except PermissionError:
-        # It has changed its user.
+        # The process exists, but has switched to another user.
         return False
     except ProcessLookupError:
         return True
     return False
-
-
-def forget(process: Any) -> None:
-    """Take it out of `active_children()`."""
-    vars(multiprocessing.process)["_children"].discard(process)
 
 
 def _wait_to_read(connection: socket.socket, is_peer_alive: Callable[[], bool]) -> bool:
@@ -166,11 +157,12 @@ def _wait_to_read(connection: socket.socket, is_peer_alive: Callable[[], bool]) 
 
 
 def _serve(control: socket.socket, context: Any, work: _Work) -> None:
-    # Signals to the process group are for the program and its workers.
+    """The template's main loop: fork a worker, or report its exit code, on each request."""
+    # Block signals: those sent to the process group are meant for the program and its workers.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     with contextlib.suppress(KeyboardInterrupt):
         interrupts.resume()
-    claim(control)
+    keep_from_children(control)
     parent, children = os.getppid(), dict[int, Any]()
 
     def run(connection: socket.socket, slot: int) -> None:
@@ -194,12 +186,12 @@ def _serve(control: socket.socket, context: Any, work: _Work) -> None:
             children[pid].join()
         elif not has_ended(children[pid]):
             return None
-        forget(process := children.pop(pid))
+        hide_from_active_children(process := children.pop(pid))
         return UNKNOWN_STATUS if process.exitcode is None else int(process.exitcode)
 
     with contextlib.suppress(ConnectionError):
         while _wait_to_read(control, lambda: os.getppid() == parent):
-            message, descriptors, *_ = socket.recv_fds(control, _LARGEST_PACKET, 1)
+            message, descriptors, *_ = socket.recv_fds(control, _MAX_PACKET, 1)
             if not message:
                 break
             request, number = pickle.loads(message)
@@ -209,5 +201,6 @@ def _serve(control: socket.socket, context: Any, work: _Work) -> None:
             is_fork = request == "fork"
             answer = fork(number, descriptors) if is_fork else status(number, request == "wait")
             control.send(pickle.dumps(answer))
-    # The program is gone. A normal exit would wait for the workers, which wait for this one.
+    # The program has died. A normal exit would wait for the workers, but they exit only when this
+    # process does.
     os._exit(1)

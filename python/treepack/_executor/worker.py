@@ -27,13 +27,13 @@ from treepack._executor.link import (
     STOP,
     TINY,
     Link,
-    claim,
+    keep_from_children,
     plan_of,
     split_batch,
     with_flags,
 )
 from treepack._executor.memory import SharedFile, Slot
-from treepack.channel import _tasks
+from treepack.channel import _failures
 from treepack.errors import PackError
 
 PARENT_CHECK_MILLISECONDS = 1000
@@ -42,12 +42,13 @@ _TINY_SECONDS = 200e-6
 
 
 class RemoteTraceback(Exception):
-    """The cause of a task's exception, to show where in the worker that was raised."""
+    """Set as the `__cause__` of a task's exception, to show the traceback from the worker."""
 
 
 def plan_task(function: Any, args: Any, kwargs: Any) -> _native.Plan:
-    # A function that is found by its name shares nothing with the arguments, and is quicker to
-    # pickle here. Since pickled bytes stand for a function, real bytes are pickled too.
+    # A function that pickles by name shares no objects with the arguments, so it is pickled
+    # separately, which is quicker. The worker then takes any `bytes` in this position for a pickle,
+    # so a `function` that really is `bytes` is pickled too.
     kind = type(function)
     is_named = kind is FunctionType or (
         kind is BuiltinFunctionType and type(function.__self__) is ModuleType
@@ -61,12 +62,12 @@ def unpack_failure(link: Link, message: bytes) -> BaseException:
     error: BaseException
     try:
         trace, error = link.unpack(message)
-    except BaseException as refusal:
-        trace, error = link.peek(message, 0), refusal
+    except BaseException as codec_error:
+        trace, error = link.peek(message, 0), codec_error
     if not isinstance(error, BaseException):
         error = TypeError(f"the task's exception arrived as a {type(error).__name__}")
     if trace is not None:
-        # Its class may be frozen.
+        # Bypass the exception's own `__setattr__`, which a frozen class would refuse.
         BaseException.__setattr__(error, "__cause__", RemoteTraceback(f'\n"""\n{trace}"""'))
     return error
 
@@ -78,13 +79,13 @@ def run_chunk(function: Callable[..., Any], calls: list[Any]) -> list[Any]:
 def work(
     connection: socket.socket, shared: SharedFile, slot: int, initializer: Any, initargs: Any
 ) -> None:
-    claim(connection)
+    keep_from_children(connection)
     os.set_inheritable(shared.file.fileno(), False)
     link = Link(connection, Slot(shared, slot))
     watcher = threading.Thread(
         target=_end_with_parent, args=(connection, os.getppid()), daemon=True
     )
-    # With no thread to spare, the worker still ends once it is idle.
+    # If no thread can be started, the worker still notices its parent's end once it is idle.
     with contextlib.suppress(RuntimeError):
         watcher.start()
     # Ctrl-C reaches the whole process group, and is for the parent to act on.
@@ -105,13 +106,13 @@ def _initialize(link: Link, initializer: Any, initargs: Any) -> bytes:
 
 
 def _answer_batch(link: Link, tasks: list[bytes]) -> None:
-    """Each task after the first needs a ticket. The manager takes those to recall the tasks."""
+    """Run a batch. Each task after the first needs a permit, which the manager may have taken."""
     for number, task in enumerate(tasks, 1):
         deadline = time.monotonic() + _TINY_SECONDS
         reply = _answer(link, task)
-        # After a large reply, the slot is the manager's to read.
+        # A reply in the slot ends the batch, because the manager must read it before it is reused.
         is_tiny = time.monotonic() < deadline and not reply[-1] & IN_SLOT
-        if not (is_tiny and number < len(tasks) and link.slot.take_ticket()):
+        if not (is_tiny and number < len(tasks) and link.slot.take_permit()):
             link.send(with_flags(reply, TINY) if is_tiny else reply)
             return
         link.send(with_flags(reply, TINY | CONTINUES))
@@ -129,20 +130,24 @@ def _answer(link: Link, message: bytes) -> bytes:
 
 def _pack_failure(link: Link, error: BaseException, task: object = None) -> bytes:
     trace = "".join(traceback.format_exception(error))
-    _tasks.report(task, error, trace)
+    _failures.report_task_exception(task, error, error.__traceback__)
     try:
         return link.pack(plan_of((trace, error)), FAILED)
-    except Exception as refusal:
-        cause = f"the task raised a {type(error).__name__} that cannot be sent: {refusal}"
+    except Exception as codec_error:
+        cause = f"the task raised a {type(error).__name__} that cannot be sent: {codec_error}"
         return link.pack(plan_of((trace, PackError(cause))), FAILED)
 
 
 def _end_with_parent(connection: socket.socket, parent: int) -> None:
-    """The socket alone would not do, since a fork made outside Python holds it open."""
+    """Exit when the parent does.
+
+    Watching the socket is not enough, because a process that was forked outside Python may hold the
+    parent's end open. So the parent's process ID is polled too.
+    """
     hangup = select.poll()
     hangup.register(connection, 0)
     while not (events := hangup.poll(PARENT_CHECK_MILLISECONDS)) and os.getppid() == parent:
         pass
-    # The socket is invalid if this process closed it, on its way out.
+    # `POLLNVAL` means that this process closed the socket itself, and is exiting already.
     if not (events and events[0][1] & select.POLLNVAL):
         os._exit(1)

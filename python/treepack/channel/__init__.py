@@ -10,9 +10,9 @@ from queue import Empty, Full
 from typing import Any, Self, Unpack
 
 from treepack import _native
-from treepack._options import PackOptions, UnpackOptions
-from treepack.channel import _awaiting, _exiting, _launching
-from treepack.channel._handle import Handle
+from treepack._options import PackOptions, UnpackOptions, with_options_of
+from treepack.channel import _awaiting, _failures
+from treepack.channel._handle import Handle, watch_workers
 
 __all__ = ["Channel"]
 
@@ -41,8 +41,8 @@ class Channel(Handle):
     ) -> None:
         _native.check_options(allow_pickle=allow_pickle)
         self._open(path, capacity, max_bytes, producers, pinned)
-        self._allow_pickle = bool(allow_pickle), bool(allow_pickle)
-        _launching.watch_forks()
+        self._pickle_defaults = bool(allow_pickle), bool(allow_pickle)
+        watch_workers()
 
     @contextlib.contextmanager
     def producer(self) -> Iterator[Self]:
@@ -54,20 +54,23 @@ class Channel(Handle):
         try:
             yield self
         except BaseException as error:
-            # The first frame is this one.
-            frames = error.__traceback__ and error.__traceback__.tb_next
-            producer.end(_exiting.describe(error, frames))
+            # Leave this generator's own frame out of the traceback.
+            trace = error.__traceback__ and error.__traceback__.tb_next
+            producer.end(_failures.describe(error, trace))
             raise
         producer.end(None)
 
+    @with_options_of(_native.pack)
     def put_nowait(self, tree: object, **options: Unpack[PackOptions]) -> None:
-        """`put` without waiting for room."""
+        """`put` without waiting. Raises `queue.Full` if the channel is at its capacity."""
         self.put(tree, False, **options)
 
+    @with_options_of(_native.unpack, trusted=True)
     def get_nowait(self, **options: Unpack[UnpackOptions]) -> Any:
-        """`get` without waiting for a message."""
+        """`get` without waiting. Raises `queue.Empty` if no message is queued."""
         return self.get(False, **options)
 
+    @with_options_of(_native.unpack, trusted=True)
     def iter(self, **options: Unpack[UnpackOptions]) -> Iterator[Any]:
         """Iterate as `for tree in channel` does, with the options of `get`."""
         _native.check_options(**options)
@@ -76,19 +79,22 @@ class Channel(Handle):
     def reserve(
         self, tree: object, block: bool = True, timeout: float | None = None
     ) -> contextlib.AbstractContextManager[Any]:
-        """For `with`: gives `tree` in shared memory, with a writable array for each `Blank`.
+        """Write a message in place: `with channel.reserve(tree) as message:`.
 
-        It is sent when the block ends, unless by an exception. Waits for room as `put` does.
-        Replacing an item, instead of writing into it, raises `ValueError` and sends nothing.
+        `message` is `tree` in shared memory, with a writable array for each `Blank`. It is sent
+        when the block ends, unless an exception ends it. Entering waits as `put` does. Replacing an
+        item, instead of writing into it, raises `ValueError` and sends nothing.
         """
         return _native.Reservation(self, tree, block, timeout)
 
+    @with_options_of(_native.pack)
     async def aput(
         self, tree: object, timeout: float | None = None, **options: Unpack[PackOptions]
     ) -> None:
         """`put`, for asyncio. If it is cancelled, nothing has been sent."""
         await _awaiting.finish(_native.Attempt.to_send(self, tree, timeout, options), self, Full)
 
+    @with_options_of(_native.unpack, trusted=True)
     async def aget(self, timeout: float | None = None, **options: Unpack[UnpackOptions]) -> Any:
         """`get`, for asyncio. If it is cancelled, nothing has been taken."""
         return await _awaiting.finish(
@@ -105,9 +111,10 @@ class Channel(Handle):
             raise StopAsyncIteration from None
 
     def check(self) -> None:
-        """Raise the next failure of a producer, or death of a consumer, even behind a backlog.
+        """Raise the next failure of a producer or death of a consumer, even if messages are queued.
 
-        Each thread hears of each once, from this or from `get`. The error's `pid` says whose it is.
+        Each is raised once in each thread, by this method or by `get`. The error's `pid` is the
+        process that failed.
         """
         self._check()
 
@@ -117,7 +124,7 @@ class Channel(Handle):
 
 
 class _Messages(Iterator[Any]):
-    """Not a generator, which would end at the first `ProducerError`."""
+    """An iterator that can go on after a `ProducerError`, which would end a generator."""
 
     def __init__(self, take: Callable[[], Any]) -> None:
         self._take = take

@@ -1,7 +1,8 @@
-"""Waiting for a channel in an event loop, with no thread.
+"""Waiting for a channel in an event loop, without a thread.
 
-The tasks that wait on one handle form a line, and only the first tries the channel. A try happens
-whole within its task, just before that returns, so cancelling can neither lose nor repeat one.
+The tasks that wait on one handle form a queue, and only the first one tries the channel. A try that
+succeeds does so in the task itself, with no `await` before the task returns the result. So
+cancelling a task can neither lose a message nor send one twice.
 """
 
 from __future__ import annotations
@@ -17,17 +18,20 @@ from treepack.channel._handle import Handle
 if TYPE_CHECKING:
     import asyncio
 
-# No bell rings for a death, so every waiter looks again this often.
-_TICK_SECONDS = 0.1
-# A task that never has to wait lets the others run this often.
-_TURN_SECONDS = 0.001
+# A peer that dies wakes nobody, so every waiting task also tries again at this interval.
+_POLL_SECONDS = 0.1
+# A task whose channel is always ready yields to the other tasks at this interval.
+_YIELD_SECONDS = 0.001
 
 
-class _Line:
-    """Not an `asyncio.Lock`, which searches its queue for each waiter that is cancelled."""
+class _WaitQueue:
+    """The tasks that wait on one handle, in order.
+
+    `asyncio.Lock` would do the same, but it searches its whole queue for each cancelled waiter.
+    """
 
     def __init__(self) -> None:
-        # Each is done once it is at the front, or has given up.
+        # One future for each task. It is done once the task is first, or has been cancelled.
         self.turns: OrderedDict[asyncio.Future[None], None] = OrderedDict()
 
     def leave(self, turn: asyncio.Future[None]) -> None:
@@ -37,20 +41,20 @@ class _Line:
 
 
 class _Sleepers:
-    """Those of one event loop, which has one bell for all its channels."""
+    """The sleeping tasks of one event loop. One socket wakes the loop for all of its channels."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop, self._bell = loop, _native.Bell()
+        self.loop, self._socket = loop, _native.WakeSocket()
         self._asleep: dict[asyncio.Future[None], _native.Attempt] = {}
-        loop.add_reader(self._bell.fileno(), self._wake_rung)
-        loop.call_later(_TICK_SECONDS, self._tick)
+        loop.add_reader(self._socket.fileno(), self._wake_ready)
+        loop.call_later(_POLL_SECONDS, self._poll)
         self.is_listening = True
 
     async def sleep(self, attempt: _native.Attempt) -> None:
         woken = self.loop.create_future()
-        attempt.ring_when_ready(self._bell)
+        attempt.wake_when_ready(self._socket)
         left = attempt.time_left()
-        is_due = left is not None and left < _TICK_SECONDS
+        is_due = left is not None and left < _POLL_SECONDS
         timer = self.loop.call_later(left or 0, _wake, woken) if is_due else None
         self._asleep[woken] = attempt
         try:
@@ -60,21 +64,21 @@ class _Sleepers:
             if timer is not None:
                 timer.cancel()
 
-    def _wake_rung(self) -> None:
-        self._bell.quiet()
+    def _wake_ready(self) -> None:
+        self._socket.acknowledge()
         for woken, attempt in self._asleep.items():
-            if not attempt.is_yet_to_ring(self._bell):
+            if not attempt.is_waiting_for_wake(self._socket):
                 _wake(woken)
 
-    def _tick(self) -> None:
+    def _poll(self) -> None:
         for woken in self._asleep:
             _wake(woken)
         if self._asleep:
-            self.loop.call_later(_TICK_SECONDS, self._tick)
+            self.loop.call_later(_POLL_SECONDS, self._poll)
         else:
             self.is_listening = False
-            self.loop.remove_reader(self._bell.fileno())
-            del self._bell
+            self.loop.remove_reader(self._socket.fileno())
+            del self._socket
 
 
 def _wake(woken: asyncio.Future[None]) -> None:
@@ -82,59 +86,62 @@ def _wake(woken: asyncio.Future[None]) -> None:
         woken.set_result(None)
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.loop: asyncio.AbstractEventLoop | None = None
-        # By the identity of a handle, and by whether they send or receive.
-        self.lines: dict[tuple[int, type], _Line] = {}
+        # The key is a handle's `id`, and `Full` for senders or `Empty` for receivers.
+        self.queues: dict[tuple[int, type], _WaitQueue] = {}
         self.sleepers: _Sleepers | None = None
-        self.turn_ends = 0.0
+        self.yield_at = 0.0
 
 
-_thread = _Thread()
+_thread = _ThreadState()
 
 
 async def finish(attempt: _native.Attempt, handle: Handle, timed_out: type[Exception]) -> Any:
-    place = id(handle), timed_out
-    is_in_turn = time.monotonic() < _thread.turn_ends
-    is_tried = is_in_turn and place not in _thread.lines
-    if is_tried and (result := attempt.run()) is not attempt:
+    """Retry `attempt` until it succeeds, and return its result. Raises `timed_out` on a timeout."""
+    key = id(handle), timed_out
+    may_skip_yield = time.monotonic() < _thread.yield_at
+    has_tried = may_skip_yield and key not in _thread.queues
+    if has_tried and (result := attempt.run()) is not attempt:
         return result
 
     import asyncio
 
     if _thread.loop is not (loop := asyncio.get_running_loop()):
-        # The tasks of a loop that has stopped, or of a fork's parent, hold nobody up.
-        _thread.loop, _thread.lines, _thread.sleepers = loop, {}, None
-    lines = _thread.lines
-    line, turn = lines.get(place) or lines.setdefault(place, _Line()), loop.create_future()
-    line.turns[turn] = None
+        # Forget the waiters of a loop that has stopped, or of the parent of a fork. They would
+        # block the queues for ever.
+        _thread.loop, _thread.queues, _thread.sleepers = loop, {}, None
+    queues = _thread.queues
+    queue, turn = queues.get(key) or queues.setdefault(key, _WaitQueue()), loop.create_future()
+    queue.turns[turn] = None
     try:
-        if len(line.turns) > 1:
+        if len(queue.turns) > 1:
             try:
                 async with asyncio.timeout(attempt.time_left()):
                     await turn
             except TimeoutError:
                 raise timed_out from None
-        if not is_in_turn:
+        if not may_skip_yield:
             await asyncio.sleep(0)
-            _thread.turn_ends = time.monotonic() + _TURN_SECONDS
-        return await _at_the_front(attempt, loop, is_tried)
+            _thread.yield_at = time.monotonic() + _YIELD_SECONDS
+        return await _retry_until_done(attempt, loop, has_tried)
     finally:
-        line.leave(turn)
-        if not line.turns:
-            del lines[place]
+        queue.leave(turn)
+        if not queue.turns:
+            del queues[key]
 
 
-async def _at_the_front(
-    attempt: _native.Attempt, loop: asyncio.AbstractEventLoop, is_tried: bool
+async def _retry_until_done(
+    attempt: _native.Attempt, loop: asyncio.AbstractEventLoop, has_tried: bool
 ) -> Any:
-    result = attempt if is_tried else attempt.run()
+    """`Attempt.run` returns the attempt itself for as long as the channel is not ready."""
+    result = attempt if has_tried else attempt.run()
     while result is attempt:
         sleepers = _thread.sleepers
         if sleepers is None or not sleepers.is_listening:
             sleepers = _thread.sleepers = _Sleepers(loop)
         await sleepers.sleep(attempt)
-        _thread.turn_ends = time.monotonic() + _TURN_SECONDS
+        _thread.yield_at = time.monotonic() + _YIELD_SECONDS
         result = attempt.run()
     return result

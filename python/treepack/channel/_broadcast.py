@@ -1,4 +1,4 @@
-"""One copy of each tree, for every subscriber."""
+"""A channel that delivers each tree to every subscriber, from one copy in shared memory."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from typing import Any, NoReturn, Self, Unpack
 
 from treepack import _native
 from treepack._options import PackOptions, UnpackOptions, with_options_of
-from treepack.channel import _awaiting, _launching
-from treepack.channel._handle import Handle, Wrapper
+from treepack.channel import _awaiting
+from treepack.channel._handle import Handle, Wrapper, watch_workers
 
 
 class Broadcast(Wrapper):
@@ -33,15 +33,15 @@ class Broadcast(Wrapper):
     ) -> None:
         _native.check_options(allow_pickle=allow_pickle)
         if sys.platform == "linux" and subscribers is not None:
-            limit = _native.MAX_MEMBERS - 1  # The sender is a member too.
+            limit = _native.MAX_PEERS - 1  # The sender takes one of the slots.
             if operator.index(subscribers) > limit:
                 raise ValueError(f"subscribers can be at most {limit}, not {subscribers}")
         self._handle = Handle()
         self._handle._open(
             path, capacity, max_bytes, None, is_broadcast=True, subscribers=subscribers
         )
-        self._handle._allow_pickle = bool(allow_pickle), bool(allow_pickle)
-        _launching.watch_forks()
+        self._handle._pickle_defaults = bool(allow_pickle), bool(allow_pickle)
+        watch_workers()
 
     @with_options_of(_native.pack)
     def put(
@@ -51,9 +51,14 @@ class Broadcast(Wrapper):
         timeout: float | None = None,
         **options: Unpack[PackOptions],
     ) -> None:
-        """As `Channel.put`. It waits while the slowest subscription is `capacity` bytes behind."""
+        """Pack `tree` into shared memory for every subscription. It is copied when this returns.
+
+        Waits while the slowest in-order subscription is `capacity` bytes behind, and raises
+        `queue.Full` on a timeout. The other errors and options are those of `Channel.put`.
+        """
         self._handle.put(tree, block, timeout, **options)
 
+    @with_options_of(_native.pack)
     async def aput(
         self, tree: object, timeout: float | None = None, **options: Unpack[PackOptions]
     ) -> None:
@@ -64,14 +69,18 @@ class Broadcast(Wrapper):
     def reserve(
         self, tree: object, block: bool = True, timeout: float | None = None
     ) -> contextlib.AbstractContextManager[Any]:
-        """As `Channel.reserve`."""
+        """Write a message in place: `with broadcast.reserve(tree) as message:`.
+
+        `message` is `tree` in shared memory, with a writable array for each `Blank`. It is sent
+        when the block ends, unless an exception ends it. See `Channel.reserve`.
+        """
         return _native.Reservation(self._handle, tree, block, timeout)
 
     def subscribe(self, *, latest: bool = False) -> Subscription:
-        """A subscription to every later message, in order.
+        """Return a subscription that receives every later message, in order.
 
-        With `latest`, it gets the newest message that it has not seen, even one from before it
-        subscribed, and never holds the sender back.
+        With `latest`, it receives only the newest message that it has not seen, even one that was
+        sent before it subscribed, and the sender never waits for it.
         """
         return Subscription(self._handle, bool(latest))
 
@@ -81,25 +90,36 @@ class Broadcast(Wrapper):
 
 
 class Subscription(Wrapper):
-    """One reader of a `Broadcast`, in the process that subscribed. Nobody else sees its writes."""
+    """One reader of a `Broadcast`, made by `subscribe`. It works only in the process that made it.
+
+    The arrays that it receives are writable, and no other subscription sees the writes.
+    """
 
     # What `pack` advises when it refuses one of these.
     _treepack_hint = "send the Broadcast, and subscribe there"
 
-    def __init__(self, topic: Handle, latest: bool) -> None:
+    def __init__(self, broadcast: Handle, latest: bool) -> None:
         self._handle = Handle()
-        self._handle._subscribe(topic, latest)
+        self._handle._subscribe(broadcast, latest)
 
+    @with_options_of(_native.unpack, trusted=True)
     def get(
         self, block: bool = True, timeout: float | None = None, **options: Unpack[UnpackOptions]
     ) -> Any:
-        """As `Channel.get`."""
+        """Receive this subscription's next message.
+
+        Waits for one, and raises `queue.Empty` on a timeout. Raises `ProducerError` or
+        `PeerDiedError` once for each sender that fails, and `EOFError` at the end of the stream.
+        The other options are those of `unpack`.
+        """
         return self._handle.get(block, timeout, **options)
 
+    @with_options_of(_native.unpack, trusted=True)
     def get_nowait(self, **options: Unpack[UnpackOptions]) -> Any:
-        """`get` without waiting for a message."""
+        """`get` without waiting. Raises `queue.Empty` if there is no new message."""
         return self._handle.get(False, **options)
 
+    @with_options_of(_native.unpack, trusted=True)
     async def aget(self, timeout: float | None = None, **options: Unpack[UnpackOptions]) -> Any:
         """`get`, for asyncio. If it is cancelled, nothing has been taken."""
         attempt = _native.Attempt.to_receive(self._handle, timeout, options)

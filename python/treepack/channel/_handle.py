@@ -11,13 +11,13 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from treepack import _native
-from treepack.channel import _exiting, _launching, _system, _tasks
+from treepack.channel import _failures, _launching, _python_internals, _system
 from treepack.errors import TreepackError
 
 if TYPE_CHECKING:
     from treepack._native import Endpoint
 else:
-    # It is compiled only for Linux.
+    # The native module has `Endpoint` only on Linux.
     Endpoint = getattr(_native, "Endpoint", object)
 
 DEFAULT_CAPACITY = 64 << 20
@@ -25,7 +25,9 @@ _LARGEST = 1 << 62
 
 
 class Handle(Endpoint):
-    # Set by the CUDA layer, to give up the blocks that it has registered.
+    """The base of `Channel`, and the part of a `Broadcast`, subscription or pool that is shared."""
+
+    # The CUDA layer sets this to a function that unregisters the channel's pinned blocks.
     _unpin: Callable[[], object] | None = None
 
     def _open(
@@ -46,11 +48,13 @@ class Handle(Endpoint):
             _positive("producers", producers),
             bool(pinned),
         )
-        topic = is_broadcast, _positive("subscribers", subscribers)
+        broadcast = is_broadcast, _positive("subscribers", subscribers)
         absolute = None if path is None else Path(path).absolute()
-        _install_hooks()
+        _failures.watch_exit()
         try:
-            self._create(absolute, settings, topic, (DEFAULT_CAPACITY, _system.memory_limit() // 2))
+            self._create(
+                absolute, settings, broadcast, (DEFAULT_CAPACITY, _system.memory_limit() // 2)
+            )
         except OSError as error:
             if absolute is not None and error.errno is not None:
                 error.filename = str(absolute)
@@ -64,42 +68,43 @@ class Handle(Endpoint):
         return self
 
     def __exit__(
-        self, kind: object, error: BaseException | None, frames: TracebackType | None
+        self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if error is not None and _exiting.is_failure(error):
-            self._close(_exiting.describe(error, frames), False)
+        if error is not None and _failures.is_failure(error):
+            self._close(_failures.describe(error, trace), False)
         else:
             self._close(None, sys.exception() is not None)
         if self._unpin is not None:
             self._unpin()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        identity, descriptor, path = self._address()
+        channel_id, descriptor, path = self._address()
         origin = _system.OpenFile.of(descriptor)
-        state = (None, {"_allow_pickle": self._allow_pickle}) if any(self._allow_pickle) else None
-        if (popen := _system.launching()) is None:
-            return _reopen, (type(self), identity, origin, path), state
-        invitation = _launching.invite(self, popen)
-        passed = _system.passed_at_launch(invitation.fileno())
-        return _arrive, (type(self), identity, origin, path, passed, invitation.serial), state
+        opener: Callable[..., Handle] = _reopen
+        arguments: tuple[Any, ...] = type(self), channel_id, origin, path
+        if _python_internals.spawning_popen() is not None:
+            invitation = _launching.invite(self)
+            passed = _system.passed_at_launch(invitation.fileno() if invitation else descriptor)
+            opener, arguments = _arrive, (*arguments, passed, invitation and invitation.serial)
+        return _unpickle_in_same_treepack_version, (opener, arguments, self._pickle_defaults)
 
 
 class Wrapper:
-    """What has a handle, and offers only some of its calls."""
+    """A base for classes that own a `Handle`, and expose only some of its methods."""
 
     _handle: Handle
 
     def close(self) -> None:
-        """Detach. Others go on, and arrays already received stay valid."""
+        """Detach this handle. Other handles, and arrays already received, stay valid."""
         self._handle.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(
-        self, kind: object, error: BaseException | None, frames: TracebackType | None
+        self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._handle.__exit__(kind, error, frames)
+        self._handle.__exit__(kind, error, trace)
 
 
 def _positive(name: str, value: int | None) -> int | None:
@@ -110,51 +115,72 @@ def _positive(name: str, value: int | None) -> int | None:
     return min(operator.index(value), _LARGEST)
 
 
+def watch_workers() -> None:
+    """Install the hooks by which channels learn of new workers and of their exceptions."""
+    _launching.watch_launches()
+    _failures.watch_exceptions()
+
+
+def _unpickle_in_same_treepack_version(
+    opener: Callable[..., Handle], arguments: tuple[Any, ...], pickle_defaults: tuple[bool, bool]
+) -> Handle:
+    """A treepack that lacks this function shows its name in the error, so the name explains."""
+    handle = opener(*arguments)
+    handle._pickle_defaults = pickle_defaults
+    return handle
+
+
 def _arrive(
     cls: type[Handle],
-    identity: int,
+    channel_id: int,
     origin: _system.OpenFile,
     path: Path | None,
     passed: _system.Passed,
-    serial: int,
+    invitation_serial: int | None,
 ) -> Handle:
+    """Open a handle in a newly spawned process, through the descriptor that it inherited."""
     if (descriptor := passed.claim()) is None:
-        return _reopen(cls, identity, origin, path)
-    _install_hooks()
-    _launching.watch_forks()
-    handle = cls.__new__(cls)
+        return _reopen(cls, channel_id, origin, path)
+    handle = _new_handle(cls)
     try:
-        handle._attach(identity, descriptor, path)
-        handle._arrive_invited(serial)
+        handle._attach(channel_id, descriptor, path)
+        handle._accept_invitation(invitation_serial)
+    except FileExistsError as other_version:
+        raise TreepackError(str(other_version)) from None
     finally:
         os.close(descriptor)
     return handle
 
 
 def _reopen(
-    cls: type[Handle], identity: int, origin: _system.OpenFile, path: Path | None
+    cls: type[Handle], channel_id: int, origin: _system.OpenFile, path: Path | None
 ) -> Handle:
-    _install_hooks()
-    _launching.watch_forks()
-    handle = cls.__new__(cls)
+    """Open a handle that came in a message or a task, through the sender's file or the `path`.
+
+    If that fails, the handle raises when it is first used. Raising here, during unpickling, would
+    kill a pool's worker and hang the pool.
+    """
+    handle = _new_handle(cls)
     try:
         try:
-            handle._attach(identity, None, None)
+            handle._attach(channel_id, None, None)
         except TreepackError:
+            # This process does not have the channel open yet.
             descriptor = origin.locate(path)
             try:
-                handle._attach(identity, descriptor, path)
+                handle._attach(channel_id, descriptor, path)
             finally:
                 os.close(descriptor)
         if origin.pid != os.getpid():
-            handle._arrive_invited(None)
+            handle._accept_invitation(None)
+    except FileExistsError as other_version:
+        handle._mark_unreachable(str(other_version))
     except (OSError, TreepackError) as error:
-        handle._give_up(origin.explain("channel", error))
+        handle._mark_unreachable(origin.explain("channel", error))
     return handle
 
 
-def _install_hooks() -> None:
-    _exiting.install_hooks()
-    _launching.install_hooks()
-    _tasks.install_hooks()
-    _tasks.watch_pools()
+def _new_handle(cls: type[Handle]) -> Handle:
+    _failures.watch_exit()
+    watch_workers()
+    return cls.__new__(cls)

@@ -1,7 +1,8 @@
-"""treepack's own objects in a tree. A handle is stored as where its sender has it open.
+"""How channel handles and blanks are stored in a frame.
 
-`kind_for_read` gives each decoder the `allow_pickle` of the call that unpacks. Nothing in a frame
-can make a handle unpickle without it.
+A handle is stored as the process and descriptor through which its sender has it open. Each decoder
+is given the `allow_pickle` of the call that unpacks, so nothing in a frame can make a handle
+unpickle without the receiver's consent.
 """
 
 from __future__ import annotations
@@ -28,12 +29,15 @@ from treepack.channel._broadcast import Broadcast
 from treepack.channel._system import OpenFile
 from treepack.errors import UnpackError
 
-# In place of addresses, so that no two blanks are taken for one array.
+# A blank has no address. Each gets a unique number instead, so that none is deduplicated.
 _numbers = itertools.count(1)
 
 
 def _describe_blanks(blanks: list[Blank]) -> list[Description]:
-    return [(it, next(_numbers), it._shape, None, Style(0, it._dtype, NOWHERE)) for it in blanks]
+    return [
+        (blank, next(_numbers), blank._shape, None, Style(0, blank._dtype, NOWHERE))
+        for blank in blanks
+    ]
 
 
 def _origin(state: Any) -> OpenFile:
@@ -42,28 +46,28 @@ def _origin(state: Any) -> OpenFile:
 
 
 def _encode_handle(handle: _handle.Handle) -> Any:
-    identity, descriptor, path = handle._address()
-    pickles, _ = handle._allow_pickle
-    return identity, tuple(OpenFile.of(descriptor)), path and os.fspath(path), pickles
+    channel_id, descriptor, path = handle._address()
+    pickles, _ = handle._pickle_defaults
+    return channel_id, tuple(OpenFile.of(descriptor)), path and os.fspath(path), pickles
 
 
 def _decode_handle(cls: type[_handle.Handle], state: Any, allow_pickle: bool) -> Any:
-    identity, origin, path, pickles = checked_tuple(state, "handle", int, tuple, None, bool)
-    handle = _handle._reopen(cls, identity, _origin(origin), None if path is None else Path(path))
-    handle._allow_pickle = pickles, pickles and allow_pickle
+    channel_id, origin, path, pickles = checked_tuple(state, "handle", int, tuple, None, bool)
+    handle = _handle._reopen(cls, channel_id, _origin(origin), None if path is None else Path(path))
+    handle._pickle_defaults = pickles, pickles and allow_pickle
     return handle
 
 
 def _decode_broadcast(state: Any, allow_pickle: bool) -> Broadcast:
-    topic = Broadcast.__new__(Broadcast)
-    topic._handle = _decode_handle(_handle.Handle, state, allow_pickle)
-    return topic
+    broadcast = Broadcast.__new__(Broadcast)
+    broadcast._handle = _decode_handle(_handle.Handle, state, allow_pickle)
+    return broadcast
 
 
 _SHARED = value_kind(
     "treepack.share",
     lambda shared: tuple(OpenFile.of(shared._descriptor)),
-    lambda state, allow_pickle: _shared._reopen(_origin(state), allow_pickle),
+    lambda state, allow_pickle: _shared._reopen(_origin(state), None, allow_pickle),
     feature="more types",
 )
 KINDS: dict[type, Kind] = {
@@ -77,7 +81,7 @@ KINDS: dict[type, Kind] = {
     ),
     Broadcast: value_kind(
         "treepack.Broadcast",
-        lambda it: _encode_handle(it._handle),
+        lambda broadcast: _encode_handle(broadcast._handle),
         _decode_broadcast,
         feature="more types",
         shared=True,

@@ -1,4 +1,4 @@
-"""Shared blocks without the queue, for trees whose tickets travel some other way."""
+"""A pool of shared blocks without the queue. The caller sends each block's ticket itself."""
 
 from __future__ import annotations
 
@@ -10,12 +10,16 @@ from treepack.channel._handle import Handle
 
 
 class Ticket(NamedTuple):
-    """A packed tree: where it lies in a pool, or the frame itself if that is short."""
+    """A packed tree. `content` locates its block in a pool, or is the frame itself if that is
+    short.
+    """
 
     content: tuple[int, int, int] | bytes
 
     def redeem(self, **options: Any) -> Any:
-        """The tree, as writable views. Works once, in a process that has the pool open."""
+        """Unpack the tree, with writable arrays. This works once, in a process that has the pool
+        open.
+        """
         content = self.content
         buffer = bytearray(content) if isinstance(content, bytes) else _native.redeem(*content)
         return codec.unpack(buffer, **{"trusted": True, **options})
@@ -30,7 +34,9 @@ class BlockPool:
         self._handle._open(None, None, max_bytes, None)
 
     def put(self, tree: object, **options: Any) -> Ticket:
-        """Pack `tree` into a block that waits for its ticket, even if this process ends."""
+        """Pack `tree` into a block, which is kept until its ticket is redeemed, even if this
+        process ends.
+        """
         return Ticket(self._handle._park(tree, **options))
 
     def discard_orphans(self) -> int:

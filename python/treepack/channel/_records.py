@@ -16,7 +16,7 @@ _FIELD_LISTS = (
 
 
 def contents(value: Any) -> list[Any]:
-    """The items or field values of `value`, and none if it is something else."""
+    """The items or field values of `value`. The list is empty for any other kind of object."""
     cls = type(value)
     if issubclass(cls, set | deque):
         return list(value)

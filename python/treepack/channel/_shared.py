@@ -15,12 +15,12 @@ import numpy as np
 
 from treepack import _native
 from treepack._io.stream_writer import writer
-from treepack.channel import _system
+from treepack.channel import _python_internals, _system
 from treepack.errors import TreepackError
 from treepack.ragged import Ragged
 
-# By the inode of the file, and by `allow_pickle`. A handle that arrives twice is one handle.
-# Not a `WeakValueDictionary`, whose callback would swallow an interrupt.
+# The open handles, by the file's inode and `allow_pickle`, so that a handle that arrives twice is
+# opened once. A `WeakValueDictionary` is avoided because its callback would swallow a Ctrl-C.
 _open: dict[tuple[tuple[int, int], bool], weakref.ref[Shared]] = {}
 
 
@@ -52,9 +52,9 @@ def _has_rows(leaf: object) -> bool:
 
 
 def _handle_of(descriptor: int, allow_pickle: bool) -> Shared:
-    """`descriptor` stays the caller's."""
+    """Open a sealed file as a handle. The caller still owns `descriptor`."""
     frame = _native.Frame.of_sealed(descriptor)
-    # A trusted process wrote it.
+    # The size is not limited, because a trusted process wrote the frame.
     root = _native.Items(frame, sys.maxsize)
     keys, values = root.parts(0) or (None, None)
     cls = Shared if keys is None else _SharedMapping
@@ -106,15 +106,15 @@ class Shared:
 
     def __reduce__(self) -> tuple[Any, ...]:
         origin = _system.OpenFile.of(self._descriptor)
-        if _system.launching() is None:
-            return _reopen, (origin, self._allow_pickle)
-        return _reopen, (origin, self._allow_pickle, _system.passed_at_launch(self._descriptor))
+        is_spawning = _python_internals.spawning_popen() is not None
+        passed = _system.passed_at_launch(self._descriptor) if is_spawning else None
+        return _reopen, (origin, passed, self._allow_pickle)
 
 
 class _SharedMapping(Shared, Mapping[Any, Any]):
     _keys: _native.Items
     _values: _native.Items
-    # A handle can be a key, such as that of a cache.
+    # `Mapping` would make it unhashable, but a handle is useful as the key of a cache.
     __hash__ = object.__hash__
 
     @functools.cached_property
@@ -135,7 +135,9 @@ class _SharedMapping(Shared, Mapping[Any, Any]):
 
 
 class _Unreachable(Shared):
-    """Fails on use, because raising while being unpickled would kill a pool's worker."""
+    """A handle that could not be opened. It raises on use, since raising during unpickling would
+    kill a pool's worker.
+    """
 
     def __init__(self, why: str) -> None:
         self._why = why
@@ -146,7 +148,9 @@ class _Unreachable(Shared):
         raise AttributeError(name)
 
 
-def _reopen(origin: _system.OpenFile, allow_pickle: bool, passed: Any = None) -> Shared:
+def _reopen(
+    origin: _system.OpenFile, passed: _system.Passed | None = None, allow_pickle: bool = False
+) -> Shared:
     try:
         if passed is not None and (inherited := passed.claim()) is not None:
             with io.FileIO(inherited):

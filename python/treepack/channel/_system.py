@@ -6,8 +6,11 @@ import contextlib
 import functools
 import os
 import sys
+import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from treepack.channel import _python_internals
 
 
 def require_linux(feature: str) -> None:
@@ -34,19 +37,14 @@ def _cgroup_limit_files() -> list[Path]:
     files = []
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controller, group = line.split(":", 2)
+            _, controller, group_path = line.split(":", 2)
             if controller in kinds:
                 mount, name = kinds[controller]
-                leaf = Path(group.lstrip("/"))
-                files += [Path("/sys/fs/cgroup", mount, it, name) for it in (leaf, *leaf.parents)]
+                leaf = Path(group_path.lstrip("/"))
+                files += [
+                    Path("/sys/fs/cgroup", mount, group, name) for group in (leaf, *leaf.parents)
+                ]
     return files
-
-
-def launching() -> Any:
-    """The `Popen` that is pickling its arguments on this thread, if any."""
-    from multiprocessing.context import get_spawning_popen
-
-    return get_spawning_popen()
 
 
 class Passed(NamedTuple):
@@ -57,7 +55,10 @@ class Passed(NamedTuple):
     token: bytes
 
     def claim(self) -> int | None:
-        """The child's copy, which the caller then owns. It is given once, and only to the child."""
+        """Return the inherited descriptor, which the caller then owns.
+
+        Returns None in the parent, and if it has been claimed already.
+        """
         if self.launcher == os.getpid() or self.token in _claimed:
             return None
         _claimed.add(self.token)
@@ -65,17 +66,18 @@ class Passed(NamedTuple):
         return descriptor
 
 
+# The tokens of the descriptors that this process has claimed.
 _claimed: set[bytes] = set()
+# For each `Popen`, the descriptors passed so far. A launch fails if it passes one twice.
+_passed: weakref.WeakKeyDictionary[Any, dict[int, Passed]] = weakref.WeakKeyDictionary()
 
 
 def passed_at_launch(descriptor: int) -> Passed:
-    """To be called while `launching`."""
-    from multiprocessing.reduction import DupFd
-
-    # A launch fails if it is asked to pass one descriptor twice.
-    passed: dict[int, Passed] = vars(launching()).setdefault("_treepack_passed", {})
+    """Pass `descriptor` to the process that this thread is spawning."""
+    passed = _passed.setdefault(_python_internals.spawning_popen(), {})
     if descriptor not in passed:
-        passed[descriptor] = Passed(DupFd(descriptor), os.getpid(), os.urandom(8))
+        duplicate = _python_internals.pass_to_child(descriptor)
+        passed[descriptor] = Passed(duplicate, os.getpid(), os.urandom(8))
     return passed[descriptor]
 
 
@@ -91,9 +93,10 @@ class OpenFile(NamedTuple):
         return cls(os.getpid(), descriptor, _inode(descriptor))
 
     def locate(self, path: Path | None = None) -> int:
-        """An `O_PATH` descriptor of the file, by its `path` if it has one.
+        """Open the file with `O_PATH`, through `path` if there is one, or else through `/proc`.
 
-        The number may mean something else by now, and this kind of opening disturbs nothing.
+        The other process may have reused the descriptor's number for a pipe or a device. Opening
+        with `O_PATH` has no effect on those, and the inode then shows the mistake.
         """
         found = os.open(path or f"/proc/{self.pid}/fd/{self.descriptor}", os.O_PATH)
         if _inode(found) != self.inode:
@@ -102,6 +105,7 @@ class OpenFile(NamedTuple):
         return found
 
     def explain(self, what: str, error: Exception) -> str:
+        """The message of the error for a handle that could not be opened."""
         need = "be on this machine, and keep it open until it is unpickled"
         if isinstance(error, PermissionError):
             need = (

@@ -1,4 +1,4 @@
-//! The memory of a message of a channel.
+//! The memory of a channel's message, as Python's arrays see it.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -10,24 +10,26 @@ use std::sync::Arc;
 use treepack_format::grow::{self, NoMemory};
 use treepack_shm::{Backing, Draft, Lease, PrivateView};
 
-/// A shorter message is copied out of shared memory, so that small arrays that are kept hold no block.
+/// Messages shorter than this are copied out of shared memory, so that keeping a small array does
+/// not keep a block.
 pub const COPIED_BELOW: usize = 4096;
-/// A broadcast's shorter message is copied sooner than it is mapped.
+/// A broadcast's message is mapped copy-on-write from this size. Below it, copying is quicker.
 const MAPPED_FROM: usize = 64 << 10;
-/// From about this size malloc leaves its fast path, so one allocation is kept for the next copy.
+/// Each thread keeps one buffer for its next copy in this range. From about 1 KiB, malloc leaves
+/// its fast path.
 const RECYCLED: Range<usize> = 1024..COPIED_BELOW;
 
 thread_local! {
     static SPARE: Cell<Vec<u128>> = const { Cell::new(Vec::new()) };
 }
 
-/// Writable bytes, and what keeps them valid. They are reused once this is dropped.
+/// A message's writable bytes, and the owner that keeps them valid until this is dropped.
 pub struct Message {
     pub(in crate::raw) addresses: Range<usize>,
-    keeper: Keeper,
+    owner: Owner,
 }
 
-enum Keeper {
+enum Owner {
     Received(Lease),
     Private(#[expect(dead_code, reason = "held for its drop")] Box<PrivateView>),
     Reserved(#[expect(dead_code, reason = "held for its drop")] Arc<Lease>),
@@ -35,79 +37,79 @@ enum Keeper {
         #[expect(dead_code, reason = "held for its drop")] Arc<dyn Send + Sync>,
         Option<Box<Backing>>,
     ),
-    /// In units that are aligned for any dtype.
+    /// A private copy. `u128` makes it aligned for any dtype.
     Copied(Vec<u128>),
 }
 
 impl Message {
     pub(in crate::raw) fn backing(&self) -> Option<Backing> {
-        match &self.keeper {
-            Keeper::Received(lease) => lease.backing(),
-            Keeper::Unsent(_, backing) => backing.as_deref().cloned(),
-            Keeper::Private(_) | Keeper::Reserved(_) | Keeper::Copied(_) => None,
+        match &self.owner {
+            Owner::Received(lease) => lease.backing(),
+            Owner::Unsent(_, backing) => backing.as_deref().cloned(),
+            Owner::Private(_) | Owner::Reserved(_) | Owner::Copied(_) => None,
         }
     }
-}
 
-impl Message {
-    /// Nobody else sees what is written to it.
+    /// Takes a received message by lease, private mapping or copy. In each case, no other process
+    /// sees writes to it.
     #[inline]
     pub fn received(mut lease: Lease) -> Result<Self, NoMemory> {
         let (first, size) = (lease.as_ptr().cast::<u8>().as_ptr(), lease.as_ptr().len());
-        let of = |first: *mut u8| first.expose_provenance()..first.addr() + size;
-        // A fork can make only whole pages private.
+        let range_from = |first: *mut u8| first.expose_provenance()..first.addr() + size;
+        // A message that is shorter than a page is copied, because a fork can remap only whole
+        // pages as copy-on-write.
         if size >= COPIED_BELOW && size >= rustix::param::page_size() && !lease.is_broadcast() {
-            return Ok(Self { addresses: of(first), keeper: Keeper::Received(lease) });
+            return Ok(Self { addresses: range_from(first), owner: Owner::Received(lease) });
         }
         if size >= MAPPED_FROM {
             match PrivateView::new(lease) {
                 Ok(view) => {
                     let addresses = view.addresses();
-                    return Ok(Self { addresses, keeper: Keeper::Private(Box::new(view)) });
+                    return Ok(Self { addresses, owner: Owner::Private(Box::new(view)) });
                 }
                 Err(unmapped) => lease = unmapped,
             }
         }
-        let mut room = if RECYCLED.contains(&size) { SPARE.take() } else { Vec::new() };
-        room.try_reserve_exact(size.div_ceil(size_of::<u128>())).map_err(grow::no_memory)?;
-        let copy = room.as_mut_ptr().cast::<u8>();
-        // SAFETY: the lease covers `size` bytes, and the vector has room for them.
+        let mut buffer = if RECYCLED.contains(&size) { SPARE.take() } else { Vec::new() };
+        buffer.try_reserve_exact(size.div_ceil(size_of::<u128>())).map_err(grow::no_memory)?;
+        let copy = buffer.as_mut_ptr().cast::<u8>();
+        // SAFETY: the lease covers `size` bytes, and the vector has capacity for them.
         unsafe { copy.copy_from_nonoverlapping(first, size) };
         drop(lease);
-        Ok(Self { addresses: of(copy), keeper: Keeper::Copied(room) })
+        Ok(Self { addresses: range_from(copy), owner: Owner::Copied(buffer) })
     }
 }
 
-/// Never copied, since its writer is yet to fill it.
+/// A reserved message is never copied, because its sender has yet to fill it in place.
 impl From<Arc<Lease>> for Message {
     fn from(lease: Arc<Lease>) -> Self {
         let (first, size) = (lease.as_ptr().cast::<u8>().as_ptr(), lease.as_ptr().len());
         let addresses = first.expose_provenance()..first.addr() + size;
-        Self { addresses, keeper: Keeper::Reserved(lease) }
+        Self { addresses, owner: Owner::Reserved(lease) }
     }
 }
 
 pub(in crate::raw) fn unsent(draft: &mut Draft) -> Message {
     let Range { start, end } = draft.bytes_mut().as_mut_ptr_range();
     let addresses = start.expose_provenance()..end.addr();
-    Message { addresses, keeper: Keeper::Unsent(draft.mapping(), draft.backing().map(Box::new)) }
+    Message { addresses, owner: Owner::Unsent(draft.mapping(), draft.backing().map(Box::new)) }
 }
 
 impl Drop for Message {
     fn drop(&mut self) {
-        if let Keeper::Copied(room) = &mut self.keeper
+        if let Owner::Copied(buffer) = &mut self.owner
             && RECYCLED.contains(&self.addresses.len())
         {
-            let _ = SPARE.try_with(|spare| spare.set(std::mem::take(room)));
+            let _ = SPARE.try_with(|spare| spare.set(std::mem::take(buffer)));
         }
     }
 }
 
-/// A descriptor of our own for the file that `descriptor` has open.
+/// Duplicates `descriptor`, which the caller still owns.
 pub fn duplicate(descriptor: RawFd) -> io::Result<File> {
     if descriptor < 0 {
         return Err(rustix::io::Errno::BADF.into());
     }
-    // SAFETY: it is borrowed for one call, which fails cleanly if it is not open.
+    // SAFETY: the descriptor is borrowed only for this call, which fails cleanly if it is not open.
     Ok(unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned()?.into())
 }

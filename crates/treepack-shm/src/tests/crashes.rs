@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 
 use super::*;
 use crate::layout::{BACKED, DESCRIPTOR, IN_ORDER, LISTED, PAGE, TABLE_START};
-use crate::locked::Patience;
+use crate::locked::LockTimeout;
 use crate::{Error, Producer};
 
 /// Calls `round` with 1, 2, ... until it says that its child completed.
@@ -21,10 +21,10 @@ pub fn run_until(store: u64, work: impl FnOnce()) -> bool {
     }))
 }
 
-/// Checks the derived state against the facts, without `repair`'s help.
+/// Checks the derived state against the primary state, without using `repair`.
 pub fn audit(channel: &Endpoint) {
     channel.usage().unwrap();
-    let locked = channel.member.lock(Patience::Long).unwrap();
+    let locked = channel.peer.lock(LockTimeout::Long).unwrap();
     let (region, header) = (locked.region, locked.header);
     let follow = |first: u64| {
         let next = |&index: &u64| (index != 0).then(|| region.block(index).link.get() & !LISTED);
@@ -34,40 +34,57 @@ pub fn audit(channel: &Endpoint) {
 
     let mut queued: Vec<_> = region.blocks().filter(|(_, block)| block.is_queued()).collect();
     queued.sort_by_key(|(_, block)| block.stamp.get());
-    if let Some(topic) = region.topic() {
-        assert_eq!(topic.newest.get(), queued.last().map_or(0, |it| it.0));
-        let in_order = || topic.subscribers.iter().filter(|it| it.mode.get() == IN_ORDER);
-        let unseen = |seen| queued.iter().find(|it| it.1.stamp.get() > seen).map_or(0, |it| it.0);
-        assert!(in_order().all(|it| it.next.get() == unseen(it.seen.get())));
-        // The newest keeps its stamp once everyone has had it.
-        queued.pop_if(|_| in_order().all(|it| it.next.get() == 0));
+    if let Some(broadcast) = region.broadcast() {
+        assert_eq!(broadcast.newest.get(), queued.last().map_or(0, |&(index, _)| index));
+        let in_order =
+            || broadcast.subscribers.iter().filter(|subscriber| subscriber.mode.get() == IN_ORDER);
+        let unseen = |seen| {
+            queued.iter().find(|(_, block)| block.stamp.get() > seen).map_or(0, |&(index, _)| index)
+        };
+        assert!(
+            in_order().all(|subscriber| subscriber.next.get() == unseen(subscriber.seen.get()))
+        );
+        // The newest message keeps its stamp after every subscriber has received subscriber.
+        queued.pop_if(|_| in_order().all(|subscriber| subscriber.next.get() == 0));
     }
-    assert_eq!(follow(header.busy.head.get()), queued.iter().map(|it| it.0).collect::<Vec<_>>());
-    assert_eq!(header.busy.tail.get(), queued.last().map_or(0, |it| it.0));
-    assert_eq!(header.busy.queued.get(), queued.len() as u64);
-    assert_eq!(header.busy.queued_bytes.get(), queued.iter().map(|it| it.1.weight()).sum());
+    assert_eq!(
+        follow(header.hot.head.get()),
+        queued.iter().map(|&(index, _)| index).collect::<Vec<_>>()
+    );
+    assert_eq!(header.hot.tail.get(), queued.last().map_or(0, |&(index, _)| index));
+    assert_eq!(header.hot.queued.get(), queued.len() as u64);
+    assert_eq!(
+        header.hot.queued_bytes.get(),
+        queued.iter().map(|(_, block)| block.capacity_cost()).sum()
+    );
 
     let lists = header.classes.iter().flat_map(|class| [class.warm.get(), class.cold.get()]);
     let mut listed: Vec<_> = lists.flat_map(follow).collect();
     listed.sort_unstable();
     let free = || region.blocks().filter(|(_, block)| !block.is_in_use());
-    assert_eq!(listed, free().map(|it| it.0).collect::<Vec<_>>());
-    let idle = free().filter(|it| it.1.size() >= PAGE).map(|it| it.1.charged()).sum();
-    assert_eq!(header.busy.idle_bytes.get(), idle);
-    let charged = region.blocks().map(|it| it.1.charged() + DESCRIPTOR).sum();
+    assert_eq!(listed, free().map(|(index, _)| index).collect::<Vec<_>>());
+    let idle =
+        free().filter(|(_, block)| block.size() >= PAGE).map(|(_, block)| block.charged()).sum();
+    assert_eq!(header.hot.idle_bytes.get(), idle);
+    let charged = region.blocks().map(|(_, block)| block.charged() + DESCRIPTOR).sum();
     assert_eq!(header.charged.get(), charged);
     assert!(charged <= header.max_bytes.get());
 
-    let mut spans: Vec<_> = region.blocks().map(|it| (it.1.offset(), it.1.size())).collect();
+    let mut spans: Vec<_> =
+        region.blocks().map(|(_, block)| (block.offset(), block.size())).collect();
     spans.sort_unstable();
     spans.push((header.extent.get(), 0));
     assert!(spans.windows(2).all(|pair| pair[0].0 + pair[0].1 <= pair[1].0), "blocks overlap");
 
-    // What is said to be backed is, and nothing beyond a slab in the making goes uncharged.
+    // Every block that is marked `BACKED` has its pages, and at most one unfinished slab is
+    // uncharged.
     let real = region.file.metadata().unwrap().blocks() * 512 - TABLE_START;
-    let real =
-        real - region.topic().map_or(0, |it| (size_of_val(it) as u64).next_multiple_of(PAGE));
-    let backed = region.blocks().filter(|it| it.1.charge.has(BACKED)).map(|it| it.1.charged());
+    let real = real
+        - region.broadcast().map_or(0, |state| (size_of_val(state) as u64).next_multiple_of(PAGE));
+    let backed = region
+        .blocks()
+        .filter(|(_, block)| block.charge.has(BACKED))
+        .map(|(_, block)| block.charged());
     assert!((backed.sum::<u64>()..=charged + 2 * PAGE).contains(&real));
 }
 
@@ -87,7 +104,7 @@ pub fn drain(channel: &Endpoint) -> (Vec<u8>, usize) {
 pub fn assert_recovered(channel: &Endpoint) {
     audit(channel);
     let usage = channel.usage().unwrap();
-    assert_eq!((usage.blocks_in_use, usage.members), (0, 1));
+    assert_eq!((usage.blocks_in_use, usage.peers), (0, 1));
 }
 
 fn small() -> Settings {
@@ -166,9 +183,9 @@ fn a_process_dies_repairing_after_another() {
         let kept = get(&channel).unwrap();
         completed(fork(|| {
             std::mem::forget((get(&channel).unwrap(), write(&channel, 9, 5000).unwrap()));
-            std::mem::forget(channel.member.lock(Patience::Long).unwrap());
+            std::mem::forget(channel.peer.lock(LockTimeout::Long).unwrap());
         }));
-        let done = run_until(store, || drop(channel.member.lock(Patience::Long).unwrap()));
+        let done = run_until(store, || drop(channel.peer.lock(LockTimeout::Long).unwrap()));
         audit(&channel);
         put(&channel, 5, 5000).unwrap();
         let (bytes, deaths) = drain(&channel);
@@ -188,7 +205,7 @@ fn a_declared_producer_never_seems_finished_when_it_was_cut_short() {
         let channel = channel(Settings { producers: Some(1), ..small() });
         let invitation = channel.invite().unwrap();
         let done = run_until(store, || {
-            channel.arrive_invited(Some(invitation.serial())).unwrap();
+            channel.accept_invitation(Some(invitation.serial())).unwrap();
             let producer = Producer::begin(channel.clone()).unwrap();
             put(&channel, 1, 5000).unwrap();
             producer.end(None).unwrap();
@@ -223,7 +240,7 @@ fn a_process_dies_parking_or_forking() {
             completed(fork(|| crash_before(0)));
         });
         // A grandchild may outlive its killed parent for a moment.
-        while channel.usage().unwrap().members > 1 {
+        while channel.usage().unwrap().peers > 1 {
             std::thread::yield_now();
         }
         assert!(channel.discard_orphans().unwrap() >= done.into());
@@ -262,7 +279,7 @@ fn a_stopped_owner_keeps_the_lock_while_timeouts_fire() {
     put(&channel, 2, 5000).unwrap();
     let lease = get(&channel).unwrap();
     let child = fork(|| {
-        let _locked = channel.member.lock(Patience::Long).unwrap();
+        let _locked = channel.peer.lock(LockTimeout::Long).unwrap();
         SIGNAL.store(libc::SIGSTOP, Relaxed);
         crash_before(1);
     });

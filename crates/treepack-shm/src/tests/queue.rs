@@ -2,8 +2,8 @@
 
 use super::*;
 use crate::Error;
-use crate::layout::MAX_MEMBERS;
-use crate::member::Membership;
+use crate::layout::MAX_PEERS;
+use crate::peers::local::PeerId;
 
 #[test]
 fn messages_of_every_size_arrive_in_order() {
@@ -69,10 +69,10 @@ fn a_child_without_a_slot_pins_what_it_inherits() {
     let channel = channel(Settings::default());
     put(&channel, 1, 5000).unwrap();
     let lease = get(&channel).unwrap();
-    let claim = || Membership::claim(&channel.member.region, crate::locked::Patience::Long);
-    let crowd: Vec<_> = (1..MAX_MEMBERS).map(|_| claim().unwrap()).collect();
-    assert!(matches!(claim(), Err(Error::TooManyMembers)));
-    assert!(completed(fork(|| assert!(matches!(get(&channel), Err(Error::TooManyMembers))))));
+    let claim = || PeerId::claim(&channel.peer.region, crate::locked::LockTimeout::Long);
+    let crowd: Vec<_> = (1..MAX_PEERS).map(|_| claim().unwrap()).collect();
+    assert!(matches!(claim(), Err(Error::TooManyPeers)));
+    assert!(completed(fork(|| assert!(matches!(get(&channel), Err(Error::TooManyPeers))))));
     drop((crowd, lease));
     assert_eq!(channel.usage().unwrap().blocks_in_use, 1);
 }

@@ -1,7 +1,7 @@
-//! Shared words for loom, whose own atomics cannot lie in a mapped file.
+//! A model of the `os::futex` module for loom, whose own atomics cannot be placed in a mapped file.
 //!
-//! A word is a real atomic while a scenario is set up and taken down. In between, loom's twin of it
-//! is used, which is found by its address.
+//! A word is a real atomic while a scenario is set up and torn down. While the scenario runs, each
+//! access goes to a *twin*: a loom atomic that is looked up by the word's address.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -16,11 +16,12 @@ use loom::sync::{Condvar, Mutex};
 use crate::lock::MAX_SERIAL;
 
 pub const LOCK_SPINS: u32 = 1;
-pub const GATE_SPIN: Duration = Duration::ZERO;
-/// A serial that no member holds. A wait for its lock times out.
+pub const EVENT_SPIN: Duration = Duration::ZERO;
+/// A serial that belongs to no live peer. A wait for a lock that it owns times out.
 pub const DEAD: u32 = 99;
 
-/// Set to `acquire` or `release`, it takes that half from every ordering.
+/// An environment variable. The value `acquire` or `release` removes that half from every memory
+/// ordering, to show that the scenarios notice.
 pub const WEAKEN: &str = "TREEPACK_WEAKEN";
 static WEAKENED: LazyLock<String> = LazyLock::new(|| std::env::var(WEAKEN).unwrap_or_default());
 
@@ -112,7 +113,7 @@ impl AtomicU64 {
     }
 }
 
-/// The real one is half of a word, of which the other half is padding.
+/// The real futex is 32 bits followed by padding. The model uses the whole 64-bit word.
 #[repr(transparent)]
 pub struct Futex(AtomicU32);
 
@@ -120,7 +121,7 @@ impl Futex {
     pub fn wait(&self, expected: u32, _: Duration) -> bool {
         let twin = self.0.0.twin().expect("only a scenario waits");
         let kernel = twin.kernel.lock().unwrap();
-        // An exchange, because the kernel sees the latest value.
+        // Read with a read-modify-write, because the kernel always sees the latest value.
         if self.fetch_or(0, Relaxed) != expected {
             return true;
         }

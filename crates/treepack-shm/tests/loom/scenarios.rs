@@ -1,4 +1,4 @@
-//! Members that send and receive at once, in every order that loom can find.
+//! Peers that send and receive at once, in every order that loom can find.
 
 use std::process::Command;
 use std::rc::Rc;
@@ -8,14 +8,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use loom::cell::UnsafeCell;
 use loom::thread::JoinHandle;
 
-use crate::fork::Registry;
-use crate::futex::{AtomicU64, DEAD, WEAKEN, modelling};
-use crate::layout::{Header, PAGE, Peers, TABLE_START};
-use crate::member::Purpose;
-use crate::region::Region;
+use crate::layout::{Header, PAGE, PeerTable, TABLE_START};
+use crate::os::futex::{AtomicU64, DEAD, WEAKEN, modelling};
+use crate::peers::local::Purpose;
+use crate::peers::registry::Registry;
+use crate::pool::region::Region;
 use crate::{Endpoint, Error, Result, Settings, Wait};
 
-const MEMBERS: usize = 4;
+const LOCAL_PEERS: usize = 4;
 const BLOCKS: usize = 5;
 /// Smaller blocks are made many at a time.
 const LENGTH: usize = PAGE as usize;
@@ -28,7 +28,7 @@ struct Peer {
 
 // SAFETY: loom's threads take turns on one real thread.
 unsafe impl Send for Peer {}
-// SAFETY: as above.
+// SAFETY: loom's threads take turns on one real thread.
 unsafe impl Sync for Peer {}
 
 impl Peer {
@@ -36,17 +36,17 @@ impl Peer {
         let quick = self.endpoint.reserve_now(LENGTH).unwrap();
         let mut draft =
             quick.unwrap_or_else(|| finish(|wait| self.endpoint.reserve(LENGTH, wait)).unwrap());
-        // SAFETY: loom fails the test if another thread can be at it.
+        // SAFETY: loom fails the test if another thread can access the cell at the same time.
         self.payload(draft.bytes_mut()).with_mut(|byte| unsafe { *byte = message });
         finish(|wait| draft.publish(wait)).unwrap();
     }
 
-    /// `None` at the end.
+    /// Returns `None` at the end of the stream.
     fn get(&self) -> Option<u8> {
         let quick = self.endpoint.receive_now().unwrap();
         match quick.map_or_else(|| finish(|wait| self.endpoint.receive(wait)), Ok) {
             Err(Error::Ended) => None,
-            // SAFETY: as above.
+            // SAFETY: loom fails the test if another thread can access the cell at the same time.
             lease => Some(self.payload(lease.unwrap().bytes()).with(|byte| unsafe { *byte })),
         }
     }
@@ -66,30 +66,34 @@ fn finish<T>(mut slice: impl FnMut(&mut Wait) -> Result<Option<T>>) -> Result<T>
 }
 
 fn words<T: ?Sized>(part: &T) -> &[AtomicU64] {
-    // SAFETY: it is given only parts of the layout, which are aligned atomics and zeroed padding.
+    // SAFETY: callers pass only structs of the layout, which are aligned atomics and zeroed
+    // padding.
     unsafe { std::slice::from_raw_parts(std::ptr::from_ref(part).cast(), size_of_val(part) / 8) }
 }
 
+/// Every word of shared memory that a scenario may write to.
 fn shared_words(region: &Region) -> Vec<&AtomicU64> {
-    crate::sys::commit(&region.file, TABLE_START, PAGE).unwrap();
+    crate::os::commit(&region.file, TABLE_START, PAGE).unwrap();
     let header = region.header();
     let blocks = 0..BLOCKS as u64;
     // The classes of larger blocks, and the rest of each table, are never written to.
     let before_classes = words(header)[..std::mem::offset_of!(Header, classes) / 8].iter();
     let fields = [&header.blocks, &header.extent, &header.charged, &header.charged_small];
-    let counts = &words(&header.peers)[..std::mem::offset_of!(Peers, slots) / 8];
-    let topic = region
-        .topic()
-        .map(|topic| &words(topic)[..8 + MEMBERS * size_of_val(&topic.subscribers[0]) / 8]);
+    let counts = &words(&header.peers)[..std::mem::offset_of!(PeerTable, slots) / 8];
+    let broadcast = region.broadcast().map(|broadcast| {
+        &words(broadcast)[..8 + LOCAL_PEERS * size_of_val(&broadcast.subscribers[0]) / 8]
+    });
     let parts = (fields.into_iter().map(words))
-        .chain([words(&header.classes), counts, words(&header.peers.slots[..MEMBERS])])
-        .chain(blocks.flat_map(|it| [words(region.block(it)), words(header.generation(it))]))
-        .chain(topic);
+        .chain([words(&header.classes), counts, words(&header.peers.slots[..LOCAL_PEERS])])
+        .chain(
+            blocks.flat_map(|index| [words(region.block(index)), words(header.generation(index))]),
+        )
+        .chain(broadcast);
     before_classes.chain(parts.flatten()).collect()
 }
 
 #[derive(Clone, Copy)]
-enum Part {
+enum JoinAs {
     Channel,
     Subscriber,
     Latest,
@@ -97,10 +101,11 @@ enum Part {
 
 type Work = fn(&Peer) -> Vec<u8>;
 
-/// Runs `first` and each of the `others` as a member, and shows `judge` what they all got.
+/// Runs `first` and each of the `others` as a separate peer, and passes `judge` the messages that
+/// each received.
 fn check(
     settings: Settings,
-    (first, others): (Work, &'static [(Part, Work)]),
+    (first, others): (Work, &'static [(JoinAs, Work)]),
     prepare: fn(&Endpoint),
     judge: fn(&[Vec<u8>]),
 ) {
@@ -112,17 +117,17 @@ fn check(
         let payloads = Rc::new(std::array::from_fn(|_| UnsafeCell::new(0)));
         let peer = |endpoint| Arc::new(Peer { endpoint, payloads: Rc::clone(&payloads) });
         let own = peer(Endpoint::create(settings, (1 << 20, 1 << 30)).unwrap());
-        let join = |part| match part {
-            Part::Channel => {
+        let join = |how| match how {
+            JoinAs::Channel => {
                 let mut registry = Registry::lock();
-                let member = registry.join_again(&own.endpoint.member, Purpose::Keeper).unwrap();
-                Endpoint::new(&registry, member)
+                let extra = registry.join_extra(&own.endpoint.peer, Purpose::Reservations).unwrap();
+                Endpoint::new(&registry, extra)
             }
-            _ => own.endpoint.subscribe(matches!(part, Part::Latest)),
+            _ => own.endpoint.subscribe(matches!(how, JoinAs::Latest)),
         };
-        let peers: Vec<_> = others.iter().map(|it| peer(join(it.0).unwrap())).collect();
+        let peers: Vec<_> = others.iter().map(|&(how, _)| peer(join(how).unwrap())).collect();
         prepare(&own.endpoint);
-        judge(&modelling(&shared_words(&own.endpoint.member.region), || {
+        judge(&modelling(&shared_words(&own.endpoint.peer.region), || {
             let threads: Vec<_> = (peers.iter().cloned().zip(others))
                 .map(|(peer, (_, work))| spawn(move || work(&peer)))
                 .collect();
@@ -130,7 +135,7 @@ fn check(
             got.extend(threads.into_iter().map(|thread| thread.join().unwrap()));
             got
         }));
-        let in_use = own.endpoint.member.region.blocks().filter(|(_, block)| block.is_in_use());
+        let in_use = own.endpoint.peer.region.blocks().filter(|(_, block)| block.is_in_use());
         // A broadcast keeps its newest message.
         assert_eq!(in_use.count(), usize::from(settings.is_broadcast));
     };
@@ -163,13 +168,14 @@ fn for_one_message(is_broadcast: bool) -> Settings {
 
 #[test]
 fn a_full_channel_reuses_its_blocks_and_keeps_the_order() {
-    let members = (send::<1, 2> as Work, &[(Part::Channel, receive::<2> as Work)][..]);
-    check(for_one_message(false), members, |_| (), |got| assert_eq!(got[1], [1, 2]));
+    let peers = (send::<1, 2> as Work, &[(JoinAs::Channel, receive::<2> as Work)][..]);
+    check(for_one_message(false), peers, |_| (), |got| assert_eq!(got[1], [1, 2]));
 }
 
 #[test]
 fn two_senders_lose_nothing() {
-    const OTHERS: &[(Part, Work)] = &[(Part::Channel, send::<1, 1>), (Part::Channel, send::<2, 2>)];
+    const OTHERS: &[(JoinAs, Work)] =
+        &[(JoinAs::Channel, send::<1, 1>), (JoinAs::Channel, send::<2, 2>)];
     check(
         Settings::default(),
         (receive::<2>, OTHERS),
@@ -180,7 +186,8 @@ fn two_senders_lose_nothing() {
 
 #[test]
 fn two_messages_wake_two_receivers() {
-    const OTHERS: &[(Part, Work)] = &[(Part::Channel, receive::<1>), (Part::Channel, receive::<1>)];
+    const OTHERS: &[(JoinAs, Work)] =
+        &[(JoinAs::Channel, receive::<1>), (JoinAs::Channel, receive::<1>)];
     check(
         Settings::default(),
         (send::<1, 2>, OTHERS),
@@ -191,14 +198,15 @@ fn two_messages_wake_two_receivers() {
 
 #[test]
 fn the_lock_of_the_dead_is_taken_over() {
-    let members = (send::<1, 1> as Work, &[(Part::Channel, receive::<1> as Work)][..]);
-    let die_inside = |it: &Endpoint| assert_eq!(it.header().busy.lock.0.swap(DEAD, Relaxed), 0);
-    check(Settings::default(), members, die_inside, |got| assert_eq!(got[1], [1]));
+    let peers = (send::<1, 1> as Work, &[(JoinAs::Channel, receive::<1> as Work)][..]);
+    let die_inside =
+        |endpoint: &Endpoint| assert_eq!(endpoint.header().hot.lock.0.swap(DEAD, Relaxed), 0);
+    check(Settings::default(), peers, die_inside, |got| assert_eq!(got[1], [1]));
 }
 
 #[test]
 fn a_message_wakes_every_subscriber() {
-    const OTHERS: &[(Part, Work)] = &[(Part::Subscriber, receive::<1> as Work); 2];
+    const OTHERS: &[(JoinAs, Work)] = &[(JoinAs::Subscriber, receive::<1> as Work); 2];
     check(
         for_one_message(true),
         (send::<1, 1>, OTHERS),
@@ -209,8 +217,8 @@ fn a_message_wakes_every_subscriber() {
 
 #[test]
 fn a_slow_subscriber_holds_the_sender_back() {
-    let members = (send::<1, 2> as Work, &[(Part::Subscriber, receive::<2> as Work)][..]);
-    check(for_one_message(true), members, |_| (), |got| assert_eq!(got[1], [1, 2]));
+    let peers = (send::<1, 2> as Work, &[(JoinAs::Subscriber, receive::<2> as Work)][..]);
+    check(for_one_message(true), peers, |_| (), |got| assert_eq!(got[1], [1, 2]));
 }
 
 #[test]
@@ -218,11 +226,11 @@ fn the_latest_is_not_overwritten_while_it_is_read() {
     fn until_the_last(peer: &Peer) -> Vec<u8> {
         std::iter::from_fn(|| peer.get().filter(|&message| message != 3)).collect()
     }
-    let members = (send::<1, 3> as Work, &[(Part::Latest, until_the_last as Work)][..]);
-    check(for_one_message(true), members, |_| (), |got| assert!(got[1].is_sorted_by(|a, b| a < b)));
+    let peers = (send::<1, 3> as Work, &[(JoinAs::Latest, until_the_last as Work)][..]);
+    check(for_one_message(true), peers, |_| (), |got| assert!(got[1].is_sorted_by(|a, b| a < b)));
 }
 
-/// In a process of its own, since loom may abort as it unwinds.
+/// Runs each scenario in a separate process, because loom may abort as it unwinds.
 #[test]
 fn weaker_orderings_are_caught() {
     for half in ["acquire", "release"] {

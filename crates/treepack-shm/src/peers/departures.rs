@@ -1,27 +1,27 @@
-//! Noticing who has gone, and what that means for the stream.
+//! Noticing which peers have gone, and deciding what that means for the stream.
 
-use crate::faults::known_pid;
-use crate::layout::{ABSENT, DIED, FAILED, FORKED, LEFT, Peers, RAISED, Role, Slot, TOOK_PART};
+use crate::layout::{ABSENT, DIED, FAILED, FORKED, LEFT, PeerTable, RAISED, Role, Slot, TOOK_PART};
 use crate::locked::Locked;
-use crate::{Error, sys};
+use crate::peers::failures::known_pid;
+use crate::{Error, os};
 
 const SWEEP_EVERY_MS: u64 = 40;
 
-impl Peers {
-    /// Looking for the dead takes a system call for each member, so a busy channel does it seldom.
+impl PeerTable {
+    /// A sweep takes one system call for each peer, so a busy channel limits how often it sweeps.
     #[inline]
     pub fn is_sweep_due(&self) -> bool {
-        sys::now_ms().abs_diff(self.last_sweep.get()) >= SWEEP_EVERY_MS
+        os::now_ms().abs_diff(self.last_sweep.get()) >= SWEEP_EVERY_MS
     }
 }
 
 impl Locked<'_> {
-    pub fn members(&self) -> impl Iterator<Item = &Slot> {
+    pub fn peers(&self) -> impl Iterator<Item = &Slot> {
         self.header.peers.slots.iter().filter(|slot| slot.serial.get() != 0)
     }
 
     pub fn present(&self) -> impl Iterator<Item = &Slot> {
-        self.members().filter(|slot| slot.is_present())
+        self.peers().filter(|slot| slot.is_present())
     }
 
     pub fn is_anyone_present(&self) -> bool {
@@ -37,48 +37,58 @@ impl Locked<'_> {
         is_due
     }
 
-    /// Clears away the dead, and ends the stream if its producers are all accounted for.
+    /// Logs the departure of each dead peer, and frees its slot and blocks. Then ends the stream if
+    /// every declared producer has finished or been written off.
     pub fn sweep(&self) {
         let peers = &self.header.peers;
-        peers.last_sweep.set(sys::now_ms());
+        peers.last_sweep.set(os::now_ms());
         for (number, slot) in peers.slots.iter().enumerate() {
             let serial = slot.serial.get();
-            if serial != 0 && !sys::is_held(&self.region.file, serial as u32) {
+            if serial != 0 && !os::is_alive(&self.region.file, serial as u32) {
                 self.note_departure(slot);
-                self.vacate(number, slot);
+                self.clear_slot(number, slot);
             }
         }
         let wanted = self.header.producers.get();
         let settled: u64 = peers.slots.iter().map(|slot| slot.settled.get()).sum();
         if wanted != 0
             && settled + peers.written_off.get() >= wanted
-            && !self.members().any(Slot::is_producing)
+            && !self.peers().any(Slot::is_producing)
         {
             self.header.ended.set(1);
         }
     }
 
+    /// Logs and counts the end of the peer in `slot`, according to its roles and how it ended.
     fn note_departure(&self, slot: &Slot) {
         let peers = &self.header.peers;
         let (serial, pid) = (slot.serial.get(), slot.pid.get());
         let died = slot.is_present() && !slot.flags.has(FAILED);
-        if slot.is_producing() || (died && slot.plays(Role::Putter)) {
+        if slot.is_producing() || (died && slot.has_role(Role::Sender)) {
             let text = format!("a producer (pid {pid}) ended without finishing");
-            self.record_fault(serial, pid, &text);
-        } else if died && slot.plays(Role::Getter) {
+            self.record_failure(serial, pid, &text);
+        } else if died && slot.has_role(Role::Receiver) {
             self.record_dead_consumer(slot);
-            if self.present().count() == 2 && self.region.topic().is_none() {
+            // Only the dead peer and one other are left. The other may be waiting for a reply.
+            if self.present().count() == 2 && self.region.broadcast().is_none() {
                 peers.killed_holder.set(serial << 32 | pid);
             }
         } else if slot.is_invited() {
-            // A process that dies as it relieves its invitation counts once.
-            if self.members().any(|it| it.is_invited() && it.stand_in.get() == serial) {
+            // A process that dies while accepting its invitation has two invited slots: its own and
+            // the invitation's. Count only its own.
+            if self
+                .peers()
+                .any(|other| other.is_invited() && other.invitation_serial.get() == serial)
+            {
                 return;
             }
-            let stand_in = self.members().find(|it| it.serial.get() == slot.stand_in.get());
-            stand_in.inspect(|it| it.withdraw_invitation());
+            let invitation =
+                self.peers().find(|other| other.serial.get() == slot.invitation_serial.get());
+            if let Some(invitation) = invitation {
+                invitation.withdraw_invitation();
+            }
             if died {
-                self.record_undecided_fault(serial, pid, &self.describe_early_death(pid));
+                self.record_undecided_failure(serial, pid, &self.describe_early_death(pid));
             }
             if died || slot.flags.has(FAILED) {
                 peers.failed_invited.increment();
@@ -87,9 +97,9 @@ impl Locked<'_> {
         } else if died && !slot.flags.has(FORKED | TOOK_PART) {
             peers.killed_holder.set(serial << 32 | pid);
         }
-        if died && slot.plays(Role::Getter) {
-            self.header.gone_consumer.set(pid);
-            peers.consumer_gone.raise(DIED);
+        if died && slot.has_role(Role::Receiver) {
+            self.header.peers.gone_consumer_pid.set(pid);
+            peers.consumer_gone.set_bits(DIED);
         }
     }
 
@@ -106,47 +116,59 @@ impl Locked<'_> {
         format!("{count} of the {} declared producers never began", self.header.producers.get())
     }
 
-    /// Logs that the member in `slot` raised, if consumers may be waiting for it. Returns whether so.
-    pub fn note_failure(&self, slot: &Slot, is_sender: bool, is_invited: bool, text: &str) -> bool {
+    /// Logs an exception of the peer in `slot`, if consumers may be waiting for its messages.
+    /// Returns whether they may be.
+    pub fn record_exception(
+        &self,
+        slot: &Slot,
+        is_sender: bool,
+        is_invited: bool,
+        text: &str,
+    ) -> bool {
         if is_sender {
-            self.record_fault(RAISED, slot.pid.get(), text);
+            self.record_failure(RAISED, slot.pid.get(), text);
         } else if is_invited || !slot.flags.has(FORKED | TOOK_PART) {
-            self.record_undecided_fault(RAISED, slot.pid.get(), text);
+            self.record_undecided_failure(RAISED, slot.pid.get(), text);
         } else {
             return false;
         }
         true
     }
 
-    /// Reports a holder that was killed before it sent anything, once nobody else could send.
+    /// Logs the death of a peer that was killed before it sent anything, once no remaining peer
+    /// could send. Otherwise the receivers would wait for ever.
     pub fn note_last_holder(&self) {
         let killed = self.header.peers.killed_holder.get();
-        let only_waits =
-            |slot: &Slot| slot.is_bystander() || (slot.plays(Role::Getter) && !slot.is_sending());
+        let only_waits = |slot: &Slot| {
+            slot.is_bystander() || (slot.has_role(Role::Receiver) && !slot.is_sending())
+        };
         if killed != 0 && self.present().all(only_waits) {
             let pid = u64::from(killed as u32);
             let text = format!("the last other holder of the channel (pid {pid}) was killed");
-            self.record_fault(killed >> 32, pid, &text);
+            self.record_failure(killed >> 32, pid, &text);
             self.header.peers.killed_holder.set(0);
         }
     }
 
-    fn vacate(&self, number: usize, slot: &Slot) {
+    /// Frees a dead peer's slot and blocks. The serial is cleared last, so that if this process
+    /// dies here, the next sweep does the work again.
+    fn clear_slot(&self, number: usize, slot: &Slot) {
         slot.flags.set(0);
-        slot.stand_in.set(0);
+        slot.invitation_serial.set(0);
         for role in &slot.roles {
             role.set(0);
         }
         slot.settled.set(slot.entered.get());
-        if let Some(topic) = self.region.topic() {
-            topic.subscribers[number].mode.set(0);
-            self.retire(topic);
+        if let Some(broadcast) = self.region.broadcast() {
+            broadcast.subscribers[number].mode.set(0);
+            self.retire(broadcast);
         }
         for (index, block) in self.region.blocks() {
             if block.is_held_by(number) {
-                block.let_go(number);
+                block.remove_holder(number);
             }
-            // Also when it was not held: the process may have let go without the lock, then died.
+            // Check even the blocks that the peer no longer held: it may have cleared its bit
+            // without the lock, and died before it could request a repair.
             self.free_if_unused(index);
         }
         slot.serial.set(0);
@@ -159,14 +181,16 @@ impl Locked<'_> {
         self.header.producers.get().saturating_sub(entered + peers.written_off.get())
     }
 
-    /// Gives up on a missing producer for each invited member that went without taking part, once
-    /// no other is left to take its place.
+    /// Stops waiting for declared producers that will never begin: one for each invited peer that
+    /// left without taking part. This happens only once no invited peer remains that could still
+    /// become the producer.
     pub fn write_off_absent_producers(&self) {
         let peers = &self.header.peers;
         let invited = peers.absent_invited.get();
-        // Before counting the missing: a producer begins first, and then stops being invited.
-        if self.header.producers.get() == 0 || invited == 0 || self.members().any(Slot::is_invited)
-        {
+        // Check for invited peers before counting the missing producers. A producer is counted as
+        // begun before it stops being invited, so in this order it cannot be overlooked by both
+        // checks.
+        if self.header.producers.get() == 0 || invited == 0 || self.peers().any(Slot::is_invited) {
             return;
         }
         let absent = self.missing_producers().min(invited);
@@ -178,7 +202,7 @@ impl Locked<'_> {
                 "{}: a process that was handed the channel ended before it entered producer()",
                 self.describe_absence(absent)
             );
-            self.record_fault(ABSENT, 0, &text);
+            self.record_failure(ABSENT, 0, &text);
         }
         peers.written_off.add(absent);
         peers.absent_invited.set(0);
@@ -186,33 +210,36 @@ impl Locked<'_> {
         self.sweep();
     }
 
-    /// Why nobody will make room, if that is so. The weaker signs count only for a writer that
+    /// Returns an error if the channel is full and no consumer is left to empty it. A consumer's
+    /// death always counts. Weaker evidence, such as a normal exit, counts only for a sender that
     /// would otherwise wait `forever`.
     pub fn missing_consumer(&self, forever: bool, is_named: bool) -> Option<Error> {
         let peers = &self.header.peers;
         let gone = |why: &str, pid| Some(Error::PeerDied(why.into(), known_pid(pid)));
-        if let Some(topic) = self.region.topic() {
-            return gone(self.missing_subscriber(topic).filter(|_| forever)?, 0);
+        if let Some(broadcast) = self.region.broadcast() {
+            return gone(self.missing_subscriber(broadcast).filter(|_| forever)?, 0);
         }
-        if self.present().any(|slot| slot.plays(Role::Getter)) {
+        if self.present().any(|slot| slot.has_role(Role::Receiver)) {
             return None;
         }
         if peers.consumer_gone.has(DIED) {
             return gone(
                 "the channel is full and its last consumer died",
-                self.header.gone_consumer.get(),
+                self.header.peers.gone_consumer_pid.get(),
             );
         }
         if forever && peers.consumer_gone.has(LEFT) {
             return gone(
                 "the channel is full and its last consumer has exited",
-                self.header.gone_consumer.get(),
+                self.header.peers.gone_consumer_pid.get(),
             );
         }
         let someone_went = peers.absent_invited.get() != 0
             || self.present().all(|slot| slot.serial.get() != peers.creator.get());
         let only_writers = self.present().all(Slot::is_sending);
-        (forever && !is_named && someone_went && only_writers)
-            .then(|| gone("the channel is full and every process that could read it has gone", 0))?
+        if forever && !is_named && someone_went && only_writers {
+            return gone("the channel is full and every process that could read it has gone", 0);
+        }
+        None
     }
 }

@@ -1,21 +1,21 @@
-//! What a process holds for a child that it launches, and while it produces.
+//! The Python objects for an invitation to a new process, and for a declared producer.
 
-use std::os::fd::{AsRawFd, RawFd};
 use std::sync::{Mutex, PoisonError};
 
 use pyo3::prelude::*;
 use treepack_shm as shm;
 
-use super::errors::raise;
+use super::errors::to_python_error;
 
-/// Stands in for a process being launched. Keep it until that has inherited the descriptor.
+/// Represents a process that is being launched. Keep it until that process has inherited the
+/// descriptor.
 #[pyclass(frozen, module = "treepack._native")]
 pub struct Invitation(pub shm::Invitation);
 
 #[pymethods]
 impl Invitation {
-    fn fileno(&self) -> RawFd {
-        self.0.as_raw_fd()
+    fn fileno(&self) -> shm::Descriptor {
+        self.0.descriptor()
     }
 
     fn settle(&self, pid: Option<u32>) {
@@ -42,6 +42,7 @@ impl Producer {
 impl Producer {
     fn end(&self, py: Python, failure: Option<&str>) -> PyResult<()> {
         let producer = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
-        py.detach(|| producer.map_or(Ok(()), |producer| producer.end(failure))).map_err(raise)
+        py.detach(|| producer.map_or(Ok(()), |producer| producer.end(failure)))
+            .map_err(to_python_error)
     }
 }

@@ -1,4 +1,5 @@
-//! The words that processes share and sleep on. The loom tests put a model in this module's place.
+//! The atomics that processes share, and the futex on which they sleep. The loom tests replace this
+//! module with a model.
 
 use std::ops::Deref;
 use std::sync::atomic::AtomicU32;
@@ -8,10 +9,12 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::thread::futex::{self, Flags, Timespec};
 
-/// How often a contender looks at a busy lock before it sleeps.
+/// How many times a process polls a busy lock before it sleeps.
 pub const LOCK_SPINS: u32 = 200;
-/// Longer than a wake-up takes, or two processes that have both slept would never meet again.
-pub const GATE_SPIN: Duration = Duration::from_micros(50);
+/// How long a waiter spins before it sleeps. This must exceed the latency of a wake-up. Otherwise,
+/// once two processes that answer each other have both slept, each would give up spinning before
+/// the other woke, and they would sleep for every message.
+pub const EVENT_SPIN: Duration = Duration::from_micros(50);
 
 #[repr(transparent)]
 pub struct Futex(AtomicU32);
@@ -25,7 +28,7 @@ impl Futex {
     }
 
     pub fn wake_one(&self) {
-        // Sleepers time out, so a failure here only delays them.
+        // Every sleep has a timeout, so a failed wake-up only delays the sleeper.
         let _ = futex::wake(&self.0, Flags::empty(), 1);
     }
 }

@@ -1,79 +1,89 @@
-//! One process's mappings of the file.
+//! This process's mappings of a channel's file.
 
 use std::fs::File;
 use std::io::ErrorKind;
-use std::os::unix::fs::FileExt;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use crate::layout::{
-    BROADCAST_MAGIC, Block, DESCRIPTOR, Header, LISTED, MAGIC, MAX_BLOCKS, PAGE, PAYLOAD_START,
-    PINNED_MAGIC, TABLE_START, TOPIC_START, Topic,
+    BROADCAST, BROADCAST_START, Block, BroadcastState, DESCRIPTOR, Header, LISTED, MAGIC,
+    MAX_BLOCKS, PAGE, PAYLOAD_START, TABLE_START, VERSION,
 };
-use crate::sys::{HUGE_PAGE, Mapping};
-use crate::{Error, Result, sys};
+use crate::os::{HUGE_PAGE, Mapping};
+use crate::{Error, Result, os};
 
-/// Payloads lie in segments that double in size. Each is mapped on first use and never moves, and
-/// where it lies follows from its number, so growing needs no agreement between processes.
+/// The payload area is divided into segments, each twice as large as the one before. A segment is
+/// mapped on first use and never moves. Its offset follows from its number, so processes need not
+/// coordinate when the pool grows.
 const FIRST_SEGMENT: u64 = 16 << 20;
 const SEGMENTS: usize = 32;
 
 pub struct Region {
     pub file: File,
+    /// Maps everything before the payloads: the header, the descriptors and a broadcast's state.
     control: Mapping,
     is_broadcast: bool,
-    /// Not `OnceLock`s, which a fork could catch half initialised.
+    /// Atomic pointers rather than `OnceLock`s, because a forked child would wait for ever on a
+    /// `OnceLock` that another thread was initializing.
     segments: [AtomicPtr<Mapping>; SEGMENTS],
 }
 
 impl Region {
-    /// Lays out an empty file that nobody else has yet.
-    pub fn create(file: File, capacity: u64, max_bytes: u64, magic: u64) -> Result<Self> {
-        sys::commit(&file, 0, TABLE_START)?;
+    /// Initializes an empty file that no other process has yet.
+    pub fn create(file: File, capacity: u64, max_bytes: u64, kind: u64) -> Result<Self> {
+        os::commit(&file, 0, TABLE_START)?;
         let mut region = Self::map(file)?;
-        if magic == BROADCAST_MAGIC {
-            sys::commit(&region.file, TOPIC_START, size_of::<Topic>() as u64)?;
+        if kind == BROADCAST {
+            os::commit(&region.file, BROADCAST_START, size_of::<BroadcastState>() as u64)?;
             region.is_broadcast = true;
         }
         let header = region.header();
-        header.id.set(sys::random()?);
+        header.id.set(os::random()?);
         header.capacity.set(capacity);
         header.max_bytes.set(max_bytes);
         header.extent.set(PAYLOAD_START);
-        header.magic.set(magic);
+        header.kind.set(kind);
+        let mut signature = [VERSION; 8];
+        signature[..MAGIC.len()].copy_from_slice(&MAGIC);
+        header.signature.set(u64::from_ne_bytes(signature));
         Ok(region)
     }
 
-    /// The channel's ID, read without touching a file that may be something else.
+    /// Returns the channel's ID, or `None` if the file is not a channel. Fails if it is a channel
+    /// of another version. This neither maps nor changes the file, which could be anything.
     pub fn identify(file: &File) -> Result<Option<u64>> {
         let metadata = file.metadata()?;
-        if !metadata.is_file() || metadata.len() < TABLE_START {
+        let (mut signature, mut id) = ([0; 8], [0; 8]);
+        if !metadata.is_file() || metadata.len() < signature.len() as u64 {
             return Ok(None);
         }
-        let word_at = |offset| {
-            let mut bytes = [0; 8];
-            file.read_exact_at(&mut bytes, offset).map(|()| u64::from_ne_bytes(bytes))
-        };
-        if ![MAGIC, PINNED_MAGIC, BROADCAST_MAGIC].contains(&word_at(0)?) {
+        os::read_at(file, &mut signature, 0)?;
+        let [magic @ .., version] = signature;
+        if magic == MAGIC && version != VERSION {
+            return Err(Error::OtherVersion(version));
+        }
+        if magic != MAGIC || metadata.len() < TABLE_START {
             return Ok(None);
         }
-        Ok(Some(word_at(8)?))
+        os::read_at(file, &mut id, std::mem::offset_of!(Header, id) as u64)?;
+        Ok(Some(u64::from_ne_bytes(id)))
     }
 
     /// The file must be a channel: see `identify`.
     pub fn map(file: File) -> Result<Self> {
         let control = Mapping::new(&file, 0, PAYLOAD_START)?;
         let mut region = Self { control, file, is_broadcast: false, segments: Default::default() };
-        region.is_broadcast = region.header().magic.get() == BROADCAST_MAGIC;
+        region.is_broadcast = region.header().kind.get() == BROADCAST;
         Ok(region)
     }
 
     #[inline]
-    pub fn topic(&self) -> Option<&Topic> {
-        // SAFETY: as for the header; a broadcast has memory there.
+    pub fn broadcast(&self) -> Option<&BroadcastState> {
+        // SAFETY: the state lies within `control` and is all atomics, as the header is. `create`
+        // allocated its pages for every broadcast.
         self.is_broadcast
-            .then(|| unsafe { &*self.control.as_ptr().add(TOPIC_START as usize).cast() })
+            .then(|| unsafe { &*self.control.as_ptr().add(BROADCAST_START as usize).cast() })
     }
 
     #[inline]
@@ -86,7 +96,8 @@ impl Region {
     #[inline]
     pub fn block(&self, index: u64) -> &Block {
         assert!(index <= MAX_BLOCKS);
-        // SAFETY: as for the header; the mapping covers descriptors up to `MAX_BLOCKS`.
+        // SAFETY: `control` covers the descriptors up to `MAX_BLOCKS`, and they are all atomics, as
+        // the header is.
         unsafe { &*self.control.as_ptr().add(descriptor_offset(index) as usize).cast() }
     }
 
@@ -100,23 +111,26 @@ impl Region {
         let (number, start, size) = segment_of(block.offset());
         let within = block.offset() - start;
         assert!(within + block.size() <= size);
+        // This acquire pairs with the release in `map_segment`, so the `Mapping` is fully built.
         let mut mapping = self.segments[number].load(Acquire);
         if mapping.is_null() {
             mapping = self.map_segment(number, start, size)?;
         }
-        // SAFETY: a stored mapping is freed only with `self`, is not at null, and is `size` long.
+        // SAFETY: a stored mapping is freed only with `self`. Its address is not null, and it is
+        // `size` bytes long, so `within` lies inside it.
         Ok(unsafe { NonNull::new_unchecked((*mapping).as_ptr().add(within as usize)) })
     }
 
-    /// Starts fetching a queued message, and the descriptor after it, from another core's cache.
-    /// Needs no lock: if the queue moves on meanwhile, the wrong lines are fetched.
+    /// Prefetches a queued message and the next message's descriptor, which are likely to be in
+    /// another core's cache. No lock is needed: if the queue changes meanwhile, the prefetch is
+    /// merely wasted.
     #[inline]
     pub fn prefetch(&self, index: u64) {
         let block = self.block(index);
         let after = self.block(block.link.get() & !LISTED);
-        sys::prefetch(ptr::from_ref(after).cast(), DESCRIPTOR);
+        os::prefetch(ptr::from_ref(after).cast(), DESCRIPTOR);
         if let Ok(start) = self.payload(block) {
-            sys::prefetch(start.as_ptr(), block.length.get().min(PAGE));
+            os::prefetch(start.as_ptr(), block.length.get().min(PAGE));
         }
     }
 
@@ -128,10 +142,11 @@ impl Region {
                 _ => error.into(),
             })?;
         let ours = Box::into_raw(Box::new(mapping));
+        // Success releases our mapping to other threads. Failure acquires the winner's mapping.
         match self.segments[number].compare_exchange(ptr::null_mut(), ours, AcqRel, Acquire) {
             Ok(_) => Ok(ours),
             Err(theirs) => {
-                // SAFETY: made by `into_raw` above, and never shared.
+                // SAFETY: `ours` came from `into_raw` above, and no other thread has seen it.
                 drop(unsafe { Box::from_raw(ours) });
                 Ok(theirs)
             }
@@ -143,7 +158,8 @@ impl Drop for Region {
     fn drop(&mut self) {
         for mapping in &mut self.segments {
             if !mapping.get_mut().is_null() {
-                // SAFETY: made by `into_raw` in `map_segment`, and nothing borrows `self` now.
+                // SAFETY: the pointer came from `into_raw` in `map_segment`, and nothing borrows
+                // `self` now.
                 drop(unsafe { Box::from_raw(*mapping.get_mut()) });
             }
         }
@@ -161,8 +177,8 @@ fn segment_of(offset: u64) -> (usize, u64, u64) {
     (number as usize, PAYLOAD_START + size - FIRST_SEGMENT, size)
 }
 
-/// The first place from `extent` on where `size` bytes lie within one segment, and are aligned
-/// as far as a huge page.
+/// The lowest offset at or after `extent` where a block of `size` bytes fits within one segment.
+/// The offset is aligned to `size`, or to a huge page if that is smaller.
 pub fn place_after(extent: u64, size: u64) -> u64 {
     let mut offset = extent.next_multiple_of(size.min(HUGE_PAGE));
     loop {

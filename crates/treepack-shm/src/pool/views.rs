@@ -1,27 +1,28 @@
 //! Copy-on-write mappings of a broadcast's blocks, so that no subscriber sees another's writes.
 //!
-//! A page that has not been written to shows whatever its block holds. So a mapping with no written
-//! page is kept for the block's next message, which saves mapping every page again.
+//! A page that has not been written to always shows the block's current content. So a view with no
+//! written page is cached for the block's next message, which saves faulting in every page again.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::region::Region;
-use crate::sys::{self, Mapping, Writes};
+use crate::os::{self, Mapping, Writes};
+use crate::pool::region::Region;
 
-/// In a process. Each takes up to three of the 65,530 mappings that Linux allows.
-const MOST_VIEWS: usize = 8192;
-/// For a subscription.
-const MOST_IDLE: usize = 64;
+/// The limit on views in one process. Each takes up to three of the 65,530 mappings that Linux
+/// allows a process.
+const MAX_VIEWS: usize = 8192;
+/// The limit on cached views for one subscription.
+const MAX_IDLE_VIEWS: usize = 64;
 
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 
 pub struct View {
     mapping: Mapping,
-    /// The process's count when the view was handed out.
-    page_faults: Option<libc::c_long>,
+    /// The process's count of page faults when the view was last handed out.
+    page_faults: Option<u64>,
 }
 
 impl View {
@@ -29,10 +30,11 @@ impl View {
         self.mapping.as_ptr()
     }
 
-    /// Copying a page takes a fault, and counting those is far quicker than looking at each page.
+    /// Writing to a page causes a page fault. So if the process has had no fault at all, the much
+    /// slower check of each page is skipped.
     fn is_unwritten(&self, length: usize) -> bool {
-        (self.page_faults.is_some() && self.page_faults == sys::page_faults())
-            || sys::is_unwritten(self.as_ptr(), length)
+        (self.page_faults.is_some() && self.page_faults == os::page_faults())
+            || os::is_unwritten(self.as_ptr(), length)
     }
 }
 
@@ -42,20 +44,20 @@ impl Drop for View {
     }
 }
 
-/// One subscription's idle views, by block. The lock is never waited for, since a forked child may
-/// inherit it taken.
+/// One subscription's cached views, by block index. The mutex is only ever tried, never waited for,
+/// because a forked child may inherit it locked.
 #[derive(Default)]
 pub struct Views(Mutex<HashMap<u64, View>>);
 
 impl Views {
-    /// `None` if the process can spare no mapping.
+    /// Returns a view of the block, or `None` if the process cannot afford another mapping.
     pub fn take(&self, region: &Region, index: u64) -> Option<View> {
-        let page_faults = sys::page_faults();
+        let page_faults = os::page_faults();
         if let Some(mut view) = self.0.try_lock().ok().and_then(|mut idle| idle.remove(&index)) {
             view.page_faults = page_faults;
             return Some(view);
         }
-        if COUNT.load(Relaxed) >= MOST_VIEWS {
+        if COUNT.load(Relaxed) >= MAX_VIEWS {
             return None;
         }
         let block = region.block(index);
@@ -65,13 +67,13 @@ impl Views {
         Some(View { mapping, page_faults })
     }
 
-    /// Of a view whose first `length` bytes were in use.
+    /// Caches `view` if none of its first `length` bytes was written to, and otherwise unmaps it.
     pub fn give_back(&self, index: u64, view: View, length: usize) {
-        if COUNT.load(Relaxed) < MOST_VIEWS / 2
+        if COUNT.load(Relaxed) < MAX_VIEWS / 2
             && view.is_unwritten(length)
             && let Ok(mut idle) = self.0.try_lock()
         {
-            if idle.len() >= MOST_IDLE {
+            if idle.len() >= MAX_IDLE_VIEWS {
                 idle.clear();
             }
             idle.insert(index, view);

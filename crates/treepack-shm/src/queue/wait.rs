@@ -1,31 +1,38 @@
-//! Waiting: a short spin, then sleep in slices between which the caller sees to its signals.
+//! Waiting for an event: a short spin, then sleep.
+//!
+//! A blocking call is cut into *slices* of at most 50 ms. Between slices it returns to its caller,
+//! which can run signal handlers.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
 
-use crate::futex::GATE_SPIN;
-use crate::gate::Gate;
+use crate::os::futex::EVENT_SPIN;
+use crate::queue::event::Event;
 use crate::{Error, Result};
 
 const SLICE: Duration = Duration::from_millis(50);
-/// A lock holder that is merely off its core must not make a ready channel look empty or full.
+/// How long a call keeps trying to get the lock after its deadline. Without this, a lock owner that
+/// was merely preempted would make a ready channel look empty or full.
 const STALL_GRACE: Duration = Duration::from_millis(200);
+/// After a sleep this long the channel counts as idle, and the next wait does not spin.
 const LONG_SLEEP: Duration = Duration::from_micros(500);
-const MOST_SKIPS: u32 = 256;
+const MAX_SKIPS: u32 = 256;
 
 /// The state of one blocking call across its slices.
 pub struct Wait {
     deadline: Option<Instant>,
     may_block: bool,
-    /// When a stall was first met past the deadline, which writing alone may have used up.
+    /// When the call first failed to get the lock after its deadline. `STALL_GRACE` counts from
+    /// here and not from the deadline, which may have passed long ago while the message was being
+    /// written.
     overdue_since: Option<Instant>,
-    /// Since when memory has been short with nothing on its way to being freed.
-    pub(crate) hopeless_since: Option<Instant>,
-    /// Whether the caller does the sleeping, as an event loop must.
+    /// Since when memory has been exhausted with no message queued or being written.
+    pub(crate) out_of_memory_since: Option<Instant>,
+    /// Whether slices return instead of sleeping, because an event loop does the sleeping.
     is_polled: bool,
-    /// When it was last left to, and whether a spin had just failed.
-    left_at: Option<(Instant, bool)>,
+    /// When the last slice returned to the event loop, and whether that slice had spun in vain.
+    yielded_at: Option<(Instant, bool)>,
 }
 
 impl Wait {
@@ -34,13 +41,13 @@ impl Wait {
             deadline: timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
             may_block: timeout != Some(Duration::ZERO),
             overdue_since: None,
-            hopeless_since: None,
+            out_of_memory_since: None,
             is_polled: false,
-            left_at: None,
+            yielded_at: None,
         }
     }
 
-    /// Its slices never sleep.
+    /// A wait for an event loop: its slices never sleep.
     pub fn polled(timeout: Option<Duration>) -> Self {
         Self { is_polled: true, ..Self::new(timeout) }
     }
@@ -61,8 +68,9 @@ impl Wait {
         self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
     }
 
-    /// What to do about a stalled lock: go on, or fail with `timed_out`.
-    pub(crate) fn outlast_stall(&mut self, timed_out: Error) -> Result<()> {
+    /// Called when the lock could not be taken. Returns `Ok` to retry, or fails with `timed_out`
+    /// once the deadline and `STALL_GRACE` have passed.
+    pub(crate) fn check_stall_deadline(&mut self, timed_out: Error) -> Result<()> {
         if self.is_over()
             && self.overdue_since.get_or_insert_with(Instant::now).elapsed() >= STALL_GRACE
         {
@@ -71,30 +79,31 @@ impl Wait {
         Ok(())
     }
 
-    /// Runs `attempt` before and after at most one sleep. `None` means "call again".
+    /// Runs one slice: calls `attempt`, sleeps if that returned `None`, and calls it once more. A
+    /// result of `None` means "call again".
     pub(crate) fn slice<T>(
         &mut self,
-        gate: &Gate,
+        event: &Event,
         spinner: &Spinner,
         timed_out: Error,
         mut attempt: impl FnMut(&mut Self) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        let left_at = self.left_at.take();
-        if let Some((since, spun_in_vain)) = left_at {
+        let yielded_at = self.yielded_at.take();
+        if let Some((since, spun_in_vain)) = yielded_at {
             spinner.slept(since, spun_in_vain);
         }
-        let spun_in_vain = self.may_block && left_at.is_none() && spinner.spin(gate);
+        let spun_in_vain = self.may_block && yielded_at.is_none() && spinner.spin(event);
         for is_first in [true, false] {
             match attempt(self) {
-                Err(Error::Stalled) => return self.outlast_stall(timed_out).map(|()| None),
+                Err(Error::Stalled) => return self.check_stall_deadline(timed_out).map(|()| None),
                 Ok(None) if self.is_over() => return Err(timed_out),
                 Ok(None) if self.is_polled => {
-                    self.left_at = Some((Instant::now(), spun_in_vain));
+                    self.yielded_at = Some((Instant::now(), spun_in_vain));
                     break;
                 }
                 Ok(None) if is_first => {
                     let start = Instant::now();
-                    gate.sleep(self.time_left().map_or(SLICE, |left| left.min(SLICE)));
+                    event.sleep(self.time_left().map_or(SLICE, |left| left.min(SLICE)));
                     spinner.slept(start, spun_in_vain);
                 }
                 outcome => return outcome,
@@ -104,22 +113,24 @@ impl Wait {
     }
 }
 
-/// Spins while that pays.
+/// Decides whether a waiter spins before it sleeps, from how well spinning has worked lately.
 ///
-/// After a long sleep it does not, so an idle channel or more processes than cores cost no
-/// spinning. A spin that fails just before a short sleep may have kept the peer off its core, and
-/// each such failure doubles the number of waits that go without.
+/// There is no spin after a long sleep, so an idle channel, or a machine with more processes than
+/// cores, wastes no CPU. If a spin fails and the sleep after it is short, the spin may have kept
+/// the other peer off the core. Each such failure doubles the number of waits that skip the spin.
 #[derive(Default)]
 pub struct Spinner {
     slept_long: AtomicBool,
+    /// How many waits will skip the spin after the next such failure.
     penalty: AtomicU32,
+    /// How many more waits skip the spin.
     skips: AtomicU32,
 }
 
 impl Spinner {
-    /// Returns whether it spun in vain.
-    fn spin(&self, gate: &Gate) -> bool {
-        if gate.is_open() || self.slept_long.load(Relaxed) {
+    /// Returns true if it spun for the whole time and the event was still not set.
+    fn spin(&self, event: &Event) -> bool {
+        if event.is_set() || self.slept_long.load(Relaxed) {
             return false;
         }
         if let Some(skips) = self.skips.load(Relaxed).checked_sub(1) {
@@ -127,9 +138,9 @@ impl Spinner {
             return false;
         }
         let start = Instant::now();
-        while start.elapsed() < GATE_SPIN {
+        while start.elapsed() < EVENT_SPIN {
             for _ in 0..16 {
-                if gate.is_open() {
+                if event.is_set() {
                     self.penalty.store(self.penalty.load(Relaxed) / 2, Relaxed);
                     return false;
                 }
@@ -145,7 +156,7 @@ impl Spinner {
         if spun_in_vain && !was_long {
             let penalty = self.penalty.load(Relaxed);
             self.skips.store(penalty, Relaxed);
-            self.penalty.store((penalty * 2 + 1).min(MOST_SKIPS), Relaxed);
+            self.penalty.store((penalty * 2 + 1).min(MAX_SKIPS), Relaxed);
         }
     }
 }

@@ -1,16 +1,19 @@
-//! Blocks: power-of-two sizes, reused most recent first, never merged.
+//! The block allocator. Sizes are powers of two, the most recently freed block is reused first, and
+//! blocks are never split or merged.
 //!
-//! A block of a page or more is charged only for the pages that it has needed. Smaller blocks are
-//! carved from slabs that stay for good, so they get only a share of `max_bytes`.
+//! A block's *charge* is what it counts against `max_bytes`. A block of a page or more is charged
+//! only for the pages that its messages have needed. Smaller blocks are cut from slabs, which are
+//! never freed, so together they may take only a fraction of `max_bytes`.
 
 use crate::layout::{
     BACKED, Block, CLASSES, DESCRIPTOR, Field, LISTED, MAX_BLOCKS, MIN_BLOCK, PAGE, WRITING,
 };
 use crate::locked::Locked;
-use crate::region::{descriptor_offset, place_after};
-use crate::{Error, Result, sys};
+use crate::pool::region::{descriptor_offset, place_after};
+use crate::{Error, Result, os};
 
 const PAGE_CLASS: usize = PAGE.ilog2() as usize;
+/// Blocks smaller than a page may take up to `max_bytes / SMALL_SHARE`.
 const SMALL_SHARE: u64 = 8;
 const LARGEST_SLAB: u64 = 64 << 10;
 pub const LARGEST_BLOCK: u64 = 1 << (CLASSES - 1);
@@ -25,28 +28,35 @@ fn charge_for(class: usize, length: u64) -> u64 {
 }
 
 /// The smallest `max_bytes` under which an otherwise empty pool can hold `length` bytes.
-pub fn footprint(length: u64) -> u64 {
+pub fn min_pool_size(length: u64) -> u64 {
     length.max(1).next_multiple_of(PAGE) + DESCRIPTOR
 }
 
 impl Locked<'_> {
-    /// A block for `slot` to write, if one is ready without a system call.
+    /// Gives `slot` a free block to write, if there is one whose pages are already allocated.
     #[inline]
     pub fn reuse(&self, length: u64, slot: usize) -> Option<u64> {
         let class = class_for(length);
         let list = &self.header.classes[class].warm;
-        let block = (list.get() != 0).then(|| self.region.block(list.get()))?;
+        if list.get() == 0 {
+            return None;
+        }
+        let block = self.region.block(list.get());
         (block.charge.has(BACKED) && block.charged() >= charge_for(class, length))
             .then(|| self.use_first(list, slot))
     }
 
-    /// A block for `slot` to write, charged for `length` bytes but perhaps not `BACKED`.
+    /// Gives `slot` a block to write, charged for `length` bytes. If the block is not `BACKED`, the
+    /// caller must still allocate its pages.
     pub fn allocate(&self, length: u64, slot: usize) -> Result<u64> {
         if let Some(index) = self.reuse(length, slot) {
             return Ok(index);
         }
         let mut class = class_for(length);
-        if class < PAGE_CLASS && self.header.classes[class].warm.get() == 0 && !self.carve(class)? {
+        if class < PAGE_CLASS
+            && self.header.classes[class].warm.get() == 0
+            && !self.add_slab(class)?
+        {
             class = PAGE_CLASS;
         }
         let lists = &self.header.classes[class];
@@ -61,7 +71,7 @@ impl Locked<'_> {
             return Err(Error::OverLimit { needed: length, limit });
         }
         if list.get() == 0 {
-            self.describe(place_after(self.header.extent.get(), 1 << class), class, 0)?;
+            self.add_descriptor(place_after(self.header.extent.get(), 1 << class), class, 0)?;
         }
         let index = self.use_first(list, slot);
         if more != 0 {
@@ -71,8 +81,8 @@ impl Locked<'_> {
         Ok(index)
     }
 
-    /// Makes a slab of small blocks, unless that would pass a limit.
-    fn carve(&self, class: usize) -> Result<bool> {
+    /// Adds a slab of small blocks to the free list. Returns false if that would exceed a limit.
+    fn add_slab(&self, class: usize) -> Result<bool> {
         let header = self.header;
         let (size, limit) = (1 << class, header.max_bytes.get());
         let slab = if limit >= 256 * LARGEST_SLAB { LARGEST_SLAB } else { PAGE };
@@ -83,23 +93,23 @@ impl Locked<'_> {
             return Ok(false);
         }
         let start = place_after(header.extent.get(), slab);
-        sys::commit(&self.region.file, start, slab)?;
-        // The highest goes on the list first, so that they are used in address order.
-        for part in (0..slab / size).rev() {
-            self.describe(start + part * size, class, size | BACKED)?;
+        os::commit(&self.region.file, start, slab)?;
+        // Push the highest address first, so that the blocks are used in address order.
+        for number in (0..slab / size).rev() {
+            self.add_descriptor(start + number * size, class, size | BACKED)?;
         }
         Ok(true)
     }
 
     /// Adds a free block to the table.
-    fn describe(&self, offset: u64, class: usize, charge: u64) -> Result<()> {
+    fn add_descriptor(&self, offset: u64, class: usize, charge: u64) -> Result<()> {
         let index = self.header.blocks.get() + 1;
         if index > MAX_BLOCKS {
             return Err(Error::TooManyBlocks);
         }
         let at = descriptor_offset(index);
         if index == 1 || at.is_multiple_of(PAGE) {
-            sys::commit(&self.region.file, at - at % PAGE, PAGE)?;
+            os::commit(&self.region.file, at - at % PAGE, PAGE)?;
         }
         let block = self.region.block(index);
         block.place.set(offset | class as u64);
@@ -110,7 +120,7 @@ impl Locked<'_> {
         Ok(())
     }
 
-    /// Adds a block to the totals.
+    /// Adds a block to the derived totals in the header.
     pub fn count(&self, block: &Block) {
         let header = self.header;
         header.extent.set(header.extent.get().max(block.offset() + block.size()));
@@ -124,7 +134,7 @@ impl Locked<'_> {
     fn use_first(&self, list: &Field, slot: usize) -> u64 {
         let index = self.take_first(list, slot);
         let class = self.region.block(index).class();
-        self.header.classes[class].last_used.set(self.header.busy.sequence.get());
+        self.header.classes[class].last_used.set(self.header.hot.sequence.get());
         index
     }
 
@@ -132,17 +142,17 @@ impl Locked<'_> {
     fn take_first(&self, list: &Field, slot: usize) -> u64 {
         let index = list.get();
         let block = self.region.block(index);
-        block.hold(slot);
+        block.add_holder(slot);
         block.stamp.set(WRITING);
         list.set(block.link.get() & !LISTED);
         block.link.set(0);
         if block.class() >= PAGE_CLASS {
-            self.header.busy.idle_bytes.sub(block.charged());
+            self.header.hot.idle_bytes.sub(block.charged());
         }
         index
     }
 
-    /// Harmless on any block.
+    /// Puts a block on its free list, unless it is in use or is listed already.
     #[inline]
     pub fn free_if_unused(&self, index: u64) {
         let block = self.region.block(index);
@@ -155,14 +165,15 @@ impl Locked<'_> {
         block.link.set(list.get() | LISTED);
         list.set(index);
         if block.class() >= PAGE_CLASS {
-            self.header.busy.idle_bytes.add(block.charged());
+            self.header.hot.idle_bytes.add(block.charged());
         }
-        if self.header.starved.get() != 0 {
-            self.header.starved.set(0);
+        if self.header.is_out_of_memory.get() != 0 {
+            self.header.is_out_of_memory.set(0);
         }
     }
 
-    /// An idle block of the size least recently wanted, for `slot` to empty without the lock.
+    /// Gives `slot` a free block from the least recently used size class, so that the caller can
+    /// return its pages to the system after releasing the lock.
     pub fn evict(&self, slot: usize) -> Option<u64> {
         let classes = self.header.classes[PAGE_CLASS..].iter();
         let stalest = classes
@@ -171,9 +182,10 @@ impl Locked<'_> {
         Some(self.take_first(&stalest.warm, slot))
     }
 
-    /// Whether memory is about to change hands without any holder letting go.
+    /// Whether any message is queued or being written. If so, memory may soon be freed even if no
+    /// consumer drops a message that it is keeping.
     pub fn has_traffic(&self) -> bool {
-        self.header.busy.queued.get() != 0
+        self.header.hot.queued.get() != 0
             || self.region.blocks().any(|(_, block)| block.stamp.get() == WRITING)
     }
 }
