@@ -24,20 +24,18 @@ def test_a_destructor_that_resizes_an_array_already_planned(rest):
 
     array, thresholds = np.ones(MB), gc.get_threshold()
     tree = [array, rest]
-    gc.collect()
-    garbage = Garbage()
-    garbage.cycle = garbage
-    del garbage
-    try:
-        gc.set_threshold(1)
-        result = pack(tree)
-    except PackError as error:
-        assert "resized" in str(error)
-    else:
-        # Free lists can spare every allocation, and then the array is still whole.
-        assert (unpack(result)[0] == 1).all()
-    finally:
-        gc.set_threshold(*thresholds)
+    # Only a resize between planning the array and copying it gives this error.
+    with pytest.raises(PackError, match="resized"):
+        # A full collection also empties the free lists, so packing `rest` has to allocate.
+        gc.collect()
+        garbage = Garbage()
+        garbage.cycle = garbage
+        del garbage
+        try:
+            gc.set_threshold(1)
+            pack(tree)
+        finally:
+            gc.set_threshold(*thresholds)
 
 
 def test_a_destination_resized_by_a_hook():
@@ -116,19 +114,40 @@ def test_no_thread_sees_the_collector_paused_for_a_long_ragged():
     assert seen == {True}
 
 
+def cpu_seconds_of_other_threads():
+    return time.process_time() - time.thread_time()
+
+
+def fork_during(work, check):
+    """Forks while a thread runs `work`, and asserts that `check` passes in the child.
+
+    Returns whether the fork came in the middle: after some of the work's CPU time, and before at
+    least a third of it.
+    """
+    thread = threading.Thread(target=work)
+    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(not check()))
+    at_start = cpu_seconds_of_other_threads()
+    thread.start()
+    while thread.is_alive() and cpu_seconds_of_other_threads() < at_start + 0.005:
+        time.sleep(0.0002)
+    child.start()
+    at_fork = cpu_seconds_of_other_threads()
+    thread.join()
+    at_end = cpu_seconds_of_other_threads()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0
+    return at_end - at_fork > (at_end - at_start) / 3 and at_fork - at_start >= 0.005
+
+
 @linux_only
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_fork_while_another_thread_inflates_a_view():
-    array = np.random.default_rng(0).integers(0, 4, 4 * MB)
-    lazy = view(pack([array], compress="zstd"))
-    thread = threading.Thread(target=lazy.verify)
-    thread.start()
-    time.sleep(0.005)
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: sys.exit(not np.array_equal(lazy[0], array))
-    )
-    child.start()
-    child.join(30)
-    child.kill()
-    thread.join()
-    assert child.exitcode == 0
+    array = np.random.default_rng(0).integers(0, 4, 8 * MB)
+    frame = pack([array], compress="zstd")
+
+    def meets_the_race():
+        lazy = view(frame)
+        return fork_during(lazy.verify, lambda: np.array_equal(lazy[0], array))
+
+    assert any(meets_the_race() for _ in range(20)), "no fork came while blocks were being inflated"
