@@ -76,7 +76,7 @@ impl Kind {
 
     /// Called after one of `objects` was refused. For each of them, this gives a kind that can pack
     /// it although the kind of its class cannot, as for a sparse tensor.
-    pub fn instead(objects: &[Object]) -> Result<Vec<Option<Arc<Self>>>> {
+    pub fn fallbacks(objects: &[Object]) -> Result<Vec<Option<Arc<Self>>>> {
         let Some(py) = objects.first().map(Bound::py) else { return Ok(Vec::new()) };
         grow::try_collect(callbacks::fallback_kinds(&raw::list_of(py, objects)?)?.map(|kind| {
             let kind = Some(kind?).filter(|kind| !kind.is_none());
@@ -161,7 +161,7 @@ impl Kind {
         self.native.as_ref().map(Py::get)
     }
 
-    /// The bytes that joining each row takes besides its state, as an iterator like that of
+    /// The bytes that joining each row takes besides its state, through a closure like that of
     /// [`Kind::apply`]. A cost that is not a valid size counts as more than any limit allows.
     pub fn costs<'py>(
         &self,

@@ -159,7 +159,9 @@ def claimed_size(header: bytes | bytearray | memoryview) -> int:
 
 def _overlaps_next_frame(data: memoryview) -> bool:
     """Whether another frame starts inside this one and ends after it."""
-    for match in re.finditer(rb"\x89(?:TPK|(?:TP?)?\Z)", rest := data[1:]):
+    # The other frame's magic number is whole, or is cut short by the end of the data.
+    cut_short = (re.escape(MAGIC[:length]) + rb"\Z" for length in range(1, len(MAGIC)))
+    for match in re.finditer(b"|".join([re.escape(MAGIC), *cut_short]), rest := data[1:]):
         inner = rest[match.start() :]
         if len(inner) < HEADER_SIZE or claimed_size(inner) > len(inner):
             return True

@@ -48,7 +48,7 @@ impl<'py> Encoder<'_, 'py> {
     /// Diverts each of `objects` that another kind accepts. Returns whether there were any.
     fn divert(&mut self, objects: &[Object<'py>]) -> Result<bool> {
         let mut any = false;
-        for (object, kind) in objects.iter().zip(Kind::instead(objects)?) {
+        for (object, kind) in objects.iter().zip(Kind::fallbacks(objects)?) {
             if let Some(kind) = kind {
                 self.findings.divert(object, kind)?;
                 any = true;

@@ -263,7 +263,7 @@ impl<'s, 'py> Walk<'s, 'py> {
             // The encoder will raise this error again, with its path.
             return Ok(None);
         }
-        if let Some(Some(other)) = Kind::instead(std::slice::from_ref(object))?.pop()
+        if let Some(Some(other)) = Kind::fallbacks(std::slice::from_ref(object))?.pop()
             && let Some(opened) =
                 errors::tolerate(self.py, self.split(object, other.clone(), place))?
         {
