@@ -11,47 +11,57 @@ import treepack
 from support.pages import ROOT
 from treepack import _native
 
-OBJECTS = [name for name in treepack.__all__ if name != "HEADER_SIZE"]
-METHODS = [
-    f"{name}.{member}"
-    for name in OBJECTS
-    if isinstance(cls := getattr(treepack, name), type) and not issubclass(cls, Exception)
-    for member in dir(cls)
-    if not member.startswith("_")
+STUB = ast.parse((ROOT / "python/treepack/_native.pyi").read_text(encoding="utf-8"))
+
+
+def public_objects():
+    """Each function and class that `treepack` exports, and each public member of those classes."""
+    found = {name: getattr(treepack, name) for name in treepack.__all__ if name != "HEADER_SIZE"}
+    for name, cls in list(found.items()):
+        if isinstance(cls, type) and not issubclass(cls, Exception):
+            members = [member for member in dir(cls) if not member.startswith("_")]
+            found |= {f"{name}.{member}": getattr(cls, member) for member in members}
+    return found
+
+
+PUBLIC = public_objects()
+NATIVE = [
+    name
+    for name, value in PUBLIC.items()
+    if value in vars(_native).values() or inspect.ismethoddescriptor(value)
 ]
 
 
-def script(expression):
-    jedi = pytest.importorskip("jedi", reason="the emulated platforms install no development tools")
-    project, environment = jedi.Project(ROOT / "python"), jedi.InterpreterEnvironment()
-    return jedi.Script(f"import treepack\n{expression}", project=project, environment=environment)
+def in_stub(value):
+    """The stub's definition of a native function, class or method."""
+    node = STUB
+    for name in value.__qualname__.split("."):
+        node = next(child for child in ast.walk(node) if getattr(child, "name", None) == name)
+    return node
 
 
-def words(text):
-    return " ".join(text.split())
+def test_everything_public_has_a_docstring():
+    assert [name for name, value in PUBLIC.items() if not inspect.getdoc(value)] == []
 
 
-@pytest.mark.parametrize("name", OBJECTS + METHODS)
-def test_hover_shows_the_docstring_that_help_shows(name):
-    if sys.platform != "linux" and name.startswith(("Channel.", "Broadcast.", "Subscription.")):
-        pytest.skip("the native methods of channels need Linux")
-    owner, _, member = name.partition(".")
-    value = getattr(treepack, owner)
-    expected = inspect.getdoc(getattr(value, member) if member else value)
-    definitions = script(f"treepack.{name}").goto(follow_imports=True, prefer_stubs=True)
-    assert expected
-    assert [words(found.docstring(raw=True)) for found in definitions] == [words(expected)]
+def test_the_native_calls_are_among_those_checked():
+    on_linux = {"Channel.put", "Channel.get"} if sys.platform == "linux" else set()
+    assert {"pack", "unpack", "Blank", *on_linux} <= {*NATIVE}
 
 
-@pytest.mark.parametrize("name", ["pack", "pack_into", "pack_parts", "unpack"])
+@pytest.mark.parametrize("name", NATIVE)
+def test_the_stub_has_the_docstring_of_the_native_module(name):
+    value = PUBLIC[name]
+    assert (ast.get_docstring(in_stub(value)) or "").split() == value.__doc__.split()
+
+
+@pytest.mark.parametrize("name", [name for name in NATIVE if inspect.isroutine(PUBLIC[name])])
 def test_the_stub_spells_out_each_option_and_its_default(name):
-    stub = ast.parse((ROOT / "python/treepack/_native.pyi").read_text(encoding="utf-8"))
-    (arguments,) = (node.args for node in stub.body if getattr(node, "name", None) == name)
+    arguments = in_stub(PUBLIC[name]).args
     pairs = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
-    parameters = inspect.signature(getattr(_native, name)).parameters.values()
     assert {keyword.arg: ast.literal_eval(default) for keyword, default in pairs} == {
         parameter.name: parameter.default
-        for parameter in parameters
+        for parameter in inspect.signature(PUBLIC[name]).parameters.values()
         if parameter.kind is parameter.KEYWORD_ONLY
     }
 

@@ -106,7 +106,7 @@ def _report_success(arguments: argparse.Namespace, outcome: str, origin: str) ->
 
 def _convert(arguments: argparse.Namespace) -> tuple[_sources.Source, int, int]:
     """Write a treepack file. Return the source, the number of frames and the bytes written."""
-    source = _sources.open_source(arguments.source, keep_metadata=arguments.metadata)
+    source = _sources.open_trees(arguments.source, keep_metadata=arguments.metadata)
     _refuse_overwrite(arguments)
     total, checksum = os.path.getsize(arguments.source), arguments.checksum is not False
 
@@ -137,7 +137,7 @@ def _export(
         source, frame = _sources.Source("treepack", iter(())), read_last_frame(file)
     else:
         keep_metadata = arguments.metadata or export is _exports.WRITERS[".safetensors"]
-        source = _sources.open_source(arguments.source, keep_metadata=keep_metadata)
+        source = _sources.open_trees(arguments.source, keep_metadata=keep_metadata)
         # Pack the tree first: a view of a frame gives any library's arrays as NumPy arrays.
         first, *rest = (_native.pack(tree) for tree in itertools.islice(source.trees, 2))
         if rest:

@@ -42,7 +42,7 @@ class Source(NamedTuple):
     left_out: str | None = None
 
 
-def open_source(path: str, *, keep_metadata: bool) -> Source:
+def open_trees(path: str, *, keep_metadata: bool) -> Source:
     found = sniff(sources.open_source(path).map)
     match found.name:
         case "npy":
