@@ -19,7 +19,7 @@ class _Column(_SequenceView):
         return _restore, self._values.to_frame()
 
 
-def _restore(frame: bytes, max_size: int | None = None) -> _Column:
+def _restore(frame: bytes, max_size: int) -> _Column:
     values = view(frame, max_size=max_size)._values
     return _Column(values, None, values)
 
