@@ -16,6 +16,7 @@ import numpy as np
 
 import treepack
 import treepack.cli
+from treepack._options import PackOptions, UnpackOptions
 
 FOLDER = Path(__file__).with_name("releases")
 # These import a large library, so tests/integrations checks them.
@@ -82,12 +83,16 @@ def _accepts(old, new):
     if new is None:
         return False
     positional = [parameter for parameter in old if "POSITIONAL" in parameter[1]]
-    takes_any = any(kind == "VAR_KEYWORD" for _, kind, _ in new)
+    # A `**options` may have been spelled out since, as all the options of `pack` or of `unpack`.
+    names = {name for name, _, _ in new}
+    takes_options = any(kind == "VAR_KEYWORD" for _, kind, _ in new) or any(
+        options.__annotations__.keys() <= names for options in (PackOptions, UnpackOptions)
+    )
     removed = [parameter for parameter in old if parameter not in new]
     added = [parameter for parameter in new if parameter not in old]
     return (
         new[: len(positional)] == positional
-        and all(kind == "VAR_KEYWORD" and takes_any for _, kind, _ in removed)
+        and all(kind == "VAR_KEYWORD" and takes_options for _, kind, _ in removed)
         and all(default is not None or kind.startswith("VAR") for _, kind, default in added)
     )
 

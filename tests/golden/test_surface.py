@@ -44,6 +44,14 @@ def test_the_check_tells_an_addition_from_a_break(parameters, is_kept):
     assert breaks(released, {}) == ["pack is gone"]
 
 
+def test_options_may_be_spelled_out_but_not_dropped():
+    released = {"put": {"parameters": [TREE, ["options", "VAR_KEYWORD", None]]}}
+    names = "checksum", "compress", "stream", "allow_pickle"
+    options = [[name, "KEYWORD_ONLY", "None"] for name in names]
+    assert not breaks(released, {"put": {"parameters": [TREE, *options]}})
+    assert breaks(released, {"put": {"parameters": [TREE, *options[1:]]}})
+
+
 def test_only_what_the_manual_shows_is_recorded():
     shown = ["View.column", "View.__len__", "treepack verify --quiet"]
     entries = dict.fromkeys([*shown, "View.verify", "treepack verify -q"])
