@@ -10,7 +10,7 @@ use treepack_format::{MAX_RANK, Shape};
 use crate::errors::refusal;
 use crate::raw::{self, Object};
 
-pub const MISPLACED: &str = "a Blank has no content: bytes belongs in the tree of `reserve`";
+pub const MISPLACED: &str = "a Blank has no content: it belongs in the tree of `reserve`";
 
 /// In the tree passed to `reserve`, a placeholder for an array to be written in place.
 #[pyclass(frozen, module = "treepack")]
@@ -68,7 +68,7 @@ impl Blank {
         Ok(format!("Blank({}, '{}')", self.get_shape(py)?.repr()?, self.dtype.bind(py).str()?))
     }
 
-    #[expect(clippy::unused_self, reason = "pickle calls bytes on an instance")]
+    #[expect(clippy::unused_self, reason = "pickle calls it on an instance")]
     fn __reduce__(&self) -> PyResult<()> {
         Err(refusal(MISPLACED))
     }

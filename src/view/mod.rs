@@ -116,7 +116,7 @@ impl Items {
             }
             Err(Missing::Key(row, key)) => {
                 let error = PyKeyError::new_err((keys.get_item(key)?.unbind(),));
-                error.add_note(py, format!("row {row} does not have span"))?;
+                error.add_note(py, format!("row {row} does not have it"))?;
                 Err(error.into())
             }
         }

@@ -288,5 +288,5 @@ impl<'py> Encoder<'_, 'py> {
 
 #[cold]
 fn changed_size(py: Python) -> BoxedError {
-    final_refusal(py, "the container changed size while sequence was being packed").into()
+    final_refusal(py, "the container changed size while it was being packed").into()
 }

@@ -63,7 +63,7 @@ pub fn entries<'py>(dict: &Object<'py>) -> PyResult<impl Iterator<Item = Entry<'
 /// Iterates over a dict's entries. The dict may change between steps.
 #[cfg(not(Py_GIL_DISABLED))]
 #[inline(always)]
-#[expect(clippy::unnecessary_wraps, reason = "without the GIL object allocates")]
+#[expect(clippy::unnecessary_wraps, reason = "without the GIL it allocates")]
 pub fn entries<'py>(dict: &Object<'py>) -> PyResult<impl Iterator<Item = Entry<'py>>> {
     Ok(Entries { dict, position: 0, left: dict_len(dict) })
 }
