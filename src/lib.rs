@@ -59,6 +59,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<encode::Blank>()?;
     module.add_class::<encode::Plan>()?;
     module.add_class::<frame::Frame>()?;
+    module.add_class::<raw::Exchange>()?;
     module.add_class::<raw::Memory>()?;
     module.add_class::<view::Items>()?;
     #[cfg(target_os = "linux")]

@@ -4,12 +4,13 @@ use std::ops::Range;
 
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use treepack_format::Library;
 use treepack_format::grow::Grow;
 
 use crate::callbacks;
 use crate::errors::out_of_memory;
-use crate::raw::{self, Object};
+use crate::raw::{self, Exchange, Object};
 
 /// In place of a device number, for an array that has no memory yet.
 pub const NOWHERE: i32 = -2;
@@ -54,6 +55,24 @@ pub fn wrapper(py: Python<'_>, library: Library) -> PyResult<Option<Bound<'_, Py
     Ok((!wrap.is_none()).then_some(wrap))
 }
 
+/// The library's [`Exchange`], if it offers one. The first call for a library imports it.
+#[inline]
+pub fn exchange(py: Python, library: Library) -> PyResult<Option<&'static Exchange>> {
+    static BY_CODE: [PyOnceLock<Option<Py<Exchange>>>; 256] = [const { PyOnceLock::new() }; 256];
+    let cached = &BY_CODE[usize::from(library.0)];
+    if cached.get(py).is_none() {
+        // Import outside `get_or_init`, because Python code could call treepack again.
+        let exchange = callbacks::library_with_code(py, library)?.getattr("exchange")?.extract()?;
+        cached.get_or_init(py, || exchange);
+    }
+    Ok(cached.get(py).and_then(Option::as_ref).map(Py::get))
+}
+
+/// The code of a Python `Library`.
+pub fn code(library: &Object) -> PyResult<Library> {
+    library.getattr(intern!(library.py(), "code"))?.extract().map(Library)
+}
+
 /// Raises an error if the library's arrays cannot be on a GPU.
 pub fn check_has_devices(library: &Object) -> PyResult<()> {
     library.call_method0(intern!(library.py(), "check_has_devices")).map(drop)
@@ -74,7 +93,7 @@ pub fn conversion<'py>(library: &Object<'py>, dtype: &Object) -> PyResult<Option
         return Ok(None);
     }
     Ok(Some(Conversion {
-        library: Library(library.getattr(intern!(py, "code"))?.extract()?),
+        library: code(library)?,
         wrap: library.getattr(intern!(py, "wrap"))?,
         needs_writable: library.getattr(intern!(py, "needs_writable"))?.is_truthy()?,
     }))

@@ -12,6 +12,7 @@ from _typeshed import ReadableBuffer, WriteableBuffer
 from numpy.typing import DTypeLike, NDArray
 from typing_extensions import disjoint_base
 
+from treepack._arrays.exchange import ExchangeRules
 from treepack._options import PackOptions, UnpackOptions
 
 # NumPy's stubs declare the buffer protocol only from Python 3.12.
@@ -118,6 +119,14 @@ def with_stream_lock(
     file: object, descriptor: int | None, many_writes: bool, write: Callable[[bool], _Result]
 ) -> _Result: ...
 def forget_kinds() -> None: ...
+
+@final
+class Exchange:
+    """A library's DLPack exchange table, and the rules for the arrays that it may be used for."""
+
+    @staticmethod
+    def open(capsule: object, rules: ExchangeRules) -> Exchange | None:
+        """None unless `capsule` holds an exchange table of a version that treepack knows."""
 
 @final
 class Native:

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use treepack_format::dtype::Plain;
-use treepack_format::{ArrayStyle, DtypeField, SeenArrays, Shape};
+use treepack_format::{ArrayStyle, DtypeField, SeenArrays, Shape, SmallMap};
 
 use crate::raw::{Object, Strides};
 
@@ -47,7 +47,7 @@ pub struct ArrayState<'py> {
     pub seen_numpy: SeenArrays<usize>,
     pub seen_foreign: SeenArrays<ForeignIdentity>,
     /// Numbers each distinct layout, which keeps an [`ForeignIdentity`] small.
-    pub layouts: Option<HashMap<ForeignLayout, usize>>,
+    pub layouts: SmallMap<ForeignLayout, usize>,
     /// The dtypes that are not plain, by the address of NumPy's dtype object.
     pub dtypes: Option<HashMap<usize, StoredDtype>>,
     /// The same dtypes by their stored description, so that equal dtypes are written once.

@@ -5,6 +5,7 @@
 //! size is read twice.
 
 mod cpython;
+mod dlpack;
 mod memory;
 mod numpy;
 mod os;
@@ -26,6 +27,8 @@ pub use cpython::spread::{Row, spread};
 pub use cpython::stack::check_stack;
 pub use cpython::texts::Texts;
 pub use cpython::times::DateTimeMaker;
+pub use dlpack::exchange::Exchange;
+pub use dlpack::import::Importer;
 pub use memory::allocator::{check_headroom, check_memory};
 pub use memory::buffers::{Memory, Output, Source};
 pub use memory::copy::{Destination, PARALLEL_FROM, checksum};

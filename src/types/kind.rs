@@ -13,7 +13,7 @@ use super::pickler::Pickler;
 use crate::callbacks;
 use crate::errors::{BoxedError, Result, tolerate};
 use crate::options::{Purpose, UnpackOptions};
-use crate::raw::{self, Object};
+use crate::raw::{self, Exchange, Object};
 
 /// What a Python `Kind` gives as its flavor if it stores no custom column. These codes never reach a
 /// frame, and count down from the top so that a new [`Flavor`] cannot collide with one.
@@ -46,6 +46,7 @@ pub struct Kind {
     pub repeats: bool,
     pub feature: Extensions,
     pub has_identity: bool,
+    pub exchange: Option<Py<Exchange>>,
 }
 
 impl Kind {
@@ -132,6 +133,7 @@ impl Kind {
             repeats,
             feature,
             has_identity,
+            exchange,
         ) = kind.extract()?;
         let name: Py<PyAny> = Object::str(&name)?.into();
         // Not a `ValueError`: that counts as a refusal, which `allow_pickle` would hide.
@@ -153,6 +155,7 @@ impl Kind {
             repeats,
             feature,
             has_identity,
+            exchange,
         }))
     }
 

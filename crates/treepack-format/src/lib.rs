@@ -29,6 +29,7 @@ mod gather;
 pub mod grow;
 mod layout;
 mod read;
+mod small_map;
 mod write;
 
 pub use error::{Error, Result};
@@ -53,6 +54,7 @@ pub use read::vectors::{IntSlice, Ints, Offsets, Ranges};
 pub use read::verify::verify;
 pub use read::visitor::{Group, Objects, Single, Visit, Visitor};
 pub use read::walk::Walk;
+pub use small_map::SmallMap;
 pub use write::arrays::{ArrayBytes, ArrayColumn, SeenArrays};
 pub use write::finish::{CompressBlock, Compressed, FrameLayout};
 pub use write::short::ShortString;

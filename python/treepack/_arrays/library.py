@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from treepack._arrays.cuda import NamedStream
+from treepack._native import Exchange
 from treepack._types import table
 
 # In place of a device number, for an array in the host's memory.
@@ -88,6 +89,9 @@ class Library:
     wrap: Callable[[list[Any], Any, int], Iterable[Any]] | None = None
     # Whether `wrap` needs writable arrays, which are copies if the frame is read-only.
     needs_writable = True
+    # The library's DLPack C exchange table, if it has one: see `exchange.py`. It replaces
+    # `describe` for ordinary host arrays, and `wrap` for arrays that have no marks.
+    exchange: Exchange | None = None
     # Whether a `Ragged` can hold the library's arrays.
     supports_ragged = False
 

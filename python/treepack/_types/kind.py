@@ -13,7 +13,7 @@ from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple
 
-from treepack._native import FEATURES, FLAVORS, Native
+from treepack._native import FEATURES, FLAVORS, Exchange, Native
 from treepack.errors import UnpackError
 
 # The flavors of docs/format.md.
@@ -65,6 +65,8 @@ class Kind(NamedTuple):
     feature: int = 0
     # Whether an object is equal only to itself, so that a copy could not take its place.
     has_identity: bool = False
+    # For a library's arrays: what describes the ordinary ones natively, in place of `split`.
+    exchange: Exchange | None = None
 
     @staticmethod
     def per_object(

@@ -70,7 +70,8 @@ def _look_up(cls: type) -> tuple[Kind, type | None]:
     if registration := registry.by_class.get(cls):
         return registration.kind, cls
     if (code := lookup.imported_classes().get(cls)) is not None:
-        return Kind(ARRAY, "array", lookup.with_code(code).describe), None
+        library = lookup.with_code(code)
+        return Kind(ARRAY, "array", library.describe, exchange=library.exchange), None
     if kind := built_in.reserved_kind(cls):
         return kind, None
     registered_bases = filter(None, map(registry.by_class.get, cls.__mro__))

@@ -10,7 +10,7 @@ use treepack_format::{ArrayStyle, Arrays, Column, Error, Form, LARGE_BUFFER, Lib
 
 use super::Decoder;
 use crate::errors::{BoxedError, Result};
-use crate::raw::{self, ArrayType, Memory, Object, Order, Output, Source};
+use crate::raw::{self, ArrayType, Importer, Memory, Object, Order, Output, Source};
 use crate::{dtypes, libraries};
 
 /// How the items of one column become NumPy arrays.
@@ -40,7 +40,90 @@ impl<'py> Decoder<'_, 'py> {
         let (reader, start) = (self.reader, self.values.len());
         let dtype = arrays.dtype(&reader)?;
         let converts = self.converts(arrays.style, visit);
-        let recipe = self.recipe(column, arrays.style, &dtype, converts)?;
+        if let Some(importer) = self.importer(arrays.style, &dtype, converts)? {
+            arrays.try_for_each(
+                &reader,
+                visit.span.items(),
+                dtype.item_size(),
+                |shape, bytes| {
+                    let array = self.import(&importer, shape, reader.data(bytes)?, budget)?;
+                    self.values.push(array);
+                    Ok::<_, BoxedError>(self.interrupts.check(16)?)
+                },
+            )?;
+        } else {
+            let recipe = self.recipe(column, arrays.style, &dtype, converts)?;
+            self.through_numpy(arrays, (recipe, &dtype), visit, budget)?;
+        }
+        if has_references {
+            let built = if converts { &mut self.converted } else { &mut self.built };
+            built.merge(visit.span, &mut self.values[start..])?;
+        }
+        Ok(())
+    }
+
+    /// What makes these arrays directly, if they are to be those of a library that has an
+    /// `Exchange`. Arrays with marks are left to the library's `wrap`, which applies the marks.
+    #[inline(always)]
+    fn importer(
+        &self,
+        style: ArrayStyle,
+        dtype: &Dtype,
+        converts: bool,
+    ) -> PyResult<Option<Importer>> {
+        let library = match &self.options.arrays {
+            Some(wanted) if converts => libraries::code(wanted)?,
+            _ if self.options.is_view() => return Ok(None),
+            _ => style.library,
+        };
+        let &Dtype::Plain(dtype) = dtype else { return Ok(None) };
+        if matches!(library, Library::NUMPY | Library::NUMPY_SCALAR)
+            || (library == style.library && style.flags & ArrayStyle::MARKS != 0)
+        {
+            return Ok(None);
+        }
+        // The library may have to be imported, and freeing one of its arrays can release the GIL.
+        self.interrupts.resume_collector();
+        let exchange = libraries::exchange(self.py, library)?;
+        Ok(exchange.and_then(|exchange| exchange.importer(dtype, Order::stored(style))))
+    }
+
+    /// The library's array of `bytes`: a view if the frame is writable, and otherwise a copy.
+    #[inline(always)]
+    fn import(
+        &self,
+        importer: &Importer,
+        shape: &[usize],
+        bytes: &[u8],
+        budget: &mut Budget,
+    ) -> Result<Object<'py>> {
+        if self.frame.is_writable()
+            && !(self.options.copy || self.options.is_view())
+            && importer.is_aligned(bytes)
+            && let Some(holder) = self.frame.holder(bytes, true).filter(|own| own.is_writable())
+        {
+            return Ok(importer.view(self.py, holder, bytes, shape)?);
+        }
+        budget.charge(bytes.len())?;
+        if let Some(map) = self.frame.remap(self.py, bytes)?
+            && importer.is_aligned(map.bytes())
+        {
+            return Ok(importer.view(self.py, &map, map.bytes(), shape)?);
+        }
+        self.interrupts.check(bytes.len() / 64)?;
+        Ok(importer.copy(self.py, bytes, shape)?)
+    }
+
+    /// Pushes the items as NumPy arrays, and then converts them if they are to be anything else.
+    #[inline(always)]
+    fn through_numpy(
+        &mut self,
+        arrays: &Arrays,
+        (recipe, dtype): (ArrayRecipe<'py>, &Dtype),
+        visit: Visit,
+        budget: &mut Budget,
+    ) -> Result {
+        let (reader, start) = (self.reader, self.values.len());
         arrays.try_for_each(&reader, visit.span.items(), recipe.item_size, |shape, bytes| {
             let array = self.array(&recipe, shape, bytes, budget)?;
             self.values.push(array);
@@ -56,15 +139,11 @@ impl<'py> Decoder<'_, 'py> {
             let plain =
                 raw::new_list(self.py, &mut self.values.drain(start..), visit.span.count())?;
             let wrapped =
-                wrap.call1((plain, foreign_dtype(self.py, &dtype)?, recipe.marks))?.try_iter()?;
+                wrap.call1((plain, foreign_dtype(self.py, dtype)?, recipe.marks))?.try_iter()?;
             for _ in visit.span.items() {
                 self.interrupts.check(16)?;
                 self.values.push(raw::next(self.py, &wrapped)?);
             }
-        }
-        if has_references {
-            let built = if converts { &mut self.converted } else { &mut self.built };
-            built.merge(visit.span, &mut self.values[start..])?;
         }
         Ok(())
     }

@@ -1,6 +1,8 @@
 //! Encoding columns of *foreign* arrays, those of a library other than NumPy, from the library's
 //! description of each array.
 
+use std::mem::take;
+
 use pyo3::prelude::*;
 use treepack_format::dtype::Plain;
 use treepack_format::grow::Grow;
@@ -10,10 +12,14 @@ use super::Encoder;
 use crate::encode::blank::MISPLACED;
 use crate::encode::job::{Branch, Job, Open};
 use crate::encode::state::{ForeignIdentity, ForeignLayout, StoredDtype};
-use crate::errors::{Result, final_refusal, out_of_memory, refusal, text_of};
+use crate::errors::{Result, final_refusal, refusal, text_of};
 use crate::libraries::Style;
-use crate::raw::{Foreign, Object, Order, Piece};
+use crate::raw::{Foreign, Object, Order, Piece, Spare, Strides};
 use crate::types::Kind;
+
+static VARIANTS: Spare<Variant> = Spare::new();
+static ARRAYS: Spare<(ForeignIdentity, Piece)> = Spare::new();
+static DIMS: Spare<usize> = Spare::new();
 
 /// The arrays that have the same style and dtype, and so will be one column.
 struct Variant {
@@ -51,13 +57,30 @@ impl Recent<'_> {
 
 impl<'py> Encoder<'_, 'py> {
     pub fn foreign_arrays(&mut self, job: Job, kind: &Kind) -> Result {
-        let mut next = self.split(&kind.split, job.items())?;
-        let (mut variants, mut last, marks) = (Vec::new(), None::<Recent>, self.marks());
+        // The exchange describes the arrays up to the first unusual one, and `kind.split` the rest.
+        // Descriptions that the survey has kept also come through `split`.
+        let is_surveyed = self.findings.has_results()
+            && self.findings.result(&self.items[job.start], &kind.split).is_some();
+        let mut exchange = kind.exchange.as_ref().filter(|_| !is_surveyed).map(Py::get);
+        let (mut array, mut descriptions) = (Foreign::empty(self.py), None);
+        let (mut variants, mut last, marks) =
+            (VARIANTS.take(self.py), None::<Recent>, self.marks());
         self.sizes.checked_reserve(job.count())?;
         for index in job.items() {
             self.culprit = index;
             self.frame.interrupts.check(16)?;
-            let array = Foreign::new(&next()?)?;
+            let is_described = match exchange {
+                Some(exchange) => exchange.describe(&self.items[index], &mut array)?,
+                None => false,
+            };
+            if !is_described {
+                exchange = None;
+                let next = match &mut descriptions {
+                    Some(next) => next,
+                    none => none.insert(self.split(&kind.split, index..job.end)?),
+                };
+                array = Foreign::new(&next()?)?;
+            }
             let recent = match &mut last {
                 Some(recent) if recent.applies_to(&array) => recent,
                 _ => last.insert(self.classify(&array, job, &mut variants)?),
@@ -68,7 +91,7 @@ impl<'py> Encoder<'_, 'py> {
             dims.checked_reserve(shape.len())?;
             dims.extend(shape.iter().copied());
             let (size, mask) = (dtype.item_size, dtype.mask.as_ref());
-            let piece = Piece::of_foreign(array, (&recent.style, recent.order), size, mask);
+            let piece = Piece::of_foreign(&array, (&recent.style, recent.order), size, mask);
             if piece.size() == 0 {
                 address = self.items[index].as_ptr().addr();
                 self.arrays.held.add(self.items[index].clone())?;
@@ -77,10 +100,13 @@ impl<'py> Encoder<'_, 'py> {
             self.sizes.push(recent.tag);
         }
         self.arrays.seen_foreign.reserve(job.count())?;
-        for variant in variants {
+        for variant in &mut variants {
             let position = self.write_variant(variant, job)?;
             self.frame.links.add(position)?;
         }
+        ARRAYS.give(self.py, take(&mut variants[0].arrays));
+        DIMS.give(self.py, take(&mut variants[0].dims));
+        VARIANTS.give(self.py, variants);
         if let links @ [_, _, ..] = &self.frame.links[marks.links..] {
             let position = self.frame.writer.mixed(&self.sizes[marks.sizes..], links);
             self.frame.links.truncate(marks.links);
@@ -117,27 +143,26 @@ impl<'py> Encoder<'_, 'py> {
         let tag = tag.unwrap_or(variants.len());
         let strides = array.strides().filter(|_| !array.is_dense(dtype.item_size));
         if tag == variants.len() {
-            let mut arrays = Vec::new();
+            let (mut arrays, dims) = (ARRAYS.take(self.py), DIMS.take(self.py));
             arrays.checked_reserve(if tag == 0 { job.count() } else { 0 })?;
-            variants.add(Variant { style, dtype, arrays, dims: Vec::new() })?;
+            variants.add(Variant { style, dtype, arrays, dims })?;
         }
         let (trailing, strides) = (shape.get(1..).unwrap_or_default(), strides.unwrap_or_default());
-        let known = self.arrays.layouts.get_or_insert_default();
-        known.try_reserve(1).map_err(out_of_memory)?;
-        let (layout, new) =
-            (ForeignLayout(style, field, trailing.into(), strides.into()), known.len());
-        let layout = *known.entry(layout).or_insert(new);
+        let layout =
+            ForeignLayout(style, field, Shape::from_slice(trailing), Strides::from_slice(strides));
+        let new = self.arrays.layouts.count();
+        let layout = self.arrays.layouts.get_or_insert(layout, new)?.unwrap_or(new);
         let (style_object, is_c_order) = (array.style.clone(), array.strides().is_none());
         Ok(Recent { style_object, style: own, order, shape, is_c_order, layout, tag })
     }
 
-    fn write_variant(&mut self, variant: Variant, job: Job) -> Result<usize> {
-        let Variant { style, dtype, arrays, dims } = variant;
+    fn write_variant(&mut self, variant: &mut Variant, job: Job) -> Result<usize> {
+        let &mut Variant { style, ref dtype, ref mut arrays, ref dims } = variant;
         let mut column = ArrayColumn::new(&self.frame.writer, style, dtype.field, dtype.item_size);
         let (first_piece, rank) = (self.frame.data.pieces.len(), usize::from(style.rank));
         self.sizes.checked_reserve(dims.len())?;
         self.frame.data.pieces.checked_reserve(arrays.len())?;
-        for (row, (identity, piece)) in arrays.into_iter().enumerate() {
+        for (row, (identity, piece)) in arrays.drain(..).enumerate() {
             self.frame.interrupts.check(2)?;
             if column.add(&mut self.arrays.seen_foreign, Some(identity))? {
                 self.sizes.extend(dims[row * rank..][..rank].iter().copied());

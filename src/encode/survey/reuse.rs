@@ -151,7 +151,7 @@ impl<'py> Reuse<'py> {
             return Ok(());
         };
         let order = array.order(item_size);
-        let piece = Piece::of_foreign(array, (&style, order), item_size, None);
+        let piece = Piece::of_foreign(&array, (&style, order), item_size, None);
         self.watch_memory(description.py(), call, piece, findings)
     }
 

@@ -100,7 +100,7 @@ impl Piece {
     /// form of `array.style`.
     #[inline(always)]
     pub fn of_foreign(
-        array: Foreign,
+        array: &Foreign,
         (style, order): (&Style, Order),
         item_size: usize,
         mask: Option<&Arc<Vec<u8>>>,
@@ -121,7 +121,7 @@ impl Piece {
         };
         let stability =
             if is_movable && size > 0 { Stability::Movable(library) } else { Stability::Fixed };
-        let (address, owner) = (array.address(), Some(array.into_owner().unbind()));
+        let (address, owner) = (array.address(), Some(array.owner.clone().unbind()));
         Self { offset: 0, size, address, owner, stability, detail }
     }
 
@@ -248,25 +248,35 @@ impl Piece {
         }
     }
 
-    /// Whether every movable array still holds its memory. Each library is called once, with all of
-    /// its arrays.
+    /// Whether every movable array still holds its memory. A library's `Exchange` checks the owners
+    /// that it knows. For the others, each library is called once.
     fn are_held(py: Python, pieces: &[Self]) -> PyResult<bool> {
-        let library_of = |piece: &Self| match piece.stability {
-            Stability::Movable(library) => Some(library.0),
-            _ => None,
+        let movable = || {
+            pieces.iter().filter_map(|piece| match piece.stability {
+                Stability::Movable(library) => Some((library.0, piece.owner.as_ref()?, piece)),
+                _ => None,
+            })
         };
-        let (mut claims, mut next) = (Vec::new(), pieces.iter().filter_map(library_of).min());
-        claims.checked_reserve(pieces.len()).map_err(out_of_memory)?;
+        let codes = || movable().map(|(code, ..)| code);
+        let (mut claims, mut next) = (Vec::new(), codes().min());
         while let Some(code) = next {
-            let own = pieces.iter().filter(|piece| library_of(piece) == next);
+            let exchange = libraries::exchange(py, Library(code))?;
             claims.clear();
-            claims.extend(
-                own.filter_map(|piece| Some((piece.owner.as_ref()?.bind(py), piece.extent()))),
-            );
-            if !libraries::holds(py, code, &claims)? {
+            for (_, owner, piece) in movable().filter(|&(own, ..)| own == code) {
+                let (owner, extent) = (owner.bind(py), piece.extent());
+                match exchange
+                    .and_then(|exchange| exchange.still_owns(owner, &extent))
+                    .transpose()?
+                {
+                    Some(true) => {}
+                    Some(false) => return Ok(false),
+                    None => claims.add((owner, extent)).map_err(out_of_memory)?,
+                }
+            }
+            if !claims.is_empty() && !libraries::holds(py, code, &claims)? {
                 return Ok(false);
             }
-            next = pieces.iter().filter_map(library_of).filter(|&other| other > code).min();
+            next = codes().filter(|&other| other > code).min();
         }
         Ok(true)
     }

@@ -1,4 +1,4 @@
-//! An array of another library, as that library's `describe` reports it.
+//! An array of another library, as that library's `describe` or its `Exchange` reports it.
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -13,16 +13,25 @@ pub type Strides = SmallVec<[isize; 4]>;
 
 /// The description is trusted, as C code would be: `owner` keeps the memory valid.
 pub struct Foreign<'py> {
-    owner: Object<'py>,
-    address: usize,
-    shape: Shape,
+    pub(in crate::raw) owner: Object<'py>,
+    pub(in crate::raw) address: usize,
+    pub(in crate::raw) shape: Shape,
     /// Empty for C order.
-    strides: Strides,
+    pub(in crate::raw) strides: Strides,
     /// The array's `Style`. Similar arrays share one object, which is then parsed once.
     pub style: Object<'py>,
 }
 
 impl<'py> Foreign<'py> {
+    /// An array with no items. A loop overwrites one such value with each of its arrays, because
+    /// returning each by value stalls it.
+    #[inline(always)]
+    pub fn empty(py: Python<'py>) -> Self {
+        let (none, shape) = (py.None().into_bound(py), Shape::from_slice(&[0]));
+        Self { owner: none.clone(), address: 0, shape, strides: Strides::new(), style: none }
+    }
+
+    /// `description` is the result of a library's `describe`.
     #[inline(always)]
     pub fn new(description: &Object<'py>) -> PyResult<Self> {
         let [owner, address, dims, steps, style] = items(description)? else {
@@ -73,11 +82,6 @@ impl<'py> Foreign<'py> {
     pub fn is_dense(&self, item_size: usize) -> bool {
         let is_contiguous = |strides| Strided::new(item_size, &self.shape, strides).is_none();
         self.order(item_size) != Order::C || self.strides().is_none_or(is_contiguous)
-    }
-
-    #[inline]
-    pub(in crate::raw) fn into_owner(self) -> Object<'py> {
-        self.owner
     }
 }
 

@@ -90,7 +90,11 @@ def take_last_error():
 
 
 def _home(tensor):
-    found = machine.find(tensor.untyped_storage().data_ptr())
+    return _storage_home(tensor.untyped_storage())
+
+
+def _storage_home(storage):
+    found = machine.find(storage.data_ptr())
     return found.device if found and found.kind == DEVICE else -1
 
 
@@ -214,6 +218,14 @@ def install(patch):
         "get_device": _home,
         "is_pinned": lambda it: runtime.pointerGetAttributes(it.data_ptr()).type == PINNED,
     }
+    # torch calls every CUDA storage shared. That also keeps these tensors from DLPack's exchange
+    # table, which would say that they are on the host.
+    is_shared = torch.UntypedStorage.is_shared
+    patch.setattr(
+        torch.UntypedStorage,
+        "is_shared",
+        lambda storage: _storage_home(storage) >= 0 or is_shared(storage),
+    )
     for owner, replacements in (torch.cuda, calls), (torch.Tensor, methods):
         for name, replacement in replacements.items():
             patch.setattr(owner, name, replacement)

@@ -1,13 +1,10 @@
 //! Writing a column of arrays: storing a repeated array once, and assigning offsets in the data
 //! section.
 
-use std::collections::hash_map::Entry;
 use std::hash::Hash;
 
-use foldhash::HashMap;
-
-use crate::grow::{self, Grow, NoMemory, no_memory};
-use crate::{ArrayLayout, ArrayStyle, DtypeField, LARGE_BUFFER, Writer};
+use crate::grow::{self, Grow, NoMemory};
+use crate::{ArrayLayout, ArrayStyle, DtypeField, LARGE_BUFFER, SmallMap, Writer};
 
 /// The caller's handle on the bytes of one array, which it copies into the frame later.
 pub trait ArrayBytes {
@@ -26,19 +23,18 @@ struct Target {
 
 /// The arrays that the frame already holds, by a key that is equal only for the same array.
 #[derive(Debug)]
-pub struct SeenArrays<K>(Option<HashMap<K, Target>>);
+pub struct SeenArrays<K>(SmallMap<K, Target>);
 
 impl<K> Default for SeenArrays<K> {
-    /// The map is created on first use, because most frames never need it.
     fn default() -> Self {
-        Self(None)
+        Self(SmallMap::default())
     }
 }
 
 impl<K: Hash + Eq> SeenArrays<K> {
     /// Reserves capacity for `count` more arrays.
     pub fn reserve(&mut self, count: usize) -> Result<(), NoMemory> {
-        self.0.get_or_insert_default().try_reserve(count).map_err(no_memory)
+        self.0.reserve(count)
     }
 }
 
@@ -73,14 +69,10 @@ impl ArrayColumn {
         let item = self.count;
         self.count += 1;
         let Some(key) = key else { return Ok(true) };
-        let seen = seen.0.get_or_insert_default();
-        seen.try_reserve(1).map_err(no_memory)?;
-        match seen.entry(key) {
-            Entry::Occupied(first) => self.repeats.add((item, *first.get())).map(|()| false),
-            Entry::Vacant(entry) => {
-                entry.insert(Target { column: self.position, index: item - self.repeats.len() });
-                Ok(true)
-            }
+        let target = Target { column: self.position, index: item - self.repeats.len() };
+        match seen.0.get_or_insert(key, target)? {
+            Some(first) => self.repeats.add((item, first)).map(|()| false),
+            None => Ok(true),
         }
     }
 

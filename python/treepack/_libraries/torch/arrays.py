@@ -12,8 +12,10 @@ import torch
 from numpy.typing import NDArray
 
 from treepack._arrays.cuda import NamedStream
+from treepack._arrays.exchange import DtypeRules, ExchangeRules, Getter
 from treepack._arrays.fill import cast_exactly
 from treepack._arrays.library import BETWEEN_PROCESSES, HOST, Column, Description, Library, Style
+from treepack._native import Exchange
 from treepack.errors import UnpackError
 
 # The marks that a frame stores with a tensor.
@@ -164,6 +166,7 @@ LIBRARY = Torch("torch")
 
 
 def _describe(tensor: Any) -> Description:
+    """Any tensor that this converts or refuses must be unusual under `_exchange_rules`."""
     marks = _REQUIRES_GRAD if tensor.requires_grad else 0
     if type(tensor) is _Parameter:
         marks |= _PARAMETER
@@ -213,6 +216,42 @@ def _style(dtype: Any, device: int, marks: int) -> Style:
 
 
 _HOST_STYLES = {dtype: (_style(dtype, HOST, 0), dtype.itemsize) for dtype in _STORED_DTYPES}
+
+
+def _exchange_rules() -> ExchangeRules:
+    unusual: list[Getter] = ["__dict__", _Tensor.is_neg, *([_has_names] if _has_names else [])]
+    common = ("int64", "float32", "bfloat16")
+    every_marks = range((_REQUIRES_GRAD | _PARAMETER) + 1)
+    return ExchangeRules(
+        classes=[(_Tensor, 0), (_Parameter, _PARAMETER)],
+        marks=[("requires_grad", _REQUIRES_GRAD)],
+        dtype="dtype",
+        dtypes=[
+            DtypeRules(
+                dtype,
+                name,
+                styles=[_style(dtype, HOST, marks) for marks in every_marks],
+                unusual=[*unusual, _Tensor.is_conj] if dtype.is_complex else unusual,
+            )
+            # The native module searches this list in order, so the common dtypes come first.
+            for name, dtype in sorted(
+                _DTYPES_BY_NAME.items(), key=lambda item: item[0] not in common
+            )
+            if name not in _ALIASES
+        ],
+        owner=_Tensor.untyped_storage,
+        owner_class=torch.UntypedStorage,
+        owner_address=torch.UntypedStorage.data_ptr,
+        owner_size=torch.UntypedStorage.nbytes,
+        # Whether a tensor in shared memory is refused depends on `BETWEEN_PROCESSES`.
+        unusual_owner=["is_shared()"],
+    )
+
+
+# Older versions of torch have no exchange table, and all their tensors go through `_describe`.
+LIBRARY.exchange = Exchange.open(
+    getattr(_Tensor, "__dlpack_c_exchange_api__", None), _exchange_rules()
+)
 
 
 def _marked(tensors: Iterable[Any], marks: int) -> Iterable[Any]:

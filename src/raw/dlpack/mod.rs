@@ -1,0 +1,6 @@
+//! Reading and making another library's host arrays through DLPack's C exchange table, without
+//! running Python code.
+
+mod abi;
+pub mod exchange;
+pub mod import;
