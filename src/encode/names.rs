@@ -1,4 +1,8 @@
-//! The keys of records and the names of types, which a frame stores once.
+//! Deduplicating the keys of records and the names of types, which a frame stores once.
+//!
+//! The table is our own because it is faster than `hashbrown`'s, even when that is given Python's
+//! cached hashes and reused between calls. With `hashbrown`, packing a dict takes 7% more
+//! instructions for 3 keys and 14% more for 30 keys, where it takes a fifth more time.
 
 use pyo3::prelude::*;
 use treepack_format::grow::{self, Grow, NoMemory};

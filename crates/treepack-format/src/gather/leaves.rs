@@ -5,7 +5,7 @@ use super::gathered::{BorrowedArray, Gathered, prefetch};
 use crate::cost::Budget;
 use crate::grow::{self, Grow, NoMemory};
 use crate::{ArrayColumn, Arrays, BlobKind, DtypeField, Error, Form, Reader, Result, Retention};
-use crate::{SeenArrays, Span, Writer, deduplicate};
+use crate::{Blobs, Column, IntSlice, SeenArrays, Span, Writer, deduplicate};
 
 /// The frame that is being gathered.
 pub struct Leaves<'a> {
@@ -52,7 +52,10 @@ impl<'a> Leaves<'a> {
             Retention::Temporary => (false, 0),
         };
         self.writer.charge(extra_cost);
-        let (layout, head) = self.writer.finish(root, checksum)?;
+        let (mut layout, head) = self.writer.finish(root, checksum)?;
+        // These buffers are stacks of small arrays. Compressing each as a block of its own makes
+        // writing a dataset 10% slower, and reading no faster.
+        layout.large_buffers.clear();
         Ok(Gathered { layout, head, arrays: self.arrays })
     }
 
@@ -107,10 +110,8 @@ impl<'a> Leaves<'a> {
         class.each(|reader, Member { items, column, codes, .. }, _| {
             let Form::Blobs(blobs) = column.form else { return Ok(()) };
             if let Some(codes) = codes {
-                return codes.load(reader, items.span.items())?.try_for_each(|code| {
-                    let word = Span::item(column.position, code as usize);
-                    blobs.load(reader, word.items()).map(|(bytes, _)| strings.push(bytes))
-                });
+                let codes = codes.load(reader, items.span.items())?;
+                return push_words(reader, column, &blobs, &codes, &mut strings);
             }
             let (bytes, mut ranges) = blobs.load(reader, items.span.items())?;
             ranges.try_for_each(|range| range.map(|range| strings.push(&bytes[range])))
@@ -185,6 +186,25 @@ impl<'a> Leaves<'a> {
         })?;
         Ok(output.finish(&mut self.writer, &mut self.arrays[start..], &mut dims, false)?)
     }
+}
+
+/// Pushes the word of each of `codes` onto `out`. `blobs` is the form of the column of `words`.
+fn push_words<'a>(
+    reader: &Reader<'a>,
+    words: &Column,
+    blobs: &Blobs,
+    codes: &IntSlice,
+    out: &mut Vec<&'a [u8]>,
+) -> Result<()> {
+    let load = |code| Ok(blobs.load(reader, Span::item(words.position, code).items())?.0);
+    // Locate each word only once, unless there are more words than items to read.
+    let count = if words.count <= codes.count { words.count } else { 0 };
+    let located = grow::try_collect::<_, Error>((0..count).map(load))?;
+    codes.try_for_each(|code| {
+        let code = code as usize;
+        out.push(located.get(code).map_or_else(|| load(code), |&word| Ok(word))?);
+        Ok(())
+    })
 }
 
 /// Where each of some adjacent ranges ends, given their sizes.

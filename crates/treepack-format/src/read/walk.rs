@@ -187,6 +187,16 @@ impl Walk {
             visitor.leaf(&column, visit, budget)?;
             return Ok(self.finished(visit, 0)?);
         }
+        // Read one item of a coded column straight from its word, if that is a string. A sample of
+        // a dataset does this for each label, and opening the column would take much longer.
+        if let (Form::Coded { words, codes }, 1) = (&column.form, visit.span.count()) {
+            let span = Span::item(*words, codes.size(reader, visit.span.start)?);
+            let word = reader.column(span)?;
+            if word.form.is_leaf() {
+                budget.charge(cost_of(reader, &word, span)?)?;
+                return visitor.leaf(&word, Visit { span, role: Role::Value, ..visit }, budget);
+            }
+        }
         self.open(reader, &column, visit, depth, budget)?;
         let unread =
             self.objects().map_or(Ok(0), |objects| visitor.parts_read_directly(&objects))?;

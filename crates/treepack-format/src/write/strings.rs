@@ -22,6 +22,7 @@ const MAX_UNSAMPLED: usize = 64;
 const MIN_SAVED_BY_BYTES: usize = 1024;
 /// How many items are processed between two calls of [`Strings::progress`].
 const CHUNK: usize = 2048;
+const RECENT_SLOTS: usize = 16;
 
 /// A column of strings in the caller's own representation.
 pub trait Strings {
@@ -189,6 +190,9 @@ struct Dictionary<'s, S: ?Sized> {
     hashes_whole_strings: bool,
     /// How often two different strings have had the same hash.
     collisions: usize,
+    /// A cache of the address, size and code of recent strings. A repeat is often the very same
+    /// memory, and then needs no hashing.
+    recent: [(usize, usize, usize); RECENT_SLOTS],
 }
 
 impl<'s, S: Strings + ?Sized> Dictionary<'s, S> {
@@ -200,6 +204,7 @@ impl<'s, S: Strings + ?Sized> Dictionary<'s, S> {
             words: Vec::new(),
             hashes_whole_strings: false,
             collisions: 0,
+            recent: [(0, 0, 0); RECENT_SLOTS],
         };
         dictionary.reserve(capacity)?;
         dictionary.words.checked_reserve(capacity)?;
@@ -210,7 +215,12 @@ impl<'s, S: Strings + ?Sized> Dictionary<'s, S> {
     #[inline(always)]
     fn code(&mut self, index: usize, bytes: &[u8], width: u8) -> Result<usize, NoMemory> {
         let Some(short) = ShortString::of(bytes, width) else {
-            return self.code_of_longer(index, bytes, width);
+            let (address, size) = (bytes.as_ptr().addr(), bytes.len());
+            let slot = address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - RECENT_SLOTS.ilog2());
+            if (self.recent[slot].0, self.recent[slot].1) != (address, size) {
+                self.recent[slot] = (address, size, self.code_of_longer(index, bytes, width)?);
+            }
+            return Ok(self.recent[slot].2);
         };
         let hash = short.hash(&self.hasher);
         match self.table.find(hash, |&code| self.words[code as usize].short == Some(short)) {
