@@ -5,7 +5,9 @@ mod model;
 
 use model::{Inflated, Value, read};
 use treepack_format::cost::Budget;
-use treepack_format::{Bookmarks, Error, Form, Header, Keep, Retention, Reader, Span, Walk, gather, verify};
+use treepack_format::{
+    Bookmarks, Error, Form, Header, Keep, Reader, Retention, Span, Walk, gather, verify,
+};
 
 /// Small, to keep runs quick. The reader does not act on the limit until it is reached.
 const LIMIT: usize = 1 << 18;
