@@ -8,8 +8,8 @@ use pyo3::exceptions::{
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use pyo3::{PyTypeInfo, import_exception, intern};
-use treepack_format::Error;
 use treepack_format::grow::NoMemory;
+use treepack_format::{Error, MAX_DEPTH};
 
 import_exception!(treepack.errors, PackError);
 import_exception!(treepack.errors, UnpackError);
@@ -216,4 +216,14 @@ pub fn may_be_refusal(py: Python, error: &PyErr) -> bool {
     error.is_instance_of::<PyTypeError>(py)
         || error.is_instance_of::<PyValueError>(py)
         || error.is_instance_of::<PyBufferError>(py)
+}
+
+#[cold]
+pub fn changed_size(py: Python) -> BoxedError {
+    final_refusal(py, "the container changed size while it was being packed").into()
+}
+
+#[cold]
+pub fn too_deep() -> BoxedError {
+    refusal(format!("the tree nests too deep: the depth limit is {MAX_DEPTH} levels")).into()
 }

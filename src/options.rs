@@ -3,7 +3,7 @@
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
-use treepack_format::Codec;
+use treepack_format::{Codec, Ending};
 
 use crate::callbacks;
 use crate::errors::text_of;
@@ -67,6 +67,14 @@ pub struct PackOptions<'py> {
 }
 
 impl<'py> PackOptions<'py> {
+    #[inline]
+    pub fn ending(&self) -> Ending {
+        match (self.checksum, self.compress) {
+            (false, None) => Ending::Plain,
+            (checksum, _) => Ending::Long { checksum },
+        }
+    }
+
     #[inline]
     pub fn new(keywords: Option<&Keywords<'py>>) -> PyResult<Self> {
         Self::default().with(keywords)

@@ -9,8 +9,8 @@ use treepack_format::cost::Budget;
 use treepack_format::dtype::Dtype;
 use treepack_format::text::Wide;
 use treepack_format::{
-    Arrays, BlobKind, Blobs, Column, Error, Extensions, Form, Kind, Ranges, Reader, Role, Span,
-    Value, Visit, Visitor, Walk,
+    Arrays, BlobKind, Blobs, Column, Error, Extensions, Form, Kind, Ranges, Reader, Role, Scalar,
+    Span, Value, Visit, Visitor, Walk,
 };
 
 use crate::callbacks;
@@ -122,6 +122,7 @@ impl<'py> Summary<'_, 'py> {
                 let variants = mixed.split(reader, items)?.into_iter().map(to_tuple);
                 return self.set("variants", variants.collect::<Vec<_>>());
             }
+            Form::Row(_) => return self.set("variants", children()?),
             Form::Reference { .. } => {
                 let mut uses = BTreeMap::<SpanTuple, usize>::new();
                 for target in children()? {
@@ -251,6 +252,13 @@ impl Visitor for ByteCounter<'_, '_> {
             }
             _ => Ok(()),
         }
+    }
+
+    fn scalar(&mut self, scalar: Scalar, _: usize) -> Result<(), Error> {
+        if let Scalar::Str(bytes) | Scalar::Bytes(bytes) | Scalar::ByteArray(bytes) = scalar {
+            self.total = self.total.saturating_add(bytes.len());
+        }
+        Ok(())
     }
 }
 

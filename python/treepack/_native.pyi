@@ -137,6 +137,7 @@ class Native:
         *,
         names: tuple[str, ...],
         defaults: dict[str, Callable[[], Any]],
+        constants: list[Any],
         slots: dict[str, Any],
         ignored: frozenset[str],
         cleared: list[str],

@@ -77,18 +77,14 @@ impl Group {
             allow_pickle: *allow_pickle,
             ..PackOptions::default()
         };
-        let plan = Plan::plain(&raw::list_of(py, std::slice::from_ref(sample))?, options)?;
-        if plan.size() >= self.size || plan.cost() >= MAX_COST {
+        let list = raw::list_of(py, std::slice::from_ref(sample))?;
+        let (plan, is_group) =
+            Plan::of_sample(&list, options, |size, cost| size >= self.size || cost >= MAX_COST)?;
+        if is_group {
             return Ok(Bound::new(py, plan)?.into_any());
         }
         // Filling can run Python code, so it is done outside the lock.
-        let frame = Source::new_bytes(py, plan.size(), |room| {
-            if plan.has_holes() {
-                plan.write(py, room)
-            } else {
-                plan.fill(py, 0, raw::Output::destination(room))
-            }
-        })?;
+        let frame = Source::new_bytes(py, plan.size(), |output| plan.write(py, output))?;
         let (frame, mut samples) = (Source::new(&frame)?, self.samples());
         samples.frames.checked_reserve(plan.size())?;
         samples.costs.add(plan.cost())?;

@@ -155,10 +155,10 @@ impl Reading {
 
 impl Pager for Reading {
     fn read(&self, range: Range<usize>) -> treepack_format::Result<&[u8]> {
-        let legend = self.header().legend_size;
+        let stored = self.header().offset_of(range.start)..self.header().offset_of(range.end);
         match &self.inflated {
             Some(inflated) => inflated.read(self.bytes(), range),
-            None => Ok(self.frame.source.view(range.start + legend..range.end + legend)),
+            None => Ok(self.frame.source.view(stored)),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The state of a frame that is being planned, which the short cut and the encoder share.
+//! The state of a frame that is being planned, which the row encoder and the column encoder share.
 
 use std::mem::take;
 use std::ops::Range;
@@ -6,31 +6,37 @@ use std::ops::Range;
 use pyo3::prelude::*;
 use treepack_format::dtype::Plain;
 use treepack_format::grow::Grow;
-use treepack_format::{ArrayLayout, ArrayStyle, DtypeField, Library, Writer};
+use treepack_format::{ArrayLayout, ArrayStyle, DtypeField, Library, SeenArrays, Writer};
 
 use super::blank::Blank;
-use super::names::Names;
+use super::guard::Guard;
+use crate::errors::Result;
 use crate::raw::{self, Array, Image, Piece, Spare};
 use crate::runtime::Interrupts;
 use crate::types::KindCache;
 
-static LINKS: Spare<usize> = Spare::new();
+/// A shorter list of numbers is written in its row, as tagged values.
+const MIN_NUMBER_COLUMN: usize = 32;
+
 static NUMBERS: Spare<i64> = Spare::new();
 
 pub struct FrameBuilder<'py> {
     pub writer: Writer,
-    pub names: Names<'py>,
     pub kinds: KindCache,
-    /// The positions of the finished children of each open column.
-    pub links: Vec<usize>,
     /// Scratch space for a column of ints or floats.
     pub numbers: Vec<i64>,
     pub data: Data,
+    /// The NumPy arrays that may appear again, by address. Their pieces keep them alive.
+    pub seen_arrays: SeenArrays<usize>,
+    pub guard: Guard<'py>,
     pub interrupts: Interrupts<'py>,
     /// Whether the tree may hold a [`Blank`], an array that the sender fills in place later.
     pub allows_blanks: bool,
     /// Whether the survey has run, so that it is known which of the remaining objects appear twice.
     pub is_surveyed: bool,
+    /// Whether the frame is a dataset's sample, which `gather` will copy. It copies a column much
+    /// faster than tagged values.
+    pub will_be_gathered: bool,
 }
 
 /// The memory that will be copied into the frame when the plan is filled.
@@ -53,23 +59,64 @@ impl<'py> FrameBuilder<'py> {
     pub fn new(py: Python<'py>, allows_blanks: bool) -> Self {
         Self {
             writer: Writer::new(Image::spare_head(py)),
-            names: Names::new(py),
             kinds: KindCache::default(),
-            links: LINKS.take(py),
-            numbers: NUMBERS.take(py),
+            numbers: Vec::new(),
+            seen_arrays: SeenArrays::default(),
+            guard: Guard::default(),
             data: Data::default(),
             interrupts: Interrupts::new(py),
             allows_blanks,
             is_surveyed: false,
+            will_be_gathered: false,
         }
     }
 
-    /// Returns the scratch buffers to their pools, for the next call.
+    /// Keeps the scratch space for the next call.
     #[inline(always)]
     pub fn release(&mut self, py: Python) {
-        LINKS.give(py, take(&mut self.links));
-        NUMBERS.give(py, take(&mut self.numbers));
-        self.names.release(py);
+        if self.numbers.capacity() > 0 {
+            NUMBERS.give(py, take(&mut self.numbers));
+        }
+    }
+
+    /// Empties `numbers`, and gives it the capacity for `count`.
+    pub fn reserve_numbers(&mut self, py: Python, count: usize) -> Result {
+        if self.numbers.capacity() == 0 {
+            self.numbers = NUMBERS.take(py);
+        }
+        self.numbers.clear();
+        Ok(self.numbers.checked_reserve(count)?)
+    }
+
+    /// The length from which a list of numbers gets a column.
+    #[inline(always)]
+    pub fn min_number_column(&self) -> usize {
+        if self.will_be_gathered { 2 } else { MIN_NUMBER_COLUMN }
+    }
+
+    /// Writes a column of one array. Returns `None`, having written nothing, unless the array has a
+    /// plain dtype, C order and at least one axis, and is not in the frame already.
+    #[inline(always)]
+    pub fn write_array(&mut self, array: Array, may_repeat: bool) -> Result<Option<usize>> {
+        let (dtype, (_, rank, order)) = (array.dtype(), array.signature());
+        let plain = raw::plain_dtype(&dtype).filter(|_| rank > 0 && order == raw::Order::C);
+        let Some(plain) = plain else { return Ok(None) };
+        if may_repeat && !self.seen_arrays.add_alone(&self.writer, array.object_address())? {
+            return Ok(None);
+        }
+        self.data.reserve_piece(dtype.py())?;
+        Piece::push_array(&mut self.data.pieces, array, order, None);
+        Ok(array.with_shape(|shape| self.data.write_last(&mut self.writer, plain, rank, shape)))
+    }
+
+    /// Like [`Self::write_array`], for a blank.
+    pub fn write_blank(&mut self, py: Python, blank: &Blank) -> Result<Option<usize>> {
+        let plain = blank.plain.filter(|_| self.allows_blanks && !blank.shape.is_empty());
+        let Some(plain) = plain else { return Ok(None) };
+        self.data.reserve_piece(py)?;
+        let (shape, data) = (&blank.shape, &mut self.data);
+        data.pieces.push(Piece::blank(plain.item_size() * shape.iter().product::<usize>()));
+        Ok(data.write_last(&mut self.writer, plain, shape.len() as u8, shape))
     }
 }
 
@@ -82,31 +129,10 @@ impl Data {
         }
     }
 
-    /// Writes a column of one array. Returns `None`, having written nothing, unless the array has a
-    /// plain dtype, C order and at least one axis, or if memory runs out.
-    #[inline]
-    pub fn write_array(&mut self, writer: &mut Writer, array: Array) -> Option<usize> {
-        let (dtype, (_, rank @ 1.., order)) = (array.dtype(), array.signature()) else {
-            return None;
-        };
-        let plain = raw::plain_dtype(&dtype).filter(|_| order == raw::Order::C)?;
-        self.reserve_piece(dtype.py())?;
-        Piece::push_array(&mut self.pieces, array, order, None);
-        array.with_shape(|shape| self.write_last(writer, plain, rank, shape))
-    }
-
-    /// Like [`Data::write_array`], for a blank.
-    pub fn write_blank(&mut self, py: Python, writer: &mut Writer, blank: &Blank) -> Option<usize> {
-        let plain = blank.plain.filter(|_| !blank.shape.is_empty())?;
-        self.reserve_piece(py)?;
-        self.pieces.push(Piece::blank(plain.item_size() * blank.shape.iter().product::<usize>()));
-        self.write_last(writer, plain, blank.shape.len() as u8, &blank.shape)
-    }
-
     #[inline(always)]
-    fn reserve_piece(&mut self, py: Python) -> Option<()> {
+    fn reserve_piece(&mut self, py: Python) -> Result {
         self.begin(py);
-        self.pieces.checked_reserve(1).ok()
+        Ok(self.pieces.checked_reserve(1)?)
     }
 
     /// Assigns an offset to the last piece, and writes its column.

@@ -1,12 +1,9 @@
-//! Choices of stored form that the encoder and its short cut share.
+//! Choices of stored form that several parts of the encoder share.
 
 use treepack_format::{Group, Writer};
 
 use crate::raw::Text;
 
-/// Tuples up to this length are stored with a column for each position. Longer ones are stored as
-/// sequences.
-pub const MAX_TUPLE_WIDTH: usize = 16;
 /// Dicts get a column for each key only if there are at most this many keys per dict in the column.
 pub const KEYS_PER_DICT: usize = 32;
 /// Once the structure is this large, strings are referenced and copied later, straight into the

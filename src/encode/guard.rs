@@ -3,7 +3,7 @@
 
 use foldhash::HashMap;
 
-use super::job::{Job, Sharing};
+use super::job::Sharing;
 use crate::errors::{Result, out_of_memory, refusal};
 use crate::raw::{self, Object};
 
@@ -26,7 +26,7 @@ pub struct Guard<'py> {
     /// The value of `repeats` at the last search for a cycle.
     searched: usize,
     /// The objects seen, by address. Each is kept alive, so that its address is not reused.
-    seen: HashMap<usize, Object<'py>>,
+    seen: Option<HashMap<usize, Object<'py>>>,
 }
 
 impl<'py> Guard<'py> {
@@ -52,12 +52,14 @@ impl<'py> Guard<'py> {
     }
 
     /// Returns whether `item` is a repeat.
-    pub fn count(&mut self, item: &Object<'py>, weight: usize, job: &Job) -> Result<bool> {
-        self.seen.try_reserve(1).map_err(out_of_memory)?;
-        let may_repeat = job.may_repeat() || raw::is_aliased(item);
-        if !may_repeat || self.seen.insert(item.as_ptr().addr(), item.clone()).is_none() {
+    #[inline(never)]
+    pub fn count(&mut self, item: &Object<'py>, weight: usize, sharing: Sharing) -> Result<bool> {
+        let seen = self.seen.get_or_insert_default();
+        seen.try_reserve(1).map_err(out_of_memory)?;
+        let may_repeat = sharing != Sharing::No || raw::is_aliased(item);
+        if !may_repeat || seen.insert(item.as_ptr().addr(), item.clone()).is_none() {
             // Inside a repeated object, a new address is just a state that a hook has built again.
-            self.unique += if job.sharing == Sharing::Yes { 0 } else { weight };
+            self.unique += if sharing == Sharing::Yes { 0 } else { weight };
             return Ok(false);
         }
         self.repeats += weight;

@@ -53,6 +53,11 @@ pub enum Role {
 }
 
 impl Job {
+    pub const fn root() -> Self {
+        let (sharing, stage, role) = (Sharing::No, Stage::Fresh, Role::Items);
+        Self { start: 0, end: 1, depth: 0, sharing, stage, role }
+    }
+
     #[inline]
     pub fn items(&self) -> Range<usize> {
         self.start..self.end
@@ -100,6 +105,8 @@ pub enum Branch {
     Shared,
     /// Writes no column itself: its one child holds replacements for its items.
     Replaced,
+    /// Tagged values, which the row encoder writes. The columns that they link to are its children.
+    Row,
 }
 
 impl Branch {
@@ -108,7 +115,7 @@ impl Branch {
     #[inline]
     pub fn levels(self) -> usize {
         match self {
-            Self::Mixed | Self::Coded | Self::Shared | Self::Replaced => 0,
+            Self::Mixed | Self::Coded | Self::Shared | Self::Replaced | Self::Row => 0,
             Self::Custom { group: Some(_), .. } => 2,
             _ => 1,
         }

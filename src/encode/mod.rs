@@ -8,7 +8,7 @@ mod guard;
 mod job;
 mod names;
 mod plan;
-mod singles;
+mod rows;
 mod state;
 mod survey;
 

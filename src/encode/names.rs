@@ -67,16 +67,6 @@ impl<'py> Names<'py> {
         SPARE.give(py, std::mem::take(&mut self.entries));
     }
 
-    /// Like [`Names::position`], but returns `None` unless [`is_name`] accepts `key`.
-    #[inline(always)]
-    pub fn of_key(
-        &mut self,
-        writer: &mut Writer,
-        key: &Object<'py>,
-    ) -> Result<Option<usize>, NoMemory> {
-        if is_name(key) { self.inlined_position(writer, key).map(Some) } else { Ok(None) }
-    }
-
     /// The position of a column that holds only `name`, which is written if it is new. `name` is a
     /// string, or a key that [`is_name`] accepts.
     #[inline(never)]
@@ -115,13 +105,6 @@ impl<'py> Names<'py> {
         let previous = std::mem::replace(self.bucket(hash), number);
         self.entries.push(Name { object: name.clone(), position, size, hash, previous });
         Ok(position)
-    }
-
-    /// Removes the names that are stored at `position` or later, after the writer has rolled back.
-    pub fn forget_from(&mut self, position: usize) {
-        while let Some(name) = self.entries.pop_if(|name| name.position >= position) {
-            *self.bucket(name.hash) = name.previous;
-        }
     }
 
     #[inline(always)]

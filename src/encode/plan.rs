@@ -9,7 +9,7 @@ use crc32fast::Hasher;
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList, PyMemoryView};
-use treepack_format::{Codec, Compressed, FrameLayout, grow};
+use treepack_format::{Codec, Compressed, Ending, FrameLayout, grow};
 
 use super::builder::{Data, FrameBuilder};
 use super::encoder::encode;
@@ -53,10 +53,12 @@ impl Plan {
     pub fn pack<'py>(tree: &Object<'py>, options: PackOptions) -> PyResult<Object<'py>> {
         let (py, mut frame) = (tree.py(), FrameBuilder::new(tree.py(), false));
         let root = encode(tree, &mut frame, options.allow_pickle)?;
+        frame.release(py);
         if !frame.data.pieces.is_empty() || options.checksum || options.compress.is_some() {
-            return Self::of(py, frame, root, options)?.into_final(py)?.to_bytes(py);
+            let ending = options.ending();
+            return Self::of(py, frame, root, ending, options)?.into_final(py)?.to_bytes(py);
         }
-        let (layout, head) = frame.writer.finish(root, false).map_err(unreadable)?;
+        let (layout, head) = frame.writer.finish(root, Ending::Plain).map_err(unreadable)?;
         let frame = raw::padded_bytes(py, &head, layout.header.length);
         Image::release_head(py, head);
         frame
@@ -72,7 +74,24 @@ impl Plan {
     pub fn plain(tree: &Object, options: PackOptions) -> PyResult<Self> {
         let mut frame = FrameBuilder::new(tree.py(), options.allows_blanks);
         let root = encode(tree, &mut frame, options.allow_pickle)?;
-        Self::of(tree.py(), frame, root, options)
+        Self::of(tree.py(), frame, root, options.ending(), options)
+    }
+
+    /// Plans a list that holds one sample of a dataset. `is_group` is given the sample's size and
+    /// cost, and says whether it is large enough to be stored as it is. Otherwise the frame is only
+    /// for `gather` to copy, and the options for checksums and compression are ignored.
+    pub fn of_sample(
+        list: &Object,
+        options: PackOptions,
+        is_group: impl FnOnce(usize, usize) -> bool,
+    ) -> PyResult<(Self, bool)> {
+        let (py, mut frame) = (list.py(), FrameBuilder::new(list.py(), false));
+        frame.will_be_gathered = true;
+        let root = encode(list, &mut frame, options.allow_pickle)?;
+        let is_group = is_group(frame.writer.size(), frame.writer.cost());
+        let checksum = options.checksum;
+        let ending = if is_group { Ending::Long { checksum } } else { Ending::Plain };
+        Ok((Self::of(py, frame, root, ending, options)?, is_group))
     }
 
     #[inline(always)]
@@ -88,11 +107,13 @@ impl Plan {
         py: Python,
         mut frame: FrameBuilder,
         root: usize,
+        ending: Ending,
         options: PackOptions,
     ) -> PyResult<Self> {
+        frame.release(py);
         frame.data.begin(py);
         let FrameBuilder { writer, data: Data { pieces, has_holes, gaps, copied }, .. } = frame;
-        let (layout, head) = writer.finish(root, options.checksum).map_err(unreadable)?;
+        let (layout, head) = writer.finish(root, ending).map_err(unreadable)?;
         if layout.header.length > MAX_FRAME {
             return Err(PyMemoryError::new_err("the frame would be larger than any memory"));
         }

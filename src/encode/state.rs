@@ -44,7 +44,6 @@ pub struct ForeignIdentity {
 pub struct ArrayState<'py> {
     // These tables are keyed by address. The pieces and `held` keep the objects alive, so no
     // address can be reused.
-    pub seen_numpy: SeenArrays<usize>,
     pub seen_foreign: SeenArrays<ForeignIdentity>,
     /// Numbers each distinct layout, which keeps an [`ForeignIdentity`] small.
     pub layouts: SmallMap<ForeignLayout, usize>,

@@ -12,12 +12,17 @@ mod os;
 
 pub use cpython::build::{
     list_of, new_ascii, new_bytearray, new_bytes, new_dict, new_dict_for, new_float, new_int,
-    new_list, new_set, new_text, new_tuple, new_wide, new_wide_int, next, padded_bytes, set_entry,
+    new_list, new_set, new_text, new_tuple, new_wide, new_wide_int, next, padded_bytes, pop_list,
+    pop_tuple, set_entry,
 };
-pub use cpython::dicts::{Template, dict_len, entries, push_values, spread_values};
+pub use cpython::dicts::{
+    Key, Template, dict_len, entries, has_plain_keys, push_values, split_dict, spread_values,
+};
 pub use cpython::gil::{Collector, GilCell, Spare, is_aliased, run_signal_handlers};
 pub use cpython::instances::Instances;
-pub use cpython::keys::{ascii_key, ascii_word, recent_template};
+pub use cpython::keys::{
+    Lookup, ascii_key, ascii_word, recent_template, remember_stored_keys, stored_keys_template,
+};
 pub use cpython::objects::{
     AHEAD, Builtin, Sequence, Text, builtin, float_bits, int_value, key_hash, prefetch, same_key,
     small_int, sort_by_tag,

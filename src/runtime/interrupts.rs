@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 
-use crate::errors::{is_urgent, out_of_memory};
+use crate::errors::out_of_memory;
 use crate::raw::{Collector, check_memory, run_signal_handlers};
 
 /// Work is counted in items. The clock is read once for this many.
@@ -20,7 +20,6 @@ pub struct Interrupts<'py> {
     last: Cell<Option<Instant>>,
     has_raised: Cell<bool>,
     collector: Collector,
-    deferred: Cell<Option<Box<PyErr>>>,
 }
 
 impl<'py> Interrupts<'py> {
@@ -32,7 +31,6 @@ impl<'py> Interrupts<'py> {
             last: Cell::new(None),
             has_raised: Cell::new(false),
             collector: Collector::default(),
-            deferred: Cell::new(None),
         }
     }
 
@@ -69,33 +67,6 @@ impl<'py> Interrupts<'py> {
     /// Whether a signal handler raised. Its exception is passed on unchanged, with no tree path.
     pub fn has_raised(&self) -> bool {
         self.has_raised.get()
-    }
-
-    /// Stores a fast path's error and returns `None`. The slow path then raises it with its path.
-    #[inline(always)]
-    pub fn defer<T>(&self, result: PyResult<T>) -> PyResult<Option<T>> {
-        result.map(Some).or_else(|error| self.keep(error).map(|()| None))
-    }
-
-    #[cold]
-    fn keep(&self, error: PyErr) -> PyResult<()> {
-        if self.has_raised() || is_urgent(self.py, &error) {
-            return Err(error);
-        }
-        self.deferred.set(Some(Box::new(error)));
-        Ok(())
-    }
-
-    /// Called after success. Raises a deferred error that the slow path did not reproduce, which
-    /// must have come from a signal handler.
-    #[inline(always)]
-    pub fn raise_deferred(&self) -> PyResult<()> {
-        self.deferred.take().map_or(Ok(()), |error| Err(*error))
-    }
-
-    /// Forgets the deferred error if the slow path met it too, and handled it.
-    pub fn dismiss(&self, is_handled: impl FnOnce(&PyErr) -> bool) {
-        self.deferred.set(self.deferred.take().filter(|error| !is_handled(error)));
     }
 
     /// Pauses the garbage collector, which would otherwise rescan a tree while it is being built.

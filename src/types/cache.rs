@@ -11,8 +11,8 @@ use pyo3::prelude::*;
 use treepack_format::Flavor;
 
 use super::Kind;
-use crate::errors::out_of_memory;
-use crate::raw::{GilCell, Object};
+use crate::errors::{is_urgent, out_of_memory};
+use crate::raw::{self, GilCell, Object};
 
 /// The cache is cleared at this many classes, so that it does not keep alive all the classes that a
 /// program makes in a loop.
@@ -31,6 +31,8 @@ type ByName = HashMap<Box<[u8]>, Option<Arc<Kind>>>;
 struct Tables {
     /// By the address of each class, which the entry keeps alive.
     by_class: HashMap<usize, (Py<PyAny>, Arc<Kind>)>,
+    /// The errors of the classes that have no kind, by address. Only a call's own tables have any.
+    refused: HashMap<usize, (Py<PyAny>, PyErr)>,
     /// One table for each flavor. An entry is `None` for a type that a view cannot build.
     by_name: [ByName; Flavor::ALL.len()],
     /// The value of [`REVISION`] for which these tables are valid.
@@ -62,6 +64,9 @@ impl KindCache {
         if let Some(kind) = self.find(py, |tables| Some(tables.by_class.get(&address)?.1.clone())) {
             return Ok(kind);
         }
+        if let Some((_, error)) = self.0.as_ref().and_then(|own| own.refused.get(&address)) {
+            return Err(error.clone_ref(py));
+        }
         let (class, revision) = (object.get_type().into_any(), revision());
         let (kind, is_cacheable) = Kind::of_class(&class)?;
         self.insert(py, is_cacheable.then_some(revision), |tables| {
@@ -69,6 +74,33 @@ impl KindCache {
             tables.by_class.entry(address).or_insert((class.clone().unbind(), kind.clone()));
             Ok(kind.clone())
         })
+    }
+
+    /// The kind that packs `object`, if a row can hold that kind's objects.
+    ///
+    /// If the look-up fails, this gives `None`. [`Self::of`] raises the same error once the column
+    /// encoder reaches the object, and so knows its path.
+    pub fn with_row_form(&mut self, object: &Object) -> PyResult<Option<Arc<Kind>>> {
+        let (py, class) = (object.py(), object.get_type_ptr().addr());
+        let has_row_form = |kind: &Kind| {
+            !kind.shared && kind.native().is_some_and(|native| native.row_form().is_some())
+        };
+        if let Some(kind) = self.find(py, |tables| Some(tables.by_class.get(&class)?.1.clone())) {
+            return Ok(Some(kind).filter(|kind| has_row_form(kind)));
+        }
+        if raw::is_numpy_scalar(object) {
+            return Ok(None);
+        }
+        match self.of(object) {
+            Ok(kind) => Ok(Some(kind).filter(|kind| has_row_form(kind))),
+            Err(error) if is_urgent(py, &error) => Err(error),
+            Err(error) => {
+                let refused = &mut self.0.get_or_insert_default().refused;
+                refused.try_reserve(1).map_err(out_of_memory)?;
+                refused.insert(class, (object.get_type().into_any().unbind(), error));
+                Ok(None)
+            }
+        }
     }
 
     /// The kind that a frame names. On a miss, `look_up` gives the kind, and whether it may be

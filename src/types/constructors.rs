@@ -13,18 +13,29 @@ use crate::raw::Object;
 impl Native {
     /// The kind of a record class. The arguments are the fields of `records::Description`.
     #[staticmethod]
-    #[pyo3(signature = (owner, label, *, names, defaults, slots, ignored, cleared))]
+    #[expect(clippy::too_many_arguments, reason = "they are keywords")]
+    #[pyo3(signature = (owner, label, *, names, defaults, constants, slots, ignored, cleared))]
     fn record<'py>(
         owner: Bound<'py, PyType>,
         label: String,
         names: Bound<'py, PyTuple>,
         defaults: Bound<'py, PyDict>,
+        constants: Vec<Py<PyAny>>,
         slots: Bound<'py, PyDict>,
         ignored: Bound<'py, PyFrozenSet>,
         cleared: Vec<Object<'py>>,
     ) -> PyResult<Self> {
         let class = owner;
-        records::native(&Description { class, label, names, defaults, slots, ignored, cleared })
+        records::native(&Description {
+            class,
+            label,
+            names,
+            defaults,
+            constants,
+            slots,
+            ignored,
+            cleared,
+        })
     }
 
     /// The kind of an enum that is not a flag.

@@ -143,6 +143,10 @@ impl Kind {
         let splits = splits.ok_or_else(|| unknown(format!("flavor {flavor}")))?;
         let feature = Extensions::from_bits(feature)
             .ok_or_else(|| unknown(format!("feature bits {feature}")))?;
+        let native: Option<Py<Native>> = native;
+        if let (Some(native), Splits::States(flavor)) = (&native, splits) {
+            native.get().prepare_row_form((flavor, name.bind(kind.py())))?;
+        }
         Ok(Arc::new(Self {
             splits,
             name,

@@ -13,6 +13,7 @@ mod messages;
 mod native;
 mod pickler;
 mod records;
+mod row_form;
 mod times;
 mod uuids;
 
@@ -20,3 +21,4 @@ pub use cache::{KindCache, forget_kinds};
 pub use kind::{Kind, Splits, UNSTORED_FLAVORS};
 pub use native::{MAX_NUMBERS, Native, Numbers, Runs, StateParts};
 pub use pickler::{Pickler, Reduced};
+pub use row_form::new_empty;

@@ -4,12 +4,15 @@
 //! one shape, such as a tuple of nine parts. So the encoder and the decoder can move the parts
 //! straight between the objects and the frame's columns, and never build the states themselves.
 
+use std::sync::OnceLock;
+
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
-use treepack_format::Group;
 use treepack_format::cost::Budget;
+use treepack_format::{Flavor, Group};
 
 use super::messages::{damaged, quote};
+use super::row_form::RowForm;
 use crate::errors::{Result, UnpackError};
 use crate::raw::{self, Object, Row};
 use crate::runtime::Interrupts;
@@ -28,6 +31,8 @@ pub struct StateShape {
     pub names: Vec<Py<PyAny>>,
     /// For each of `names`, a function that gives the field's default value, if it has one.
     pub defaults: Vec<Option<Py<PyAny>>>,
+    /// For each of `names`, the default itself if it is a constant, and otherwise `None`.
+    pub constants: Vec<Py<PyAny>>,
     /// How many of the first parts are passed as [`Numbers`].
     pub numbers: usize,
     /// If the state is a string: the bytes that a rebuilt object takes for each character.
@@ -85,6 +90,11 @@ pub trait Converter: Send + Sync {
         parts: StateParts<'_, 'py>,
     ) -> Result<Object<'py>>;
 
+    /// Calls `each` with the values of a record's fields, in any order. It checks nothing.
+    fn for_each_field<'py>(&self, _: &Object<'py>, _each: &mut dyn FnMut(&Object<'py>)) -> Result {
+        Ok(())
+    }
+
     fn join_runs(&self) -> Runs {
         Runs::NoPython
     }
@@ -108,12 +118,36 @@ pub struct Native {
     pub shape: StateShape,
     pub converter: Box<dyn Converter>,
     pub join_runs: Runs,
+    /// Set by [`Native::prepare_row_form`].
+    row_form: OnceLock<Option<RowForm>>,
 }
 
 impl Native {
     pub(super) fn new(label: &str, shape: StateShape, converter: impl Converter + 'static) -> Self {
         let join_runs = converter.join_runs();
-        Self { label: label.into(), shape, converter: Box::new(converter), join_runs }
+        Self {
+            label: label.into(),
+            shape,
+            converter: Box::new(converter),
+            join_runs,
+            row_form: OnceLock::new(),
+        }
+    }
+
+    /// Works out how a row stores the kind, which has this flavor and name, unless that is known.
+    pub(super) fn prepare_row_form(&self, named: (Flavor, &Object)) -> PyResult<()> {
+        if self.row_form.get().is_none() {
+            let StateShape { group, names, constants, .. } = &self.shape;
+            // Another thread may have set an equal one meanwhile.
+            let _ = self.row_form.set(RowForm::new(named, *group, names, constants)?);
+        }
+        Ok(())
+    }
+
+    /// `None` if only a column can hold the kind's objects.
+    #[inline(always)]
+    pub fn row_form(&self) -> Option<&RowForm> {
+        self.row_form.get()?.as_ref()
     }
 
     /// The bytes that an object takes besides its state. The writer and the reader both count them
@@ -188,8 +222,8 @@ impl Native {
                 fields = self.field_values(state)?;
                 &fields
             }
-            Some(group) => match state.cast_exact::<PyTuple>() {
-                Ok(tuple) if tuple.len() == group.values() => tuple.as_slice(),
+            Some(Group::Tuple(width)) => match state.cast_exact::<PyTuple>() {
+                Ok(tuple) if tuple.len() == width => tuple.as_slice(),
                 _ => return Err(damaged(&self.label)),
             },
         };

@@ -23,6 +23,8 @@ pub struct Description<'py> {
     pub names: Bound<'py, PyTuple>,
     /// By field name, a function that returns the field's default value.
     pub defaults: Bound<'py, PyDict>,
+    /// For each field, its default if that is a constant, and otherwise `None`.
+    pub constants: Vec<Py<PyAny>>,
     /// By name, the descriptor of each of the class's `__slots__`, including inherited ones.
     pub slots: Bound<'py, PyDict>,
     /// Attributes that are not part of the value, such as caches. They are not stored.
@@ -66,7 +68,8 @@ struct Record {
 }
 
 pub fn native(description: &Description) -> PyResult<Native> {
-    let Description { class, label, names, defaults, slots, ignored, cleared } = description;
+    let Description { class, label, names, defaults, constants, slots, ignored, cleared } =
+        description;
     let py = class.py();
     let unsupported = |why: &str| refusal(format!("{label} {why}: {USE_HOOKS}"));
     let are_strings = names.iter().all(|name| Text::of(&name).is_some());
@@ -132,6 +135,7 @@ pub fn native(description: &Description) -> PyResult<Native> {
         group: Some(Group::Record(names.len())),
         names: names.iter().map(Bound::unbind).collect(),
         defaults: names.iter().map(default).collect::<PyResult<_>>()?,
+        constants: constants.iter().map(|constant| constant.clone_ref(py)).collect(),
         ..StateShape::default()
     };
     Ok(Native::new(label, shape, record))
@@ -316,6 +320,22 @@ impl Converter for Record {
             }
             Storage::Mixed { slots, dict } => self.join_mixed(py, slots, dict.as_ref(), parts)?,
         })
+    }
+
+    fn for_each_field<'py>(
+        &self,
+        object: &Object<'py>,
+        each: &mut dyn FnMut(&Object<'py>),
+    ) -> Result {
+        self.instances.slots(object).flatten().for_each(|value| each(&value));
+        if let Ok(items) = object.cast::<PyTuple>() {
+            items.as_slice().iter().for_each(each);
+        } else if self.has_dict
+            && let Some(dict) = self.instances.dict(object)?
+        {
+            raw::entries(&dict)?.for_each(|(_, value)| each(&value));
+        }
+        Ok(())
     }
 
     fn join_runs(&self) -> Runs {

@@ -13,7 +13,7 @@ pub enum Error {
     #[error("the frame is truncated: it needs {needed} bytes and there are {available}")]
     Truncated { needed: usize, available: usize },
     #[error(
-        "the frame is too new: it has format version {0} and this treepack reads version 1; \
+        "the frame is too new: it has format version {0} and this treepack reads up to version 2; \
          upgrade treepack"
     )]
     NewerVersion(u32),
@@ -43,7 +43,7 @@ impl From<NoMemory> for Error {
 impl Error {
     #[cold]
     pub fn damaged(what: &'static str, at: usize) -> Self {
-        Self::Damaged { what, at }
+        Self::Damaged { what, at: crate::read::rows::real_position(at) }
     }
 }
 

@@ -148,28 +148,6 @@ impl<'py> Decoder<'_, 'py> {
         Ok(())
     }
 
-    /// A view of `bytes`, or `None` if the options or the dtype need the general path.
-    #[inline]
-    pub fn plain_view(
-        &self,
-        dtype: Plain,
-        shape: &[usize],
-        bytes: &[u8],
-    ) -> PyResult<Option<Object<'py>>> {
-        let (frame, options) = (self.frame, self.options);
-        let is_plain = !(frame.header().references || options.copy)
-            && options.device.is_none()
-            && options.arrays.is_none();
-        let dtype = raw::numpy_dtype(self.py, dtype).filter(|_| is_plain);
-        let array_type = dtype
-            .map(|dtype| ArrayType::new(dtype.clone(), Order::C))
-            .filter(|array_type| array_type.is_aligned(bytes));
-        let writable = frame.is_writable() && !options.is_view();
-        (array_type.zip(frame.holder(bytes, writable)))
-            .map(|(array_type, holder)| array_type.view(holder, bytes, shape, writable))
-            .transpose()
-    }
-
     /// Pushes the items of an array or custom column, if this read has built them all already.
     pub fn known(&mut self, column: &Column, visit: Visit) -> bool {
         let may_be_uploaded =

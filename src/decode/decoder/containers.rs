@@ -12,6 +12,7 @@ use super::Decoder;
 use crate::errors::{BoxedError, Result, out_of_memory, unreadable};
 use crate::key_work;
 use crate::raw::{self, Builtin, Object, Template};
+use crate::runtime::Interrupts;
 
 impl<'py> Decoder<'_, 'py> {
     pub fn sequences(
@@ -33,13 +34,9 @@ impl<'py> Decoder<'_, 'py> {
                 SequenceKind::List => raw::new_list(py, &mut members, count)?,
                 SequenceKind::Tuple => raw::new_tuple(py, &mut members, count)?,
                 SequenceKind::Set | SequenceKind::FrozenSet => {
-                    key_work::charge(&members.as_slice()[..count], 1, budget, &self.interrupts)?;
-                    let frozen = kind == SequenceKind::FrozenSet;
-                    let set =
-                        raw::new_set(&members.as_slice()[..count], frozen, py, &self.interrupts);
-                    let set = set.map_err(|error| bad_key(py, column, error))?;
+                    let own = (kind, &members.as_slice()[..count]);
+                    let set = new_set(py, own, column.position, budget, &self.interrupts)?;
                     members.by_ref().take(count).for_each(drop);
-                    distinct(column, set.len()?, count)?;
                     set
                 }
             });
@@ -94,8 +91,9 @@ impl<'py> Decoder<'_, 'py> {
         }
         let (py, (keys, fields)) = (self.py, self.values[start..].split_at(width));
         key_work::charge(keys, count, budget, &self.interrupts)?;
-        let template = Template::new(py, keys).map_err(|error| bad_key(py, column, error))?;
-        distinct(column, template.width(py), width)?;
+        let template =
+            Template::new(py, keys).map_err(|error| bad_key(py, column.position, error))?;
+        check_distinct(column.position, template.width(py), width)?;
         for row in 0..count {
             self.interrupts.check(1 + width)?;
             self.made.push(template.fill(py, |field| &fields[field * count + row])?);
@@ -123,9 +121,9 @@ impl<'py> Decoder<'_, 'py> {
             for (key, value) in keys[range.clone()].iter().zip(&values[range.clone()]) {
                 self.interrupts.check(2)?;
                 raw::set_entry(&dict, key, value)
-                    .map_err(|error| bad_key(self.py, column, error))?;
+                    .map_err(|error| bad_key(self.py, column.position, error))?;
             }
-            distinct(column, raw::dict_len(&dict), range.len())?;
+            check_distinct(column.position, raw::dict_len(&dict), range.len())?;
             self.made.push(dict);
         }
         Ok(())
@@ -159,21 +157,36 @@ impl<'py> Decoder<'_, 'py> {
     }
 }
 
+/// A set or a frozenset of `members`. `at` is their position, for error messages.
+pub(super) fn new_set<'py>(
+    py: Python<'py>,
+    (kind, members): (SequenceKind, &[Object<'py>]),
+    at: usize,
+    budget: &mut Budget,
+    interrupts: &Interrupts,
+) -> Result<Object<'py>> {
+    key_work::charge(members, 1, budget, interrupts)?;
+    let set = raw::new_set(members, kind == SequenceKind::FrozenSet, py, interrupts);
+    let set = set.map_err(|error| bad_key(py, at, error))?;
+    check_distinct(at, set.len()?, members.len())?;
+    Ok(set)
+}
+
 #[inline]
-fn distinct(column: &Column, kept: usize, stored: usize) -> Result<(), Error> {
+pub(super) fn check_distinct(at: usize, kept: usize, stored: usize) -> Result<(), Error> {
     if kept == stored {
         Ok(())
     } else {
-        Err(Error::damaged("a key or a member is stored twice", column.position))
+        Err(Error::damaged("a key or a member is stored twice", at))
     }
 }
 
 #[cold]
-fn bad_key(py: Python, column: &Column, error: PyErr) -> BoxedError {
+pub(super) fn bad_key(py: Python, at: usize, error: PyErr) -> BoxedError {
     if !error.is_instance_of::<PyTypeError>(py) {
         return error.into();
     }
-    let damaged = unreadable(Error::damaged("a key or a member is not hashable", column.position));
+    let damaged = unreadable(Error::damaged("a key or a member is not hashable", at));
     damaged.set_cause(py, Some(error));
     damaged.into()
 }

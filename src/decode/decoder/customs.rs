@@ -23,10 +23,6 @@ impl Decoder<'_, '_> {
     ) -> Result {
         let named = (flavor, self.reader.first_blob(name, BlobKind::Str)?);
         let (kind, count) = (self.kind(named, name)?, visit.span.count());
-        // A view leaves the state in place of an object that it cannot build. From then on, skip
-        // the user's `decode` hooks, which must get exactly what `encode` returned.
-        let kind = kind.filter(|_| flavor != Flavor::Registered || !self.has_stand_in);
-        self.has_stand_in |= kind.is_none() && visit.in_custom;
         let is_built_in = matches!(flavor, Flavor::Value | Flavor::Container);
         let may_be_referenced = self.frame.header().references
             && (!is_built_in || kind.as_ref().is_none_or(|kind| kind.shared));
@@ -40,17 +36,34 @@ impl Decoder<'_, '_> {
         if may_be_referenced && self.built.append_to(visit.span, &mut self.made) {
             return Ok(());
         }
-        if let Some(native) = kind.as_ref().and_then(|kind| kind.native()) {
-            self.join_states(native, start, budget)?;
-        } else if let Some(kind) = kind {
-            self.join_in_python(&kind, start, count, budget)?;
-        } else {
-            self.made.extend_from_slice(&self.values[start..][..count]);
-        }
+        self.join_all(kind, (flavor, visit.in_custom), (start, count), budget)?;
         if may_be_referenced {
             self.built.merge(visit.span, &mut self.made)?;
         }
         Ok(())
+    }
+
+    /// Pushes `count` objects on `made`, which has the capacity, from the states in
+    /// `values[start..]`. `in_custom` is whether they are inside a custom type's state.
+    pub fn join_all(
+        &mut self,
+        kind: Option<Arc<Kind>>,
+        (flavor, in_custom): (Flavor, bool),
+        (start, count): (usize, usize),
+        budget: &mut Budget,
+    ) -> Result {
+        // A view leaves the state in place of an object that it cannot build. From then on, skip
+        // the user's `decode` hooks, which must get exactly what `encode` returned.
+        let kind = kind.filter(|_| flavor != Flavor::Registered || !self.has_stand_in);
+        self.has_stand_in |= kind.is_none() && in_custom;
+        match (kind.as_ref().and_then(|kind| kind.native()), &kind) {
+            (Some(native), _) => self.join_states(native, start, budget),
+            (None, Some(kind)) => self.join_in_python(kind, start, count, budget),
+            (None, None) => {
+                self.made.extend_from_slice(&self.values[start..][..count]);
+                Ok(())
+            }
+        }
     }
 
     fn join_in_python(

@@ -4,17 +4,21 @@ mod arrays;
 mod containers;
 mod customs;
 mod natives;
+mod rows;
 mod scalars;
 mod upload;
 
 use std::mem::take;
+use std::sync::Arc;
 
 use pyo3::prelude::*;
-use pyo3::types::PyBool;
+use pyo3::types::{PyBool, PyTzInfo};
+use smallvec::SmallVec;
 use treepack_format::cost::Budget;
 use treepack_format::grow::Grow;
 use treepack_format::{
-    Column, Flavor, Form, Group, Objects, Reader, Role, Single, Span, Visit, Visitor, Walk,
+    Column, Form, Keys, Objects, Reader, RowObject, Scalar, SequenceKind, Span, Template, Visit,
+    Visitor, Walk,
 };
 
 use super::built::Built;
@@ -22,9 +26,9 @@ use super::reading::Reading;
 use crate::errors::{self, BoxedError, Result, Step, UnpackError};
 use crate::key_work;
 use crate::options::{Purpose, UnpackOptions};
-use crate::raw::{self, Object, Spare};
+use crate::raw::{Object, Spare};
 use crate::runtime::Interrupts;
-use crate::types::KindCache;
+use crate::types::{Kind, KindCache};
 
 static VALUES: Spare<usize> = Spare::new();
 static MADE: Spare<usize> = Spare::new();
@@ -49,6 +53,8 @@ pub struct Decoder<'a, 'py> {
     /// inside a custom type.
     converted: Built<Object<'py>>,
     kinds: KindCache,
+    /// The position and width of templates in the frame, each with the kind whose own is the same.
+    templates: SmallVec<[(usize, usize, Arc<Kind>); 4]>,
     /// Whether a view has substituted an unknown type's state for the object, inside another custom
     /// type.
     has_stand_in: bool,
@@ -73,6 +79,7 @@ impl<'a, 'py> Decoder<'a, 'py> {
             uploaded: Built::default(),
             converted: Built::default(),
             kinds: KindCache::default(),
+            templates: SmallVec::new(),
             has_stand_in: false,
             interrupts,
         }
@@ -106,7 +113,7 @@ impl<'a, 'py> Decoder<'a, 'py> {
                 locate(self.py, self.frame, &walk, offset, error)
             }
         })?;
-        self.interrupts.raise_deferred().map(|()| &mut self.values)
+        Ok(&mut self.values)
     }
 
     /// Replaces the values from `start` on with the items in `made`.
@@ -134,49 +141,45 @@ impl Visitor for Decoder<'_, '_> {
     type Error = BoxedError;
 
     #[inline(always)]
-    fn single(&mut self, value: Single, role: Role) -> Result<bool> {
-        let py = self.py;
-        let value = match value {
-            Single::Str(bytes) if role == Role::Key => raw::ascii_key(py, bytes)?,
-            Single::Str(bytes) => raw::ascii_word(py, bytes)?,
-            Single::None => Some(py.None().into_bound(py)),
-            Single::Bool(truth) => Some(PyBool::new(py, truth).to_owned().into_any()),
-            Single::Int(value) => Some(raw::new_int(py, value, false)?),
-            Single::Float(bits) => Some(raw::new_float(py, f64::from_le_bytes(bits))?),
-            Single::Array { dtype, rank, ref dims, bytes } => {
-                self.plain_view(dtype, &dims[..rank.into()], bytes)?
-            }
-        };
-        let Some(value) = value else { return Ok(false) };
-        self.values.add(value)?;
-        Ok(true)
+    fn scalar(&mut self, scalar: Scalar, row: usize) -> Result {
+        let value = self.scalar_value(scalar, row)?;
+        Ok(self.values.add(value)?)
     }
 
     #[inline(always)]
-    fn group(&mut self, group: Group) -> Result<bool> {
-        self.interrupts.check(1 + group.values())?;
-        let (py, start) = (self.py, self.values.len() - group.values());
-        let made = match group {
-            Group::List(count) => raw::new_list(py, &mut self.values.drain(start..), count)?,
-            Group::Tuple(count) => raw::new_tuple(py, &mut self.values.drain(start..), count)?,
-            Group::Record(width) => {
-                let Some(dict) = self.one_record(start, width)? else { return Ok(false) };
-                self.values.truncate(start);
-                dict
-            }
-        };
-        self.values.add(made)?;
-        Ok(true)
-    }
-
-    #[inline(always)]
-    fn object(
+    fn sequence(
         &mut self,
-        named: (Flavor, &[u8]),
-        group: Option<Group>,
+        kind: SequenceKind,
+        count: usize,
+        row: usize,
         budget: &mut Budget,
-    ) -> Result<bool> {
-        self.one_object(named, group, budget)
+    ) -> Result {
+        self.row_sequence(kind, count, row, budget)
+    }
+
+    #[inline(always)]
+    fn dict(&mut self, keys: Keys) -> Result {
+        self.row_dict(keys)
+    }
+
+    #[inline(always)]
+    fn object(&mut self, object: RowObject, budget: &mut Budget) -> Result {
+        self.row_object(object, budget)
+    }
+
+    fn utc(&mut self) -> Result {
+        Ok(self.values.add(PyTzInfo::utc(self.py)?.to_owned().into_any())?)
+    }
+
+    #[inline(always)]
+    fn record(
+        &mut self,
+        template: &Template,
+        mask: u64,
+        in_custom: bool,
+        budget: &mut Budget,
+    ) -> Result {
+        self.row_record(template, mask, in_custom, budget)
     }
 
     fn parts_read_directly(&mut self, objects: &Objects) -> Result<usize> {

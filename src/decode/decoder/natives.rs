@@ -23,44 +23,6 @@ use crate::types::{Kind, MAX_NUMBERS, Native, Numbers, Runs, StateParts};
 const BATCH: usize = 32;
 
 impl<'a> Decoder<'a, '_> {
-    /// For the short cut: replaces the last values with one object. They are the parts of a `group`
-    /// that has not been built, or else the whole state.
-    #[inline]
-    pub fn one_object(
-        &mut self,
-        named: (Flavor, &[u8]),
-        group: Option<Group>,
-        budget: &mut Budget,
-    ) -> Result<bool> {
-        if !self.may_skip_states(named.0) {
-            return Ok(false);
-        }
-        // The short cut does not know the name's position. If the lookup fails, the walk repeats
-        // it, and reports the error in full.
-        let kind = self.kind(named, 0).map_err(PyErr::from);
-        let Some(kind) = self.interrupts.defer(kind)?.flatten() else { return Ok(false) };
-        let Some(native) = kind.native() else { return Ok(false) };
-        let (py, start) = (self.py, self.values.len() - group.map_or(1, Group::values));
-        let values = &self.values[start..];
-        let tuple;
-        let parts = match group {
-            // The kind takes its state whole, as that of `timezone` does.
-            Some(Group::Tuple(width)) if native.shape.group.is_none() => {
-                tuple = raw::new_tuple(py, &mut values.iter().cloned(), width)?;
-                std::slice::from_ref(&tuple)
-            }
-            _ => match matching_parts(native, group, values) {
-                Some(parts) => parts,
-                None => return Ok(false),
-            },
-        };
-        let join = || native.join_parts(py, StateParts::single(parts), budget);
-        let object = with_collector_for(native, &self.interrupts, join)?;
-        self.values.truncate(start);
-        self.values.add(object)?;
-        Ok(true)
-    }
-
     /// How many leading columns of ints [`Self::all_objects`] will read from the frame itself, so
     /// that the walk need not make Python ints of them.
     pub fn numbers_of(&mut self, objects: &Objects) -> Result<usize> {
@@ -184,7 +146,7 @@ fn matching_parts<'v, 'py>(
 
 /// Calls `join`, with the garbage collector enabled for any Python code that the kind can run.
 #[inline(always)]
-fn with_collector_for<T>(
+pub(super) fn with_collector_for<T>(
     native: &Native,
     interrupts: &Interrupts,
     join: impl FnOnce() -> Result<T>,

@@ -40,7 +40,7 @@ impl<'py> Encoder<'_, 'py> {
         self.frame.data.pieces.checked_reserve(job.count())?;
         self.sizes.checked_reserve(job.count() * usize::from(rank))?;
         if job.may_repeat() && job.role != Role::Scalars {
-            self.arrays.seen_numpy.reserve(job.count())?;
+            self.frame.seen_arrays.reserve(job.count())?;
         }
         for (index, item) in job.items().zip(&self.items[job.items()]) {
             raw::prefetch(&self.items, index + raw::AHEAD);
@@ -63,13 +63,13 @@ impl<'py> Encoder<'_, 'py> {
             let may_repeat = job.role != Role::Scalars
                 && job.depth > 0
                 && (job.may_repeat() || raw::is_aliased(item));
-            if column.add(&mut self.arrays.seen_numpy, may_repeat.then(|| item.as_ptr().addr()))? {
+            if column.add(&mut self.frame.seen_arrays, may_repeat.then(|| item.as_ptr().addr()))? {
                 array.append_shape(&mut self.sizes);
                 Piece::push_array(&mut self.frame.data.pieces, array, order, dtype.mask.as_ref());
             }
         }
         let position = self.finish_arrays(&column, first_piece, job)?;
-        self.frame.links.add(position)?;
+        self.links.add(position)?;
         Ok(())
     }
 
@@ -80,7 +80,7 @@ impl<'py> Encoder<'_, 'py> {
             return self.sort_by(job, |_, index| Ok(Class::Other(index)));
         }
         let parts = self.split(&kind.split, job.items())?()?;
-        let FrameBuilder { writer, data, interrupts, links, .. } = &mut *self.frame;
+        let FrameBuilder { writer, data, interrupts, .. } = &mut *self.frame;
         let first = data.pieces.len();
         for part in parts.try_iter()? {
             let part = part?;
@@ -94,7 +94,7 @@ impl<'py> Encoder<'_, 'py> {
         let base = writer.place_adjacent(&mut data.pieces[first..], size);
         let (style, dtype) =
             (ArrayStyle::plain(Library::NUMPY, 1), DtypeField::Plain(Plain::UINT8));
-        Ok(links.add(writer.arrays(
+        Ok(self.links.add(writer.arrays(
             style,
             dtype,
             base,

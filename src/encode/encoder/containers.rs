@@ -3,16 +3,16 @@
 use std::ops::Range;
 
 use pyo3::prelude::*;
-use treepack_format::SequenceKind;
 use treepack_format::grow::Grow;
+use treepack_format::{MAX_TUPLE_WIDTH, SequenceKind};
 
 use super::Encoder;
 use super::classes::content_signature;
-use crate::encode::forms::{KEYS_PER_DICT, MAX_TUPLE_WIDTH};
+use crate::encode::forms::KEYS_PER_DICT;
 use crate::encode::guard::CONTAINER_WEIGHT;
 use crate::encode::job::{Branch, Job, Marks, Role, Sharing, Stage};
 use crate::encode::names::is_name;
-use crate::errors::{BoxedError, Result, final_refusal};
+use crate::errors::{Result, changed_size};
 use crate::key_work;
 use crate::raw::{self, Builtin, Object, Sequence};
 
@@ -45,7 +45,7 @@ impl<'py> Encoder<'_, 'py> {
             }
             self.open(job, Branch::Tuple, marks);
         } else if let Some(inner) = self.inner_numbers(job, marks, total)? {
-            self.frame.links.add(inner)?;
+            self.links.add(inner)?;
             self.open(job, Branch::Sequence(kind), marks);
         } else {
             self.items.checked_reserve(total)?;
@@ -195,8 +195,8 @@ impl<'py> Encoder<'_, 'py> {
             return Ok(false);
         }
         for (field, key) in keys.clone().enumerate() {
-            let position = self.frame.names.position(&mut self.frame.writer, &self.items[key])?;
-            self.frame.links.add(position)?;
+            let position = self.names.position(&mut self.frame.writer, &self.items[key])?;
+            self.links.add(position)?;
             let start = keys.end + field * count;
             self.jobs.add(child.of(start..start + count))?;
         }
@@ -210,13 +210,13 @@ impl<'py> Encoder<'_, 'py> {
         for (key, value) in raw::entries(&self.items[job.start].clone())? {
             if !is_name(&key) {
                 self.items.truncate(marks.items);
-                self.frame.links.truncate(marks.links);
+                self.links.truncate(marks.links);
                 self.jobs.truncate(marks.jobs);
                 return Ok(false);
             }
             let (position, index) =
-                (self.frame.names.position(&mut self.frame.writer, &key)?, self.items.len());
-            self.frame.links.add(position)?;
+                (self.names.position(&mut self.frame.writer, &key)?, self.items.len());
+            self.links.add(position)?;
             self.items.add(value)?;
             self.jobs.add(child.of(index..index + 1))?;
         }
@@ -272,7 +272,7 @@ impl<'py> Encoder<'_, 'py> {
         let mut child = job.below(if aliased { Sharing::Maybe } else { Sharing::No });
         let weight =
             if job.stage == Stage::Counted { 0 } else { total + CONTAINER_WEIGHT * job.count() };
-        if weight > 0 && self.guard.is_watching(weight) {
+        if weight > 0 && self.frame.guard.is_watching(weight) {
             for index in job.items() {
                 self.frame.interrupts.check(1)?;
                 if self.count(index, length(&self.items[index]) + CONTAINER_WEIGHT, &job)? {
@@ -280,13 +280,8 @@ impl<'py> Encoder<'_, 'py> {
                 }
             }
         } else if !job.may_repeat() && (job.count() == 1 || !aliased) {
-            self.guard.credit(weight);
+            self.frame.guard.credit(weight);
         }
         Ok(child)
     }
-}
-
-#[cold]
-fn changed_size(py: Python) -> BoxedError {
-    final_refusal(py, "the container changed size while it was being packed").into()
 }

@@ -99,7 +99,7 @@ impl Encoder<'_, '_> {
         let targets = self.customs.targets.get_or_insert_default();
         if let Some(&(_, written)) = targets.get(&object.as_ptr().addr()) {
             let Written { position, height } = written.ok_or_else(|| refusal(CYCLE))?;
-            self.frame.links.add(position)?;
+            self.links.add(position)?;
             return self.reach(job.depth + height);
         }
         targets.try_reserve(1).map_err(out_of_memory)?;
@@ -123,7 +123,7 @@ impl Encoder<'_, '_> {
         self.reach(job.depth + 1)?;
         // A kind may return objects that also appear elsewhere in the tree.
         let (marks, mut child) = (self.marks(), job.below(Sharing::Maybe));
-        if self.guard.is_watching(CUSTOM_WEIGHT * job.count()) {
+        if self.frame.guard.is_watching(CUSTOM_WEIGHT * job.count()) {
             for index in job.items() {
                 self.frame.interrupts.check(1)?;
                 if self.count(index, CUSTOM_WEIGHT, &job)? {
@@ -161,7 +161,7 @@ impl Encoder<'_, '_> {
             let role = if is_wrapped { Role::Wrapped } else { child.role };
             self.jobs.add(Job { role, ..child.of(start..start + job.count()) })?;
         }
-        let name = self.frame.names.position(&mut self.frame.writer, name)?;
+        let name = self.names.position(&mut self.frame.writer, name)?;
         self.open(job, Branch::Custom { flavor, name, group: None }, marks);
         Ok(())
     }

@@ -9,7 +9,7 @@ use treepack_format::grow::{self, Grow};
 
 use super::Encoder;
 use super::classes::Class;
-use crate::encode::job::{Job, Marks, Role};
+use crate::encode::job::{Branch, Job, Marks, Role};
 use crate::encode::survey::survey;
 use crate::errors::{self, Result, may_be_refusal};
 use crate::raw::Object;
@@ -40,7 +40,7 @@ impl<'py> Encoder<'_, 'py> {
         }
         self.items.truncate(marks.items);
         self.sizes.truncate(marks.sizes);
-        self.frame.links.truncate(marks.links);
+        self.links.truncate(marks.links);
         self.jobs.truncate(marks.jobs);
         self.enter(job)
     }
@@ -83,15 +83,20 @@ impl<'py> Encoder<'_, 'py> {
     /// needed no survey.
     #[cold]
     pub fn survey_and_enter(&mut self, job: Job) -> Result {
-        let (mut roots, mut end) = (Vec::new(), self.jobs.len());
-        let queued =
-            self.open.iter().rev().flat_map(|open| {
-                &self.jobs[open.next..std::mem::replace(&mut end, open.marks.jobs)]
-            });
-        for job in [&job].into_iter().chain(queued) {
-            roots.checked_reserve(job.count())?;
-            roots.extend_from_slice(&self.items[job.items()]);
+        let (mut roots, mut end, mut rows) = (Vec::new(), self.jobs.len(), self.rows.open_rows());
+        let mut add = |items: Range<usize>| {
+            roots.checked_reserve(items.len()).map(|()| roots.extend_from_slice(&self.items[items]))
+        };
+        add(job.items())?;
+        for open in self.open.iter().rev() {
+            let queued = &self.jobs[open.next..std::mem::replace(&mut end, open.marks.jobs)];
+            queued.iter().try_for_each(|job| add(job.items()))?;
+            if matches!(open.branch, Branch::Row) {
+                let row = rows.next().unwrap_or_default();
+                row.iter().rev().try_for_each(|level| add(level.next..level.end))?;
+            }
         }
+        drop(rows);
         survey(self.py, roots, self.frame, &mut self.findings, false)?;
         self.enter(job)
     }

@@ -102,15 +102,15 @@ impl<'py> Encoder<'_, 'py> {
         self.arrays.seen_foreign.reserve(job.count())?;
         for variant in &mut variants {
             let position = self.write_variant(variant, job)?;
-            self.frame.links.add(position)?;
+            self.links.add(position)?;
         }
         ARRAYS.give(self.py, take(&mut variants[0].arrays));
         DIMS.give(self.py, take(&mut variants[0].dims));
         VARIANTS.give(self.py, variants);
-        if let links @ [_, _, ..] = &self.frame.links[marks.links..] {
+        if let links @ [_, _, ..] = &self.links[marks.links..] {
             let position = self.frame.writer.mixed(&self.sizes[marks.sizes..], links);
-            self.frame.links.truncate(marks.links);
-            self.frame.links.push(position);
+            self.links.truncate(marks.links);
+            self.links.push(position);
         }
         self.sizes.truncate(marks.sizes);
         Ok(())

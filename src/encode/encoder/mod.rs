@@ -10,9 +10,8 @@ mod foreign;
 mod natives;
 mod numbers;
 mod path;
+mod rows;
 mod strings;
-
-use std::mem::take;
 
 use pyo3::prelude::*;
 use treepack_format::grow::{self, Grow};
@@ -20,19 +19,20 @@ use treepack_format::{BlobKind, MAX_DEPTH, SequenceKind};
 
 use super::builder::FrameBuilder;
 use super::forms::write_states;
-use super::guard::Guard;
-use super::job::{Branch, Job, Marks, Open, Role, Sharing};
-use super::singles::{Place, Singles};
+use super::job::{Branch, Job, Marks, Open, Role};
+use super::names::Names;
+use super::rows::{Context, Pause, RowEncoder};
 use super::state::{ArrayState, CustomState, Written};
 use super::survey::{Findings, survey};
-use crate::errors::{Result, may_be_refusal, refusal};
-use crate::raw::{self, Array, Builtin, Object, Spare};
+use crate::errors::{Result, too_deep};
+use crate::raw::{self, Builtin, Object, Spare};
 
-/// A column of fewer containers than this is written value by value.
-const SHORTEST_COLUMN: usize = 7;
+/// The job of the tree itself.
+const ROOT: Job = Job::root();
 
 static ITEMS: Spare<usize> = Spare::new();
 static SIZES: Spare<usize> = Spare::new();
+static LINKS: Spare<usize> = Spare::new();
 static JOBS: Spare<Job> = Spare::new();
 static OPEN: Spare<Open> = Spare::new();
 
@@ -43,47 +43,76 @@ pub fn encode<'py>(
     frame: &mut FrameBuilder<'py>,
     allow_pickle: bool,
 ) -> PyResult<usize> {
-    if allow_pickle {
-        return encode_surveyed(tree, frame);
+    let py = tree.py();
+    let findings = if allow_pickle { Some(survey_tree(tree, frame)?) } else { None };
+    let (mut items, mut rows) = (ITEMS.take(py), RowEncoder::new(py));
+    items.push(tree.clone());
+    // Most small trees are one row, and never need the column encoder.
+    let mut first_pause = None;
+    if findings.as_ref().is_none_or(|findings| !findings.shares_containers) {
+        rows.begin(ROOT)?;
+        let findings = findings.as_deref();
+        let mut context = Context { frame, items: &mut items, findings, deepest: 0 };
+        match rows.resume(&mut context) {
+            Ok(Pause::Finished(position)) => {
+                ITEMS.give(py, items);
+                rows.release(py);
+                return Ok(position);
+            }
+            pause => first_pause = Some(pause),
+        }
     }
-    encode_with(tree, frame, None)
+    encode_columns(frame, (items, rows), findings, first_pause)
 }
 
 #[inline(never)]
-fn encode_surveyed<'py>(tree: &Object<'py>, frame: &mut FrameBuilder<'py>) -> PyResult<usize> {
-    let mut findings = Findings::default();
-    survey(tree.py(), vec![tree.clone()], frame, &mut findings, true)?;
-    encode_with(tree, frame, Some(Box::new(findings)))
-}
-
-/// `findings` is the result of the survey that `allow_pickle` runs first.
-#[inline(always)]
-fn encode_with<'py>(
+fn survey_tree<'py>(
     tree: &Object<'py>,
     frame: &mut FrameBuilder<'py>,
-    findings: Option<Box<Findings<'py>>>,
-) -> PyResult<usize> {
-    let mut singles = Singles::new(frame, 0, false);
-    let root = match &findings {
-        Some(findings) if !findings.diverted.is_empty() => None,
-        _ => singles.run(std::slice::from_ref(tree), Place { depth: 0, may_repeat: false })?,
-    };
-    let refused = singles.into_refused();
-    let root = root.map_or_else(|| encode_columns(tree, frame, &refused, findings), Ok)?;
-    frame.release(tree.py());
-    frame.interrupts.raise_deferred().map(|()| root)
+) -> PyResult<Box<Findings<'py>>> {
+    let mut findings = Box::default();
+    survey(tree.py(), vec![tree.clone()], frame, &mut findings, true)?;
+    Ok(findings)
 }
 
+/// `findings` is the result of the survey that `allow_pickle` runs first. `first_pause` is where
+/// the root's row stopped, if one was begun.
 #[inline(never)]
 fn encode_columns<'py>(
-    tree: &Object<'py>,
     frame: &mut FrameBuilder<'py>,
-    refused: &[usize],
+    (items, rows): (Vec<Object<'py>>, RowEncoder<'py>),
     findings: Option<Box<Findings<'py>>>,
+    first_pause: Option<Result<Pause>>,
 ) -> PyResult<usize> {
-    let mut encoder = Encoder::new(tree.py(), frame, findings);
-    encoder.refused.extend(refused.iter().map(|&address| (address, 0)));
-    encoder.run(tree).map_err(|error| encoder.locate(error.into()))
+    let py = items[0].py();
+    frame.data.begin(py);
+    frame.reserve_numbers(py, 0)?;
+    let mut encoder = Encoder {
+        py,
+        frame,
+        items,
+        sizes: SIZES.take(py),
+        links: LINKS.take(py),
+        jobs: JOBS.take(py),
+        open: OPEN.take(py),
+        rows,
+        names: Names::new(py),
+        culprit: 0,
+        arrays: ArrayState::default(),
+        customs: CustomState::default(),
+        allow_pickle: findings.is_some(),
+        findings: findings.map_or_else(Findings::default, |findings| *findings),
+    };
+    let root = encoder.run(first_pause).map_err(|error| encoder.locate(error.into()))?;
+    let Encoder { items, sizes, links, jobs, open, rows, mut names, .. } = encoder;
+    ITEMS.give(py, items);
+    SIZES.give(py, sizes);
+    LINKS.give(py, links);
+    JOBS.give(py, jobs);
+    OPEN.give(py, open);
+    rows.release(py);
+    names.release(py);
+    Ok(root)
 }
 
 struct Encoder<'s, 'py> {
@@ -93,118 +122,46 @@ struct Encoder<'s, 'py> {
     items: Vec<Object<'py>>,
     /// For each open column, its containers' end offsets or its items' variant tags.
     sizes: Vec<usize>,
+    /// The positions of the finished children of each open column.
+    links: Vec<usize>,
     jobs: Vec<Job>,
     open: Vec<Open>,
+    rows: RowEncoder<'py>,
+    names: Names<'py>,
     /// The index in `items` of the object to blame if an error is raised now.
     culprit: usize,
-    /// The containers in which the short cut gave up, each with how many columns were open.
-    refused: Vec<(usize, usize)>,
     arrays: ArrayState<'py>,
     customs: CustomState<'py>,
-    guard: Guard<'py>,
     findings: Findings<'py>,
     allow_pickle: bool,
 }
 
-impl<'s, 'py> Encoder<'s, 'py> {
-    #[inline]
-    fn new(
-        py: Python<'py>,
-        frame: &'s mut FrameBuilder<'py>,
-        findings: Option<Box<Findings<'py>>>,
-    ) -> Self {
-        frame.data.begin(py);
-        Self {
-            py,
-            frame,
-            items: ITEMS.take(py),
-            sizes: SIZES.take(py),
-            jobs: JOBS.take(py),
-            open: OPEN.take(py),
-            culprit: 0,
-            refused: Vec::new(),
-            arrays: ArrayState::default(),
-            customs: CustomState::default(),
-            guard: Guard::default(),
-            allow_pickle: findings.is_some(),
-            findings: findings.map_or_else(Findings::default, |findings| *findings),
+impl Encoder<'_, '_> {
+    fn run(&mut self, first_pause: Option<Result<Pause>>) -> Result<usize> {
+        match first_pause {
+            Some(pause) => {
+                self.open.checked_reserve(1)?;
+                self.open(ROOT, Branch::Row, Marks { items: 1, ..self.marks() });
+                self.after_pause(pause)?;
+            }
+            None => self.enter_or_divert(ROOT)?,
         }
-    }
-
-    fn run(&mut self, tree: &Object<'py>) -> Result<usize> {
-        self.items.push(tree.clone());
-        self.enter_or_divert(Job::default().of(0..1))?;
         while let Some(top) = self.open.last_mut() {
             if let Some(&job) = self.jobs.get(top.next) {
                 top.next += 1;
                 self.frame.interrupts.check(1)?;
-                match self.short_cut(&job)? {
-                    Some(position) => self.frame.links.add(position)?,
-                    None => self.enter_or_divert(job)?,
+                if self.job_prefers_row(&job)? {
+                    self.begin_row(job)?;
+                } else {
+                    self.enter_or_divert(job)?;
                 }
+            } else if matches!(top.branch, Branch::Row) {
+                self.resume_row()?;
             } else {
                 self.close()?;
             }
         }
-        if !self.findings.diverted.is_empty() {
-            self.frame.interrupts.dismiss(|error| may_be_refusal(self.py, error));
-        }
-        ITEMS.give(self.py, take(&mut self.items));
-        SIZES.give(self.py, take(&mut self.sizes));
-        JOBS.give(self.py, take(&mut self.jobs));
-        OPEN.give(self.py, take(&mut self.open));
-        Ok(self.frame.links[0])
-    }
-
-    /// Writes the job's column at once, if it is of a few small values.
-    #[inline]
-    fn short_cut(&mut self, job: &Job) -> Result<Option<usize>> {
-        let items = &self.items[job.items()];
-        if !(1..SHORTEST_COLUMN).contains(&items.len())
-            || !matches!(job.role, Role::Items | Role::Unrelated)
-            || job.depth == 0
-            || self.findings.diverts_ordinary_values
-        {
-            return Ok(None);
-        }
-        if let ([item], Some(array)) = (items, Array::of(&items[0])) {
-            let is_alone = !job.may_repeat() && job.role == Role::Items && !raw::is_aliased(item);
-            let FrameBuilder { writer, data, .. } = &mut *self.frame;
-            return Ok(is_alone.then(|| data.write_array(writer, array)).flatten());
-        }
-        let is_scalar =
-            |item| matches!(raw::builtin(item), Builtin::Str | Builtin::Int | Builtin::Float);
-        let is_refused = |item: &Object| {
-            self.refused.iter().rev().take(32).any(|&(address, _)| address == item.as_ptr().addr())
-        };
-        if items.iter().any(is_refused)
-            || (items.len() > 1
-                && is_scalar(&items[0])
-                && items.iter().all(|item| item.get_type_ptr() == items[0].get_type_ptr()))
-        {
-            return Ok(None);
-        }
-        self.culprit = job.start;
-        let mut singles = Singles::new(self.frame, job.depth, self.guard.is_watching(0));
-        let place = Place { depth: job.depth, may_repeat: job.may_repeat() };
-        let position = singles.run(items, place)?;
-        let Singles { mut weight, deepest, watched, refused, .. } = singles;
-        self.frame.interrupts.check(weight)?;
-        if position.is_none() {
-            self.refused.checked_reserve(refused.len())?;
-            self.refused.extend(refused.iter().map(|&address| (address, self.open.len())));
-            return Ok(None);
-        }
-        self.guard.is_watching(weight);
-        if let Some(watched) = watched {
-            let job = Job { sharing: job.sharing.max(Sharing::Maybe), ..*job };
-            for (item, own) in watched {
-                self.guard.count(&item, own, &job)?;
-                weight -= own;
-            }
-            self.guard.credit(weight);
-        }
-        self.reach(deepest).map(|()| position)
+        Ok(self.links[0])
     }
 
     /// Writes a leaf column and pushes its link, or opens a column that has children.
@@ -212,7 +169,7 @@ impl<'s, 'py> Encoder<'s, 'py> {
         self.culprit = job.start;
         self.open.checked_reserve(1)?;
         let Some(first) = self.items[job.items()].first() else {
-            return Ok(self.frame.links.add(self.frame.writer.nones(0))?);
+            return Ok(self.links.add(self.frame.writer.nones(0))?);
         };
         if !self.findings.diverted.is_empty() && self.has_diverted(job) {
             return self.sort_out_diverted(job);
@@ -231,7 +188,7 @@ impl<'s, 'py> Encoder<'s, 'py> {
         match raw::builtin(first) {
             _ if job.role == Role::Target => self.target(job),
             Builtin::None => {
-                self.frame.links.add(self.frame.writer.nones(job.count()))?;
+                self.links.add(self.frame.writer.nones(job.count()))?;
                 Ok(())
             }
             Builtin::Bool | Builtin::Int | Builtin::Float => self.numbers(job),
@@ -253,7 +210,7 @@ impl<'s, 'py> Encoder<'s, 'py> {
         Marks {
             items: self.items.len(),
             sizes: self.sizes.len(),
-            links: self.frame.links.len(),
+            links: self.links.len(),
             jobs: self.jobs.len(),
         }
     }
@@ -274,10 +231,7 @@ impl<'s, 'py> Encoder<'s, 'py> {
     #[inline]
     fn reach(&mut self, depth: usize) -> Result {
         if depth > MAX_DEPTH {
-            return Err(refusal(format!(
-                "the tree nests too deep: the depth limit is {MAX_DEPTH} levels"
-            ))
-            .into());
+            return Err(too_deep());
         }
         if let Some(top) = self.open.last_mut() {
             top.deepest = top.deepest.max(depth);
@@ -287,7 +241,7 @@ impl<'s, 'py> Encoder<'s, 'py> {
 
     fn close(&mut self) -> Result {
         let Some(Open { job, branch, marks, deepest, .. }) = self.open.pop() else { return Ok(()) };
-        let (links, sizes) = (&self.frame.links[marks.links..], &self.sizes[marks.sizes..]);
+        let (links, sizes) = (&self.links[marks.links..], &self.sizes[marks.sizes..]);
         let position = match branch {
             Branch::Sequence(kind) => self.frame.writer.sequences(kind, links[0], sizes),
             Branch::Tuple => self.frame.writer.tuples(job.count(), links),
@@ -303,7 +257,7 @@ impl<'s, 'py> Encoder<'s, 'py> {
                 self.frame.writer.customs(job.count(), flavor, name, &[states])
             }
             Branch::Shared => self.frame.writer.references(links, &grow::filled(0, links.len())?),
-            Branch::Replaced => links[0],
+            Branch::Replaced | Branch::Row => links[0],
         };
         if job.role == Role::Target
             && let Some(targets) = &mut self.customs.targets
@@ -316,9 +270,8 @@ impl<'s, 'py> Encoder<'s, 'py> {
         }
         self.frame.interrupts.truncate(&mut self.items, marks.items)?;
         self.sizes.truncate(marks.sizes);
-        self.frame.links.truncate(marks.links);
+        self.links.truncate(marks.links);
         self.jobs.truncate(marks.jobs);
-        while self.refused.pop_if(|&mut (_, open)| open >= self.open.len()).is_some() {}
-        Ok(self.frame.links.add(position)?)
+        Ok(self.links.add(position)?)
     }
 }

@@ -56,16 +56,16 @@ impl<'py> Encoder<'_, 'py> {
             }
         }
         for name in &self.items[marks.items..start] {
-            frame.links.add(frame.names.position(&mut frame.writer, name)?)?;
+            self.links.add(self.names.position(&mut frame.writer, name)?)?;
         }
         for column in columns.chunks(rows) {
             frame.interrupts.check(rows / 16)?;
-            frame.links.add(frame.writer.ints(column, false))?;
+            self.links.add(frame.writer.ints(column, false))?;
         }
         for start in (start..self.items.len()).step_by(rows) {
             self.jobs.add(child.of(start..start + rows))?;
         }
-        let name = frame.names.position(&mut frame.writer, name)?;
+        let name = self.names.position(&mut frame.writer, name)?;
         self.open(job, Branch::Custom { flavor, name, group: shape.group }, marks);
         Ok(())
     }

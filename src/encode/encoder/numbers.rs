@@ -42,7 +42,7 @@ impl Encoder<'_, '_> {
             }
             _ => return self.sort(job),
         };
-        self.frame.links.add(position)?;
+        self.links.add(position)?;
         Ok(())
     }
 }

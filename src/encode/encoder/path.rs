@@ -8,6 +8,7 @@ use treepack_format::{Flavor, Group};
 use super::Encoder;
 use crate::callbacks;
 use crate::encode::job::{Branch, Job, Open, Role};
+use crate::encode::rows::{Holder, Level};
 use crate::errors::{self, PackError, Result, Step, refusal};
 use crate::raw::{self, Object};
 
@@ -17,8 +18,8 @@ impl<'py> Encoder<'_, 'py> {
     /// Passes the object at `index` to the guard, and returns whether it is a repeat.
     pub fn count(&mut self, index: usize, weight: usize, job: &Job) -> Result<bool> {
         self.culprit = index;
-        let is_repeat = self.guard.count(&self.items[index], weight, job)?;
-        if is_repeat && self.guard.suspects_cycle() && self.cycle()?.is_some() {
+        let is_repeat = self.frame.guard.count(&self.items[index], weight, job.sharing)?;
+        if is_repeat && self.frame.guard.suspects_cycle() && self.cycle()?.is_some() {
             return Err(refusal(CYCLE).into());
         }
         Ok(is_repeat)
@@ -67,7 +68,23 @@ impl<'py> Encoder<'_, 'py> {
         // From the culprit up: each value, and the step down to it from the value before.
         let mut chain: Vec<(&Object, Option<Step>)> = vec![(&self.items[self.culprit], None)];
         let (mut index, mut below_is_entry) = (self.culprit, false);
+        let mut rows = self.rows.open_rows();
         for open in self.open.iter().rev() {
+            if matches!(open.branch, Branch::Row) {
+                for pair in rows.next().unwrap_or_default().windows(2).rev() {
+                    let (level, container) = (&pair[1], pair[0].next - 1);
+                    let step = self.step_in_row(level, container, index - level.first);
+                    below_is_entry = matches!(step, Some(Step::Entry(_)));
+                    if level.holder == Holder::Value {
+                        chain.iter_mut().for_each(|link| link.1 = None);
+                    } else if let Some(below) = chain.last_mut() {
+                        below.1 = step;
+                    }
+                    chain.push((&self.items[container], None));
+                    index = container;
+                }
+                continue;
+            }
             let (parent, step) = self.climb(open, index);
             index = parent;
             // A wrapper and what it wraps are one value.
@@ -116,14 +133,7 @@ impl<'py> Encoder<'_, 'py> {
             let item = sizes().partition_point(|&end| end <= offset);
             (item, offset - item.checked_sub(1).map_or(0, |before| sizes()[before]))
         };
-        let entry = |item: usize, entry: usize| {
-            let entry = raw::entries(&self.items[open.job.start + item])
-                .ok()
-                .and_then(|mut all| all.nth(entry));
-            Step::Entry(
-                entry.map_or_else(|| self.py.Ellipsis().into_bound(self.py), |(key, _)| key),
-            )
-        };
+        let entry = |item: usize, entry: usize| self.entry_step(open.job.start + item, entry);
         let (item, step) = match open.branch {
             Branch::Sequence(_) => (holder().0, Some(Step::Index(holder().1))),
             Branch::Tuple => (offset, Some(Step::Index(child))),
@@ -139,9 +149,27 @@ impl<'py> Encoder<'_, 'py> {
             Branch::Custom { group: Some(Group::Record(_)), .. } => {
                 (offset, Some(Step::Attribute(self.items[open.marks.items + child].clone())))
             }
-            Branch::Custom { .. } | Branch::Replaced => (offset, None),
+            Branch::Custom { .. } | Branch::Replaced | Branch::Row => (offset, None),
         };
         (open.job.start + item, step)
+    }
+
+    /// The step from the container at `index`, whose level in a row is `level`, to one `child`.
+    fn step_in_row(&self, level: &Level, index: usize, child: usize) -> Option<Step<'py>> {
+        match level.holder {
+            Holder::Sequence => Some(Step::Index(child)),
+            Holder::Dict => Some(self.entry_step(index, child)),
+            Holder::Record { class, mask } => {
+                self.rows.field_name(class, mask, child).map(Step::Attribute)
+            }
+            Holder::Row | Holder::Value => None,
+        }
+    }
+
+    /// The step from the dict at `index` to the value of its `entry`th key.
+    fn entry_step(&self, index: usize, entry: usize) -> Step<'py> {
+        let found = raw::entries(&self.items[index]).ok().and_then(|mut all| all.nth(entry));
+        Step::Entry(found.map_or_else(|| self.py.Ellipsis().into_bound(self.py), |(key, _)| key))
     }
 }
 

@@ -72,7 +72,7 @@ impl<'py> Encoder<'_, 'py> {
             self.blobs(job, job.items(), kind, |_| Ok(None))?
         };
         self.sizes.truncate(mark);
-        Ok(self.frame.links.add(position)?)
+        Ok(self.links.add(position)?)
     }
 
     /// Writes the objects at `indices` as a column of `kind`. If `convert` returns an object, that
@@ -109,9 +109,9 @@ impl<'py> Encoder<'_, 'py> {
             let end = self.frame.writer.position() + borrowed.size();
             self.sizes.push(end - start);
             let weight = (end - before) / BYTES_PER_ITEM;
-            if weight > 0 && self.guard.is_watching(weight) {
+            if weight > 0 && self.frame.guard.is_watching(weight) {
                 self.culprit = index;
-                self.guard.count(&self.items[index], weight, &job)?;
+                self.frame.guard.count(&self.items[index], weight, job.sharing)?;
             }
             self.frame.interrupts.check(1 + weight)?;
             before = end;

@@ -25,9 +25,7 @@ pub enum Storage {
     /// Stored by its kind, unless it is part of a cycle.
     Kind(Arc<Kind>),
     /// Only pickle can store it: its kind refused it, or was not asked since it is inside a pickle.
-    Pickle {
-        is_refused: bool,
-    },
+    Pickle,
     /// A class or a function, which every pickle can name.
     Global,
 }

@@ -16,7 +16,7 @@ use pyo3::prelude::*;
 
 use super::builder::FrameBuilder;
 use crate::errors::{Result, out_of_memory};
-use crate::raw::Object;
+use crate::raw::{self, Builtin, Object};
 use crate::types::Kind;
 
 /// The survey's results. Each map is keyed by the address of an object, which its entry keeps
@@ -27,12 +27,13 @@ pub struct Findings<'py> {
     pub diverted: HashMap<usize, (Object<'py>, Arc<Kind>)>,
     /// Cached hook results, keyed by the addresses of the object and the hook.
     results: HashMap<(usize, usize), (Object<'py>, PyResult<Object<'py>>)>,
-    /// Whether `diverted` has values that their own kind would have accepted.
-    pub diverts_ordinary_values: bool,
+    /// Whether `diverted` has a list, dict, set or the like. A row would not notice those.
+    pub shares_containers: bool,
 }
 
 impl<'py> Findings<'py> {
     pub fn divert(&mut self, object: &Object<'py>, kind: Arc<Kind>) -> Result {
+        self.shares_containers |= raw::builtin(object) != Builtin::Other;
         self.diverted.try_reserve(1).map_err(out_of_memory)?;
         self.diverted.insert(object.as_ptr().addr(), (object.clone(), kind));
         Ok(())

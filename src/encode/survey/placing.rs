@@ -105,7 +105,6 @@ pub fn place<'py>(
             }
             storage => Kind::shared(py, !matches!(storage, Storage::ByteArray))?,
         };
-        findings.diverts_ordinary_values = true;
         findings.divert(object, kind)?;
     }
     if placing.entries.is_empty() {
@@ -126,7 +125,7 @@ impl<'py> Placing<'_, 'py> {
         match (&self.graph.nodes[first].storage, self.facts[first].holders) {
             (Storage::Global, Holders::Pickles) => Ok(()),
             (Storage::Foreign | Storage::Kind(_), _) => self.place_in_codec(members),
-            (Storage::Pickle { .. } | Storage::Global, _) | (_, Holders::Pickle(_)) => {
+            (Storage::Pickle | Storage::Global, _) | (_, Holders::Pickle(_)) => {
                 self.place_in_pickle(members)
             }
             _ => self.place_in_codec(members),
@@ -164,7 +163,7 @@ impl<'py> Placing<'_, 'py> {
             _ if !self.allow_pickle => false,
             Storage::Kind(kind) => !kind.is_constant(object),
             Storage::Container | Storage::ByteArray => true,
-            Storage::Array | Storage::Foreign | Storage::Pickle { .. } | Storage::Global => false,
+            Storage::Array | Storage::Foreign | Storage::Pickle | Storage::Global => false,
         }
     }
 
@@ -228,13 +227,6 @@ impl<'py> Placing<'_, 'py> {
             interrupts.check(64)?;
             outside.sort_unstable();
             outside.dedup();
-            let is_refused = |&node: &usize| {
-                matches!(
-                    self.graph.nodes[node].storage,
-                    Storage::Pickle { is_refused: true } | Storage::Global
-                )
-            };
-            findings.diverts_ordinary_values |= !entries.iter().all(is_refused);
             let (entries, outside) = (objects(entries)?, objects(&outside)?);
             let mut store = |object: &Object<'py>, state: PyResult<Object<'py>>| {
                 if let Err(error) = &state

@@ -138,7 +138,7 @@ impl<'s, 'py> Walk<'s, 'py> {
             let calls = [outer_call, place.hook_call.filter(|&call| Some(call) != outer_call)];
             self.known.insert(address, (node, if is_constant { [None; 2] } else { calls }));
         }
-        place.is_in_pickle |= matches!(storage, Storage::Pickle { .. });
+        place.is_in_pickle |= matches!(storage, Storage::Pickle);
         self.is_plain_tree &= place.depth + levels <= MAX_DEPTH;
         self.graph.edges.add((place.parent, node))?;
         self.graph.nodes.add(Node { object, storage, levels })?;
@@ -202,7 +202,7 @@ impl<'s, 'py> Walk<'s, 'py> {
             return self.split_or_reduce(object, kind, place);
         }
         if self.allow_pickle && !self.has_storable_dtype(array)? {
-            return self.reduce(object, true);
+            return self.reduce(object);
         }
         if let Some(call) = place.hook_call.filter(|_| place.is_held || !array.owns_data()) {
             self.reuse.watch_array(self.py, call, array, self.findings)?;
@@ -226,7 +226,7 @@ impl<'s, 'py> Walk<'s, 'py> {
             && let Some(array) = Array::of(&array).filter(|array| !array.dtype().has_object())
         {
             let is_stored = !self.allow_pickle || self.has_storable_dtype(array)?;
-            return if is_stored { Ok(None) } else { self.reduce(object, true) };
+            return if is_stored { Ok(None) } else { self.reduce(object) };
         }
         let has_kind = !place.is_in_pickle || self.pickler()?.is_array(object)?;
         let kind = has_kind.then(|| self.frame.kinds.of(object));
@@ -240,7 +240,7 @@ impl<'s, 'py> Walk<'s, 'py> {
         kind: Option<PyResult<Arc<Kind>>>,
         place: &mut Place,
     ) -> Result<Option<(Storage, usize)>> {
-        let Some(kind) = kind else { return self.reduce(object, false) };
+        let Some(kind) = kind else { return self.reduce(object) };
         let is_users = |kind: &Arc<Kind>| kind.splits == Splits::States(Flavor::Registered);
         let has_users_hooks = kind.as_ref().is_ok_and(is_users);
         let error = match kind.and_then(|kind| self.split(object, kind, place)) {
@@ -270,7 +270,7 @@ impl<'s, 'py> Walk<'s, 'py> {
             return self.findings.divert(object, other).map(|()| Some(opened));
         }
         self.children.clear();
-        self.reduce(object, true)
+        self.reduce(object)
     }
 
     fn split(
@@ -309,17 +309,13 @@ impl<'s, 'py> Walk<'s, 'py> {
         Ok((Storage::Kind(kind), levels))
     }
 
-    fn reduce(
-        &mut self,
-        object: &Object<'py>,
-        is_refused: bool,
-    ) -> Result<Option<(Storage, usize)>> {
+    fn reduce(&mut self, object: &Object<'py>) -> Result<Option<(Storage, usize)>> {
         self.is_plain_tree = false;
         let storage = match self.pickler()?.reduce(object)? {
             Reduced::Global => Storage::Global,
             Reduced::Parts(parts) => {
                 self.children.add(parts)?;
-                Storage::Pickle { is_refused }
+                Storage::Pickle
             }
         };
         Ok(Some((storage, 0)))
@@ -336,6 +332,5 @@ impl<'s, 'py> Walk<'s, 'py> {
 /// Whether the object is immutable and refers to no other.
 #[inline]
 fn is_atom(object: &Object) -> bool {
-    use Builtin::{Bool, Bytes, Float, Int, Str};
-    matches!(raw::builtin(object), Builtin::None | Bool | Int | Float | Str | Bytes)
+    raw::builtin(object).is_scalar()
 }

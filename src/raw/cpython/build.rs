@@ -208,6 +208,56 @@ pub fn new_tuple<'py>(
     }
 }
 
+/// Moves the last `count` objects of `stack` into a new list.
+///
+/// # Panics
+/// If there are fewer.
+#[inline(always)]
+pub fn pop_list<'py>(
+    py: Python<'py>,
+    stack: &mut Vec<Object<'py>>,
+    count: usize,
+) -> PyResult<Object<'py>> {
+    let start = stack.len().checked_sub(count).expect("too few items");
+    // SAFETY: the new list has `count` empty slots. Each takes over one reference from the stack,
+    // which then forgets it.
+    unsafe {
+        let list = Bound::from_owned_ptr_or_err(py, ffi::PyList_New(count as isize))?;
+        let slots = (*list.as_ptr().cast::<ffi::PyListObject>()).ob_item;
+        move_references(&stack[start..], slots);
+        stack.set_len(start);
+        Ok(list)
+    }
+}
+
+/// Like [`pop_list`], for a tuple.
+#[inline(always)]
+pub fn pop_tuple<'py>(
+    py: Python<'py>,
+    stack: &mut Vec<Object<'py>>,
+    count: usize,
+) -> PyResult<Object<'py>> {
+    let start = stack.len().checked_sub(count).expect("too few items");
+    // SAFETY: as for a list.
+    unsafe {
+        let tuple = Bound::from_owned_ptr_or_err(py, ffi::PyTuple_New(count as isize))?;
+        let slots = (&raw mut (*tuple.as_ptr().cast::<ffi::PyTupleObject>()).ob_item).cast();
+        move_references(&stack[start..], slots);
+        stack.set_len(start);
+        Ok(tuple)
+    }
+}
+
+/// # Safety
+/// `slots` is valid for as many writes as there are `objects`, which the caller then forgets.
+#[inline(always)]
+unsafe fn move_references(objects: &[Object], slots: *mut *mut ffi::PyObject) {
+    for (index, object) in objects.iter().enumerate() {
+        // SAFETY: the caller guarantees this slot.
+        unsafe { slots.add(index).write(object.as_ptr()) };
+    }
+}
+
 #[inline]
 pub fn set_entry(dict: &Object, key: &Object, value: &Object) -> PyResult<()> {
     // SAFETY: the call checks the type, and takes its own references.

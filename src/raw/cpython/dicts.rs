@@ -5,11 +5,14 @@ use std::ptr;
 
 use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 
 use super::gil::with_locked;
 use super::private::DictTable;
 use crate::errors::Result;
-use crate::raw::{AHEAD, Object, Row, new_dict, prefetch, same_key, set_entry, spread};
+use crate::raw::{
+    AHEAD, Object, Row, Text, new_dict, prefetch, same_key, set_entry, small_int, spread,
+};
 use crate::runtime::Interrupts;
 
 /// The size of an exact dict; 0 for anything else.
@@ -121,6 +124,84 @@ pub fn spread_values(
         prefetch(stack, dicts.start + row + AHEAD);
         Ok(push_values(&stack[dicts.start + row], &stack[keys.clone()], out))
     })
+}
+
+/// A key that a row can store.
+pub enum Key<'a> {
+    Str(Text<'a>),
+    Bytes(&'a [u8]),
+    Int(i64),
+}
+
+impl<'a> Key<'a> {
+    /// A longer key goes in a column.
+    const MAX_SIZE: usize = 128;
+
+    #[inline(always)]
+    fn of(key: &'a Object) -> Option<Self> {
+        #[inline(never)]
+        fn other<'a>(key: &'a Object) -> Option<Key<'a>> {
+            match key.cast_exact::<PyBytes>() {
+                Ok(bytes) => Some(bytes.as_bytes())
+                    .filter(|bytes| bytes.len() <= Key::MAX_SIZE)
+                    .map(Key::Bytes),
+                Err(_) => small_int(key).map(Key::Int),
+            }
+        }
+        match Text::of(key) {
+            Some(text) => (text.bytes.len() <= Self::MAX_SIZE).then_some(Self::Str(text)),
+            None => other(key),
+        }
+    }
+}
+
+/// Calls `each` with every key and value of `dict`, until it returns false.
+///
+/// # Safety
+/// `each` runs no Python code.
+#[inline(always)]
+unsafe fn all_entries<'py>(
+    dict: &Object<'py>,
+    mut each: impl FnMut(&Object<'py>, &Object<'py>) -> bool,
+) -> bool {
+    with_locked(dict, || {
+        let (table, mut position) = (DictTable::of(dict), 0);
+        while let Some(entry) = next_entry(dict, table, &mut position) {
+            // SAFETY: the dict holds both, and nothing changes it meanwhile.
+            let [key, value] = entry.map(|object| unsafe { Borrowed::from_ptr(dict.py(), object) });
+            if !each(&key, &value) {
+                return false;
+            }
+        }
+        true
+    })
+}
+
+/// Whether every key of `dict` is a [`Key`].
+#[inline(always)]
+pub fn has_plain_keys(dict: &Object) -> bool {
+    // SAFETY: looking at a key runs no Python code.
+    unsafe { all_entries(dict, |key, _| Key::of(key).is_some()) }
+}
+
+/// Passes each key of `dict` to `write_key`, and pushes each value on `values`. Returns false if it
+/// does not have `count` entries, or a key is not a [`Key`].
+#[inline(always)]
+pub fn split_dict<'py>(
+    dict: &Object<'py>,
+    count: usize,
+    values: &mut Vec<Object<'py>>,
+    mut write_key: impl FnMut(Key) + Send,
+) -> bool {
+    let end = values.len() + count;
+    let split = |key: &Object<'py>, value: &Object<'py>| {
+        let Some(key) = Key::of(key).filter(|_| values.len() < end) else { return false };
+        write_key(key);
+        values.push(value.clone());
+        true
+    };
+    // SAFETY: `write_key` is `Send`, so it holds no Python object to call or to drop.
+    (unsafe { all_entries(dict, split) }) && values.len() == end
 }
 
 /// Makes dicts that have the same keys, by copying one. A copy needs no hashing or resizing.

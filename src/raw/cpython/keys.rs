@@ -1,10 +1,13 @@
 //! Caches of short strings and of dict key sets. A cached string needs no allocation or hashing.
 
+use std::hash::BuildHasher;
+
+use foldhash::fast::FixedState;
 use pyo3::prelude::*;
 use treepack_format::ShortString;
 
 use super::gil::GilCell;
-use crate::raw::{Builtin, Object, Template, Text, builtin, new_ascii};
+use crate::raw::{Builtin, Object, Template, Text, builtin, dict_len, entries, new_ascii};
 
 const SLOTS: usize = 1024;
 /// Longer string values seldom repeat, so they are not cached.
@@ -103,4 +106,79 @@ fn remember_template(py: Python, keys: &[Object], index: usize) -> PyResult<Opti
     // SAFETY: this only moves the templates.
     drop(unsafe { TEMPLATES.with(py, |slots| std::mem::replace(&mut slots[index].1, kept)) });
     Ok(template)
+}
+
+/// The template for some keys as a row stores them.
+#[derive(Default)]
+struct StoredKeys {
+    /// The hash of the keys that were last looked up in this slot, and were not there.
+    last_miss: u64,
+    cached: Option<(Vec<u8>, Template)>,
+}
+
+// Templates by their keys' stored bytes. Wide ones take much more memory, so fewer are kept. Full,
+// the two tables take under 8 MB.
+const NARROW_SLOTS: usize = 2048;
+const WIDE_SLOTS: usize = 32;
+const MAX_NARROW: (usize, usize) = (16, 256);
+const MAX_WIDE: (usize, usize) = (256, 16 << 10);
+static BY_STORED_KEYS: GilCell<Vec<StoredKeys>> = GilCell::new(Vec::new());
+
+pub enum Lookup {
+    Found(Template),
+    /// These keys also missed the last time, so they are worth [`remember_stored_keys`].
+    Recurring,
+    New,
+}
+
+/// The slot and the hash of `count` keys, unless they are too many or too long to cache.
+#[inline(always)]
+fn slot_of(keys: &[u8], count: usize) -> Option<(usize, u64)> {
+    let fits = |(max_count, max_size)| count <= max_count && keys.len() <= max_size;
+    let (first, slots) = if fits(MAX_NARROW) {
+        (0, NARROW_SLOTS)
+    } else if fits(MAX_WIDE) {
+        (NARROW_SLOTS, WIDE_SLOTS)
+    } else {
+        return None;
+    };
+    let hash = FixedState::default().hash_one(keys);
+    Some((first + (hash as usize & (slots - 1)), hash))
+}
+
+/// Looks up the template for a dict whose `count` keys are stored as the bytes `keys`.
+#[inline(always)]
+pub fn stored_keys_template(py: Python, keys: &[u8], count: usize) -> Lookup {
+    let Some((index, hash)) = slot_of(keys, count) else { return Lookup::New };
+    let find = |slots: &mut Vec<StoredKeys>| {
+        let Some(slot) = slots.get_mut(index) else { return Lookup::Recurring };
+        match &slot.cached {
+            Some((bytes, template)) if bytes == keys && template.width(py) == count => {
+                Lookup::Found(template.clone_ref(py))
+            }
+            _ if std::mem::replace(&mut slot.last_miss, hash) == hash => Lookup::Recurring,
+            _ => Lookup::New,
+        }
+    };
+    // SAFETY: comparing bytes and taking a reference run no code.
+    unsafe { BY_STORED_KEYS.with(py, find) }
+}
+
+/// Caches a template of the keys of `dict`, which were parsed from the bytes `keys`.
+pub fn remember_stored_keys(keys: Vec<u8>, dict: &Object) -> PyResult<()> {
+    let (py, Some((index, _))) = (dict.py(), slot_of(&keys, dict_len(dict))) else { return Ok(()) };
+    let objects: Vec<_> = entries(dict)?.map(|(key, _)| key).collect();
+    let cached = Some((keys, Template::new(py, &objects)?));
+    let replace = |slots: &mut Vec<StoredKeys>| {
+        if slots.is_empty() && slots.try_reserve_exact(NARROW_SLOTS + WIDE_SLOTS).is_ok() {
+            slots.resize_with(NARROW_SLOTS + WIDE_SLOTS, StoredKeys::default);
+        }
+        match slots.get_mut(index) {
+            Some(slot) => std::mem::replace(&mut slot.cached, cached),
+            None => cached,
+        }
+    };
+    // SAFETY: this only moves templates. The evicted one is dropped afterwards.
+    drop(unsafe { BY_STORED_KEYS.with(py, replace) });
+    Ok(())
 }

@@ -35,6 +35,14 @@ pub enum Builtin {
     Other,
 }
 
+impl Builtin {
+    /// Whether an object of this type is immutable, and refers to no other.
+    #[inline(always)]
+    pub fn is_scalar(self) -> bool {
+        matches!(self, Self::None | Self::Bool | Self::Int | Self::Float | Self::Str | Self::Bytes)
+    }
+}
+
 #[inline(always)]
 pub fn builtin(object: &Object) -> Builtin {
     match object.get_type_ptr() {
@@ -168,12 +176,6 @@ impl<'a> Text<'a> {
 
     pub(in crate::raw) fn part(self, bytes: Range<usize>) -> Self {
         Self { bytes: &self.bytes[bytes], ..self }
-    }
-
-    /// Like `==`, but takes constant time when both are the same object.
-    #[inline]
-    pub fn equals(self, other: Self) -> bool {
-        ptr::eq(self.bytes, other.bytes) || self == other
     }
 
     /// Whether the bytes go into a frame unchanged: ASCII text, or `bytes`.

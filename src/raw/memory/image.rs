@@ -56,7 +56,7 @@ impl Image {
         }
         let (mut front, mut at, mut rest) = (Vec::new(), 0, head.as_slice());
         for mut gap in gaps {
-            gap.offset += header.legend_size;
+            gap.offset = header.offset_of(gap.offset);
             let (before, after) = rest.split_at(gap.offset - at);
             if !before.is_empty() {
                 front.add(Piece::unowned(at, before))?;

@@ -178,11 +178,6 @@ impl Piece {
         self.offset..self.offset + self.size
     }
 
-    #[inline]
-    pub fn is_of(&self, owner: &Object) -> bool {
-        self.owner.as_ref().is_some_and(|own| own.is(owner))
-    }
-
     /// For a device array, returns its row in the CUDA layer's table of transfers, and the array.
     pub fn hole(&self) -> Option<([usize; 6], &Py<PyAny>)> {
         let Detail::Device { device, library, dense } = **self.detail.as_ref()? else {

@@ -145,6 +145,12 @@ impl<'a, 'py> Array<'a, 'py> {
         (trailing == other.shape().get(1..)).then(|| FixedState::default().hash_one(trailing))
     }
 
+    /// The address of the array object, which identifies it while it is alive.
+    #[inline]
+    pub fn object_address(self) -> usize {
+        self.0.as_ptr().addr()
+    }
+
     pub fn owns_data(self) -> bool {
         self.fields().flags & npyffi::NPY_ARRAY_OWNDATA != 0
     }

@@ -75,7 +75,7 @@ impl Sorter {
                 }
                 if matches!(
                     column.form,
-                    Form::Mixed(_) | Form::Coded { .. } | Form::Reference { .. }
+                    Form::Mixed(_) | Form::Coded { .. } | Form::Reference { .. } | Form::Row(_)
                 ) {
                     self.follow(reader, &column, span, budget)?;
                     continue;
@@ -137,6 +137,9 @@ impl Sorter {
             Form::Coded { words, codes } => codes
                 .load(reader, span.items())?
                 .try_for_each(|code| pending.add((Span::item(*words, code as usize), Via::Link)))?,
+            Form::Row(row) => {
+                row.pick(reader, span.items(), budget, |item| pending.add((item, Via::Link)))?;
+            }
             _ => column.for_each_child(reader, span.items(), budget, |target, _| {
                 pending.add((target, Via::Reference))
             })?,
@@ -190,16 +193,16 @@ fn signature(
         }
         Form::Record(links) => {
             out.push(10);
-            for key in links.iter(reader).take(links.count / 2) {
-                key_signature(
-                    reader,
-                    SourceSpan { span: Span::item(key?, 0), ..member.items },
-                    out,
-                    budget,
-                )?;
-            }
+            links.for_each(reader, links.count / 2, budget, |_, key, budget| {
+                let key = SourceSpan { span: Span::item(key, 0), ..member.items };
+                key_signature(reader, key, out, budget)
+            })?;
         }
-        Form::None | Form::Coded { .. } | Form::Mixed(_) | Form::Reference { .. } => out.push(11),
+        Form::None
+        | Form::Coded { .. }
+        | Form::Mixed(_)
+        | Form::Reference { .. }
+        | Form::Row(_) => out.push(11),
     }
     Ok(())
 }

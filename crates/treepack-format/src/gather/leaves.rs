@@ -5,7 +5,7 @@ use super::gathered::{BorrowedArray, Gathered, prefetch};
 use crate::cost::Budget;
 use crate::grow::{self, Grow, NoMemory};
 use crate::{ArrayColumn, Arrays, BlobKind, DtypeField, Error, Form, Reader, Result, Retention};
-use crate::{Blobs, Column, IntSlice, SeenArrays, Span, Writer, deduplicate};
+use crate::{Blobs, Column, Ending, IntSlice, SeenArrays, Span, Writer, deduplicate};
 
 /// The frame that is being gathered.
 pub struct Leaves<'a> {
@@ -52,7 +52,7 @@ impl<'a> Leaves<'a> {
             Retention::Temporary => (false, 0),
         };
         self.writer.charge(extra_cost);
-        let (mut layout, head) = self.writer.finish(root, checksum)?;
+        let (mut layout, head) = self.writer.finish(root, Ending::Long { checksum })?;
         // These buffers are stacks of small arrays. Compressing each as a block of its own makes
         // writing a dataset 10% slower, and reading no faster.
         layout.large_buffers.clear();

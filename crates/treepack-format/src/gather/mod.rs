@@ -7,7 +7,6 @@
 mod classes;
 mod gathered;
 mod leaves;
-mod singles;
 mod wide;
 
 use std::mem::take;
@@ -18,7 +17,6 @@ pub use gathered::{Gathered, prefetch};
 
 use self::classes::{Member, Sorter, SourceSpan};
 use self::leaves::Leaves;
-use self::singles::Singles;
 use crate::cost::Budget;
 use crate::grow::{self, Grow, no_memory};
 use crate::text::Wide;
@@ -172,15 +170,6 @@ impl Gather<'_, '_> {
     }
 
     fn column(&mut self, spans: &[SourceSpan], are_rows: bool) -> Result<()> {
-        if let Some(singles) = Singles::new(self.sources, spans) {
-            if let Some(position) = singles.write(&mut self.leaves, &mut self.budget) {
-                return Ok(self.links.add(position)?);
-            }
-            if let Some(fields) = singles.fields(&mut self.budget) {
-                let keys = self.keys_of(spans[0])?;
-                return self.records(Record { keys, fields, count: spans.len() }, are_rows);
-            }
-        }
         let (mut classes, tags) =
             self.sorter.sort(self.sources, spans, &mut self.budget, &mut self.current_source)?;
         if classes.len() > 1 {

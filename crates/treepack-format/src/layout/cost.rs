@@ -20,6 +20,11 @@ pub(crate) const REFERENCE: usize = 64;
 const OBJECT: usize = 64;
 const DICT: usize = 192;
 const HASHED_ENTRY: usize = 48;
+/// The cost of each value in a row. A string or a container costs more besides.
+pub(crate) const ROW_VALUE: usize = NUMBER;
+pub(crate) const ROW_OBJECT: usize = CUSTOM + ROW_VALUE;
+/// The two objects and two tuples of `timezone.utc`, with the objects' names.
+pub(crate) const ROW_UTC: usize = 2 * (ROW_OBJECT + 2 * OBJECT) + 4 * (ROW_VALUE + 17);
 
 /// The `max_size` that applies to a frame of this length if the caller gives none.
 pub fn default_limit(frame_length: usize) -> usize {
@@ -68,6 +73,38 @@ pub(crate) fn mixed(count: usize, variants: usize) -> usize {
     each(count, SLOT).saturating_add(each(variants, 2 * VISIT))
 }
 
+// The counts in a row are below 2^21, so these sums cannot overflow.
+
+#[inline(always)]
+pub(crate) fn row_blob(kind: BlobKind, size: usize) -> usize {
+    OBJECT + size * if kind == BlobKind::Str { 4 } else { 1 }
+}
+
+#[inline(always)]
+pub(crate) fn row_sequence(kind: SequenceKind, count: usize) -> usize {
+    match kind {
+        SequenceKind::List | SequenceKind::Tuple => OBJECT + count * ROW_VALUE,
+        SequenceKind::Set | SequenceKind::FrozenSet => DICT + count * (HASHED_ENTRY + ROW_VALUE),
+    }
+}
+
+#[inline(always)]
+pub(crate) fn row_dict(entries: usize) -> usize {
+    DICT + entries * (HASHED_ENTRY + ROW_VALUE)
+}
+
+/// The keys of a dict, which take `size` bytes with their tags.
+#[inline(always)]
+pub(crate) fn row_keys(count: usize, size: usize) -> usize {
+    count * OBJECT + 4 * size
+}
+
+/// A record of `width` fields, whose template takes `size` bytes.
+#[inline(always)]
+pub(crate) fn row_record(width: usize, size: usize) -> usize {
+    CUSTOM + row_dict(width) + row_keys(width, size)
+}
+
 /// The memory limit of one read, and how much has been charged against the limit.
 #[derive(Debug, Clone, Copy)]
 pub struct Budget {
@@ -97,11 +134,6 @@ impl Budget {
             self.spent = spent;
         }
         fits
-    }
-
-    /// Undoes [`Budget::try_charge`].
-    pub(crate) fn refund(&mut self, cost: usize) {
-        self.spent -= cost;
     }
 
     pub fn left(&self) -> usize {

@@ -31,6 +31,7 @@ define_features! {
     PICKLES = 512, "pickles";
     LIBRARY_VALUES = 1024, "library values";
     SHARED_VALUES = 2048, "shared values";
+    ROWS = 4096, "rows";
 }
 
 // A mistake in that list fails the build.

@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 
-use super::crc;
 use super::features::Extensions;
+use super::{crc, short_header};
 use crate::FRAME_ALIGNMENT;
 use crate::{Error, Result};
 
+/// The size of the long header. No frame is shorter, so this many bytes always tell a frame's length.
+/// It is also the position of the structure, whichever header a frame has.
 pub const HEADER_SIZE: usize = 48;
 pub const CHECKSUM_SIZE: usize = 4;
 /// Buffers of at least this size start at a multiple of [`FRAME_ALIGNMENT`].
@@ -14,8 +16,9 @@ pub const LARGE_BUFFER: usize = 4096;
 
 /// The first bytes of every frame.
 pub const MAGIC: [u8; 4] = *b"\x89TPK";
+/// The version of the long header.
 const VERSION: u32 = 1;
-/// The magic and the current version, which are the first eight bytes of every frame that we write.
+/// The magic and the current version, which are the first eight bytes of a long header.
 const START: [u8; 8] = [MAGIC[0], MAGIC[1], MAGIC[2], MAGIC[3], VERSION as u8, 0, 0, 0];
 const CRC_AT: usize = crc::COVERED;
 /// The largest size that a header may claim. It is far above any real size, and low enough that
@@ -25,7 +28,7 @@ const MAX_SIZE: usize = 1 << 60;
 const CHECKSUM: u32 = 1;
 const LZ4: u32 = 2;
 const ZSTD: u32 = 4;
-const REFERENCES: u32 = 8;
+pub(super) const REFERENCES: u32 = 8;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Codec {
@@ -51,17 +54,27 @@ pub struct Header {
     /// The size of the *legend*, the text that names the frame's extensions for older readers. The
     /// legend lies between the header and the structure, and positions do not count its bytes.
     pub legend_size: usize,
+    /// Whether the frame has the short header.
+    pub is_short: bool,
 }
 
 impl Header {
     /// The length of the frame that starts with `bytes`, whatever its version and features.
     pub fn frame_length(bytes: &[u8]) -> Result<usize> {
-        checked(bytes).and_then(length)
+        let fields = copied(bytes)?;
+        if let Some(short) = parse_if_short(&fields) {
+            return short.map(|header| header.length);
+        }
+        checked(fields).and_then(length)
     }
 
     /// The range that the checksum covers, if the frame that starts with `bytes` has a checksum.
     pub fn checksummed(bytes: &[u8]) -> Result<Option<Range<usize>>> {
-        let fields = checked(bytes)?;
+        let fields = copied(bytes)?;
+        if short_header::is_short(&fields) {
+            return Ok(None);
+        }
+        let fields = checked(fields)?;
         let body = HEADER_SIZE..length(fields)? - CHECKSUM_SIZE;
         Ok((u32_at(&fields, 40) & CHECKSUM != 0).then_some(body))
     }
@@ -69,7 +82,18 @@ impl Header {
     /// Parses the header of the frame at the start of `bytes`, which must hold the whole frame.
     #[inline(always)]
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let fields = checked(bytes)?;
+        let fields = copied(bytes)?;
+        let header = parse_if_short(&fields).unwrap_or_else(|| Self::parse_long(fields, bytes))?;
+        if bytes.len() < header.length {
+            return Err(Error::Truncated { needed: header.length, available: bytes.len() });
+        }
+        Ok(header)
+    }
+
+    /// `fields` is a copy of the start of `bytes`.
+    #[inline(always)]
+    fn parse_long(fields: [u8; HEADER_SIZE], bytes: &[u8]) -> Result<Self> {
+        let fields = checked(fields)?;
         let version = u32_at(&fields, 4);
         if version > VERSION {
             return Err(Error::NewerVersion(version));
@@ -100,6 +124,7 @@ impl Header {
                 }
                 _ => 0,
             },
+            is_short: false,
         };
         if version == 0 {
             return Err(Error::damaged("there is no format version 0", 4));
@@ -109,12 +134,10 @@ impl Header {
         {
             return Err(Error::damaged("its sections do not fit its length", 16));
         }
-        if bytes.len() < header.length {
-            return Err(Error::Truncated { needed: header.length, available: bytes.len() });
-        }
         Ok(header)
     }
 
+    /// The long header.
     #[inline(always)]
     pub fn to_bytes(&self) -> [u8; HEADER_SIZE] {
         let codec = match self.codec {
@@ -145,15 +168,29 @@ impl Header {
     }
 
     /// The positions that the data section takes.
+    #[inline(always)]
     pub fn data(&self) -> Range<usize> {
-        let start = self.structure().end.next_multiple_of(FRAME_ALIGNMENT);
+        let start = self.align(self.structure().end);
         start..start + self.data_size
     }
 
-    /// The offsets of the data section in an uncompressed frame. Unlike positions, they count the
-    /// legend.
+    /// The offset in an uncompressed frame of the byte at `position`.
+    #[inline(always)]
+    pub fn offset_of(&self, position: usize) -> usize {
+        let header_size = if self.is_short { short_header::SIZE } else { HEADER_SIZE };
+        position - HEADER_SIZE + header_size + self.legend_size
+    }
+
+    /// The offsets of the data section in an uncompressed frame.
+    #[inline(always)]
     pub fn stored_data(&self) -> Range<usize> {
-        self.data().start + self.legend_size..self.data().end + self.legend_size
+        self.offset_of(self.data().start)..self.offset_of(self.data().end)
+    }
+
+    #[inline(always)]
+    fn align(&self, size: usize) -> usize {
+        let mask = if self.is_short { short_header::ALIGNMENT } else { FRAME_ALIGNMENT } - 1;
+        (size + mask) & !mask
     }
 
     /// The stored bytes between the header and the checksum, or the frame's end.
@@ -163,9 +200,10 @@ impl Header {
 
     /// Sets the length so that it holds `end` bytes and the checksum, and so that the default limit
     /// covers a decoding cost of `cost`.
+    #[inline(always)]
     pub fn fit(&mut self, end: usize, cost: usize) {
         let needed = (end + self.trailer_size()).max(crate::cost::shortest_frame(cost));
-        self.length = needed.next_multiple_of(FRAME_ALIGNMENT);
+        self.length = self.align(needed.max(HEADER_SIZE));
     }
 
     /// Compares the checksum stored in `frame` with `crc`, which the caller computed over the body.
@@ -179,16 +217,26 @@ impl Header {
     }
 }
 
-/// Checks the magic and the header's CRC, and returns a copy of the header. Another process may
-/// rewrite `bytes`, so only the checked copy is used afterwards.
+/// Checks the magic, and returns a copy of the frame's first bytes. Another process may rewrite
+/// `bytes`, so only the copy is checked and used.
 #[inline(always)]
-fn checked(bytes: &[u8]) -> Result<[u8; HEADER_SIZE]> {
+fn copied(bytes: &[u8]) -> Result<[u8; HEADER_SIZE]> {
     if !bytes.starts_with(&MAGIC) && bytes.iter().zip(MAGIC).any(|(&byte, magic)| byte != magic) {
         return Err(Error::Foreign);
     }
-    let Some(&fields) = bytes.first_chunk::<HEADER_SIZE>() else {
-        return Err(Error::Truncated { needed: HEADER_SIZE, available: bytes.len() });
-    };
+    let truncated = || Error::Truncated { needed: HEADER_SIZE, available: bytes.len() };
+    bytes.first_chunk().copied().ok_or_else(truncated)
+}
+
+#[inline(always)]
+fn parse_if_short(fields: &[u8; HEADER_SIZE]) -> Option<Result<Header>> {
+    let fields = fields.first_chunk().filter(|fields| short_header::is_short(&fields[..]))?;
+    Some(short_header::parse(*fields))
+}
+
+/// Checks the CRC of a long header.
+#[inline(always)]
+fn checked(fields: [u8; HEADER_SIZE]) -> Result<[u8; HEADER_SIZE]> {
     if crc::of_header(&fields, START) != u32_at(&fields, CRC_AT) {
         return Err(Error::damaged("the header's checksum does not match", CRC_AT));
     }

@@ -8,5 +8,7 @@ mod crc;
 pub mod dtype;
 pub mod features;
 pub mod header;
+pub mod short_header;
+pub mod tags;
 pub mod terms;
 pub mod text;

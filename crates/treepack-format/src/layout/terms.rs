@@ -26,6 +26,7 @@ pub(crate) mod kind {
     pub const MIXED: u8 = 15;
     pub const CUSTOM: u8 = 16;
     pub const REFERENCE: u8 = 17;
+    pub const ROW: u8 = 18;
 }
 
 /// The types whose items are stored as byte strings, back to back in one *blob*.
@@ -103,3 +104,7 @@ impl Span {
         self.items().len()
     }
 }
+
+/// Writers store tuples up to this length with a column for each position, and longer ones as
+/// sequences.
+pub const MAX_TUPLE_WIDTH: usize = 16;

@@ -174,3 +174,9 @@ fn decode_one(bytes: &mut &[u8]) -> Option<u32> {
 fn ascii_prefix(block: [u8; BLOCK]) -> usize {
     (u64::from_le_bytes(block) & HIGH_BITS).trailing_zeros() as usize / 8
 }
+
+/// Whether `stored` starts as wide text does. No UTF-8 starts that way.
+#[inline]
+pub fn may_be_wide(stored: &[u8]) -> bool {
+    stored.starts_with(mark(1)) || stored.starts_with(mark(2))
+}

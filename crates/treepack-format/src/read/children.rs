@@ -49,14 +49,16 @@ impl Column {
             }
             Form::Tuple(links) | Form::Record(links) => {
                 let keys = if matches!(self.form, Form::Record(_)) { links.count / 2 } else { 0 };
-                let mut links = links.iter(reader);
-                for link in links.by_ref().take(keys) {
-                    each(Span::item(link?, 0), Role::Key)?;
-                }
-                for link in links {
-                    each(alongside(link?), Role::Value)?;
-                }
+                links.for_each(reader, links.count, budget, |index, link, _| {
+                    let (span, role) = if index < keys {
+                        (Span::item(link, 0), Role::Key)
+                    } else {
+                        (alongside(link), Role::Value)
+                    };
+                    Ok(each(span, role)?)
+                })?;
             }
+            Form::Row(row) => row.pick(reader, items, budget, |item| each(item, Role::Value))?,
             Form::Map { keys, values, offsets } => {
                 let entries = offsets.load(reader, items)?.extent;
                 each(Span::new(*keys, entries.clone()), Role::Value)?;

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
+use crate::cost::Budget;
 use crate::layout::terms::kind;
-use crate::read::fields::Fields;
 use crate::read::reader::Cursor;
+use crate::read::rows::{self, Row};
 use crate::{
     Arrays, BlobKind, Error, Extensions, Flavor, HEADER_SIZE, Ints, Links, Mixed, Offsets, Ranges,
-    Reader, Result, SequenceKind, Span,
+    Reader, Result, SequenceKind, Span, Tokens, Value,
 };
 
 /// A parsed column: a sequence of `count` values, its *items*, that are stored in the same form.
@@ -78,6 +79,8 @@ pub enum Form {
         positions: Ints,
         indices: Ints,
     },
+    /// Tagged values, each of which can be of any type.
+    Row(Row),
 }
 
 impl Form {
@@ -98,6 +101,12 @@ pub struct Blobs {
 }
 
 impl Blobs {
+    /// A column of the one blob at these positions.
+    pub(crate) fn single(kind: BlobKind, bytes: Range<usize>, origin: usize) -> Self {
+        let (at, size) = (bytes.start, bytes.len());
+        Self { kind, at, size, offsets: Offsets::single(size, origin) }
+    }
+
     /// Returns the bytes of all of `items`, and the range of each item within those bytes.
     #[inline]
     pub fn load<'a>(
@@ -121,24 +130,17 @@ impl Blobs {
 
 impl<'a> Reader<'a> {
     pub fn root(&self) -> Span {
-        Span::item(self.header.root, 0)
+        // A position this large is outside any structure, and must not pass for an address.
+        Span::item(self.header.root.min(isize::MAX as usize), 0)
     }
 
     /// The items of the root value, which must be a list.
     #[inline]
     pub fn list(&self) -> Result<Span> {
-        // The fast path for the form that our writer produces. A batch calls this once for each
-        // row.
-        if let Some(&[kind::SEQUENCE, 1, 0, ref rest @ ..]) = self.structure.get(self.header.root..)
-            && self.header.root >= HEADER_SIZE
-            && let mut fields = (Fields { origin: self.header.root, rest })
-            && let (Some(inner), Some(count)) = (fields.link(), fields.constant())
-        {
-            return Ok(Span::new(inner, 0..count));
-        }
-        match self.column(self.root())?.form {
+        let (column, index) = Value::at(*self, self.root())?.place();
+        match column.form {
             Form::Sequence { kind: SequenceKind::List, inner, offsets } => {
-                Ok(Span::new(inner, offsets.load(self, 0..1)?.extent))
+                Ok(Span::new(inner, offsets.load(self, index..index + 1)?.extent))
             }
             _ => Err(Error::damaged("it does not hold a list", self.header.root)),
         }
@@ -148,20 +150,55 @@ impl<'a> Reader<'a> {
     #[inline]
     pub fn column(&self, span: Span) -> Result<Column> {
         let mut cursor = Cursor { origin: span.column, at: span.column };
+        let has_items = |count| {
+            if span.start > span.end || span.end > count || count > isize::MAX as usize {
+                return Err(Error::damaged("a column has too few items", span.column));
+            }
+            Ok(count)
+        };
+        if rows::is_address(span.column) {
+            let (count, form) = self.column_in_row(span.column)?;
+            return Ok(Column { position: span.column, count: has_items(count)?, form });
+        }
         if span.column < HEADER_SIZE {
             return Err(cursor.damaged("a column lies inside the header"));
         }
         let kind = cursor.byte(self)?;
+        let count = has_items(cursor.varint(self)?)?;
+        Ok(Column { position: span.column, count, form: self.form(cursor, kind, count)? })
+    }
+
+    /// The kind byte of the stored column at `position`.
+    #[inline(always)]
+    pub(crate) fn kind_at(&self, position: usize) -> Result<u8> {
+        Cursor { origin: position, at: position }.byte(self)
+    }
+
+    /// If the items of `span` are tagged values, returns a cursor on the first.
+    #[inline(always)]
+    pub(crate) fn tokens(&self, span: Span, budget: &mut Budget) -> Result<Option<Tokens<'a>>> {
+        if rows::is_address(span.column) {
+            return self.tokens_in_row(span, budget);
+        }
+        let mut cursor = Cursor { origin: span.column, at: span.column };
+        if span.column < HEADER_SIZE || cursor.byte(self)? != kind::ROW {
+            return Ok(None);
+        }
         let count = cursor.varint(self)?;
-        if span.start > span.end || span.end > count || count > isize::MAX as usize {
+        let mut tokens = rows::content(cursor, self, count)?;
+        if span.start > span.end || span.end > count {
             return Err(cursor.damaged("a column has too few items"));
         }
-        Ok(Column { position: span.column, count, form: self.form(cursor, kind, count)? })
+        tokens.advance(span.start, budget)?;
+        Ok(Some(tokens))
     }
 
     /// The bytes of the first item of the column at `position`, which must be of `kind`.
     #[inline]
     pub fn first_blob(&self, position: usize, kind: BlobKind) -> Result<&'a [u8]> {
+        if rows::is_value(position) && kind == BlobKind::Str {
+            return Tokens::at(self, position)?.name();
+        }
         let mut cursor = Cursor { origin: position, at: position };
         if cursor.byte(self)? != kind as u8 {
             return Err(cursor.damaged("a name or a dtype is not a string"));
@@ -260,6 +297,7 @@ impl<'a> Reader<'a> {
                 positions: Ints::parse(fields, self, count)?,
                 indices: Ints::parse(fields, self, count)?,
             },
+            kind::ROW => Form::Row(Row { first: rows::content(cursor, self, count)?.address() }),
             _ => return Err(fields.damaged("a column kind is unknown")),
         })
     }

@@ -62,7 +62,7 @@ impl Mixed {
         if !items.is_empty() {
             self.tally(reader, first_block * block..items.start, &mut ranks)?;
         }
-        for (link, &rank) in self.variants.iter(reader).zip(&ranks) {
+        for (link, &rank) in self.variants.stored(reader).zip(&ranks) {
             spans.push(Span::new(link?, rank..rank));
         }
         let mut at = items.start;
@@ -108,8 +108,10 @@ impl Mixed {
             }
             entry => {
                 budget.charge(cost::mixed(0, self.variants.count))?;
-                let firsts =
-                    self.variants.iter(reader).map(|link| link.map(|column| Span::item(column, 0)));
+                let firsts = self
+                    .variants
+                    .stored(reader)
+                    .map(|link| link.map(|column| Span::item(column, 0)));
                 entry.insert_entry(Bookmark { at: 0, next: grow::try_collect(firsts)? }).into_mut()
             }
         };

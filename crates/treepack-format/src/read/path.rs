@@ -2,7 +2,8 @@
 //! reconstructed from the walk's stacks after an error.
 
 use crate::read::walk::Open;
-use crate::{Form, Offsets, Reader, Span, Walk};
+use crate::read::walk_rows::Climb;
+use crate::{Flavor, Form, Offsets, Reader, Span, Walk};
 
 /// One step from a container down to a value in it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -19,15 +20,38 @@ pub enum Step {
 impl Walk {
     /// The path to the `offset`th item of the visit that failed, or as much of it as can be read.
     pub fn path(&self, reader: &Reader, mut offset: usize) -> Vec<Step> {
-        let mut steps = Vec::new();
+        let (mut steps, mut levels) = (Vec::new(), self.levels.iter().rev());
         let mut below_is_entry = false;
-        for open in self.open.iter().rev() {
-            if let (Form::Custom { flavor, .. }, Some(last)) = (&open.column.form, steps.last_mut())
-                && let Step::Entry(name) = *last
-                && below_is_entry
-                && flavor.has_fields()
+        // The keys of a record's state are shown as attributes.
+        let pass_object = |flavor: Flavor, steps: &mut Vec<Step>, below_is_entry| {
+            if let (true, Some(last @ &mut Step::Entry(name))) =
+                (below_is_entry && flavor.has_fields(), steps.last_mut())
             {
                 *last = Step::Attribute(name);
+            }
+        };
+        for open in self.open.iter().rev() {
+            if let Form::Row(_) = open.column.form {
+                for level in levels.by_ref() {
+                    match level.climb(reader, open.column.position, offset) {
+                        Ok(Climb::Step(step)) => {
+                            below_is_entry = matches!(step, Step::Entry(_));
+                            steps.push(step);
+                        }
+                        Ok(Climb::Object(flavor)) => {
+                            pass_object(flavor, &mut steps, below_is_entry)
+                        }
+                        Ok(Climb::Left(index)) => {
+                            offset = index;
+                            break;
+                        }
+                        Err(_) => steps.clear(),
+                    }
+                }
+                continue;
+            }
+            if let Form::Custom { flavor, .. } = open.column.form {
+                pass_object(flavor, &mut steps, below_is_entry);
             }
             if let Some((parent_offset, step)) = self.climb(reader, open, offset) {
                 offset = parent_offset;

@@ -7,6 +7,7 @@ use std::sync::Mutex;
 use foldhash::HashMap;
 
 use crate::cost::{Budget, default_limit};
+use crate::read::rows::{self, RowLinks};
 use crate::{Error, HEADER_SIZE, Header, Result, Span};
 
 /// Provides the image of a compressed frame, and decompresses blocks on demand.
@@ -32,9 +33,9 @@ pub(crate) struct Bookmark {
 #[derive(Clone, Copy)]
 pub struct Reader<'a> {
     pub header: &'a Header,
-    /// The header and the structure of an uncompressed frame, which serve most reads without a call
-    /// to the pager. Empty if the frame is compressed.
-    pub(crate) structure: &'a [u8],
+    /// The structure of an uncompressed frame, which starts at position [`HEADER_SIZE`]. Empty if
+    /// the frame is paged.
+    structure: &'a [u8],
     image: Image<'a>,
     pub(crate) bookmarks: Option<&'a Bookmarks>,
     max_size: Option<usize>,
@@ -42,16 +43,19 @@ pub struct Reader<'a> {
 
 #[derive(Clone, Copy)]
 enum Image<'a> {
+    /// The data section.
     Plain(&'a [u8]),
     Paged(&'a dyn Pager),
 }
 
 impl<'a> Reader<'a> {
     /// A reader of an uncompressed frame.
+    #[inline(always)]
     pub fn plain(header: &'a Header, frame: &'a [u8]) -> Self {
-        let frame = frame.get(header.legend_size..).unwrap_or_default();
-        let structure = frame.get(..header.structure().end).unwrap_or_default();
-        Self { header, structure, image: Image::Plain(frame), bookmarks: None, max_size: None }
+        let start = header.offset_of(HEADER_SIZE);
+        let structure = frame.get(start..start + header.structure_size).unwrap_or_default();
+        let image = Image::Plain(frame.get(header.stored_data()).unwrap_or_default());
+        Self { header, structure, image, bookmarks: None, max_size: None }
     }
 
     /// A reader of a compressed frame.
@@ -80,38 +84,41 @@ impl<'a> Reader<'a> {
     /// The bytes of `range`, counted from the start of the data section.
     #[inline]
     pub fn data(&self, range: Range<usize>) -> Result<&'a [u8]> {
-        let section = self.header.data();
-        if range.start > range.end || range.end > section.len() {
-            return Err(Error::damaged("an array lies outside the data", section.start));
-        }
-        self.image(section.start + range.start..section.start + range.end)
+        let section = || self.header.data();
+        let bytes = match self.image {
+            Image::Plain(data) => data.get(range),
+            Image::Paged(pager) if range.start <= range.end && range.end <= section().len() => {
+                Some(pager.read(section().start + range.start..section().start + range.end)?)
+            }
+            Image::Paged(_) => None,
+        };
+        bytes.ok_or_else(|| Error::damaged("an array lies outside the data", section().start))
     }
 
     /// Reads `size` bytes of the structure, from position `at`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read(&self, at: usize, size: usize) -> Result<&'a [u8]> {
-        let range = at..at.saturating_add(size);
-        match self.structure.get(range.clone()) {
+        match self.rest(at).and_then(|rest| rest.get(..size)) {
             Some(bytes) => Ok(bytes),
-            None => self.read_paged(range),
+            None => self.read_paged(at..at.saturating_add(size)),
         }
+    }
+
+    /// The structure from position `at` on, unless the frame is paged.
+    #[inline(always)]
+    pub(crate) fn rest(&self, at: usize) -> Option<&'a [u8]> {
+        self.structure.get(at.wrapping_sub(HEADER_SIZE)..)
     }
 
     #[inline(never)]
     fn read_paged(&self, range: Range<usize>) -> Result<&'a [u8]> {
-        if range.start < HEADER_SIZE || range.end > self.header.structure().end {
-            return Err(Error::damaged("a column lies outside the structure", range.start));
-        }
-        self.image(range)
-    }
-
-    #[inline]
-    fn image(&self, range: Range<usize>) -> Result<&'a [u8]> {
         match self.image {
-            Image::Plain(frame) => frame
-                .get(range.clone())
-                .ok_or(Error::Truncated { needed: range.end, available: frame.len() }),
-            Image::Paged(pager) => pager.read(range),
+            Image::Paged(pager)
+                if range.start >= HEADER_SIZE && range.end <= self.header.structure().end =>
+            {
+                pager.read(range)
+            }
+            _ => Err(Error::damaged("a column lies outside the structure", range.start)),
         }
     }
 }
@@ -130,7 +137,7 @@ impl Cursor {
 
     #[inline]
     pub fn byte(&mut self, reader: &Reader) -> Result<u8> {
-        let byte = match reader.structure.get(self.at) {
+        let byte = match reader.structure.get(self.at.wrapping_sub(HEADER_SIZE)) {
             Some(&byte) => byte,
             None => reader.read_paged(self.at..self.at.saturating_add(1))?[0],
         };
@@ -140,7 +147,7 @@ impl Cursor {
 
     #[inline(always)]
     pub fn varint(&mut self, reader: &Reader) -> Result<usize> {
-        match reader.structure.get(self.at..) {
+        match reader.rest(self.at) {
             Some(&[byte @ 0..0x80, ..]) => {
                 self.at += 1;
                 Ok(byte.into())
@@ -198,8 +205,34 @@ pub struct Links {
 }
 
 impl Links {
-    /// The positions of the linked columns.
-    pub fn iter<'r>(&self, reader: &'r Reader) -> impl Iterator<Item = Result<usize>> + 'r {
+    /// The `count` children of the tuple, dict or record at `address` in a row.
+    pub(crate) fn in_row(address: usize, count: usize) -> Self {
+        Self { cursor: Cursor { origin: address, at: address }, count }
+    }
+
+    /// Calls `each` with the index and the position of each of the first `count` linked columns.
+    #[inline(always)]
+    pub fn for_each(
+        &self,
+        reader: &Reader,
+        count: usize,
+        budget: &mut Budget,
+        mut each: impl FnMut(usize, usize, &mut Budget) -> Result<()>,
+    ) -> Result<()> {
+        let mut cursor = self.cursor;
+        if !rows::is_address(cursor.origin) {
+            return (0..count).try_for_each(|index| each(index, cursor.link(reader)?, budget));
+        }
+        let mut links = RowLinks::new(reader, cursor.origin)?;
+        (0..count).try_for_each(|index| each(index, links.next_column()?, budget))?;
+        budget.charge(links.cost())
+    }
+
+    /// The positions of the variants of a mixed column, which is never in a row.
+    pub(crate) fn stored<'r>(
+        &self,
+        reader: &'r Reader,
+    ) -> impl Iterator<Item = Result<usize>> + 'r {
         let mut cursor = self.cursor;
         (0..self.count).map(move |_| cursor.link(reader))
     }

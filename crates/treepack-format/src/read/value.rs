@@ -77,6 +77,10 @@ impl<'a> Value<'a> {
                     span = item;
                     Ok(())
                 })?,
+                Form::Row(row) => row.pick(&reader, span.items(), &mut budget, |item| {
+                    span = item;
+                    Ok(())
+                })?,
                 Form::Reference { positions, indices } => {
                     span = reader.target(column.position, positions, indices, span.start)?;
                 }
@@ -86,6 +90,11 @@ impl<'a> Value<'a> {
                 _ => return Ok(Self { reader, column, index: span.start }),
             }
         }
+    }
+
+    /// The column that holds the value, and its index there.
+    pub(crate) fn place(&self) -> (Column, usize) {
+        (self.column, self.index)
     }
 
     pub fn kind(&self) -> Result<Kind<'a>> {
@@ -116,7 +125,11 @@ impl<'a> Value<'a> {
             Form::Custom { flavor, name, .. } => {
                 Kind::Custom(flavor, reader.first_blob(name, BlobKind::Str)?)
             }
-            Form::None | Form::Coded { .. } | Form::Mixed(_) | Form::Reference { .. } => Kind::None,
+            Form::None
+            | Form::Coded { .. }
+            | Form::Mixed(_)
+            | Form::Reference { .. }
+            | Form::Row(_) => Kind::None,
         })
     }
 

@@ -84,7 +84,8 @@ impl Values {
             (grow::collect(self.spans.iter().rev().copied())?, Vec::new());
         while let Some(mut span) = pending.pop() {
             let column = reader.column(span)?;
-            let is_direct = !matches!(column.form, Form::Mixed(_) | Form::Reference { .. });
+            let is_direct =
+                !matches!(column.form, Form::Mixed(_) | Form::Reference { .. } | Form::Row(_));
             if !is_direct && span.count() > CHUNK {
                 pending.push(Span { start: span.start + CHUNK, ..span });
                 span.end = span.start + CHUNK;
@@ -96,7 +97,7 @@ impl Values {
                 Form::Mixed(mixed) => {
                     mixed.pick(reader, span.items(), budget, |item| extend(&mut resolved, item))?;
                 }
-                Form::Reference { .. } => {
+                Form::Reference { .. } | Form::Row(_) => {
                     column.for_each_child(reader, span.items(), budget, |target, _| {
                         extend(&mut resolved, target)
                     })?;

@@ -21,6 +21,16 @@ pub struct Ints {
 }
 
 impl Ints {
+    /// A vector of one value.
+    pub(crate) fn single(value: i64, origin: usize) -> Self {
+        Self { code: CONSTANT, word: value as usize, count: 1, origin }
+    }
+
+    /// A vector of the one unsigned 64-bit value that is stored at `position`.
+    pub(crate) fn single_unsigned_at(position: usize, origin: usize) -> Self {
+        Self { code: WIDEST_UNSIGNED, word: position, count: 1, origin }
+    }
+
     #[inline]
     pub(crate) fn parse(cursor: &mut Cursor, reader: &Reader, count: usize) -> Result<Self> {
         let code = cursor.byte(reader)?;
@@ -158,6 +168,11 @@ impl IntSlice<'_> {
 pub struct Offsets(Ints);
 
 impl Offsets {
+    /// The one range from 0 to `end`.
+    pub(crate) fn single(end: usize, origin: usize) -> Self {
+        Self(Ints::single(end as i64, origin))
+    }
+
     #[inline]
     pub(crate) fn parse(cursor: &mut Cursor, reader: &Reader, count: usize) -> Result<Self> {
         let code = cursor.byte(reader)?;

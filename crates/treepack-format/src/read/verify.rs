@@ -1,7 +1,10 @@
 //! Checking a whole frame without building anything.
 
 use crate::cost::Budget;
-use crate::{BlobKind, Column, Error, Form, Reader, Result, Span, Visit, Visitor, Walk, text};
+use crate::{
+    BlobKind, Column, Error, FieldDefault, Form, Keys, Reader, Result, RowObject, Scalar, Span,
+    Template, Visit, Visitor, Walk, text,
+};
 
 /// Reads and validates every column under the root, as far as is possible without Python. The
 /// caller must check the checksum, that keys are distinct, and that the states of custom objects
@@ -64,6 +67,32 @@ impl<E: From<Error>, P: Fn(usize) -> Result<(), E>> Visitor for Verifier<'_, '_,
             }
             _ => Ok(()),
         }
+    }
+
+    fn scalar(&mut self, scalar: Scalar, row: usize) -> Result<(), E> {
+        match scalar {
+            Scalar::Str(text) => self.text(text, row),
+            _ => (self.progress)(1),
+        }
+    }
+
+    fn dict(&mut self, keys: Keys) -> Result<(), E> {
+        keys.scalars().try_for_each(|key| self.scalar(key?, keys.row))
+    }
+
+    fn object(&mut self, object: RowObject, _: &mut Budget) -> Result<(), E> {
+        self.text(object.name, object.row)
+    }
+
+    fn record(&mut self, template: &Template, _: u64, _: bool, _: &mut Budget) -> Result<(), E> {
+        self.text(template.class()?.1, template.position())?;
+        template.fields()?.try_for_each(|field| {
+            let (name, default) = field?;
+            if let FieldDefault::Scalar(default) = default {
+                self.scalar(default, template.position())?;
+            }
+            self.scalar(name, template.position())
+        })
     }
 
     fn branch(

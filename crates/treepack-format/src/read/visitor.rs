@@ -1,47 +1,31 @@
 //! The callbacks through which a walk reports columns, and the cost of each visit.
 
 use crate::cost::{self, Budget};
-use crate::dtype::Plain;
-use crate::{Column, Error, Flavor, Form, Reader, Result, Role, Span};
+use crate::{
+    Column, Error, Flavor, Form, Keys, Reader, Result, Role, Scalar, SequenceKind, Span, Template,
+};
 
-/// The highest rank of a [`Single::Array`].
-pub(crate) const MAX_RANK: usize = 4;
-
-/// One leaf value, already parsed, for [`Visitor::single`].
-#[derive(Debug, Clone, Copy)]
-pub enum Single<'a> {
-    None,
-    Bool(bool),
-    Int(i64),
-    Float([u8; 8]),
-    /// A string that has not been validated as UTF-8.
-    Str(&'a [u8]),
-    /// A NumPy array in C order, whose shape is the first `rank` of `dims`.
-    Array {
-        dtype: Plain,
-        rank: u8,
-        dims: [usize; MAX_RANK],
-        bytes: &'a [u8],
-    },
-}
-
-/// A container whose content is the last values that the visitor received.
+/// The container that holds the parts of an object's state.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Group {
-    List(usize),
+    /// A tuple of this many items.
     Tuple(usize),
-    /// A dict with this many entries. Its keys come first, and then its values.
+    /// A dict of this many entries.
     Record(usize),
 }
 
-impl Group {
-    /// The number of values that the container takes from the visitor's stack.
-    pub fn values(self) -> usize {
-        match self {
-            Self::List(count) | Self::Tuple(count) => count,
-            Self::Record(width) => 2 * width,
-        }
-    }
+/// An object in a row. Its state is the last value that the visitor received.
+#[derive(Debug, Clone, Copy)]
+pub struct RowObject<'a> {
+    pub flavor: Flavor,
+    pub name: &'a [u8],
+    /// If the state is a tuple, its length. Then the last values are its items, and the tuple has
+    /// not been built.
+    pub tuple: Option<usize>,
+    /// Whether the object is part of the private state of a custom type.
+    pub in_custom: bool,
+    /// The position of its row, for error messages.
+    pub row: usize,
 }
 
 /// A span of items to visit, and its context in the tree.
@@ -81,28 +65,45 @@ pub trait Visitor {
         budget: &mut Budget,
     ) -> Result<(), Self::Error>;
 
-    /// A faster [`Visitor::leaf`] for one value. If this returns false, the walk calls `leaf`
-    /// instead.
-    fn single(&mut self, _value: Single, _role: Role) -> Result<bool, Self::Error> {
-        Ok(false)
+    /// Visits a scalar in the row at position `row`.
+    fn scalar(&mut self, _: Scalar, _row: usize) -> Result<(), Self::Error> {
+        Ok(())
     }
 
-    /// A faster [`Visitor::branch`] for one container. If this returns false, the walk calls
-    /// `branch` instead.
-    fn group(&mut self, _: Group) -> Result<bool, Self::Error> {
-        Ok(false)
-    }
-
-    /// A faster [`Visitor::branch`] for one object of the custom type with the given flavor and
-    /// name. Its state is the last value or, if a group is given, that group, which has not been
-    /// built. If this returns false, the walk calls `branch` instead.
-    fn object(
+    /// Visits a sequence in a row. Its items are the last `count` values.
+    fn sequence(
         &mut self,
-        _type: (Flavor, &[u8]),
-        _group: Option<Group>,
+        _: SequenceKind,
+        _count: usize,
+        _row: usize,
         _: &mut Budget,
-    ) -> Result<bool, Self::Error> {
-        Ok(false)
+    ) -> Result<(), Self::Error> {
+        Ok(())
+    }
+
+    /// Visits a dict in a row. Its values are the last ones. Its keys have not been visited.
+    fn dict(&mut self, _: Keys) -> Result<(), Self::Error> {
+        Ok(())
+    }
+
+    fn object(&mut self, _: RowObject, _: &mut Budget) -> Result<(), Self::Error> {
+        Ok(())
+    }
+
+    /// Visits `datetime.timezone.utc` in a row, in place of the two objects that it is stored as.
+    fn utc(&mut self) -> Result<(), Self::Error> {
+        Ok(())
+    }
+
+    /// Visits a record in a row. The last values are the fields that `mask` has a bit for.
+    fn record(
+        &mut self,
+        _: &Template,
+        _mask: u64,
+        _in_custom: bool,
+        _: &mut Budget,
+    ) -> Result<(), Self::Error> {
+        Ok(())
     }
 
     /// Returns how many of the objects' first parts the visitor reads directly from the frame. The
@@ -162,5 +163,6 @@ pub(crate) fn cost_of(reader: &Reader, column: &Column, span: Span) -> Result<us
         Form::Custom { name, .. } => cost::each(count, cost::CUSTOM)
             .saturating_add(reader.first_blob(*name, crate::BlobKind::Str)?.len()),
         Form::Reference { .. } => cost::each(count, cost::REFERENCE),
+        Form::Row(_) => cost::each(count, cost::ROW_VALUE),
     }))
 }

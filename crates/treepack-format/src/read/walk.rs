@@ -2,11 +2,12 @@
 //! keeps its stack on the heap, so a deep tree cannot overflow the thread's stack.
 
 use foldhash::HashMap;
+use smallvec::SmallVec;
 
 use crate::cost::Budget;
 use crate::grow::{Grow, no_memory};
-use crate::read::single::{ShortCut, Unfinished};
 use crate::read::visitor::cost_of;
+use crate::read::walk_rows::Level;
 use crate::{
     Column, Error, Form, Group, MAX_DEPTH, Objects, Reader, Result, Role, Span, Visit, Visitor,
 };
@@ -22,10 +23,10 @@ pub(crate) struct Open {
     /// The index in `pending` of the next child to visit.
     pub next: usize,
     /// How many children were skipped, because the visitor reads them directly.
-    unread: usize,
-    depth: usize,
+    pub unread: usize,
+    pub depth: usize,
     /// The height of the tallest child visited so far.
-    height: usize,
+    pub height: usize,
 }
 
 /// The stacks of a traversal. Reusing a `Walk` reuses their allocations.
@@ -33,6 +34,8 @@ pub(crate) struct Open {
 pub struct Walk {
     pub(crate) open: Vec<Open>,
     pub(crate) pending: Vec<Visit>,
+    /// The containers that are open in rows.
+    pub(crate) levels: SmallVec<[Level; 6]>,
     /// The height of each reference target visited so far. A target is visited once, but its height
     /// counts towards the depth limit at every reference.
     heights: Option<HashMap<Span, usize>>,
@@ -51,6 +54,7 @@ impl Walk {
     ) -> Result<(), V::Error> {
         self.open.clear();
         self.pending.clear();
+        self.levels.clear();
         self.heights = None;
         for &span in roots {
             let root = Visit { span, role: Role::Value, in_custom: false };
@@ -74,6 +78,10 @@ impl Walk {
                 top.next += 1;
                 let depth = top.depth;
                 self.visit(reader, child, depth, budget, visitor)?;
+                continue;
+            }
+            if let Form::Row(row) = top.column.form {
+                self.resume_row(reader, row, budget, visitor)?;
                 continue;
             }
             let made =
@@ -110,56 +118,10 @@ impl Walk {
         if visit.span.start == visit.span.end {
             return Ok(());
         }
-        if visit.span.end == 1 && visit.role != Role::Shared {
-            let mut cut = ShortCut::new(reader, budget, visitor);
-            if let Some(height) = cut.run(visit, depth) {
-                return Ok(self.finished(visit, height)?);
-            }
-            let ShortCut { unfinished, error, .. } = cut;
-            if error.is_some() || !unfinished.is_empty() {
-                let resumed = self.resume(reader, visit, depth, budget, &unfinished);
-                if let (Some(top), Ok(()), Some(_)) = (self.open.last_mut(), &resumed, &error) {
-                    top.next =
-                        self.pending.len().min(top.next + usize::from(!unfinished.is_empty()));
-                }
-                return error.map_or(resumed.map_err(Into::into), Err);
-            }
+        match reader.tokens(visit.span, budget)? {
+            Some(tokens) => self.begin_row(reader, tokens, (visit, depth), budget, visitor),
+            None => self.enter(reader, visit, depth, budget, visitor),
         }
-        self.enter(reader, visit, depth, budget, visitor)
-    }
-
-    /// Takes over from the short cut, by opening the columns that it left `unfinished`. `visit` is
-    /// the outermost of them.
-    #[inline(never)]
-    fn resume(
-        &mut self,
-        reader: &Reader,
-        mut visit: Visit,
-        mut depth: usize,
-        budget: &mut Budget,
-        unfinished: &[Unfinished],
-    ) -> Result<()> {
-        for (inner, &Unfinished { done, values, height }) in unfinished.iter().enumerate().rev() {
-            let column = reader.column(visit.span)?;
-            budget.charge(cost_of(reader, &column, visit.span)?)?;
-            self.open(reader, &column, visit, depth, budget)?;
-            let Some(top) = self.open.last_mut() else { break };
-            let children = self.pending[top.first..].split_at_checked(done);
-            let count =
-                |visits: &[Visit]| visits.iter().map(|visit| visit.span.count()).sum::<usize>();
-            let Some((_, rest)) = children.filter(|(visited, rest)| {
-                !column.form.is_leaf()
-                    && count(visited) == values
-                    && (inner == 0 || !rest.is_empty())
-            }) else {
-                return Err(column.changed());
-            };
-            (top.next, top.height, depth) = (top.next + done, height, top.depth);
-            if inner > 0 {
-                (visit, top.next) = (rest[0], top.next + 1);
-            }
-        }
-        Ok(())
     }
 
     #[inline(never)]
@@ -182,6 +144,9 @@ impl Walk {
             return visitor.revisit(visit, budget);
         }
         let column = reader.column(visit.span)?;
+        if matches!(column.form, Form::Row(_)) {
+            return Err(column.changed().into());
+        }
         budget.charge(cost_of(reader, &column, visit.span)?)?;
         if column.form.is_leaf() {
             visitor.leaf(&column, visit, budget)?;

@@ -32,6 +32,14 @@ impl<K> Default for SeenArrays<K> {
 }
 
 impl<K: Hash + Eq> SeenArrays<K> {
+    /// Records that the array `key` will be the only item of the next column. Returns false, and
+    /// records nothing, if the frame already holds that array.
+    #[inline]
+    pub fn add_alone(&mut self, writer: &Writer, key: K) -> Result<bool, NoMemory> {
+        let target = Target { column: writer.position(), index: 0 };
+        Ok(self.0.get_or_insert(key, target)?.is_none())
+    }
+
     /// Reserves capacity for `count` more arrays.
     pub fn reserve(&mut self, count: usize) -> Result<(), NoMemory> {
         self.0.reserve(count)

@@ -11,6 +11,7 @@
 pub mod arrays;
 pub mod finish;
 pub mod out;
+pub mod rows;
 pub mod short;
 pub mod strings;
 pub mod writer;

@@ -89,6 +89,13 @@ impl Out {
         self.put_short(block, size);
     }
 
+    /// The bytes from `start` on, or `None` if memory has run out.
+    #[inline(always)]
+    pub fn since(&self, start: usize) -> Option<&[u8]> {
+        self.bytes.get(start..self.len).filter(|_| self.is_ok)
+    }
+
+    #[inline(always)]
     pub fn truncate(&mut self, len: usize) {
         self.len = self.len.min(len);
     }

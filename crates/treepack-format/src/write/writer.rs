@@ -6,13 +6,14 @@ use std::ops::Range;
 use crate::dtype::Plain;
 use crate::grow::{self, Grow};
 use crate::layout::terms::kind;
+use crate::layout::{short_header, tags};
 use crate::read::arrays::{BUFFER_ALIGNMENT, DESCRIBED, PERMUTED, STACKED};
 use crate::read::mixed;
 use crate::read::vectors::{write_ints, write_offsets, write_sizes};
 use crate::write::out::{Out, varint};
 use crate::{
     ArrayStyle, BlobKind, Extensions, FRAME_ALIGNMENT, Flavor, FrameLayout, HEADER_SIZE, Header,
-    LARGE_BUFFER, Library, Result, SequenceKind,
+    LARGE_BUFFER, Library, Result, RowWriter, SequenceKind, TemplateBytes, Token, Tokens,
 };
 use crate::{cost, text};
 
@@ -36,13 +37,13 @@ pub enum ArrayLayout<'a> {
     Placed { dims: &'a [usize], starts: &'a [usize] },
 }
 
-/// A state of the writer, which [`Writer::roll_back`] can return to.
-#[derive(Debug, Clone, Copy)]
-pub struct Checkpoint {
-    buffered: usize,
-    data_size: usize,
-    cost: usize,
-    extensions: Extensions,
+/// How a frame will be used, which decides its header.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    /// As it is, with no checksum. If it is small, it gets the short header.
+    Plain,
+    /// It gets the long header, and so it can be compressed, or be a part of a dataset's shard.
+    Long { checksum: bool },
 }
 
 /// Writes a frame's columns, and adds up the cost of reading them. Each method that writes a column
@@ -96,20 +97,6 @@ impl Writer {
     pub fn wide_text(&mut self, width: u8) -> &'static [u8] {
         self.extensions.insert(Extensions::WIDE_TEXT);
         text::mark(width)
-    }
-
-    #[inline]
-    pub fn checkpoint(&self) -> Checkpoint {
-        let Self { data_size, cost, extensions, .. } = *self;
-        Checkpoint { buffered: self.buffered(), data_size, cost, extensions }
-    }
-
-    /// Discards everything written since the checkpoint, which must include no gap and no
-    /// reference.
-    pub fn roll_back(&mut self, to: Checkpoint) {
-        self.out.truncate(to.buffered);
-        while self.large_buffers.pop_if(|buffer| buffer.start >= to.data_size).is_some() {}
-        (self.data_size, self.cost, self.extensions) = (to.data_size, to.cost, to.extensions);
     }
 
     /// Extends the current blob by `size` bytes that are not buffered. The caller copies them into
@@ -184,16 +171,6 @@ impl Writer {
     pub fn one_int(&mut self, value: i64) -> usize {
         let (zigzag, size) = varint(((value << 1) ^ (value >> 63)) as usize);
         self.one(kind::INT, cost::NUMBER, zigzag << 8, 1 + size)
-    }
-
-    #[inline(always)]
-    pub fn one_bool(&mut self, truth: bool) -> usize {
-        self.one(kind::BOOL, cost::SLOT, u128::from(truth) << 9, 2)
-    }
-
-    #[inline(always)]
-    pub fn one_float(&mut self, bits: i64) -> usize {
-        self.one(kind::FLOAT, cost::NUMBER, bits.cast_unsigned().into(), 8)
     }
 
     /// Writes the column for the blob that was just appended. `ends` has the offset at which each
@@ -331,21 +308,6 @@ impl Writer {
         self.links(position, variants)
     }
 
-    /// A faster [`Writer::mixed`] in which every item is its own variant.
-    ///
-    /// # Panics
-    /// If there are more than 16 items.
-    #[inline]
-    pub fn one_by_one(&mut self, items: &[usize]) -> usize {
-        let count = items.len();
-        assert!(count <= 16);
-        let position = self.begin(kind::MIXED, count, cost::mixed(count, count));
-        self.out.put(&[count as u8, 1]);
-        self.out.put_short(u128::from_le_bytes(std::array::from_fn(|tag| tag as u8)), count);
-        self.out.put(&[0, 0]);
-        self.links(position, items)
-    }
-
     /// Writes a column of custom objects. `states` has the state column, followed for a container
     /// by its extra column.
     pub fn customs(
@@ -365,6 +327,38 @@ impl Writer {
     /// types.
     pub fn require(&mut self, features: Extensions) {
         self.extensions.insert(features);
+    }
+
+    /// Moves the last `count` values of `rows`, which begin at byte `start`, into a row column.
+    /// If they are just one link, no column is written, and the result is the link's target.
+    #[inline(always)]
+    pub fn row(&mut self, rows: &mut RowWriter, start: usize, count: usize) -> usize {
+        self.charge(std::mem::take(&mut rows.cost) + count * cost::ROW_VALUE);
+        let Some(values) = rows.out.since(start) else {
+            self.out.fail();
+            return self.position();
+        };
+        let position = only_link(values).unwrap_or_else(|| self.row_of(values, count));
+        rows.out.truncate(start);
+        position
+    }
+
+    /// Writes a template, for the records in rows to link to.
+    #[inline]
+    pub fn template(&mut self, template: &TemplateBytes) -> usize {
+        self.row_of(&template.bytes, 2 + 2 * template.width)
+    }
+
+    #[inline(always)]
+    fn row_of(&mut self, values: &[u8], count: usize) -> usize {
+        self.extensions.insert(Extensions::ROWS);
+        self.append(values);
+        let position = self.begin(kind::ROW, count, 0);
+        self.out.varint(values.len());
+        if values.len() >= tags::MAX_ROW_SIZE || position >= tags::MAX_ROW_POSITION {
+            self.out.fail();
+        }
+        position
     }
 
     pub fn references(&mut self, positions: &[usize], indices: &[usize]) -> usize {
@@ -402,30 +396,40 @@ impl Writer {
         self.cost.saturating_add(self.data_size)
     }
 
+    /// The size of the structure and the data so far.
+    pub fn size(&self) -> usize {
+        self.position() + self.data_size
+    }
+
     /// Ends the frame. Returns its layout, and the bytes of the header, legend and structure
     /// without the gaps.
     #[inline(always)]
-    pub fn finish(self, root: usize, checksum: bool) -> Result<(FrameLayout, Vec<u8>)> {
-        let has_legend = self.extensions != Extensions::NONE;
-        let legend = if has_legend { self.extensions.legend() } else { Vec::new() };
+    pub fn finish(self, root: usize, ending: Ending) -> Result<(FrameLayout, Vec<u8>)> {
+        let cost = self.cost();
         let mut header = Header {
             length: 0,
             structure_size: self.position() - HEADER_SIZE,
             data_size: self.data_size,
             root,
-            checksum,
+            checksum: ending == Ending::Long { checksum: true },
             codec: None,
             references: self.references,
             extensions: self.extensions,
-            legend_size: legend.len(),
+            legend_size: 0,
+            is_short: true,
         };
-        let cost = self.cost();
         header.fit(header.stored_data().end, cost);
+        header.is_short = ending == Ending::Plain
+            && header.length <= short_header::MAX_LENGTH
+            && self.large_buffers.is_empty()
+            && self.extensions.bits() & !short_header::FEATURES == 0;
         let mut bytes = self.out.finish()?;
-        bytes[..HEADER_SIZE].copy_from_slice(&header.to_bytes());
-        if has_legend {
-            bytes.try_reserve_exact(legend.len()).map_err(grow::no_memory)?;
-            bytes.splice(HEADER_SIZE..HEADER_SIZE, legend);
+        if header.is_short {
+            bytes[..short_header::SIZE].copy_from_slice(&short_header::to_bytes(&header));
+            bytes.copy_within(HEADER_SIZE.., short_header::SIZE);
+            bytes.truncate(bytes.len() - (HEADER_SIZE - short_header::SIZE));
+        } else {
+            write_long_header(&mut header, cost, &mut bytes)?;
         }
         Ok((FrameLayout { header, cost, large_buffers: self.large_buffers }, bytes))
     }
@@ -460,5 +464,30 @@ impl Writer {
             self.link(from, to);
         }
         from
+    }
+}
+
+/// Sets the frame's length, and puts the long header and any legend at the start of `bytes`.
+#[inline(never)]
+fn write_long_header(header: &mut Header, cost: usize, bytes: &mut Vec<u8>) -> Result<()> {
+    let legend = header.extensions.legend();
+    header.legend_size = legend.len();
+    header.fit(header.stored_data().end, cost);
+    bytes[..HEADER_SIZE].copy_from_slice(&header.to_bytes());
+    if !legend.is_empty() {
+        bytes.try_reserve_exact(legend.len()).map_err(grow::no_memory)?;
+        bytes.splice(HEADER_SIZE..HEADER_SIZE, legend);
+    }
+    Ok(())
+}
+
+/// The target, if `values` are nothing but one link.
+#[inline(always)]
+fn only_link(values: &[u8]) -> Option<usize> {
+    let [tags::LINK, ..] = values else { return None };
+    let mut tokens = Tokens { rest: values, end: usize::MAX };
+    match tokens.token() {
+        Ok(Token::Link(target)) if tokens.rest.is_empty() => Some(target),
+        _ => None,
     }
 }

@@ -40,11 +40,13 @@ def native_record(
     `caches` are attributes that are not part of the value: they are not stored, and are unset in a
     rebuilt instance. `cleared` are like them, but are None in a rebuilt instance.
     """
+    names = tuple(names)
     return Native.record(
         cls,
         describe_class(cls),
-        names=tuple(names),
+        names=names,
         defaults=defaults,
+        constants=[_constant_value(defaults.get(name)) for name in names],
         slots={} if issubclass(cls, tuple) else slots_of(cls),
         ignored=frozenset({*disposable_attributes(cls), *caches, *cleared}),
         cleared=list(cleared),
@@ -53,7 +55,18 @@ def native_record(
 
 def constant(value: Any) -> Callable[[], Any]:
     """A default factory that always returns `value`."""
-    return lambda: value
+    return functools.partial(_identity, value)
+
+
+def _identity(value: Any) -> Any:
+    return value
+
+
+def _constant_value(factory: Callable[[], Any] | None) -> Any:
+    """What a default factory returns, if that is known without running the user's code."""
+    is_constant = isinstance(factory, functools.partial) and factory.func is _identity
+    is_empty = any(factory is container for container in (list, dict, set, tuple, frozenset))
+    return factory() if factory is not None and (is_constant or is_empty) else None
 
 
 def slots_of(cls: type) -> dict[str, Any]:

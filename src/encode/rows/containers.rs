@@ -1,0 +1,158 @@
+//! Lists, tuples, sets and dicts in a row.
+
+use pyo3::prelude::*;
+use treepack_format::grow::Grow;
+use treepack_format::{BlobKind, RowWriter, SequenceKind};
+
+use super::choice::{self, MAX_KEYS, MAX_UNLIKE_ITEMS};
+use super::{Context, Holder, Level, Outcome, RowEncoder, write_text};
+use crate::encode::guard::CONTAINER_WEIGHT;
+use crate::errors::{Result, changed_size};
+use crate::key_work;
+use crate::raw::{self, Builtin, Key, Sequence};
+
+/// The bytes that a column of numbers and a link to it take, besides the numbers.
+const NUMBER_COLUMN_OVERHEAD: usize = 8;
+
+impl<'py> RowEncoder<'py> {
+    #[inline(always)]
+    pub(super) fn sequence(
+        &mut self,
+        context: &mut Context<'_, 'py>,
+        index: usize,
+        parent: &Level,
+        kind: SequenceKind,
+    ) -> Result<Outcome> {
+        let item = &context.items[index];
+        let (py, count) = (item.py(), Sequence::of(item).map_or(0, Sequence::len));
+        if count > 1 && !choice::sequence_prefers_row(item, &mut context.frame.kinds)? {
+            return Ok(Outcome::NeedsColumn);
+        }
+        let level = self.enter(context, (index, parent), (1, count + CONTAINER_WEIGHT))?;
+        if count >= context.frame.min_number_column()
+            && kind == SequenceKind::List
+            && self.number_list(context, index, count)?
+        {
+            return Ok(Outcome::Written);
+        }
+        self.out.sequence(kind, count);
+        context.items.checked_reserve(count)?;
+        let item = context.items[index].clone();
+        let sequence = Sequence::of(&item).filter(|sequence| sequence.len() == count);
+        if !sequence.is_some_and(|sequence| sequence.append_items(0..count, context.items)) {
+            return Err(changed_size(py));
+        }
+        Ok(level.opened(Holder::Sequence, context.items))
+    }
+
+    /// Writes a list of only ints or only floats as a column and a link to it. Returns false if it
+    /// is another list, or if tagged values would be smaller.
+    #[inline(never)]
+    fn number_list(
+        &mut self,
+        context: &mut Context<'_, 'py>,
+        index: usize,
+        count: usize,
+    ) -> Result<bool> {
+        let (item, frame) = (&context.items[index], &mut *context.frame);
+        let Some(list) = Sequence::of(item).filter(|list| list.len() == count) else {
+            return Ok(false);
+        };
+        let kind = list.get(0).as_ref().map(raw::builtin);
+        if !matches!(kind, Some(Builtin::Int | Builtin::Float)) {
+            return Ok(false);
+        }
+        frame.reserve_numbers(item.py(), count)?;
+        let numbers = &mut frame.numbers;
+        let position = if kind == Some(Builtin::Float) {
+            if !list.append_floats(0..count, numbers) {
+                return Ok(false);
+            }
+            frame.writer.floats(numbers)
+        } else {
+            if !list.append_ints(0..count, numbers)
+                || (!frame.will_be_gathered && are_smaller_with_tags(numbers))
+            {
+                return Ok(false);
+            }
+            frame.writer.ints(numbers, false)
+        };
+        self.out.linked_list(position, count);
+        Ok(true)
+    }
+
+    #[inline(never)]
+    pub(super) fn set(
+        &mut self,
+        context: &mut Context<'_, 'py>,
+        index: usize,
+        parent: &Level,
+        kind: SequenceKind,
+    ) -> Result<Outcome> {
+        let count = context.items[index].len()?;
+        if count > MAX_KEYS {
+            return Ok(Outcome::NeedsColumn);
+        }
+        let level = self.enter(context, (index, parent), (1, count + CONTAINER_WEIGHT))?;
+        // Creating the iterator can start a garbage collection, whose destructors can change the set.
+        for member in context.items[index].try_iter()?.take(MAX_UNLIKE_ITEMS + 1) {
+            context.items.add(member?)?;
+        }
+        let members = &context.items[level.first..];
+        if members.len() > MAX_UNLIKE_ITEMS {
+            return Err(changed_size(members[0].py()));
+        }
+        context.frame.writer.charge(key_work::of(members, &context.frame.interrupts)?);
+        self.out.sequence(kind, members.len());
+        Ok(level.opened(Holder::Sequence, context.items))
+    }
+
+    #[inline(always)]
+    pub(super) fn dict(
+        &mut self,
+        context: &mut Context<'_, 'py>,
+        index: usize,
+        parent: &Level,
+    ) -> Result<Outcome> {
+        let dict = &context.items[index];
+        if !choice::dict_prefers_row(dict, &mut context.frame.kinds)? {
+            return Ok(Outcome::NeedsColumn);
+        }
+        let count = raw::dict_len(dict);
+        let level = self.enter(context, (index, parent), (1, count + CONTAINER_WEIGHT))?;
+        self.out.dict(count);
+        context.items.checked_reserve(count)?;
+        let (dict, out) = (context.items[index].clone(), &mut self.out);
+        if !raw::split_dict(&dict, count, context.items, |key| write_key(out, key)) {
+            return Err(changed_size(dict.py()));
+        }
+        Ok(level.opened(Holder::Dict, context.items))
+    }
+}
+
+#[inline(always)]
+fn write_key(out: &mut RowWriter, key: Key) {
+    match key {
+        Key::Str(text) if text.is_plain() => out.blob(BlobKind::Str, text.bytes),
+        Key::Str(text) => write_text(out, BlobKind::Str, text),
+        Key::Bytes(bytes) => out.blob(BlobKind::Bytes, bytes),
+        Key::Int(value) => out.int(value),
+    }
+}
+
+/// A column stores every int at the width of the widest, which wastes space if most are small.
+fn are_smaller_with_tags(ints: &[i64]) -> bool {
+    let widest = ints.iter().fold(0, |bits, &int| bits | (int ^ (int >> 63)));
+    let width = match widest {
+        ..0x80 => 1,
+        0x80..0x1_0000 => 2,
+        0x1_0000..0x1_0000_0000 => 4,
+        _ => 8,
+    };
+    // Every tagged int takes a byte, so most lists are decided by their first half.
+    let (mut tagged, column) = (ints.len(), NUMBER_COLUMN_OVERHEAD + width * ints.len());
+    ints.iter().all(|&int| {
+        tagged += RowWriter::int_size(int) - 1;
+        tagged < column
+    })
+}

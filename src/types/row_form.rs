@@ -1,0 +1,182 @@
+//! What a row stores about a native kind, prepared once for the class: its name, and for a record
+//! the template with its field names and defaults.
+
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyDict, PyFrozenSet, PyList, PySet, PyTuple};
+use treepack_format::{
+    FieldDefault, Flavor, Group, MAX_RECORD_FIELDS, Scalar, SequenceKind, TemplateBytes,
+};
+
+use crate::errors::unreadable;
+use crate::raw::{self, Builtin, Object, Text};
+
+/// A class with more fields, or with longer names in all, is stored only in columns.
+const MAX_FIELDS: usize = 256;
+const MAX_NAMES_SIZE: usize = 16 << 10;
+/// A longer default is stored in each record that has it.
+const MAX_DEFAULT_SIZE: usize = 255;
+
+pub struct RowForm {
+    pub flavor: Flavor,
+    /// The stored name of the type, in UTF-8.
+    pub name: Vec<u8>,
+    /// `None` unless it is a record with few enough fields for a mask.
+    pub template: Option<TemplateBytes>,
+    /// The value of each field in the template.
+    defaults: Vec<Py<PyAny>>,
+    /// A bit for each default that is mutable, so that every instance needs a new one.
+    mutable: u64,
+}
+
+impl RowForm {
+    /// `fields` has a record's field names, and `defaults` the constant default of each, or `None`.
+    pub(super) fn new(
+        (flavor, name): (Flavor, &Object),
+        group: Option<Group>,
+        fields: &[Py<PyAny>],
+        defaults: &[Py<PyAny>],
+    ) -> PyResult<Option<Self>> {
+        let py = name.py();
+        let names: Vec<_> = fields.iter().map(|field| utf8(field.bind(py))).collect();
+        let name = utf8(name);
+        let size = name.len() + names.iter().map(Vec::len).sum::<usize>();
+        if fields.len() > MAX_FIELDS || size > MAX_NAMES_SIZE {
+            return Ok(None);
+        }
+        let mut form = Self { flavor, name, template: None, defaults: Vec::new(), mutable: 0 };
+        if !matches!(group, Some(Group::Record(..=MAX_RECORD_FIELDS))) {
+            return Ok(Some(form));
+        }
+        let mut stored = Vec::new();
+        for (field, (name, default)) in names.iter().zip(defaults).enumerate() {
+            let value = stored_default(default.bind(py));
+            form.defaults.push(match value {
+                None => py.None(),
+                Some(FieldDefault::Scalar(_)) => default.clone_ref(py),
+                // The class's own container could be filled later, so keep one that nothing shares.
+                Some(empty) => {
+                    form.mutable |= 1 << field;
+                    new_empty(py, empty)?.unbind()
+                }
+            });
+            stored.push((&name[..], value.unwrap_or(FieldDefault::Scalar(Scalar::None))));
+        }
+        form.template = Some(TemplateBytes::new(flavor, &form.name, &stored).map_err(unreadable)?);
+        Ok(Some(form))
+    }
+
+    /// Removes the fields that have their defaults from `stack[first..]`, which holds all of a
+    /// record's. Returns a mask of those that are left. Empty containers are removed only if
+    /// `removes_containers` is set.
+    #[inline(always)]
+    pub fn remove_defaults(
+        &self,
+        stack: &mut Vec<Object>,
+        first: usize,
+        removes_containers: bool,
+    ) -> u64 {
+        let (fields, mut mask, mut kept) = (&mut stack[first..], 0, 0);
+        for (field, default) in self.defaults.iter().enumerate().take(fields.len()) {
+            let value = &fields[field];
+            let is_default = value.is(default)
+                || (value.get_type_ptr() == default.bind(value.py()).get_type_ptr()
+                    && is_equal(value, default.bind(value.py()), removes_containers));
+            if !is_default {
+                mask |= 1 << field;
+                fields.swap(kept, field);
+                kept += 1;
+            }
+        }
+        stack.truncate(first + kept);
+        mask
+    }
+
+    /// Pushes all the fields of a record: the next of `stored` for each bit of `mask`, and else the
+    /// default. `out` must have the capacity.
+    #[inline(always)]
+    pub fn push_fields<'py>(
+        &self,
+        py: Python<'py>,
+        (stored, mask): (&[Object<'py>], u64),
+        out: &mut Vec<Object<'py>>,
+    ) -> PyResult<()> {
+        let (first, mut stored) = (out.len(), stored.iter());
+        out.extend(self.defaults.iter().enumerate().map(|(field, default)| {
+            let value = if mask >> field & 1 == 0 { None } else { stored.next() };
+            value.unwrap_or(default.bind(py)).clone()
+        }));
+        let mut shared = self.mutable & !mask;
+        while shared != 0 {
+            let field = &mut out[first + shared.trailing_zeros() as usize];
+            *field = new_empty(py, stored_default(field).unwrap_or(FieldDefault::EmptyDict))?;
+            shared &= shared - 1;
+        }
+        Ok(())
+    }
+}
+
+/// A new empty container of the kind that `default` is.
+pub fn new_empty<'py>(py: Python<'py>, default: FieldDefault) -> PyResult<Object<'py>> {
+    Ok(match default {
+        FieldDefault::EmptySequence(SequenceKind::List) => raw::list_of(py, &[])?,
+        FieldDefault::EmptySequence(SequenceKind::Tuple) => PyTuple::empty(py).into_any(),
+        FieldDefault::EmptySequence(SequenceKind::Set) => PySet::empty(py)?.into_any(),
+        FieldDefault::EmptySequence(SequenceKind::FrozenSet) => PyFrozenSet::empty(py)?.into_any(),
+        FieldDefault::EmptyDict | FieldDefault::Scalar(_) => raw::new_dict(py)?,
+    })
+}
+
+/// `default` as a template stores it, if a template can.
+fn stored_default<'a>(default: &'a Object) -> Option<FieldDefault<'a>> {
+    let text = || {
+        let text = Text::stored(default)?;
+        (text.is_plain() && text.bytes.len() <= MAX_DEFAULT_SIZE).then_some(text.bytes)
+    };
+    let empty = |kind| is_empty(default).then_some(FieldDefault::EmptySequence(kind));
+    Some(FieldDefault::Scalar(match raw::builtin(default) {
+        Builtin::None => Scalar::None,
+        Builtin::Bool => Scalar::Bool(default.is(PyBool::new(default.py(), true))),
+        Builtin::Int => Scalar::Int(raw::small_int(default)?),
+        Builtin::Float => Scalar::Float(raw::float_bits(default)?.to_le_bytes()),
+        Builtin::Str => Scalar::Str(text()?),
+        Builtin::Bytes => Scalar::Bytes(text()?),
+        Builtin::List => return empty(SequenceKind::List),
+        Builtin::Tuple => return empty(SequenceKind::Tuple),
+        Builtin::Set => return empty(SequenceKind::Set),
+        Builtin::FrozenSet => return empty(SequenceKind::FrozenSet),
+        Builtin::Dict => return is_empty(default).then_some(FieldDefault::EmptyDict),
+        _ => return None,
+    }))
+}
+
+/// Whether `value` would be stored exactly as `default` is. They have the same type.
+#[inline(always)]
+fn is_equal(value: &Object, default: &Object, may_be_container: bool) -> bool {
+    match raw::builtin(value) {
+        Builtin::Float => raw::float_bits(value) == raw::float_bits(default),
+        Builtin::Int => raw::small_int(value) == raw::small_int(default),
+        Builtin::Str | Builtin::Bytes => raw::same_key(value, default),
+        Builtin::Bool => false,
+        _ => may_be_container && is_empty(value),
+    }
+}
+
+/// Whether `container` is a built-in one with nothing in it.
+#[inline(always)]
+fn is_empty(container: &Object) -> bool {
+    if let Ok(list) = container.cast_exact::<PyList>() {
+        return list.is_empty();
+    }
+    if let Ok(dict) = container.cast_exact::<PyDict>() {
+        return dict.is_empty();
+    }
+    container.len().is_ok_and(|length| length == 0)
+}
+
+fn utf8(string: &Object) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    if let Some(text) = Text::of(string) {
+        text.encode(|piece| bytes.extend_from_slice(piece));
+    }
+    bytes
+}
