@@ -1,4 +1,4 @@
-//! The pages of a pinned channel's block, exposed to `treepack.cuda._shared`.
+//! The pages of a pinned channel's block, exposed to `treepack.cuda._channel_pins`.
 
 use pyo3::prelude::*;
 

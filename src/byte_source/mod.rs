@@ -46,7 +46,7 @@ enum Storage {
 
 #[pymethods]
 impl ByteSource {
-    /// Opens a file. With `mmap`, it also makes a private map of the file, or a copy of a small one.
+    /// Opens a file. With `mmap`, it also maps the file privately, or copies it if it is small.
     ///
     /// If the file is later truncated, a `guarded` map reads as zeros instead of raising SIGBUS.
     #[staticmethod]
@@ -97,16 +97,16 @@ impl ByteSource {
     /// is much faster than faulting in the map page by page. Such a read does not see changes that
     /// were made to a writable map.
     fn read_into(&self, py: Python, requests: Vec<(usize, Object)>) -> Result {
-        let writable = |(offset, buffer): &(usize, Object)| {
-            let buffer = Source::writable(buffer)?;
-            let range = self.checked_range(*offset, buffer.bytes().len())?;
+        let writable = |(offset, buffer): (usize, Object)| {
+            let buffer = Source::writable(&buffer)?;
+            let range = self.checked_range(offset, buffer.bytes().len())?;
             Ok::<_, BoxedError>((range, buffer))
         };
-        let mut requests = grow::try_collect(requests.iter().map(writable))?;
-        let open_file = self.file().filter(|file| file.is_open());
+        let mut requests = grow::try_collect(requests.into_iter().map(writable))?;
+        let is_open = self.file().is_some_and(FileStorage::is_open);
         let mut direct_reads = Vec::new();
         for (range, buffer) in &mut requests {
-            if open_file.is_some() && range.len() >= MIN_DIRECT_READ || !self.is_mapped() {
+            if !self.is_mapped() || (is_open && range.len() >= MIN_DIRECT_READ) {
                 direct_reads.add((self.start + range.start, buffer.destination()))?;
                 continue;
             }

@@ -173,9 +173,9 @@ impl Shard {
         Err(self.changed_error())
     }
 
-    /// Fails if a file that `save` made has a new modification time. Such a file is one large group,
-    /// so [`Shard::check_unchanged`] can miss a rewrite until it reaches the trailer. This takes a
-    /// system call, so call it once after a batch of reads.
+    /// Fails if a file that `save` made has a new modification time. Such a file is one large
+    /// group, so [`Shard::check_unchanged`] can miss a rewrite until it reaches the trailer. This
+    /// takes a system call, so call it once after a batch of reads.
     #[inline]
     pub fn check_mtime(&self) -> PyResult<()> {
         // A `Writer`'s shard starts with a head frame, so its first group is not at offset 0.

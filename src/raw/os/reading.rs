@@ -28,11 +28,7 @@ pub fn read_and_checksum(
     let mut memory = Memory::allocate(range.len(), true)?;
     // SAFETY: the memory is new, so it is writable and zeroed, and nothing else refers to it.
     let bytes = unsafe { memory.bytes_mut() };
-    // Chunks end on huge-page boundaries, so that no two threads fault on the same page.
-    let first_size = (CHUNK - bytes.as_ptr().addr() % CHUNK).min(range.len());
-    let (first, rest) = bytes.split_at_mut(first_size);
-    let rest = (first_size..).step_by(CHUNK).zip(rest.chunks_mut(CHUNK));
-    let hashers = in_parallel(py, [(0, first)].into_iter().chain(rest), |(start, chunk)| {
+    let read_chunk = |(start, chunk): (usize, &mut [u8])| {
         let mut hasher = Hasher::new();
         let offsets = (start..).step_by(CHECKSUMMED_READ);
         for (offset, piece) in offsets.zip(chunk.chunks_mut(CHECKSUMMED_READ)) {
@@ -41,8 +37,18 @@ pub fn read_and_checksum(
             hasher.update(&piece[in_piece(checksummed.start)..in_piece(checksummed.end)]);
         }
         Ok(hasher)
-    })?;
-    Ok((memory, hashers.into_iter().fold(Hasher::new(), combine)))
+    };
+    // Chunks end on huge-page boundaries, so that no two threads fault on the same page.
+    let first_size = (CHUNK - bytes.as_ptr().addr() % CHUNK).min(range.len());
+    let (first, rest) = bytes.split_at_mut(first_size);
+    let hasher = if rest.is_empty() {
+        py.detach(|| read_chunk((0, first)))?
+    } else {
+        let rest = (first_size..).step_by(CHUNK).zip(rest.chunks_mut(CHUNK));
+        let hashers = in_parallel(py, [(0, first)].into_iter().chain(rest), read_chunk)?;
+        hashers.into_iter().fold(Hasher::new(), combine)
+    };
+    Ok((memory, hasher))
 }
 
 /// Fills each destination with the bytes of `file` at the offset that is paired with it.
