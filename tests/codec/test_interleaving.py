@@ -136,7 +136,7 @@ def fork_during(work, check):
     at_end = cpu_seconds_of_other_threads()
     child.join(30)
     child.kill()
-    assert child.exitcode == 0
+    assert child.exitcode == 0, "the child hung or failed"
     return at_end - at_fork > (at_end - at_start) / 3 and at_fork - at_start >= 0.005
 
 

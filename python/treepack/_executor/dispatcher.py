@@ -67,9 +67,7 @@ class Dispatcher:
             self._end_batch(worker, reply)
 
     def remove(self, worker: Worker, has_read_batch: bool = True) -> None:
-        """Stop using a worker that is dead or dying. All its tasks but the running one are
-        requeued.
-        """
+        """Stop using a dead or dying worker, and requeue the tasks that it has not started."""
         self._batched.discard(worker)
         self._requeue(worker, keep=int(has_read_batch))
         if worker in self.idle:

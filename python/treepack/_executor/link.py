@@ -46,9 +46,7 @@ class Link:
         self.socket, self.slot = connection, slot
 
     def pack(self, plan: _native.Plan, flags: int = 0) -> bytes:
-        """Write a planned frame, and return its message. It must be this side's turn to use the
-        slot.
-        """
+        """Write a planned frame and return its message. It must be our turn to use the slot."""
         holes, device_arrays = plan.all_holes()
         # An empty device array leaves no hole in a plan, but still belongs on its device.
         if device_arrays or may_use_cuda():

@@ -66,8 +66,9 @@ class Slot:
         return len(self._map)
 
     def allocate(self, size: int) -> None:
-        """Allocate the first `size` bytes. This raises if memory is short, unlike a write to the
-        map, which would kill the process.
+        """Allocate the first `size` bytes.
+
+        This raises if memory is short. A write to an unallocated page would kill the process.
         """
         if size > self._capacity:
             raise OSError(errno.EFBIG, f"{size} bytes exceed a worker's share of `ulimit -f`")

@@ -10,15 +10,14 @@ from treepack.channel._handle import Handle
 
 
 class Ticket(NamedTuple):
-    """A packed tree. `content` locates its block in a pool, or is the frame itself if that is
-    short.
-    """
+    """A packed tree: the location of its block in a pool, or the frame itself if that is short."""
 
     content: tuple[int, int, int] | bytes
 
     def redeem(self, **options: Any) -> Any:
-        """Unpack the tree, with writable arrays. This works once, in a process that has the pool
-        open.
+        """Unpack the tree, with writable arrays.
+
+        This works once, and only in a process that has the pool open.
         """
         content = self.content
         buffer = bytearray(content) if isinstance(content, bytes) else _native.redeem(*content)
@@ -34,9 +33,7 @@ class BlockPool:
         self._handle._open(None, None, max_bytes, None)
 
     def put(self, tree: object, **options: Any) -> Ticket:
-        """Pack `tree` into a block, which is kept until its ticket is redeemed, even if this
-        process ends.
-        """
+        """Pack `tree` into a block that outlives this process, until its ticket is redeemed."""
         return Ticket(self._handle._park(tree, **options))
 
     def discard_orphans(self) -> int:

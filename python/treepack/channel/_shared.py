@@ -135,8 +135,9 @@ class _SharedMapping(Shared, Mapping[Any, Any]):
 
 
 class _Unreachable(Shared):
-    """A handle that could not be opened. It raises on use, since raising during unpickling would
-    kill a pool's worker.
+    """A handle that could not be opened.
+
+    It raises on use, because raising during unpickling would kill a pool's worker.
     """
 
     def __init__(self, why: str) -> None:
