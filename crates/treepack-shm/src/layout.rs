@@ -104,12 +104,11 @@ impl Field {
     }
 }
 
+/// The fields before `hot` fill one cache line, which every message reads and few write.
 #[repr(C)]
 pub struct Header {
     /// [`MAGIC`] and [`VERSION`].
     pub signature: Field,
-    /// A random number that identifies the channel in handles.
-    pub id: Field,
     /// `PINNED`, `BROADCAST`, or zero for a plain channel. It never changes.
     pub kind: Field,
     pub capacity: Field,
@@ -134,6 +133,8 @@ pub struct Header {
     pub charged: Field,
     /// Derived: the part of `charged` that belongs to blocks smaller than a page.
     pub charged_small: Field,
+    /// A random number that identifies the channel in handles.
+    pub id: Field,
     pub peers: PeerTable,
     /// Counters that change whenever a block gains or loses pages, so that a process which
     /// registered the old pages with a GPU can notice. Blocks share them: see
