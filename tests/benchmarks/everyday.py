@@ -5,7 +5,7 @@ import dataclasses
 import enum
 import inspect
 import statistics
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from typing import NamedTuple
 from uuid import UUID
@@ -72,6 +72,11 @@ def _datetimes(rng):
     return [datetime(2026, 1, 1, tzinfo=UTC) + timedelta(microseconds=it) for it in offsets]
 
 
+def _dates(rng):
+    offsets = rng.integers(20_000, size=10_000).tolist()
+    return [date(1990, 1, 1) + timedelta(days) for days in offsets]
+
+
 def _as_dicts(node):
     match node:
         case ast.AST():
@@ -114,14 +119,15 @@ class Tree(NamedTuple):
 
 
 TREES = {
-    "tiny_dict": Tree(lambda _: {"op": "step", "id": 70_417, "done": False}, 0.9),
-    "tiny_list": Tree(lambda _: [3, 0.25, "ok", None], 0.7),
-    "chat": Tree(_chat, 1.1),
-    "one_dataclass": Tree(lambda rng: _completions(rng, 1, 24)[0], 1, Completion),
+    "tiny_dict": Tree(lambda _: {"op": "step", "id": 70_417, "done": False}, 1.05),
+    "tiny_list": Tree(lambda _: [3, 0.25, "ok", None], 1.1),
+    "chat": Tree(_chat, 1.2),
+    "one_dataclass": Tree(lambda rng: _completions(rng, 1, 24)[0], 1.2, Completion),
     "dataclass_rows": Tree(lambda rng: _completions(rng, 4000, 8), 2, list[Completion]),
     "slotted_rows": Tree(_mentions, 1.5, list[Mention]),
     "namedtuple_rows": Tree(_detections, 1.5, list[Detection]),
     "datetimes": Tree(_datetimes, 1.5, list[datetime]),
+    "dates": Tree(_dates, 1.2, list[date]),
     "uuids": Tree(lambda rng: [UUID(bytes=rng.bytes(16)) for _ in range(10_000)], 1.2, list[UUID]),
     "decimals": Tree(
         lambda rng: [Decimal(f"{cents}e-2") for cents in rng.integers(10**6, size=10_000)],
@@ -129,7 +135,7 @@ TREES = {
         list[Decimal],
     ),
     "syntax_tree": Tree(lambda _: _as_dicts(ast.parse(inspect.getsource(statistics))), 1.1),
-    "config": Tree(_config, 1),
+    "config": Tree(_config, 1.15),
     "cjk_documents": Tree(_cjk_documents, 1),
     "vocabulary": Tree(lambda _: {("tok", "Ġtok")[n % 2] + str(n): n for n in range(50_000)}, 1.1),
     "encoded_images": Tree(_images, 1),

@@ -63,6 +63,22 @@ def everyday_peers(torch, classes):
     }
 
 
+def typed_msgspec(torch, schema):
+    """msgspec told what to expect. Its hook gets an array as a dtype, a shape and a view."""
+
+    def encode_array(value):
+        array = value if type(value) is np.ndarray else value.numpy()
+        return array.dtype.str, array.shape, msgspec.msgpack.Ext(1, array.data)
+
+    def decode_array(cls, fields):
+        dtype, shape, data = fields
+        array = np.ndarray(shape, dtype, data)
+        return array if cls is np.ndarray else torch.from_numpy(array.copy())
+
+    decoder = msgspec.msgpack.Decoder(schema, dec_hook=decode_array, ext_hook=lambda _, view: view)
+    return Codec(msgspec.msgpack.Encoder(enc_hook=encode_array).encode, decoder.decode)
+
+
 def _fory(classes=()):
     fory = pyfory.Fory(xlang=False, ref=False, strict=False)
     for cls in classes:

@@ -1,4 +1,4 @@
-"""Round trips of everyday trees, beside every peer that gives the tree back exactly."""
+"""Round trips of everyday trees and messages, beside every peer that gives them back exactly."""
 
 import msgspec
 import numpy as np
@@ -6,32 +6,37 @@ import pytest
 import torch
 
 import treepack
-from benchmarks.everyday import CLASSES, TREES
-from benchmarks.peers import Codec, everyday_peers
+from benchmarks import everyday, messages
+from benchmarks.peers import Codec, everyday_peers, typed_msgspec
 from support.compare import assert_same
+from support.plain_trees import MAX_BYTES_OVER_MSGPACK, bytes_over_msgpack, small_plain_trees
+
+TREES = everyday.TREES | messages.MESSAGES
 
 
-def without_tensors(tree):
-    """`assert_same` knows no tensors. The tag keeps one from passing for an array."""
+def comparable(tree):
+    """`assert_same` looks into no tensor or `Struct`. Each becomes its class and its content."""
     if isinstance(tree, torch.Tensor):
-        return "tensor", tree.numpy()
+        return type(tree), tree.numpy()
+    if isinstance(tree, msgspec.Struct):
+        return type(tree), comparable(msgspec.structs.asdict(tree))
     if type(tree) is dict:
-        return {key: without_tensors(value) for key, value in tree.items()}
-    return list(map(without_tensors, tree)) if type(tree) is list else tree
+        return {key: comparable(value) for key, value in tree.items()}
+    return list(map(comparable, tree)) if type(tree) is list else tree
 
 
 def assert_exact(codec, tree):
-    assert_same(without_tensors(codec.unpack(codec.pack(tree))), without_tensors(tree))
+    assert_same(comparable(codec.unpack(codec.pack(tree))), comparable(tree))
 
 
 @pytest.mark.parametrize("name", TREES)
 def test_everyday(race, name):
     build, target, schema = TREES[name]
     tree = build(np.random.default_rng(0))
-    peers = everyday_peers(torch, map(treepack.register, CLASSES))
+    peers = everyday_peers(torch, map(treepack.register, everyday.CLASSES + messages.CLASSES))
     if schema:
-        decoder = msgspec.msgpack.Decoder(schema)
-        peers["msgspec-typed"] = Codec(msgspec.msgpack.Encoder().encode, decoder.decode)
+        peers["msgspec-typed"] = typed_msgspec(torch, schema)
+        assert_exact(peers["msgspec-typed"], tree)
 
     codecs = {"treepack": Codec(treepack.pack, treepack.unpack)}
     assert_exact(codecs["treepack"], tree)
@@ -47,3 +52,8 @@ def test_everyday(race, name):
         return lambda: unpack(pack(tree))
 
     race({peer: round_trip(*codec) for peer, codec in codecs.items()}, must=target, rounds=9)
+
+
+def test_size_of_small_plain_trees(race):
+    excess = max(map(bytes_over_msgpack, small_plain_trees(5000)))
+    race.figure("most bytes over msgpack", excess, " B", at_most=MAX_BYTES_OVER_MSGPACK)

@@ -64,4 +64,5 @@ def first_calls(workload, turn):
 def test_first_call(race, workload):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as new:
         runs = [new.submit(first_calls, workload, turn).result() for turn in range(FRESH_PROCESSES)]
-    race.compare({name: statistics.median(run[name] for run in runs) for name in runs[0]})
+    seconds = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
+    race.compare(seconds, must=1 if workload == "message" else None)
