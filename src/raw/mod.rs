@@ -24,8 +24,8 @@ pub use cpython::keys::{
     Lookup, ascii_key, ascii_word, recent_template, remember_stored_keys, stored_keys_template,
 };
 pub use cpython::objects::{
-    AHEAD, Builtin, Sequence, Text, builtin, float_bits, int_value, key_hash, prefetch, same_key,
-    small_int, sort_by_tag,
+    AHEAD, Builtin, Sequence, Text, builtin, float_bits, int_value, key_hash, prefetch,
+    prefetch_wrapped, same_key, small_int, sort_by_tag,
 };
 pub use cpython::private::probe_layouts;
 pub use cpython::spread::{Row, spread};

@@ -14,7 +14,7 @@ use crate::encode::job::{Branch, Job, Open};
 use crate::encode::state::{ForeignIdentity, ForeignLayout, StoredDtype};
 use crate::errors::{Result, final_refusal, refusal, text_of};
 use crate::libraries::Style;
-use crate::raw::{Foreign, Object, Order, Piece, Spare, Strides};
+use crate::raw::{self, Foreign, Object, Order, Piece, Spare, Strides};
 use crate::types::Kind;
 
 static VARIANTS: Spare<Variant> = Spare::new();
@@ -69,6 +69,10 @@ impl<'py> Encoder<'_, 'py> {
         for index in job.items() {
             self.culprit = index;
             self.frame.interrupts.check(16)?;
+            raw::prefetch(&self.items, index + raw::AHEAD / 2);
+            if let Some(later) = self.items[..job.end].get(index + raw::AHEAD / 4) {
+                raw::prefetch_wrapped(later);
+            }
             let is_described = match exchange {
                 Some(exchange) => exchange.describe(&self.items[index], &mut array)?,
                 None => false,

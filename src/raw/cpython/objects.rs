@@ -83,6 +83,27 @@ pub fn prefetch(items: &[Object], index: usize) {
     let _ = (items, index);
 }
 
+/// Prefetches what the first field of `object` points to. A tensor or a storage is a thin wrapper
+/// whose first field points to the C++ object that its getters read. For any other object, this
+/// only wastes a hint.
+#[inline(always)]
+pub fn prefetch_wrapped(object: &Object) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the object is alive, and its class says that it has the field. The field is only used
+    // as the address of a hint, which never faults, and every x86-64 processor has SSE.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        if (*object.get_type_ptr()).tp_basicsize as usize >= size_of::<(ffi::PyObject, usize)>() {
+            let wrapped = object.as_ptr().add(1).cast::<*const i8>().read_volatile();
+            for line in 0..4 {
+                _mm_prefetch::<_MM_HINT_T0>(wrapped.wrapping_add(64 * line));
+            }
+        }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = object;
+}
+
 /// The value of an exact `int`, if its magnitude is below 2^90.
 #[inline]
 pub fn int_value(object: &Object) -> Option<i128> {

@@ -14,6 +14,7 @@ use crate::libraries::{self, Style};
 use crate::raw::numpy::strided::Strided;
 use crate::raw::{
     AHEAD, Array, Destination, Foreign, Memory, Object, Order, Source, Text, Texts, prefetch,
+    prefetch_wrapped,
 };
 
 pub struct Piece {
@@ -257,7 +258,12 @@ impl Piece {
         while let Some(code) = next {
             let exchange = libraries::exchange(py, Library(code))?;
             claims.clear();
-            for (_, owner, piece) in movable().filter(|&(own, ..)| own == code) {
+            let own = || movable().filter(|&(own, ..)| own == code);
+            let mut later = own().skip(AHEAD / 4);
+            for (_, owner, piece) in own() {
+                if let Some((_, later, _)) = later.next() {
+                    prefetch_wrapped(later.bind(py));
+                }
                 let (owner, extent) = (owner.bind(py), piece.extent());
                 match exchange
                     .and_then(|exchange| exchange.still_owns(owner, &extent))
