@@ -12,7 +12,6 @@ from _typeshed import ReadableBuffer, WriteableBuffer
 from numpy.typing import DTypeLike, NDArray
 from typing_extensions import disjoint_base
 
-from treepack._arrays.exchange import ExchangeRules
 from treepack._options import PackOptions, UnpackOptions
 
 # NumPy's stubs declare the buffer protocol only from Python 3.12.
@@ -125,7 +124,7 @@ class Exchange:
     """A library's DLPack exchange table, and the rules for the arrays that it may be used for."""
 
     @staticmethod
-    def open(capsule: object, rules: ExchangeRules) -> Exchange | None:
+    def open(capsule: object, rules: tuple[Any, ...]) -> Exchange | None:
         """None unless `capsule` holds an exchange table of a version that treepack knows."""
 
 @final
