@@ -209,7 +209,7 @@ def test_changing_one_tensor_leaves_the_graph_of_another_valid(shape):
 
 
 def test_gathering_goes_a_few_words_at_a_time(monkeypatch):
-    monkeypatch.setattr(backend, "_WORDS_AT_ONCE", 1000)
+    monkeypatch.setattr(backend, "_WORDS_PER_BATCH", 1000)
     host = [rows(300, "i2"), rows(200, "f8"), rows(100, "u1")]
     assert_same(to_host(treepack.unpack(treepack.pack(to_device(host)), device="source")), host)
 
