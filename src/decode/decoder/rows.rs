@@ -211,6 +211,12 @@ impl<'py> Decoder<'_, 'py> {
             let (name, default) = field?;
             let value = match default {
                 _ if mask >> index & 1 != 0 => {
+                    // Invalid text is damage even in a default that this record does not use.
+                    if let FieldDefault::Scalar(text @ Scalar::Str(bytes)) = default
+                        && !bytes.is_ascii()
+                    {
+                        self.other_scalar(text, row)?;
+                    }
                     next += 1;
                     self.values[next - 1].clone()
                 }

@@ -135,7 +135,7 @@ fn write_key(out: &mut RowWriter, key: Key) {
     match key {
         Key::Str(text) if text.is_plain() => out.blob(BlobKind::Str, text.bytes),
         Key::Str(text) => write_text(out, BlobKind::Str, text),
-        Key::Bytes(bytes) => out.blob(BlobKind::Bytes, bytes),
+        Key::Bytes(bytes) => out.bytes_key(bytes),
         Key::Int(value) => out.int(value),
     }
 }

@@ -95,6 +95,12 @@ impl RowWriter {
         self.append(bytes);
     }
 
+    /// Writes bytes that are a dict's key. A reader charges all keys at the higher rate of text.
+    pub fn bytes_key(&mut self, bytes: &[u8]) {
+        self.cost += cost::row_keys(0, bytes.len());
+        self.blob(BlobKind::Bytes, bytes);
+    }
+
     pub fn scalar(&mut self, scalar: Scalar) {
         match scalar {
             Scalar::None => self.none(),
