@@ -1,15 +1,31 @@
 """Writes frames field by field, whether or not they make sense."""
 
+import functools
 import itertools
+import operator
 import struct
 import zlib
 from typing import NamedTuple
 
 import pyarrow as pa
 
-from format.reader import CHECKSUM, HEADER, KINDS, LZ4, REFERENCES, ZSTD
+from format.reader import (
+    CHECKSUM,
+    HEADER,
+    KINDS,
+    LZ4,
+    MAGIC,
+    REFERENCES,
+    ROWS,
+    SHORT_HEADER,
+    ZSTD,
+    has_short_header,
+)
+from format.reader_rows import STR
 
 CODES = {name: code for code, name in KINDS.items()}
+# Coded bytes, coded values, wide text, permuted axes and rows.
+EXTENSIONS = 0xF0 | ROWS
 
 
 class Link(NamedTuple):
@@ -19,6 +35,23 @@ class Link(NamedTuple):
 def varint(value):
     low = value & 0x7F
     return bytes([low]) if value < 0x80 else bytes([low | 0x80]) + varint(value >> 7)
+
+
+def row_bytes(fields):
+    """The stored form of the fields of values in a row.
+
+    A field is raw bytes, a link (stored as its position), a str (stored as a whole value), or an
+    int to write as a varint.
+    """
+
+    def stored(field):
+        if isinstance(field, str):
+            return bytes([STR]) + varint(len(field.encode())) + field.encode()
+        if isinstance(field, bytes):
+            return field
+        return varint(field.position if isinstance(field, Link) else field)
+
+    return b"".join(map(stored, fields))
 
 
 def constant(value):
@@ -41,6 +74,7 @@ class Craft:
 
     def __init__(self, data=b""):
         self.structure, self.data = bytearray(), data
+        self.has_rows = False
 
     def fields(self, fields, blob=b""):
         """A field is raw bytes, a link, or an int to write as a varint."""
@@ -53,6 +87,15 @@ class Craft:
 
     def column(self, kind, n, *fields, blob=b""):
         return self.fields([CODES[kind], n, *fields], blob)
+
+    def row(self, *fields, n=1):
+        """A row column of `n` values. See `row_bytes` for the `fields`."""
+        self.has_rows, values = True, row_bytes(fields)
+        return self.column("row", n, len(values), blob=values)
+
+    def template(self, name, defaults, flavor=3):
+        """`defaults` has the stored default of each field, by the field's name."""
+        return self.row(flavor, name, *defaults, *defaults.values(), n=2 + 2 * len(defaults))
 
     def blobs(self, kind, items):
         ends, blob = itertools.accumulate(map(len, items)), b"".join(items)
@@ -85,8 +128,9 @@ class Craft:
     def frame(self, root, checksum=False, codec=None, cuts=(), legend=False):
         """With a `codec`, the image is cut into blocks at the positions in `cuts`.
 
-        With a `legend`, the frame has every feature that needs one.
+        With a `legend`, or if it has rows, the frame has all of the `EXTENSIONS`.
         """
+        legend = legend or self.has_rows
         body = bytes(self.structure) + bytes(-(HEADER.size + len(self.structure)) % 64) + self.data
         if codec:
             edges = sorted({0, len(body), *(cut % len(body) for cut in cuts)})
@@ -94,6 +138,12 @@ class Craft:
             body = blocks([(len(image), compress(image, codec)) for image in images], legend)
         sizes = len(self.structure), len(self.data)
         return seal(body, *sizes, root.position, checksum, codec, legend)
+
+    def short_frame(self, root, features=REFERENCES | EXTENSIONS):
+        body = bytes(self.structure) + bytes(-len(self.structure) % 16) + self.data
+        body = (body + bytes(-len(body) % 16)).ljust(32, b"\0")
+        fields = 2, features, SHORT_HEADER.size + len(body), len(self.structure), root.position
+        return with_header_check(SHORT_HEADER.pack(MAGIC, *fields, 0) + body)
 
 
 def compress(image, codec):
@@ -120,10 +170,14 @@ def seal(body, structure_size, data_size, root, checksum=False, codec=None, lege
     if checksum:
         body += struct.pack("<I", zlib.crc32(body))
     features = REFERENCES | CHECKSUM * checksum | {None: 0, "lz4": LZ4, "zstd": ZSTD}[codec]
-    features |= 0xF0 * legend
+    features |= EXTENSIONS * legend
     sizes = HEADER.size + len(body), structure_size, data_size, root
-    return with_header_crc(HEADER.pack(b"\x89TPK", 1, *sizes, features, 0) + body)
+    return with_header_check(HEADER.pack(MAGIC, 1, *sizes, features, 0) + body)
 
 
-def with_header_crc(frame):
+def with_header_check(frame):
+    """`frame` with its header's check made to match the other fields."""
+    if has_short_header(frame):
+        check = functools.reduce(operator.xor, struct.unpack_from("<5H", frame, 4), 0xFFFF)
+        return bytes(frame[:14]) + struct.pack("<H", check) + bytes(frame[16:])
     return bytes(frame[:44]) + struct.pack("<I", zlib.crc32(frame[:44])) + bytes(frame[48:])

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import sys
 
-from format.craft import Craft, blocks, compress, constant, seal, steps, table, varint
+from format.craft import Craft, blocks, compress, constant, row_bytes, seal, steps, table, varint
 from treepack import register
 
 DEMANDS = {}
@@ -304,3 +304,102 @@ def _many_links(kind, *fields):
 
 DEMANDS["compressed links"] = lambda: _many_links("tuple")
 DEMANDS["compressed variants"] = lambda: _many_links("mixed", constant(0), constant(0))
+
+
+# Rows. These are the tags of a record, of a link to one item, and of a link to a list's items.
+_RECORD, _ITEM, _ITEMS = b"\xdd", b"\xde", b"\xdf"
+_LIST = b"\xd8"
+
+
+def _row_list(craft, count, *fields):
+    """A list in a row, of `count` times the value that `fields` make."""
+    return craft.row(_LIST, count, row_bytes(fields) * count)
+
+
+def _chain(craft, length):
+    level = craft.row(b"\xb1", "id", 1)
+    for _ in range(length):
+        level = craft.row(_ITEM, level)
+    return level
+
+
+def _doubled(craft, level, times=100):
+    for _ in range(times):
+        level = craft.row(b"\xa2", _ITEM, level, _ITEM, level)
+    return level
+
+
+def _long_values(craft, n=2):
+    """A row column whose last value can be reached only by skipping a million tokens."""
+    return craft.row(_LIST, 10**6, bytes(10**6), b"\xb1\x82id\1" * (n - 1), n=n)
+
+
+def _last_values(craft, n):
+    """A column of `n` items, each of which is the second value of a long row."""
+    row = _long_values(craft)
+    rest = craft.column("sequence", 2, 0, row, table([1, 2]))
+    return craft.column("reference", n, constant(_shared(craft, rest, 2).position), constant(1))
+
+
+def _shared(craft, states, n):
+    return craft.custom(2, "golden.Vocabulary", states, n=n)
+
+
+def _many_records(craft, defaults, name="unknown"):
+    return _row_list(craft, 300_000, _RECORD, craft.template(name, defaults), 0)
+
+
+demand(lambda c: _doubled(c, nones(c)), "row links that double")
+demand(lambda c: _doubled(c, _chain(c, 5000), 30), "row links that double over a long chain")
+demand(lambda c: _row_list(c, 100_000, _ITEM, _chain(c, 50_000)), "many links to a long chain")
+demand(lambda c: c.row(_ITEMS, nones(c, HUGE), HUGE), "a countless linked list")
+demand(lambda c: _row_list(c, 10**5, _ITEMS, nones(c, 10**6), 10**6), "many long linked lists")
+demand(lambda c: _row_list(c, 10**5, _ITEM, _long_values(c)), "one long row through many links")
+demand(lambda c: _row_list(c, 10**5, _ITEM, c.row("a" * 10**6)), "one row's text in many links")
+demand(lambda c: c.list(_last_values(c, 10**5), 10**5), "many references past a long value")
+demand(lambda c: c.list(c.row(bytes(2 * 10**6), n=2 * 10**6), 2 * 10**6), "a row of many values")
+demand(lambda c: c.row(b"\xa1" * 10**6, 0), "a million levels in a row")
+demand(
+    lambda c: c.row(b"\xa2" * 500, _LIST, 2 * 10**6, bytes(2 * 10**6 + 500)),
+    "a long list that each of many levels must skip",
+)
+demand(
+    lambda c: _row_list(c, 10**5, _ITEM, c.row(b"\xb2", "a", "id", _LIST, 10**6, bytes(10**6), 1)),
+    "a field after a long value, in many rows",
+)
+demand(
+    lambda c: _row_list(c, 10**5, _ITEM, c.row(b"\xb1", "k" * 10**6, 0)),
+    "a long key in a row, through many links",
+)
+demand(lambda c: _many_records(c, {"x": "a" * 10**6}), "a long default in many records")
+demand(
+    lambda c: _many_records(
+        c, {"x": b"\xd7" + varint(10**6) + bytes(10**6), "y": 0}, "golden.Point"
+    ),
+    "a long bytearray default in many records",
+)
+demand(lambda c: _many_records(c, {"x" * 10**6: 0}), "a long field name in many records")
+demand(lambda c: _many_records(c, {}, "x" * 10**6), "a long class name in many records")
+demand(
+    lambda c: _many_records(c, {f"f{field}": b"\xda\0" for field in range(64)}),
+    "many records of empty sets",
+)
+
+
+@demand
+def a_row_picked_item_by_item(craft):
+    """A mixed column takes turns between two rows, so that each item could skip all before it."""
+    count = 200_000
+    rows = [craft.row(b"\xb1\x82id\1" * count, n=count) for _ in range(2)]
+    ranks = table(64 * (block + 1) for block in range((2 * count - 1) // 128) for _ in rows)
+    mixed = craft.column("mixed", 2 * count, 2, b"\1" + b"\0\1" * count, ranks, *rows)
+    return craft.list(mixed, 2 * count)
+
+
+@demand
+def shared_objects_whose_states_are_one_row(craft):
+    """Each reference visits one object, whose state lies after those of all the others."""
+    count = 200_000
+    objects = _shared(craft, craft.row(bytes(count), n=count), count)
+    references = craft.column("reference", count, constant(objects.position), table(range(count)))
+    return craft.list(references, count)

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Mapping
 
 from treepack import View
+from treepack._native import Frame
+from treepack.cli._summary import summarise
 
 # A sequence need not hold records, or like arrays.
 _WRONG_SHAPE = KeyError, TypeError, ValueError
@@ -26,6 +28,16 @@ def explore(root, steps, visit=lambda path, leaf: None):
         pending += [((*path, place), node[keys[place]]) for place in places]
         if places and not isinstance(node, Mapping):
             _use_as_rows(node, node[0])
+
+
+def gather(view):
+    """A new frame that holds a list of the view's values, as a dataset makes for a batch."""
+    return view._values.to_frame()[0]
+
+
+def outline(frame):
+    """What `python -m treepack inspect` shows of a frame."""
+    return summarise(Frame(frame), limit=4, depth=6)
 
 
 def _use_as_rows(rows, first):

@@ -1,4 +1,4 @@
-"""Feeds mutated frames to `unpack`, `view` and `iter_read`, under caps on memory and time.
+"""Feeds mutated frames to every reader of frames, under caps on memory and time.
 
 In tests/: `python -m format.fuzz --seconds 600 --seed 7`. A frame that fails is left in --findings,
 and so is one that ends the process. Name such files to run them again.
@@ -15,16 +15,17 @@ import time
 import traceback
 import warnings
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 import treepack
 from format.caps import cap_memory, time_cap
-from format.explore import explore
+from format.explore import explore, gather, outline
 from format.mutate import Seed, mutate
-from format.reader import read
-from golden.cases import CASES, DECODERS, PICKLED_CASES
+from format.reader import Reader, frame_length, read
+from golden.cases import CASES, DECODERS, PICKLED_CASES, row_records
 from support.compare import assert_same
 from treepack import PackError, UnpackError
 
@@ -34,20 +35,39 @@ GOOD = treepack.pack("good")
 
 
 def seeds():
-    """The golden trees, and each of their parts alone and in a list."""
-    trees = [case.expected() for case in CASES if case.possible and not case.options]
+    """The golden trees and their parts: as they were stored, and as they are packed now."""
+    cases = [case for case in CASES if case.possible and not case.options]
+    trees = [case.expected() for case in cases]
     parts = [part for tree in trees if isinstance(tree, dict) for part in tree.values()]
     # Many parts are arrays that differ only in dtype.
     parts = [part for at, part in enumerate(parts) if type(part) is not np.ndarray or at % 3 == 0]
-    rows = [[{"part": part, "id": index} for index in range(2)] for part in parts]
+    # A short list is stored as a row, and a long one by column.
+    lists = [
+        [{"part": part, "id": index} for index in range(2 if at % 4 else 33)]
+        for at, part in enumerate(parts)
+    ]
+    # Records are a small share of the trees, but have the most rules.
+    records = [*row_records().values()] * 8
+    packed = [Seed(treepack.pack(tree), DECODERS) for tree in trees + parts + lists + records]
+    stored = [seed for case in cases for seed in _stored_seeds(case.path.read_bytes())]
     pickled = [Seed(case.path.read_bytes(), DECODERS) for case in PICKLED_CASES]
-    return [Seed(treepack.pack(tree), DECODERS) for tree in trees + parts + rows] + pickled
+    return packed + stored + pickled
+
+
+def _stored_seeds(frame):
+    """The whole frame, and up to ten of its root's fields. Old frames have no rows."""
+    reader = Reader(frame)
+    root = reader.column(reader.root)
+    fields = root.values[:10] if root.kind == "record" else []
+    return [Seed(frame, DECODERS, position) for position in [reader.root, *fields]]
 
 
 def check(frame):
     """Returns whether `unpack` took the frame. Any exception is a finding."""
     tree = _check_unpack(frame)
     _check_view(frame, tree)
+    _check_gather(frame, tree)
+    _check_outline(frame, tree)
     _check_iter_read(frame, tree)
     return tree is not REFUSED
 
@@ -81,6 +101,26 @@ def _check_view(frame, tree):
             root.verify()
 
 
+def _check_gather(frame, tree):
+    children = None if tree is REFUSED else _children(tree)
+    with contextlib.suppress(*[UnpackError] * (tree is REFUSED)):
+        root = treepack.view(frame, max_size=4 * MAX_SIZE)
+        if not isinstance(root, treepack.View):
+            return
+        parts = [(root, slice(None))]
+        if isinstance(root, Sequence):
+            parts.append((root[40::-1], slice(40, None, -1)))
+        for part, places in parts:
+            copy = treepack.unpack(gather(part), max_size=8 * MAX_SIZE)
+            if children is not None:
+                assert_same(copy, list(children)[places])
+
+
+def _check_outline(frame, tree):
+    with contextlib.suppress(*[UnpackError] * (tree is REFUSED)):
+        outline(frame)
+
+
 def _children(node):
     """In the order of storage, where the built value keeps it."""
     if isinstance(node, dict):
@@ -97,7 +137,7 @@ def _check_iter_read(frame, tree):
     assert found[0] == "good"
     if tree is not REFUSED:
         assert_same(found[1], tree)
-        assert found[2:] == ["good"] or int.from_bytes(frame[8:16], "little") < len(frame)
+        assert found[2:] == ["good"] or frame_length(frame) < len(frame)
 
 
 def main():

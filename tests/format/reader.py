@@ -3,7 +3,9 @@
 It is slow and sets no limits. Any exception means that it refuses the frame.
 """
 
+import functools
 import math
+import operator
 import struct
 import zlib
 from types import SimpleNamespace
@@ -11,25 +13,28 @@ from types import SimpleNamespace
 import numpy as np
 import pyarrow as pa
 
-from format.reader_cursor import Cursor, check
+from format.reader_cursor import Cursor, check, distinct
 from format.reader_dtypes import read_dtype
+from format.reader_rows import Row
 from format.reader_types import rebuild
 
 KINDS = dict(enumerate(
     ["none", "bool", "int", "float", "big int", "str", "bytes", "bytearray", "coded", "array",
-     "sequence", "tuple", "record", "map", "mixed", "custom", "reference"],
+     "sequence", "tuple", "record", "map", "mixed", "custom", "reference", "row"],
     start=1,
 ))  # fmt: skip
 BLOBS = {
     "big int": lambda raw: int.from_bytes(raw, "little", signed=True),
-    "str": lambda raw: raw.decode("utf-8", "surrogatepass"),
     "bytes": bytes,
     "bytearray": bytearray,
 }
 CHECKSUM, LZ4, ZSTD, REFERENCES = 1, 2, 4, 8
 CODED_BYTES, CODED_VALUES, WIDE_TEXT, PERMUTED_AXES = 16, 32, 64, 128
+ROWS = 4096
 WIDTHS = {b"\xf9": "u1", b"\xfa": "<u2"}
+MAGIC = b"\x89TPK"
 HEADER = struct.Struct("<4sIQQQQII")
+SHORT_HEADER = struct.Struct("<4s6H")
 
 
 def read(frame, decoders=None):
@@ -38,44 +43,32 @@ def read(frame, decoders=None):
 
 
 class Reader:
-    """One frame. After `tree()`, `columns` holds every column that the tree uses, by position."""
+    """One frame.
+
+    After `tree()`, `columns` holds every column that the tree uses, by position, and `tags` holds
+    the tags of the values that were read from rows.
+    """
 
     def __init__(self, frame, decoders=None):
         frame = bytes(frame)
-        magic, version, length, structure, data, root, features, crc = HEADER.unpack_from(frame)
-        check(magic == b"\x89TPK" and version == 1 and crc == zlib.crc32(frame[:44]))
-        check(length % 64 == 0 and 0 < length <= len(frame))
-        check(features < 4096 and features & (LZ4 | ZSTD) != LZ4 | ZSTD)
-        frame = frame[:length]
-        if features & CHECKSUM:
-            frame, trailer = frame[:-4], frame[-4:]
-            check(zlib.crc32(frame[48:]) == int.from_bytes(trailer, "little"))
-        legend = -(-(1 + frame[48]) // 64) * 64 if features > 15 else 0
-        if features & (LZ4 | ZSTD):
-            frame = _decompress(frame, legend, "lz4_raw" if features & LZ4 else "zstd")
-        else:
-            frame = frame[:48] + frame[48 + legend :]
-        data_start = -(-(48 + structure) // 64) * 64
-        self.structure = frame[: 48 + structure]
-        self.data = frame[data_start : data_start + data]
-        check(len(self.structure) == 48 + structure and len(self.data) == data)
-        self.root, self.features, self.decoders = (
-            root,
-            features,
-            {} if decoders is None else decoders,
-        )
-        self.columns, self._built = {}, {}
+        check(frame[:4] == MAGIC)
+        self.is_short = has_short_header(frame)
+        split = _split_short if self.is_short else _split_long
+        # `structure` has 48 bytes in front, so that a position is an index into it.
+        self.structure, self.data, self.root, self.features = split(frame)
+        self.decoders = {} if decoders is None else decoders
+        self.columns, self.tags, self._built = {}, set(), {}
 
     def tree(self):
         return self.item(self.root, 0)
 
-    def _column(self, position):
+    def column(self, position):
         if position not in self.columns:
             self.columns[position] = parse_column(Cursor(self.structure, position))
         return self.columns[position]
 
     def item(self, position, i):
-        column = self._column(position)
+        column = self.column(position)
         check(0 <= i < column.n)
         if column.kind not in ("array", "custom"):
             return self._value(column, i)
@@ -96,7 +89,7 @@ class Reader:
             case "float":
                 return struct.unpack_from("<d", column.doubles, 8 * i)[0]
             case "coded":
-                words = self._column(column.words)
+                words = self.column(column.words)
                 check(
                     words.kind == "str"
                     or (words.kind == "bytes" and self.features & CODED_BYTES)
@@ -107,15 +100,15 @@ class Reader:
                 return item(column.words, column.codes[i])
             case "sequence":
                 items = [item(column.inner, j) for j in column.offsets[i]]
-                return _distinct([list, tuple, set, frozenset][column.type], items)
+                return distinct([list, tuple, set, frozenset][column.type], items)
             case "tuple":
                 return tuple([item(link, i) for link in column.links])
             case "record":
                 fields = zip(column.keys, column.values, strict=True)
-                return _distinct(dict, [(item(key, 0), item(value, i)) for key, value in fields])
+                return distinct(dict, [(item(key, 0), item(value, i)) for key, value in fields])
             case "map":
                 pairs = [(item(column.keys, j), item(column.values, j)) for j in column.offsets[i]]
-                return _distinct(dict, pairs)
+                return distinct(dict, pairs)
             case "mixed":
                 tag, v = column.tags[i], len(column.variants)
                 check(0 <= tag < v)
@@ -126,21 +119,30 @@ class Reader:
             case "reference":
                 target = column.positions[i]
                 check(self.features & REFERENCES and target < column.position)
-                check(self._column(target).kind in ("array", "custom"))
+                check(self.column(target).kind in ("array", "custom"))
                 return item(target, column.indices[i])
+            case "row":
+                check(self.features & ROWS)
+                row = Row(self, column)
+                for _ in range(i):
+                    row.skip()
+                return row.value()
             case _:
                 span = column.offsets[i]
                 check(span.stop <= len(column.blob))
                 raw = column.blob[span.start : span.stop]
-                if column.kind == "str" and self.features & WIDE_TEXT and raw[:1] in WIDTHS:
-                    return "".join(map(chr, np.frombuffer(raw[1:], WIDTHS[raw[:1]])))
-                return BLOBS[column.kind](raw)
+                return self.text(raw) if column.kind == "str" else BLOBS[column.kind](raw)
+
+    def text(self, raw):
+        if self.features & WIDE_TEXT and raw[:1] in WIDTHS:
+            return "".join(map(chr, np.frombuffer(raw[1:], WIDTHS[raw[:1]])))
+        return raw.decode("utf-8", "surrogatepass")
 
     def _array(self, column, i):
         if column.description is None:
             dtype = read_dtype(Cursor(bytes([column.code]), 0))
         else:
-            check(self._column(column.description).kind == "bytes")
+            check(self.column(column.description).kind == "bytes")
             dtype = read_dtype(Cursor(self.item(column.description, 0), 0))
         if column.flags & 8:
             rows, trailing = column.offsets[i], [column.trailing[j] for j in range(column.rank - 1)]
@@ -159,14 +161,52 @@ class Reader:
         return array[()] if column.library == 3 else array
 
     def _custom(self, column, i):
-        check(self._column(column.name).kind == "str")
+        check(self.column(column.name).kind == "str")
         name = self.item(column.name, 0)
-        parts = [self.item(link, i) for link in column.parts]
-        return (
-            rebuild(column.flavor, name, *parts)
-            if column.flavor < 2
-            else self.decoders[name](*parts)
-        )
+        return self.build_object(column.flavor, name, *[self.item(at, i) for at in column.parts])
+
+    def build_object(self, flavor, name, *parts):
+        return rebuild(flavor, name, *parts) if flavor < 2 else self.decoders[name](*parts)
+
+
+def has_short_header(frame):
+    return frame[4:6] == b"\2\0"
+
+
+def frame_length(frame):
+    return int.from_bytes(frame[8 : 10 if has_short_header(frame) else 16], "little")
+
+
+def _split_short(frame):
+    """The structure, the data, the root's position and the features."""
+    _, *fields = SHORT_HEADER.unpack_from(frame)
+    _, features, length, structure, root, _ = fields
+    check(functools.reduce(operator.xor, fields) == 0xFFFF)
+    check(features < 2 * ROWS and not features & (CHECKSUM | LZ4 | ZSTD))
+    data_start = -(-(16 + structure) // 16) * 16
+    check(length % 16 == 0 and max(48, data_start) <= length <= len(frame))
+    return bytes(32) + frame[: 16 + structure], frame[data_start:length], root, features
+
+
+def _split_long(frame):
+    """As `_split_short`, with the legend removed and any blocks inflated."""
+    _, version, length, structure, data, root, features, crc = HEADER.unpack_from(frame)
+    check(version == 1 and crc == zlib.crc32(frame[:44]))
+    check(length % 64 == 0 and 0 < length <= len(frame))
+    check(features < 2 * ROWS and features & (LZ4 | ZSTD) != LZ4 | ZSTD)
+    frame = frame[:length]
+    if features & CHECKSUM:
+        frame, trailer = frame[:-4], frame[-4:]
+        check(zlib.crc32(frame[48:]) == int.from_bytes(trailer, "little"))
+    legend = -(-(1 + frame[48]) // 64) * 64 if features > 15 else 0
+    if features & (LZ4 | ZSTD):
+        frame = _decompress(frame, legend, "lz4_raw" if features & LZ4 else "zstd")
+    else:
+        frame = frame[:48] + frame[48 + legend :]
+    data_start = -(-(48 + structure) // 64) * 64
+    sections = frame[: 48 + structure], frame[data_start : data_start + data]
+    check(list(map(len, sections)) == [48 + structure, data])
+    return *sections, root, features
 
 
 def parse_column(cursor):
@@ -208,6 +248,9 @@ def parse_column(cursor):
             column.parts = cursor.links(2 if column.flavor == 1 else 1)
         case "reference":
             column.positions, column.indices = cursor.ints(n), cursor.ints(n)
+        case "row":
+            column.size = cursor.varint()
+            check(n <= column.size < 2**21 and position - column.size >= 48)
     return column
 
 
@@ -227,12 +270,6 @@ def _parse_array(column, cursor):
         column.trailing, column.offsets = cursor.ints(column.rank - 1), cursor.offsets(column.n)
     else:
         column.dims, column.starts = cursor.ints(column.n * column.rank), cursor.ints(column.n)
-
-
-def _distinct(container, items):
-    built = container(items)
-    check(len(built) == len(items))
-    return built
 
 
 def _decompress(frame, legend, codec):

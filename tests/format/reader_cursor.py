@@ -6,6 +6,13 @@ def check(rule):
         raise ValueError("the frame breaks a rule of the format")
 
 
+def distinct(container, items):
+    """`container(items)`, which must not have merged any of them."""
+    built = container(items)
+    check(len(built) == len(items))
+    return built
+
+
 class Vector:
     """`n` values made on demand, since a constant vector may be very long."""
 
@@ -48,6 +55,10 @@ class Cursor:
         distance = self.varint()
         check(distance >= 1)
         return self.start - distance
+
+    def position(self):
+        """A row names a column by its position, not by its distance."""
+        return self.varint()
 
     def links(self, count):
         return [self.link() for _ in range(count)]

@@ -77,6 +77,27 @@ class Mode(enum.Flag):
     WRITE = 2
 
 
+@register(name="golden.Request")
+@dataclasses.dataclass
+class Request:
+    prompt: Any
+    temperature: Any = 1.0
+    model: Any = "base"
+    seed: Any = None
+    stream: Any = False
+    salt: Any = b"\0"
+    stop: Any = dataclasses.field(default_factory=list)
+    extra: Any = dataclasses.field(default_factory=dict)
+    tags: Any = dataclasses.field(default_factory=set)
+    shape: Any = ()
+
+
+@register(name="golden.Span")
+class Span(NamedTuple):
+    start: Any
+    end: Any = -1
+
+
 @dataclasses.dataclass
 class Vocabulary:
     words: Any
@@ -90,6 +111,8 @@ register(
 DECODERS = {
     "golden.Point": lambda fields: Point(**fields),
     "golden.Edge": lambda fields: Edge(**fields),
+    "golden.Request": lambda fields: Request(**fields),
+    "golden.Span": lambda fields: Span(**fields),
     "golden.Split": Split.__getitem__,
     "golden.Mode": Mode,
     "golden.Vocabulary": Vocabulary,
@@ -375,6 +398,66 @@ def library_values():
 def shared_values():
     items, buffer = [1, {"a": 2}], bytearray(b"ab")
     return {"items": items, "again": [items, buffer], "buffer": buffer}
+
+
+@case(CASES)
+def short_header():
+    return {"id": 7}
+
+
+@case(CASES)
+def short_header_with_data():
+    tied = counting("f4", 2, 3)
+    return {"odd": counting("u1", 3), "tied": tied, "again": tied, "text": "名前はまだ無い" * 3}
+
+
+@case(CASES)
+def row_tags():
+    """Every tag of a row but those of records and links."""
+    # Unlike items keep a container in the row.
+    unlike = [None, "a", 1.5, b"b", True] * 4
+    return {
+        "ints": [None, *range(-32, 128)],
+        "unsigned": (None, 128, 2**8, 2**16, 2**32, 2**64 - 1),
+        "signed": (None, -33, -(2**7) - 1, -(2**15) - 1, -(2**63)),
+        "scalars": (None, False, True, -0.0, b"\0\xff", bytearray(b"mutable")),
+        "strings": ["s" * size for size in range(33)],
+        "text": ("café", "\ud800", "🙂", "名前はまだ無い。どこで生れたか見当がつかぬ"),
+        "lists": [unlike[:size] for size in range(17)],
+        "tuples": [tuple(unlike[:size]) for size in range(9)],
+        "dicts": [dict(enumerate(unlike[:size])) for size in range(17)],
+        "keys": {None: 0, True: 1, 2.5: 2, b"b": 3, -300: 4, "é": 5},
+        "sets": (set(), {1, 2}, frozenset(), frozenset({(1, 2)})),
+        "objects": (dt.date(1999, 12, 31), dt.datetime(2000, 1, 2, tzinfo=dt.UTC), Split.TEST),
+    }
+
+
+@case(CASES)
+def row_records():
+    return {
+        "defaults": Request("a"),
+        "none left out": Request("b", 0.5, "large", 7, True, b"", ["."], {"k": 1}, {2}, (3,)),
+        # These equal their defaults, but are of other types.
+        "nearly defaults": Request("c", temperature=1, stream=0, shape=[]),
+        "nested": [Request(Request(None, seed=Span(1)), stop=[Span(2, 3)]), Point(1, 2)],
+        "linked": Request(counting("i4", 3), stop=list(range(1000, 1040))),
+    }
+
+
+@case(CASES, "row_links_zstd_checksum", compress="zstd", checksum=True)
+@case(CASES)
+def row_links():
+    """Rows that link to columns and to other rows, and columns that link to rows."""
+    return {
+        "array": counting("i2", 2, 2),
+        "numbers": [index / 4 for index in range(40)],
+        "big int": 2**80,
+        "own row": {f"k{index}": ["text " * 40, index] for index in range(12)},
+        "records": [
+            {"id": index, "odd": [index, "a"] if index == 7 else None} for index in range(40)
+        ],
+        "deque": collections.deque([{"a": (1, "b")}], 5),
+    }
 
 
 # Only `allow_pickle=True` opens these.

@@ -26,6 +26,18 @@ def unusual():
     ]
 
 
+def row_samples():
+    """Small samples, and one of unlike values that is large enough to be a group by itself."""
+    large = {
+        f"k{key}": [key, f"{key} " * 60, {"ok": key % 2 == 0}] * (1 + key % 3) for key in range(30)
+    }
+    return [
+        {"id": 0},
+        {"id": 1, "a": large, "b": (None, dict(large), 1.5), "c": "x" * 15000},
+        {"id": 2},
+    ]
+
+
 def saved_list():
     shared = np.arange(3, dtype="<f4")
     return [{"id": it, "x": shared} for it in range(5)]
@@ -44,6 +56,17 @@ def _write_numbered(path, **options):
 def _write_unusual(path):
     with treepack.Writer(path, compress="lz4", checksum=False, allow_pickle=True) as writer:
         writer.extend(unusual())
+
+
+def _write_row_samples(path):
+    with treepack.Writer(path) as writer:
+        writer.extend(row_samples())
+
+
+def _write_short_log(path):
+    with open(path, "xb") as file:
+        for step, entry in enumerate(log()):
+            treepack.write(entry, file, checksum=step == 2)
 
 
 def _write_unfinished(path):
@@ -65,4 +88,6 @@ STORES = {
     "unfinished_1": _write_unfinished,
     "list.tpk": lambda path: treepack.save(saved_list(), path),
     "log.tpk": _write_log,
+    "rows_2": _write_row_samples,
+    "short_log.tpk": _write_short_log,
 }

@@ -1,11 +1,14 @@
 """Every golden frame still reads as its expected value, and together they cover the format."""
 
+import subprocess
+import sys
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import treepack
-from format.reader import KINDS, Reader
+from format.reader import KINDS, ROWS, Reader
 from format.reader_dtypes import PLAIN
 from format.reader_types import CONTAINERS, VALUES
 from golden.add import add
@@ -69,6 +72,21 @@ def test_shared_values_and_graphs():
     assert graph["first"]["next"] is graph["second"] and graph["second"]["next"] is graph["first"]
 
 
+def test_a_record_keeps_the_defaults_that_it_was_stored_with():
+    # The class is registered under the stored name, so it needs a process of its own.
+    script = """
+import dataclasses, sys, treepack
+
+fields = "prompt temperature model seed stream salt stop extra tags shape".split()
+changed = dataclasses.make_dataclass("Request", [(name, object, "new") for name in fields])
+treepack.register(changed, name="golden.Request")
+print(dataclasses.astuple(treepack.view(sys.argv[1])["defaults"].unpack()))
+"""
+    command = [sys.executable, "-c", script, FOLDER / "row_records.tpk"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert output == "('a', 1.0, 'base', None, False, b'\\x00', [], {}, set(), ())\n"
+
+
 def test_every_frame_has_a_case():
     assert sorted(FOLDER.glob("*.tpk")) == sorted(case.path for case in CASES)
 
@@ -95,6 +113,8 @@ def test_the_frames_cover_the_format():
         return {getattr(column, field) for column in columns if column.kind == kind}
 
     assert {column.kind for column in columns} == set(KINDS.values())
+    assert set().union(*(reader.tags for reader in readers)) == set(range(256))
+    assert {reader.is_short for reader in readers if reader.features & ROWS} == {False, True}
     assert found("sequence", "type") == {0, 1, 2, 3}
     assert found("custom", "flavor") == {0, 1, 2, 3, 4, 5}
     assert found("array", "flags") == {0, 1, 8, 16}

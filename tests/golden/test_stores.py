@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 import treepack
-from golden.store_cases import FOLDER, STORES, log, numbered, saved_list, unusual
+from format.reader import ROWS, Reader, read
+from golden.store_cases import FOLDER, STORES, log, numbered, row_samples, saved_list, unusual
 from support.compare import assert_same
 
 
@@ -54,8 +55,22 @@ def test_a_saved_list():
     assert_same(list(treepack.Dataset(FOLDER / "list.tpk")), saved_list())
 
 
-def test_a_log():
-    with open(FOLDER / "log.tpk", "rb") as file:
+def test_a_sample_that_is_stored_as_rows():
+    data = treepack.Dataset(FOLDER / "rows_2")
+    data.verify()
+    assert_same(list(data), row_samples())
+    assert_same(data.__getitems__([2, 1, 1]), [row_samples()[index] for index in (2, 1, 1)])
+    assert data.column("id").tolist() == [0, 1, 2]
+    (shard,) = [path.read_bytes() for path in (FOLDER / "rows_2").glob("*.tpk")]
+    index = read(shard[read(shard)["index"] :])
+    groups = [Reader(shard[offset:]) for offset in index["offsets"][:-1]]
+    assert_same([sample for group in groups for sample in group.tree()], row_samples())
+    assert any(group.features & ROWS for group in groups)
+
+
+@pytest.mark.parametrize("name", ["log.tpk", "short_log.tpk"])
+def test_a_log(name):
+    with open(FOLDER / name, "rb") as file:
         assert_same(list(treepack.iter_read(file)), log())
 
 
