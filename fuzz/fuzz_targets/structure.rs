@@ -17,7 +17,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         codec: None,
         references: true,
         extensions: Extensions::ALL,
-        legend_size: 64,
+        legend_size: Extensions::ALL.legend().len(),
+        is_short: false,
     };
     header.fit(header.stored_data().end, 0);
     let mut frame = [&header.to_bytes(), &Extensions::ALL.legend()[..], structure].concat();

@@ -3,10 +3,10 @@
 #[path = "../../crates/treepack-format/tests/format/model.rs"]
 mod model;
 
-use model::{Inflated, Value, read};
+use model::{Inflated, Tree, Value, read};
 use treepack_format::cost::Budget;
 use treepack_format::{
-    Bookmarks, Error, Form, Header, Keep, Reader, Retention, Span, Walk, gather, verify,
+    Bookmarks, Error, Form, Header, Keep, Kind, Reader, Retention, Span, Walk, gather, verify,
 };
 
 /// Small, to keep runs quick. The reader does not act on the limit until it is reached.
@@ -15,7 +15,7 @@ const LIMIT: usize = 1 << 18;
 pub fn check_frame(frame: &[u8]) {
     let Ok(header) = Header::parse(frame) else { return };
     assert_eq!(Header::frame_length(frame), Ok(header.length));
-    assert_eq!(header.to_bytes(), frame[..48]);
+    assert!(header.is_short || header.to_bytes() == frame[..48]);
     match header.codec {
         None => check_tree(&Reader::plain(&header, frame)),
         Some(codec) => {
@@ -53,6 +53,7 @@ fn check_tree(reader: &Reader) {
         }
         Err((_, error)) => assert!(matches!(error, Error::TooLarge { .. }), "no copy: {error}"),
     }
+    check_cursor(treepack_format::Value::at(*reader, reader.root()).unwrap(), &tree, &mut 40);
     if let (Value::Sequence(_, items), Form::Sequence { inner, .. }) =
         (&*tree.value, reader.column(reader.root()).unwrap().form)
     {
@@ -62,5 +63,37 @@ fn check_tree(reader: &Reader) {
             let alone = read(reader, Span::item(inner, index), &mut Budget::new(2 * LIMIT));
             assert!(alone.unwrap()[0] == *item, "item {index} differs when read alone");
         }
+    }
+}
+
+/// A cursor finds the values of `tree`, until it has taken `steps` steps. In a row it follows
+/// addresses, which a full read never uses.
+fn check_cursor(cursor: treepack_format::Value, tree: &Tree, steps: &mut usize) {
+    if *steps == 0 {
+        return;
+    }
+    *steps -= 1;
+    let children = match (cursor.kind().unwrap(), &*tree.value) {
+        (Kind::Sequence(found), Value::Sequence(kind, items)) if found == *kind => items,
+        (Kind::Dict, Value::Dict(_, values)) => values,
+        (Kind::Custom(found, _), Value::Custom(flavor, _, parts)) if found == *flavor => {
+            return check_cursor(cursor.state().unwrap().unwrap(), &parts[0], steps);
+        }
+        (Kind::Int(found), Value::Int(int)) => return assert_eq!(found, *int),
+        (Kind::Bool(found), Value::Bool(truth)) => return assert_eq!(found, *truth),
+        (Kind::Float(found), Value::Float(bits)) => {
+            return assert_eq!(found.to_bits(), bits.cast_unsigned());
+        }
+        (Kind::Blob(found, bytes), Value::Blob(kind, expected)) => {
+            return assert_eq!((found, bytes), (*kind, &expected[..]));
+        }
+        (Kind::None, Value::None)
+        | (Kind::Wide(_), Value::Blob(..))
+        | (Kind::Array { .. }, Value::Array { .. }) => return,
+        (found, _) => panic!("a cursor finds {found:?}, and a full read does not"),
+    };
+    assert_eq!(cursor.length().unwrap(), Some(children.len()));
+    for (index, child) in children.iter().enumerate().rev().step_by(children.len() / 4 + 1) {
+        check_cursor(cursor.index(index).unwrap().unwrap(), child, steps);
     }
 }

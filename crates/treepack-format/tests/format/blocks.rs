@@ -6,7 +6,7 @@ use treepack_format::blocks::{self, CompressedBlock};
 use treepack_format::cost::{Budget, default_limit};
 use treepack_format::{Codec, Compressed, HEADER_SIZE, Header, Reader, Span, Writer};
 
-use crate::encode::{Frame, encode, finish};
+use crate::encode::{Forms, Frame, encode, finish};
 use crate::model::{Inflated, read};
 use crate::{seeded, strategies};
 
@@ -57,7 +57,7 @@ proptest! {
         forms in strategies::forms(),
         codec in select(&CODECS),
     ) {
-        let (header, frame) = compress(&encode(&trees, forms), codec);
+        let (header, frame) = compress(&encode(&trees, Forms { short: false, ..forms }), codec);
         let budget = &mut Budget::new(default_limit(header.length));
         let image = Inflated::new(&header, codec, &frame, budget)?;
         let root = Span::new(header.root, 0..trees.len());

@@ -7,8 +7,8 @@ use proptest::sample::Index;
 use treepack_format::cost::{Budget, default_limit};
 use treepack_format::dtype::Plain;
 use treepack_format::{
-    ArrayLayout, ArrayStyle, BlobKind, Bookmarks, DtypeField, Error, Header, Library, Reader,
-    Result, SequenceKind, Span, Step, Walk, Writer, verify,
+    ArrayLayout, ArrayStyle, BlobKind, Bookmarks, DtypeField, Error, HEADER_SIZE, Header, Library,
+    Reader, Result, SequenceKind, Span, Step, Walk, Writer, verify,
 };
 
 use crate::encode::{Forms, Frame, encode, finish, write_blobs};
@@ -81,12 +81,12 @@ proptest! {
     fn a_damaged_structure_verifies_exactly_if_it_reads(
         trees in strategies::trees(),
         forms in strategies::forms(),
-        changes in vec((any::<Index>(), prop_oneof![0..18_u8, any::<u8>()]), 1..4),
+        changes in vec((any::<Index>(), prop_oneof![0..19_u8, 0xc8..0xe0_u8, any::<u8>()]), 1..4),
     ) {
         let Frame { header, mut bytes, .. } =
             encode(&[Value::Sequence(SequenceKind::List, trees).into()], forms);
         for (at, byte) in changes {
-            bytes[header.legend_size..][header.structure()][at.index(header.structure_size)] = byte;
+            bytes[header.offset_of(HEADER_SIZE + at.index(header.structure_size))] = byte;
         }
         let (reader, budget) = (Reader::plain(&header, &bytes), Budget::new(1 << 22));
         let built = read(&reader, reader.root(), &mut { budget });

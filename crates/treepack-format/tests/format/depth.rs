@@ -2,10 +2,11 @@
 
 use treepack_format::cost::Budget;
 use treepack_format::{
-    BlobKind, Error, Flavor, MAX_DEPTH, Reader, Result, SequenceKind, Walk, Writer, verify,
+    BlobKind, Error, FieldDefault, Flavor, MAX_DEPTH, Reader, Result, SequenceKind, TemplateBytes,
+    UTC_LEVELS, Walk, Writer, verify,
 };
 
-use crate::encode::{finish, write_blobs};
+use crate::encode::{finish, write_blobs, write_row};
 
 /// Writes one column around `inner`. `name` is a str column.
 type Wrap = fn(writer: &mut Writer, name: usize, inner: usize) -> usize;
@@ -14,6 +15,12 @@ const LIST: Wrap = |writer, _, inner| writer.sequences(SequenceKind::List, inner
 const SHARED: Wrap = |writer, name, inner| {
     let custom = writer.customs(1, Flavor::Registered, name, &[inner]);
     writer.references(&[custom], &[0])
+};
+const ROW_LIST: Wrap = |writer, _, inner| {
+    write_row(writer, 1, |row| {
+        row.sequence(SequenceKind::List, 1);
+        row.link(inner);
+    })
 };
 
 fn verify_on_a_small_stack(write: impl FnOnce(&mut Writer, usize) -> usize) -> Result<()> {
@@ -36,7 +43,22 @@ fn nested(wrap: Wrap, levels: usize) -> Result<()> {
 
 #[test]
 fn every_container_counts_as_one_level() {
-    let wraps: [Wrap; 6] = [
+    let wraps: [Wrap; 10] = [
+        ROW_LIST,
+        |writer, _, inner| write_row(writer, 1, |row| row.linked_list(inner, 1)),
+        |writer, _, inner| {
+            write_row(writer, 1, |row| {
+                row.dict(1);
+                row.none();
+                row.link(inner);
+            })
+        },
+        |writer, _, inner| {
+            write_row(writer, 1, |row| {
+                row.object(Flavor::Value, b"name");
+                row.link(inner);
+            })
+        },
         LIST,
         SHARED,
         |writer, _, inner| writer.tuples(1, &[inner]),
@@ -56,16 +78,62 @@ fn mixed_columns_are_no_level_however_many_there_are() {
 }
 
 #[test]
+fn links_between_rows_are_no_level_however_many_there_are() {
+    // The second value keeps the writer from replacing the row by its link's target.
+    let link: Wrap = |writer, _, inner| {
+        write_row(writer, 2, |row| {
+            row.link(inner);
+            row.none();
+        })
+    };
+    assert_eq!(nested(link, 50_000), Ok(()));
+}
+
+#[test]
+fn a_record_counts_as_two_levels_and_its_defaults_as_none() {
+    let record: Wrap = |writer, _, inner| {
+        let fields = [b"a", b"b"].map(|name| (&name[..], FieldDefault::EmptyDict));
+        let template = TemplateBytes::new(Flavor::from_code(3).unwrap(), b"name", &fields).unwrap();
+        let position = writer.template(&template);
+        write_row(writer, 1, |row| {
+            row.record(&template, position, 1);
+            row.link(inner);
+        })
+    };
+    assert_eq!(nested(record, MAX_DEPTH / 2), Ok(()));
+    assert_eq!(nested(record, MAX_DEPTH / 2 + 1), Err(Error::TooDeep));
+}
+
+#[test]
+fn utc_counts_as_the_objects_that_it_is_stored_as() {
+    let utc_under = |levels| {
+        verify_on_a_small_stack(|writer, _| {
+            write_row(writer, 1, |row| {
+                (0..levels).for_each(|_| row.sequence(SequenceKind::List, 1));
+                row.utc();
+            })
+        })
+    };
+    assert_eq!(utc_under(MAX_DEPTH - UTC_LEVELS), Ok(()));
+    assert_eq!(utc_under(MAX_DEPTH - UTC_LEVELS + 1), Err(Error::TooDeep));
+}
+
+#[test]
 fn a_shared_object_counts_its_height_at_each_use() {
-    let used_again_under = |levels| {
+    let used_again_under = |list: Wrap, levels| {
         verify_on_a_small_stack(|writer, name| {
-            let shared = (0..300).fold(name, |inner, _| SHARED(writer, name, inner));
-            let deeper = (0..levels).fold(shared, |inner, _| LIST(writer, name, inner));
+            let shared = (0..150).fold(name, |inner, _| {
+                let state = list(writer, name, inner);
+                SHARED(writer, name, state)
+            });
+            let deeper = (0..levels).fold(shared, |inner, _| list(writer, name, inner));
             writer.tuples(1, &[shared, deeper])
         })
     };
-    assert_eq!(used_again_under(MAX_DEPTH - 301), Ok(()));
-    assert_eq!(used_again_under(MAX_DEPTH - 300), Err(Error::TooDeep));
+    for list in [LIST, ROW_LIST] {
+        assert_eq!(used_again_under(list, MAX_DEPTH - 301), Ok(()));
+        assert_eq!(used_again_under(list, MAX_DEPTH - 300), Err(Error::TooDeep));
+    }
 }
 
 #[test]

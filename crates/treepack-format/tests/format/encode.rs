@@ -5,12 +5,14 @@ use std::mem::discriminant;
 
 use treepack_format::dtype::Plain;
 use treepack_format::{
-    ArrayLayout, BlobKind, DtypeField, Flavor, FrameLayout, Header, SequenceKind, Writer,
+    ArrayLayout, BlobKind, DtypeField, Ending, FieldDefault, Flavor, FrameLayout, Header,
+    RowWriter, Scalar, SequenceKind, TemplateBytes, Writer,
 };
 
-use crate::model::{Tree, Value};
+use crate::model::{Tree, Value, utc};
 
 #[derive(Debug, Clone, Copy, Default)]
+#[expect(clippy::struct_excessive_bools, reason = "the choices are independent")]
 pub struct Forms {
     /// Coded strings and values, tuple and record columns, and stacked arrays.
     pub tight: bool,
@@ -18,6 +20,10 @@ pub struct Forms {
     pub referenced: bool,
     /// Strings are stored as their code points, if those fit two bytes.
     pub wide: bool,
+    /// Most values are stored in rows, with links from rows to columns and back.
+    pub rows: bool,
+    /// A small frame gets the short header.
+    pub short: bool,
 }
 
 pub struct Frame {
@@ -32,11 +38,17 @@ pub struct Frame {
 pub fn encode(trees: &[Tree], forms: Forms) -> Frame {
     let mut encoder = Encoder { writer: Writer::new(Vec::new()), data: Vec::new(), forms };
     let root = encoder.column(trees);
-    finish(encoder.writer, root, &encoder.data)
+    let ending = if forms.short { Ending::Plain } else { Ending::Long { checksum: false } };
+    finish_as(encoder.writer, root, &encoder.data, ending)
 }
 
+/// Ends a frame with the long header.
 pub fn finish(writer: Writer, root: usize, data: &[u8]) -> Frame {
-    let (layout, mut bytes) = writer.finish(root, false).unwrap();
+    finish_as(writer, root, data, Ending::Long { checksum: false })
+}
+
+pub fn finish_as(writer: Writer, root: usize, data: &[u8], ending: Ending) -> Frame {
+    let (layout, mut bytes) = writer.finish(root, ending).unwrap();
     let FrameLayout { header, cost, .. } = layout;
     bytes.resize(header.stored_data().start, 0);
     bytes.extend(data);
@@ -47,6 +59,13 @@ pub fn finish(writer: Writer, root: usize, data: &[u8]) -> Frame {
 pub fn write_blobs(writer: &mut Writer, kind: BlobKind, items: &[&[u8]]) -> usize {
     writer.append(&items.concat());
     writer.blobs(kind, &ends(items.iter().map(|item| item.len())))
+}
+
+/// A row column of the `count` values that `write` writes.
+pub fn write_row(writer: &mut Writer, count: usize, write: impl FnOnce(&mut RowWriter)) -> usize {
+    let mut row = RowWriter::new(Vec::new());
+    write(&mut row);
+    writer.row(&mut row, 0, count)
 }
 
 /// Collects one field of each of some trees that are all the same variant.
@@ -67,6 +86,101 @@ struct Encoder {
 
 impl Encoder {
     fn column(&mut self, trees: &[Tree]) -> usize {
+        if !self.forms.rows || one_in(4, trees) {
+            return self.typed_column(trees);
+        }
+        let mut row = RowWriter::new(Vec::new());
+        for tree in trees {
+            self.row_value(&mut row, tree);
+        }
+        self.writer.row(&mut row, 0, trees.len())
+    }
+
+    fn row_value(&mut self, row: &mut RowWriter, tree: &Tree) {
+        match &*tree.value {
+            _ if *tree == utc() => row.utc(),
+            _ if one_in(7, tree) => row.link(self.column_of_one(tree)),
+            Value::Sequence(SequenceKind::List, items) if one_in(3, tree) => {
+                row.linked_list(self.column(items), items.len());
+            }
+            Value::Sequence(kind, items) => {
+                row.sequence(*kind, items.len());
+                for item in items {
+                    self.row_value(row, item);
+                }
+            }
+            Value::Dict(keys, values) if keys.iter().all(is_row_key) => {
+                row.dict(keys.len());
+                for key in keys {
+                    match &*key.value {
+                        Value::Blob(BlobKind::Bytes, bytes) => row.bytes_key(bytes),
+                        _ => self.row_scalar(row, key),
+                    }
+                }
+                for value in values {
+                    self.row_value(row, value);
+                }
+            }
+            Value::Custom(flavor, name, parts) if parts.len() == 1 => match &*parts[0].value {
+                Value::Dict(names, values) if flavor.has_fields() => {
+                    self.record(row, (*flavor, name), names, values);
+                }
+                _ => {
+                    row.object(*flavor, name);
+                    self.row_value(row, &parts[0]);
+                }
+            },
+            _ if scalar(tree).is_some() => self.row_scalar(row, tree),
+            _ => row.link(self.typed_column(std::slice::from_ref(tree))),
+        }
+    }
+
+    /// A column for a row to link to. Some have a second item, which the tree does not use.
+    fn column_of_one(&mut self, tree: &Tree) -> usize {
+        if one_in(2, tree) {
+            return self.typed_column(std::slice::from_ref(tree));
+        }
+        let position = self.typed_column(std::slice::from_ref(tree));
+        write_row(&mut self.writer, 2, |row| {
+            row.link(position);
+            row.none();
+        })
+    }
+
+    fn row_scalar(&mut self, row: &mut RowWriter, tree: &Tree) {
+        match scalar(tree).unwrap() {
+            Scalar::Str(text) if self.forms.wide => row.blob(BlobKind::Str, &self.widened(text)),
+            scalar => row.scalar(scalar),
+        }
+    }
+
+    /// Leaves about half of the fields that can be defaults to the template.
+    fn record(
+        &mut self,
+        row: &mut RowWriter,
+        class: (Flavor, &[u8]),
+        names: &[Tree],
+        values: &[Tree],
+    ) {
+        let (mut fields, mut stored, mut mask) = (Vec::new(), Vec::new(), 0);
+        for (bit, (name, value)) in names.iter().zip(values).enumerate() {
+            let Value::Blob(BlobKind::Str, name) = &*name.value else { unreachable!() };
+            let default = field_default(value).filter(|_| one_in(2, (name, value)));
+            if default.is_none() {
+                mask |= 1 << bit;
+                stored.push(value);
+            }
+            fields.push((&name[..], default.unwrap_or(FieldDefault::EmptyDict)));
+        }
+        let template = TemplateBytes::new(class.0, class.1, &fields).unwrap();
+        row.record(&template, self.writer.template(&template), mask);
+        for value in stored {
+            self.row_value(row, value);
+        }
+    }
+
+    /// A column of any kind but a row. Its children may be rows.
+    fn typed_column(&mut self, trees: &[Tree]) -> usize {
         let (classes, tags) = distinct(trees.iter().map(|tree| self.class(&tree.value)));
         let variants: Vec<_> = (0..classes.len())
             .map(|variant| {
@@ -222,6 +336,38 @@ impl Encoder {
         self.data.extend(bytes);
         offset
     }
+}
+
+fn scalar(tree: &Tree) -> Option<Scalar<'_>> {
+    Some(match &*tree.value {
+        Value::None => Scalar::None,
+        Value::Bool(truth) => Scalar::Bool(*truth),
+        Value::Int(int) => i64::try_from(*int).map_or(Scalar::Unsigned(*int as i64), Scalar::Int),
+        Value::Float(bits) => Scalar::Float(bits.to_le_bytes()),
+        Value::Blob(BlobKind::Str, bytes) => Scalar::Str(bytes),
+        Value::Blob(BlobKind::Bytes, bytes) => Scalar::Bytes(bytes),
+        Value::Blob(BlobKind::ByteArray, bytes) => Scalar::ByteArray(bytes),
+        _ => return None,
+    })
+}
+
+fn is_row_key(tree: &Tree) -> bool {
+    scalar(tree).is_some_and(|key| !matches!(key, Scalar::ByteArray(_)))
+}
+
+fn field_default(tree: &Tree) -> Option<FieldDefault<'_>> {
+    match &*tree.value {
+        Value::Sequence(kind, items) if items.is_empty() => {
+            Some(FieldDefault::EmptySequence(*kind))
+        }
+        Value::Dict(keys, _) if keys.is_empty() => Some(FieldDefault::EmptyDict),
+        _ => scalar(tree).map(FieldDefault::Scalar),
+    }
+}
+
+/// A choice that looks random, but is always the same for one value.
+fn one_in(odds: u64, value: impl Hash) -> bool {
+    digest((odds, value)).is_multiple_of(odds)
 }
 
 /// The distinct items in order of appearance, and which of them each item is.

@@ -8,6 +8,7 @@ mod encode;
 mod gather;
 mod header;
 mod model;
+mod rows;
 mod strategies;
 mod text;
 mod values;

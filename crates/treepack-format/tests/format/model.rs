@@ -7,8 +7,9 @@ use std::rc::Rc;
 
 use treepack_format::cost::Budget;
 use treepack_format::{
-    ArrayStyle, BlobKind, Codec, Column, Error, Flavor, Form, Group, HEADER_SIZE, Header, Library,
-    Pager, Reader, Result, Role, SequenceKind, Single, Span, Visit, Visitor, Walk, blocks, text,
+    ArrayStyle, BlobKind, Codec, Column, Error, FieldDefault, Flavor, Form, HEADER_SIZE, Header,
+    Keys, Pager, Reader, Result, Role, RowObject, Scalar, SequenceKind, Span, Template, Visit,
+    Visitor, Walk, blocks, text,
 };
 
 #[derive(Debug, Hash)]
@@ -74,35 +75,47 @@ impl Pager for Inflated {
 
 /// The items of `span`. Arrays are copied, and charged for.
 pub fn read(reader: &Reader, span: Span, budget: &mut Budget) -> Result<Vec<Tree>> {
-    let run = |reader: &Reader, short_cut, budget: &mut Budget| {
-        let (stack, shared) = (Vec::new(), HashMap::new());
-        let mut builder = Builder { reader, short_cut, copied: 0, stack, shared };
-        Walk::default().run(reader, &[span], budget, &mut builder)?;
-        assert_eq!(builder.stack.len(), span.count());
-        Ok((builder.stack, budget.spent() + builder.copied))
+    let mut builder = Builder { reader, stack: Vec::new(), shared: HashMap::new() };
+    Walk::default().run(reader, &[span], budget, &mut builder)?;
+    assert_eq!(builder.stack.len(), span.count());
+    Ok(builder.stack)
+}
+
+/// `datetime.timezone.utc`, which a walk reports by a call of its own.
+pub fn utc() -> Tree {
+    let object = |name: &str, parts| {
+        let state = Value::Sequence(SequenceKind::Tuple, parts).into();
+        Tree::from(Value::Custom(Flavor::Value, name.into(), vec![state]))
     };
-    // A read moves the bookmarks, which changes the cost of the next read.
-    let (unmarked, start) = (reader.with_bookmarks(None), *budget);
-    let general: Result<_> = run(&unmarked, false, &mut { start });
-    if !matches!(general, Err(Error::TooLarge { .. })) {
-        assert!(
-            run(&unmarked, true, &mut { start }) == general,
-            "the short cut differs in value or cost"
-        );
-    }
-    run(reader, false, budget).map(|(trees, _)| trees)
+    object("timezone", vec![object("timedelta", vec![Value::Int(0).into(); 3])])
 }
 
 struct Builder<'r, 'a> {
     reader: &'r Reader<'a>,
-    short_cut: bool,
-    /// The bytes of the arrays that took the short cut, which has no budget to charge.
-    copied: usize,
     stack: Vec<Tree>,
     shared: HashMap<Span, Tree>,
 }
 
 impl Builder<'_, '_> {
+    fn pop(&mut self, count: usize) -> Vec<Tree> {
+        self.stack.split_off(self.stack.len() - count)
+    }
+
+    fn scalar_tree(&self, scalar: Scalar) -> Result<Tree> {
+        let blob =
+            |kind, bytes| checked(self.reader, kind, bytes).map(|bytes| Value::Blob(kind, bytes));
+        Ok(Tree::from(match scalar {
+            Scalar::None => Value::None,
+            Scalar::Bool(truth) => Value::Bool(truth),
+            Scalar::Int(int) => Value::Int(int.into()),
+            Scalar::Unsigned(bits) => Value::Int(bits.cast_unsigned().into()),
+            Scalar::Float(bits) => Value::Float(i64::from_le_bytes(bits)),
+            Scalar::Str(bytes) => blob(BlobKind::Str, bytes)?,
+            Scalar::Bytes(bytes) => blob(BlobKind::Bytes, bytes)?,
+            Scalar::ByteArray(bytes) => blob(BlobKind::ByteArray, bytes)?,
+        }))
+    }
+
     fn keep(&mut self, visit: Visit, trees: impl IntoIterator<Item = impl Into<Tree>>) {
         self.stack.extend(trees.into_iter().map(Into::into));
         if visit.role == Role::Shared {
@@ -114,56 +127,62 @@ impl Builder<'_, '_> {
 impl Visitor for Builder<'_, '_> {
     type Error = Error;
 
-    fn single(&mut self, value: Single, _: Role) -> Result<bool> {
-        if !self.short_cut {
-            return Ok(false);
-        }
-        let value = match value {
-            Single::None => Value::None,
-            Single::Bool(truth) => Value::Bool(truth),
-            Single::Int(int) => Value::Int(int.into()),
-            Single::Float(bits) => Value::Float(i64::from_le_bytes(bits)),
-            Single::Str(bytes) => {
-                Value::Blob(BlobKind::Str, checked(self.reader, BlobKind::Str, bytes)?)
-            }
-            Single::Array { dtype, rank, dims, bytes } => {
-                self.copied += bytes.len();
-                let style = ArrayStyle::plain(Library::NUMPY, rank);
-                let shape = dims[..rank.into()].to_vec();
-                Value::Array { style, dtype: vec![dtype.code()], shape, bytes: bytes.to_vec() }
-            }
-        };
-        self.stack.push(value.into());
-        Ok(true)
+    fn scalar(&mut self, scalar: Scalar, _: usize) -> Result<()> {
+        self.stack.push(self.scalar_tree(scalar)?);
+        Ok(())
     }
 
-    fn group(&mut self, group: Group) -> Result<bool> {
-        if self.short_cut {
-            let mut items = self.stack.split_off(self.stack.len() - group.values());
-            self.stack.push(Tree::from(match group {
-                Group::List(_) => Value::Sequence(SequenceKind::List, items),
-                Group::Tuple(_) => Value::Sequence(SequenceKind::Tuple, items),
-                Group::Record(width) => Value::Dict(items.drain(..width).collect(), items),
-            }));
-        }
-        Ok(self.short_cut)
-    }
-
-    fn object(
+    fn sequence(
         &mut self,
-        (flavor, name): (Flavor, &[u8]),
-        group: Option<Group>,
+        kind: SequenceKind,
+        count: usize,
+        _: usize,
         _: &mut Budget,
-    ) -> Result<bool> {
-        // Decline some objects, so that the walk must take over in the middle of one.
-        if !self.short_cut || flavor == Flavor::Registered {
-            return Ok(false);
+    ) -> Result<()> {
+        let items = self.pop(count);
+        self.stack.push(Value::Sequence(kind, items).into());
+        Ok(())
+    }
+
+    fn dict(&mut self, keys: Keys) -> Result<()> {
+        let values = self.pop(keys.count);
+        let keys = keys.scalars().map(|key| self.scalar_tree(key?)).collect::<Result<_>>()?;
+        self.stack.push(Value::Dict(keys, values).into());
+        Ok(())
+    }
+
+    fn object(&mut self, object: RowObject, budget: &mut Budget) -> Result<()> {
+        if let Some(count) = object.tuple {
+            self.sequence(SequenceKind::Tuple, count, object.row, budget)?;
         }
+        let (name, state) = (checked(self.reader, BlobKind::Str, object.name)?, self.pop(1));
+        self.stack.push(Value::Custom(object.flavor, name, state).into());
+        Ok(())
+    }
+
+    fn utc(&mut self) -> Result<()> {
+        self.stack.push(utc());
+        Ok(())
+    }
+
+    fn record(&mut self, template: &Template, mask: u64, _: bool, _: &mut Budget) -> Result<()> {
+        let mut stored = self.pop(mask.count_ones() as usize).into_iter();
+        let (mut names, mut values) = (Vec::new(), Vec::new());
+        for (bit, field) in template.fields()?.enumerate() {
+            let (name, default) = field?;
+            let default = match default {
+                FieldDefault::Scalar(scalar) => self.scalar_tree(scalar)?,
+                FieldDefault::EmptySequence(kind) => Value::Sequence(kind, Vec::new()).into(),
+                FieldDefault::EmptyDict => Value::Dict(Vec::new(), Vec::new()).into(),
+            };
+            names.push(self.scalar_tree(name)?);
+            values.push(if mask >> bit & 1 == 0 { default } else { stored.next().unwrap() });
+        }
+        let (flavor, name) = template.class()?;
         let name = checked(self.reader, BlobKind::Str, name)?;
-        group.map(|group| self.group(group)).transpose()?;
-        let state = self.stack.split_off(self.stack.len() - 1);
-        self.stack.push(Value::Custom(flavor, name, state).into());
-        Ok(true)
+        self.stack
+            .push(Value::Custom(flavor, name, vec![Value::Dict(names, values).into()]).into());
+        Ok(())
     }
 
     fn leaf(&mut self, column: &Column, visit: Visit, budget: &mut Budget) -> Result<()> {

@@ -7,10 +7,16 @@ use treepack_format::dtype::{Dtype, Field, LongDouble, Plain, TIME_UNITS};
 use treepack_format::{ArrayStyle, Axes, BlobKind, Flavor, Library, SequenceKind};
 
 use crate::encode::Forms;
-use crate::model::{Tree, Value};
+use crate::model::{Tree, Value, utc};
 
 pub fn forms() -> impl Strategy<Value = Forms> {
-    any::<[bool; 3]>().prop_map(|[tight, referenced, wide]| Forms { tight, referenced, wide })
+    any::<[bool; 5]>().prop_map(|[tight, referenced, wide, rows, short]| Forms {
+        tight,
+        referenced,
+        wide,
+        rows,
+        short,
+    })
 }
 
 pub fn dtypes() -> impl Strategy<Value = Dtype> {
@@ -93,7 +99,8 @@ pub fn scalars() -> impl Strategy<Value = Tree> {
         any::<bool>().prop_map(|truth| Value::Bool(truth).into()),
         (-3..300_i128).prop_map(|int| Value::Int(int).into()),
         any::<i64>().prop_map(|bits| Value::Float(bits).into()),
-        (raw, vec(any::<u8>(), 0..5)).prop_map(|(kind, bytes)| Value::Blob(kind, bytes).into()),
+        (raw, prop_oneof![4 => vec(any::<u8>(), 0..5), 1 => Just(vec![7; 200])])
+            .prop_map(|(kind, bytes)| Value::Blob(kind, bytes).into()),
         select(&["", "a", "word"]).prop_map(move |word| text(word.into())),
         vec(any::<char>(), 0..12).prop_map(move |chars| text(chars.into_iter().collect())),
     ]
@@ -101,7 +108,13 @@ pub fn scalars() -> impl Strategy<Value = Tree> {
 
 /// The items of a column, of any kinds.
 pub fn trees() -> impl Strategy<Value = Vec<Tree>> {
-    let leaves = prop_oneof![2 => vec(scalars(), 0..6), 1 => ints(), 1 => arrays()];
+    let leaves = prop_oneof![
+        8 => vec(scalars(), 0..6),
+        1 => vec(scalars(), 6..20),
+        4 => ints(),
+        4 => arrays(),
+        1 => Just(vec![utc()]),
+    ];
     let nested = leaves.prop_recursive(3, 16, 4, |inner| {
         vec((0..12_u8, inner, 1..3_usize), 0..5).prop_map(|rows| {
             let copies = |(form, items, times)| vec![container(form, items); times];
