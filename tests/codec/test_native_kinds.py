@@ -21,7 +21,7 @@ from support.states import state_of, with_state
 from treepack import UnpackError, pack, register, unpack
 from treepack._libraries import attrs as attrs_support
 
-# One object takes the short cuts, and many take the columns.
+# A few objects are stored in a row, and many in columns.
 each_count = pytest.mark.parametrize("count", [1, 3, 100])
 
 

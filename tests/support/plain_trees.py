@@ -28,18 +28,19 @@ def _text(rng, letters):
     return "".join(rng.choices(letters, k=_length(rng)))
 
 
-def _maker(rng, levels):
+def _maker(rng, levels, max_scalars):
     """A function that makes values of one random shape, so that a list's items can be alike."""
     kind = rng.choice(["scalar", "like", "unlike", "record", "mapping"]) if levels else "scalar"
     if kind == "scalar":
         return rng.choice(_SCALARS)
-    count = _length(rng)
+    count = min(_length(rng), max_scalars)
     if kind in ("like", "mapping"):
-        make = _maker(rng, rng.randrange(levels))
+        make = _maker(rng, rng.randrange(levels), max_scalars // max(count, 1))
         if kind == "like":
             return lambda rng: [make(rng) for _ in range(count)]
         return lambda rng: {f"k{rng.randrange(999)}": make(rng) for _ in range(count)}
-    makers = [_maker(rng, rng.randrange(levels)) for _ in range(count % 12)]
+    count %= 12
+    makers = [_maker(rng, rng.randrange(levels), max_scalars // count) for _ in range(count)]
     if kind == "unlike":
         return lambda rng: [make(rng) for make in makers]
     return lambda rng: {f"field{index}": make(rng) for index, make in enumerate(makers)}
@@ -48,7 +49,7 @@ def _maker(rng, levels):
 def small_plain_trees(count):
     """`count` trees that each take at most 1 kB as msgpack."""
     rng = random.Random(0)
-    trees = (_maker(rng, 3)(rng) for _ in itertools.count())
+    trees = (_maker(rng, 3, 1000)(rng) for _ in itertools.count())
     return itertools.islice((tree for tree in trees if len(msgpack.packb(tree)) <= 1000), count)
 
 
