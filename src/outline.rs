@@ -60,6 +60,36 @@ impl Outline {
         walked.map(|()| counter.total).map_err(unreadable)
     }
 
+    /// Replaces each span of a row by its values, and merges single scalars of one type and size, so
+    /// that they are described only once. Returns, in order, each span that is left, how many values
+    /// were merged into it, and the bytes of those.
+    fn flatten(&self, spans: Vec<SpanTuple>) -> Result<Vec<(SpanTuple, usize, usize)>, BoxedError> {
+        let reader = self.frame.reader();
+        let mut pending: Vec<_> = spans.into_iter().rev().map(from_tuple).collect();
+        let (mut flat, mut index_by_type) = (Vec::new(), BTreeMap::new());
+        while let Some(span) = pending.pop() {
+            if span.items().is_empty() {
+                continue;
+            }
+            let column = reader.column(span)?;
+            if let Form::Row(_) = column.form {
+                let values = column.children(&reader, span.items(), &mut reader.budget())?;
+                pending.extend(values.into_iter().rev());
+                continue;
+            }
+            if let Some(scalar) = scalar_type(reader, &column, span)? {
+                let size = scalar.size;
+                let index = *index_by_type.entry(scalar).or_insert(flat.len());
+                if let Some((_, merged, bytes)) = flat.get_mut(index) {
+                    (*merged, *bytes) = (*merged + 1, size.saturating_add(*bytes));
+                    continue;
+                }
+            }
+            flat.push((to_tuple(span), 0, 0));
+        }
+        Ok(flat)
+    }
+
     /// The type of the items in a span, their lengths or shapes, and the spans of their children.
     fn describe<'py>(
         &self,
@@ -97,6 +127,32 @@ impl Outline {
     }
 }
 
+/// Scalars that agree in this have the same summary, apart from their values.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct ScalarType {
+    name: String,
+    /// The bytes of a string or a big int, and 0 for other scalars.
+    size: usize,
+}
+
+/// `None` unless `span` is a single scalar. A wide string's size is not its length, so it is left out.
+fn scalar_type(reader: Reader, column: &Column, span: Span) -> Result<Option<ScalarType>, Error> {
+    let is_scalar = matches!(
+        column.form,
+        Form::None | Form::Bool(_) | Form::Int(_) | Form::Float { .. } | Form::Blobs(_)
+    );
+    if !is_scalar || span.count() > 1 {
+        return Ok(None);
+    }
+    let kind = Value::at(reader, span)?.kind()?;
+    let size = match kind {
+        Kind::Wide(_) => return Ok(None),
+        Kind::Blob(_, bytes) => bytes.len(),
+        _ => 0,
+    };
+    Ok(Some(ScalarType { name: kind.name().into_owned(), size }))
+}
+
 struct Summary<'a, 'py> {
     reader: Reader<'a>,
     span: Span,
@@ -122,7 +178,6 @@ impl<'py> Summary<'_, 'py> {
                 let variants = mixed.split(reader, items)?.into_iter().map(to_tuple);
                 return self.set("variants", variants.collect::<Vec<_>>());
             }
-            Form::Row(_) => return self.set("variants", children()?),
             Form::Reference { .. } => {
                 let mut uses = BTreeMap::<SpanTuple, usize>::new();
                 for target in children()? {

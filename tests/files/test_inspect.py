@@ -197,6 +197,22 @@ def test_limit_and_depth(inspect):
     assert len(inspect(tree, "--limit", 1000).splitlines()) == 1 + 2 * 1000
 
 
+@pytest.mark.parametrize("count", [40, 4000], ids=["row", "columns"])
+def test_many_values_are_summarised_alike_in_either_form(inspect, count):
+    lines = inspect({index: index for index in range(count)}).splitlines()
+    assert lines[1:] == [f"  {count:,} x int: int"]
+    values = [None, "four", 1, "é" * 20, b"ab", "five!"] * (count // 5)
+    variants = inspect(values, "--json")["items"]["variants"]
+    counts = {variant["type"]: variant["count"] * 5 // count for variant in variants}
+    assert counts == {"str": 3, "None": 1, "int": 1, "bytes": 1}
+    assert (variants[0]["length"], variants[-1]["nbytes"]) == ([4, 40], count // 5 * 2)
+
+
+def test_the_defaults_of_a_record_are_shown(inspect):
+    cls = dataclasses.make_dataclass("Options", [("top_k", int, 40), ("stop", str, "end")])
+    assert inspect(cls(top_k=7)).splitlines()[1:] == ['  "top_k": 7', '  "stop": "end"']
+
+
 @pytest.mark.parametrize("wrap", [lambda x: [x], lambda x: {"k": x}, lambda x: Sample(x, 1)])
 def test_the_deepest_trees(inspect, wrap):
     tree = None
@@ -208,13 +224,13 @@ def test_the_deepest_trees(inspect, wrap):
 
 def test_a_file_of_several_frames(cli):
     Path("log").write_bytes(b"".join(treepack.pack(step) for step in range(3)))
-    assert cli("inspect", "log", "--frame", 2).out == "log: 3 frames, 192 B; frame 2: 64 B\n2\n"
+    assert cli("inspect", "log", "--frame", 2).out == "log: 3 frames, 144 B; frame 2: 48 B\n2\n"
     beyond = "treepack: log: no frame 3: it has 3 frames, counted from 0\n"
     assert cli("inspect", "log", "--frame", 3) == (2, "", beyond)
     Path("log").write_bytes(Path("log").read_bytes()[:-1])
     status, out, err = cli("inspect", "log")
     assert (status, out.splitlines()[1]) == (1, "0")
-    assert "frame 2, at byte 128: the frame is truncated" in err
+    assert "frame 2, at byte 96: the frame is truncated" in err
 
 
 def test_no_class_or_library_is_needed(tmp_path):

@@ -37,6 +37,8 @@ class _Segment(NamedTuple):
     uses: int
     # Whether it was reached through a reference.
     shared: bool
+    # The bytes of the other scalars that `Outline.flatten` merged into this one.
+    merged_bytes: int = 0
 
 
 def summarise(frame: _native.Frame, *, limit: int, depth: int) -> Node:
@@ -70,18 +72,18 @@ class _Summary:
         return node
 
     def _segments(self, spans: Iterable[Span]) -> Iterator[_Segment]:
-        """The values of `spans`, found by following mixed columns, references and string codes."""
-        pending = list(spans)[::-1]
+        """The values of `spans`, found by following rows, mixed columns, references and codes."""
+        pending = self._outline.flatten(list(spans))[::-1]
         targets: Counter[Span] = Counter()
         while pending:
-            span = pending.pop()
-            if span[1] == span[2]:
-                continue
+            span, merged, merged_bytes = pending.pop()
             info = self._outline.describe(span)
             if "type" in info:
-                yield _Segment(span, info, span[2] - span[1], shared=False)
-            pending += reversed(info.get("variants", ()))
-            targets.update(info.get("targets"))
+                yield _Segment(span, info, span[2] - span[1] + merged, False, merged_bytes)
+            elif "variants" in info:
+                pending += reversed(self._outline.flatten(info["variants"]))
+            elif "targets" in info:
+                targets.update(info["targets"])
             for word, uses in info.get("words", {}).items():
                 yield _Segment(word, self._outline.describe(word), uses, shared=False)
         for span, uses in targets.items():
@@ -93,6 +95,7 @@ class _Summary:
         # An array that appears twice is stored at its first appearance, so count it only there.
         stored = [segment.span for segment in segments if not (segment.shared and "dtype" in first)]
         node["nbytes"] = self._outline.nbytes(stored)
+        node["nbytes"] += sum(segment.merged_bytes for segment in segments)
         if all(map(self._is_repeated, segments)):
             node["shared"] = True
         if "length" in first and node["type"] != "int":
@@ -168,13 +171,18 @@ class _Summary:
         named: dict[str, tuple[Any, list[Span]]] = {}
         keys: list[Span] = []
         values: list[Span] = []
+        is_one_dict = _count(segments) == 1
         for segment in segments:
             pairs = segment.info.get("record", [])
+            if is_one_dict and not self._count_keys_to_show([key for key, _ in pairs]):
+                keys += (key for key, _ in pairs)
+                values += (value for _, value in pairs)
+                pairs = []
             if "map" in segment.info:
                 (key_column, start, end), (value_column, *_) = segment.info["map"]
-                split = start + self._count_keys_to_show(segment.info["map"][0]) * (
-                    _count(segments) == 1
-                )
+                split = start
+                if is_one_dict:
+                    split += self._count_keys_to_show([(key_column, start, end)])
                 pairs = [
                     ((key_column, index, index + 1), (value_column, index, index + 1))
                     for index in range(start, split)
@@ -195,11 +203,11 @@ class _Summary:
             node |= {"keys": self.node(keys, 0), "values": self.node(values, depth)}
         return node
 
-    def _count_keys_to_show(self, keys: Span) -> int:
+    def _count_keys_to_show(self, keys: list[Span]) -> int:
         """How many of a dict's keys to list. Of many keys, a sample is useful only for strings."""
-        if _size([keys]) <= self._limit:
-            return _size([keys])
-        are_strings = all(segment.info["type"] == "str" for segment in self._segments([keys]))
+        if _size(keys) <= self._limit:
+            return _size(keys)
+        are_strings = all(segment.info["type"] == "str" for segment in self._segments(keys))
         return self._limit if are_strings else 0
 
     def _key(self, span: Span, depth: int) -> Any:
