@@ -19,6 +19,8 @@ TREE = {
     "mixed": [None, 1.5, 2**70, b"a", (1, "é"), {1}, TIED, TIED, np.zeros(1, "i2,f4")],
     "custom": [Box(1), datetime.date.min, collections.deque([1]), np.ma.array([1], mask=[1])],
 }
+# A large buffer rules out the short header.
+LONG_HEADER_TREE = [TREE, np.zeros(4096, "u1")]
 OPTIONS = [{}, {"checksum": True}, {"compress": "lz4"}, {"compress": "zstd"}]
 opens = pytest.mark.parametrize("open_frame", [unpack, view])
 
@@ -29,6 +31,10 @@ def with_header_field(frame, offset, code, value):
     struct.pack_into(code, changed, offset, value)
     struct.pack_into("<I", changed, 44, zlib.crc32(changed[:44]))
     return changed
+
+
+def header_size(frame):
+    return 16 if frame[4] == 2 else 48
 
 
 def flipped(frame, position, bits):
@@ -55,22 +61,23 @@ def test_truncated_anywhere(open_frame, options):
 
 @opens
 def test_a_newer_version(open_frame):
-    with pytest.raises(UnpackError, match=r"too new.*version 2.*upgrade"):
-        open_frame(with_header_field(pack(TREE), 4, "<I", 2))
+    with pytest.raises(UnpackError, match=r"too new.*version 3.*upgrade"):
+        open_frame(with_header_field(pack(LONG_HEADER_TREE), 4, "<I", 3))
 
 
 @opens
 def test_a_newer_feature_is_named(open_frame):
-    frame = with_header_field(pack(TREE), 40, "<I", 1 << 20)
+    frame = with_header_field(pack(LONG_HEADER_TREE), 40, "<I", 1 << 20)
     frame[48:55] = b"\x06sparse"
     with pytest.raises(UnpackError, match=r"too new.*sparse.*upgrade"):
         open_frame(frame)
 
 
 @opens
-def test_any_flipped_bit_of_the_header_is_damage(open_frame):
-    frame = pack(TREE)
-    for position in range(4, 48):
+@pytest.mark.parametrize("tree", [TREE, LONG_HEADER_TREE], ids=["short", "long"])
+def test_any_flipped_bit_of_the_header_is_damage(open_frame, tree):
+    frame = pack(tree)
+    for position in range(4, header_size(frame)):
         for bit in range(8):
             with pytest.raises(UnpackError, match="damaged"):
                 open_frame(flipped(frame, position, 1 << bit))
@@ -80,7 +87,20 @@ def test_any_flipped_bit_of_the_header_is_damage(open_frame):
 @pytest.mark.parametrize("value", [1, 2**32, 2**63, 2**64 - 64, 2**64 - 1])
 def test_a_header_that_lies_about_sizes(offset, value):
     with pytest.raises(UnpackError, match="damaged|truncated"):
-        unpack(with_header_field(pack(TREE), offset, "<Q", value))
+        unpack(with_header_field(pack(LONG_HEADER_TREE), offset, "<Q", value))
+
+
+@pytest.mark.parametrize("offset", [8, 10, 12])
+@pytest.mark.parametrize("value", [1, 2**15, 2**16 - 16, 2**16 - 1])
+def test_a_short_header_that_lies_about_sizes(offset, value):
+    frame = bytearray(pack(TREE))
+    assert header_size(frame) == 16
+    fields = np.frombuffer(frame, "<u2", 8)
+    # The last field is a check on the others, and must still agree with them.
+    fields[7] ^= fields[offset // 2] ^ np.uint16(value)
+    fields[offset // 2] = value
+    with pytest.raises(UnpackError, match="damaged|truncated"):
+        unpack(frame)
 
 
 @pytest.mark.parametrize("compress", [None, "lz4", "zstd"])
@@ -94,7 +114,7 @@ def test_a_checksum_catches_any_changed_byte(compress):
 @pytest.mark.parametrize("compress", [None, "lz4", "zstd"])
 def test_without_a_checksum_a_changed_byte_gives_a_tree_or_an_unpack_error(compress):
     frame, refused = pack(TREE, compress=compress), 0
-    for position in range(48, len(frame)):
+    for position in range(header_size(frame), len(frame)):
         for bits in 0x01, 0x08, 0x80, 0xFF:
             damaged = flipped(frame, position, bits)
             with contextlib.suppress(UnpackError):

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from support.pages import ROOT
+from support.roundtrip import feature_bits
 from support.states import class_of_kind
 from treepack import PackError, _native, pack
 from treepack._types.kind import REPLACE, VALUE, Kind
@@ -33,7 +34,10 @@ def test_the_manual_lists_every_feature():
 @pytest.mark.parametrize("flavor", [VALUE, REPLACE])
 def test_a_frame_names_the_feature_of_its_kind(instance_of, flavor):
     for name, bit in _native.FEATURES.items():
-        assert name.encode() in pack(instance_of(flavor, bit))
+        instance = instance_of(flavor, bit)
+        # A checksum rules out the short header, which has the bits and no names.
+        assert name.encode() in pack(instance, checksum=True)
+        assert feature_bits(pack(instance)) & bit
 
 
 @pytest.mark.parametrize("allow_pickle", [False, True])

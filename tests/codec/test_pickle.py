@@ -20,7 +20,7 @@ import treepack
 from support import strategies
 from support.compare import assert_same
 from support.memory import linux_only
-from support.roundtrip import is_view_of, placed, refusal
+from support.roundtrip import feature_bits, is_view_of, placed, refusal
 from treepack import PackError, UnpackError, pack, unpack, view
 from treepack.cli import main
 
@@ -136,8 +136,7 @@ def test_a_tree_that_packs_gets_no_pickle(tree):
     frame = pack(tree, allow_pickle=True)
     assert_same(unpack(frame, trusted=True), unpack(pack(tree), trusted=True))
     # Only a value that is met twice makes a difference.
-    features = int.from_bytes(frame[40:44], "little")
-    assert frame == pack(tree) or features & REFERENCES
+    assert frame == pack(tree) or feature_bits(frame) & REFERENCES
 
 
 def test_an_object_met_twice_is_one():
@@ -215,7 +214,7 @@ def test_nothing_runs_unless_the_receiver_allows_it(tmp_path, capsys):
     ran.clear()
     treepack.save({"ok": [1], "rows": [Runs()]}, path := tmp_path / "a.tpk", allow_pickle=True)
     frame, lazy = path.read_bytes(), view(path)
-    assert int.from_bytes(frame[40:44], "little") & PICKLES
+    assert feature_bits(frame) & PICKLES
     for read in (
         lambda: unpack(frame),
         lambda: unpack(frame, trusted=True),

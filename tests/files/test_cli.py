@@ -174,9 +174,9 @@ class TestVerify:
         assert checked.startswith("checked.tpk: ok (1 frame, ")
         assert checked.endswith(" MB, checksum matches)")
         assert (
-            bare == "bare.tpk: ok (1 frame, 64 B, no checksum, so a changed value would not show)"
+            bare == "bare.tpk: ok (1 frame, 48 B, no checksum, so a changed value would not show)"
         )
-        assert "2 frames, 192 B, 1 with no checksum" in both
+        assert "2 frames, 240 B, 1 with no checksum" in both
         assert cli("verify", "--quiet", "checked.tpk") == (0, "", "")
 
     def test_every_file_is_checked_and_the_worst_sets_the_status(self, cli):

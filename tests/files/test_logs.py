@@ -142,6 +142,27 @@ class TestDamage:
         with opener(path, "rb") as file:
             assert steps(recover(file)[0]) == [0, 2]
 
+    @pytest.mark.parametrize("size", [0, 1, 30])
+    @pytest.mark.parametrize("later_checksum", [False, True])
+    def test_a_frame_with_a_short_header_torn_at_every_byte(self, size, later_checksum):
+        first, torn = frame(0, size, checksum=False), frame(1, size, checksum=False)
+        assert torn[4:6] == b"\2\0"
+        for kept in range(1, len(torn)):
+            content = first + torn[:kept] + frame(2, size, later_checksum) + frame(3)
+            file = io.BytesIO(content)
+            assert steps([treepack.read(file)]) == [0]
+            with pytest.raises(treepack.UnpackError, match="recover=True"):
+                treepack.read(file)
+            entries, warned = recover(io.BytesIO(content))
+            assert (steps(entries), len(warned)) == ([0, 2, 3] if later_checksum else [0, 3], 1)
+
+    def test_any_flipped_bit_of_a_short_header_is_passed_over(self):
+        for position, bit in itertools.product(range(16), range(8)):
+            damaged = bytearray(frame(1, 1, checksum=False))
+            damaged[position] ^= 1 << bit
+            entries, warned = recover(Pipe(frame(0, 1, checksum=False) + damaged + frame(2)))
+            assert (steps(entries), len(warned)) == ([0, 2], 1), (position, bit)
+
     def test_a_frame_with_no_checksum_may_hold_frames_and_be_followed_by_other_bytes(self):
         file = io.BytesIO(treepack.pack(frame(1)) + b"the rest")
         assert (treepack.read(file), file.read()) == (frame(1), b"the rest")
@@ -159,7 +180,7 @@ class TestDamage:
 
     def test_what_is_no_damage_is_still_an_error(self):
         header = bytearray(frame(1)[:44])
-        header[4] = 2
+        header[4] = 3
         newer = bytes(header) + struct.pack("<I", zlib.crc32(header)) + frame(1)[48:]
         for start in b"", b"junk":
             with pytest.raises(treepack.UnpackError, match="too new"):

@@ -12,6 +12,7 @@ import treepack
 from files.trees import large, sample
 from support.compare import assert_same
 from support.memory import MB, linux_only, peak_growth
+from support.roundtrip import feature_bits
 
 CODECS = ["lz4", "zstd"]
 
@@ -47,7 +48,7 @@ CALLS = [by_pack, by_pack_into, by_pack_parts, by_save, by_write]
 
 
 def features(frame):
-    return struct.unpack_from("<I", frame, 40)[0] & 7
+    return feature_bits(frame) & 7
 
 
 @pytest.mark.parametrize("call", CALLS)

@@ -29,6 +29,11 @@ def refusal(tree, match=None):
     return caught.value
 
 
+def feature_bits(frame):
+    """The features that a frame's header requires, whether the header is short or long."""
+    return int.from_bytes(frame[6:8] if frame[4] == 2 else frame[40:44], "little")
+
+
 def address(buffer):
     if not isinstance(buffer, np.ndarray):
         buffer = np.frombuffer(buffer, np.uint8)
