@@ -127,6 +127,13 @@ def mutate(seeds, random):
     return damaged if random.random() < 0.9 else frame[: random.randrange(len(frame))]
 
 
+def write_seed(craft, seed):
+    """Writes `seed` unchanged, and returns its root."""
+    written = []
+    _write(craft, seed, [], written, None)
+    return written[-1]
+
+
 def _finish(craft, root, random):
     if len(craft.structure) + len(craft.data) < 65_000 and random.random() < 0.5:
         return craft.short_frame(root)

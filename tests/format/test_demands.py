@@ -3,7 +3,6 @@
 import contextlib
 import io
 import multiprocessing
-from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
@@ -14,28 +13,20 @@ import treepack
 from format.caps import cap_memory, time_cap
 from format.craft import Craft
 from format.demands import DEMANDS, FREE_ITEMS
-from format.explore import explore, gather, outline
+from format.explore import explore, outline
 from support.memory import MB, linux_only, peak_growth
 from treepack import UnpackError
+from treepack._native import Items
 
 pytestmark = linux_only
 
 USES = {
     "unpack": treepack.unpack,
     "view": lambda frame: explore(treepack.view(frame), 3),
-    "gather": lambda frame: _gather(treepack.view(frame)),
+    "gather": lambda frame: Items(frame, None).to_frame(),
     "inspect": outline,
     "iter_read, copying": lambda frame: list(treepack.iter_read(io.BytesIO(frame), copy=True)),
 }
-
-
-def _gather(root):
-    """Copies the values into a new frame: all at once, and then one by one."""
-    if isinstance(root, treepack.View):
-        with contextlib.suppress(UnpackError):
-            gather(root)
-        if isinstance(root, Sequence):
-            gather(root[:200_000][::-1])
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import struct
 import pytest
 
 import treepack
-from format.craft import EXTENSIONS, Craft, Link, row_bytes, with_header_check
+from format.craft import EXTENSIONS, Craft, Link, row_bytes, steps, with_header_check
 from format.explore import explore, gather, outline
 from format.reader import REFERENCES, ROWS, WIDE_TEXT, read
 from golden.cases import DECODERS, Edge, Point, Vocabulary
@@ -190,6 +190,15 @@ def test_damage_is_refused(name):
 def test_keys_and_members_are_hashable_and_distinct(name):
     for frame in frames(in_list(UNBUILDABLE[name])):
         assert_both_readers_refuse(frame)
+
+
+def test_a_name_column_of_2_to_the_63_items_is_refused_like_any_other():
+    craft = Craft()
+    name = craft.column("str", 2**63, 4, steps(4), blob=b"date")
+    frame = craft.frame(craft.list(craft.column("custom", 1, 0, name, craft.ints(1)), 1))
+    for use in treepack.unpack, verify, gathered:
+        with pytest.raises(UnpackError, match="too few items"):
+            use(frame)
 
 
 def test_the_largest_row():

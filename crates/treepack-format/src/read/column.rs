@@ -204,6 +204,10 @@ impl<'a> Reader<'a> {
             return Err(cursor.damaged("a name or a dtype is not a string"));
         }
         let count = cursor.varint(self)?;
+        // Refuse what `column` refuses, since a copy of the frame reads a name as a column.
+        if count > isize::MAX as usize {
+            return Err(cursor.damaged("a column has too few items"));
+        }
         Ok(self.blobs(cursor, kind, count)?.load(self, 0..1)?.0)
     }
 

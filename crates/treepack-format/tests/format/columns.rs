@@ -39,7 +39,8 @@ fn assert_round_trip(trees: &[Tree], forms: Forms, ends: [Index; 2]) {
     let [one, other] = ends.map(|end| end.index(trees.len()));
     let part = one.min(other)..one.max(other) + 1;
     assert_eq!(read_root(&frame, part.clone()).unwrap(), trees[part]);
-    assert!(read_root(&frame, 0..trees.len() + 1).is_err());
+    // A root that is the target of a row's link may have one spare item.
+    assert!(read_root(&frame, 0..trees.len() + 1 + usize::from(forms.rows)).is_err());
     let bookmarks = Bookmarks::default();
     let reader = Reader::plain(&frame.header, &frame.bytes).with_bookmarks(Some(&bookmarks));
     for index in [one, other, one / 2, one] {
