@@ -39,10 +39,18 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     errors::import(py)?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     constants::add_to(module)?;
-    module.add_function(wrap_pyfunction!(encode::pack, module)?)?;
+    let plain = wrap_pyfunction!(encode::pack_plain, module)?;
+    module.add(
+        "pack",
+        raw::with_plain_form::<0>(&plain, &wrap_pyfunction!(encode::pack, module)?)?,
+    )?;
     module.add_function(wrap_pyfunction!(encode::pack_into, module)?)?;
     module.add_function(wrap_pyfunction!(encode::pack_parts, module)?)?;
-    module.add_function(wrap_pyfunction!(decode::unpack, module)?)?;
+    let plain = wrap_pyfunction!(decode::unpack_plain, module)?;
+    module.add(
+        "unpack",
+        raw::with_plain_form::<1>(&plain, &wrap_pyfunction!(decode::unpack, module)?)?,
+    )?;
     module.add_function(wrap_pyfunction!(decode::verify, module)?)?;
     module.add_function(wrap_pyfunction!(buffers::allocate, module)?)?;
     module.add_function(wrap_pyfunction!(buffers::copy, module)?)?;

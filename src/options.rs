@@ -39,7 +39,14 @@ macro_rules! signature {
 /// Defines a function with a parameter for each option. `**options` would make a tiny message a
 /// tenth slower.
 macro_rules! function {
-    ([$($name:ident $default:literal),*] $(#[$doc:meta])* fn $call:ident($first:ident, $options:ident: $type:ty) $body:block) => {
+    ([$($name:ident $default:literal),*] $(#[$doc:meta])* fn $call:ident, $plain:ident($first:ident, $options:ident: $type:ty) $body:block) => {
+        /// The same function with no options, for [`with_plain_form`](crate::raw::with_plain_form).
+        #[pyfunction]
+        pub fn $plain<'py>($first: &Object<'py>) -> PyResult<Object<'py>> {
+            let $options = <$type>::default();
+            $body
+        }
+
         #[doc = signature!([$($name $default),*] concat!(stringify!($call), "(", stringify!($first)))]
         $(#[$doc])*
         #[allow(clippy::too_many_arguments, reason = "they are keywords")]
@@ -144,7 +151,7 @@ impl<'py> UnpackOptions<'py> {
             "copy" => self.copy = value.extract()?,
             // A `torch.device` prints as its name.
             "device" => {
-                self.device = (text_of(&value)? != "cpu").then_some(value).and_then(unless_none)
+                self.device = (text_of(&value)? != "cpu").then_some(value).and_then(unless_none);
             }
             "stream" => self.stream = unless_none(value),
             "trusted" => self.trusted = value.extract()?,

@@ -9,7 +9,8 @@ use crate::raw::check_memory;
 
 /// Runs of consecutive items, keyed by their column and first index. No two overlap. The map is
 /// optional, since most reads need none and even dropping an empty one costs time.
-pub struct Built<T>(Option<BTreeMap<(usize, usize), Vec<T>>>);
+#[expect(clippy::box_collection, reason = "a null pointer is the cheapest thing to drop")]
+pub struct Built<T>(Option<Box<BTreeMap<(usize, usize), Vec<T>>>>);
 
 impl<T> Default for Built<T> {
     fn default() -> Self {

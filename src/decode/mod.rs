@@ -19,7 +19,7 @@ use crate::options::{UnpackOptions, function, signature, with_options};
 use crate::raw::Object;
 use crate::runtime::Interrupts;
 
-#[inline]
+#[inline(always)]
 pub fn unpack_buffer<'py>(
     buffer: &Object<'py>,
     options: &UnpackOptions<'py>,
@@ -87,7 +87,7 @@ with_options! { unpacks("False") function
     /// - `max_size`: the most memory, in bytes, that the frame may decode to.
     /// - `allow_pickle`: open pickled values. This lets the frame run any code.
     /// - `arrays`: "numpy", "torch" or "jax", to return every array as that library's.
-    fn unpack(buffer, options: UnpackOptions) {
+    fn unpack, unpack_plain(buffer, options: UnpackOptions) {
         if buffer.is_instance_of::<PyString>() {
             let why = "unpack takes the bytes of a frame; to open a file, use load";
             return Err(PyTypeError::new_err(why));

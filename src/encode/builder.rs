@@ -1,27 +1,30 @@
 //! The state of a frame that is being planned, which the row encoder and the column encoder share.
 
-use std::mem::take;
+use std::mem::replace;
 use std::ops::Range;
 
 use pyo3::prelude::*;
 use treepack_format::dtype::Plain;
 use treepack_format::grow::Grow;
-use treepack_format::{ArrayLayout, ArrayStyle, DtypeField, Library, SeenArrays, Writer};
+use treepack_format::{
+    ArrayLayout, ArrayStyle, DtypeField, Ending, FrameLayout, Library, SeenArrays, Writer,
+};
 
 use super::blank::Blank;
 use super::guard::Guard;
 use crate::errors::Result;
-use crate::raw::{self, Array, Image, Piece, Spare};
+use crate::raw::{self, Array, Image, Kept, Object, Piece, Spare};
 use crate::runtime::Interrupts;
 use crate::types::KindCache;
 
 /// A shorter list of numbers is written in its row, as tagged values.
 const MIN_NUMBER_COLUMN: usize = 32;
 
+static WRITER: Kept<Writer> = Kept::new();
 static NUMBERS: Spare<i64> = Spare::new();
 
 pub struct FrameBuilder<'py> {
-    pub writer: Writer,
+    pub writer: Box<Writer>,
     pub kinds: KindCache,
     /// Scratch space for a column of ints or floats.
     pub numbers: Vec<i64>,
@@ -58,7 +61,7 @@ impl<'py> FrameBuilder<'py> {
     #[inline(always)]
     pub fn new(py: Python<'py>, allows_blanks: bool) -> Self {
         Self {
-            writer: Writer::new(Image::spare_head(py)),
+            writer: WRITER.take(py).unwrap_or_else(new_writer),
             kinds: KindCache::default(),
             numbers: Vec::new(),
             seen_arrays: SeenArrays::default(),
@@ -71,12 +74,31 @@ impl<'py> FrameBuilder<'py> {
         }
     }
 
-    /// Keeps the scratch space for the next call.
+    /// The frame as a `bytes` object, if it is short and has no arrays.
     #[inline(always)]
-    pub fn release(&mut self, py: Python) {
+    pub fn short_frame(&mut self, py: Python<'py>, root: usize) -> Option<PyResult<Object<'py>>> {
+        self.writer.finish_in_place(root, |bytes, length| raw::padded_bytes(py, bytes, length))
+    }
+
+    /// Ends the frame, as [`Writer::finish`] does.
+    #[inline(always)]
+    pub fn finish(
+        &mut self,
+        py: Python,
+        root: usize,
+        ending: Ending,
+    ) -> Result<(FrameLayout, Vec<u8>)> {
+        Ok(replace(&mut *self.writer, Writer::new(Image::spare_head(py))).finish(root, ending)?)
+    }
+
+    /// Keeps the writer and the scratch space for the next call. The frame must have been ended.
+    #[inline(always)]
+    pub fn release(self, py: Python) -> Data {
         if self.numbers.capacity() > 0 {
-            NUMBERS.give(py, take(&mut self.numbers));
+            NUMBERS.give(py, self.numbers);
         }
+        WRITER.give(py, self.writer);
+        self.data
     }
 
     /// Empties `numbers`, and gives it the capacity for `count`.
@@ -151,4 +173,9 @@ impl Data {
         let layout = ArrayLayout::Stacked { trailing, ends };
         Some(writer.arrays(style, DtypeField::Plain(plain), piece.offset, layout))
     }
+}
+
+#[cold]
+fn new_writer() -> Box<Writer> {
+    Box::new(Writer::new(Vec::new()))
 }

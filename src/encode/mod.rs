@@ -37,7 +37,7 @@ with_options! { packs function
     /// - `stream`: the CUDA stream that produced the tree's device arrays.
     /// - `allow_pickle`: pickle the values that would be refused, and keep the identity of every
     ///   object. The receiver must pass it too.
-    fn pack(tree, options: PackOptions) {
+    fn pack, pack_plain(tree, options: PackOptions) {
         Plan::pack(tree, options)
     }
 }

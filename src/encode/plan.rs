@@ -53,15 +53,29 @@ impl Plan {
     pub fn pack<'py>(tree: &Object<'py>, options: PackOptions) -> PyResult<Object<'py>> {
         let (py, mut frame) = (tree.py(), FrameBuilder::new(tree.py(), false));
         let root = encode(tree, &mut frame, options.allow_pickle)?;
-        frame.release(py);
-        if !frame.data.pieces.is_empty() || options.checksum || options.compress.is_some() {
-            let ending = options.ending();
-            return Self::of(py, frame, root, ending, options)?.into_final(py)?.to_bytes(py);
+        if options.ending() == Ending::Plain
+            && let Some(bytes) = frame.short_frame(py, root)
+        {
+            let data = frame.release(py);
+            if data.pieces.capacity() > 0 {
+                Image::release_data(py, data.pieces);
+            } else {
+                // It owns nothing, and dropping it would take a while to find that out.
+                std::mem::forget(data);
+            }
+            return bytes;
         }
-        let (layout, head) = frame.writer.finish(root, Ending::Plain).map_err(unreadable)?;
-        let frame = raw::padded_bytes(py, &head, layout.header.length);
-        Image::release_head(py, head);
-        frame
+        Self::pack_planned(py, frame, root, options)
+    }
+
+    #[inline(never)]
+    fn pack_planned<'py>(
+        py: Python<'py>,
+        frame: FrameBuilder,
+        root: usize,
+        options: PackOptions,
+    ) -> PyResult<Object<'py>> {
+        Self::of(py, frame, root, options.ending(), options)?.into_final(py)?.to_bytes(py)
     }
 
     /// Plans the frame, and compresses it if the options say so.
@@ -110,10 +124,9 @@ impl Plan {
         ending: Ending,
         options: PackOptions,
     ) -> PyResult<Self> {
-        frame.release(py);
         frame.data.begin(py);
-        let FrameBuilder { writer, data: Data { pieces, has_holes, gaps, copied }, .. } = frame;
-        let (layout, head) = writer.finish(root, ending).map_err(unreadable)?;
+        let (layout, head) = frame.finish(py, root, ending)?;
+        let Data { pieces, has_holes, gaps, copied } = frame.release(py);
         if layout.header.length > MAX_FRAME {
             return Err(PyMemoryError::new_err("the frame would be larger than any memory"));
         }

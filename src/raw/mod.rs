@@ -16,16 +16,17 @@ pub use cpython::build::{
     pop_tuple, set_entry,
 };
 pub use cpython::dicts::{
-    Key, Template, dict_len, entries, has_plain_keys, push_values, split_dict, spread_values,
+    Key, Template, dict_len, entries, push_values, split_dict, spread_values, starts_with_plain_key,
 };
-pub use cpython::gil::{Collector, GilCell, Spare, is_aliased, run_signal_handlers};
+pub use cpython::functions::with_plain_form;
+pub use cpython::gil::{Collector, GilCell, Kept, Spare, is_aliased, run_signal_handlers};
 pub use cpython::instances::Instances;
 pub use cpython::keys::{
     Lookup, ascii_key, ascii_word, recent_template, remember_stored_keys, stored_keys_template,
 };
 pub use cpython::objects::{
-    AHEAD, Builtin, Sequence, Text, builtin, float_bits, int_value, key_hash, prefetch,
-    prefetch_wrapped, same_key, small_int, sort_by_tag,
+    AHEAD, Builtin, SHORT_STRING, Sequence, Text, builtin, float_bits, int_value, key_hash,
+    plain_scalar, prefetch, prefetch_wrapped, same_key, small_int, sort_by_tag, wide_int,
 };
 pub use cpython::private::probe_layouts;
 pub use cpython::spread::{Row, spread};

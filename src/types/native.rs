@@ -14,7 +14,7 @@ use treepack_format::{Flavor, Group};
 use super::messages::{damaged, quote};
 use super::row_form::RowForm;
 use crate::errors::{Result, UnpackError};
-use crate::raw::{self, Object, Row};
+use crate::raw::{self, Instances, Object, Row};
 use crate::runtime::Interrupts;
 
 /// The most ints that a state can start with.
@@ -89,6 +89,11 @@ pub trait Converter: Send + Sync {
         numbers: &Numbers,
         parts: StateParts<'_, 'py>,
     ) -> Result<Object<'py>>;
+
+    /// For a record whose fields are exactly its slots: how to read and set those.
+    fn slots(&self) -> Option<&Instances> {
+        None
+    }
 
     /// Calls `each` with the values of a record's fields, in any order. It checks nothing.
     fn for_each_field<'py>(&self, _: &Object<'py>, _each: &mut dyn FnMut(&Object<'py>)) -> Result {

@@ -322,6 +322,12 @@ impl Converter for Record {
         })
     }
 
+    fn slots(&self) -> Option<&Instances> {
+        let is_plain =
+            matches!(self.storage, Storage::Slots) && !self.has_dict && !self.is_abstract;
+        is_plain.then_some(&self.instances)
+    }
+
     fn for_each_field<'py>(
         &self,
         object: &Object<'py>,

@@ -3,12 +3,15 @@
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFrozenSet, PyList, PySet, PyTuple};
+use treepack_format::grow::Grow;
 use treepack_format::{
     FieldDefault, Flavor, Group, MAX_RECORD_FIELDS, Scalar, SequenceKind, TemplateBytes,
 };
 
-use crate::errors::unreadable;
+use super::native::{Native, Numbers, StateParts};
+use crate::errors::{Result, unreadable};
 use crate::raw::{self, Builtin, Object, Text};
+use crate::runtime::Interrupts;
 
 /// A class with more fields, or with longer names in all, is stored only in columns.
 const MAX_FIELDS: usize = 256;
@@ -65,36 +68,91 @@ impl RowForm {
         Ok(Some(form))
     }
 
-    /// Removes the fields that have their defaults from `stack[first..]`, which holds all of a
-    /// record's. Returns a mask of those that are left. Empty containers are removed only if
-    /// `removes_containers` is set.
+    /// Pushes the fields of `record` that do not have their defaults, and returns a mask of them.
+    /// An empty container counts as a default only if `omits_containers` is set.
     #[inline(always)]
-    pub fn remove_defaults(
+    pub fn split<'py>(
         &self,
-        stack: &mut Vec<Object>,
-        first: usize,
-        removes_containers: bool,
-    ) -> u64 {
-        let (fields, mut mask, mut kept) = (&mut stack[first..], 0, 0);
-        for (field, default) in self.defaults.iter().enumerate().take(fields.len()) {
-            let value = &fields[field];
-            let is_default = value.is(default)
-                || (value.get_type_ptr() == default.bind(value.py()).get_type_ptr()
-                    && is_equal(value, default.bind(value.py()), removes_containers));
-            if !is_default {
-                mask |= 1 << field;
-                fields.swap(kept, field);
+        (native, record): (&Native, &Object<'py>),
+        omits_containers: bool,
+        stack: &mut Vec<Object<'py>>,
+        interrupts: &Interrupts,
+    ) -> Result<u64> {
+        let first = stack.len();
+        stack.checked_reserve(self.defaults.len())?;
+        let slots = native.converter.slots().filter(|_| omits_containers);
+        let pushed = slots.and_then(|slots| slots.push_slots_unless(record, &self.defaults, stack));
+        let mut mask = match pushed {
+            Some(mask) => mask,
+            None => self.push_all(native, record, (stack, first), interrupts)?,
+        };
+        let (fields, mut left, mut kept) = (&mut stack[first..], mask, 0);
+        for index in 0..fields.len() {
+            let field = left.trailing_zeros() as usize;
+            left &= left.wrapping_sub(1);
+            let (value, default) = (&fields[index], self.defaults[field].bind(record.py()));
+            if value.get_type_ptr() == default.get_type_ptr()
+                && is_equal(value, default, omits_containers)
+            {
+                mask &= !(1 << field);
+            } else {
+                fields.swap(kept, index);
                 kept += 1;
             }
         }
         stack.truncate(first + kept);
-        mask
+        Ok(mask)
+    }
+
+    /// Replaces `stack[first..]` with all the fields of `record`, and returns their mask.
+    #[inline(never)]
+    fn push_all<'py>(
+        &self,
+        native: &Native,
+        record: &Object<'py>,
+        (stack, first): (&mut Vec<Object<'py>>, usize),
+        interrupts: &Interrupts,
+    ) -> Result<u64> {
+        stack.truncate(first);
+        native.split_one(record, &mut Numbers::default(), stack, interrupts)?;
+        Ok(u64::MAX.checked_shr(u64::BITS - self.defaults.len() as u32).unwrap_or(0))
+    }
+
+    /// Builds a record from the next of `stored` for each bit of `mask`, and from the defaults.
+    /// `scratch` is empty, and is left so.
+    #[inline(always)]
+    pub fn join<'py>(
+        &self,
+        py: Python<'py>,
+        native: &Native,
+        (stored, mask): (&[Object<'py>], u64),
+        scratch: &mut Vec<Object<'py>>,
+    ) -> Result<Object<'py>> {
+        if self.mutable & !mask == 0
+            && let Some(slots) = native.converter.slots()
+        {
+            let mut stored = stored.iter();
+            return Ok(slots.make(py, self.defaults.len(), |field| {
+                let value = if mask >> field & 1 == 0 { None } else { stored.next() };
+                value.unwrap_or(self.defaults[field].bind(py)).clone()
+            })?);
+        }
+        if stored.len() == self.defaults.len() {
+            return native.converter.join(py, &Numbers::default(), StateParts::single(stored));
+        }
+        scratch.checked_reserve(self.defaults.len())?;
+        let record =
+            self.push_fields(py, (stored, mask), scratch).map_err(Into::into).and_then(|()| {
+                native.converter.join(py, &Numbers::default(), StateParts::single(scratch))
+            });
+        scratch.clear();
+        record
     }
 
     /// Pushes all the fields of a record: the next of `stored` for each bit of `mask`, and else the
     /// default. `out` must have the capacity.
-    #[inline(always)]
-    pub fn push_fields<'py>(
+    #[inline(never)]
+    fn push_fields<'py>(
         &self,
         py: Python<'py>,
         (stored, mask): (&[Object<'py>], u64),
@@ -156,7 +214,7 @@ fn is_equal(value: &Object, default: &Object, may_be_container: bool) -> bool {
         Builtin::Float => raw::float_bits(value) == raw::float_bits(default),
         Builtin::Int => raw::small_int(value) == raw::small_int(default),
         Builtin::Str | Builtin::Bytes => raw::same_key(value, default),
-        Builtin::Bool => false,
+        Builtin::None | Builtin::Bool => value.is(default),
         _ => may_be_container && is_empty(value),
     }
 }

@@ -16,13 +16,14 @@ use crate::raw::{DateTimeMaker, Object, Row};
 // A date is stored as its ordinal, where 1 is 0001-01-01. The conversions below use years that
 // start on 1 March, so that a leap day is the last day of its year. Then `(153 * month + 2) / 5`
 // days come before a month, where March is month 0.
-const DAYS_IN_400_YEARS: i64 = 146_097;
+const DAYS_IN_400_YEARS: u32 = 146_097;
+const DAYS_IN_4_YEARS: u32 = 1461;
 /// The days from 0000-03-01 to the day before ordinal 1.
-const DAYS_BEFORE_ORDINALS: i64 = 305;
+const DAYS_BEFORE_ORDINALS: u32 = 305;
 /// The ordinal of 9999-12-31.
 const LAST_ORDINAL: i64 = 3_652_059;
 
-struct Dates;
+struct Dates(DateTimeMaker);
 struct Times;
 struct DateTimes(DateTimeMaker);
 struct Deltas;
@@ -35,7 +36,7 @@ pub fn native(class: &Bound<PyType>) -> PyResult<Native> {
         ..StateShape::default()
     };
     Ok(if class.is(py.get_type::<PyDate>()) {
-        Native::new("date", shape(1, None), Dates)
+        Native::new("date", shape(1, None), Dates(DateTimeMaker::new(py)))
     } else if class.is(py.get_type::<PyTime>()) {
         Native::new("time", shape(5, Some(6)), Times)
     } else if class.is(py.get_type::<PyDateTime>()) {
@@ -49,29 +50,37 @@ pub fn native(class: &Bound<PyType>) -> PyResult<Native> {
 
 impl Converter for Dates {
     fn split<'py>(&self, date: &Object<'py>, numbers: &mut Numbers, _: &mut Row<'py>) -> Result {
-        let date = date.cast_exact::<PyDate>().map_err(PyErr::from)?;
-        let month = (i64::from(date.get_month()) + 9) % 12;
-        let year = i64::from(date.get_year()) - i64::from(month >= 10);
-        let day_of_year = (153 * month + 2) / 5 + i64::from(date.get_day()) - 1;
-        numbers[0] = days_before(year) + day_of_year - DAYS_BEFORE_ORDINALS;
+        let date =
+            self.0.as_date(date).map_or_else(|| date.cast_exact().map_err(PyErr::from), Ok)?;
+        let month = u32::from(date.get_month());
+        let (month, is_last_year) = if month < 3 { (month + 9, 1) } else { (month - 3, 0) };
+        let year = date.get_year().cast_unsigned() - is_last_year;
+        let day_of_year = (153 * month + 2) / 5 + u32::from(date.get_day()) - 1;
+        numbers[0] = (days_before(year) + day_of_year - DAYS_BEFORE_ORDINALS).into();
         Ok(())
     }
 
     fn join<'py>(&self, py: Python<'py>, numbers: &Numbers, _: StateParts) -> Result<Object<'py>> {
         let ordinal @ 1..=LAST_ORDINAL = numbers[0] else { return Err(damaged("date")) };
-        let days = ordinal + DAYS_BEFORE_ORDINALS;
-        // This estimate is the right year, or the one after it.
-        let estimate = (days + 2) * 400 / DAYS_IN_400_YEARS;
-        let year = estimate - i64::from(days_before(estimate) > days);
-        let month = (5 * (days - days_before(year)) + 2) / 153;
-        let day = days - days_before(year) - (153 * month + 2) / 5 + 1;
-        let (year, month) = (year + i64::from(month >= 10), (month + 2) % 12 + 1);
-        Ok(PyDate::new(py, year as i32, month as u8, day as u8)?.into_any())
+        // Counted in quarters of a day, centuries and the years in them have whole lengths.
+        let quarters = 4 * (ordinal as u32 + DAYS_BEFORE_ORDINALS) + 3;
+        let (century, in_century) =
+            (quarters / DAYS_IN_400_YEARS, quarters % DAYS_IN_400_YEARS | 3);
+        let (year, day_of_year) = (in_century / DAYS_IN_4_YEARS, in_century % DAYS_IN_4_YEARS / 4);
+        let month = (5 * day_of_year + 2) / 153;
+        let day = day_of_year - (153 * month + 2) / 5 + 1;
+        let (month, is_next_year) = if month < 10 { (month + 3, 0) } else { (month - 9, 1) };
+        Ok(self.0.make_date(
+            py,
+            (100 * century + year + is_next_year) as u16,
+            month as u8,
+            day as u8,
+        )?)
     }
 }
 
 /// The days from 0000-03-01 to 1 March of `year`.
-fn days_before(year: i64) -> i64 {
+fn days_before(year: u32) -> u32 {
     365 * year + year / 4 - year / 100 + year / 400
 }
 

@@ -37,7 +37,10 @@ impl Converter for Uuids {
             && int.is_instance_of::<PyInt>()
             && let Some((_, safety)) = self.safeties.iter().find(|(member, _)| safety.is(member))
         {
-            parts.push(raw::new_bytes(py, &int.extract::<u128>()?.to_be_bytes())?);
+            parts.push(raw::new_bytes(
+                py,
+                &raw::wide_int(&int).map_or_else(|| int.extract(), Ok)?.to_be_bytes(),
+            )?);
             parts.push(safety.bind(py).clone());
             return Ok(());
         }

@@ -1,6 +1,6 @@
 """Every private or undocumented part of `multiprocessing` and `concurrent.futures` that we use.
 
-Each is here because no public call does its job, and says what that job is. All were checked on
+Each is here because no public call does its job, and says what that job is. They are written for
 Python 3.11 to 3.14. On another version:
 
 - An undocumented name that is missing raises `NotImplementedError`.

@@ -164,8 +164,29 @@ impl<'py> Decoder<'_, 'py> {
         self.options.arrays.is_some() && !visit.in_custom && style.library != Library::NUMPY_SCALAR
     }
 
-    #[inline]
+    #[inline(always)]
     fn recipe(
+        &mut self,
+        column: &Column,
+        style: ArrayStyle,
+        dtype: &Dtype,
+        converts: bool,
+    ) -> Result<ArrayRecipe<'py>> {
+        let (Library::NUMPY, &Dtype::Plain(plain), false) = (style.library, dtype, converts) else {
+            return self.unusual_recipe(column, style, dtype, converts);
+        };
+        let Some(built_in) = raw::numpy_dtype(self.py, plain) else {
+            return self.unusual_recipe(column, style, dtype, converts);
+        };
+        let (copy, item_size) = (self.options.copy, plain.item_size());
+        let writable = copy || (self.frame.is_writable() && !self.options.is_view());
+        let array_type = ArrayType::new(built_in.clone(), Order::stored(style));
+        Ok(ArrayRecipe { array_type, item_size, wrap: None, marks: 0, copy, writable })
+    }
+
+    /// For arrays of another library, NumPy scalars, and dtypes that NumPy has to build.
+    #[inline(never)]
+    fn unusual_recipe(
         &mut self,
         column: &Column,
         style: ArrayStyle,

@@ -17,8 +17,8 @@ use smallvec::SmallVec;
 use treepack_format::cost::Budget;
 use treepack_format::grow::Grow;
 use treepack_format::{
-    Column, Form, Keys, Objects, Reader, RowObject, Scalar, SequenceKind, Span, Template, Visit,
-    Visitor, Walk,
+    Column, Form, IntSlice, Keys, Objects, Reader, RowObject, Scalar, SequenceKind, Span, Template,
+    Visit, Visitor, Walk,
 };
 
 use super::built::Built;
@@ -184,6 +184,10 @@ impl Visitor for Decoder<'_, '_> {
 
     fn parts_read_directly(&mut self, objects: &Objects) -> Result<usize> {
         self.numbers_of(objects)
+    }
+
+    fn values_of_ints(&mut self, name: usize, ints: &IntSlice) -> Result<bool> {
+        self.join_ints(name, ints)
     }
 
     fn objects(&mut self, objects: &Objects, budget: &mut Budget) -> Result<bool> {

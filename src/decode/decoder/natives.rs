@@ -14,7 +14,7 @@ use treepack_format::grow::Grow;
 use treepack_format::{BlobKind, Flavor, Form, Group, IntSlice, Objects, Role, Visit};
 
 use super::Decoder;
-use crate::errors::Result;
+use crate::errors::{BoxedError, Result};
 use crate::raw::{self, Object};
 use crate::runtime::Interrupts;
 use crate::types::{Kind, MAX_NUMBERS, Native, Numbers, Runs, StateParts};
@@ -78,6 +78,27 @@ impl<'a> Decoder<'a, '_> {
             }
         }
         self.replace(start).map(|()| true)
+    }
+
+    /// Pushes a value for each of `ints`, if the type whose name is at `name` has one int as its
+    /// state, as `date` has.
+    pub fn join_ints(&mut self, name: usize, ints: &IntSlice) -> Result<bool> {
+        let kind =
+            self.kind((Flavor::Value, self.reader.first_blob(name, BlobKind::Str)?), name)?;
+        let is_one_int =
+            |native: &&Native| native.shape.numbers == 1 && native.shape.group.is_none();
+        let native = kind.as_ref().and_then(|kind| kind.native()).filter(is_one_int);
+        let Some(native) = native.filter(|_| !ints.is_u64()) else { return Ok(false) };
+        self.leaf_start = Some(self.values.len());
+        self.values.checked_reserve(ints.count)?;
+        let mut numbers = Numbers::default();
+        ints.try_for_each(|int| {
+            numbers[0] = int;
+            self.values.push(native.converter.join(self.py, &numbers, StateParts::single(&[]))?);
+            Ok::<_, BoxedError>(self.interrupts.check(2)?)
+        })?;
+        self.leaf_start = None;
+        Ok(true)
     }
 
     /// Pushes an object on `made` for each state in `values[start..]`. The caller has reserved the

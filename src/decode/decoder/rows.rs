@@ -1,7 +1,5 @@
 //! Builds the values of a row column. A container's children are the last values on the stack.
 
-use std::sync::Arc;
-
 use pyo3::types::PyBool;
 use treepack_format::cost::Budget;
 use treepack_format::grow::{self, Grow};
@@ -12,7 +10,7 @@ use super::containers::{bad_key, check_distinct, new_set};
 use super::natives::with_collector_for;
 use crate::errors::Result;
 use crate::raw::{self, Object};
-use crate::types::{Kind, Numbers, StateParts, new_empty};
+use crate::types::{StateParts, new_empty};
 
 /// How many templates a read remembers the classes of.
 const REMEMBERED_TEMPLATES: usize = 16;
@@ -154,44 +152,40 @@ impl<'py> Decoder<'_, 'py> {
     ) -> Result {
         self.interrupts.check(4 + template.width)?;
         let (py, start) = (self.py, self.values.len() - mask.count_ones() as usize);
-        let is_it = |(position, width, _): &(usize, usize, Arc<Kind>)| {
-            (*position, *width) == (template.position(), template.width)
-        };
-        if !self.templates.iter().any(is_it) && !self.match_template(template)? {
+        let place = (template.position(), template.width);
+        let known = self.templates.iter().position(|known| (known.0, known.1) == place);
+        let Some(known) =
+            known.map_or_else(|| self.match_template(template), |known| Ok(Some(known)))?
+        else {
             return self.record_by_names(template, mask, in_custom, budget);
-        }
-        let kind = self.templates.iter().find(|known| is_it(known)).map(|known| &known.2);
-        let native = kind.and_then(|kind| kind.native());
+        };
+        let native = self.templates[known].2.native();
         let Some((native, form)) = native.and_then(|native| Some((native, native.row_form()?)))
         else {
             unreachable!("only a kind with a template is matched");
         };
-        self.made.checked_reserve(template.width)?;
-        form.push_fields(py, (&self.values[start..], mask), &mut self.made)?;
-        let parts = StateParts::single(&self.made);
-        let join = || native.converter.join(py, &Numbers::default(), parts);
-        let record = with_collector_for(native, &self.interrupts, join);
-        self.made.clear();
+        let join = || form.join(py, native, (&self.values[start..], mask), &mut self.made);
+        let record = with_collector_for(native, &self.interrupts, join)?;
         self.values.truncate(start);
-        Ok(self.values.add(record?)?)
+        Ok(self.values.add(record)?)
     }
 
-    /// If the class that `template` names has the very same template here, remembers its kind and
-    /// returns true. Then no field name or default needs to be read from the frame.
+    /// If the class that `template` names has the very same template here, adds its kind to
+    /// `templates`, and returns its index there. Then no field name or default needs to be read from the frame.
     #[inline(never)]
-    fn match_template(&mut self, template: &Template) -> Result<bool> {
+    fn match_template(&mut self, template: &Template) -> Result<Option<usize>> {
         let Some(kind) = self.kind(template.class()?, template.position())? else {
-            return Ok(false);
+            return Ok(None);
         };
         let own = kind.native().and_then(|native| native.row_form()?.template.as_ref());
         if !own.is_some_and(|own| own.matches(template)) {
-            return Ok(false);
+            return Ok(None);
         }
         if self.templates.len() == REMEMBERED_TEMPLATES {
             self.templates.pop();
         }
         self.templates.push((template.position(), template.width, kind));
-        Ok(true)
+        Ok(Some(self.templates.len() - 1))
     }
 
     /// Builds a record from a dict of its fields. This is for a class that is unknown, is not

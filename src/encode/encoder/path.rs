@@ -73,7 +73,8 @@ impl<'py> Encoder<'_, 'py> {
             if matches!(open.branch, Branch::Row) {
                 for pair in rows.next().unwrap_or_default().windows(2).rev() {
                     let (level, container) = (&pair[1], pair[0].next - 1);
-                    let step = self.step_in_row(level, container, index - level.first);
+                    let step =
+                        self.step_in_row(level, container, level.skipped + index - level.first);
                     below_is_entry = matches!(step, Some(Step::Entry(_)));
                     if level.holder == Holder::Value {
                         chain.iter_mut().for_each(|link| link.1 = None);

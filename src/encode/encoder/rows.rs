@@ -55,8 +55,8 @@ impl Encoder<'_, '_> {
 
     /// Acts on the reason for which the row encoder returned.
     pub fn after_pause(&mut self, pause: Result<Pause>) -> Result {
-        match pause.inspect_err(|_| self.culprit = self.rows.current())? {
-            Pause::NeedsColumn(job) => self.enter_or_divert(job),
+        match pause.inspect_err(|_| self.culprit = self.rows.waiting_job().start)? {
+            Pause::NeedsColumn => self.enter_or_divert(self.rows.waiting_job()),
             Pause::Finished(position) => {
                 self.links.add(position)?;
                 self.close()

@@ -28,7 +28,7 @@ const MAX_SEARCHED: usize = 12;
 pub fn prefers_row(items: &[Object], kinds: &mut KindCache) -> Result<bool> {
     let Some(first) = items.first() else { return Ok(false) };
     let fits = match raw::builtin(first) {
-        Builtin::Dict => dict_prefers_row(first, kinds)?,
+        Builtin::Dict => raw::starts_with_plain_key(first) && dict_prefers_row(first, kinds)?,
         Builtin::List | Builtin::Tuple => sequence_prefers_row(first, kinds)?,
         Builtin::Other => kinds.with_row_form(first)?.is_some(),
         Builtin::Array => false,
@@ -55,7 +55,7 @@ pub(super) fn sequence_prefers_row(item: &Object, kinds: &mut KindCache) -> Resu
 #[inline(always)]
 pub(super) fn dict_prefers_row(dict: &Object, kinds: &mut KindCache) -> Result<bool> {
     let count = raw::dict_len(dict);
-    if count > MAX_KEYS || !raw::has_plain_keys(dict) {
+    if count > MAX_KEYS {
         return Ok(false);
     }
     if count <= MAX_LIKE_CONTAINERS {

@@ -5,7 +5,7 @@ use treepack_format::grow::Grow;
 use treepack_format::{BlobKind, RowWriter, SequenceKind};
 
 use super::choice::{self, MAX_KEYS, MAX_UNLIKE_ITEMS};
-use super::{Context, Holder, Level, Outcome, RowEncoder, write_text};
+use super::{Context, Holder, Outcome, Place, RowEncoder, write_text};
 use crate::encode::guard::CONTAINER_WEIGHT;
 use crate::errors::{Result, changed_size};
 use crate::key_work;
@@ -15,12 +15,12 @@ use crate::raw::{self, Builtin, Key, Sequence};
 const NUMBER_COLUMN_OVERHEAD: usize = 8;
 
 impl<'py> RowEncoder<'py> {
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn sequence(
         &mut self,
         context: &mut Context<'_, 'py>,
         index: usize,
-        parent: &Level,
+        place: Place,
         kind: SequenceKind,
     ) -> Result<Outcome> {
         let item = &context.items[index];
@@ -28,21 +28,30 @@ impl<'py> RowEncoder<'py> {
         if count > 1 && !choice::sequence_prefers_row(item, &mut context.frame.kinds)? {
             return Ok(Outcome::NeedsColumn);
         }
-        let level = self.enter(context, (index, parent), (1, count + CONTAINER_WEIGHT))?;
+        context.frame.interrupts.check(count + CONTAINER_WEIGHT)?;
+        let children = context.enter(index, place, 1, count + CONTAINER_WEIGHT)?;
         if count >= context.frame.min_number_column()
             && kind == SequenceKind::List
             && self.number_list(context, index, count)?
         {
             return Ok(Outcome::Written);
         }
-        self.out.sequence(kind, count);
         context.items.checked_reserve(count)?;
-        let item = context.items[index].clone();
-        let sequence = Sequence::of(&item).filter(|sequence| sequence.len() == count);
-        if !sequence.is_some_and(|sequence| sequence.append_items(0..count, context.items)) {
+        let (item, out) = (context.items[index].clone(), &mut self.buffers.out);
+        let (first, start) = (context.items.len(), out.size());
+        out.sequence(kind, count);
+        let split = |sequence: Sequence<'_, 'py>| {
+            sequence.split(count, context.items, |scalar| out.scalar(scalar))
+        };
+        if !Sequence::of(&item).is_some_and(split) {
             return Err(changed_size(py));
         }
-        Ok(level.opened(Holder::Sequence, context.items))
+        let skipped = count - (context.items.len() - first);
+        self.continue_container(
+            context,
+            (Holder::Sequence, start, children),
+            (first, first, skipped),
+        )
     }
 
     /// Writes a list of only ints or only floats as a column and a link to it. Returns false if it
@@ -77,7 +86,7 @@ impl<'py> RowEncoder<'py> {
             }
             frame.writer.ints(numbers, false)
         };
-        self.out.linked_list(position, count);
+        self.buffers.out.linked_list(position, count);
         Ok(true)
     }
 
@@ -86,47 +95,56 @@ impl<'py> RowEncoder<'py> {
         &mut self,
         context: &mut Context<'_, 'py>,
         index: usize,
-        parent: &Level,
+        place: Place,
         kind: SequenceKind,
     ) -> Result<Outcome> {
         let count = context.items[index].len()?;
         if count > MAX_KEYS {
             return Ok(Outcome::NeedsColumn);
         }
-        let level = self.enter(context, (index, parent), (1, count + CONTAINER_WEIGHT))?;
+        context.frame.interrupts.check(count + CONTAINER_WEIGHT)?;
+        let children = context.enter(index, place, 1, count + CONTAINER_WEIGHT)?;
+        let first = context.items.len();
         // Creating the iterator can start a garbage collection, whose destructors can change the set.
         for member in context.items[index].try_iter()?.take(MAX_UNLIKE_ITEMS + 1) {
             context.items.add(member?)?;
         }
-        let members = &context.items[level.first..];
+        let members = &context.items[first..];
         if members.len() > MAX_UNLIKE_ITEMS {
             return Err(changed_size(members[0].py()));
         }
         context.frame.writer.charge(key_work::of(members, &context.frame.interrupts)?);
-        self.out.sequence(kind, members.len());
-        Ok(level.opened(Holder::Sequence, context.items))
+        let start = self.buffers.out.size();
+        self.buffers.out.sequence(kind, members.len());
+        self.write_children(context, (Holder::Sequence, start, children), first)
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn dict(
         &mut self,
         context: &mut Context<'_, 'py>,
         index: usize,
-        parent: &Level,
+        place: Place,
     ) -> Result<Outcome> {
         let dict = &context.items[index];
+        let count = raw::dict_len(dict);
         if !choice::dict_prefers_row(dict, &mut context.frame.kinds)? {
             return Ok(Outcome::NeedsColumn);
         }
-        let count = raw::dict_len(dict);
-        let level = self.enter(context, (index, parent), (1, count + CONTAINER_WEIGHT))?;
-        self.out.dict(count);
+        context.frame.interrupts.check(count + CONTAINER_WEIGHT)?;
         context.items.checked_reserve(count)?;
-        let (dict, out) = (context.items[index].clone(), &mut self.out);
-        if !raw::split_dict(&dict, count, context.items, |key| write_key(out, key)) {
-            return Err(changed_size(dict.py()));
+        let (dict, out) = (context.items[index].clone(), &mut self.buffers.out);
+        let (first, start) = (context.items.len(), out.size());
+        out.dict(count);
+        if !raw::split_dict((&dict, count), context.items, out, write_key, RowWriter::scalar) {
+            // Only a column can hold one of its keys.
+            out.truncate(start);
+            return Ok(Outcome::NeedsColumn);
         }
-        Ok(level.opened(Holder::Dict, context.items))
+        drop(dict);
+        let children = context.enter(index, place, 1, count + CONTAINER_WEIGHT)?;
+        let skipped = count - (context.items.len() - first);
+        self.continue_container(context, (Holder::Dict, start, children), (first, first, skipped))
     }
 }
 

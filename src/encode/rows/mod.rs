@@ -8,10 +8,8 @@ mod choice;
 mod containers;
 mod objects;
 
-use std::ops::Range;
-
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyByteArray};
+use pyo3::types::PyByteArray;
 use treepack_format::grow::Grow;
 use treepack_format::{BlobKind, MAX_DEPTH, RowWriter, SequenceKind};
 
@@ -23,10 +21,8 @@ use super::guard::BYTES_PER_ITEM;
 use super::job::{Job, Sharing};
 use super::survey::Findings;
 use crate::errors::{Result, too_deep};
-use crate::raw::{self, Array, Builtin, Object, Spare, Text};
+use crate::raw::{self, Array, Builtin, Kept, Object, SHORT_STRING, Text};
 
-/// A string up to this size is always written in the row.
-const SHORT_STRING: usize = 255;
 /// A longer string goes in a column, which copies it straight from its object to the frame.
 const MAX_STRING: usize = 16 << 10;
 
@@ -36,15 +32,21 @@ const MAX_INLINE: usize = 2 << 10;
 const LARGE_PARENT: usize = 32 << 10;
 const MAX_INLINE_IN_LARGE_PARENT: usize = 128;
 
-static BUFFER: Spare<u8> = Spare::new();
-static LEVELS: Spare<Level> = Spare::new();
+/// A larger buffer is freed, and not kept for the next call.
+const MAX_KEPT: usize = 1 << 20;
+static BUFFERS: Kept<Buffers> = Kept::new();
 
 pub struct RowEncoder<'py> {
+    buffers: Box<Buffers>,
+    classes: Classes<'py>,
+}
+
+#[derive(Default)]
+struct Buffers {
     out: RowWriter,
     /// The open containers, outermost first. Each row that is being written starts with one whose
     /// `holder` is [`Holder::Row`].
     levels: Vec<Level>,
-    classes: Classes<'py>,
 }
 
 /// A container whose children are being written.
@@ -55,10 +57,18 @@ pub struct Level {
     pub first: usize,
     pub next: usize,
     pub end: usize,
+    /// How many scalars came before those, and were written without being put on the stack.
+    pub skipped: usize,
     /// Where its tag is in the buffer.
     start: usize,
-    /// The depth of its children, and whether they may appear twice in the tree.
-    depth: usize,
+    children: Place,
+}
+
+/// Where in the tree a value is.
+#[derive(Clone, Copy)]
+struct Place {
+    depth: u32,
+    /// Whether an ancestor may appear twice in the tree.
     sharing: Sharing,
 }
 
@@ -79,12 +89,13 @@ pub enum Holder {
 }
 
 /// Why [`RowEncoder::resume`] returned.
+#[derive(Clone, Copy)]
 pub enum Pause {
     /// The row is finished, and is the column at this position.
     Finished(usize),
-    /// The caller must write this job's one object as a column, and pass that to
+    /// The caller must write [`RowEncoder::waiting_job`] as a column, and pass that column to
     /// [`RowEncoder::link`].
-    NeedsColumn(Job),
+    NeedsColumn,
 }
 
 /// What the row encoder shares with the column encoder.
@@ -97,113 +108,163 @@ pub struct Context<'a, 'py> {
 }
 
 /// What became of a value that is not a plain scalar.
+#[derive(PartialEq, Eq)]
 enum Outcome {
+    /// It is written, or its level is open.
     Written,
-    /// Its tag is written, and its children are on the stack.
-    Opened(Level),
     NeedsColumn,
 }
 
 impl<'py> RowEncoder<'py> {
     #[inline(always)]
     pub fn new(py: Python<'py>) -> Self {
-        let out = RowWriter::new(BUFFER.take(py));
-        Self { out, levels: LEVELS.take(py), classes: Classes::default() }
+        Self { buffers: BUFFERS.take(py).unwrap_or_else(new_buffers), classes: Classes::default() }
     }
 
-    /// Keeps its allocations for the next call.
+    /// Keeps the buffers for the next call. Every row must be finished.
     #[inline(always)]
     pub fn release(self, py: Python) {
-        BUFFER.give(py, self.out.finish().unwrap_or_default());
-        LEVELS.give(py, self.levels);
+        if self.buffers.out.capacity() <= MAX_KEPT && self.buffers.out.size() == 0 {
+            BUFFERS.give(py, self.buffers);
+        }
     }
 
     /// Starts a row column of the job's objects.
     #[inline(always)]
     pub fn begin(&mut self, job: Job) -> Result {
-        let Job { start: first, end, depth, sharing, .. } = job;
-        let start = self.out.size();
-        let level = Level { holder: Holder::Row, first, next: first, end, start, depth, sharing };
-        Ok(self.levels.add(level)?)
+        let (Job { start: first, end, .. }, start) = (job, self.buffers.out.size());
+        let (holder, children) =
+            (Holder::Row, Place { depth: job.depth as u32, sharing: job.sharing });
+        Ok(self.buffers.levels.add(Level {
+            holder,
+            first,
+            next: first,
+            end,
+            skipped: 0,
+            start,
+            children,
+        })?)
     }
 
     /// Writes the value that needed a column.
     pub fn link(&mut self, position: usize) {
-        self.out.link(position);
+        self.buffers.out.link(position);
     }
 
-    /// The index of the object that is being written. After an error, that is the one to blame.
-    pub fn current(&self) -> usize {
-        self.levels.last().map_or(0, |level| level.next.saturating_sub(1))
+    /// The job of the object that is being written. After an error, that is the one to blame.
+    pub fn waiting_job(&self) -> Job {
+        self.buffers.levels.last().map_or_else(Job::root, |level| {
+            let Place { depth, sharing } = level.children;
+            let items = level.next.saturating_sub(1)..level.next;
+            Job { depth: depth as usize, sharing, ..Job::default() }.of(items)
+        })
     }
 
     /// The levels of each row that is being written, starting with the innermost row.
     pub fn open_rows(&self) -> impl Iterator<Item = &[Level]> {
-        self.levels.chunk_by(|_, next| next.holder != Holder::Row).rev()
+        self.buffers.levels.chunk_by(|_, next| next.holder != Holder::Row).rev()
     }
 
     /// Continues the row that was begun last.
-    #[inline(never)]
+    #[inline(always)]
     pub fn resume(&mut self, context: &mut Context<'_, 'py>) -> Result<Pause> {
         loop {
-            let Some(level) = self.levels.last_mut() else { unreachable!("a row is open") };
-            let mut children = context.items[level.next..level.end].iter();
-            let other = children.position(|child| !write_plain_scalar(&mut self.out, child));
-            let Some(other) = other else {
-                match self.close(context) {
-                    Some(position) => return Ok(Pause::Finished(position)),
-                    None => continue,
+            let Buffers { out, levels } = &mut *self.buffers;
+            let Some(level) = levels.last_mut() else { unreachable!("a row is open") };
+            let (index, place) = (level.next, level.children);
+            if index == level.end {
+                let Level { holder, first, start, .. } = *level;
+                levels.pop();
+                if holder == Holder::Row {
+                    return Ok(Pause::Finished(context.frame.writer.row(
+                        out,
+                        start,
+                        index - first,
+                    )));
                 }
+                context.items.truncate(first);
+                self.end_container(context, start);
+                continue;
+            }
+            level.next += 1;
+            let outcome = match raw::builtin(&context.items[index]) {
+                Builtin::Dict => self.dict(context, index, place),
+                Builtin::List => self.sequence(context, index, place, SequenceKind::List),
+                Builtin::Tuple => self.sequence(context, index, place, SequenceKind::Tuple),
+                Builtin::Other => self.object(context, index, place),
+                Builtin::Array => self.array(context, index, place),
+                Builtin::Set => self.set(context, index, place, SequenceKind::Set),
+                Builtin::FrozenSet => self.set(context, index, place, SequenceKind::FrozenSet),
+                _ => match write_scalars(out, &context.items[index..level.end]) {
+                    0 => self.unusual_scalar(context, index, place),
+                    written => {
+                        level.next = index + written;
+                        continue;
+                    }
+                },
             };
-            let index = level.next + other;
-            level.next = index + 1;
-            let parent = *level;
-            match self.write_other(context, index, &parent)? {
-                Outcome::Written => {}
-                Outcome::Opened(level) => self.levels.add(level)?,
-                Outcome::NeedsColumn => {
-                    return Ok(Pause::NeedsColumn(parent.job(index..index + 1)));
-                }
+            if outcome? == Outcome::NeedsColumn {
+                return Ok(Pause::NeedsColumn);
             }
         }
     }
 
-    /// Pops the innermost level. If that ends the row, returns the position of its column.
+    /// Ends a container whose tag is at `start`, if all its children are written. Otherwise opens a
+    /// level for the children that are on the stack from `first` on, of which `next` is the first
+    /// not yet written. `skipped` others came before them.
     #[inline(always)]
-    fn close(&mut self, context: &mut Context<'_, 'py>) -> Option<usize> {
-        let Level { holder, first, end, start, .. } = self.levels.pop()?;
-        if holder == Holder::Row {
-            return Some(context.frame.writer.row(&mut self.out, start, end - first));
+    fn continue_container(
+        &mut self,
+        context: &mut Context<'_, 'py>,
+        (holder, start, children): (Holder, usize, Place),
+        (first, next, skipped): (usize, usize, usize),
+    ) -> Result<Outcome> {
+        let end = context.items.len();
+        if next < end {
+            self.buffers.levels.add(Level {
+                holder,
+                first,
+                next,
+                end,
+                skipped,
+                start,
+                children,
+            })?;
+        } else {
+            context.items.truncate(first);
+            self.end_container(context, start);
         }
-        context.items.truncate(first);
-        let size = self.out.size() - start;
-        if size > MAX_INLINE_IN_LARGE_PARENT
-            && let Some(parent) = self.levels.last()
-            && (size > MAX_INLINE || start - parent.start > LARGE_PARENT)
-            && !(parent.holder == Holder::Row && parent.end - parent.first == 1)
-        {
-            let position = context.frame.writer.row(&mut self.out, start, 1);
-            self.out.link(position);
-        }
-        None
+        Ok(Outcome::Written)
+    }
+
+    /// Like [`Self::continue_container`], for a container whose children are all on the stack.
+    #[inline(always)]
+    fn write_children(
+        &mut self,
+        context: &mut Context<'_, 'py>,
+        container: (Holder, usize, Place),
+        first: usize,
+    ) -> Result<Outcome> {
+        let next = first + write_scalars(&mut self.buffers.out, &context.items[first..]);
+        self.continue_container(context, container, (first, next, 0))
     }
 
     #[inline(always)]
-    fn write_other(
-        &mut self,
-        context: &mut Context<'_, 'py>,
-        index: usize,
-        parent: &Level,
-    ) -> Result<Outcome> {
-        match raw::builtin(&context.items[index]) {
-            Builtin::Dict => self.dict(context, index, parent),
-            Builtin::List => self.sequence(context, index, parent, SequenceKind::List),
-            Builtin::Tuple => self.sequence(context, index, parent, SequenceKind::Tuple),
-            Builtin::Other => self.object(context, index, parent),
-            Builtin::Array => self.array(context, index, parent),
-            Builtin::Set => self.set(context, index, parent, SequenceKind::Set),
-            Builtin::FrozenSet => self.set(context, index, parent, SequenceKind::FrozenSet),
-            _ => self.unusual_scalar(context, index, parent),
+    fn end_container(&mut self, context: &mut Context<'_, 'py>, start: usize) {
+        if self.buffers.out.size() - start > MAX_INLINE_IN_LARGE_PARENT {
+            self.move_out_if_large(context, start);
+        }
+    }
+
+    /// Moves the container at `start`, which is finished, to a row column of its own if it is large.
+    #[inline(never)]
+    fn move_out_if_large(&mut self, context: &mut Context<'_, 'py>, start: usize) {
+        let Buffers { out, levels } = &mut *self.buffers;
+        if let Some(parent) = levels.last()
+            && (out.size() - start > MAX_INLINE || start - parent.start > LARGE_PARENT)
+        {
+            let position = context.frame.writer.row(out, start, 1);
+            out.link(position);
         }
     }
 
@@ -213,11 +274,11 @@ impl<'py> RowEncoder<'py> {
         &mut self,
         context: &mut Context<'_, 'py>,
         index: usize,
-        parent: &Level,
+        place: Place,
     ) -> Result<Outcome> {
         let (item, frame) = (&context.items[index], &mut *context.frame);
         if let Some(unsigned) = raw::int_value(item).and_then(|int| u64::try_from(int).ok()) {
-            self.out.unsigned(unsigned);
+            self.buffers.out.unsigned(unsigned);
             return Ok(Outcome::Written);
         }
         if let Ok(array) = item.cast_exact::<PyByteArray>()
@@ -225,30 +286,38 @@ impl<'py> RowEncoder<'py> {
             && let content = array.to_vec()
             && content.len() <= SHORT_STRING
         {
-            self.out.blob(BlobKind::ByteArray, &content);
+            self.buffers.out.blob(BlobKind::ByteArray, &content);
             return Ok(Outcome::Written);
         }
         let Some(text) = Text::stored(item) else { return Ok(Outcome::NeedsColumn) };
         let size = text.bytes.len();
         if size > SHORT_STRING {
             if size > MAX_STRING
-                || self.out.size() - parent.start > LARGE_PARENT
+                || self
+                    .buffers
+                    .levels
+                    .last()
+                    .is_some_and(|parent| self.buffers.out.size() - parent.start > LARGE_PARENT)
                 || frame.writer.buffered() >= HELD_AT_MOST
             {
                 return Ok(Outcome::NeedsColumn);
             }
             if frame.guard.is_watching(size / BYTES_PER_ITEM) {
-                frame.guard.count(item, size / BYTES_PER_ITEM, parent.sharing)?;
+                frame.guard.count(item, size / BYTES_PER_ITEM, place.sharing)?;
             }
         }
         if text.is_wide() {
             let mark = frame.writer.wide_text(text.width);
-            self.out.begin_blob(BlobKind::Str, mark.len() + size);
-            self.out.append(mark);
-            self.out.append(text.bytes);
+            self.buffers.out.begin_blob(BlobKind::Str, mark.len() + size);
+            self.buffers.out.append(mark);
+            self.buffers.out.append(text.bytes);
         } else {
             let is_str = raw::builtin(item) == Builtin::Str;
-            write_text(&mut self.out, if is_str { BlobKind::Str } else { BlobKind::Bytes }, text);
+            write_text(
+                &mut self.buffers.out,
+                if is_str { BlobKind::Str } else { BlobKind::Bytes },
+                text,
+            );
         }
         Ok(Outcome::Written)
     }
@@ -259,11 +328,10 @@ impl<'py> RowEncoder<'py> {
         &mut self,
         context: &mut Context<'_, 'py>,
         index: usize,
-        parent: &Level,
+        place: Place,
     ) -> Result<Outcome> {
         let item = &context.items[index];
-        let may_repeat =
-            parent.depth > 0 && (parent.sharing != Sharing::No || raw::is_aliased(item));
+        let may_repeat = place.depth > 0 && (place.sharing != Sharing::No || raw::is_aliased(item));
         let written = Array::of(item).map(|array| context.frame.write_array(array, may_repeat));
         Ok(self.link_if_written(written.transpose()?.flatten()))
     }
@@ -271,95 +339,57 @@ impl<'py> RowEncoder<'py> {
     #[inline(always)]
     fn link_if_written(&mut self, position: Option<usize>) -> Outcome {
         position.map_or(Outcome::NeedsColumn, |position| {
-            self.out.link(position);
+            self.buffers.out.link(position);
             Outcome::Written
         })
     }
+}
 
+impl<'py> Context<'_, 'py> {
     /// Checks the limits for the container at `index`, which adds `levels` to the depth and `weight`
-    /// to the guard's count. Returns its level, with no children yet.
+    /// to the guard's count. Returns the place of its children. It runs no Python code.
     #[inline(always)]
-    fn enter(
-        &self,
-        context: &mut Context<'_, 'py>,
-        (index, parent): (usize, &Level),
-        (levels, weight): (usize, usize),
-    ) -> Result<Level> {
-        let depth = context.reach(parent.depth + levels)?;
-        let (item, guard) = (&context.items[index], &mut context.frame.guard);
+    fn enter(&mut self, index: usize, place: Place, levels: u32, weight: usize) -> Result<Place> {
+        let depth = self.reach(place.depth + levels)?;
+        let (item, guard) = (&self.items[index], &mut self.frame.guard);
         // Another reference to the root is either outside the tree or part of a cycle.
-        let is_aliased = parent.depth > 0 && raw::is_aliased(item);
-        let mut sharing = parent.sharing.max(if is_aliased { Sharing::Maybe } else { Sharing::No });
+        let is_aliased = place.depth > 0 && raw::is_aliased(item);
+        let mut sharing = place.sharing.max(if is_aliased { Sharing::Maybe } else { Sharing::No });
         if guard.is_watching(weight) {
-            if guard.count(item, weight, parent.sharing)? {
+            if guard.count(item, weight, place.sharing)? {
                 sharing = Sharing::Yes;
             }
-        } else if parent.sharing == Sharing::No {
+        } else if place.sharing == Sharing::No {
             guard.credit(weight);
         }
-        context.frame.interrupts.check(weight)?;
-        let (first, start) = (context.items.len(), self.out.size());
-        Ok(Level {
-            holder: Holder::Sequence,
-            first,
-            next: first,
-            end: first,
-            start,
-            depth,
-            sharing,
-        })
-    }
-}
-
-impl Level {
-    /// The job of some of its children.
-    fn job(&self, items: Range<usize>) -> Job {
-        Job { depth: self.depth, sharing: self.sharing, ..Job::default() }.of(items)
+        Ok(Place { depth, sharing })
     }
 
-    /// The level, with all the objects that were pushed since it was entered as its children.
-    #[inline(always)]
-    fn opened(self, holder: Holder, items: &[Object]) -> Outcome {
-        Outcome::Opened(Self { holder, end: items.len(), ..self })
-    }
-}
-
-impl Context<'_, '_> {
     /// Records that the tree reaches `depth`, and fails if that is over the limit.
     #[inline(always)]
-    fn reach(&mut self, depth: usize) -> Result<usize> {
-        if depth > MAX_DEPTH {
+    fn reach(&mut self, depth: u32) -> Result<u32> {
+        if depth as usize > MAX_DEPTH {
             return Err(too_deep());
         }
-        self.deepest = self.deepest.max(depth);
+        self.deepest = self.deepest.max(depth as usize);
         Ok(depth)
     }
 }
 
-/// Writes `item` and returns true, if it is `None`, a bool, a number or a short ASCII string.
-#[inline(always)]
-fn write_plain_scalar(out: &mut RowWriter, item: &Object) -> bool {
-    match raw::builtin(item) {
-        Builtin::Str => match Text::of(item) {
-            Some(text) if text.is_plain() && text.bytes.len() <= SHORT_STRING => {
-                out.blob(BlobKind::Str, text.bytes);
-            }
-            _ => return false,
-        },
-        Builtin::Int => match raw::small_int(item) {
-            Some(value) => out.int(value),
-            None => return false,
-        },
-        Builtin::Float => out.float(raw::float_bits(item).unwrap_or_default()),
-        Builtin::None => out.none(),
-        Builtin::Bool => out.bool(item.is(PyBool::new(item.py(), true))),
-        _ => return false,
-    }
-    true
+#[cold]
+fn new_buffers() -> Box<Buffers> {
+    Box::default()
+}
+
+/// Writes the leading `items` that are plain scalars, and returns how many there were.
+#[inline(never)]
+fn write_scalars(out: &mut RowWriter, items: &[Object]) -> usize {
+    let is_other = |item| raw::plain_scalar(item).map(|scalar| out.scalar(scalar)).is_none();
+    items.iter().position(is_other).unwrap_or(items.len())
 }
 
 /// Writes a string as UTF-8, or bytes as they are.
-#[inline(always)]
+#[inline(never)]
 fn write_text(out: &mut RowWriter, kind: BlobKind, text: Text) {
     out.begin_blob(kind, text.encoded_size());
     text.encode(|bytes| out.append(bytes));

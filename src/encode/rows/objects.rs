@@ -6,9 +6,9 @@ use foldhash::HashMap;
 use pyo3::prelude::*;
 use pyo3::types::PyTzInfo;
 use smallvec::SmallVec;
-use treepack_format::{BlobKind, Group, MAX_DEPTH, SequenceKind, UTC_LEVELS};
+use treepack_format::{BlobKind, Flavor, Group, MAX_DEPTH, SequenceKind, UTC_LEVELS};
 
-use super::{Context, Holder, Level, Outcome, RowEncoder, write_text};
+use super::{Context, Holder, Outcome, Place, RowEncoder, write_text};
 use crate::encode::blank::Blank;
 use crate::encode::guard::CUSTOM_WEIGHT;
 use crate::encode::job::Sharing;
@@ -53,7 +53,9 @@ impl<'py> Classes<'py> {
     fn add(&mut self, object: &Object<'py>, context: &mut Context) -> Result<usize> {
         let (class, index) = (object.get_type().into_any(), self.all.len());
         let kind = context.frame.kinds.with_row_form(object)?;
-        let is_timezone = object.get_type_ptr() == PyTzInfo::utc(object.py())?.get_type_ptr();
+        let name = kind.as_ref().and_then(|kind| kind.native()?.row_form());
+        let is_timezone =
+            name.is_some_and(|form| form.flavor == Flavor::Value && form.name == b"timezone");
         if let Some(kind) = &kind {
             context.frame.writer.require(kind.feature);
         }
@@ -74,7 +76,7 @@ impl<'py> RowEncoder<'py> {
         &mut self,
         context: &mut Context<'_, 'py>,
         index: usize,
-        parent: &Level,
+        place: Place,
     ) -> Result<Outcome> {
         let (py, address) = (context.items[index].py(), context.items[index].as_ptr().addr());
         if context.findings.is_some_and(|findings| findings.diverted.contains_key(&address)) {
@@ -92,45 +94,54 @@ impl<'py> RowEncoder<'py> {
             return Ok(Outcome::NeedsColumn);
         }
         if *is_timezone && context.items[index].is(&*PyTzInfo::utc(py)?) {
-            context.reach(parent.depth + UTC_LEVELS)?;
-            self.out.utc();
+            context.reach(place.depth + UTC_LEVELS as u32)?;
+            self.buffers.out.utc();
             return Ok(Outcome::Written);
         }
         let (shape, Some(form)) = (&native.shape, native.row_form()) else {
             return Ok(Outcome::NeedsColumn);
         };
-        let levels = 1 + usize::from(shape.group.is_some());
-        let mut level =
-            self.enter(context, (index, parent), (levels, CUSTOM_WEIGHT + shape.objects()))?;
+        let (levels, weight) =
+            (1 + u32::from(shape.group.is_some()), CUSTOM_WEIGHT + shape.objects());
+        context.frame.interrupts.check(weight)?;
+        let mut children = context.enter(index, place, levels, weight)?;
         // Two objects can share the `__dict__` that holds their fields.
-        level.sharing = level.sharing.max(Sharing::Maybe);
-        let (object, mut numbers) = (context.items[index].clone(), Numbers::default());
-        native.split_one(&object, &mut numbers, context.items, &context.frame.interrupts)?;
+        children.sharing = children.sharing.max(Sharing::Maybe);
+        let (object, interrupts) = (context.items[index].clone(), &context.frame.interrupts);
+        let (out, class) = (&mut self.buffers.out, number as u32);
+        let (first, start) = (context.items.len(), out.size());
         if let Some(template) = &form.template {
-            // An empty container would be one level deeper, which its record must leave space for.
-            let mask = form.remove_defaults(context.items, level.first, level.depth < MAX_DEPTH);
+            // An empty container is one level deeper, even if only the template holds it.
+            let omits_containers = (children.depth as usize) < MAX_DEPTH;
+            let mask =
+                form.split((native, &object), omits_containers, context.items, interrupts)?;
             let position = self.classes.all[number].template;
             let position = position.unwrap_or_else(|| context.frame.writer.template(template));
-            self.out.record(template, position, mask);
+            out.record(template, position, mask);
             self.classes.all[number].template = Some(position);
-            return Ok(level.opened(Holder::Record { class: number as u32, mask }, context.items));
+            return self.write_children(
+                context,
+                (Holder::Record { class, mask }, start, children),
+                first,
+            );
         }
-        self.out.object(form.flavor, &form.name);
+        let (mut numbers, mut holder) = (Numbers::default(), Holder::Value);
+        native.split_one(&object, &mut numbers, context.items, interrupts)?;
+        out.object(form.flavor, &form.name);
         match shape.group {
             Some(Group::Record(width)) => {
-                self.out.dict(width);
+                out.dict(width);
                 for name in shape.names.iter().filter_map(|name| Text::of(name.bind(py))) {
-                    write_text(&mut self.out, BlobKind::Str, name);
+                    write_text(out, BlobKind::Str, name);
                 }
-                let holder = Holder::Record { class: number as u32, mask: u64::MAX };
-                return Ok(level.opened(holder, context.items));
+                holder = Holder::Record { class, mask: u64::MAX };
             }
-            Some(Group::Tuple(width)) => self.out.sequence(SequenceKind::Tuple, width),
+            Some(Group::Tuple(width)) => out.sequence(SequenceKind::Tuple, width),
             None => {}
         }
-        numbers[..shape.numbers].iter().for_each(|&number| self.out.int(number));
-        context.frame.writer.charge(native.cost(StateParts::single(&context.items[level.first..])));
-        Ok(level.opened(Holder::Value, context.items))
+        numbers[..shape.numbers].iter().for_each(|&number| out.int(number));
+        context.frame.writer.charge(native.cost(StateParts::single(&context.items[first..])));
+        self.write_children(context, (holder, start, children), first)
     }
 
     /// For an error's path: the name of the field that is child `child` of a [`Holder::Record`].

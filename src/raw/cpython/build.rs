@@ -27,13 +27,17 @@ pub fn new_int(py: Python<'_>, value: i64, as_u64: bool) -> PyResult<Object<'_>>
 }
 
 pub fn new_wide_int(py: Python<'_>, value: u128) -> PyResult<Object<'_>> {
-    let mut digits = [0; 33];
-    for (pair, byte) in digits.as_chunks_mut().0.iter_mut().zip(value.to_be_bytes()) {
-        *pair = [byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[usize::from(digit)]);
-    }
-    // SAFETY: the digits end with a zero byte, and the call returns a new reference or an error.
+    let bytes = value.to_le_bytes();
+    // SAFETY: the call reads those 16 bytes, and returns a new reference or an error.
     unsafe {
-        let int = ffi::PyLong_FromString(digits.as_ptr().cast(), ptr::null_mut(), 16);
+        #[cfg(Py_3_13)]
+        let int = ffi::PyLong_FromUnsignedNativeBytes(
+            bytes.as_ptr().cast(),
+            bytes.len(),
+            ffi::Py_ASNATIVEBYTES_LITTLE_ENDIAN,
+        );
+        #[cfg(not(Py_3_13))]
+        let int = super::private::int_from_bytes(&bytes);
         Bound::from_owned_ptr_or_err(py, int)
     }
 }

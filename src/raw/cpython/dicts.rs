@@ -6,12 +6,14 @@ use std::ptr;
 use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
+use treepack_format::Scalar;
 
 use super::gil::with_locked;
 use super::private::DictTable;
 use crate::errors::Result;
 use crate::raw::{
-    AHEAD, Object, Row, Text, new_dict, prefetch, same_key, set_entry, small_int, spread,
+    AHEAD, Object, Row, Text, new_dict, plain_scalar, prefetch, same_key, set_entry, small_int,
+    spread,
 };
 use crate::runtime::Interrupts;
 
@@ -155,53 +157,53 @@ impl<'a> Key<'a> {
     }
 }
 
-/// Calls `each` with every key and value of `dict`, until it returns false.
+/// Whether a dict is empty, or its first key is a [`Key`].
+pub fn starts_with_plain_key(dict: &Object) -> bool {
+    entries(dict)
+        .is_ok_and(|mut entries| entries.next().is_none_or(|(key, _)| Key::of(&key).is_some()))
+}
+
+/// Takes apart a dict for a row. Every key goes to `write_key`. Then the leading values that are
+/// [plain scalars](plain_scalar) go to `write_value`, and the others are pushed on `rest`.
 ///
-/// # Safety
-/// `each` runs no Python code.
+/// Returns false, with nothing pushed, unless the dict has `count` keys and each is a [`Key`].
 #[inline(always)]
-unsafe fn all_entries<'py>(
-    dict: &Object<'py>,
-    mut each: impl FnMut(&Object<'py>, &Object<'py>) -> bool,
+pub fn split_dict<'py, W: Send>(
+    (dict, count): (&Object<'py>, usize),
+    rest: &mut Vec<Object<'py>>,
+    writer: &mut W,
+    write_key: impl Fn(&mut W, Key) + Send,
+    write_value: impl Fn(&mut W, Scalar) + Send,
 ) -> bool {
     with_locked(dict, || {
-        let (table, mut position) = (DictTable::of(dict), 0);
-        while let Some(entry) = next_entry(dict, table, &mut position) {
-            // SAFETY: the dict holds both, and nothing changes it meanwhile.
-            let [key, value] = entry.map(|object| unsafe { Borrowed::from_ptr(dict.py(), object) });
-            if !each(&key, &value) {
-                return false;
-            }
+        if dict_len(dict) != count {
+            return false;
+        }
+        let table = DictTable::of(dict);
+        let entry = |position: &mut usize| {
+            let entry = next_entry(dict, table, position)?;
+            // SAFETY: the dict holds both. No Python code runs until this function returns, since
+            // the writer and its functions are `Send`, and so hold no Python object to call or to drop.
+            Some(entry.map(|object| unsafe { Borrowed::from_ptr(dict.py(), object) }))
+        };
+        let mut position = 0;
+        while let Some([key, _]) = entry(&mut position) {
+            let Some(key) = Key::of(&key) else { return false };
+            write_key(writer, key);
+        }
+        position = 0;
+        while let Some([_, value]) = entry(&mut position) {
+            let Some(scalar) = plain_scalar(&value) else {
+                rest.push(value.to_owned());
+                break;
+            };
+            write_value(writer, scalar);
+        }
+        while let Some([_, value]) = entry(&mut position) {
+            rest.push(value.to_owned());
         }
         true
     })
-}
-
-/// Whether every key of `dict` is a [`Key`].
-#[inline(always)]
-pub fn has_plain_keys(dict: &Object) -> bool {
-    // SAFETY: looking at a key runs no Python code.
-    unsafe { all_entries(dict, |key, _| Key::of(key).is_some()) }
-}
-
-/// Passes each key of `dict` to `write_key`, and pushes each value on `values`. Returns false if it
-/// does not have `count` entries, or a key is not a [`Key`].
-#[inline(always)]
-pub fn split_dict<'py>(
-    dict: &Object<'py>,
-    count: usize,
-    values: &mut Vec<Object<'py>>,
-    mut write_key: impl FnMut(Key) + Send,
-) -> bool {
-    let end = values.len() + count;
-    let split = |key: &Object<'py>, value: &Object<'py>| {
-        let Some(key) = Key::of(key).filter(|_| values.len() < end) else { return false };
-        write_key(key);
-        values.push(value.clone());
-        true
-    };
-    // SAFETY: `write_key` is `Send`, so it holds no Python object to call or to drop.
-    (unsafe { all_entries(dict, split) }) && values.len() == end
 }
 
 /// Makes dicts that have the same keys, by copying one. A copy needs no hashing or resizing.

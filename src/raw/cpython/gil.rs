@@ -109,6 +109,27 @@ impl<T: 'static> Spare<T> {
     }
 }
 
+/// Keeps one value from a call for the next. A nested or concurrent call finds none.
+pub struct Kept<T>(GilCell<Option<Box<T>>>);
+
+impl<T: Send + 'static> Kept<T> {
+    pub const fn new() -> Self {
+        Self(GilCell::new(None))
+    }
+
+    #[inline(always)]
+    pub fn take(&'static self, py: Python) -> Option<Box<T>> {
+        // SAFETY: this only moves the box.
+        unsafe { self.0.with(py, Option::take) }
+    }
+
+    #[inline(always)]
+    pub fn give(&'static self, py: Python, value: Box<T>) {
+        // SAFETY: this only moves the boxes. One that a nested call left is dropped afterwards.
+        drop(unsafe { self.0.with(py, |kept| kept.replace(value)) });
+    }
+}
+
 /// Collecting reuses the allocation of an empty vector, since the layouts agree.
 #[inline]
 fn retype<T, U>(empty: Vec<T>) -> Vec<U> {

@@ -88,6 +88,35 @@ impl Instances {
         })
     }
 
+    /// Pushes the value of each slot that is not the very object at its index in `defaults`, and
+    /// returns a bit for each. Returns `None`, with some perhaps pushed, if a slot is unset or
+    /// `object` is not exactly of this class.
+    #[inline(always)]
+    pub fn push_slots_unless<'py>(
+        &self,
+        object: &Object<'py>,
+        defaults: &[Py<PyAny>],
+        out: &mut Vec<Object<'py>>,
+    ) -> Option<u64> {
+        with_locked(object, || {
+            let mut mask = 0;
+            if !self.has(object) || defaults.len() != self.offsets.len() {
+                return None;
+            }
+            for (slot, (&offset, default)) in self.offsets.iter().zip(defaults).enumerate() {
+                // SAFETY: at that offset, an instance of the class holds null or a live object.
+                unsafe {
+                    let value = *object.as_ptr().byte_add(offset).cast::<*mut PyObject>();
+                    if value != default.as_ptr() {
+                        out.push(Bound::from_borrowed_ptr_or_opt(object.py(), value)?);
+                        mask |= 1 << slot;
+                    }
+                }
+            }
+            Some(mask)
+        })
+    }
+
     /// The object's `__dict__`, or `None` if it is not exactly of this class.
     #[inline(always)]
     pub fn dict<'py>(&self, object: &Object<'py>) -> PyResult<Option<Object<'py>>> {
@@ -108,7 +137,7 @@ impl Instances {
         &self,
         py: Python<'py>,
         count: usize,
-        value: impl Fn(usize) -> Object<'py>,
+        mut value: impl FnMut(usize) -> Object<'py>,
     ) -> PyResult<Object<'py>> {
         let items = if self.is_tuple { count as isize } else { 0 };
         // SAFETY: this allocation is all that `object.__new__`, `tuple.__new__` and msgspec do. The

@@ -2,6 +2,7 @@
 
 pub(super) mod build;
 pub(super) mod dicts;
+pub(super) mod functions;
 pub(super) mod gil;
 pub(super) mod instances;
 pub(super) mod keys;

@@ -6,9 +6,9 @@ use std::{ptr, slice};
 
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyInt};
+use pyo3::types::{PyBool, PyBytes, PyInt};
 use treepack_format::grow::Grow;
-use treepack_format::text;
+use treepack_format::{Scalar, text};
 
 use super::gil::with_locked;
 use super::private::{DIGIT_BITS, int_digits};
@@ -62,6 +62,9 @@ pub fn builtin(object: &Object) -> Builtin {
         _ => Builtin::Other,
     }
 }
+
+/// The longest string that is a [`plain_scalar`].
+pub const SHORT_STRING: usize = 255;
 
 /// How many items ahead a loop should [`prefetch`].
 pub const AHEAD: usize = 16;
@@ -127,6 +130,35 @@ pub fn small_int(object: &Object) -> Option<i64> {
     match int_digits(object) {
         Some((&[digit], false)) => Some(digit.into()),
         _ => int_value(object)?.try_into().ok(),
+    }
+}
+
+/// The value of an exact `int` from 0 to 2^128, if its digits can be read directly.
+#[inline]
+pub fn wide_int(object: &Object) -> Option<u128> {
+    let (digits, false) = int_digits(object)? else { return None };
+    digits.iter().try_rfold(0_u128, |high, &digit| {
+        (high.leading_zeros() >= DIGIT_BITS).then(|| high << DIGIT_BITS | u128::from(digit))
+    })
+}
+
+/// `object` as a row stores it, if it is `None`, a bool, a float, an int that fits in an `i64`, or
+/// an ASCII string of at most [`SHORT_STRING`] bytes.
+#[inline(always)]
+pub fn plain_scalar<'a>(object: &'a Object) -> Option<Scalar<'a>> {
+    let class = object.get_type_ptr();
+    if class == &raw mut ffi::PyUnicode_Type {
+        let text =
+            Text::of(object).filter(|text| text.is_plain() && text.bytes.len() <= SHORT_STRING)?;
+        Some(Scalar::Str(text.bytes))
+    } else if class == &raw mut ffi::PyLong_Type {
+        small_int(object).map(Scalar::Int)
+    } else if let Some(bits) = float_bits(object) {
+        Some(Scalar::Float(bits.to_le_bytes()))
+    } else if class == &raw mut ffi::PyBool_Type {
+        Some(Scalar::Bool(object.is(PyBool::new(object.py(), true))))
+    } else {
+        object.is_none().then_some(Scalar::None)
     }
 }
 
@@ -288,6 +320,27 @@ impl<'a, 'py> Sequence<'a, 'py> {
                 items.get(part).map(|items| out.extend_from_slice(items)).is_some()
             })
         }
+    }
+
+    /// Passes the leading items that are [plain scalars](plain_scalar) to `write`, and pushes the
+    /// others on `rest`. Returns false, having done nothing, unless there are `count` items.
+    #[inline(always)]
+    pub fn split(
+        self,
+        count: usize,
+        rest: &mut Vec<Object<'py>>,
+        mut write: impl FnMut(Scalar) + Send,
+    ) -> bool {
+        let split = |items: &[Object<'py>]| {
+            if items.len() != count {
+                return false;
+            }
+            let other = items.iter().position(|item| plain_scalar(item).map(&mut write).is_none());
+            rest.extend(other.map_or(&[][..], |other| &items[other..]).iter().cloned());
+            true
+        };
+        // SAFETY: `write` is `Send`, so it holds no Python object to call or to drop.
+        unsafe { self.with_items(split) }
     }
 
     /// Appends the values in `part`. Returns false unless all exist and are ints that fit in an

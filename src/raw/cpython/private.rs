@@ -153,3 +153,15 @@ pub(super) fn presized_dict(py: Python<'_>, entries: usize) -> Option<PyResult<O
 pub(super) fn presized_dict(_: Python<'_>, _: usize) -> Option<PyResult<Object<'_>>> {
     None
 }
+
+/// A new unsigned int from its little-endian bytes, or null. From 3.13 on, a public call does this.
+///
+/// Parsing hex digits instead takes four times as many instructions, for each UUID.
+///
+/// # Safety
+/// The thread is attached to the interpreter.
+#[cfg(not(Py_3_13))]
+pub(super) unsafe fn int_from_bytes(bytes: &[u8]) -> *mut PyObject {
+    // SAFETY: the call reads only those bytes.
+    unsafe { ffi::_PyLong_FromByteArray(bytes.as_ptr(), bytes.len(), 1, 0) }
+}

@@ -3,12 +3,13 @@
 
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyDateTime, PyType, PyTzInfo};
+use pyo3::types::{PyDate, PyDateTime, PyType, PyTzInfo};
 
 use crate::raw::Object;
 
 pub struct DateTimeMaker {
     class: Py<PyType>,
+    date_class: Py<PyType>,
     zone_class: Py<PyType>,
 }
 
@@ -16,6 +17,7 @@ impl DateTimeMaker {
     pub fn new(py: Python) -> Self {
         Self {
             class: py.get_type::<PyDateTime>().unbind(),
+            date_class: py.get_type::<PyDate>().unbind(),
             zone_class: py.get_type::<PyTzInfo>().unbind(),
         }
     }
@@ -59,6 +61,36 @@ impl DateTimeMaker {
             }
             Ok(Some(object))
         }
+    }
+
+    /// The `date` of a day that exists. Python does not check its fields again.
+    #[inline(always)]
+    pub fn make_date<'py>(
+        &self,
+        py: Python<'py>,
+        year: u16,
+        month: u8,
+        day: u8,
+    ) -> PyResult<Object<'py>> {
+        // A wrong month would index past a table in CPython.
+        assert!((1..=12).contains(&month));
+        // SAFETY: a `date` is not tracked by the collector, and is freed by `PyObject_Free`. Every
+        // field of the layout in `datetime.h` is set.
+        unsafe {
+            let date = ffi::PyObject_New::<ffi::PyObject>(self.date_class.bind(py).as_type_ptr());
+            let object = Bound::from_owned_ptr_or_err(py, date)?;
+            let (date, [high, low]) = (date.cast::<ffi::PyDateTime_Date>(), year.to_be_bytes());
+            ((*date).hashcode, (*date).hastzinfo, (*date).data) = (-1, 0, [high, low, month, day]);
+            Ok(object)
+        }
+    }
+
+    /// Like `cast_exact`, which looks up the class on each call.
+    #[inline(always)]
+    pub fn as_date<'a, 'py>(&self, object: &'a Object<'py>) -> Option<&'a Bound<'py, PyDate>> {
+        // SAFETY: its type was just checked.
+        (object.get_type_ptr().cast() == self.date_class.as_ptr())
+            .then(|| unsafe { object.cast_unchecked() })
     }
 
     #[inline(always)]

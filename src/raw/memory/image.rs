@@ -26,12 +26,6 @@ impl Image {
         HEAD.take(py)
     }
 
-    /// Returns a buffer that was not used for an image to the pool.
-    #[inline]
-    pub fn release_head(py: Python, head: Vec<u8>) {
-        HEAD.give(py, head);
-    }
-
     /// Takes a vector from the pool, to become the `data` of [`Image::new`]. It holds the
     /// placeholder piece.
     #[inline]
@@ -39,6 +33,11 @@ impl Image {
         let mut pieces = PIECES.take(py);
         pieces.push(Piece::unowned(0, &[]));
         pieces
+    }
+
+    /// Returns a `data` that no image was made of to the pool.
+    pub fn release_data(py: Python, data: Vec<Piece>) {
+        PIECES.give(py, data);
     }
 
     /// `head` is the header and the structure without `gaps`, whose offsets are positions in the

@@ -97,6 +97,7 @@ pub struct Placement {
 }
 
 impl Arrays {
+    #[inline(always)]
     pub(crate) fn parse(cursor: &mut Cursor, reader: &Reader, count: usize) -> Result<Self> {
         let flags = cursor.byte(reader)?;
         let library = Library(cursor.byte(reader)?);
@@ -160,7 +161,7 @@ impl Arrays {
 
     /// Returns `items` as one array, with the range of its rows that each item takes. Returns
     /// `None` if the column is not stacked.
-    #[inline]
+    #[inline(always)]
     pub fn stack<'a>(
         &self,
         reader: &Reader<'a>,
@@ -217,7 +218,7 @@ impl Arrays {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn locate(
         &self,
         reader: &Reader,
@@ -235,7 +236,7 @@ impl Arrays {
 
     /// The size of an array in bytes. The overflow check counts each zero as 1, because the strides
     /// of an empty array must fit an `isize` too.
-    #[inline]
+    #[inline(always)]
     fn size(&self, shape: &[usize], item_size: usize) -> Result<usize> {
         let bound =
             shape.iter().fold(item_size.max(1), |size, &dim| size.saturating_mul(dim.max(1)));

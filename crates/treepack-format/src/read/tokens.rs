@@ -66,6 +66,15 @@ impl<'a> Tokens<'a> {
         }
     }
 
+    /// Moves past the next value and returns it, if it is a valid scalar.
+    #[inline(always)]
+    pub fn next_if_scalar(&mut self) -> Option<Scalar<'a>> {
+        let mut after = *self;
+        let Token::Scalar(scalar) = after.parse()? else { return None };
+        *self = after;
+        Some(scalar)
+    }
+
     /// The next value, which must be a scalar.
     #[inline(always)]
     pub fn scalar(&mut self) -> Result<Scalar<'a>> {

@@ -31,7 +31,7 @@ impl Ints {
         Self { code: WIDEST_UNSIGNED, word: position, count: 1, origin }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn parse(cursor: &mut Cursor, reader: &Reader, count: usize) -> Result<Self> {
         let code = cursor.byte(reader)?;
         let word = match code {
@@ -173,7 +173,7 @@ impl Offsets {
         Self(Ints::single(end as i64, origin))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn parse(cursor: &mut Cursor, reader: &Reader, count: usize) -> Result<Self> {
         let code = cursor.byte(reader)?;
         let word = match code {
@@ -286,7 +286,14 @@ pub(crate) fn write_ints<T: Copy>(
 
 #[inline]
 pub(crate) fn write_sizes(out: &mut Out, sizes: &[usize]) {
-    write_ints(out, sizes, false, |size| size as i64);
+    match *sizes {
+        [] => out.put(&[CONSTANT, 0]),
+        [only] => {
+            out.put_byte(CONSTANT);
+            out.varint(only << 1);
+        }
+        _ => write_ints(out, sizes, false, |size| size as i64),
+    }
 }
 
 /// Writes adjacent ranges, given where each ends.

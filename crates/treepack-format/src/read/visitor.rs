@@ -2,7 +2,8 @@
 
 use crate::cost::{self, Budget};
 use crate::{
-    Column, Error, Flavor, Form, Keys, Reader, Result, Role, Scalar, SequenceKind, Span, Template,
+    Column, Error, Flavor, Form, IntSlice, Keys, Reader, Result, Role, Scalar, SequenceKind, Span,
+    Template,
 };
 
 /// The container that holds the parts of an object's state.
@@ -110,6 +111,13 @@ pub trait Visitor {
     /// walk skips those parts, which must be leaves.
     fn parts_read_directly(&mut self, _: &Objects) -> Result<usize, Self::Error> {
         Ok(0)
+    }
+
+    /// Builds the built-in values of a custom column whose states are `ints`, without visiting
+    /// those. `name` is the position of the type's name. If this returns false, the walk visits the
+    /// states, and then calls [`Visitor::branch`].
+    fn values_of_ints(&mut self, _name: usize, _ints: &IntSlice) -> Result<bool, Self::Error> {
+        Ok(false)
     }
 
     /// Builds the objects directly from their parts, which have just been visited. If this returns

@@ -9,7 +9,8 @@ use crate::grow::{Grow, no_memory};
 use crate::read::visitor::cost_of;
 use crate::read::walk_rows::Level;
 use crate::{
-    Column, Error, Form, Group, MAX_DEPTH, Objects, Reader, Result, Role, Span, Visit, Visitor,
+    Column, Error, Flavor, Form, Group, MAX_DEPTH, Objects, Reader, Result, Role, Span, Visit,
+    Visitor,
 };
 
 /// A column whose children are being visited.
@@ -161,6 +162,18 @@ impl Walk {
                 budget.charge(cost_of(reader, &word, span)?)?;
                 return visitor.leaf(&word, Visit { span, role: Role::Value, ..visit }, budget);
             }
+        }
+        if let Form::Custom { flavor: Flavor::Value, name, state, .. } = column.form
+            && visit.span.count() > 1
+            && depth < MAX_DEPTH
+            && let span = (Span { column: state, ..visit.span })
+            && let Ok(states @ Column { form: Form::Int(ints), .. }) = reader.column(span)
+            && let mut charged = *budget
+            && charged.charge(cost_of(reader, &states, span)?).is_ok()
+            && visitor.values_of_ints(name, &ints.load(reader, span.items())?)?
+        {
+            *budget = charged;
+            return Ok(self.finished(visit, 1)?);
         }
         self.open(reader, &column, visit, depth, budget)?;
         let unread =

@@ -109,13 +109,17 @@ impl Walk {
         }
         loop {
             while level.left > 0 {
+                let scalars = visit_scalars(tokens, level.left, budget, visitor);
+                (tokens.rest, level.left) = (scalars.rest, scalars.left);
+                check!(scalars.result);
+                if level.left == 0 {
+                    break;
+                }
                 level.left -= 1;
                 let (mut levels, mut in_custom) = (1, level.in_custom);
                 let (container, count, cost) = match check!(tokens.token()) {
-                    Token::Scalar(scalar) => {
-                        check!(charge_blob(scalar, budget));
-                        check!(visitor.scalar(scalar, tokens.end));
-                        continue;
+                    Token::Scalar(_) => {
+                        check!(Err(tokens.damaged("it changed while it was being read")))
                     }
                     Token::Link(column) => {
                         let child = level.visit(Span::item(column, 0));
@@ -318,6 +322,35 @@ impl Tokens<'_> {
     fn skip_utc(&mut self) -> bool {
         self.rest.strip_prefix(&tags::UTC[2..]).map(|rest| self.rest = rest).is_some()
     }
+}
+
+/// Where [`visit_scalars`] stopped.
+struct Scalars<'a, E> {
+    rest: &'a [u8],
+    /// How many of the values have not been started.
+    left: u32,
+    result: Result<(), E>,
+}
+
+/// Visits the next values for as long as they are scalars, but no more than `left`. It is a
+/// function of its own so that its few variables stay in registers.
+#[inline(never)]
+fn visit_scalars<'a, V: Visitor>(
+    mut tokens: Tokens<'a>,
+    mut left: u32,
+    budget: &mut Budget,
+    visitor: &mut V,
+) -> Scalars<'a, V::Error> {
+    while left > 0
+        && let Some(scalar) = tokens.next_if_scalar()
+    {
+        left -= 1;
+        let charged = charge_blob(scalar, budget).map_err(V::Error::from);
+        if let Err(error) = charged.and_then(|()| visitor.scalar(scalar, tokens.end)) {
+            return Scalars { rest: tokens.rest, left, result: Err(error) };
+        }
+    }
+    Scalars { rest: tokens.rest, left, result: Ok(()) }
 }
 
 #[inline(always)]

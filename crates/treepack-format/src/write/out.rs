@@ -29,6 +29,57 @@ impl Out {
         Self { bytes, len: start, gaps: 0, is_ok: true }
     }
 
+    /// Starts again in the same buffer, whose spare bytes need no clearing.
+    #[inline(always)]
+    pub fn reset(&mut self, start: usize) {
+        (self.len, self.gaps, self.is_ok) = (start, 0, true);
+    }
+
+    #[inline(always)]
+    pub fn capacity(&self) -> usize {
+        self.bytes.capacity()
+    }
+
+    /// The bytes written so far, or `None` if memory has run out or there are gaps.
+    #[inline(always)]
+    pub fn written_mut(&mut self) -> Option<&mut [u8]> {
+        self.bytes.get_mut(..self.len).filter(|_| self.is_ok && self.gaps == 0)
+    }
+
+    /// Appends `tag` and then `bytes`, of which there are fewer than 32. That is faster with a few
+    /// overlapping moves than with a call of `memcpy`.
+    #[inline(always)]
+    pub fn put_tagged(&mut self, tag: u8, bytes: &[u8]) {
+        #[inline(always)]
+        fn copy_ends<const N: usize>(from: &[u8], to: &mut [u8]) {
+            to[..N].copy_from_slice(&from[..N]);
+            to[from.len() - N..][..N].copy_from_slice(&from[from.len() - N..]);
+        }
+        let spare = self.bytes.get_mut(self.len..).and_then(<[u8]>::first_chunk_mut::<32>);
+        let (Some([first, rest @ ..]), size @ ..32) = (spare, bytes.len()) else {
+            self.grow_and_put(&[tag]);
+            return self.grow_and_put(bytes);
+        };
+        *first = tag;
+        match size {
+            16.. => copy_ends::<16>(bytes, rest),
+            8.. => copy_ends::<8>(bytes, rest),
+            4.. => copy_ends::<4>(bytes, rest),
+            2.. => copy_ends::<2>(bytes, rest),
+            1 => rest[0] = bytes[0],
+            0 => {}
+        }
+        self.len += 1 + size;
+    }
+
+    #[inline(always)]
+    pub fn put_byte(&mut self, byte: u8) {
+        match self.bytes.get_mut(self.len) {
+            Some(spare) => (*spare, self.len) = (byte, self.len + 1),
+            None => self.grow_and_put(&[byte]),
+        }
+    }
+
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.len

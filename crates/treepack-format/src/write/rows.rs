@@ -15,17 +15,22 @@ pub struct RowWriter {
     pub(super) cost: usize,
 }
 
+impl Default for RowWriter {
+    fn default() -> Self {
+        Self { out: Out::new(Vec::new(), 0), cost: 0 }
+    }
+}
+
 impl RowWriter {
-    /// The capacity of `buffer` is reused.
+    /// The memory that the buffer holds.
     #[inline(always)]
-    pub fn new(buffer: Vec<u8>) -> Self {
-        Self { out: Out::new(buffer, 0), cost: 0 }
+    pub fn capacity(&self) -> usize {
+        self.out.capacity()
     }
 
-    /// The values that are in the buffer.
-    #[inline(always)]
-    pub fn finish(self) -> Result<Vec<u8>> {
-        self.out.finish()
+    /// Removes the bytes from `size` on. They still count towards the cost, which is an upper bound.
+    pub fn truncate(&mut self, size: usize) {
+        self.out.truncate(size);
     }
 
     /// The number of bytes in the buffer.
@@ -36,18 +41,18 @@ impl RowWriter {
 
     #[inline(always)]
     pub fn none(&mut self) {
-        self.out.put(&[tags::NONE]);
+        self.out.put_byte(tags::NONE);
     }
 
     #[inline(always)]
     pub fn bool(&mut self, truth: bool) {
-        self.out.put(&[tags::FALSE + u8::from(truth)]);
+        self.out.put_byte(tags::FALSE + u8::from(truth));
     }
 
     #[inline(always)]
     pub fn int(&mut self, value: i64) {
         if (-32..=tags::LAST_SMALL_INT.into()).contains(&value) {
-            return self.out.put(&[value as u8]);
+            return self.out.put_byte(value as u8);
         }
         let (tag, size) = int_form(value);
         self.fixed(tag, value, size);
@@ -76,7 +81,7 @@ impl RowWriter {
     pub fn begin_blob(&mut self, kind: BlobKind, size: usize) {
         self.cost += cost::row_blob(kind, size);
         match kind {
-            BlobKind::Str if size < 32 => self.out.put(&[tags::SHORT_STR + size as u8]),
+            BlobKind::Str if size < 32 => self.out.put_byte(tags::SHORT_STR + size as u8),
             BlobKind::Str => self.tag_and_varint(tags::STR, size),
             BlobKind::Bytes => self.tag_and_varint(tags::BYTES, size),
             BlobKind::ByteArray => self.tag_and_varint(tags::BYTE_ARRAY, size),
@@ -91,6 +96,10 @@ impl RowWriter {
 
     #[inline(always)]
     pub fn blob(&mut self, kind: BlobKind, bytes: &[u8]) {
+        if kind == BlobKind::Str && bytes.len() < 32 {
+            self.cost += cost::row_blob(kind, bytes.len());
+            return self.out.put_tagged(tags::SHORT_STR + bytes.len() as u8, bytes);
+        }
         self.begin_blob(kind, bytes.len());
         self.append(bytes);
     }
@@ -101,6 +110,7 @@ impl RowWriter {
         self.blob(BlobKind::Bytes, bytes);
     }
 
+    #[inline(always)]
     pub fn scalar(&mut self, scalar: Scalar) {
         match scalar {
             Scalar::None => self.none(),
@@ -119,8 +129,8 @@ impl RowWriter {
     pub fn sequence(&mut self, kind: SequenceKind, count: usize) {
         self.cost += cost::row_sequence(kind, count);
         match (kind, count) {
-            (SequenceKind::List, ..16) => self.out.put(&[tags::SHORT_LIST + count as u8]),
-            (SequenceKind::Tuple, ..8) => self.out.put(&[tags::SHORT_TUPLE + count as u8]),
+            (SequenceKind::List, ..16) => self.out.put_byte(tags::SHORT_LIST + count as u8),
+            (SequenceKind::Tuple, ..8) => self.out.put_byte(tags::SHORT_TUPLE + count as u8),
             _ => self.tag_and_varint(tags::LIST + kind as u8, count),
         }
     }
@@ -132,7 +142,7 @@ impl RowWriter {
         // key of another type can take.
         self.cost += cost::row_dict(entries) + cost::row_keys(entries, 9 * entries);
         match entries {
-            ..16 => self.out.put(&[tags::SHORT_DICT + entries as u8]),
+            ..16 => self.out.put_byte(tags::SHORT_DICT + entries as u8),
             _ => self.tag_and_varint(tags::DICT, entries),
         }
     }
@@ -215,7 +225,7 @@ impl TemplateBytes {
     /// If there are more than [`MAX_RECORD_FIELDS`](crate::MAX_RECORD_FIELDS).
     pub fn new(flavor: Flavor, name: &[u8], fields: &[(&[u8], FieldDefault)]) -> Result<Self> {
         assert!(fields.len() <= tags::MAX_RECORD_FIELDS);
-        let mut row = RowWriter::new(Vec::new());
+        let mut row = RowWriter::default();
         row.int(flavor as i64);
         row.blob(BlobKind::Str, name);
         for (name, _) in fields {
@@ -228,7 +238,7 @@ impl TemplateBytes {
                 FieldDefault::EmptyDict => row.dict(0),
             }
         }
-        let mut bytes = row.finish()?;
+        let mut bytes = row.out.finish()?;
         bytes.shrink_to_fit();
         Ok(Self { bytes, width: fields.len() })
     }

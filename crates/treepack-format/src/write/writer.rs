@@ -405,7 +405,41 @@ impl Writer {
     /// without the gaps.
     #[inline(always)]
     pub fn finish(self, root: usize, ending: Ending) -> Result<(FrameLayout, Vec<u8>)> {
-        let cost = self.cost();
+        let (mut header, cost) = (self.header(root, ending), self.cost());
+        let Self { out, large_buffers, .. } = self;
+        let mut bytes = out.finish()?;
+        if header.is_short {
+            bytes[..short_header::SIZE].copy_from_slice(&short_header::to_bytes(&header));
+            bytes.copy_within(HEADER_SIZE.., short_header::SIZE);
+            bytes.truncate(bytes.len() - (HEADER_SIZE - short_header::SIZE));
+        } else {
+            write_long_header(&mut header, cost, &mut bytes)?;
+        }
+        Ok((FrameLayout { header, cost, large_buffers }, bytes))
+    }
+
+    /// If the frame is short and all in the writer's buffer, ends it, and calls `copy` with its
+    /// bytes and its length. The rest of the frame is zeros. The writer starts a new frame in the
+    /// same buffer.
+    #[inline(always)]
+    pub fn finish_in_place<T>(
+        &mut self,
+        root: usize,
+        copy: impl FnOnce(&[u8], usize) -> T,
+    ) -> Option<T> {
+        let header = self.header(root, Ending::Plain);
+        let bytes = self.out.written_mut().filter(|_| header.is_short && self.data_size == 0)?;
+        let frame = bytes.get_mut(HEADER_SIZE - short_header::SIZE..)?;
+        *frame.first_chunk_mut()? = short_header::to_bytes(&header);
+        let result = copy(frame, header.length);
+        self.out.reset(HEADER_SIZE);
+        (self.cost, self.references, self.extensions) = (0, false, Extensions::NONE);
+        Some(result)
+    }
+
+    /// The frame's header. If it is a long one, its legend and its length are not yet set.
+    #[inline(always)]
+    fn header(&self, root: usize, ending: Ending) -> Header {
         let mut header = Header {
             length: 0,
             structure_size: self.position() - HEADER_SIZE,
@@ -418,20 +452,12 @@ impl Writer {
             legend_size: 0,
             is_short: true,
         };
-        header.fit(header.stored_data().end, cost);
+        header.fit(header.stored_data().end, self.cost());
         header.is_short = ending == Ending::Plain
             && header.length <= short_header::MAX_LENGTH
             && self.large_buffers.is_empty()
             && self.extensions.bits() & !short_header::FEATURES == 0;
-        let mut bytes = self.out.finish()?;
-        if header.is_short {
-            bytes[..short_header::SIZE].copy_from_slice(&short_header::to_bytes(&header));
-            bytes.copy_within(HEADER_SIZE.., short_header::SIZE);
-            bytes.truncate(bytes.len() - (HEADER_SIZE - short_header::SIZE));
-        } else {
-            write_long_header(&mut header, cost, &mut bytes)?;
-        }
-        Ok((FrameLayout { header, cost, large_buffers: self.large_buffers }, bytes))
+        header
     }
 
     /// Writes a column of one item, whose fields are the low `size` bytes of `fields`.
