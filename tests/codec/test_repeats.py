@@ -7,6 +7,7 @@ import pytest
 from format.reader import read
 from support.compare import assert_same
 from support.memory import MB
+from support.roundtrip import feature_bits
 from treepack import pack, pack_parts, unpack, view
 
 kinds = pytest.mark.parametrize("kind", [str, str.encode], ids=["str", "bytes"])
@@ -49,6 +50,16 @@ def test_a_few_long_repeats_among_distinct_values(kind, repeats, others):
 
 
 @kinds
+@pytest.mark.parametrize("count", [2, 20, 200])
+def test_long_repeats_in_a_small_message(kind, count):
+    medium, long = kind("m" * 1000), kind("l" * 5000)
+    records = [{"id": index, "prompt": long} for index in range(count)]
+    tree = {"step": 1, "texts": [None, *[medium] * (count + 1)], "records": records}
+    assert len(pack(tree)) < 6500 + 8 * count
+    assert unpack(pack(tree)) == tree
+
+
+@kinds
 def test_long_values_that_differ_in_one_place(kind):
     texts = [kind("x" * 100 + f"{index:05}" + "x" * 900) for index in range(20_000)]
     frame = pack(texts * 3)
@@ -60,7 +71,7 @@ def test_long_values_that_differ_in_one_place(kind):
 def test_coded_bytes_are_named_and_read_in_every_way(options):
     tree = {"rows": [{"blob": bytes([index % 2]) * 20_000} for index in range(9)], "end": 1}
     frame = pack(tree, **options)
-    assert frame[40] & 16 and frame[48:60] == b"\x0bcoded bytes"
+    assert feature_bits(frame) & 16 and frame[49:60] == b"coded bytes"
     assert b"".join(pack_parts(tree, **options)) == frame
     for back in unpack(frame), read(frame), view(frame).unpack():
         assert_same(back, tree)
@@ -68,8 +79,8 @@ def test_coded_bytes_are_named_and_read_in_every_way(options):
     view(frame).verify()
 
 
-def test_a_frame_that_gains_little_needs_no_newer_reader():
-    assert pack([b"ab"] * 100)[40] == 0
+def test_a_frame_that_gains_little_has_no_coded_bytes():
+    assert feature_bits(pack([b"ab"] * 400)) == 0
 
 
 def test_bytearrays_stay_apart():

@@ -20,7 +20,7 @@ const MAX_LIKE_SCALARS: usize = 256;
 const MAX_LIKE_CONTAINERS: usize = 32;
 /// A column deduplicates strings, which pays for even a few of this size.
 const LONG_STRING: usize = 1024;
-/// How many values of a list's first item are searched for an array.
+/// How many values of a list's first item are searched by [`holds_column_value`].
 const MAX_SEARCHED: usize = 12;
 
 /// Whether a column of these few `items` should be a row column.
@@ -34,7 +34,9 @@ pub fn prefers_row(items: &[Object], kinds: &mut KindCache) -> Result<bool> {
         Builtin::Array => false,
         _ => !is_long_string(first),
     };
-    Ok(fits && (items.len() == 1 || !holds_array(first, kinds)?))
+    Ok(fits
+        && (items.len() == 1
+            || !(holds_column_value(first, kinds)? || may_repeat_a_string(items.iter().cloned()))))
 }
 
 #[inline(always)]
@@ -45,6 +47,11 @@ pub(super) fn sequence_prefers_row(item: &Object, kinds: &mut KindCache) -> Resu
         _ if count == 1 => Ok(true),
         Builtin::Int | Builtin::Float => Ok(count <= MAX_UNLIKE_ITEMS),
         _ if count > MAX_UNLIKE_ITEMS => Ok(false),
+        kind if kind.is_scalar()
+            && may_repeat_a_string((0..count).map_while(|index| sequence.get(index))) =>
+        {
+            Ok(false)
+        }
         _ => {
             let mut samples = [1, count / 2, count - 1].into_iter();
             values_prefer_row(&first, count, &mut || sequence.get(samples.next()?), kinds)
@@ -79,7 +86,8 @@ fn values_prefer_row<'py>(
         Builtin::Str | Builtin::Bytes if is_long_string(first) => 1,
         Builtin::Str | Builtin::Bytes => MAX_LIKE_SCALARS,
         // A column stores the arrays of its rows side by side, so that a view can give them as one.
-        _ if holds_array(first, kinds)? => {
+        // It also deduplicates their long strings.
+        _ if holds_column_value(first, kinds)? => {
             let is_like = |sample: Object| are_alike(first, &sample);
             return Ok(
                 count <= MAX_LIKE_CONTAINERS && !std::iter::from_fn(next_sample).any(is_like)
@@ -100,21 +108,36 @@ fn is_long_string(item: &Object) -> bool {
     Text::stored(item).is_some_and(|text| text.bytes.len() >= LONG_STRING)
 }
 
-/// Whether `item` is or holds an array, or another value that only a column can store. It looks at
-/// no more than [`MAX_SEARCHED`] values that are not scalars.
-fn holds_array<'py>(item: &Object<'py>, kinds: &mut KindCache) -> Result<bool> {
+/// Whether two of `items` may be equal strings that are large enough to deduplicate, which only a
+/// column does. It compares just their sizes, modulo 128.
+#[inline(never)]
+fn may_repeat_a_string<'py>(items: impl Iterator<Item = Object<'py>>) -> bool {
+    let mut seen = 0u128;
+    let sizes = items.filter_map(|item| Some(Text::stored(&item)?.bytes.len()));
+    sizes.filter(|&size| size >= treepack_format::LONG_STRING).any(|size| {
+        let before = seen;
+        seen |= 1 << (size % 128);
+        seen == before
+    })
+}
+
+/// Whether `item` is or holds an array, a long string, or a value that only a column can store. It
+/// looks at no more than [`MAX_SEARCHED`] values that are not short scalars.
+fn holds_column_value<'py>(item: &Object<'py>, kinds: &mut KindCache) -> Result<bool> {
     let mut pending = SmallVec::<[Object; MAX_SEARCHED]>::new();
     pending.push(item.clone());
     let mut searched = 0;
     while let Some(value) = pending.get(searched).cloned() {
         searched += 1;
         let mut add = |child: &Object<'py>| {
-            if pending.len() < MAX_SEARCHED && !raw::builtin(child).is_scalar() {
+            let is_searched = !raw::builtin(child).is_scalar() || is_long_string(child);
+            if is_searched && pending.len() < MAX_SEARCHED {
                 pending.push(child.clone());
             }
         };
         match raw::builtin(&value) {
             Builtin::Array => return Ok(true),
+            Builtin::Str | Builtin::Bytes if is_long_string(&value) => return Ok(true),
             Builtin::Dict => {
                 raw::entries(&value)?.take(MAX_KEYS).for_each(|(_, child)| add(&child))
             }
