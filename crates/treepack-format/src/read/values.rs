@@ -86,7 +86,8 @@ impl Values {
             let column = reader.column(span)?;
             let is_direct =
                 !matches!(column.form, Form::Mixed(_) | Form::Reference { .. } | Form::Row(_));
-            if !is_direct && span.count() > CHUNK {
+            // A row is not split, because each chunk would skip all the values before it.
+            if !is_direct && !matches!(column.form, Form::Row(_)) && span.count() > CHUNK {
                 pending.push(Span { start: span.start + CHUNK, ..span });
                 span.end = span.start + CHUNK;
             }

@@ -3,7 +3,8 @@
 
 use treepack_format::cost::Budget;
 use treepack_format::{
-    BlobKind, Error, HEADER_SIZE, Reader, RowWriter, SequenceKind, Span, Step, Walk, Writer, verify,
+    BlobKind, Error, HEADER_SIZE, Reader, RowWriter, SequenceKind, Span, Step, Values, Walk,
+    Writer, verify,
 };
 
 use crate::encode::{finish, write_row};
@@ -72,4 +73,16 @@ fn the_path_to_an_error_crosses_rows_and_columns() {
     let reader = Reader::plain(&frame.header, &frame.bytes);
     assert!(verify(&reader, &mut walk, &mut reader.budget(), |_| Ok::<_, Error>(())).is_err());
     assert_eq!(walk.path(&reader, 3), [2, 1, 3].map(Step::Index));
+}
+
+#[test]
+fn a_pass_over_a_long_row_skips_each_value_once() {
+    const COUNT: usize = 500_000;
+    let mut writer = Writer::new(Vec::new());
+    let root = write_row(&mut writer, COUNT, |row| (0..COUNT).for_each(|_| row.none()));
+    let frame = finish(writer, root, &[]);
+    let (reader, mut budget) = (Reader::plain(&frame.header, &frame.bytes), Budget::new(1 << 30));
+    let values = Values::new(vec![Span::new(root, 0..COUNT)]).unwrap();
+    values.for_each_span(&reader, &mut budget, |_| Ok::<_, Error>(()), |_, _, _| Ok(None)).unwrap();
+    assert!(budget.spent() < 34 * COUNT, "{}", budget.spent());
 }
