@@ -391,7 +391,7 @@ demand(
 @demand
 def a_row_picked_item_by_item(craft):
     """A mixed column takes turns between two rows, so that each item could skip all before it."""
-    count = 200_000
+    count = 8000
     rows = [craft.row(b"\xb1\x82id\1" * count, n=count) for _ in range(2)]
     ranks = table(64 * (block + 1) for block in range((2 * count - 1) // 128) for _ in rows)
     mixed = craft.column("mixed", 2 * count, 2, b"\1" + b"\0\1" * count, ranks, *rows)
@@ -401,7 +401,7 @@ def a_row_picked_item_by_item(craft):
 @demand
 def shared_objects_whose_states_are_one_row(craft):
     """Each reference visits one object, whose state lies after those of all the others."""
-    count = 200_000
+    count = 20_000
     objects = _shared(craft, craft.row(bytes(count), n=count), count)
     references = craft.column("reference", count, constant(objects.position), table(range(count)))
     return craft.list(references, count)

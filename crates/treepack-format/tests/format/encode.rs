@@ -63,7 +63,7 @@ pub fn write_blobs(writer: &mut Writer, kind: BlobKind, items: &[&[u8]]) -> usiz
 
 /// A row column of the `count` values that `write` writes.
 pub fn write_row(writer: &mut Writer, count: usize, write: impl FnOnce(&mut RowWriter)) -> usize {
-    let mut row = RowWriter::new(Vec::new());
+    let mut row = RowWriter::default();
     write(&mut row);
     writer.row(&mut row, 0, count)
 }
@@ -89,7 +89,7 @@ impl Encoder {
         if !self.forms.rows || one_in(4, trees) {
             return self.typed_column(trees);
         }
-        let mut row = RowWriter::new(Vec::new());
+        let mut row = RowWriter::default();
         for tree in trees {
             self.row_value(&mut row, tree);
         }
