@@ -135,8 +135,11 @@ def test_only_the_refused_value_is_pickled():
 def test_a_tree_that_packs_gets_no_pickle(tree):
     frame = pack(tree, allow_pickle=True)
     assert_same(unpack(frame, trusted=True), unpack(pack(tree), trusted=True))
-    # Only a value that is met twice makes a difference.
-    assert frame == pack(tree) or feature_bits(frame) & REFERENCES
+    assert not feature_bits(frame) & PICKLES
+    # Only a value that is met twice makes a difference, and unpacking gives each place its own.
+    separate = unpack(pack(tree), trusted=True)
+    frame = pack(separate, allow_pickle=True)
+    assert frame == pack(separate) or feature_bits(frame) & REFERENCES
 
 
 def test_an_object_met_twice_is_one():

@@ -98,7 +98,10 @@ _standard_kinds = [
     st.decimals(),
     st.uuids(),
     _path_texts.map(pathlib.Path),
-    _path_texts.map(pathlib.PureWindowsPath),
+    # `pack` refuses a path that reads differently as text, such as "//a/".
+    _path_texts.map(pathlib.PureWindowsPath).filter(
+        lambda path: pathlib.PureWindowsPath(str(path)).parts == path.parts
+    ),
     strings.map(np.str_),
     st.binary(max_size=8).map(np.bytes_),
     st.sampled_from(Color),
