@@ -4,8 +4,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
 use pyo3::types::PyBool;
-use treepack_format::grow::{self, Grow};
-use treepack_format::{Codec, Error, Header, Keep, Reader, Retention, gather};
+use treepack_format::grow::Grow;
+use treepack_format::{Codec, Header, Keep, Reader, Retention, gather};
 
 use crate::encode::Plan;
 use crate::errors::Result;
@@ -35,8 +35,8 @@ pub struct Group {
 struct Samples {
     /// One frame for each sample, back to back. Each frame holds a list of that one sample.
     frames: Vec<u8>,
-    /// The decoding cost of each sample.
-    costs: Vec<usize>,
+    /// The length of each sample's frame, and its decoding cost.
+    sizes: Vec<(usize, usize)>,
     total_cost: usize,
     /// How many earlier samples have been released.
     released: usize,
@@ -46,15 +46,15 @@ struct Samples {
 
 impl Samples {
     /// Drops the buffered samples that are among the first `stored` samples ever added.
-    fn release(&mut self, stored: usize) -> Result<(), Error> {
-        let (count, mut size) = (stored.saturating_sub(self.released).min(self.costs.len()), 0);
-        for _ in 0..count {
-            size += Header::frame_length(&self.frames[size..])?;
+    fn release(&mut self, stored: usize) {
+        let (count, mut total_length) =
+            (stored.saturating_sub(self.released).min(self.sizes.len()), 0);
+        for (length, cost) in self.sizes.drain(..count) {
+            total_length += length;
+            self.total_cost -= cost;
         }
-        self.frames.drain(..size);
-        self.total_cost -= self.costs.drain(..count).sum::<usize>();
+        self.frames.drain(..total_length);
         self.released += count;
-        Ok(())
     }
 }
 
@@ -87,7 +87,7 @@ impl Group {
         let frame = Source::new_bytes(py, plan.size(), |output| plan.write(py, output))?;
         let (frame, mut samples) = (Source::new(&frame)?, self.samples());
         samples.frames.checked_reserve(plan.size())?;
-        samples.costs.add(plan.cost())?;
+        samples.sizes.add((plan.size(), plan.cost()))?;
         samples.frames.extend_from_slice(frame.bytes());
         samples.total_cost += plan.cost();
         let is_full = samples.frames.len() >= self.capacity(samples.shrinkage)
@@ -99,17 +99,20 @@ impl Group {
     /// stay buffered until they are released, so an interrupted write can be retried.
     fn frame<'py>(&self, py: Python<'py>, stored: usize) -> Result<(Object<'py>, usize)> {
         let mut samples = self.samples();
-        samples.release(stored)?;
+        samples.release(stored);
         let (mut headers, mut rest) = (Vec::new(), &samples.frames[..]);
+        headers.checked_reserve(samples.sizes.len())?;
         while !rest.is_empty() {
             let header = Header::parse(rest)?;
             headers.add((header, rest))?;
             rest = &rest[header.length..];
         }
-        let sources = grow::try_collect(headers.iter().map(|(header, frame)| {
+        let mut sources = Vec::new();
+        sources.checked_reserve(headers.len())?;
+        for (header, frame) in &headers {
             let reader = Reader::plain(header, frame);
-            Ok::<_, Error>((reader, reader.list()?))
-        }))?;
+            sources.push((reader, reader.list()?));
+        }
         // The whole cost of the samples is an upper bound on the part that `gather` cannot see.
         let retention =
             Retention::Stored { checksum: self.checksum, extra_cost: samples.total_cost };
@@ -124,8 +127,8 @@ impl Group {
     }
 
     /// Drops the first `stored` of all the samples that were ever added.
-    fn release(&self, stored: usize) -> Result {
-        Ok(self.samples().release(stored)?)
+    fn release(&self, stored: usize) {
+        self.samples().release(stored);
     }
 }
 

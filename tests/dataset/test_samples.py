@@ -71,6 +71,35 @@ def test_every_stored_form_in_one_group_for_both_readers(compress):
     assert_same(read(frame, DECODERS), trees)
 
 
+def test_a_group_has_no_rows_and_is_as_small_as_the_packed_list():
+    samples = [
+        {"id": it, "pair": (it, it / 2), "words": ["a", "bb"][: it % 3], "x": np.arange(it % 5)}
+        for it in range(2000)
+    ]
+    frame = grouped(samples)
+    assert_same(treepack.unpack(frame), samples)
+    assert b"rows" not in frame
+    assert len(frame) <= len(treepack.pack(samples)) + 64
+
+
+def test_large_dicts_with_unlike_keys_share_their_columns():
+    samples = [{f"word {it + key}": key for key in range(40)} for it in range(300)]
+    frame = grouped(samples)
+    assert_same(treepack.unpack(frame), samples)
+    assert len(frame) < 4 * 40 * 300
+
+
+def test_keys_that_begin_alike_are_told_apart(tmp_path):
+    keys = [(), ("a",), ("a", "b"), ("a",), ("a", "c"), ("ab",), (b"a",), (1,), ("a", "b"), ()]
+    samples = [{"inner": dict.fromkeys(own, number)} for number, own in enumerate(keys * 2)]
+    assert_same(treepack.unpack(grouped(samples)), samples)
+    for number, it in enumerate(samples):
+        with Writer(tmp_path, f"part-{number:02}", parts=len(samples)) as writer:
+            writer.extend([it, it])
+    taken = Dataset(tmp_path).take(range(0, 2 * len(samples), 2))
+    assert_same(taken["inner"].unpack(), [it["inner"] for it in samples])
+
+
 def test_large_samples_keep_their_place_among_small_ones(tmp_path):
     samples = [{"x": np.full(size, size)} for size in (1, 2, 500_000, 3, 9000, 9000, 4)]
     data = stored(tmp_path, samples)

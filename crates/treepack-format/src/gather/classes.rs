@@ -1,244 +1,223 @@
-//! Sorting values from many frames into *classes*. The values of a class can be stored in one
-//! column: for example, dicts with the same keys, or arrays with the same dtype and rank.
+//! A *class* is a set of values that can be stored in one column: for example, dicts with the same
+//! keys, or arrays with the same dtype and rank.
 
-use foldhash::HashMap;
+use std::ops::Range;
 
 use crate::cost::Budget;
-use crate::grow::{self, Grow, no_memory};
-use crate::{BlobKind, Column, Form, Ints, Kind, Reader, Result, Span, Value};
+use crate::dtype::Plain;
+use crate::grow::{self, Grow, NoMemory};
+use crate::{ArrayStyle, BlobKind, Flavor, Result, SequenceKind, SmallMap, Span};
 
 /// A span of items in one of the source frames.
+///
+/// If the span's column is the address of a value in a row, the items are that value and the values
+/// that follow it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct SourceSpan {
     pub source: usize,
     pub span: Span,
 }
 
-/// A span of values that belongs to a class. Mixed and reference columns are already resolved.
-#[derive(Debug, Clone, Copy)]
-pub struct Member {
-    pub items: SourceSpan,
-    pub column: Column,
-    /// For coded strings or bytes, the codes. `column` is then the column of words.
-    pub codes: Option<Ints>,
-    /// Whether this is a single custom object that a reference pointed to.
-    pub is_target: bool,
+/// What the values of a class have in common. Values with equal signatures are of one class.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub enum Signature<'a> {
+    #[default]
+    None,
+    Bool,
+    Int,
+    /// Unsigned ints, some of which are too large for an `i64`.
+    Unsigned,
+    Float,
+    Blob(BlobKind),
+    Array(ArrayStyle, StoredDtype<'a>),
+    Sequence(SequenceKind),
+    /// Tuples of this length, with a column for each position.
+    Tuple(usize),
+    /// Dicts whose keys have this number in [`KeySets`](super::keys::KeySets).
+    Record(usize),
+    /// Dicts with any keys.
+    Map,
+    /// Objects of the type with this name.
+    Custom(Flavor, &'a [u8]),
+    /// Custom objects that references point to.
+    Target,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum StoredDtype<'a> {
+    Plain(Plain),
+    Described(&'a [u8]),
+}
+
+/// An array in a source frame.
+pub struct SourceArray {
+    pub source: usize,
+    /// The position of the array's column and its index there, which identify it in its source.
+    pub identity: (usize, usize),
+    /// A range of the source's data section.
+    pub bytes: Range<usize>,
+}
+
+/// The values of one class, in order. The signature decides which vectors are used.
 #[derive(Default)]
-pub struct Sorter {
-    /// The signature of the current member. Two members are of one class if their signatures are
-    /// equal.
-    signature: Vec<u8>,
-    /// The signature of the previous member, which is usually the same and saves a hash lookup.
-    last: Vec<u8>,
-    /// The spans that remain to be classified, each with how it was reached.
-    pending: Vec<(Span, Via)>,
+pub struct Class<'a> {
+    pub signature: Signature<'a>,
+    /// The number of values.
+    pub count: usize,
+    /// Bools, ints, or the bits of floats.
+    pub numbers: Vec<i64>,
+    pub strings: Vec<&'a [u8]>,
+    /// Whether any of the strings comes from a coded column.
+    pub was_coded: bool,
+    pub arrays: Vec<SourceArray>,
+    /// The dims of all arrays, or the running total of the lengths of sequences or maps.
+    pub sizes: Vec<usize>,
+    /// The size in bytes of an element of the arrays.
+    pub item_size: usize,
+    /// For each child column, the spans that it will be gathered from.
+    pub children: Vec<Vec<SourceSpan>>,
+    /// Where the first value stores its keys, or the name of its type.
+    pub names: Vec<SourceSpan>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Via {
-    Link,
-    Reference,
-}
-
-impl Sorter {
-    /// Returns the members of each class and, if there are several classes, the class of each
-    /// value.
-    pub fn sort(
-        &mut self,
-        sources: &[(Reader, Span)],
-        spans: &[SourceSpan],
-        budget: &mut Budget,
-        current_source: &mut usize,
-    ) -> Result<(Vec<Vec<Member>>, Vec<usize>)> {
-        let (mut classes, mut tags) = (Vec::<Vec<Member>>::new(), Vec::new());
-        let (mut known, mut tag, mut values) = (HashMap::<Vec<u8>, usize>::default(), 0, 0);
-        for &SourceSpan { source, span } in spans {
-            *current_source = source;
-            let (reader, mut next) = (&sources[source].0, Some((span, Via::Link)));
-            while let Some((span, via)) = next.take().or_else(|| self.pending.pop()) {
-                if span.count() == 0 {
-                    continue;
-                }
-                budget.charge(
-                    span.count().saturating_mul(8).saturating_add(size_of::<SourceSpan>()),
-                )?;
-                let (mut column, mut codes) = (reader.column(span)?, None);
-                if let Form::Coded { words, codes: own_codes } = column.form {
-                    // A few bytes of codes can stand for any number of items.
-                    budget.charge(span.count().saturating_mul(size_of::<SourceSpan>()))?;
-                    let words = reader.column(Span::new(words, 0..0))?;
-                    if matches!(words.form, Form::Blobs(_)) {
-                        (column, codes) = (words, Some(own_codes));
-                    }
-                }
-                if matches!(
-                    column.form,
-                    Form::Mixed(_) | Form::Coded { .. } | Form::Reference { .. } | Form::Row(_)
-                ) {
-                    self.follow(reader, &column, span, budget)?;
-                    continue;
-                }
-                let is_target = via == Via::Reference && matches!(column.form, Form::Custom { .. });
-                let member =
-                    Member { items: SourceSpan { source, span }, column, codes, is_target };
-                self.signature.clear();
-                signature(reader, &member, &mut self.signature, budget)?;
-                if classes.is_empty() {
-                    classes.push(Vec::new());
-                    classes[0].checked_reserve(spans.len())?;
-                    std::mem::swap(&mut self.signature, &mut self.last);
-                } else if self.signature != self.last {
-                    known.try_reserve(2).map_err(no_memory)?;
-                    if known.is_empty() {
-                        known.insert(grow::collect(self.last.iter().copied())?, 0);
-                        tags = grow::filled(0, values)?;
-                    }
-                    let signature = grow::collect(self.signature.iter().copied())?;
-                    tag = *known.entry(signature).or_insert(classes.len());
-                    if tag == classes.len() {
-                        classes.add(Vec::new())?;
-                    }
-                    std::mem::swap(&mut self.signature, &mut self.last);
-                }
-                classes[tag].add(member)?;
-                values += span.count();
-                if classes.len() > 1 {
-                    tags.checked_reserve(span.count())?;
-                    tags.resize(values, tag);
-                }
-            }
-        }
-        Ok((classes, tags))
+impl Class<'_> {
+    /// Records the length of one more sequence or map.
+    #[inline(always)]
+    pub fn add_length(&mut self, length: usize) -> Result<(), NoMemory> {
+        self.sizes.add(self.sizes.last().map_or(length, |end| end.saturating_add(length)))
     }
 
-    /// Resolves `span` of a mixed, coded or reference column. Pushes the results onto `pending` in
-    /// reverse, so that they are popped in order.
-    #[inline(never)]
-    fn follow(
+    /// Appends `span` to the child column with this index.
+    #[inline(always)]
+    pub fn add_child(&mut self, index: usize, source: usize, span: Span) -> Result<(), NoMemory> {
+        self.children[index].add(SourceSpan { source, span })
+    }
+}
+
+/// The classes of the values of one column.
+#[derive(Default)]
+pub struct Classes<'a> {
+    /// In the order of their first values.
+    all: Vec<Class<'a>>,
+    /// The *tag* of a class is its index in `all`. This map is empty while there is only one class.
+    tags_by_signature: SmallMap<Signature<'a>, usize>,
+    /// The tag of the latest value. The next value is usually of the same class.
+    current: usize,
+    /// The tag of each value before the current run of values of one class.
+    tags: Vec<usize>,
+    /// The number of values that the current class had before that run.
+    run_start: usize,
+    /// The number of spans that the first class reserves capacity for.
+    expected: usize,
+}
+
+impl<'a> Classes<'a> {
+    pub fn new(expected: usize) -> Self {
+        Self { expected, ..Self::default() }
+    }
+
+    /// Counts `count` more values of the class with `signature`, which has `width` child columns.
+    /// Returns that class, for the caller to append the values to.
+    #[inline(always)]
+    pub fn extend(
         &mut self,
-        reader: &Reader,
-        column: &Column,
-        span: Span,
+        signature: Signature<'a>,
+        (count, width): (usize, usize),
+        budget: &mut Budget,
+    ) -> Result<&mut Class<'a>> {
+        if width > 0 {
+            budget.charge(width.saturating_mul(size_of::<SourceSpan>()))?;
+        }
+        if !(self.current < self.all.len() && self.all[self.current].signature.is(&signature)) {
+            self.switch(signature, width, budget)?;
+        }
+        let class = &mut self.all[self.current];
+        class.count += count;
+        Ok(class)
+    }
+
+    /// Returns the classes and, if there are several, the tag of each value.
+    pub fn finish(mut self) -> Result<(Vec<Class<'a>>, Vec<usize>)> {
+        if self.all.len() > 1 {
+            self.end_run()?;
+        }
+        Ok((self.all, self.tags))
+    }
+
+    /// Makes the class with `signature` the current one, and creates it if it is new.
+    #[inline(never)]
+    fn switch(
+        &mut self,
+        signature: Signature<'a>,
+        width: usize,
         budget: &mut Budget,
     ) -> Result<()> {
-        let (start, pending) = (self.pending.len(), &mut self.pending);
-        match &column.form {
-            Form::Mixed(mixed) => mixed.pick(reader, span.items(), budget, |item| {
-                match pending[start..].last_mut() {
-                    Some((last, _)) if (last.column, last.end) == (item.column, item.start) => {
-                        last.end = item.end;
-                    }
-                    _ => pending.add((item, Via::Link))?,
-                }
-                Ok(())
-            })?,
-            Form::Coded { words, codes } => codes
-                .load(reader, span.items())?
-                .try_for_each(|code| pending.add((Span::item(*words, code as usize), Via::Link)))?,
-            Form::Row(row) => {
-                row.pick(reader, span.items(), budget, |item| pending.add((item, Via::Link)))?;
+        let mut capacity = 0;
+        match &mut self.all[..] {
+            [] => {
+                capacity = self.expected.min(budget.left() / size_of::<SourceSpan>() / (width + 1));
             }
-            _ => column.for_each_child(reader, span.items(), budget, |target, _| {
-                pending.add((target, Via::Reference))
-            })?,
+            [first] => {
+                self.tags_by_signature.get_or_insert(first.signature, 0)?;
+                // The budget is not charged for reserved capacity, so do not keep what is unused.
+                first.children.iter_mut().for_each(Vec::shrink_to_fit);
+            }
+            _ => {}
         }
-        self.pending[start..].reverse();
+        if !self.all.is_empty() {
+            self.end_run()?;
+            if let Some(tag) = self.tags_by_signature.get_or_insert(signature, self.all.len())? {
+                (self.current, self.run_start) = (tag, self.all[tag].count);
+                return Ok(());
+            }
+        }
+        budget.charge(width.saturating_mul(size_of::<Vec<SourceSpan>>()))?;
+        let children = grow::filled(Vec::new(), width)?;
+        let mut class = Class { signature, children, ..Class::default() };
+        class.children.iter_mut().try_for_each(|spans| spans.checked_reserve(capacity))?;
+        match signature {
+            Signature::Bool | Signature::Int | Signature::Unsigned | Signature::Float => {
+                class.numbers.checked_reserve(capacity)?;
+            }
+            Signature::Blob(_) => class.strings.checked_reserve(capacity)?,
+            Signature::Array(..) => {
+                class.arrays.checked_reserve(capacity)?;
+                class.sizes.checked_reserve(3 * capacity)?;
+            }
+            Signature::Sequence(_) | Signature::Map => class.sizes.checked_reserve(capacity)?,
+            _ => {}
+        }
+        (self.current, self.run_start) = (self.all.len(), 0);
+        Ok(self.all.add(class)?)
+    }
+
+    /// Records the tags of the current run.
+    fn end_run(&mut self) -> Result<(), NoMemory> {
+        let length = self.all[self.current].count - self.run_start;
+        self.tags.checked_reserve(length)?;
+        self.tags.resize(self.tags.len() + length, self.current);
         Ok(())
     }
 }
 
-/// Appends the bytes that identify the class of `member`.
-#[inline]
-fn signature(
-    reader: &Reader,
-    member: &Member,
-    out: &mut Vec<u8>,
-    budget: &mut Budget,
-) -> Result<()> {
-    match &member.column.form {
-        _ if member.is_target => out.push(0),
-        Form::Bool(_) => out.push(1),
-        Form::Int(ints) => {
-            let ints = ints.load(reader, member.items.span.items())?;
-            out.extend([2, (ints.is_u64() && ints.bounds().0 < 0).into()]);
-        }
-        Form::Float { .. } => out.push(3),
-        Form::Blobs(blobs) => out.extend([4, blobs.kind as u8]),
-        Form::Arrays(arrays) => {
-            let (style, description) = (arrays.style, arrays.description(reader)?);
-            out.extend([
-                5,
-                style.library.0,
-                style.flags,
-                style.rank,
-                style.device.is_some().into(),
-            ]);
-            out.extend(style.device.unwrap_or(0).to_le_bytes());
-            match arrays.plain_dtype() {
-                Some(plain) => out.push(plain.code()),
-                None => push_field(out, 0, description, budget)?,
+impl Signature<'_> {
+    /// The same as `==`, but always inlined. The caller's variant is a constant, so the comparison
+    /// shrinks to that of one variant.
+    #[inline(always)]
+    fn is(&self, other: &Self) -> bool {
+        match *other {
+            Self::None | Self::Bool | Self::Int | Self::Unsigned | Self::Float | Self::Map => {
+                std::mem::discriminant(self) == std::mem::discriminant(other)
             }
-            if let Some(axes) = style.axes {
-                out.extend(axes.order(style.rank.into()).map(|axis| axis as u8));
+            Self::Blob(kind) => matches!(*self, Self::Blob(own) if own == kind),
+            Self::Record(keys) => matches!(*self, Self::Record(own) if own == keys),
+            Self::Array(style @ ArrayStyle { axes: None, .. }, StoredDtype::Plain(plain)) => {
+                matches!(*self, Self::Array(own @ ArrayStyle { axes: None, .. }, StoredDtype::Plain(own_plain))
+                    if own_plain == plain
+                        && (own.library, own.flags, own.rank, own.device)
+                            == (style.library, style.flags, style.rank, style.device))
             }
-        }
-        Form::Sequence { kind, .. } => out.extend([6, *kind as u8]),
-        Form::Tuple(links) => push_field(out, 7, &links.count.to_le_bytes(), budget)?,
-        Form::Map { .. } => out.push(8),
-        Form::Custom { flavor, name, .. } => {
-            out.push(9);
-            push_field(out, *flavor as u8, reader.first_blob(*name, BlobKind::Str)?, budget)?;
-        }
-        Form::Record(links) => {
-            out.push(10);
-            links.for_each(reader, links.count / 2, budget, |_, key, budget| {
-                let key = SourceSpan { span: Span::item(key, 0), ..member.items };
-                key_signature(reader, key, out, budget)
-            })?;
-        }
-        Form::None
-        | Form::Coded { .. }
-        | Form::Mixed(_)
-        | Form::Reference { .. }
-        | Form::Row(_) => out.push(11),
-    }
-    Ok(())
-}
-
-/// Appends the bytes that identify a dict's key.
-#[inline]
-pub fn key_signature(
-    reader: &Reader,
-    key: SourceSpan,
-    out: &mut Vec<u8>,
-    budget: &mut Budget,
-) -> Result<()> {
-    let Span { column, start, .. } = key.span;
-    if start == 0
-        && let Ok(name) = reader.first_blob(column, BlobKind::Str)
-    {
-        return push_field(out, BlobKind::Str as u8, name, budget);
-    }
-    match Value::at(*reader, key.span)?.kind()? {
-        Kind::Blob(kind, name) => push_field(out, kind as u8, name, budget),
-        Kind::Int(number) => push_field(out, 0, &number.to_le_bytes(), budget),
-        // Other keys are not compared by value, so identify the key by where it is stored.
-        _ => {
-            let place = [key.source, column, start].map(usize::to_le_bytes);
-            push_field(out, 1, place.as_flattened(), budget)
+            _ => self == other,
         }
     }
-}
-
-/// Appends `bytes` with a kind and a length, so that different signatures cannot run together.
-#[inline]
-fn push_field(out: &mut Vec<u8>, kind: u8, bytes: &[u8], budget: &mut Budget) -> Result<()> {
-    budget.charge(bytes.len() + 9)?;
-    out.checked_reserve(bytes.len() + 9)?;
-    out.push(kind);
-    out.extend_from_slice(&bytes.len().to_le_bytes());
-    out.extend_from_slice(bytes);
-    Ok(())
 }

@@ -6,8 +6,9 @@
 
 mod classes;
 mod gathered;
+mod keys;
 mod leaves;
-mod wide;
+mod sorter;
 
 use std::mem::take;
 
@@ -15,13 +16,14 @@ use foldhash::{HashMap, HashSet};
 
 pub use gathered::{Gathered, prefetch};
 
-use self::classes::{Member, Sorter, SourceSpan};
+use self::classes::{Class, Signature, SourceSpan};
+use self::keys::Key;
 use self::leaves::Leaves;
+use self::sorter::Sorter;
 use crate::cost::Budget;
 use crate::grow::{self, Grow, no_memory};
 use crate::text::Wide;
-use crate::{BlobKind, Error, Extensions, Flavor, Form, Kind, Reader, Result, SequenceKind};
-use crate::{Span, Value};
+use crate::{BlobKind, Error, Extensions, Flavor, Reader, Result, SequenceKind, Span};
 
 /// Which parts of the values are copied.
 #[derive(Debug, Clone, Copy)]
@@ -33,6 +35,19 @@ pub enum Keep<'k> {
     Fields,
     /// Like `Fields`, but a field whose key is a string outside this set may be omitted.
     Only(&'k HashSet<Vec<u8>>),
+}
+
+impl Keep<'_> {
+    /// Whether the rows' field under `key`, which is from `reader`, is copied.
+    #[inline(always)]
+    fn has(self, reader: &Reader, key: Key) -> bool {
+        match (self, key) {
+            (Self::Only(wanted), Key::Blob(BlobKind::Str, name)) => {
+                wanted.contains(name) || Wide::of(reader.header, name).is_some()
+            }
+            _ => true,
+        }
+    }
 }
 
 /// Whether the gathered frame is kept, which decides how much work goes into making it small.
@@ -59,40 +74,30 @@ pub fn gather<'a>(
     let mut gather = Gather {
         sources,
         keep,
-        budget: Budget::new(limits.fold(0, usize::saturating_add)),
-        sorter: Sorter::default(),
+        retention,
+        sorter: Sorter::new(Budget::new(limits.fold(0, usize::saturating_add))),
         leaves: Leaves::new(retention),
         tasks: Vec::new(),
         links: Vec::new(),
         targets: HashMap::default(),
-        current_source: 0,
     };
-    let root = gather.run().map_err(|error| (gather.current_source, error))?;
+    let root = gather.run().map_err(|error| (gather.sorter.source, error))?;
     gather.leaves.finish(root).map_err(|error| (0, error))
 }
 
 /// A step of the copy. Every task but `ForgetShared` ends by pushing one position onto `links`.
 /// Tasks are kept on a heap stack, so a deep tree cannot overflow the thread's stack.
-enum Task {
+enum Task<'a> {
     /// Write these values as one column. The flag says whether they are the top-level rows.
     Column(Vec<SourceSpan>, bool),
-    /// Write values that are known to be of one class. The flag is as for `Column`.
-    Class(Vec<Member>, bool),
-    /// Write top-level rows that have the same keys.
-    Rows(Record),
+    /// Write one of several classes. The flag is as for `Column`.
+    Class(Box<Class<'a>>, bool),
     /// Write an object that references point to, unless it is already written.
     Target(SourceSpan),
     /// Write a parent column, whose children are this many positions on top of `links`.
     Close(Branch, usize),
-    /// ForgetShared which arrays and objects are written, so that the next field gets its own copies.
+    /// Forget which arrays and objects are written, so that the next field gets its own copies.
     ForgetShared,
-}
-
-/// `count` dicts with the same keys, and the values under each key.
-struct Record {
-    keys: Vec<SourceSpan>,
-    fields: Vec<Vec<SourceSpan>>,
-    count: usize,
 }
 
 /// What is needed to write a parent column once its children are written.
@@ -110,29 +115,32 @@ enum Branch {
 struct Gather<'s, 'a> {
     sources: &'s [(Reader<'a>, Span)],
     keep: Keep<'s>,
-    budget: Budget,
-    sorter: Sorter,
+    retention: Retention,
+    /// The sorter also holds the budget, and the index of the source that an error is blamed on.
+    sorter: Sorter<'s, 'a>,
     leaves: Leaves<'a>,
-    tasks: Vec<Task>,
+    tasks: Vec<Task<'a>>,
     /// The positions of the written columns whose parents are not written yet.
     links: Vec<usize>,
     /// The position of the copy of each object that references point to.
     targets: HashMap<SourceSpan, usize>,
-    /// The index of the source that is being read, for errors.
-    current_source: usize,
 }
 
-impl Gather<'_, '_> {
+impl<'a> Gather<'_, 'a> {
     fn run(&mut self) -> Result<usize> {
         let rows =
             self.sources.iter().enumerate().map(|(source, &(_, span))| SourceSpan { source, span });
         let rows = grow::collect(rows)?;
         let count = rows.iter().fold(0, |count, items| items.span.count().saturating_add(count));
         for (reader, _) in self.sources {
-            // The writer sets these three bits itself where the copy needs them. Any other feature
-            // of a source may be in the copied values.
-            let recomputed =
-                [Extensions::CODED_BYTES, Extensions::CODED_VALUES, Extensions::PERMUTED_AXES];
+            // The copy has no rows, and the writer sets the other three bits itself where the copy
+            // needs them. Any other feature of a source may be in the copied values.
+            let recomputed = [
+                Extensions::ROWS,
+                Extensions::CODED_BYTES,
+                Extensions::CODED_VALUES,
+                Extensions::PERMUTED_AXES,
+            ];
             self.leaves.writer.require(
                 recomputed.into_iter().fold(reader.header.extensions, Extensions::without),
             );
@@ -142,8 +150,7 @@ impl Gather<'_, '_> {
         while let Some(task) = self.tasks.pop() {
             match task {
                 Task::Column(spans, are_rows) => self.column(&spans, are_rows)?,
-                Task::Class(members, are_rows) => self.class(&members, are_rows)?,
-                Task::Rows(record) => self.records(record, true)?,
+                Task::Class(class, are_rows) => self.class(*class, are_rows)?,
                 Task::Target(items) => match self.targets.get(&items) {
                     Some(&position) => self.links.add(position)?,
                     None => {
@@ -161,7 +168,7 @@ impl Gather<'_, '_> {
     }
 
     /// Schedules `children` in order, and then their parent.
-    fn open(&mut self, branch: Branch, children: Vec<Task>) -> Result<()> {
+    fn open(&mut self, branch: Branch, children: Vec<Task<'a>>) -> Result<()> {
         let links = children.iter().filter(|task| !matches!(task, Task::ForgetShared)).count();
         self.tasks.checked_reserve(children.len() + 1)?;
         self.tasks.push(Task::Close(branch, links));
@@ -170,144 +177,73 @@ impl Gather<'_, '_> {
     }
 
     fn column(&mut self, spans: &[SourceSpan], are_rows: bool) -> Result<()> {
+        // The sources of a batch are scattered over a dataset, and are seldom in the CPU's cache.
+        if self.retention == Retention::Temporary {
+            let start = |items: &SourceSpan| self.sources[items.source].0.rest(items.span.column);
+            prefetch(spans.iter().filter_map(start));
+        }
         let (mut classes, tags) =
-            self.sorter.sort(self.sources, spans, &mut self.budget, &mut self.current_source)?;
+            self.sorter.sort(self.sources, spans, are_rows.then_some(self.keep))?;
         if classes.len() > 1 {
-            let classes = classes.into_iter().map(|members| Task::Class(members, are_rows));
+            let classes = classes.into_iter().map(|class| Task::Class(Box::new(class), are_rows));
             return self.open(Branch::Mixed(tags), grow::collect(classes)?);
         }
         match classes.pop() {
-            Some(members) => self.class(&members, are_rows),
+            Some(class) => self.class(class, are_rows),
             None => Ok(self.links.add(self.leaves.writer.nones(0))?),
         }
     }
 
-    /// Writes or opens the column of one class. `members` is not empty.
-    fn class(&mut self, members: &[Member], are_rows: bool) -> Result<()> {
-        let (first, count) =
-            (members[0], members.iter().map(|member| member.items.span.count()).sum());
-        let (branch, width) = match first.column.form {
-            _ if first.is_target => {
-                let targets =
-                    grow::collect(members.iter().map(|member| Task::Target(member.items)))?;
-                return self.open(Branch::References, targets);
+    /// Writes or opens the column of one class.
+    fn class(&mut self, mut class: Class<'a>, are_rows: bool) -> Result<()> {
+        let branch = match class.signature {
+            Signature::Target => {
+                let targets = class.children[0].iter().map(|&target| Task::Target(target));
+                return self.open(Branch::References, grow::collect(targets)?);
             }
-            Form::Sequence { kind, .. } => (Branch::Sequence(kind, self.ends(members)?), 1),
-            Form::Map { .. } if are_rows => return self.maps_as_records(members),
-            Form::Map { .. } => (Branch::Map(self.ends(members)?), 2),
-            Form::Tuple(links) => (Branch::Tuple(count), links.count),
-            Form::Record(links) => {
-                let fields = self.children(members, links.count / 2, links.count / 2)?;
-                let keys = self.keys_of(first.items)?;
-                return self.records(Record { keys, fields, count }, are_rows);
-            }
-            Form::Custom { flavor, extra, .. } => {
-                (Branch::Custom(count, flavor), 1 + usize::from(extra.is_some()))
+            Signature::Record(_) => return self.records(class, are_rows),
+            Signature::Sequence(kind) => Branch::Sequence(kind, class.sizes),
+            Signature::Map => Branch::Map(class.sizes),
+            Signature::Tuple(_) => Branch::Tuple(class.count),
+            Signature::Custom(flavor, _) => {
+                class.children.add(class.names)?;
+                Branch::Custom(class.count, flavor)
             }
             _ => {
-                let (budget, current_source) = (&mut self.budget, &mut self.current_source);
-                let position =
-                    self.leaves.write(self.sources, members, count, budget, current_source)?;
+                let Sorter { budget, source, .. } = &mut self.sorter;
+                let position = self.leaves.write(self.sources, &mut class, budget, source)?;
                 return Ok(self.links.add(position)?);
             }
         };
-        let children = self.children(members, 0, width)?.into_iter();
-        let mut children = grow::collect(children.map(|spans| Task::Column(spans, false)))?;
-        if let Form::Custom { name, .. } = first.column.form {
-            let has_content = first.column.content(&self.sources[first.items.source].0)?.is_some();
-            if let Task::Column(_, are_fields) = &mut children[0] {
-                *are_fields = are_rows && has_content;
-            }
-            children.push(Task::Column(
-                vec![SourceSpan { span: Span::item(name, 0), ..first.items }],
-                false,
-            ));
-        }
-        self.open(branch, children)
-    }
-
-    /// The keys of a record column.
-    fn keys_of(&mut self, items: SourceSpan) -> Result<Vec<SourceSpan>> {
-        let reader = &self.sources[items.source].0;
-        let links =
-            reader.column(items.span)?.children(reader, items.span.items(), &mut self.budget)?;
-        Ok(grow::collect(
-            links[..links.len() / 2].iter().map(|&span| SourceSpan { span, ..items }),
-        )?)
-    }
-
-    /// Whether the rows' field under `key` is copied.
-    fn is_wanted(&self, key: SourceSpan) -> bool {
-        let (Keep::Only(wanted), reader) = (self.keep, self.sources[key.source].0) else {
-            return true;
-        };
-        match Value::at(reader, key.span).and_then(|key| key.kind()) {
-            Ok(Kind::Blob(BlobKind::Str, name)) if Wide::of(reader.header, name).is_none() => {
-                wanted.contains(name)
-            }
-            _ => true,
-        }
+        // If the rows are objects that stand for a container, the containers are the rows too.
+        let holds_rows = are_rows
+            && matches!(class.signature, Signature::Custom(flavor, name) if flavor.has_content(name));
+        let children = class.children.into_iter().enumerate();
+        let children = children.map(|(index, spans)| Task::Column(spans, holds_rows && index == 0));
+        self.open(branch, grow::collect(children)?)
     }
 
     /// Opens a record column. Its keys are written last, so that they are next to the record and
     /// share its cache lines.
-    fn records(&mut self, Record { keys, fields, count }: Record, are_rows: bool) -> Result<()> {
-        let (mut children, mut kept) = (Vec::new(), Vec::new());
-        for (key, spans) in keys.into_iter().zip(fields) {
-            if are_rows && !self.is_wanted(key) {
-                continue;
-            }
-            children.checked_reserve(2)?;
-            children.extend(are_rows.then_some(Task::ForgetShared));
-            children.push(Task::Column(spans, false));
-            kept.add(Task::Column(vec![key], false))?;
-        }
-        children.checked_reserve(kept.len())?;
-        children.extend(kept);
-        self.open(Branch::Record(count), children)
-    }
-
-    /// Collects the spans of `width` children of every member, after skipping the first `skipped`
-    /// children.
-    fn children(
-        &mut self,
-        members: &[Member],
-        skipped: usize,
-        width: usize,
-    ) -> Result<Vec<Vec<SourceSpan>>> {
-        self.budget
-            .charge(members.len().saturating_mul(width).saturating_mul(size_of::<SourceSpan>()))?;
-        let mut children = grow::filled(Vec::new(), width)?;
-        children.iter_mut().try_for_each(|spans| spans.checked_reserve(members.len()))?;
-        for Member { items: SourceSpan { source, span }, column, .. } in members {
-            self.current_source = *source;
-            let (reader, mut rest) = (&self.sources[*source].0, 0_usize.wrapping_sub(skipped));
-            column.for_each_child(reader, span.items(), &mut self.budget, |span, _| {
-                if let Some(spans) = children.get_mut(rest) {
-                    spans.push(SourceSpan { source: *source, span });
+    fn records(&mut self, class: Class, are_rows: bool) -> Result<()> {
+        let (mut children, mut keys) = (Vec::new(), Vec::new());
+        children.checked_reserve((2 + usize::from(are_rows)) * class.names.len())?;
+        for (key, spans) in class.names.into_iter().zip(class.children) {
+            let reader = &self.sources[key.source].0;
+            self.sorter.source = key.source;
+            if are_rows {
+                if matches!(self.keep, Keep::Only(_))
+                    && !self.keep.has(reader, Key::at(reader, key)?)
+                {
+                    continue;
                 }
-                rest = rest.wrapping_add(1);
-                Ok(())
-            })?;
-        }
-        Ok(children)
-    }
-
-    /// The running total of the lengths of the members' lists or dicts.
-    fn ends(&mut self, members: &[Member]) -> Result<Vec<usize>> {
-        let (mut ends, mut end) = (Vec::new(), 0_usize);
-        for Member { items, column, .. } in members {
-            self.current_source = items.source;
-            let (Form::Sequence { offsets, .. } | Form::Map { offsets, .. }) = column.form else {
-                continue;
-            };
-            ends.checked_reserve(items.span.count())?;
-            for range in offsets.load(&self.sources[items.source].0, items.span.items())? {
-                end = end.saturating_add(range?.len());
-                ends.push(end);
+                children.push(Task::ForgetShared);
             }
+            children.push(Task::Column(spans, false));
+            keys.add(key)?;
         }
-        Ok(ends)
+        children.extend(keys.into_iter().map(|key| Task::Column(vec![key], false)));
+        self.open(Branch::Record(class.count), children)
     }
 
     fn close(&mut self, branch: Branch, children: usize) -> Result<()> {

@@ -169,18 +169,48 @@ impl Arrays {
         item_size: usize,
     ) -> Result<Option<(Placement, Ranges<'a>)>> {
         let Places::Rows(offsets) = self.places else { return Ok(None) };
-        let rows = offsets.load(reader, items)?;
-        let trailing = self.dims.load(reader, 0..usize::from(self.style.rank) - 1)?;
-        let mut shape = Shape::new();
-        shape.push(rows.extent.len());
-        (0..trailing.count).for_each(|axis| shape.push(trailing.size(axis)));
-        let start = rows.extent.start.saturating_mul(self.size(&shape[1..], item_size)?);
-        let bytes = self.locate(reader, start, &shape, item_size)?;
+        let (rows, mut shape) = (offsets.load(reader, items)?, self.blank_shape());
+        let (bytes, _) = self.locate_rows(reader, &rows.extent, item_size, &mut shape)?;
         Ok(Some((Placement { shape, bytes }, rows)))
     }
 
+    /// A shape of the column's rank, whose dims are yet to be set.
+    #[inline(always)]
+    fn blank_shape(&self) -> Shape {
+        let rank = usize::from(self.style.rank);
+        if rank <= 4 { Shape::from_buf_and_len([0; 4], rank) } else { Shape::from_elem(0, rank) }
+    }
+
+    /// Returns the bytes of `rows` of a stacked column and the size of one row, and sets `shape` to
+    /// the shape of those rows.
+    #[inline(always)]
+    fn locate_rows(
+        &self,
+        reader: &Reader,
+        rows: &Range<usize>,
+        item_size: usize,
+        shape: &mut [usize],
+    ) -> Result<(Range<usize>, usize)> {
+        let count = rows.end - rows.start;
+        // `bound` is the overflow check of `Self::size`.
+        let (mut row_size, mut bound) = (item_size, item_size.max(1).saturating_mul(count.max(1)));
+        shape[0] = count;
+        if shape.len() > 1 {
+            let trailing = self.dims.load(reader, 0..shape.len() - 1)?;
+            for (axis, dim) in shape[1..].iter_mut().enumerate() {
+                *dim = trailing.size(axis);
+                (row_size, bound) =
+                    (row_size.wrapping_mul(*dim), bound.saturating_mul(1.max(*dim)));
+            }
+        }
+        if bound > isize::MAX as usize {
+            return Err(self.too_large());
+        }
+        Ok((self.locate(reader, rows.start.saturating_mul(row_size), count * row_size)?, row_size))
+    }
+
     /// Calls `each` with the shape of every item, and the item's range in the data section.
-    #[inline]
+    #[inline(always)]
     pub fn try_for_each<E: From<Error>>(
         &self,
         reader: &Reader,
@@ -188,11 +218,14 @@ impl Arrays {
         item_size: usize,
         mut each: impl FnMut(&[usize], Range<usize>) -> Result<(), E>,
     ) -> Result<(), E> {
-        if let Some((Placement { mut shape, bytes }, rows)) =
-            self.stack(reader, items.clone(), item_size)?
-        {
-            let row_size = self.size(&shape[1..], item_size)?;
-            let shape = shape.as_mut_slice();
+        let mut shape = self.blank_shape();
+        let shape = shape.as_mut_slice();
+        if let Places::Rows(offsets) = self.places {
+            let rows = offsets.load(reader, items.clone())?;
+            let (bytes, row_size) = self.locate_rows(reader, &rows.extent, item_size, shape)?;
+            if items.len() == 1 {
+                return each(shape, bytes);
+            }
             for rows in rows {
                 let rows = rows?;
                 shape[0] = rows.len();
@@ -207,27 +240,23 @@ impl Arrays {
             let (dims, starts) = (self.dims.load(reader, dims)?, starts.load(reader, items)?);
             let alignment = 1 << (item_size | BUFFER_ALIGNMENT).trailing_zeros();
             for item in 0..starts.count {
-                let shape: Shape = (0..rank).map(|axis| dims.size(item * rank + axis)).collect();
+                for (axis, dim) in shape.iter_mut().enumerate() {
+                    *dim = dims.size(item * rank + axis);
+                }
                 let start = starts.size(item);
                 if !start.is_multiple_of(alignment) {
                     return Err(Error::damaged("an array is misaligned", self.origin).into());
                 }
-                each(&shape, self.locate(reader, start, &shape, item_size)?)?;
+                each(shape, self.locate(reader, start, self.size(shape, item_size)?)?)?;
             }
         }
         Ok(())
     }
 
     #[inline(always)]
-    fn locate(
-        &self,
-        reader: &Reader,
-        start: usize,
-        shape: &[usize],
-        item_size: usize,
-    ) -> Result<Range<usize>> {
+    fn locate(&self, reader: &Reader, start: usize, size: usize) -> Result<Range<usize>> {
         let start = self.base.saturating_add(start);
-        let end = start.saturating_add(self.size(shape, item_size)?);
+        let end = start.saturating_add(size);
         if end > reader.header.data_size {
             return Err(Error::damaged("an array lies outside the data", self.origin));
         }
@@ -241,8 +270,13 @@ impl Arrays {
         let bound =
             shape.iter().fold(item_size.max(1), |size, &dim| size.saturating_mul(dim.max(1)));
         if bound > isize::MAX as usize {
-            return Err(Error::damaged("an array's shape is too large", self.origin));
+            return Err(self.too_large());
         }
         Ok(shape.iter().product::<usize>() * item_size)
+    }
+
+    #[inline(always)]
+    fn too_large(&self) -> Error {
+        Error::damaged("an array's shape is too large", self.origin)
     }
 }

@@ -110,8 +110,17 @@ impl Column {
     /// dataclasses and deques, returns the position of the column of those containers.
     pub fn content(&self, reader: &Reader) -> Result<Option<usize>> {
         let Form::Custom { flavor, name, state, .. } = self.form else { return Ok(None) };
-        let is_container = flavor == Flavor::Container
-            && !matches!(reader.first_blob(name, BlobKind::Str)?, b"Ragged" | b"numpy.objects");
-        Ok((flavor.has_fields() || is_container).then_some(state))
+        // Only a container's name matters, so no other is read.
+        let is_container = flavor == Flavor::Container;
+        let name = if is_container { reader.first_blob(name, BlobKind::Str)? } else { &[] };
+        Ok(flavor.has_content(name).then_some(state))
+    }
+}
+
+impl Flavor {
+    /// Whether views treat an object of this flavor and `name` as the container that it holds.
+    pub(crate) fn has_content(self, name: &[u8]) -> bool {
+        self.has_fields()
+            || (self == Self::Container && !matches!(name, b"Ragged" | b"numpy.objects"))
     }
 }

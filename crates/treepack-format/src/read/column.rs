@@ -108,7 +108,7 @@ impl Blobs {
     }
 
     /// Returns the bytes of all of `items`, and the range of each item within those bytes.
-    #[inline]
+    #[inline(always)]
     pub fn load<'a>(
         &self,
         reader: &Reader<'a>,
@@ -118,7 +118,7 @@ impl Blobs {
         Ok((reader.read(self.at + ranges.extent.start, ranges.extent.len())?, ranges))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn ranges<'a>(&self, reader: &Reader<'a>, items: Range<usize>) -> Result<Ranges<'a>> {
         let ranges = self.offsets.load(reader, items)?;
         if ranges.extent.end > self.size {
@@ -137,35 +137,105 @@ impl<'a> Reader<'a> {
     /// The items of the root value, which must be a list.
     #[inline]
     pub fn list(&self) -> Result<Span> {
-        let (column, index) = Value::at(*self, self.root())?.place();
-        match column.form {
-            Form::Sequence { kind: SequenceKind::List, inner, offsets } => {
-                Ok(Span::new(inner, offsets.load(self, index..index + 1)?.extent))
-            }
-            _ => Err(Error::damaged("it does not hold a list", self.header.root)),
+        // A dataset looks for the list of a group in every read, and that is always the root column.
+        let items = self.with_column(
+            self.root(),
+            #[inline(always)]
+            |root| match root.form {
+                Form::Row(row) => self.list_items(&self.column_in_row(row.first)?.1, 0),
+                _ => self.list_items(&root.form, 0),
+            },
+        )?;
+        match items {
+            Some(items) => Ok(items),
+            None => self.indirect_list(),
         }
+    }
+
+    /// [`Reader::list`] for a root column that may only lead to the list, as a mixed one does.
+    #[inline(never)]
+    fn indirect_list(&self) -> Result<Span> {
+        let (column, index) = Value::at(*self, self.root())?.place();
+        let items = self.list_items(&column.form, index)?;
+        items.ok_or_else(|| Error::damaged("it does not hold a list", self.header.root))
+    }
+
+    /// The items of the list at `index` of a column, or `None` if the column holds no lists.
+    #[inline(always)]
+    fn list_items(&self, form: &Form, index: usize) -> Result<Option<Span>> {
+        let Form::Sequence { kind: SequenceKind::List, inner, offsets } = form else {
+            return Ok(None);
+        };
+        Ok(Some(Span::new(*inner, offsets.load(self, index..index + 1)?.extent)))
     }
 
     /// Parses the column of `span`, and checks that the span's items exist.
     #[inline]
     pub fn column(&self, span: Span) -> Result<Column> {
-        let mut cursor = Cursor { origin: span.column, at: span.column };
+        self.with_column(span, Ok)
+    }
+
+    /// Parses a column as [`Reader::column`] does, and passes it to `then`.
+    ///
+    /// Each common kind of column has its own call of `then`. If that call is inlined, its `match` on
+    /// the form disappears, and the column's fields stay in registers.
+    #[inline(always)]
+    pub(crate) fn with_column<T>(
+        &self,
+        span: Span,
+        then: impl FnOnce(Column) -> Result<T>,
+    ) -> Result<T> {
+        let (position, mut cursor) = (span.column, Cursor { origin: span.column, at: span.column });
         let has_items = |count| {
             if span.start > span.end || span.end > count || count > isize::MAX as usize {
-                return Err(Error::damaged("a column has too few items", span.column));
+                return Err(Error::damaged("a column has too few items", position));
             }
             Ok(count)
         };
-        if rows::is_address(span.column) {
-            let (count, form) = self.column_in_row(span.column)?;
-            return Ok(Column { position: span.column, count: has_items(count)?, form });
-        }
-        if span.column < HEADER_SIZE {
-            return Err(cursor.damaged("a column lies inside the header"));
-        }
-        let kind = cursor.byte(self)?;
-        let count = has_items(cursor.varint(self)?)?;
-        Ok(Column { position: span.column, count, form: self.form(cursor, kind, count)? })
+        let (count, form) = if rows::is_address(position) {
+            let (count, form) = self.column_in_row(position)?;
+            (has_items(count)?, form)
+        } else {
+            if position < HEADER_SIZE {
+                return Err(cursor.damaged("a column lies inside the header"));
+            }
+            let kind = cursor.byte(self)?;
+            let count = has_items(cursor.varint(self)?)?;
+            let (column, fields) = (|form| Column { position, count, form }, &mut cursor);
+            match kind {
+                kind::INT => return then(column(Form::Int(Ints::parse(fields, self, count)?))),
+                kind::FLOAT => {
+                    return then(column(Form::Float { at: fields.skip(self, count, 8)? }));
+                }
+                kind::STR => {
+                    return then(column(Form::Blobs(self.blobs(fields, BlobKind::Str, count)?)));
+                }
+                kind::ARRAY => {
+                    return then(column(Form::Arrays(Arrays::parse(fields, self, count)?)));
+                }
+                kind::SEQUENCE => {
+                    return then(column(Form::Sequence {
+                        kind: match fields.byte(self)? {
+                            0 => SequenceKind::List,
+                            1 => SequenceKind::Tuple,
+                            2 => SequenceKind::Set,
+                            3 => SequenceKind::FrozenSet,
+                            _ => return Err(fields.damaged("a sequence type is unknown")),
+                        },
+                        inner: fields.link(self)?,
+                        offsets: Offsets::parse(fields, self, count)?,
+                    }));
+                }
+                kind::RECORD => {
+                    let width = fields.varint(self)?;
+                    return then(column(Form::Record(
+                        cursor.links(self, width.saturating_mul(2))?,
+                    )));
+                }
+                _ => (count, self.other_form(cursor, kind, count)?),
+            }
+        };
+        then(Column { position, count, form })
     }
 
     /// The kind byte of the stored column at `position`.
@@ -194,11 +264,22 @@ impl<'a> Reader<'a> {
     }
 
     /// The bytes of the first item of the column at `position`, which must be of `kind`.
-    #[inline]
+    #[inline(always)]
     pub fn first_blob(&self, position: usize, kind: BlobKind) -> Result<&'a [u8]> {
         if rows::is_value(position) && kind == BlobKind::Str {
             return Tokens::at(self, position)?.name();
         }
+        Ok(self.blobs_at(position, kind)?.0.load(self, 0..1)?.0)
+    }
+
+    /// The positions that the column of strings at `position` takes, with its blob.
+    pub(crate) fn extent_of_strings(&self, position: usize) -> Result<Range<usize>> {
+        self.blobs_at(position, BlobKind::Str).map(|(blobs, end)| blobs.at..end)
+    }
+
+    /// The column at `position`, which must be of `kind`, and the position just after it.
+    #[inline(always)]
+    fn blobs_at(&self, position: usize, kind: BlobKind) -> Result<(Blobs, usize)> {
         let mut cursor = Cursor { origin: position, at: position };
         if cursor.byte(self)? != kind as u8 {
             return Err(cursor.damaged("a name or a dtype is not a string"));
@@ -208,10 +289,11 @@ impl<'a> Reader<'a> {
         if count > isize::MAX as usize {
             return Err(cursor.damaged("a column has too few items"));
         }
-        Ok(self.blobs(cursor, kind, count)?.load(self, 0..1)?.0)
+        Ok((self.blobs(&mut cursor, kind, count)?, cursor.at))
     }
 
     /// The bit patterns of `items` of the float column whose values are at `at`.
+    #[inline(always)]
     pub fn floats(&self, at: usize, items: Range<usize>) -> Result<&'a [[u8; 8]]> {
         Ok(self.read(at + items.start * 8, items.len() * 8)?.as_chunks().0)
     }
@@ -233,18 +315,16 @@ impl<'a> Reader<'a> {
         Err(Error::damaged("a reference has no valid target", position))
     }
 
+    /// The fields of a column of a kind that [`Reader::with_column`] does not parse itself.
     #[inline]
-    fn form(&self, mut cursor: Cursor, kind: u8, count: usize) -> Result<Form> {
+    fn other_form(&self, mut cursor: Cursor, kind: u8, count: usize) -> Result<Form> {
         let fields = &mut cursor;
         Ok(match kind {
             kind::NONE => Form::None,
             kind::BOOL => Form::Bool(Ints::parse(fields, self, count)?),
-            kind::INT => Form::Int(Ints::parse(fields, self, count)?),
-            kind::FLOAT => Form::Float { at: fields.skip(self, count, 8)? },
-            kind::BIG_INT => Form::Blobs(self.blobs(cursor, BlobKind::BigInt, count)?),
-            kind::STR => Form::Blobs(self.blobs(cursor, BlobKind::Str, count)?),
-            kind::BYTES => Form::Blobs(self.blobs(cursor, BlobKind::Bytes, count)?),
-            kind::BYTE_ARRAY => Form::Blobs(self.blobs(cursor, BlobKind::ByteArray, count)?),
+            kind::BIG_INT => Form::Blobs(self.blobs(fields, BlobKind::BigInt, count)?),
+            kind::BYTES => Form::Blobs(self.blobs(fields, BlobKind::Bytes, count)?),
+            kind::BYTE_ARRAY => Form::Blobs(self.blobs(fields, BlobKind::ByteArray, count)?),
             kind::CODED => {
                 let words = fields.link(self)?;
                 let has = |feature| self.header.extensions.has(feature);
@@ -261,25 +341,9 @@ impl<'a> Reader<'a> {
                 }
                 Form::Coded { words, codes: Ints::parse(fields, self, count)? }
             }
-            kind::ARRAY => Form::Arrays(Arrays::parse(fields, self, count)?),
-            kind::SEQUENCE => Form::Sequence {
-                kind: match fields.byte(self)? {
-                    0 => SequenceKind::List,
-                    1 => SequenceKind::Tuple,
-                    2 => SequenceKind::Set,
-                    3 => SequenceKind::FrozenSet,
-                    _ => return Err(fields.damaged("a sequence type is unknown")),
-                },
-                inner: fields.link(self)?,
-                offsets: Offsets::parse(fields, self, count)?,
-            },
             kind::TUPLE => {
                 let width = fields.varint(self)?;
                 Form::Tuple(cursor.links(self, width)?)
-            }
-            kind::RECORD => {
-                let width = fields.varint(self)?;
-                Form::Record(cursor.links(self, width.saturating_mul(2))?)
             }
             kind::MAP => Form::Map {
                 keys: fields.link(self)?,
@@ -306,12 +370,12 @@ impl<'a> Reader<'a> {
         })
     }
 
-    #[inline]
-    fn blobs(&self, mut cursor: Cursor, kind: BlobKind, count: usize) -> Result<Blobs> {
+    #[inline(always)]
+    fn blobs(&self, cursor: &mut Cursor, kind: BlobKind, count: usize) -> Result<Blobs> {
         let size = cursor.varint(self)?;
         match cursor.origin.checked_sub(size) {
             Some(at) if at >= HEADER_SIZE => {
-                Ok(Blobs { kind, at, size, offsets: Offsets::parse(&mut cursor, self, count)? })
+                Ok(Blobs { kind, at, size, offsets: Offsets::parse(cursor, self, count)? })
             }
             _ => Err(cursor.damaged("a blob starts before the structure")),
         }

@@ -82,7 +82,7 @@ impl<'a> Reader<'a> {
     }
 
     /// The bytes of `range`, counted from the start of the data section.
-    #[inline]
+    #[inline(always)]
     pub fn data(&self, range: Range<usize>) -> Result<&'a [u8]> {
         let section = || self.header.data();
         let bytes = match self.image {
@@ -110,6 +110,7 @@ impl<'a> Reader<'a> {
         self.structure.get(at.wrapping_sub(HEADER_SIZE)..)
     }
 
+    #[cold]
     #[inline(never)]
     fn read_paged(&self, range: Range<usize>) -> Result<&'a [u8]> {
         match self.image {
@@ -131,11 +132,12 @@ pub(crate) struct Cursor {
 }
 
 impl Cursor {
+    #[inline(always)]
     pub fn damaged(&self, what: &'static str) -> Error {
         Error::damaged(what, self.origin)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn byte(&mut self, reader: &Reader) -> Result<u8> {
         let byte = match reader.structure.get(self.at.wrapping_sub(HEADER_SIZE)) {
             Some(&byte) => byte,
@@ -156,15 +158,22 @@ impl Cursor {
                 self.at += 2;
                 Ok(usize::from(low & 0x7f) | (usize::from(high) << 7))
             }
-            _ => self.long_varint(reader),
+            _ => {
+                let value;
+                (value, self.at) = self.long_varint(reader)?;
+                Ok(value)
+            }
         }
     }
 
+    /// Returns the varint and the position after it. This takes a copy of the cursor, so that the
+    /// caller's can stay in registers.
     #[inline(never)]
-    fn long_varint(&mut self, reader: &Reader) -> Result<usize> {
-        let origin = self.origin;
-        read_varint(|| self.byte(reader))?
-            .ok_or_else(|| Error::damaged("a varint is too long", origin))
+    fn long_varint(mut self, reader: &Reader) -> Result<(usize, usize)> {
+        match read_varint(|| self.byte(reader))? {
+            Some(value) => Ok((value, self.at)),
+            None => Err(self.damaged("a varint is too long")),
+        }
     }
 
     #[inline(always)]
@@ -177,7 +186,7 @@ impl Cursor {
     }
 
     /// Skips `count` values of `width` bytes, and returns the position of the first.
-    #[inline]
+    #[inline(always)]
     pub fn skip(&mut self, reader: &Reader, count: usize, width: usize) -> Result<usize> {
         let start = self.at;
         self.at = start.saturating_add(count.saturating_mul(width));
@@ -188,7 +197,7 @@ impl Cursor {
     }
 
     /// Locates the `count` links that end a column.
-    #[inline]
+    #[inline(always)]
     pub fn links(self, reader: &Reader, count: usize) -> Result<Links> {
         // Each link takes at least a byte. Checking that bounds what a caller allocates for the
         // links.
@@ -200,7 +209,7 @@ impl Cursor {
 /// Links that have not been read yet. A link is the distance back to an earlier column.
 #[derive(Debug, Clone, Copy)]
 pub struct Links {
-    cursor: Cursor,
+    pub(crate) cursor: Cursor,
     pub count: usize,
 }
 
@@ -228,13 +237,17 @@ impl Links {
         budget.charge(links.cost())
     }
 
-    /// The positions of the variants of a mixed column, which is never in a row.
+    /// The positions of the linked columns. The links must be stored ones, and not those of a row.
+    #[inline(always)]
     pub(crate) fn stored<'r>(
         &self,
         reader: &'r Reader,
     ) -> impl Iterator<Item = Result<usize>> + 'r {
         let mut cursor = self.cursor;
-        (0..self.count).map(move |_| cursor.link(reader))
+        (0..self.count).map(
+            #[inline(always)]
+            move |_| cursor.link(reader),
+        )
     }
 }
 

@@ -11,8 +11,8 @@ use crate::grow::NoMemory;
 use crate::layout::tags::{MAX_ROW_POSITION, MAX_ROW_SIZE};
 use crate::read::reader::Cursor;
 use crate::{
-    BlobKind, Blobs, Extensions, Form, Ints, Links, MAX_TUPLE_WIDTH, Offsets, Reader, Result,
-    Scalar, SequenceKind, Span, Template, Token, Tokens,
+    BlobKind, Blobs, Error, Extensions, Form, Ints, Links, MAX_TUPLE_WIDTH, Offsets, Reader,
+    Result, Scalar, SequenceKind, Span, Template, Token, Tokens,
 };
 
 // An address is, from its low bits up: the position of the row column, the distance from the value
@@ -64,7 +64,7 @@ pub(crate) fn content<'a>(
 
 impl<'a> Tokens<'a> {
     /// A cursor on the token that `address` refers to.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn at(reader: &Reader<'a>, address: usize) -> Result<Self> {
         let (end, distance) = (real_position(address), (address >> DISTANCE_SHIFT) % MAX_ROW_SIZE);
         Ok(Self { rest: reader.read(end.wrapping_sub(distance), distance)?, end })
@@ -85,6 +85,33 @@ impl<'a> Tokens<'a> {
     #[inline]
     pub(crate) fn address(&self) -> usize {
         self.address_of(Part::Value)
+    }
+
+    /// The address of the dict of fields of the next value, which is a record.
+    #[inline]
+    pub(crate) fn fields_address(&self) -> usize {
+        self.address_of(Part::Fields)
+    }
+
+    /// Moves past the next value, and returns where it is stored.
+    #[inline(always)]
+    pub(crate) fn next_item(&mut self, budget: &mut Budget) -> Result<Span> {
+        let start = *self;
+        match self.token()? {
+            Token::Link(column) => return Ok(Span::item(column, 0)),
+            Token::Scalar(_) | Token::LinkedList { .. } => {}
+            _ => {
+                *self = start;
+                self.advance(1, budget)?;
+            }
+        }
+        Ok(Span::item(start.address(), 0))
+    }
+
+    /// The error for a token that parses differently the second time, because another thread or
+    /// process rewrote the frame.
+    pub(crate) fn changed(&self) -> Error {
+        self.damaged("it changed while it was being read")
     }
 
     #[inline]
@@ -244,6 +271,12 @@ impl<'a> Reader<'a> {
 #[inline(always)]
 pub(crate) fn is_value(position: usize) -> bool {
     position >> PART_SHIFT == IS_ADDRESS >> PART_SHIFT
+}
+
+/// Whether `position` is the address of a record's dict of fields.
+#[inline(always)]
+pub(crate) fn is_fields(position: usize) -> bool {
+    position >> PART_SHIFT == IS_ADDRESS >> PART_SHIFT | Part::Fields as usize
 }
 
 /// `end` is the position just after the scalar.

@@ -47,7 +47,7 @@ impl Ints {
         Ok(Self { code, word, count, origin: cursor.origin })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn load<'a>(&self, reader: &Reader<'a>, range: Range<usize>) -> Result<IntSlice<'a>> {
         if range.start > range.end || range.end > self.count {
             return Err(Error::damaged("an index is out of range", self.origin));
@@ -61,6 +61,7 @@ impl Ints {
     }
 
     /// Reads one value as a size or an index.
+    #[inline(always)]
     pub fn size(&self, reader: &Reader, index: usize) -> Result<usize> {
         Ok(self.load(reader, index..index.saturating_add(1))?.size(0))
     }
@@ -124,7 +125,7 @@ impl IntSlice<'_> {
 
     /// Reads a value as a size or an index. A negative value wraps, and is then too large to pass
     /// any bounds check.
-    #[inline]
+    #[inline(always)]
     pub fn size(&self, index: usize) -> usize {
         self.get(index) as usize
     }
@@ -184,7 +185,7 @@ impl Offsets {
         Ok(Self(Ints { code, word, count, origin: cursor.origin }))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn load<'a>(&self, reader: &Reader<'a>, items: Range<usize>) -> Result<Ranges<'a>> {
         let Ints { code, word, origin, .. } = self.0;
         let ends = self.0.load(reader, items.clone())?;
@@ -195,7 +196,7 @@ impl Offsets {
                 0 => 0,
                 first => self.0.size(reader, first - 1)?,
             };
-            start..ends.count.checked_sub(1).map_or(start, |last| ends.size(last))
+            start..if ends.count == 0 { start } else { ends.size(ends.count - 1) }
         };
         if extent.start > extent.end || extent.end > isize::MAX as usize {
             return Err(disordered(origin));
@@ -218,7 +219,7 @@ pub struct Ranges<'a> {
 impl Iterator for Ranges<'_> {
     type Item = Result<Range<usize>>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
         if self.index == self.ends.count {
             return None;

@@ -146,7 +146,7 @@ pub trait Visitor {
 }
 
 /// The cost of visiting `span` of `column`, not counting its children.
-#[inline]
+#[inline(always)]
 pub(crate) fn cost_of(reader: &Reader, column: &Column, span: Span) -> Result<usize> {
     let count = span.count();
     Ok(cost::VISIT.saturating_add(match &column.form {

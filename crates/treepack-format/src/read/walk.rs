@@ -144,11 +144,10 @@ impl Walk {
             self.finished(visit, height)?;
             return visitor.revisit(visit, budget);
         }
-        let column = reader.column(visit.span)?;
+        let column = charged_column(reader, visit.span, budget)?;
         if matches!(column.form, Form::Row(_)) {
             return Err(column.changed().into());
         }
-        budget.charge(cost_of(reader, &column, visit.span)?)?;
         if column.form.is_leaf() {
             visitor.leaf(&column, visit, budget)?;
             return Ok(self.finished(visit, 0)?);
@@ -180,7 +179,7 @@ impl Walk {
             self.objects().map_or(Ok(0), |objects| visitor.parts_read_directly(&objects))?;
         if let Some(top) = self.open.last_mut() {
             for Visit { span, .. } in &self.pending[top.first..][..unread] {
-                budget.charge(cost_of(reader, &reader.column(*span)?, *span)?)?;
+                charged_column(reader, *span, budget)?;
             }
             (top.next, top.unread) = (top.next + unread, unread);
         }
@@ -261,6 +260,19 @@ impl Walk {
         }
         Ok(())
     }
+}
+
+/// Parses the column of `span`, and charges for the span's items.
+#[inline(never)]
+fn charged_column(reader: &Reader, span: Span, budget: &mut Budget) -> Result<Column> {
+    reader.with_column(
+        span,
+        #[inline(always)]
+        |column| {
+            budget.charge(cost_of(reader, &column, span)?)?;
+            Ok(column)
+        },
+    )
 }
 
 /// The levels of nesting that a column adds. A coded, mixed or reference column only redirects to

@@ -1,0 +1,585 @@
+//! Sorting values from many frames into classes. Each span is parsed once, and its values go
+//! straight into their class.
+
+use std::ops::Range;
+
+use super::classes::{Class, Classes, Signature, SourceArray, SourceSpan, StoredDtype};
+use super::keys::{Key, KeySets, spans_in_row};
+use crate::cost::{Budget, SLOT};
+use crate::dtype::Dtype;
+use crate::grow::{self, Grow};
+use crate::read::rows;
+use crate::{
+    Arrays, BlobKind, Blobs, Column, Error, Form, IntSlice, Ints, Keep, Links, MAX_TUPLE_WIDTH,
+    Offsets, Reader, Result, Scalar, SequenceKind, Span, Template, Token, Tokens,
+};
+
+/// A dict in a row is gathered as a map if it has more keys than this. Such keys are usually data
+/// and not field names, and would give each dict a class of its own.
+const MAX_RECORD_KEYS: usize = 32;
+
+/// Sorts the values of one column.
+pub struct Sorter<'s, 'a> {
+    classes: Classes<'a>,
+    key_sets: KeySets<'a>,
+    /// The spans that remain of the current one, last first, each with how it was reached.
+    pending: Vec<(Span, Via)>,
+    /// Set if the values are the top-level rows, whose fields each get a column.
+    rows: Option<Keep<'s>>,
+    pub budget: Budget,
+    /// The index of the source that is being read.
+    pub source: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Via {
+    Link,
+    Reference,
+}
+
+impl<'s, 'a> Sorter<'s, 'a> {
+    pub fn new(budget: Budget) -> Self {
+        let (classes, key_sets) = Default::default();
+        Self { classes, key_sets, pending: Vec::new(), rows: None, budget, source: 0 }
+    }
+
+    /// Returns the classes of the values in `spans` and, if there are several, the class of each
+    /// value. Pass `rows` if the values are the top-level rows.
+    pub fn sort(
+        &mut self,
+        sources: &[(Reader<'a>, Span)],
+        spans: &[SourceSpan],
+        rows: Option<Keep<'s>>,
+    ) -> Result<(Vec<Class<'a>>, Vec<usize>)> {
+        (self.classes, self.rows) = (Classes::new(spans.len()), rows);
+        for &SourceSpan { source, span } in spans {
+            self.source = source;
+            let (reader, mut next) = (&sources[source].0, Some((span, Via::Link)));
+            while let Some((span, via)) = next {
+                if rows::is_value(span.column) {
+                    self.add_tagged(reader, span)?;
+                } else if rows::is_fields(span.column) {
+                    self.add_tagged_fields(reader, span.column)?;
+                } else if span.start < span.end {
+                    self.add_column(reader, span, via)?;
+                }
+                next = self.pending.pop();
+            }
+        }
+        std::mem::take(&mut self.classes).finish()
+    }
+
+    /// The class with `signature`, to which the caller appends `count` values.
+    #[inline(always)]
+    fn class(
+        &mut self,
+        signature: Signature<'a>,
+        count: usize,
+        width: usize,
+    ) -> Result<&mut Class<'a>> {
+        self.classes.extend(signature, (count, width), &mut self.budget)
+    }
+
+    #[inline(always)]
+    fn add_column(&mut self, reader: &Reader<'a>, span: Span, via: Via) -> Result<()> {
+        let (items, count) = (span.items(), span.end - span.start);
+        self.budget.charge(count.saturating_mul(8).saturating_add(size_of::<SourceSpan>()))?;
+        reader.with_column(
+            span,
+            #[inline(always)]
+            |column| match column.form {
+                Form::None => self.class(Signature::None, count, 0).map(drop),
+                Form::Bool(bits) => self.add_ints(Signature::Bool, bits.load(reader, items)?),
+                Form::Int(ints) => match ints.load(reader, items)? {
+                    ints if ints.is_u64() && ints.bounds().0 < 0 => {
+                        self.add_ints(Signature::Unsigned, ints)
+                    }
+                    ints => self.add_ints(Signature::Int, ints),
+                },
+                Form::Float { at } => {
+                    let floats = reader.floats(at, items)?;
+                    let numbers = &mut self.class(Signature::Float, count, 0)?.numbers;
+                    if let [bits] = floats {
+                        return Ok(numbers.add(i64::from_le_bytes(*bits))?);
+                    }
+                    numbers.checked_reserve(count)?;
+                    numbers.extend(floats.iter().map(|&bits| i64::from_le_bytes(bits)));
+                    Ok(())
+                }
+                Form::Blobs(blobs) => {
+                    let class = self.class(Signature::Blob(blobs.kind), count, 0)?;
+                    push_strings(reader, &blobs, items, &mut class.strings)
+                }
+                Form::Arrays(arrays) => self.add_arrays(reader, &arrays, span),
+                Form::Coded { words, codes } => self.add_coded(reader, words, &codes, items),
+                Form::Record(links) => self.add_records(reader, links, items),
+                Form::Sequence { kind, inner, offsets } => {
+                    self.add_ranges(reader, Signature::Sequence(kind), &offsets, items, [inner])
+                }
+                Form::Row(row) => Ok(self.pending.add((Span::new(row.first, items), via))?),
+                _ => self.add_other(reader, &{ column }, items, via),
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn add_ints(&mut self, signature: Signature<'a>, ints: IntSlice) -> Result<()> {
+        let numbers = &mut self.class(signature, ints.count, 0)?.numbers;
+        if ints.count == 1 {
+            return Ok(numbers.add(ints.get(0))?);
+        }
+        let start = numbers.len();
+        numbers.checked_reserve(ints.count)?;
+        numbers.resize(start + ints.count, 0);
+        { ints }.widen(0, &mut numbers[start..]);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn add_arrays(&mut self, reader: &Reader<'a>, arrays: &Arrays, span: Span) -> Result<()> {
+        let (source, count, rank) = (self.source, span.count(), usize::from(arrays.style.rank));
+        self.budget.charge(count.saturating_mul(8 * rank + size_of::<SourceArray>()))?;
+        let (class, item_size) = if let Some(plain) = arrays.plain_dtype() {
+            let signature = Signature::Array(arrays.style, StoredDtype::Plain(plain));
+            (self.class(signature, count, 0)?, plain.item_size())
+        } else {
+            let description = arrays.description(reader)?;
+            self.budget.charge(description.len())?;
+            let signature = Signature::Array(arrays.style, StoredDtype::Described(description));
+            let class = self.class(signature, count, 0)?;
+            let item_size = match class.arrays[..] {
+                [] => Dtype::parse(description, span.column)?.item_size(),
+                _ => class.item_size,
+            };
+            (class, item_size)
+        };
+        class.item_size = item_size;
+        let mut index = span.start;
+        arrays.try_for_each(
+            reader,
+            span.items(),
+            item_size,
+            #[inline(always)]
+            |shape, bytes| {
+                for &dim in shape {
+                    class.sizes.add(dim)?;
+                }
+                class.arrays.add(SourceArray { source, identity: (span.column, index), bytes })?;
+                index += 1;
+                Ok::<_, Error>(())
+            },
+        )
+    }
+
+    #[inline(never)]
+    fn add_coded(
+        &mut self,
+        reader: &Reader<'a>,
+        words: usize,
+        codes: &Ints,
+        items: Range<usize>,
+    ) -> Result<()> {
+        // A few bytes of codes can stand for any number of items.
+        self.budget.charge(items.len().saturating_mul(size_of::<SourceSpan>()))?;
+        let (codes, words) = (codes.load(reader, items)?, reader.column(Span::new(words, 0..0))?);
+        if let Form::Blobs(blobs) = &words.form {
+            let class = self.class(Signature::Blob(blobs.kind), codes.count, 0)?;
+            class.was_coded = true;
+            return push_words(reader, &words, blobs, &codes, &mut class.strings);
+        }
+        for item in (0..codes.count).rev() {
+            let word = Span::item(words.position, codes.size(item));
+            if word.start >= words.count {
+                return Err(Error::damaged("a column has too few items", words.position));
+            }
+            self.pending.add((word, Via::Link))?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn add_records(
+        &mut self,
+        reader: &Reader<'a>,
+        links: Links,
+        items: Range<usize>,
+    ) -> Result<()> {
+        let (source, width, mut values) = (self.source, links.count / 2, links.cursor);
+        let keys =
+            self.key_sets.of_column((source, reader), &mut values, width, &mut self.budget)?;
+        let class = self.class(Signature::Record(keys), items.len(), width)?;
+        if class.names.len() != width {
+            let key_at = |column| SourceSpan { source, span: Span::item(column, 0) };
+            let keys = links.stored(reader).take(width);
+            class.names = grow::try_collect(keys.map(|column| column.map(key_at)))?;
+        }
+        for spans in &mut class.children {
+            spans
+                .add(SourceSpan { source, span: Span::new(values.link(reader)?, items.clone()) })?;
+        }
+        Ok(())
+    }
+
+    /// Adds the items of a column of maps, tuples or objects, or resolves those of a mixed or
+    /// reference column.
+    #[inline(never)]
+    fn add_other(
+        &mut self,
+        reader: &Reader<'a>,
+        column: &Column,
+        items: Range<usize>,
+        via: Via,
+    ) -> Result<()> {
+        let (source, count) = (self.source, items.len());
+        let alongside = |column| Span::new(column, items.clone());
+        match column.form {
+            Form::Map { keys, values, offsets } if self.rows.is_some() => {
+                self.add_maps_as_records(reader, [keys, values], &offsets, items)?;
+            }
+            Form::Map { keys, values, offsets } => {
+                self.add_ranges(reader, Signature::Map, &offsets, items, [keys, values])?;
+            }
+            Form::Tuple(links) => {
+                let class = self.class(Signature::Tuple(links.count), count, links.count)?;
+                for (index, column) in links.stored(reader).enumerate() {
+                    class.add_child(index, source, alongside(column?))?;
+                }
+            }
+            Form::Custom { .. } if via == Via::Reference => {
+                let class = self.class(Signature::Target, count, 1)?;
+                class.add_child(0, source, alongside(column.position))?;
+            }
+            Form::Custom { flavor, name, state, extra } => {
+                let signature = Signature::Custom(flavor, reader.first_blob(name, BlobKind::Str)?);
+                self.add_objects(signature, name, alongside(state), extra.map(alongside))?;
+            }
+            _ => self.resolve(reader, column, items)?,
+        }
+        Ok(())
+    }
+
+    /// Adds sequences or maps, each of which is a range of the `columns`.
+    #[inline(always)]
+    fn add_ranges<const N: usize>(
+        &mut self,
+        reader: &Reader,
+        signature: Signature<'a>,
+        offsets: &Offsets,
+        items: Range<usize>,
+        columns: [usize; N],
+    ) -> Result<()> {
+        let (source, count) = (self.source, items.len());
+        let (mut ranges, class) = (offsets.load(reader, items)?, self.class(signature, count, N)?);
+        for (index, column) in columns.into_iter().enumerate() {
+            class.add_child(index, source, Span::new(column, ranges.extent.clone()))?;
+        }
+        if count == 1 {
+            return Ok(class.add_length(ranges.extent.len())?);
+        }
+        ranges.try_for_each(|range| Ok(class.add_length(range?.len())?))
+    }
+
+    /// Adds custom objects. `name` is the column that holds the name in `signature`.
+    #[inline]
+    fn add_objects(
+        &mut self,
+        signature: Signature<'a>,
+        name: usize,
+        states: Span,
+        extras: Option<Span>,
+    ) -> Result<()> {
+        if let Signature::Custom(_, name) = signature {
+            self.budget.charge(name.len())?;
+        }
+        let source = self.source;
+        let class = self.class(signature, states.count(), 1 + usize::from(extras.is_some()))?;
+        if class.names.is_empty() {
+            class.names.add(SourceSpan { source, span: Span::item(name, 0) })?;
+        }
+        class.add_child(0, source, states)?;
+        Ok(extras.map_or(Ok(()), |extras| class.add_child(1, source, extras))?)
+    }
+
+    /// Adds top-level rows that are stored as maps, as dicts with many keys are. They become
+    /// records, so that each wanted field has its own column.
+    fn add_maps_as_records(
+        &mut self,
+        reader: &Reader<'a>,
+        [keys, values]: [usize; 2],
+        offsets: &Offsets,
+        items: Range<usize>,
+    ) -> Result<()> {
+        let (source, keep) = (self.source, self.rows.unwrap_or(Keep::Whole));
+        let ranges = offsets.load(reader, items)?;
+        let entries = ranges.extent.clone();
+        let entry =
+            |column, index| SourceSpan { source, span: Span::item(column, entries.start + index) };
+        self.budget.charge(entries.len().saturating_mul(size_of::<SourceSpan>()))?;
+        let (names, mut kept) = (strings_of(reader, Span::new(keys, entries.clone()))?, Vec::new());
+        for range in ranges {
+            let range = range?;
+            self.budget.charge(size_of::<SourceSpan>())?;
+            kept.clear();
+            kept.checked_reserve(range.len())?;
+            for index in range {
+                let key = match names.get(index) {
+                    Some(name) => Key::Blob(BlobKind::Str, name),
+                    None => Key::at(reader, entry(keys, index))?,
+                };
+                if keep.has(reader, key) {
+                    self.key_sets.add(key, &mut self.budget)?;
+                    kept.push(index);
+                }
+            }
+            let number = self.key_sets.finish()?;
+            let class = self.class(Signature::Record(number), 1, kept.len())?;
+            if class.names.len() != kept.len() {
+                class.names = grow::collect(kept.iter().map(|&index| entry(keys, index)))?;
+            }
+            for (spans, &index) in class.children.iter_mut().zip(&kept) {
+                spans.add(entry(values, index))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Resolves `items` of a mixed or reference column. Pushes the results onto `pending` in
+    /// reverse, so that they are popped in order.
+    fn resolve(&mut self, reader: &Reader, column: &Column, items: Range<usize>) -> Result<()> {
+        let (start, pending) = (self.pending.len(), &mut self.pending);
+        if let Form::Mixed(mixed) = &column.form {
+            mixed.pick(reader, items, &mut self.budget, |item| {
+                match pending[start..].last_mut() {
+                    Some((last, _)) if (last.column, last.end) == (item.column, item.start) => {
+                        last.end = item.end;
+                    }
+                    _ => pending.add((item, Via::Link))?,
+                }
+                Ok(())
+            })?;
+        } else {
+            column.for_each_child(reader, items, &mut self.budget, |target, _| {
+                pending.add((target, Via::Reference))
+            })?;
+        }
+        if pending[start..].iter().any(|(span, _)| span.start >= span.end) {
+            return Err(Error::damaged("a column has too few items", column.position));
+        }
+        pending[start..].reverse();
+        Ok(())
+    }
+
+    /// Adds consecutive values of a row. The column of `span` is the address of item 0.
+    #[inline(always)]
+    fn add_tagged(&mut self, reader: &Reader<'a>, span: Span) -> Result<()> {
+        let mut tokens = Tokens::at(reader, span.column)?;
+        tokens.advance(span.start, &mut self.budget)?;
+        for left in (0..span.count()).rev() {
+            self.budget.charge(SLOT)?;
+            let start = tokens;
+            match tokens.token()? {
+                Token::Scalar(scalar) => self.add_scalar(scalar)?,
+                Token::Link(column) => {
+                    if left > 0 {
+                        self.pending.add((Span::new(tokens.address(), 0..left), Via::Link))?;
+                    }
+                    return Ok(self.pending.add((Span::item(column, 0), Via::Link))?);
+                }
+                _ => tokens = self.add_tagged_container(reader, start, left > 0)?,
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn add_scalar(&mut self, scalar: Scalar<'a>) -> Result<()> {
+        Ok(match scalar {
+            Scalar::None => return self.class(Signature::None, 1, 0).map(drop),
+            Scalar::Bool(truth) => self.class(Signature::Bool, 1, 0)?.numbers.add(truth.into()),
+            Scalar::Int(int) | Scalar::Unsigned(int @ 0..) => {
+                self.class(Signature::Int, 1, 0)?.numbers.add(int)
+            }
+            Scalar::Unsigned(bits) => self.class(Signature::Unsigned, 1, 0)?.numbers.add(bits),
+            Scalar::Float(bits) => {
+                self.class(Signature::Float, 1, 0)?.numbers.add(i64::from_le_bytes(bits))
+            }
+            Scalar::Str(text) => {
+                self.class(Signature::Blob(BlobKind::Str), 1, 0)?.strings.add(text)
+            }
+            Scalar::Bytes(bytes) => {
+                self.class(Signature::Blob(BlobKind::Bytes), 1, 0)?.strings.add(bytes)
+            }
+            Scalar::ByteArray(bytes) => {
+                self.class(Signature::Blob(BlobKind::ByteArray), 1, 0)?.strings.add(bytes)
+            }
+        }?)
+    }
+
+    /// Adds the container or object at `start`. With `has_next`, returns a cursor on the next value.
+    #[inline(never)]
+    fn add_tagged_container(
+        &mut self,
+        reader: &Reader<'a>,
+        start: Tokens<'a>,
+        has_next: bool,
+    ) -> Result<Tokens<'a>> {
+        let (source, mut tokens) = (self.source, start);
+        // The number of the container's own values that `tokens` has yet to move past.
+        let unread = match tokens.token()? {
+            Token::Sequence(SequenceKind::Tuple, width @ 1..=MAX_TUPLE_WIDTH) => {
+                let budget = &mut self.budget;
+                for spans in
+                    &mut self.classes.extend(Signature::Tuple(width), (1, width), budget)?.children
+                {
+                    spans.add(SourceSpan { source, span: tokens.next_item(budget)? })?;
+                }
+                0
+            }
+            Token::Sequence(kind, count) => {
+                let class = self.class(Signature::Sequence(kind), 1, 1)?;
+                class.add_length(count)?;
+                class.add_child(0, source, Span::new(tokens.address(), 0..count))?;
+                count
+            }
+            Token::LinkedList { column, count } => {
+                let class = self.class(Signature::Sequence(SequenceKind::List), 1, 1)?;
+                class.add_length(count)?;
+                class.add_child(0, source, Span::new(column, 0..count))?;
+                0
+            }
+            Token::Dict(count) if count > MAX_RECORD_KEYS && self.rows.is_none() => {
+                let keys = Span::new(tokens.address(), 0..count);
+                tokens.keys(count)?;
+                let class = self.class(Signature::Map, 1, 2)?;
+                class.add_length(count)?;
+                class.add_child(0, source, keys)?;
+                class.add_child(1, source, Span::new(tokens.address(), 0..count))?;
+                count
+            }
+            Token::Dict(width) => {
+                let (fields, budget) = self.tagged_record(&mut tokens, width)?;
+                for spans in fields {
+                    spans.add(SourceSpan { source, span: tokens.next_item(budget)? })?;
+                }
+                0
+            }
+            Token::Object(flavor) => {
+                let name = tokens.address();
+                let signature = Signature::Custom(flavor, tokens.name()?);
+                self.add_objects(signature, name, Span::item(tokens.address(), 0), None)?;
+                1
+            }
+            Token::Record { template, mask } => {
+                let (flavor, mut name) = Template::at(reader, template, mask)?.flavor()?;
+                let (address, state) = (name.address(), Span::item(start.fields_address(), 0));
+                self.add_objects(Signature::Custom(flavor, name.name()?), address, state, None)?;
+                mask.count_ones() as usize
+            }
+            Token::Scalar(_) | Token::Link(_) => return Err(start.changed()),
+        };
+        if has_next {
+            tokens.advance(unread, &mut self.budget)?;
+        }
+        Ok(tokens)
+    }
+
+    /// Adds the state of the record at `address`: a dict of all its fields, defaults included.
+    #[inline(never)]
+    fn add_tagged_fields(&mut self, reader: &Reader<'a>, address: usize) -> Result<()> {
+        let (source, mut own) = (self.source, Tokens::at(reader, address)?);
+        let Token::Record { template, mut mask } = own.token()? else { return Err(own.changed()) };
+        let template = Template::at(reader, template, mask)?;
+        let mut defaults = template.field_names()?;
+        let (fields, budget) = self.tagged_record(&mut defaults, template.width)?;
+        for spans in fields {
+            let mut span = Span::item(defaults.address(), 0);
+            // A default is one token.
+            defaults.token()?;
+            if mask & 1 != 0 {
+                span = own.next_item(budget)?;
+            }
+            mask >>= 1;
+            spans.add(SourceSpan { source, span })?;
+        }
+        Ok(())
+    }
+
+    /// Counts a dict whose `width` keys are at `tokens`, and moves past the keys. Returns the
+    /// columns to append the dict's values to.
+    #[inline(always)]
+    fn tagged_record(
+        &mut self,
+        tokens: &mut Tokens<'a>,
+        width: usize,
+    ) -> Result<(&mut [Vec<SourceSpan>], &mut Budget)> {
+        let (keys, budget) = (*tokens, &mut self.budget);
+        let number = self.key_sets.of_row(self.source, tokens, width, budget)?;
+        let class = self.classes.extend(Signature::Record(number), (1, width), budget)?;
+        if class.names.len() != width {
+            class.names = spans_in_row(self.source, keys, width)?;
+        }
+        Ok((&mut class.children, budget))
+    }
+}
+
+/// The items of `span` if they are all in one column of strings, plain or coded. Otherwise nothing.
+fn strings_of<'a>(reader: &Reader<'a>, span: Span) -> Result<Vec<&'a [u8]>> {
+    let mut strings = Vec::new();
+    match reader.column(span)?.form {
+        Form::Blobs(blobs) if blobs.kind == BlobKind::Str => {
+            push_strings(reader, &blobs, span.items(), &mut strings)?;
+        }
+        Form::Coded { words, codes } => {
+            let words = reader.column(Span::new(words, 0..0))?;
+            if let Form::Blobs(blobs @ Blobs { kind: BlobKind::Str, .. }) = &words.form {
+                let codes = codes.load(reader, span.items())?;
+                push_words(reader, &words, blobs, &codes, &mut strings)?;
+            }
+        }
+        _ => {}
+    }
+    Ok(strings)
+}
+
+#[inline(always)]
+fn push_strings<'a>(
+    reader: &Reader<'a>,
+    blobs: &Blobs,
+    items: Range<usize>,
+    out: &mut Vec<&'a [u8]>,
+) -> Result<()> {
+    let count = items.len();
+    let (bytes, mut ranges) = blobs.load(reader, items)?;
+    if count == 1 {
+        return Ok(out.add(bytes)?);
+    }
+    out.checked_reserve(count)?;
+    ranges.try_for_each(|range| range.map(|range| out.push(&bytes[range])))
+}
+
+/// Pushes the word of each of `codes` onto `out`. `blobs` is the form of the column of `words`.
+#[inline]
+fn push_words<'a>(
+    reader: &Reader<'a>,
+    words: &Column,
+    blobs: &Blobs,
+    codes: &IntSlice,
+    out: &mut Vec<&'a [u8]>,
+) -> Result<()> {
+    let load =
+        |code| Ok::<_, Error>(blobs.load(reader, Span::item(words.position, code).items())?.0);
+    if codes.count == 1 {
+        return Ok(out.add(load(codes.size(0))?)?);
+    }
+    // Locate each word only once, unless there are more words than items to read.
+    let mut located = Vec::new();
+    if words.count <= codes.count {
+        push_strings(reader, blobs, 0..words.count, &mut located)?;
+    }
+    out.checked_reserve(codes.count)?;
+    codes.try_for_each(|code| {
+        let code = code as usize;
+        out.push(located.get(code).map_or_else(|| load(code), |&word| Ok(word))?);
+        Ok(())
+    })
+}
