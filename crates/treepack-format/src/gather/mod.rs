@@ -132,7 +132,8 @@ impl<'a> Gather<'_, 'a> {
             self.sources.iter().enumerate().map(|(source, &(_, span))| SourceSpan { source, span });
         let rows = grow::collect(rows)?;
         let count = rows.iter().fold(0, |count, items| items.span.count().saturating_add(count));
-        for (reader, _) in self.sources {
+        let features = |(reader, _): &(Reader, Span)| reader.header.extensions;
+        for alike in self.sources.chunk_by(|left, right| features(left) == features(right)) {
             // The copy has no rows, and the writer sets the other three bits itself where the copy
             // needs them. Any other feature of a source may be in the copied values.
             let recomputed = [
@@ -141,9 +142,9 @@ impl<'a> Gather<'_, 'a> {
                 Extensions::CODED_VALUES,
                 Extensions::PERMUTED_AXES,
             ];
-            self.leaves.writer.require(
-                recomputed.into_iter().fold(reader.header.extensions, Extensions::without),
-            );
+            self.leaves
+                .writer
+                .require(recomputed.into_iter().fold(features(&alike[0]), Extensions::without));
         }
         let rows = Task::Column(rows, !matches!(self.keep, Keep::Whole));
         self.open(Branch::Sequence(SequenceKind::List, vec![count]), vec![rows])?;
