@@ -1,8 +1,7 @@
 //! A *class* is a set of values that can be stored in one column: for example, dicts with the same
 //! keys, or arrays with the same dtype and rank.
 
-use std::ops::Range;
-
+use super::gathered::BorrowedArray;
 use crate::cost::Budget;
 use crate::dtype::Plain;
 use crate::grow::{self, Grow, NoMemory};
@@ -49,15 +48,6 @@ pub enum StoredDtype<'a> {
     Described(&'a [u8]),
 }
 
-/// An array in a source frame.
-pub struct SourceArray {
-    pub source: usize,
-    /// The position of the array's column and its index there, which identify it in its source.
-    pub identity: (usize, usize),
-    /// A range of the source's data section.
-    pub bytes: Range<usize>,
-}
-
 /// The values of one class, in order. The signature decides which vectors are used.
 #[derive(Default)]
 pub struct Class<'a> {
@@ -69,7 +59,10 @@ pub struct Class<'a> {
     pub strings: Vec<&'a [u8]>,
     /// Whether any of the strings comes from a coded column.
     pub was_coded: bool,
-    pub arrays: Vec<SourceArray>,
+    pub arrays: Vec<BorrowedArray<'a>>,
+    /// The arrays that may be repeats, because their source has references: the index of each in
+    /// `arrays`, and where its source stores it. The budget is not yet charged for their bytes.
+    pub identities: Vec<(usize, SourceSpan)>,
     /// The dims of all arrays, or the running total of the lengths of sequences or maps.
     pub sizes: Vec<usize>,
     /// The size in bytes of an element of the arrays.

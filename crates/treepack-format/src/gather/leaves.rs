@@ -1,11 +1,11 @@
 //! Writing the column of a class of leaves: numbers, strings or arrays.
 
-use super::classes::{Class, Signature, SourceArray, SourceSpan, StoredDtype};
+use super::classes::{Class, Signature, SourceSpan, StoredDtype};
 use super::gathered::{BorrowedArray, Gathered, prefetch};
 use crate::cost::Budget;
 use crate::grow::{self, Grow, NoMemory};
-use crate::{ArrayColumn, ArrayStyle, BlobKind, DtypeField, Reader, Result, Retention};
-use crate::{Ending, SeenArrays, Span, Writer, deduplicate};
+use crate::{ArrayBytes, ArrayColumn, ArrayStyle, BlobKind, DtypeField, Result, Retention};
+use crate::{Ending, SeenArrays, Writer, deduplicate};
 
 /// The frame that is being gathered.
 pub struct Leaves<'a> {
@@ -39,8 +39,7 @@ impl<'a> Leaves<'a> {
     /// Writes the values of `class` as one column, and returns its position.
     pub fn write(
         &mut self,
-        sources: &[(Reader<'a>, Span)],
-        class: &mut Class,
+        class: &mut Class<'a>,
         budget: &mut Budget,
         current_source: &mut usize,
     ) -> Result<usize> {
@@ -52,7 +51,7 @@ impl<'a> Leaves<'a> {
             Signature::Float => self.writer.floats(&class.numbers),
             Signature::Blob(kind) => self.strings(&class.strings, kind, class.was_coded, budget)?,
             Signature::Array(style, dtype) => {
-                self.array_column(sources, class, (style, dtype), budget, current_source)?
+                self.array_column(class, (style, dtype), budget, current_source)?
             }
             _ => self.writer.nones(class.count),
         })
@@ -97,8 +96,7 @@ impl<'a> Leaves<'a> {
 
     fn array_column(
         &mut self,
-        sources: &[(Reader<'a>, Span)],
-        class: &mut Class,
+        class: &mut Class<'a>,
         (style, dtype): (ArrayStyle, StoredDtype),
         budget: &mut Budget,
         current_source: &mut usize,
@@ -109,22 +107,24 @@ impl<'a> Leaves<'a> {
         };
         let mut output = ArrayColumn::new(&self.writer, style, dtype, class.item_size);
         let (start, rank, dims) = (self.arrays.len(), usize::from(style.rank), &mut class.sizes);
-        let mut repeats = 0;
         self.arrays.checked_reserve(class.count)?;
-        for (item, SourceArray { source, identity, bytes }) in class.arrays.iter().enumerate() {
-            *current_source = *source;
-            let reader = &sources[*source].0;
-            let key = || SourceSpan { source: *source, span: Span::item(identity.0, identity.1) };
-            if !output.add(&mut self.seen, reader.header.references.then(key))? {
+        if class.identities.is_empty() {
+            self.arrays.append(&mut class.arrays);
+        }
+        let (mut identities, mut repeats) = (class.identities.iter().peekable(), 0);
+        for (item, array) in class.arrays.drain(..).enumerate() {
+            let identity = identities.next_if(|(index, _)| *index == item).map(|&(_, key)| key);
+            if !output.add(&mut self.seen, identity)? {
                 repeats += 1;
                 continue;
             }
-            // Only the arrays that are stored keep their dims.
-            if repeats > 0 {
-                dims.copy_within(item * rank..(item + 1) * rank, (item - repeats) * rank);
+            if let Some(identity) = identity {
+                *current_source = identity.source;
+                budget.charge(array.size())?;
             }
-            budget.charge(bytes.len())?;
-            self.arrays.push(BorrowedArray::new(reader.data(bytes.clone())?));
+            // Only the arrays that are stored keep their dims.
+            dims.copy_within(item * rank..(item + 1) * rank, (item - repeats) * rank);
+            self.arrays.push(array);
         }
         dims.truncate(dims.len() - repeats * rank);
         Ok(output.finish(&mut self.writer, &mut self.arrays[start..], dims, false)?)

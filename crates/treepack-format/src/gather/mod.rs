@@ -212,7 +212,7 @@ impl<'a> Gather<'_, 'a> {
             }
             _ => {
                 let Sorter { budget, source, .. } = &mut self.sorter;
-                let position = self.leaves.write(self.sources, &mut class, budget, source)?;
+                let position = self.leaves.write(&mut class, budget, source)?;
                 return Ok(self.links.add(position)?);
             }
         };

@@ -135,7 +135,7 @@ impl<'a> Reader<'a> {
     }
 
     /// The items of the root value, which must be a list.
-    #[inline]
+    #[inline(always)]
     pub fn list(&self) -> Result<Span> {
         // A dataset looks for the list of a group in every read, and that is always the root column.
         let items = self.with_column(

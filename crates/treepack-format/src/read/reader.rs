@@ -158,6 +158,12 @@ impl Cursor {
                 self.at += 2;
                 Ok(usize::from(low & 0x7f) | (usize::from(high) << 7))
             }
+            Some(&[low, middle, high @ 0..0x80, ..]) => {
+                self.at += 3;
+                Ok(usize::from(low & 0x7f)
+                    | usize::from(middle & 0x7f) << 7
+                    | usize::from(high) << 14)
+            }
             _ => {
                 let value;
                 (value, self.at) = self.long_varint(reader)?;

@@ -187,21 +187,47 @@ impl Offsets {
 
     #[inline(always)]
     pub fn load<'a>(&self, reader: &Reader<'a>, items: Range<usize>) -> Result<Ranges<'a>> {
-        let Ints { code, word, origin, .. } = self.0;
-        let ends = self.0.load(reader, items.clone())?;
-        let extent = if code == CONSTANT {
-            items.start.saturating_mul(word)..items.end.saturating_mul(word)
-        } else {
-            let start = match items.start {
-                0 => 0,
-                first => self.0.size(reader, first - 1)?,
-            };
-            start..if ends.count == 0 { start } else { ends.size(ends.count - 1) }
+        let Ints { code, word, count, origin } = self.0;
+        if items.start > items.end || items.end > count {
+            return Err(Error::damaged("an index is out of range", origin));
+        }
+        let (bytes, extent) = match code {
+            CONSTANT => (&[][..], items.start.saturating_mul(word)..items.end.saturating_mul(word)),
+            1 => self.read::<1>(reader, &items)?,
+            2 => self.read::<2>(reader, &items)?,
+            4 => self.read::<4>(reader, &items)?,
+            _ => self.read::<8>(reader, &items)?,
         };
+        let ends = IntSlice { code, constant: word as i64, bytes, count: items.end - items.start };
         if extent.start > extent.end || extent.end > isize::MAX as usize {
             return Err(disordered(origin));
         }
         Ok(Ranges { ends, at: extent.start, extent, index: 0, origin })
+    }
+
+    /// The stored ends of `items`, each of `N` bytes, and the range that the items cover together.
+    #[inline(always)]
+    fn read<'a, const N: usize>(
+        &self,
+        reader: &Reader<'a>,
+        items: &Range<usize>,
+    ) -> Result<(&'a [u8], Range<usize>)> {
+        #[inline(always)]
+        fn offset<const N: usize>(bytes: Option<&[u8; N]>) -> usize {
+            let mut wide = [0; 8];
+            if let Some(bytes) = bytes {
+                wide[..N].copy_from_slice(bytes);
+            }
+            usize::from_le_bytes(wide)
+        }
+        if items.start == 0 {
+            let ends = reader.read(self.0.word, items.end * N)?;
+            return Ok((ends, 0..offset::<N>(ends.last_chunk())));
+        }
+        // The first item starts where the item before it ends.
+        let before = items.start - 1;
+        let bytes = reader.read(self.0.word + before * N, (items.end - before) * N)?;
+        Ok((&bytes[N..], offset::<N>(bytes.first_chunk())..offset::<N>(bytes.last_chunk())))
     }
 }
 

@@ -5,7 +5,8 @@ mod tagged;
 
 use std::ops::Range;
 
-use super::classes::{Class, Classes, Signature, SourceArray, SourceSpan, StoredDtype};
+use super::classes::{Class, Classes, Signature, SourceSpan, StoredDtype};
+use super::gathered::BorrowedArray;
 use super::keys::{Key, KeySets};
 use crate::cost::Budget;
 use crate::dtype::Dtype;
@@ -136,15 +137,15 @@ impl<'s, 'a> Sorter<'s, 'a> {
     #[inline(always)]
     fn add_arrays(&mut self, reader: &Reader<'a>, arrays: &Arrays, span: Span) -> Result<()> {
         let (source, count, rank) = (self.source, span.count(), usize::from(arrays.style.rank));
-        self.budget.charge(count.saturating_mul(8 * rank + size_of::<SourceArray>()))?;
+        self.budget.charge(count.saturating_mul(8 * rank + size_of::<SourceSpan>()))?;
         let (class, item_size) = if let Some(plain) = arrays.plain_dtype() {
             let signature = Signature::Array(arrays.style, StoredDtype::Plain(plain));
-            (self.class(signature, count, 0)?, plain.item_size())
+            (self.classes.extend(signature, (count, 0), &mut self.budget)?, plain.item_size())
         } else {
             let description = arrays.description(reader)?;
             self.budget.charge(description.len())?;
             let signature = Signature::Array(arrays.style, StoredDtype::Described(description));
-            let class = self.class(signature, count, 0)?;
+            let class = self.classes.extend(signature, (count, 0), &mut self.budget)?;
             let item_size = match class.arrays[..] {
                 [] => Dtype::parse(description, span.column)?.item_size(),
                 _ => class.item_size,
@@ -162,7 +163,13 @@ impl<'s, 'a> Sorter<'s, 'a> {
                 for &dim in shape {
                     class.sizes.add(dim)?;
                 }
-                class.arrays.add(SourceArray { source, identity: (span.column, index), bytes })?;
+                if reader.header.references {
+                    let identity = SourceSpan { source, span: Span::item(span.column, index) };
+                    class.identities.add((class.arrays.len(), identity))?;
+                } else {
+                    self.budget.charge(bytes.len())?;
+                }
+                class.arrays.add(BorrowedArray::new(reader.data(bytes)?))?;
                 index += 1;
                 Ok::<_, Error>(())
             },
