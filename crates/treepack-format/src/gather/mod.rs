@@ -180,8 +180,12 @@ impl<'a> Gather<'_, 'a> {
     fn column(&mut self, spans: &[SourceSpan], are_rows: bool) -> Result<()> {
         // The sources of a batch are scattered over a dataset, and are seldom in the CPU's cache.
         if self.retention == Retention::Temporary {
-            let start = |items: &SourceSpan| self.sources[items.source].0.rest(items.span.column);
-            prefetch(spans.iter().filter_map(start));
+            // Take the cache line at which each column starts, and the next, which has more items.
+            for offset in [0, 64] {
+                prefetch(spans.iter().filter_map(|items| {
+                    self.sources[items.source].0.rest(items.span.column.wrapping_add(offset))
+                }));
+            }
         }
         let (mut classes, tags) =
             self.sorter.sort(self.sources, spans, are_rows.then_some(self.keep))?;
