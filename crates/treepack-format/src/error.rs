@@ -2,6 +2,7 @@
 
 use crate::MAX_DEPTH;
 use crate::grow::NoMemory;
+use crate::layout::address;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -43,7 +44,7 @@ impl From<NoMemory> for Error {
 impl Error {
     #[cold]
     pub fn damaged(what: &'static str, at: usize) -> Self {
-        Self::Damaged { what, at: crate::read::rows::real_position(at) }
+        Self::Damaged { what, at: address::real_position(at) }
     }
 }
 

@@ -36,20 +36,22 @@ pub use error::{Error, Result};
 pub use gather::{Gathered, Keep, Retention, gather, prefetch};
 pub use layout::axes::Axes;
 pub use layout::features::Extensions;
-pub use layout::header::{CHECKSUM_SIZE, Codec, HEADER_SIZE, Header, LARGE_BUFFER, MAGIC};
+pub use layout::header::{CHECKSUM_SIZE, Codec, HEADER_SIZE, Header, LARGE_BUFFER};
 pub use layout::tags::{MAX_RECORD_FIELDS, UTC_LEVELS};
 pub use layout::terms::{
-    BlobKind, FRAME_ALIGNMENT, Flavor, MAX_DEPTH, MAX_RANK, MAX_TUPLE_WIDTH, SequenceKind, Span,
+    BlobKind, FRAME_ALIGNMENT, Flavor, MAGIC, MAX_DEPTH, MAX_RANK, MAX_TUPLE_WIDTH, SequenceKind,
+    Span,
 };
 pub use layout::{blocks, cost, dtype, text};
 pub use read::arrays::{ArrayStyle, Arrays, Library, Placement, Shape};
 pub use read::children::Role;
 pub use read::column::{Blobs, Column, Form};
 pub use read::frame::Frame;
+pub use read::links::{Links, Row};
 pub use read::mixed::Mixed;
 pub use read::path::Step;
-pub use read::reader::{Bookmarks, Links, Pager, Reader};
-pub use read::rows::Row;
+pub use read::reader::{Bookmarks, Pager, Reader};
+pub use read::stacks::Walk;
 pub use read::template::{FieldDefault, Template};
 pub use read::tokens::{Keys, Scalar};
 use read::tokens::{Token, Tokens};
@@ -58,11 +60,10 @@ pub use read::values::{Missing, Values};
 pub use read::vectors::{IntSlice, Ints, Offsets, Ranges};
 pub use read::verify::verify;
 pub use read::visitor::{Group, Objects, RowObject, Visit, Visitor};
-pub use read::walk::Walk;
 pub use small_map::SmallMap;
 pub use write::arrays::{ArrayBytes, ArrayColumn, SeenArrays};
 pub use write::finish::{CompressBlock, Compressed, FrameLayout};
 pub use write::rows::{RowWriter, TemplateBytes};
-pub use write::short::ShortString;
+pub use write::short_string::ShortString;
 pub use write::strings::{LONG_STRING, Strings, Word, deduplicate};
 pub use write::writer::{ArrayLayout, DtypeField, Ending, Writer};

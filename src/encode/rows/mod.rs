@@ -30,7 +30,7 @@ const MAX_STRING: usize = 16 << 10;
 // to a row column of its own if it is large, or if its parent has grown large.
 const MAX_INLINE: usize = 2 << 10;
 const LARGE_PARENT: usize = 32 << 10;
-const MAX_INLINE_IN_LARGE_PARENT: usize = 128;
+const MAX_INLINE_IN_LARGE_PARENT: usize = 64;
 
 /// A larger buffer is freed, and not kept for the next call.
 const MAX_KEPT: usize = 1 << 20;

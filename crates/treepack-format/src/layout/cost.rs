@@ -125,17 +125,6 @@ impl Budget {
         if self.spent > self.limit { Err(Error::TooLarge { limit: self.limit }) } else { Ok(()) }
     }
 
-    /// Charges `cost` and returns true if it fits. Otherwise charges nothing.
-    #[inline(always)]
-    pub fn try_charge(&mut self, cost: usize) -> bool {
-        let spent = self.spent.saturating_add(cost);
-        let fits = spent <= self.limit;
-        if fits {
-            self.spent = spent;
-        }
-        fits
-    }
-
     pub fn left(&self) -> usize {
         self.limit.saturating_sub(self.spent)
     }

@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use super::features::Extensions;
 use super::{crc, short_header};
-use crate::FRAME_ALIGNMENT;
-use crate::{Error, Result};
+use crate::{Error, FRAME_ALIGNMENT, MAGIC, Result};
 
 /// The size of the long header. No frame is shorter, so this many bytes always tell a frame's length.
 /// It is also the position of the structure, whichever header a frame has.
@@ -14,8 +13,6 @@ pub const CHECKSUM_SIZE: usize = 4;
 /// Buffers of at least this size start at a multiple of [`FRAME_ALIGNMENT`].
 pub const LARGE_BUFFER: usize = 4096;
 
-/// The first bytes of every frame.
-pub const MAGIC: [u8; 4] = *b"\x89TPK";
 /// The version of the long header.
 const VERSION: u32 = 1;
 /// The magic and the current version, which are the first eight bytes of a long header.
@@ -28,7 +25,7 @@ const MAX_SIZE: usize = 1 << 60;
 const CHECKSUM: u32 = 1;
 const LZ4: u32 = 2;
 const ZSTD: u32 = 4;
-pub(super) const REFERENCES: u32 = 8;
+const REFERENCES: u32 = 8;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Codec {
@@ -137,6 +134,13 @@ impl Header {
         Ok(header)
     }
 
+    #[inline(always)]
+    pub(crate) fn to_short_bytes(self) -> [u8; short_header::SIZE] {
+        let Self { length, structure_size, root, .. } = self;
+        let features = self.extensions.0 | (u32::from(self.references) * REFERENCES);
+        short_header::Fields { features, length, structure_size, root }.to_bytes()
+    }
+
     /// The long header.
     #[inline(always)]
     pub fn to_bytes(&self) -> [u8; HEADER_SIZE] {
@@ -231,7 +235,18 @@ fn copied(bytes: &[u8]) -> Result<[u8; HEADER_SIZE]> {
 #[inline(always)]
 fn parse_if_short(fields: &[u8; HEADER_SIZE]) -> Option<Result<Header>> {
     let fields = fields.first_chunk().filter(|fields| short_header::is_short(&fields[..]))?;
-    Some(short_header::parse(*fields))
+    Some(short_header::Fields::parse(*fields, HEADER_SIZE).map(|fields| Header {
+        length: fields.length,
+        structure_size: fields.structure_size,
+        data_size: fields.length - fields.data_start(),
+        root: fields.root,
+        checksum: false,
+        codec: None,
+        references: fields.features & REFERENCES != 0,
+        extensions: Extensions(fields.features & !REFERENCES),
+        legend_size: 0,
+        is_short: true,
+    }))
 }
 
 /// Checks the CRC of a long header.

@@ -1,6 +1,7 @@
 //! The definitions that readers and writers share: the header, codes, limits, dtypes, text and
 //! costs.
 
+pub mod address;
 pub mod axes;
 pub mod blocks;
 pub mod cost;

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+/// The first bytes of every frame.
+pub const MAGIC: [u8; 4] = *b"\x89TPK";
 /// Frame lengths, the data section and large buffers are multiples of this.
 pub const FRAME_ALIGNMENT: usize = 64;
 pub const MAX_DEPTH: usize = 512;

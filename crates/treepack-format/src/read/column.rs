@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use crate::cost::Budget;
+use crate::layout::address;
 use crate::layout::terms::kind;
 use crate::read::reader::Cursor;
-use crate::read::rows::{self, Row};
 use crate::{
     Arrays, BlobKind, Error, Extensions, Flavor, HEADER_SIZE, Ints, Links, Mixed, Offsets, Ranges,
-    Reader, Result, SequenceKind, Span, Tokens, Value,
+    Reader, Result, Row, SequenceKind, Span, Tokens,
 };
 
 /// A parsed column: a sequence of `count` values, its *items*, that are stored in the same form.
@@ -134,41 +134,6 @@ impl<'a> Reader<'a> {
         Span::item(self.header.root.min(isize::MAX as usize), 0)
     }
 
-    /// The items of the root value, which must be a list.
-    #[inline(always)]
-    pub fn list(&self) -> Result<Span> {
-        // A dataset looks for the list of a group in every read, and that is always the root column.
-        let items = self.with_column(
-            self.root(),
-            #[inline(always)]
-            |root| match root.form {
-                Form::Row(row) => self.list_items(&self.column_in_row(row.first)?.1, 0),
-                _ => self.list_items(&root.form, 0),
-            },
-        )?;
-        match items {
-            Some(items) => Ok(items),
-            None => self.indirect_list(),
-        }
-    }
-
-    /// [`Reader::list`] for a root column that may only lead to the list, as a mixed one does.
-    #[inline(never)]
-    fn indirect_list(&self) -> Result<Span> {
-        let (column, index) = Value::at(*self, self.root())?.place();
-        let items = self.list_items(&column.form, index)?;
-        items.ok_or_else(|| Error::damaged("it does not hold a list", self.header.root))
-    }
-
-    /// The items of the list at `index` of a column, or `None` if the column holds no lists.
-    #[inline(always)]
-    fn list_items(&self, form: &Form, index: usize) -> Result<Option<Span>> {
-        let Form::Sequence { kind: SequenceKind::List, inner, offsets } = form else {
-            return Ok(None);
-        };
-        Ok(Some(Span::new(*inner, offsets.load(self, index..index + 1)?.extent)))
-    }
-
     /// Parses the column of `span`, and checks that the span's items exist.
     #[inline]
     pub fn column(&self, span: Span) -> Result<Column> {
@@ -192,7 +157,7 @@ impl<'a> Reader<'a> {
             }
             Ok(count)
         };
-        let (count, form) = if rows::is_address(position) {
+        let (count, form) = if address::is_address(position) {
             let (count, form) = self.column_in_row(position)?;
             (has_items(count)?, form)
         } else {
@@ -247,7 +212,7 @@ impl<'a> Reader<'a> {
     /// If the items of `span` are tagged values, returns a cursor on the first.
     #[inline(always)]
     pub(crate) fn tokens(&self, span: Span, budget: &mut Budget) -> Result<Option<Tokens<'a>>> {
-        if rows::is_address(span.column) {
+        if address::is_address(span.column) {
             return self.tokens_in_row(span, budget);
         }
         let mut cursor = Cursor { origin: span.column, at: span.column };
@@ -255,7 +220,7 @@ impl<'a> Reader<'a> {
             return Ok(None);
         }
         let count = cursor.varint(self)?;
-        let mut tokens = rows::content(cursor, self, count)?;
+        let mut tokens = cursor.row(self, count)?;
         if span.start > span.end || span.end > count {
             return Err(cursor.damaged("a column has too few items"));
         }
@@ -266,7 +231,7 @@ impl<'a> Reader<'a> {
     /// The bytes of the first item of the column at `position`, which must be of `kind`.
     #[inline(always)]
     pub fn first_blob(&self, position: usize, kind: BlobKind) -> Result<&'a [u8]> {
-        if rows::is_value(position) && kind == BlobKind::Str {
+        if address::is_value(position) && kind == BlobKind::Str {
             return Tokens::at(self, position)?.name();
         }
         Ok(self.blobs_at(position, kind)?.0.load(self, 0..1)?.0)
@@ -365,7 +330,7 @@ impl<'a> Reader<'a> {
                 positions: Ints::parse(fields, self, count)?,
                 indices: Ints::parse(fields, self, count)?,
             },
-            kind::ROW => Form::Row(Row { first: rows::content(cursor, self, count)?.address() }),
+            kind::ROW => Form::Row(Row { first: cursor.row(self, count)?.address() }),
             _ => return Err(fields.damaged("a column kind is unknown")),
         })
     }

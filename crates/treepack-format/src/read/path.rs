@@ -1,9 +1,8 @@
 //! The path to the value at which a walk failed. The walk does not track a path: it is
 //! reconstructed from the walk's stacks after an error.
 
-use crate::read::walk::Open;
-use crate::read::walk_rows::Climb;
-use crate::{Flavor, Form, Offsets, Reader, Span, Walk};
+use crate::read::stacks::{Container, Level, Open};
+use crate::{Flavor, Form, Offsets, Reader, Result, Span, Template, Tokens, Walk};
 
 /// One step from a container down to a value in it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -39,7 +38,7 @@ impl Walk {
                             steps.push(step);
                         }
                         Ok(Climb::Object(flavor)) => {
-                            pass_object(flavor, &mut steps, below_is_entry)
+                            pass_object(flavor, &mut steps, below_is_entry);
                         }
                         Ok(Climb::Left(index)) => {
                             offset = index;
@@ -107,4 +106,38 @@ impl Walk {
             _ => (offset, None),
         })
     }
+}
+
+impl Level {
+    /// The step from this container to its current child. `offset` is the
+    /// index of the item that failed, if the child is a column. `row` is the row's position.
+    fn climb(&self, reader: &Reader, row: usize, offset: usize) -> Result<Climb> {
+        let index = (self.count - self.left).saturating_sub(1) as usize;
+        let key = |mut keys: Tokens, index| keys.keys(index).map(|_| Span::item(keys.address(), 0));
+        Ok(match self.container {
+            Container::Visit => Climb::Left(index),
+            Container::Sequence(_) => Climb::Step(Step::Index(index)),
+            Container::LinkedList(_) => Climb::Step(Step::Index(offset)),
+            Container::Dict(start, _) => {
+                let keys = Tokens { rest: reader.read(start, row - start)?, end: row };
+                Climb::Step(Step::Entry(key(keys, index)?))
+            }
+            Container::Object { is_tuple: true, .. } => Climb::Step(Step::Index(index)),
+            Container::Object { flavor, .. } => Climb::Object(flavor),
+            Container::Record { template, mask } => {
+                let field = (0..u64::BITS).filter(|bit| mask >> bit & 1 != 0).nth(index);
+                let names = Template::at(reader, template, mask)?.field_names()?;
+                Climb::Step(Step::Attribute(key(names, field.unwrap_or(0) as usize)?))
+            }
+        })
+    }
+}
+
+/// What going up from a value in a row passes through.
+enum Climb {
+    Step(Step),
+    /// The object whose state the value is.
+    Object(Flavor),
+    /// Nothing: the value is this item of the visit.
+    Left(usize),
 }

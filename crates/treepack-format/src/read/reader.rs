@@ -7,8 +7,9 @@ use std::sync::Mutex;
 use foldhash::HashMap;
 
 use crate::cost::{Budget, default_limit};
-use crate::read::rows::{self, RowLinks};
-use crate::{Error, HEADER_SIZE, Header, Result, Span};
+use crate::layout::address;
+use crate::layout::tags::{MAX_ROW_POSITION, MAX_ROW_SIZE};
+use crate::{Error, Extensions, HEADER_SIZE, Header, Result, Span, Tokens};
 
 /// Provides the image of a compressed frame, and decompresses blocks on demand.
 pub trait Pager {
@@ -202,58 +203,26 @@ impl Cursor {
         Ok(start)
     }
 
-    /// Locates the `count` links that end a column.
+    /// The values of a row column. The cursor has just read their `count`.
     #[inline(always)]
-    pub fn links(self, reader: &Reader, count: usize) -> Result<Links> {
-        // Each link takes at least a byte. Checking that bounds what a caller allocates for the
-        // links.
-        { self }.skip(reader, count, 1)?;
-        Ok(Links { cursor: self, count })
-    }
-}
-
-/// Links that have not been read yet. A link is the distance back to an earlier column.
-#[derive(Debug, Clone, Copy)]
-pub struct Links {
-    pub(crate) cursor: Cursor,
-    pub count: usize,
-}
-
-impl Links {
-    /// The `count` children of the tuple, dict or record at `address` in a row.
-    pub(crate) fn in_row(address: usize, count: usize) -> Self {
-        Self { cursor: Cursor { origin: address, at: address }, count }
-    }
-
-    /// Calls `each` with the index and the position of each of the first `count` linked columns.
-    #[inline(always)]
-    pub fn for_each(
-        &self,
-        reader: &Reader,
-        count: usize,
-        budget: &mut Budget,
-        mut each: impl FnMut(usize, usize, &mut Budget) -> Result<()>,
-    ) -> Result<()> {
-        let mut cursor = self.cursor;
-        if !rows::is_address(cursor.origin) {
-            return (0..count).try_for_each(|index| each(index, cursor.link(reader)?, budget));
+    pub fn row<'a>(mut self, reader: &Reader<'a>, count: usize) -> Result<Tokens<'a>> {
+        if !reader.header.extensions.has(Extensions::ROWS) {
+            return Err(self.damaged("a column kind is unknown"));
         }
-        let mut links = RowLinks::new(reader, cursor.origin)?;
-        (0..count).try_for_each(|index| each(index, links.next_column()?, budget))?;
-        budget.charge(links.cost())
+        let (size, end) = (self.varint(reader)?, self.origin);
+        if count > size || size >= MAX_ROW_SIZE || end >= MAX_ROW_POSITION {
+            return Err(self.damaged("a row's size is impossible"));
+        }
+        Ok(Tokens { rest: reader.read(end.saturating_sub(size), size)?, end })
     }
+}
 
-    /// The positions of the linked columns. The links must be stored ones, and not those of a row.
+impl<'a> Tokens<'a> {
+    /// A cursor on the token that `address` refers to.
     #[inline(always)]
-    pub(crate) fn stored<'r>(
-        &self,
-        reader: &'r Reader,
-    ) -> impl Iterator<Item = Result<usize>> + 'r {
-        let mut cursor = self.cursor;
-        (0..self.count).map(
-            #[inline(always)]
-            move |_| cursor.link(reader),
-        )
+    pub(crate) fn at(reader: &Reader<'a>, address: usize) -> Result<Self> {
+        let (end, distance) = (address::real_position(address), address::distance(address));
+        Ok(Self { rest: reader.read(end.wrapping_sub(distance), distance)?, end })
     }
 }
 

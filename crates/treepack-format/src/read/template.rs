@@ -3,7 +3,6 @@
 use crate::layout::tags::MAX_RECORD_FIELDS;
 use crate::layout::terms::kind;
 use crate::read::reader::Cursor;
-use crate::read::rows;
 use crate::{Error, Flavor, Reader, Result, Scalar, SequenceKind, Token, Tokens};
 
 const INVALID: &str = "a record's template is impossible";
@@ -40,7 +39,7 @@ impl<'a> Template<'a> {
         {
             return Err(cursor.damaged(INVALID));
         }
-        Ok(Self { tokens: rows::content(cursor, reader, count)?, width })
+        Ok(Self { tokens: cursor.row(reader, count)?, width })
     }
 
     #[inline]

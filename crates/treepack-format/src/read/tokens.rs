@@ -1,7 +1,9 @@
 //! The one parser of the tagged values in a row column.
 
+use crate::cost::Budget;
+use crate::layout::address::{self, Part};
 use crate::layout::tags;
-use crate::{Error, Flavor, HEADER_SIZE, Result, SequenceKind};
+use crate::{Error, Flavor, HEADER_SIZE, Result, SequenceKind, Span};
 
 /// A value that holds no other.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -265,5 +267,67 @@ impl<'a> Keys<'a> {
     pub fn scalars(&self) -> impl Iterator<Item = Result<Scalar<'a>>> + use<'a> {
         let mut tokens = Tokens { rest: self.bytes, end: self.row };
         (0..self.count).map(move |_| tokens.scalar())
+    }
+}
+
+impl Tokens<'_> {
+    /// Moves past `count` values, and charges a byte for each token, which bounds the time that
+    /// skipping can take.
+    #[inline(always)]
+    pub(crate) fn advance(&mut self, count: usize, budget: &mut Budget) -> Result<()> {
+        if count > 0 {
+            let mut tokens = *self;
+            budget.charge(tokens.skip(count)?)?;
+            *self = tokens;
+        }
+        Ok(())
+    }
+
+    /// The address of the next value.
+    #[inline]
+    pub(crate) fn address(&self) -> usize {
+        self.address_of(Part::Value)
+    }
+
+    /// The address of the dict of fields of the next value, which is a record.
+    #[inline]
+    pub(crate) fn fields_address(&self) -> usize {
+        self.address_of(Part::Fields)
+    }
+
+    /// Moves past the next value, and returns where it is stored.
+    #[inline(always)]
+    pub(crate) fn next_item(&mut self, budget: &mut Budget) -> Result<Span> {
+        let start = *self;
+        match self.token()? {
+            Token::Link(column) => return Ok(Span::item(column, 0)),
+            Token::Scalar(_) | Token::LinkedList { .. } => {}
+            _ => {
+                *self = start;
+                self.advance(1, budget)?;
+            }
+        }
+        Ok(Span::item(start.address(), 0))
+    }
+
+    /// The error for a token that parses differently the second time, because another thread or
+    /// process rewrote the frame.
+    pub(crate) fn changed(&self) -> Error {
+        self.damaged("it changed while it was being read")
+    }
+
+    #[inline]
+    pub(crate) fn address_of(&self, part: Part) -> usize {
+        address::new(self.end, self.rest.len(), part)
+    }
+
+    /// The column whose item 0 is the next value: a stored one if the value is a link.
+    #[inline]
+    pub(crate) fn column(mut self) -> Result<usize> {
+        let address = self.address();
+        if self.rest.first() != Some(&tags::LINK) {
+            return Ok(address);
+        }
+        Ok(if let Token::Link(column) = self.token()? { column } else { address })
     }
 }

@@ -224,3 +224,40 @@ impl Values {
         (0..self.len()).filter_map(move |index| self.get(reader, index).transpose())
     }
 }
+
+impl Reader<'_> {
+    /// The items of the root value, which must be a list.
+    #[inline(always)]
+    pub fn list(&self) -> Result<Span> {
+        // A dataset looks for the list of a group in every read, and that is always the root column.
+        let items = self.with_column(
+            self.root(),
+            #[inline(always)]
+            |root| match root.form {
+                Form::Row(row) => self.list_items(&self.column_in_row(row.first)?.1, 0),
+                _ => self.list_items(&root.form, 0),
+            },
+        )?;
+        match items {
+            Some(items) => Ok(items),
+            None => self.indirect_list(),
+        }
+    }
+
+    /// [`Reader::list`] for a root column that may only lead to the list, as a mixed one does.
+    #[inline(never)]
+    fn indirect_list(&self) -> Result<Span> {
+        let (column, index) = Value::at(*self, self.root())?.place();
+        let items = self.list_items(&column.form, index)?;
+        items.ok_or_else(|| Error::damaged("it does not hold a list", self.header.root))
+    }
+
+    /// The items of the list at `index` of a column, or `None` if the column holds no lists.
+    #[inline(always)]
+    fn list_items(&self, form: &Form, index: usize) -> Result<Option<Span>> {
+        let Form::Sequence { kind: SequenceKind::List, inner, offsets } = form else {
+            return Ok(None);
+        };
+        Ok(Some(Span::new(*inner, offsets.load(self, index..index + 1)?.extent)))
+    }
+}

@@ -1,46 +1,14 @@
 //! The depth-first traversal of a frame's columns, which enforces the limits on depth and size. It
 //! keeps its stack on the heap, so a deep tree cannot overflow the thread's stack.
 
-use foldhash::HashMap;
-use smallvec::SmallVec;
-
 use crate::cost::Budget;
 use crate::grow::{Grow, no_memory};
+use crate::read::stacks::Open;
 use crate::read::visitor::cost_of;
-use crate::read::walk_rows::Level;
 use crate::{
     Column, Error, Flavor, Form, Group, MAX_DEPTH, Objects, Reader, Result, Role, Span, Visit,
-    Visitor,
+    Visitor, Walk,
 };
-
-/// A column whose children are being visited.
-#[derive(Debug)]
-pub(crate) struct Open {
-    pub column: Column,
-    pub visit: Visit,
-    /// The index in `pending` of the column's first child. Its children end where those of the next
-    /// open column begin.
-    pub first: usize,
-    /// The index in `pending` of the next child to visit.
-    pub next: usize,
-    /// How many children were skipped, because the visitor reads them directly.
-    pub unread: usize,
-    pub depth: usize,
-    /// The height of the tallest child visited so far.
-    pub height: usize,
-}
-
-/// The stacks of a traversal. Reusing a `Walk` reuses their allocations.
-#[derive(Debug, Default)]
-pub struct Walk {
-    pub(crate) open: Vec<Open>,
-    pub(crate) pending: Vec<Visit>,
-    /// The containers that are open in rows.
-    pub(crate) levels: SmallVec<[Level; 6]>,
-    /// The height of each reference target visited so far. A target is visited once, but its height
-    /// counts towards the depth limit at every reference.
-    heights: Option<HashMap<Span, usize>>,
-}
 
 impl Walk {
     /// Visits each of `roots` and its descendants. After an error, [`Walk::path`] tells where it

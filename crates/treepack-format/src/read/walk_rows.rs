@@ -7,47 +7,12 @@ use crate::cost::{self, Budget};
 use crate::grow::{Grow, no_memory};
 use crate::layout::tags;
 use crate::layout::terms::kind;
+use crate::read::stacks::{Container, Level, Open};
 use crate::read::visitor::cost_of;
-use crate::read::walk::Open;
 use crate::{
     BlobKind, Column, Error, Flavor, Form, Keys, MAX_DEPTH, Reader, Result, Role, Row, RowObject,
-    Scalar, SequenceKind, Span, Step, Template, Token, Tokens, Visit, Visitor, Walk,
+    Scalar, SequenceKind, Span, Template, Token, Tokens, Visit, Visitor, Walk,
 };
-
-/// A container in a row, whose children are being read.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Level {
-    container: Container,
-    /// How many children it has, and how many of those have not been started.
-    count: u32,
-    left: u32,
-    /// The depth of its children.
-    depth: u16,
-    in_custom: bool,
-}
-
-#[derive(Debug, Clone, Copy)]
-enum Container {
-    /// Not a container: the values that the walk was asked to visit.
-    Visit,
-    Sequence(SequenceKind),
-    /// Its items are in a column, which is visited as one child.
-    LinkedList(usize),
-    /// The position and the size of its keys.
-    Dict(usize, u32),
-    /// With the position and the size of its type's name. If its state is a tuple, that tuple's
-    /// items are its children, and the tuple itself is not built.
-    Object {
-        name: usize,
-        size: u32,
-        flavor: Flavor,
-        is_tuple: bool,
-    },
-    Record {
-        template: usize,
-        mask: u64,
-    },
-}
 
 impl Walk {
     /// Visits the values of `visit`, of which the first is at `tokens`. It may leave the row paused.
@@ -282,38 +247,6 @@ impl Level {
             }
         }
     }
-
-    /// For an error's path: the step from this container to its current child. `offset` is the
-    /// index of the item that failed, if the child is a column. `row` is the row's position.
-    pub(crate) fn climb(&self, reader: &Reader, row: usize, offset: usize) -> Result<Climb> {
-        let index = (self.count - self.left).saturating_sub(1) as usize;
-        let key = |mut keys: Tokens, index| keys.keys(index).map(|_| Span::item(keys.address(), 0));
-        Ok(match self.container {
-            Container::Visit => Climb::Left(index),
-            Container::Sequence(_) => Climb::Step(Step::Index(index)),
-            Container::LinkedList(_) => Climb::Step(Step::Index(offset)),
-            Container::Dict(start, _) => {
-                let keys = Tokens { rest: reader.read(start, row - start)?, end: row };
-                Climb::Step(Step::Entry(key(keys, index)?))
-            }
-            Container::Object { is_tuple: true, .. } => Climb::Step(Step::Index(index)),
-            Container::Object { flavor, .. } => Climb::Object(flavor),
-            Container::Record { template, mask } => {
-                let field = (0..u64::BITS).filter(|bit| mask >> bit & 1 != 0).nth(index);
-                let names = Template::at(reader, template, mask)?.field_names()?;
-                Climb::Step(Step::Attribute(key(names, field.unwrap_or(0) as usize)?))
-            }
-        })
-    }
-}
-
-/// What going up from a value in a row passes through.
-pub(crate) enum Climb {
-    Step(Step),
-    /// The object whose state the value is.
-    Object(Flavor),
-    /// Nothing: the value is this item of the visit.
-    Left(usize),
 }
 
 impl Tokens<'_> {

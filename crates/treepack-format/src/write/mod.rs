@@ -12,6 +12,6 @@ pub mod arrays;
 pub mod finish;
 pub mod out;
 pub mod rows;
-pub mod short;
+pub mod short_string;
 pub mod strings;
 pub mod writer;

@@ -409,7 +409,7 @@ impl Writer {
         let Self { out, large_buffers, .. } = self;
         let mut bytes = out.finish()?;
         if header.is_short {
-            bytes[..short_header::SIZE].copy_from_slice(&short_header::to_bytes(&header));
+            bytes[..short_header::SIZE].copy_from_slice(&header.to_short_bytes());
             bytes.copy_within(HEADER_SIZE.., short_header::SIZE);
             bytes.truncate(bytes.len() - (HEADER_SIZE - short_header::SIZE));
         } else {
@@ -430,7 +430,7 @@ impl Writer {
         let header = self.header(root, Ending::Plain);
         let bytes = self.out.written_mut().filter(|_| header.is_short && self.data_size == 0)?;
         let frame = bytes.get_mut(HEADER_SIZE - short_header::SIZE..)?;
-        *frame.first_chunk_mut()? = short_header::to_bytes(&header);
+        *frame.first_chunk_mut()? = header.to_short_bytes();
         let result = copy(frame, header.length);
         self.out.reset(HEADER_SIZE);
         (self.cost, self.references, self.extensions) = (0, false, Extensions::NONE);

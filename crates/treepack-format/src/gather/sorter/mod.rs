@@ -11,7 +11,7 @@ use super::keys::{Key, KeySets};
 use crate::cost::Budget;
 use crate::dtype::Dtype;
 use crate::grow::{self, Grow};
-use crate::read::rows;
+use crate::layout::address;
 use crate::{
     Arrays, BlobKind, Blobs, Column, Error, Form, IntSlice, Ints, Keep, Links, Offsets, Reader,
     Result, Span,
@@ -55,9 +55,9 @@ impl<'s, 'a> Sorter<'s, 'a> {
             self.source = source;
             let (reader, mut next) = (&sources[source].0, Some((span, Via::Link)));
             while let Some((span, via)) = next {
-                if rows::is_value(span.column) {
+                if address::is_value(span.column) {
                     self.add_tagged(reader, span)?;
-                } else if rows::is_fields(span.column) {
+                } else if address::is_fields(span.column) {
                     self.add_tagged_fields(reader, span.column)?;
                 } else if span.start < span.end {
                     self.add_column(reader, span, via)?;
