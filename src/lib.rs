@@ -1,4 +1,6 @@
 //! `treepack._native`: Python objects to and from the frames of `treepack_format`.
+//!
+//! `docs/architecture.md` defines the terms: frame, column, row, kind, state and others.
 
 #![deny(unsafe_code)]
 

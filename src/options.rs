@@ -160,7 +160,7 @@ impl<'py> UnpackOptions<'py> {
             "allow_pickle" => self.allow_pickle = value.extract()?,
             "arrays" => {
                 self.arrays =
-                    unless_none(value).as_ref().map(callbacks::library_named).transpose()?
+                    unless_none(value).as_ref().map(callbacks::library_named).transpose()?;
             }
             _ => return Ok(false),
         }

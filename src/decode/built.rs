@@ -7,10 +7,11 @@ use treepack_format::grow::{self, NoMemory};
 
 use crate::raw::check_memory;
 
-/// Runs of consecutive items, keyed by their column and first index. No two overlap. The map is
-/// optional, since most reads need none and even dropping an empty one costs time.
-#[expect(clippy::box_collection, reason = "a null pointer is the cheapest thing to drop")]
-pub struct Built<T>(Option<Box<BTreeMap<(usize, usize), Vec<T>>>>);
+/// Runs of consecutive items, keyed by their column and first index. No two overlap.
+type Runs<T> = BTreeMap<(usize, usize), Vec<T>>;
+
+/// The map is optional, since most reads need none and even dropping an empty one costs time.
+pub struct Built<T>(Option<Box<Runs<T>>>);
 
 impl<T> Default for Built<T> {
     fn default() -> Self {

@@ -176,6 +176,7 @@ impl Data {
 }
 
 #[cold]
+#[expect(clippy::unnecessary_box_returns, reason = "the allocation belongs on the cold path")]
 fn new_writer() -> Box<Writer> {
     Box::new(Writer::new(Vec::new()))
 }

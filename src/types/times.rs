@@ -65,7 +65,7 @@ impl Converter for Dates {
         // Counted in quarters of a day, centuries and the years in them have whole lengths.
         let quarters = 4 * (ordinal as u32 + DAYS_BEFORE_ORDINALS) + 3;
         let (century, in_century) =
-            (quarters / DAYS_IN_400_YEARS, quarters % DAYS_IN_400_YEARS | 3);
+            (quarters / DAYS_IN_400_YEARS, (quarters % DAYS_IN_400_YEARS) | 3);
         let (year, day_of_year) = (in_century / DAYS_IN_4_YEARS, in_century % DAYS_IN_4_YEARS / 4);
         let month = (5 * day_of_year + 2) / 153;
         let day = day_of_year - (153 * month + 2) / 5 + 1;

@@ -60,8 +60,6 @@ def growth(use, frame):
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("name", DEMANDS)
 def test_a_demand_is_refused_or_cheap(name, use, capped):
-    if (name, use) == ("one long row through many links", "gather"):
-        pytest.xfail("gather takes about four times what it charges for a value in a row")
     frame = DEMANDS[name]()
     default_limit = (64 << 20) + 256 * len(frame)
     assert capped(growth, use, frame) < 2 * default_limit

@@ -1,6 +1,7 @@
 //! The treepack frame, as `docs/format.md` defines it: its layout, a writer and a validating reader.
 //!
-//! The crate knows nothing about Python. To read a frame, open it and go to the [`Value`] you want:
+//! `docs/architecture.md` defines the terms. The crate knows nothing about Python.
+//! To read a frame, open it and go to the [`Value`] you want:
 //!
 //! ```
 //! use treepack_format::{Frame, Kind};

@@ -77,7 +77,9 @@ impl<'py> Encoder<'_, 'py> {
                         self.step_in_row(level, container, level.skipped + index - level.first);
                     below_is_entry = matches!(step, Some(Step::Entry(_)));
                     if level.holder == Holder::Value {
-                        chain.iter_mut().for_each(|link| link.1 = None);
+                        for link in &mut chain {
+                            link.1 = None;
+                        }
                     } else if let Some(below) = chain.last_mut() {
                         below.1 = step;
                     }

@@ -82,9 +82,8 @@ fn values_prefer_row<'py>(
     kinds: &mut KindCache,
 ) -> Result<bool> {
     let max_like = match raw::builtin(first) {
-        Builtin::None | Builtin::Bool | Builtin::Int | Builtin::Float => MAX_LIKE_SCALARS,
         Builtin::Str | Builtin::Bytes if is_long_string(first) => 1,
-        Builtin::Str | Builtin::Bytes => MAX_LIKE_SCALARS,
+        kind if kind.is_scalar() => MAX_LIKE_SCALARS,
         // A column stores the arrays of its rows side by side, so that a view can give them as one.
         // It also deduplicates their long strings.
         _ if holds_column_value(first, kinds)? => {
@@ -139,7 +138,7 @@ fn holds_column_value<'py>(item: &Object<'py>, kinds: &mut KindCache) -> Result<
             Builtin::Array => return Ok(true),
             Builtin::Str | Builtin::Bytes if is_long_string(&value) => return Ok(true),
             Builtin::Dict => {
-                raw::entries(&value)?.take(MAX_KEYS).for_each(|(_, child)| add(&child))
+                raw::entries(&value)?.take(MAX_KEYS).for_each(|(_, child)| add(&child));
             }
             kind @ (Builtin::List | Builtin::Tuple) => {
                 // The items of a list are mostly alike.

@@ -345,7 +345,7 @@ impl<'py> RowEncoder<'py> {
     }
 }
 
-impl<'py> Context<'_, 'py> {
+impl Context<'_, '_> {
     /// Checks the limits for the container at `index`, which adds `levels` to the depth and `weight`
     /// to the guard's count. Returns the place of its children. It runs no Python code.
     #[inline(always)]
@@ -377,6 +377,7 @@ impl<'py> Context<'_, 'py> {
 }
 
 #[cold]
+#[expect(clippy::unnecessary_box_returns, reason = "the allocation belongs on the cold path")]
 fn new_buffers() -> Box<Buffers> {
     Box::default()
 }

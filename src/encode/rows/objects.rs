@@ -28,7 +28,7 @@ pub(super) struct Classes<'py> {
 }
 
 struct Class<'py> {
-    class: Object<'py>,
+    object: Object<'py>,
     /// `None` if only a column can hold its objects.
     kind: Option<Arc<Kind>>,
     is_timezone: bool,
@@ -42,7 +42,7 @@ impl<'py> Classes<'py> {
     fn find(&mut self, object: &Object<'py>, context: &mut Context) -> Result<usize> {
         let address = object.get_type_ptr().addr();
         let mut first = self.all.iter().take(SCANNED_CLASSES);
-        let known = first.position(|known| known.class.as_ptr().addr() == address);
+        let known = first.position(|known| known.object.as_ptr().addr() == address);
         match known.or_else(|| self.later.as_ref()?.get(&address).copied()) {
             Some(index) => Ok(index),
             None => self.add(object, context),
@@ -65,7 +65,7 @@ impl<'py> Classes<'py> {
             later.try_reserve(1).map_err(out_of_memory)?;
             later.insert(class.as_ptr().addr(), index);
         }
-        self.all.push(Class { class, kind, is_timezone, template: None });
+        self.all.push(Class { object: class, kind, is_timezone, template: None });
         Ok(index)
     }
 }
@@ -146,7 +146,7 @@ impl<'py> RowEncoder<'py> {
 
     /// For an error's path: the name of the field that is child `child` of a [`Holder::Record`].
     pub fn field_name(&self, class: u32, mask: u64, child: usize) -> Option<Object<'py>> {
-        let Class { class, kind, .. } = &self.classes.all[class as usize];
+        let Class { object: class, kind, .. } = &self.classes.all[class as usize];
         let field = (0..u64::BITS as usize).filter(|bit| mask >> bit & 1 != 0).nth(child);
         let name = kind.as_ref()?.native()?.shape.names.get(field.unwrap_or(child))?;
         Some(name.bind(class.py()).clone())

@@ -129,6 +129,7 @@ pub fn spread_values(
 }
 
 /// A key that a row can store.
+#[derive(Clone, Copy)]
 pub enum Key<'a> {
     Str(Text<'a>),
     Bytes(&'a [u8]),

@@ -116,13 +116,14 @@ impl Level {
         let key = |mut keys: Tokens, index| keys.keys(index).map(|_| Span::item(keys.address(), 0));
         Ok(match self.container {
             Container::Visit => Climb::Left(index),
-            Container::Sequence(_) => Climb::Step(Step::Index(index)),
+            Container::Sequence(_) | Container::Object { is_tuple: true, .. } => {
+                Climb::Step(Step::Index(index))
+            }
             Container::LinkedList(_) => Climb::Step(Step::Index(offset)),
             Container::Dict(start, _) => {
                 let keys = Tokens { rest: reader.read(start, row - start)?, end: row };
                 Climb::Step(Step::Entry(key(keys, index)?))
             }
-            Container::Object { is_tuple: true, .. } => Climb::Step(Step::Index(index)),
             Container::Object { flavor, .. } => Climb::Object(flavor),
             Container::Record { template, mask } => {
                 let field = (0..u64::BITS).filter(|bit| mask >> bit & 1 != 0).nth(index);

@@ -25,9 +25,12 @@ pub(crate) struct Open {
 /// The stacks of a traversal. Reusing a `Walk` reuses their allocations.
 #[derive(Debug, Default)]
 pub struct Walk {
+    /// The columns that have been entered and not finished, outermost first.
     pub(crate) open: Vec<Open>,
+    /// The children of every open column.
     pub(crate) pending: Vec<Visit>,
-    /// The containers that are open in rows.
+    /// Like `open`, for the lists, dicts and objects that are stored inside a row column. Each is
+    /// one level of nesting.
     pub(crate) levels: SmallVec<[Level; 6]>,
     /// The height of each reference target visited so far. A target is visited once, but its height
     /// counts towards the depth limit at every reference.
