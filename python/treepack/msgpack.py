@@ -85,10 +85,12 @@ def _serialise(tree: Any, encode: Callable[[Any], Any]) -> bytes:
 
 
 def _as_builtin(value: Any, tree: Any) -> Any:
-    """Convert a tuple, or a subclass of a builtin, as msgpack does without `strict_types`.
+    """Convert a tuple to a list, and an instance of a builtin's subclass to that builtin.
 
-    We use `strict_types` because msgpack would otherwise write the `ExtType` of another copy of
-    msgpack, such as srsly's, as a list.
+    msgpack normally does this itself, but it would then write the `ExtType` of another copy of
+    msgpack, such as srsly's, as a list, since that is a named tuple. So `_serialise` passes
+    `strict_types`, which sends all these values here, where such an `ExtType` stays an extension.
+    `tree` is only for the path in an error.
     """
     if isinstance(value, tuple | list):
         is_extension = getattr(value, "_fields", None) == ("code", "data") and any(

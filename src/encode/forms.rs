@@ -4,10 +4,11 @@ use treepack_format::{Group, Writer};
 
 use crate::raw::Text;
 
-/// Dicts get a column for each key only if there are at most this many keys per dict in the column.
+/// Dicts are stored with a column for each key only if the number of keys is at most this many
+/// times the number of dicts. So two dicts may have up to 64 keys.
 pub const KEYS_PER_DICT: usize = 32;
-/// Once the structure is this large, strings are referenced and copied later, straight into the
-/// frame.
+/// Once the writer has buffered this many bytes, strings are referenced instead of buffered, and
+/// are copied later, straight into the frame.
 pub const HELD_AT_MOST: usize = 2 << 20;
 
 /// Appends `text` to the current blob, and returns its stored size.
@@ -32,7 +33,9 @@ pub fn append_text(writer: &mut Writer, text: Text) -> usize {
     text.bytes.len()
 }
 
-/// Writes the column of `count` states of a native kind, given the links to their fields.
+/// Writes the column that groups the parts of `count` objects into records or tuples, and returns
+/// its byte offset. `links` are the offsets of the columns already written for the parts. A state
+/// of one part, such as a date's ordinal, needs no such column, so that part's offset is returned.
 #[inline]
 pub fn write_states(
     writer: &mut Writer,

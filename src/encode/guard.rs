@@ -7,7 +7,8 @@ use super::job::Sharing;
 use crate::errors::{Result, out_of_memory, refusal};
 use crate::raw::{self, Object};
 
-/// A weight is a number of items. Repeats are tracked only once the tree is heavier than this.
+/// A *weight* estimates the work of writing a value, in units of one item of a container. Repeats
+/// are tracked only once the tree weighs more than this.
 const WATCHED_FROM: usize = 1 << 20;
 /// Repeated containers may weigh `ALLOWANCE`, plus `MULTIPLE` times the rest of the tree.
 const ALLOWANCE: usize = 1 << 24;
@@ -20,8 +21,11 @@ pub const BYTES_PER_ITEM: usize = 256;
 
 #[derive(Default)]
 pub struct Guard<'py> {
+    /// The weight of all that has been met so far.
     total: usize,
+    /// The counted weight of objects that were met for the first time.
     unique: usize,
+    /// The counted weight of objects that were met again.
     repeats: usize,
     /// The value of `repeats` at the last search for a cycle.
     searched: usize,

@@ -40,7 +40,8 @@ pub enum Stage {
 pub enum Role {
     #[default]
     Items,
-    /// The values of a map. Arrays among them are not stacked, since no reader takes them as rows.
+    /// The values of a map. Arrays among them are not stacked into one, since no reader takes them
+    /// as the rows of a single array.
     Unrelated,
     /// Arrays of rank 0 that represent NumPy scalars.
     Scalars,
@@ -95,8 +96,10 @@ pub enum Branch {
     Mixed,
     Custom {
         flavor: Flavor,
+        /// The byte offset in the frame of the column that holds the type's name.
         name: usize,
-        /// Set if the children are the fields of the states, and not whole states.
+        /// Set if there is a child column for each part of the states, such as each field of a
+        /// dataclass. `None` if a child holds whole states.
         group: Option<Group>,
     },
     /// Dictionary-coded: its child holds the distinct values.

@@ -10,7 +10,8 @@ use treepack_format::{BlobKind, Writer};
 
 use crate::raw::{self, Builtin, Object, Spare, Text};
 
-/// A dict with a longer key is stored as a map, not as a record.
+/// In bytes. A dict with a longer key is stored as a map, which stores the keys of every dict, and
+/// not as a record, which stores them once.
 const MAX_KEY_SIZE: usize = 256;
 const INLINE_BUCKETS: usize = 32;
 
@@ -18,7 +19,8 @@ static SPARE: Spare<[usize; 4]> = Spare::new();
 
 struct Name<'py> {
     object: Object<'py>,
-    /// The position of the column that holds the name.
+    /// The byte offset in the frame of the one-item column that stores this key or type name. Every
+    /// later use links to it.
     position: usize,
     /// The stored size of the name, in bytes.
     size: usize,
@@ -34,7 +36,8 @@ pub struct Names<'py> {
     /// The newest entry of each bucket, encoded like [`Name::previous`]. These buckets are inline, so
     /// a small tree allocates none.
     inline_buckets: [u32; INLINE_BUCKETS],
-    /// The buckets that replace the inline ones once there are more names.
+    /// The buckets that replace the inline ones once there are more than [`INLINE_BUCKETS`] names.
+    /// Empty until then.
     buckets: Vec<u32>,
 }
 
@@ -67,8 +70,8 @@ impl<'py> Names<'py> {
         SPARE.give(py, std::mem::take(&mut self.entries));
     }
 
-    /// The position of a column that holds only `name`, which is written if it is new. `name` is a
-    /// string, or a key that [`is_name`] accepts.
+    /// Returns the byte offset of a column that holds only `name`, and first writes that column if
+    /// the name is new. `name` is a string, or a key that [`is_name`] accepts.
     #[inline(never)]
     pub fn position(&mut self, writer: &mut Writer, name: &Object<'py>) -> Result<usize, NoMemory> {
         self.inlined_position(writer, name)
@@ -127,8 +130,8 @@ impl<'py> Names<'py> {
     }
 }
 
-/// Writes a name that is not an ASCII string. Returns the position of its column, and its stored
-/// size.
+/// Writes a name that is not an ASCII string. Returns the byte offset of its column, and its stored
+/// size in bytes.
 #[inline(never)]
 fn write_unusual(writer: &mut Writer, name: &Object) -> (usize, usize) {
     let Some(text) = Text::stored(name) else {

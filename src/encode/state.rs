@@ -37,6 +37,7 @@ pub struct ForeignIdentity {
     pub layout: usize,
     /// The address of the array's memory, or of the object itself if the array is empty.
     pub address: usize,
+    /// The array's first dim, or 0 if its rank is 0.
     pub rows: usize,
 }
 
@@ -45,7 +46,7 @@ pub struct ArrayState<'py> {
     // These tables are keyed by address. The pieces and `held` keep the objects alive, so no
     // address can be reused.
     pub seen_foreign: SeenArrays<ForeignIdentity>,
-    /// Numbers each distinct layout, which keeps an [`ForeignIdentity`] small.
+    /// Numbers each distinct layout, which keeps a [`ForeignIdentity`] small.
     pub layouts: SmallMap<ForeignLayout, usize>,
     /// The dtypes that are not plain, by the address of NumPy's dtype object.
     pub dtypes: Option<HashMap<usize, StoredDtype>>,
@@ -66,6 +67,7 @@ pub struct CustomState<'py> {
 
 #[derive(Clone, Copy)]
 pub struct Written {
+    /// The byte offset in the frame of the object's column.
     pub position: usize,
     /// The object's levels of nesting, which count towards the depth limit at every reference to
     /// it.

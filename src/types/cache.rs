@@ -76,7 +76,8 @@ impl KindCache {
         })
     }
 
-    /// The kind that packs `object`, if a row can hold that kind's objects.
+    /// The kind that packs `object`, if the row encoder can write such objects itself, as it can
+    /// dates and dataclasses.
     ///
     /// If the look-up fails, this gives `None`. [`Self::of`] raises the same error once the column
     /// encoder reaches the object, and so knows its path.

@@ -13,7 +13,8 @@ use super::native::{Converter, Native, Numbers, Runs, StateParts, StateShape};
 use crate::errors::{Result, UnpackError, refusal, text_of};
 use crate::raw::{self, Object, Row};
 
-/// Python formats the value of an unknown flag in decimal, which takes quadratic time.
+/// A flag's value is limited to this many bits, because Python formats the value of an unknown flag
+/// in decimal, which takes quadratic time.
 const MAX_FLAG_BITS: usize = 4096;
 const FLAG_CACHE_SLOTS: usize = 128;
 /// How many neighbouring slots of a [`FlagCache`] a key may use.
@@ -52,7 +53,8 @@ impl Members {
         }
     }
 
-    /// An enum's `_missing_` can make up an instance that no name leads back to.
+    /// The name of a member that is not in `names`, such as one that was added later. It is refused
+    /// unless the name leads back to it, since an enum's `_missing_` can make up instances.
     #[cold]
     fn uncached_name<'py>(&self, member: &Object<'py>) -> PyResult<Object<'py>> {
         if let Some(name) = member.getattr_opt(intern!(member.py(), "_name_"))?

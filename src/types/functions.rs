@@ -22,7 +22,7 @@ pub struct Functions {
     pub runs: Runs,
 }
 
-/// What calling `decode` runs.
+/// Whether calling `decode` runs Python code, which it does unless it is a C function.
 pub fn code_of(decode: &Object) -> Runs {
     if decode.is_instance_of::<PyCFunction>() { Runs::NoPython } else { Runs::LibraryCode }
 }

@@ -15,8 +15,9 @@ use crate::errors::{BoxedError, Result, tolerate};
 use crate::options::{Purpose, UnpackOptions};
 use crate::raw::{self, Exchange, Object};
 
-/// What a Python `Kind` gives as its flavor if it stores no custom column. These codes never reach a
-/// frame, and count down from the top so that a new [`Flavor`] cannot collide with one.
+/// The flavor codes of the Python kinds that split objects into something other than states, such
+/// as the kind of torch tensors. These codes never reach a frame, and count down from the top so
+/// that a new [`Flavor`] cannot collide with one.
 pub const UNSTORED_FLAVORS: [(u8, Splits); 3] =
     [(255, Splits::Arrays), (254, Splits::Replacements), (253, Splits::Pieces)];
 
@@ -168,7 +169,8 @@ impl Kind {
         self.native.as_ref().map(Py::get)
     }
 
-    /// The bytes that joining each row takes besides its state, through a closure like that of
+    /// Returns a closure that gives, for each state in `rows` in turn, the bytes that rebuilding
+    /// its object will allocate. `None` if the kind has no costs. `paired` is as in
     /// [`Kind::apply`]. A cost that is not a valid size counts as more than any limit allows.
     pub fn costs<'py>(
         &self,

@@ -17,12 +17,14 @@ use crate::errors::{Result, UnpackError};
 use crate::raw::{self, Instances, Object, Row};
 use crate::runtime::Interrupts;
 
-/// The most ints that a state can start with.
+/// The most ints that a state can start with. A datetime has eight, from its year to its fold.
 pub const MAX_NUMBERS: usize = 8;
-/// The ints that a state starts with. In a long column they never become Python objects.
+/// The leading ints of an object's state, such as a datetime's year, month and day. When many
+/// objects are stored as a column, these pass to and from the frame without becoming Python ints.
 pub type Numbers = [i64; MAX_NUMBERS];
 
-/// What every state of a kind looks like: some ints, and then some objects.
+/// What every state of a kind looks like: some ints, and then some objects. For example, a `time`
+/// is a tuple of five ints and then its time zone.
 #[derive(Default)]
 pub struct StateShape {
     /// The tuple or dict that holds the parts. `None` if the state is a single part.
@@ -31,11 +33,14 @@ pub struct StateShape {
     pub names: Vec<Py<PyAny>>,
     /// For each of `names`, a function that gives the field's default value, if it has one.
     pub defaults: Vec<Option<Py<PyAny>>>,
-    /// For each of `names`, the default itself if it is a constant, and otherwise `None`.
+    /// For each of `names`, the default itself if it is a constant, and otherwise `None`. A record
+    /// in a row omits the fields that equal these.
     pub constants: Vec<Py<PyAny>>,
     /// How many of the first parts are passed as [`Numbers`].
     pub numbers: usize,
-    /// If the state is a string: the bytes that a rebuilt object takes for each character.
+    /// For a type that is stored as a string, such as `Decimal`: the bytes to charge against
+    /// `max_size` for each character. A small frame can refer to one long string many times, and
+    /// each rebuilt object copies it. 0 charges nothing.
     pub cost_per_character: usize,
 }
 
@@ -50,7 +55,9 @@ impl StateShape {
     }
 }
 
-/// The parts of one state, inside a slice that holds one column for each part.
+/// The parts of one object, read from a slice that holds those of many objects, part by part. For
+/// three points the slice is `[x0, x1, x2, y0, y1, y2]`, and the second point's parts are `x1` and
+/// `y1`.
 #[derive(Clone, Copy)]
 pub struct StateParts<'a, 'py> {
     /// The columns, end to end, starting at this state's first part.
@@ -74,7 +81,8 @@ impl<'a, 'py> StateParts<'a, 'py> {
 
 /// Converts the objects of one type to the parts of their states, and back.
 pub trait Converter: Send + Sync {
-    /// Sets the `numbers` of the state of `object`, and pushes all its other parts.
+    /// Takes `object` apart. Writes its leading ints, such as a time's hour and minute, to
+    /// `numbers`, and pushes the rest, such as its time zone, on `parts`.
     fn split<'py>(
         &self,
         object: &Object<'py>,
@@ -95,7 +103,8 @@ pub trait Converter: Send + Sync {
         None
     }
 
-    /// Calls `each` with the values of a record's fields, in any order. It checks nothing.
+    /// Calls `each` with the values of a record's fields, in any order. It checks nothing, since it
+    /// only serves the choice between a row and columns.
     fn for_each_field<'py>(&self, _: &Object<'py>, _each: &mut dyn FnMut(&Object<'py>)) -> Result {
         Ok(())
     }
@@ -139,7 +148,8 @@ impl Native {
         }
     }
 
-    /// Works out how a row stores the kind, which has this flavor and name, unless that is known.
+    /// Builds the kind's [`RowForm`] on the first call. `named` is the flavor and the type name
+    /// that frames store for it.
     pub(super) fn prepare_row_form(&self, named: (Flavor, &Object)) -> PyResult<()> {
         if self.row_form.get().is_none() {
             let StateShape { group, names, constants, .. } = &self.shape;
@@ -165,7 +175,8 @@ impl Native {
         }
     }
 
-    /// Pushes the parts of the state of `object` on `stack`, except for its `numbers`.
+    /// Takes one object apart. Writes its leading ints, such as a datetime's year and month, to
+    /// `numbers`, and pushes its other parts, such as the time zone, on `stack`.
     #[inline(always)]
     pub fn split_one<'py>(
         &self,

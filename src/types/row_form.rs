@@ -1,5 +1,7 @@
-//! What a row stores about a native kind, prepared once for the class: its name, and for a record
-//! the template with its field names and defaults.
+//! What is needed to store single objects of a native kind in a row, prepared once for each class.
+//! That is the type's name and, for a record such as a dataclass, a *template* of its field names
+//! and defaults. Each instance then stores a *mask*, with a bit for each field that differs from
+//! its default, and only those fields.
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFrozenSet, PyList, PySet, PyTuple};
@@ -13,19 +15,22 @@ use crate::errors::{Result, unreadable};
 use crate::raw::{self, Builtin, Object, Text};
 use crate::runtime::Interrupts;
 
-/// A class with more fields, or with longer names in all, is stored only in columns.
+/// A class is stored only in columns if it has more than `MAX_FIELDS` fields, or if its name and
+/// field names total more than `MAX_NAMES_SIZE` bytes.
 const MAX_FIELDS: usize = 256;
 const MAX_NAMES_SIZE: usize = 16 << 10;
-/// A longer default is stored in each record that has it.
+/// A `str` or `bytes` default of more bytes than this is left out of the template, and is stored in
+/// each record that has it.
 const MAX_DEFAULT_SIZE: usize = 255;
 
 pub struct RowForm {
     pub flavor: Flavor,
     /// The stored name of the type, in UTF-8.
     pub name: Vec<u8>,
-    /// `None` unless it is a record with few enough fields for a mask.
+    /// `None` unless it is a record with at most [`MAX_RECORD_FIELDS`] fields, one for each bit of
+    /// a mask.
     pub template: Option<TemplateBytes>,
-    /// The value of each field in the template.
+    /// The default of each field, as the template stores it.
     defaults: Vec<Py<PyAny>>,
     /// A bit for each default that is mutable, so that every instance needs a new one.
     mutable: u64,
@@ -118,8 +123,8 @@ impl RowForm {
         Ok(u64::MAX.checked_shr(u64::BITS - self.defaults.len() as u32).unwrap_or(0))
     }
 
-    /// Builds a record from the next of `stored` for each bit of `mask`, and from the defaults.
-    /// `scratch` is empty, and is left so.
+    /// Builds a record. Each field whose bit is set in `mask` takes the next value of `stored`, and
+    /// the others take their defaults. `scratch` must be empty, and is left empty.
     #[inline(always)]
     pub fn join<'py>(
         &self,
@@ -149,8 +154,8 @@ impl RowForm {
         record
     }
 
-    /// Pushes all the fields of a record: the next of `stored` for each bit of `mask`, and else the
-    /// default. `out` must have the capacity.
+    /// Pushes all the fields of a record on `out`: the next value of `stored` if the field's bit is
+    /// set in `mask`, and otherwise its default. `out` must have the capacity.
     #[inline(never)]
     fn push_fields<'py>(
         &self,

@@ -21,7 +21,8 @@ pub fn progress(py: Python) -> impl Fn(usize) -> Result {
 }
 
 /// The values as a bool, int64, uint64 or float64 array, if one of those holds them all exactly.
-/// With `scalars`, NumPy's numbers of one type give an array of that type.
+/// With `scalars`, NumPy scalars that all have one dtype, such as `float32`, give an array of that
+/// dtype.
 pub fn numbers<'py>(
     py: Python<'py>,
     frame: &Reading,
@@ -187,7 +188,8 @@ pub fn stack<'py>(
     Ok(Some((values.transpose()?, vector(py, Plain::INT64, &offsets)?)))
 }
 
-/// If the values are lists or tuples, returns the spans of all their items, and the offsets.
+/// If the values are lists or tuples, returns the spans of all their items, and an array of
+/// offsets: value `i` has the items from `offsets[i]` to `offsets[i + 1]`.
 pub fn nested<'py>(
     py: Python<'py>,
     frame: &Reading,

@@ -59,13 +59,15 @@ class Kind(NamedTuple):
     extras: Callable[[list[Any]], Iterable[Any]] | None = None
     # For a kind that is written in Rust: its implementation. See `native_kind`.
     native: Native | None = None
-    # For a native kind whose state is one value: whether equal objects in a column are stored once.
+    # Whether equal objects in a column are stored once, as the time zones of many datetimes are.
+    # Only for a native kind whose state is one value.
     repeats: bool = False
     # The feature bit that a frame sets if it holds this type, or 0.
     feature: int = 0
     # Whether an object is equal only to itself, so that a copy could not take its place.
     has_identity: bool = False
-    # For a library's arrays: what describes the ordinary ones natively, in place of `split`.
+    # For an array library such as torch: lets Rust read the address, shape and dtype of ordinary
+    # host arrays without calling `split`.
     exchange: Exchange | None = None
 
     @staticmethod

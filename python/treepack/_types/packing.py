@@ -1,4 +1,4 @@
-"""Chooses the kind that packs a class. The native encoder calls this for each class it lacks."""
+"""Chooses the kind that packs a class. The native encoder calls this on a cache miss."""
 
 from __future__ import annotations
 

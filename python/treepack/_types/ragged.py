@@ -17,7 +17,8 @@ from treepack._types.kind import (
 from treepack.errors import PackError
 from treepack.ragged import Ragged
 
-# A lazy read checks fewer offsets than this at once, and more as their rows are taken.
+# With at least this many offsets, a lazy read checks each only when its row is taken. With fewer,
+# it checks them all up front.
 _MIN_LAZY_OFFSETS = 1024
 
 

@@ -14,7 +14,8 @@ def _itself(value: Any, _extra: None = None) -> Any:
     return value
 
 
-# There are two wrappers, because a view opens containers but returns other values whole.
+# There are two wrappers, because a view reads a container's items lazily, but builds any other
+# value whole.
 CONTAINER = container_kind(
     "shared", _itself, _itself, extra=lambda _: None, feature="shared values", shared=True
 )

@@ -20,7 +20,7 @@ class Used(NamedTuple):
     extent: slice
     # Which items of the extent are used, or None if all are.
     mask: Mask | None
-    # Where each row starts once the unused items are renew_starts. Overlapping rows still overlap.
+    # Where each row starts once the unused items are removed. Overlapping rows still overlap.
     starts: Integers
 
 

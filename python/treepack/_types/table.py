@@ -33,7 +33,7 @@ class Arrays(NamedTuple):
     classes: tuple[str, ...]
     # Whether `unpack(arrays=...)` can convert other libraries' arrays to this one's.
     is_conversion_target: bool = False
-    # The module whose `BACKEND` copies the arrays to and from a GPU. Without one, CuPy's does.
+    # The module whose `BACKEND` copies the arrays to and from a GPU. If None, CuPy's is used.
     cuda_backend: str | None = None
 
 

@@ -19,6 +19,7 @@ struct ArrayRecipe<'py> {
     item_size: usize,
     /// The function that converts the NumPy arrays to another library's, if any.
     wrap: Option<Object<'py>>,
+    /// The library's own flag bits, such as torch's `requires_grad`, which `wrap` applies.
     marks: u8,
     copy: bool,
     writable: bool,
@@ -62,8 +63,9 @@ impl<'py> Decoder<'_, 'py> {
         Ok(())
     }
 
-    /// What makes these arrays directly, if they are to be those of a library that has an
-    /// `Exchange`. Arrays with marks are left to the library's `wrap`, which applies the marks.
+    /// An [`Importer`] that builds these arrays without going through NumPy, if the target library
+    /// (such as torch) has an `Exchange`. Returns `None` for arrays with marks, such as
+    /// `requires_grad`, because only the library's `wrap` function applies those.
     #[inline(always)]
     fn importer(
         &self,
@@ -88,7 +90,9 @@ impl<'py> Decoder<'_, 'py> {
         Ok(exchange.and_then(|exchange| exchange.importer(dtype, Order::stored(style))))
     }
 
-    /// The library's array of `bytes`: a view if the frame is writable, and otherwise a copy.
+    /// Builds one array, such as a torch tensor, from `bytes`. It views the frame's memory if that
+    /// is writable and aligned and the options allow it. Otherwise it gets a private copy or
+    /// mapping.
     #[inline(always)]
     fn import(
         &self,
@@ -148,7 +152,8 @@ impl<'py> Decoder<'_, 'py> {
         Ok(())
     }
 
-    /// Pushes the items of an array or custom column, if this read has built them all already.
+    /// If this read has already built all the visited items of an array or custom column, pushes
+    /// those same objects on `values` and returns true.
     pub fn known(&mut self, column: &Column, visit: Visit) -> bool {
         let may_be_uploaded =
             matches!(column.form, Form::Arrays(arrays) if moves(arrays.style, visit));
@@ -160,6 +165,7 @@ impl<'py> Decoder<'_, 'py> {
     }
 
     #[inline]
+    /// Whether `arrays=` asks for these arrays to be converted to its library.
     fn converts(&self, style: ArrayStyle, visit: Visit) -> bool {
         self.options.arrays.is_some() && !visit.in_custom && style.library != Library::NUMPY_SCALAR
     }
@@ -286,7 +292,8 @@ impl<'py> Decoder<'_, 'py> {
         Ok(recipe.array_type.copy(bytes, shape, recipe.writable)?)
     }
 
-    /// One array of the bytes in `ranges` of the data section, on the frame's memory if it can be.
+    /// Concatenates `ranges` of the data section into one array. A single range is viewed without a
+    /// copy where possible.
     pub fn joined(
         mut self,
         column: &Column,

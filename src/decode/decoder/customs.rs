@@ -12,7 +12,7 @@ use crate::types::Kind;
 
 impl Decoder<'_, '_> {
     /// Pushes an object on `made` for each state in `values[start..]`. For a container, the states
-    /// are followed by as many extras. `name` is the position of the type's name in the frame.
+    /// are followed by as many extras. `name` is the byte offset in the frame of the type's name.
     pub fn customs(
         &mut self,
         column: &Column,
@@ -77,7 +77,7 @@ impl Decoder<'_, '_> {
         let rows = &self.values[start..];
         let has_extras = rows.len() > count;
         // Charge for every object before building any. After an error, the length of `made` tells
-        // which row failed, so each row that has been charged gets a placeholder there.
+        // which object failed, so each object that has been charged gets a placeholder there.
         if let Some(mut next) = kind.costs(rows, has_extras)? {
             for row in &rows[..count] {
                 self.interrupts.check(4)?;

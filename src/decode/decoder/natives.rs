@@ -19,12 +19,13 @@ use crate::raw::{self, Object};
 use crate::runtime::Interrupts;
 use crate::types::{Kind, MAX_NUMBERS, Native, Numbers, Runs, StateParts};
 
-/// How many rows of the int columns are converted to `i64` at a time.
+/// How many objects have their stored ints widened to `i64` at a time.
 const BATCH: usize = 32;
 
 impl<'a> Decoder<'a, '_> {
-    /// How many leading columns of ints [`Self::all_objects`] will read from the frame itself, so
-    /// that the walk need not make Python ints of them.
+    /// How many of the objects' first parts are ints that [`Self::all_objects`] will read straight
+    /// from the frame, such as the three of a `timedelta`. The walk skips those columns, and so
+    /// makes no Python ints of them.
     pub fn numbers_of(&mut self, objects: &Objects) -> Result<usize> {
         if objects.flavor != Flavor::Value || objects.visit.span.count() == 1 {
             return Ok(0);
@@ -34,7 +35,8 @@ impl<'a> Decoder<'a, '_> {
         Ok(self.number_columns(objects, count).map_or(0, |_| count))
     }
 
-    /// Replaces the last values, which are the parts of the states of `objects`, with the objects.
+    /// Builds `objects` from their parts, such as the fields of dataclasses, which the walk has
+    /// left on top of `values`. The objects replace the parts there.
     pub fn all_objects(&mut self, objects: &Objects, budget: &mut Budget) -> Result<bool> {
         let Some(kind) = self.matching_kind(objects)? else { return Ok(false) };
         let Some(native) = kind.native() else { return Ok(false) };
@@ -42,7 +44,7 @@ impl<'a> Decoder<'a, '_> {
         let visited = &objects.parts[objects.unread..];
         let start = self.values.len() - visited.iter().map(|part| part.span.count()).sum::<usize>();
         self.made.checked_reserve(rows)?;
-        // After an error, the length of `made` tells which row failed.
+        // After an error, the length of `made` tells which object failed.
         if objects.unread == 0 {
             let columns = matching_parts(native, Some(objects.group), &self.values[start..]);
             let Some(columns) = columns else { return Ok(false) };
@@ -80,8 +82,8 @@ impl<'a> Decoder<'a, '_> {
         self.replace(start).map(|()| true)
     }
 
-    /// Pushes a value for each of `ints`, if the type whose name is at `name` has one int as its
-    /// state, as `date` has.
+    /// Builds an object from each of `ints` and pushes it on `values`, if the type is stored as one
+    /// int, as `date` is. `name` is the byte offset in the frame of the type's name.
     pub fn join_ints(&mut self, name: usize, ints: &IntSlice) -> Result<bool> {
         let kind =
             self.kind((Flavor::Value, self.reader.first_blob(name, BlobKind::Str)?), name)?;
@@ -117,7 +119,8 @@ impl<'a> Decoder<'a, '_> {
         })
     }
 
-    /// The kind of `objects`, if it is native and the frame stores their states in its shape.
+    /// The kind of `objects`, if it is native and the stored states have the form that it expects,
+    /// such as a tuple of nine for `datetime`.
     fn matching_kind(&mut self, objects: &Objects) -> Result<Option<Arc<Kind>>> {
         let name = self.reader.first_blob(objects.name, BlobKind::Str)?;
         if objects.visit.role == Role::Shared || !self.may_skip_states(objects.flavor) {
@@ -136,7 +139,8 @@ impl<'a> Decoder<'a, '_> {
         !may_be_referenced && flavor != Flavor::Registered
     }
 
-    /// The first `count` parts of the states, if each is a column of ints that fit in an `i64`.
+    /// Loads the stored columns of the objects' first `count` parts, such as the years, months and
+    /// days of datetimes. Returns `None` unless each holds only ints that fit in an `i64`.
     fn number_columns(
         &self,
         objects: &Objects,
@@ -152,7 +156,8 @@ impl<'a> Decoder<'a, '_> {
     }
 }
 
-/// `values` without the leading keys, if the keys and the `group` are those of the kind's states.
+/// `values` holds a record's stored field names, if any, and then the parts. Returns the parts, or
+/// `None` if the names or `group` differ from the kind's, as when a class has gained a field.
 #[inline]
 fn matching_parts<'v, 'py>(
     native: &Native,

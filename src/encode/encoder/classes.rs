@@ -15,9 +15,11 @@ use crate::encode::job::{Branch, Job, Stage};
 use crate::errors::{Result, out_of_memory};
 use crate::raw::{self, Array, Builtin, Object, Order, Sequence};
 
-/// How many shapes of dict or list get their own variant. The rest share one.
+/// At most this many [`Class::Shaped`] classes get their own child of a mixed column. After that,
+/// dicts of any new shape share one child, and so do such lists.
 const MAX_SHAPES: usize = 32;
-/// A list's first item is taken to predict the type of the rest only from this length.
+/// A list's first item is taken to predict the type of the rest only if the list has at least this
+/// many items.
 const PREDICTIVE_LENGTH: usize = 16;
 /// With more classes than this, they are looked up in a hash table and not scanned.
 const SCANNED_CLASSES: usize = 8;
@@ -35,7 +37,8 @@ pub enum Class {
         rank: u8,
         order: Order,
     },
-    /// The address of a type.
+    /// Objects of any other type, identified by the type's address. Callers of `sort_by` also use
+    /// it with numbers of their own, to split a job into groups.
     Other(usize),
 }
 
@@ -102,7 +105,8 @@ impl Tags {
 }
 
 impl Encoder<'_, '_> {
-    /// Writes the job as a mixed column, with a variant for each class.
+    /// Sorts the job's objects by class, and opens a mixed column with one child (a *variant*) for
+    /// each class. If there is only one class, the job is written as an ordinary column.
     pub fn sort(&mut self, job: Job) -> Result {
         self.sort_by(job, Self::class_of)
     }

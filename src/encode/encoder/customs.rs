@@ -118,7 +118,8 @@ impl Encoder<'_, '_> {
         }
     }
 
-    /// Splits the job's objects, and queues the columns of their states and of any extras.
+    /// Converts the job's objects to their states, and queues those as a column. A container's
+    /// extras, such as the `maxlen` of each deque, are queued as a second column.
     fn states(&mut self, job: Job, flavor: Flavor, kind: &Kind) -> Result {
         self.reach(job.depth + 1)?;
         // A kind may return objects that also appear elsewhere in the tree.

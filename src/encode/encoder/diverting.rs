@@ -79,8 +79,8 @@ impl<'py> Encoder<'_, 'py> {
         Ok(())
     }
 
-    /// Surveys this job and every queued job, and then enters this one. What is already written
-    /// needed no survey.
+    /// Runs the survey on all that is left to write, which is this job and every queued one, and
+    /// then starts this job again. What is already written needed no survey.
     #[cold]
     pub fn survey_and_enter(&mut self, job: Job) -> Result {
         let (mut roots, mut end, mut rows) = (Vec::new(), self.jobs.len(), self.rows.open_rows());

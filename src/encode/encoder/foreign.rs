@@ -39,6 +39,7 @@ struct Recent<'py> {
     shape: Shape,
     /// Whether the array had no explicit strides. Strides may depend on the first dim.
     is_c_order: bool,
+    /// The number of the array's [`ForeignLayout`].
     layout: usize,
     /// The index of the array's [`Variant`].
     tag: usize,
@@ -57,8 +58,9 @@ impl Recent<'_> {
 
 impl<'py> Encoder<'_, 'py> {
     pub fn foreign_arrays(&mut self, job: Job, kind: &Kind) -> Result {
-        // The exchange describes the arrays up to the first unusual one, and `kind.split` the rest.
-        // Descriptions that the survey has kept also come through `split`.
+        // The library's `Exchange` describes the arrays in Rust until it meets one that it cannot,
+        // such as a GPU tensor. From there on, `kind.split` describes them in Python. Descriptions
+        // that the survey has kept also come through `split`.
         let is_surveyed = self.findings.has_results()
             && self.findings.result(&self.items[job.start], &kind.split).is_some();
         let mut exchange = kind.exchange.as_ref().filter(|_| !is_surveyed).map(Py::get);

@@ -17,8 +17,9 @@ use crate::types::{Native, Numbers, StateParts};
 const MAX_REMEMBERED: usize = 1024;
 
 impl<'py> Encoder<'_, 'py> {
-    /// Splits the job's objects into one column for each part of their states, and queues those
-    /// columns. `child` is the template of their jobs.
+    /// Splits the job's objects into one column for each part, such as each field of a dataclass.
+    /// Leading ints, such as a datetime's year, are written at once. The other columns are queued,
+    /// as copies of the job `child`.
     pub fn native_states(
         &mut self,
         job: Job,
@@ -29,7 +30,7 @@ impl<'py> Encoder<'_, 'py> {
         let (marks, rows, shape) = (self.marks(), job.count(), &native.shape);
         let child = Job { depth: child.depth + usize::from(shape.group.is_some()), ..child };
         self.reach(child.depth)?;
-        // The field names stay on the stack, where the path of an error is looked up.
+        // Keep the field names on the stack, so that the path of an error can name the field.
         self.items.checked_reserve(shape.names.len())?;
         self.items.extend(shape.names.iter().map(|name| name.bind(self.py).clone()));
         let (start, frame, mut numbers) = (self.items.len(), &mut *self.frame, Numbers::default());
@@ -71,7 +72,8 @@ impl<'py> Encoder<'_, 'py> {
     }
 
     /// Deduplicates the job's values, if any have equal states, and returns whether it did. The
-    /// result is a coded column: each distinct value once, and an index into those for each row.
+    /// result is a coded column: each distinct value once, and an index into those for each of the
+    /// job's objects.
     pub fn coded_values(&mut self, job: Job, native: &Native) -> Result<bool> {
         let (marks, by_state) = (self.marks(), raw::new_dict(self.py)?);
         let by_state = by_state.cast::<PyDict>().map_err(PyErr::from)?;

@@ -15,7 +15,8 @@ use crate::raw::{self, Object};
 pub const CYCLE: &str = "the tree has a cycle: this value contains itself";
 
 impl<'py> Encoder<'_, 'py> {
-    /// Passes the object at `index` to the guard, and returns whether it is a repeat.
+    /// Counts the object at `index` in the guard against exponential expansion, and returns whether
+    /// it was met before. Fails if that reveals a cycle.
     pub fn count(&mut self, index: usize, weight: usize, job: &Job) -> Result<bool> {
         self.culprit = index;
         let is_repeat = self.frame.guard.count(&self.items[index], weight, job.sharing)?;
@@ -58,8 +59,9 @@ impl<'py> Encoder<'_, 'py> {
         }
     }
 
-    /// The path to the culprit. If a value appears twice on it, the path stops there and that value
-    /// is returned too. No Python code runs, except in `names_attributes`.
+    /// The path to the culprit, which is the object at which packing failed. If a value appears
+    /// twice on it, the path stops there and that value is returned too. No Python code runs,
+    /// except in `names_attributes`.
     #[cold]
     fn trace(
         &self,
@@ -157,7 +159,9 @@ impl<'py> Encoder<'_, 'py> {
         (open.job.start + item, step)
     }
 
-    /// The step from the container at `index`, whose level in a row is `level`, to one `child`.
+    /// The path step, such as `[2]` or `.name`, from the container at `index` to its child number
+    /// `child`. The container is being written in a row, and `level` is its entry in the row
+    /// encoder.
     fn step_in_row(&self, level: &Level, index: usize, child: usize) -> Option<Step<'py>> {
         match level.holder {
             Holder::Sequence => Some(Step::Index(child)),

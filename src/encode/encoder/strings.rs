@@ -16,11 +16,11 @@ use crate::errors::{BoxedError, Result, out_of_memory};
 use crate::raw::{AHEAD, Object, Piece, Source, Text, Texts, key_hash, prefetch};
 use crate::runtime::Interrupts;
 
-/// A string of this many bytes is not buffered in the writer. It is referenced, and later copied
-/// from its object straight into the frame.
+/// A string of at least this many bytes is not buffered in the writer. It is referenced, and later
+/// copied from its object straight into the frame.
 const MIN_BORROWED_SIZE: usize = 16 << 10;
-/// The memory that referencing a string takes. Once the writer buffers [`HELD_AT_MOST`] bytes,
-/// strings that average more than this are referenced too.
+/// The bytes of memory that referencing a string takes. Once the writer buffers [`HELD_AT_MOST`]
+/// bytes, strings that average more than this are referenced too.
 const REFERENCE_SIZE: usize = 64;
 
 /// A range of the encoder's stack that holds `str` or `bytes` objects, for deduplication.
@@ -122,8 +122,10 @@ impl<'py> Encoder<'_, 'py> {
         Ok(position)
     }
 
-    /// References `content` instead of buffering it. A long string gets a gap of its own, and a
-    /// shorter one joins `borrowed`, the batch of strings just before it.
+    /// References `content` instead of buffering it. The writer leaves a gap, which is filled when
+    /// the frame is copied out. A string of at least [`MIN_BORROWED_SIZE`] bytes that is stored as
+    /// it is in memory gets its own gap. Any other joins `borrowed`, a batch of adjacent strings
+    /// that share one.
     #[inline(never)]
     fn borrow(&mut self, content: &Object, borrowed: &mut Texts) -> Result {
         if let Ok(array) = content.cast_exact::<PyByteArray>() {

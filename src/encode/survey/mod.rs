@@ -27,7 +27,8 @@ pub struct Findings<'py> {
     pub diverted: HashMap<usize, (Object<'py>, Arc<Kind>)>,
     /// Cached hook results, keyed by the addresses of the object and the hook.
     results: HashMap<(usize, usize), (Object<'py>, PyResult<Object<'py>>)>,
-    /// Whether `diverted` has a list, dict, set or the like. A row would not notice those.
+    /// Whether `diverted` has a built-in container, such as a list that appears twice. The row
+    /// encoder does not look those up, and would write one again at each place.
     pub shares_containers: bool,
 }
 

@@ -59,7 +59,7 @@ struct Placing<'g, 'py> {
     children: Children,
     allow_pickle: bool,
     facts: Vec<Facts>,
-    /// For each pickle, its nodes that are referred to from outside it.
+    /// For each pickle, its *entries*: the nodes in it that are referred to from outside it.
     entries: Vec<Vec<usize>>,
     /// The nodes that the codec must be told to store once.
     shared: Vec<usize>,
@@ -155,7 +155,8 @@ impl<'py> Placing<'_, 'py> {
         Ok(self.shared.add(node).map(|()| true)?)
     }
 
-    /// Whether the node must be stored once, though its kind would store it each time.
+    /// Whether a node that appears several times must come back as one object, although by default
+    /// each appearance would be stored as a copy.
     fn keeps_identity(&self, node: usize) -> bool {
         let Node { object, storage, .. } = &self.graph.nodes[node];
         match storage {

@@ -46,6 +46,7 @@ struct Call<'py> {
     hook: Py<PyAny>,
     /// The indices in `Reuse::watched` of this call's fingerprinted results.
     watched: Vec<usize>,
+    /// What rechecking those results adds to `Reuse::spent`, in bytes.
     size: usize,
 }
 
@@ -56,14 +57,18 @@ pub struct Reuse<'py> {
     /// fingerprints.
     watched: Vec<(usize, Watched<'py>)>,
     fingerprinted: usize,
-    /// The fingerprinted memory ranges: start address to end address and call.
+    /// Maps the start address of each fingerprinted array to a pair: its end address, and the index
+    /// of the hook call that returned it. Used to find an earlier result that a new one overlaps.
     extents: BTreeMap<usize, (usize, usize)>,
+    /// How many bytes may be rechecked, on top of `FREE_BYTES`.
     allowance: usize,
+    /// How many bytes have been rechecked.
     spent: usize,
 }
 
 impl<'py> Reuse<'py> {
-    /// Must be called just before the hook. Returns the index of the call.
+    /// Fingerprints the results watched since the previous call, and so must be called just before
+    /// `hook` runs on `object`. Returns the index of the new call.
     pub fn begin_call(
         &mut self,
         py: Python,
@@ -177,7 +182,9 @@ impl<'py> Reuse<'py> {
         Ok(())
     }
 
-    /// If what that call returned has changed since, its result becomes an error.
+    /// Rechecks the fingerprints of what hook call number `call` returned. If any has changed, the
+    /// call's result in `findings` becomes an error. Does nothing if that would exceed the
+    /// allowance.
     pub fn check_call(
         &mut self,
         py: Python<'py>,

@@ -30,7 +30,8 @@ struct Place {
     is_in_pickle: bool,
     /// The call of a user's hook whose result contains the object.
     hook_call: Option<usize>,
-    /// Whether the object, or an ancestor within that result, is also referred to from elsewhere.
+    /// Whether the object, or an ancestor within that result, is also referred to from elsewhere,
+    /// so that a later hook call could overwrite it.
     is_held: bool,
 }
 
@@ -41,7 +42,8 @@ pub struct Walk<'s, 'py> {
     allow_pickle: bool,
     pub graph: Graph<'py>,
     pub pickler: Option<Pickler<'py>>,
-    /// True until an object is met twice, needs pickle, or lies too deep.
+    /// True until an object is met twice, needs pickle, or lies too deep. If it stays true, nothing
+    /// needs sharing or pickling, and the survey skips placing the objects.
     pub is_plain_tree: bool,
     /// For each object that may be met again, by address: its node, the hook call that returned it,
     /// and the call of its own hook.

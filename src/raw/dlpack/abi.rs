@@ -34,7 +34,8 @@ pub struct DataType {
 }
 
 impl DataType {
-    /// `None` if DLPack has no code for `plain`, or if an item is not made of whole values.
+    /// `None` if DLPack has no code for `plain`, or if it packs several values into one item, as
+    /// torch's pairs of 4-bit floats do.
     pub fn of(plain: Plain) -> Option<Self> {
         let code = match plain.name() {
             "int8" | "int16" | "int32" | "int64" => 0,

@@ -1,5 +1,5 @@
-//! [`Exchange`]: what an array library offers so that its ordinary host arrays are described
-//! natively.
+//! [`Exchange`] reads the address, shape and dtype of an ordinary host array, such as a dense CPU
+//! tensor of torch, through DLPack's C functions instead of the library's Python `describe`.
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -15,7 +15,7 @@ use super::abi::{self, DataType, DescribeFunction, ImportFunction};
 use super::import::Importer;
 use crate::raw::{Foreign, Object, Order, Strides, int_value};
 
-/// Reads one property of an object. `_arrays/exchange.py` says how Python gives each kind.
+/// Reads one property of an object. `_arrays/exchange.py` says how Python specifies each variant.
 enum Getter {
     Attribute(Py<PyString>),
     Method(Py<PyString>),
@@ -226,7 +226,8 @@ impl Exchange {
         Ok(start != 0 && start <= addresses.start && addresses.end <= end)
     }
 
-    /// Makes the library's arrays of one dtype and order. `None` if the table cannot.
+    /// An [`Importer`] that builds the library's arrays with this dtype and memory order. `None` if
+    /// the rules or DLPack lack the dtype.
     #[inline]
     pub fn importer(&self, dtype: Plain, order: Order) -> Option<Importer> {
         let known = self.rules.dtypes.iter().find(|known| known.stored.0 == dtype)?;

@@ -1,4 +1,5 @@
-//! Making a library's arrays from the bytes of a frame, with no NumPy array in between.
+//! Builds another package's arrays, such as torch tensors, directly from packed bytes. They are
+//! handed over through DLPack, with no NumPy array in between.
 
 use std::alloc::{self, Layout};
 use std::ptr::{self, NonNull};
@@ -31,8 +32,9 @@ impl Drop for Allocation {
     }
 }
 
-/// The library calls this from any thread, attached to the interpreter or not, and even after the
-/// interpreter has shut down.
+/// The DLPack deleter: frees the allocation, and releases the owner of the items. The library calls
+/// this from any thread, attached to the interpreter or not, and even after the interpreter has
+/// shut down.
 ///
 /// # Safety
 /// `managed` is the start of an [`Allocation`], which is not used again.
@@ -53,7 +55,7 @@ unsafe extern "C" fn delete(managed: *mut ManagedTensor) {
     }
 }
 
-/// Makes writable arrays of one library, dtype and order.
+/// Builds writable arrays of one library, such as torch, all with the same dtype and memory order.
 pub struct Importer {
     import: ImportFunction,
     dtype: DataType,
@@ -157,7 +159,9 @@ impl Importer {
         }
     }
 
-    /// Sets the strides, in items, of a dense array in the importer's order.
+    /// Fills `strides` for a contiguous array of this `shape` whose axes are laid out in
+    /// `self.order`. DLPack counts strides in items, not bytes: shape `[2, 3]` in C order gives
+    /// `[3, 1]`.
     #[inline(always)]
     fn set_strides(&self, shape: &[usize], strides: &mut [i64]) {
         let mut step = 1_i64;

@@ -26,8 +26,9 @@ struct Pages(UnsafeCell<[u8; PAGE_SIZE * PAGES]>);
 unsafe impl Sync for Pages {}
 
 static RESERVE: Pages = Pages(UnsafeCell::new([0; PAGE_SIZE * PAGES]));
-/// For each page: its number of live allocations in the high 32 bits, and the end of the last in
-/// the low 32. There is no lock, since a forked child could inherit it held.
+/// For each page: its number of live allocations in the high 32 bits, and the byte offset at which
+/// its free space starts in the low 32. There is no lock, since a forked child could inherit it
+/// held.
 static STATES: [AtomicU64; PAGES] = [const { AtomicU64::new(0) }; PAGES];
 static WAS_USED: AtomicBool = AtomicBool::new(false);
 

@@ -17,12 +17,15 @@ use treepack_format::grow::{self, NoMemory};
 
 use crate::raw::{Destination, Object};
 
-/// From this size up, the faults of fresh 4 KiB pages cost more than filling them.
+/// Ask for huge pages for buffers of at least this many bytes. There, faulting in fresh 4 KiB pages
+/// costs more than filling them.
 const HUGE_PAGES_FROM: usize = 4 << 20;
 
-/// Below this, a map would cost a system call, a whole page, and one of the few that a process gets.
+/// Memory of fewer bytes comes from the heap instead of `mmap`. A map would cost a system call, a
+/// whole page, and one of the limited number of maps that a process may have.
 const MAPPED_FROM: usize = 128 << 10;
-/// Half of the maps that Linux gives a process. Past this, only large files get one.
+/// Half of the maps that Linux allows a process. Once this many files are mapped, a range under 64
+/// MiB is read instead of mapped.
 const MANY_FILE_MAPS: usize = 32 << 10;
 
 static FILE_MAPS: AtomicUsize = AtomicUsize::new(0);
@@ -136,7 +139,8 @@ impl Memory {
 }
 
 impl Memory {
-    /// Zeroed, aligned memory. If large, it takes no room until it is touched.
+    /// Zeroed, aligned memory. From [`MAPPED_FROM`] bytes, it takes no physical memory until it is
+    /// touched.
     pub fn allocate(size: usize, huge_pages: bool) -> PyResult<Self> {
         let memory = Self::zeroed(size)
             .map_err(|_| PyMemoryError::new_err(format!("cannot allocate {size} bytes")))?;
@@ -146,7 +150,8 @@ impl Memory {
         Ok(memory)
     }
 
-    /// Some of `file`, in memory whose changes reach no file and no other process.
+    /// Reads or maps the byte range `part` of `file`. Writes to the memory reach neither the file
+    /// nor any other process.
     pub fn of_file(file: &File, part: Range<usize>, writable: bool) -> io::Result<Self> {
         let is_crowded = FILE_MAPS.load(Relaxed) >= MANY_FILE_MAPS;
         if part.len() < if is_crowded { 64 << 20 } else { MAPPED_FROM } {
@@ -180,7 +185,8 @@ impl Memory {
         matches!(self.keeper, Keeper::File(_))
     }
 
-    /// If it is a read-only map of a whole file: it turns to zeros where it would kill the process.
+    /// Protects a read-only map of a whole file against the file being truncated: the map then
+    /// turns to zeros, instead of killing the process with SIGBUS. Does nothing for other memory.
     #[cfg_attr(not(unix), expect(clippy::unused_self))]
     pub fn guard(&mut self) {
         #[cfg(unix)]
@@ -192,7 +198,7 @@ impl Memory {
     }
 
     /// # Safety
-    /// It was allocated here, and has not been lent.
+    /// The memory was allocated by this type, and has not been lent.
     pub(in crate::raw) unsafe fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: such memory is initialised and writable, and only `self` refers to it.
         unsafe {
@@ -228,7 +234,7 @@ impl Memory {
     /// A memoryview of bytes that `owner` keeps valid.
     ///
     /// # Safety
-    /// It does.
+    /// `owner` must keep the addresses in `bytes` valid for as long as it lives.
     pub(in crate::raw) unsafe fn lend<'py>(
         py: Python<'py>,
         bytes: Range<usize>,
@@ -281,7 +287,7 @@ impl Source {
         let array = buffer.cast::<PyUntypedArray>().ok();
         let export = Export::new(buffer, if array.is_some() { 0 } else { ffi::PyBUF_FORMAT })?;
         let format = export.0.format;
-        // The names of fields stand between colons.
+        // In a buffer format, `O` means an object. Skip field names, which stand between colons.
         // SAFETY: a format is null or a C string.
         let holds_objects = (!format.is_null()
             && unsafe { CStr::from_ptr(format) }
@@ -322,7 +328,7 @@ impl Source {
     }
 
     /// # Panics
-    /// If it does not have that part.
+    /// If the byte range `part` is out of bounds.
     #[inline]
     pub fn part(&self, py: Python, part: Range<usize>) -> Self {
         let size = self.bytes()[part.clone()].len();

@@ -10,7 +10,8 @@ use pyo3::prelude::*;
 
 use crate::runtime::in_parallel;
 
-/// One huge page, so that no two threads fault on the same one.
+/// The bytes that a thread takes at a time. It is one huge page, so that no two threads fault on
+/// the same page.
 pub(in crate::raw) const CHUNK: usize = 2 << 20;
 /// Below this size, releasing the GIL and starting threads cost more than they save.
 pub const PARALLEL_FROM: usize = 4 << 20;

@@ -26,8 +26,8 @@ impl Image {
         HEAD.take(py)
     }
 
-    /// Takes a vector from the pool, to become the `data` of [`Image::new`]. It holds the
-    /// placeholder piece.
+    /// Takes a vector from the pool, to become the `data` of [`Image::new`]. It starts with one
+    /// empty piece, which reserves the place of the end of `head`.
     #[inline]
     pub fn spare_data(py: Python) -> Vec<Piece> {
         let mut pieces = PIECES.take(py);
@@ -35,14 +35,15 @@ impl Image {
         pieces
     }
 
-    /// Returns a `data` that no image was made of to the pool.
+    /// Returns an unused vector from [`Image::spare_data`] to the pool.
     pub fn release_data(py: Python, data: Vec<Piece>) {
         PIECES.give(py, data);
     }
 
-    /// `head` is the header and the structure without `gaps`, whose offsets are positions in the
-    /// structure. The offsets of `data` are relative to the data section. Its first piece is a
-    /// placeholder, which is replaced by the end of `head`.
+    /// Puts a frame's pieces in order. `head` holds the header and the structure, except for
+    /// `gaps`: the strings that the writer did not buffer, whose offsets are positions in the
+    /// structure. `data` holds the arrays, whose offsets are relative to the data section. Its
+    /// first piece is a placeholder, which is replaced by what `head` has after the last gap.
     pub fn new(
         header: &Header,
         head: Vec<u8>,

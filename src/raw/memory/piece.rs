@@ -19,7 +19,7 @@ use crate::raw::{
 
 pub struct Piece {
     /// The offset of the piece in the frame. During planning, it is relative to the piece's
-    /// section.
+    /// section: the structure for a string, and the data for an array.
     pub offset: usize,
     size: usize,
     address: usize,
@@ -179,7 +179,8 @@ impl Piece {
         self.offset..self.offset + self.size
     }
 
-    /// For a device array, returns its row in the CUDA layer's table of transfers, and the array.
+    /// For an array on a GPU, returns the six numbers that tell the CUDA layer what to copy where,
+    /// and the object that owns the memory. `None` for any other piece.
     pub fn hole(&self) -> Option<([usize; 6], &Py<PyAny>)> {
         let Detail::Device { device, library, dense } = **self.detail.as_ref()? else {
             return None;

@@ -10,13 +10,13 @@ use std::sync::Arc;
 use treepack_format::grow::{self, NoMemory};
 use treepack_shm::{Backing, Draft, Lease, PrivateView};
 
-/// Messages shorter than this are copied out of shared memory, so that keeping a small array does
-/// not keep a block.
+/// Messages of fewer bytes than this are copied out of shared memory, so that keeping a small array
+/// does not hold on to one of the channel's blocks.
 pub const COPIED_BELOW: usize = 4096;
 /// A broadcast's message is mapped copy-on-write from this size. Below it, copying is quicker.
 const MAPPED_FROM: usize = 64 << 10;
-/// Each thread keeps one buffer for its next copy in this range. From about 1 KiB, malloc leaves
-/// its fast path.
+/// Each thread keeps one freed buffer, to reuse for the next message whose size in bytes is in this
+/// range. From about 1 KiB, malloc leaves its fast path.
 const RECYCLED: Range<usize> = 1024..COPIED_BELOW;
 
 thread_local! {

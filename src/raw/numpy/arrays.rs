@@ -20,7 +20,9 @@ static BUILT_IN: PyOnceLock<BuiltIn> = PyOnceLock::new();
 
 /// NumPy's own dtypes, in native byte order.
 struct BuiltIn {
+    /// Indexed by the format's dtype code, minus one.
     by_code: Vec<Py<PyArrayDescr>>,
+    /// Indexed by NumPy's type number, `dtype.num`.
     by_number: [Option<Plain>; 24],
 }
 
@@ -55,7 +57,8 @@ pub fn numpy_dtype(py: Python<'_>, plain: Plain) -> Option<&Bound<'_, PyArrayDes
     Some(BUILT_IN.get(py)?.by_code.get(usize::from(plain.code()) - 1)?.bind(py))
 }
 
-/// The code of one of NumPy's own dtypes, in native byte order and without metadata or fields.
+/// The format's code for `dtype`. `None` unless it is one of NumPy's own dtypes, in native byte
+/// order and without metadata or fields.
 #[inline]
 pub fn plain_dtype(dtype: &Bound<PyArrayDescr>) -> Option<Plain> {
     let py = dtype.py();
@@ -76,7 +79,8 @@ pub fn is_numpy_scalar(object: &Object) -> bool {
     }
 }
 
-/// An array of rank 0 that holds `object`, if that is a NumPy scalar and of no subclass.
+/// An array of rank 0 that holds `object`, if that is a NumPy scalar such as `np.float32(1)`, and
+/// not an instance of a subclass.
 pub fn scalar_to_array<'py>(object: &Object<'py>) -> PyResult<Option<Object<'py>>> {
     let py = object.py();
     if !is_numpy_scalar(object) {

@@ -11,12 +11,13 @@ use crate::raw::{Object, Order, small_int};
 
 pub type Strides = SmallVec<[isize; 4]>;
 
-/// The description is trusted, as C code would be: `owner` keeps the memory valid.
+/// The address, shape and strides of a non-NumPy array, such as a torch tensor. The description is
+/// trusted, as C code would be: `owner` keeps the memory valid.
 pub struct Foreign<'py> {
     pub(in crate::raw) owner: Object<'py>,
     pub(in crate::raw) address: usize,
     pub(in crate::raw) shape: Shape,
-    /// Empty for C order.
+    /// In bytes. Empty for C order.
     pub(in crate::raw) strides: Strides,
     /// The array's `Style`. Similar arrays share one object, which is then parsed once.
     pub style: Object<'py>,

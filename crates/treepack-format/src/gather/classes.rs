@@ -9,8 +9,8 @@ use crate::{ArrayStyle, BlobKind, Flavor, Result, SequenceKind, SmallMap, Span};
 
 /// A span of items in one of the source frames.
 ///
-/// If the span's column is the address of a value in a row, the items are that value and the values
-/// that follow it.
+/// In a row, values are stored one after another. There `span.column` may be the address of one
+/// value, and the items are then that value and those that follow it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct SourceSpan {
     pub source: usize,
@@ -30,7 +30,8 @@ pub enum Signature<'a> {
     Blob(BlobKind),
     Array(ArrayStyle, StoredDtype<'a>),
     Sequence(SequenceKind),
-    /// Tuples of this length, with a column for each position.
+    /// Tuples of this length, with one column for all their first items, one for the second, and so
+    /// on.
     Tuple(usize),
     /// Dicts whose keys have this number in [`KeySets`](super::keys::KeySets).
     Record(usize),
@@ -57,19 +58,22 @@ pub struct Class<'a> {
     /// Bools, ints, or the bits of floats.
     pub numbers: Vec<i64>,
     pub strings: Vec<&'a [u8]>,
-    /// Whether any of the strings comes from a coded column.
+    /// Whether any of the strings comes from a coded column, which stores each distinct string
+    /// once. If so, even a temporary frame tries to deduplicate them.
     pub was_coded: bool,
     pub arrays: Vec<BorrowedArray<'a>>,
     /// The arrays that may be repeats, because their source has references: the index of each in
     /// `arrays`, and where its source stores it. The budget is not yet charged for their bytes.
     pub identities: Vec<(usize, SourceSpan)>,
-    /// The dims of all arrays, or the running total of the lengths of sequences or maps.
+    /// For arrays, all their shapes, end to end. For sequences or maps, the running total of their
+    /// lengths.
     pub sizes: Vec<usize>,
     /// The size in bytes of an element of the arrays.
     pub item_size: usize,
     /// For each child column, the spans that it will be gathered from.
     pub children: Vec<Vec<SourceSpan>>,
-    /// Where the first value stores its keys, or the name of its type.
+    /// Where the sources store the first value's keys, if it is a dict, or its type's name, if it
+    /// is a custom object. The other values of the class have the same ones.
     pub names: Vec<SourceSpan>,
 }
 
@@ -98,7 +102,7 @@ pub struct Classes<'a> {
     current: usize,
     /// The tag of each value before the current run of values of one class.
     tags: Vec<usize>,
-    /// The number of values that the current class had before that run.
+    /// The number of values that the current class had before the current run.
     run_start: usize,
     /// The number of spans that the first class reserves capacity for.
     expected: usize,

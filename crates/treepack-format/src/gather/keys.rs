@@ -10,7 +10,7 @@ use crate::grow::{self, Grow, no_memory};
 use crate::read::reader::Cursor;
 use crate::{BlobKind, Kind, Reader, Result, Scalar, Span, Tokens, Value};
 
-/// The cost of comparing a key, besides that of its bytes.
+/// What comparing a string key charges to the budget, in bytes, on top of the key's length.
 const KEY_COST: usize = 9;
 
 /// What identifies a dict's key.
@@ -23,7 +23,7 @@ pub enum Key<'a> {
 }
 
 impl<'a> Key<'a> {
-    /// The key that is the one item of `key`.
+    /// Reads the key that is stored at `key`, a span of one item.
     #[inline(always)]
     pub fn at(reader: &Reader<'a>, key: SourceSpan) -> Result<Self> {
         if key.span.start == 0
@@ -59,9 +59,11 @@ pub struct KeySets<'a> {
     added: usize,
     /// The number of the list in `keys`, or `None` if that list has changed.
     number: Option<usize>,
-    /// The tagged bytes of the previous dict's keys if it was in a row, and otherwise empty.
+    /// If the previous dict was in a row, the stored bytes of its keys, with their tags. A dict
+    /// that starts with the same bytes has the same keys, and needs no parsing. Otherwise empty.
     tagged: &'a [u8],
-    /// Set if the previous dict was in a record column that follows its keys' columns.
+    /// The same shortcut for a previous dict that was in a record column. Set only if its keys are
+    /// stored directly before that column.
     adjacent: Option<AdjacentKeys<'a>>,
 }
 
@@ -133,7 +135,7 @@ impl<'a> KeySets<'a> {
         Ok(())
     }
 
-    /// Ends the current dict, and returns the number of its keys' list.
+    /// Ends the current dict, and returns the number that identifies its list of keys.
     #[inline(always)]
     pub fn finish(&mut self) -> Result<usize> {
         if self.added != self.keys.len() {
@@ -228,7 +230,8 @@ impl<'a> KeySets<'a> {
         Ok((number, tokens))
     }
 
-    /// Drops the previous dict's keys from the first that the current dict does not share.
+    /// Called where the current dict's keys first differ from the previous dict's. Truncates `keys`
+    /// to those that the two have in common so far.
     #[inline(never)]
     fn drop_remaining_keys(&mut self) -> Result<()> {
         if self.number.take().is_some() && self.numbers.is_empty() {

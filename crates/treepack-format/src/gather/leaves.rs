@@ -1,4 +1,4 @@
-//! Writing the column of a class of leaves: numbers, strings or arrays.
+//! Writes gathered values that have no children (numbers, strings or arrays) as one column.
 
 use super::classes::{Class, Signature, SourceSpan, StoredDtype};
 use super::gathered::{BorrowedArray, Gathered, prefetch};
@@ -12,7 +12,8 @@ pub struct Leaves<'a> {
     pub writer: Writer,
     /// The content of the data section, in order.
     pub arrays: Vec<BorrowedArray<'a>>,
-    /// The copied arrays of source frames that have references, and so may repeat an array.
+    /// The arrays already added, so that one that appears again is stored once. Only arrays from
+    /// source frames that have references are tracked, since no other frame can repeat one.
     pub seen: SeenArrays<SourceSpan>,
     retention: Retention,
 }
@@ -36,7 +37,7 @@ impl<'a> Leaves<'a> {
         Ok(Gathered { layout, head, arrays: self.arrays })
     }
 
-    /// Writes the values of `class` as one column, and returns its position.
+    /// Writes the values of `class` as one column, and returns its byte offset in the new frame.
     pub fn write(
         &mut self,
         class: &mut Class<'a>,

@@ -13,13 +13,15 @@ use crate::os::futex::Futex;
 const SET: u32 = 1;
 const SLEEPERS: u32 = 2;
 
-/// It has its own cache line, so that spinning on it does not slow down the lock.
+/// A flag in shared memory that processes can sleep on until it is set. The futex word holds two
+/// bits: `SET`, and `SLEEPERS` if a process may be asleep on it. The event has its own cache line,
+/// so that spinning on it does not slow down the channel's lock.
 #[repr(C, align(64))]
 pub struct Event(pub Futex);
 
 impl Event {
-    /// Sets or clears the event. Call this with the lock held. If it returns true, call `wake`
-    /// after unlocking.
+    /// Sets or clears the event. Call this with the channel's lock held. If it returns true, call
+    /// `wake` after unlocking.
     #[inline]
     #[must_use]
     pub fn update(&self, is_set: bool) -> bool {
@@ -41,8 +43,8 @@ impl Event {
         self.0.load(Relaxed) & SET != 0
     }
 
-    /// Sleeps unless the event is set. The caller must take the lock next, because unlocking is
-    /// what wakes the other sleepers.
+    /// Sleeps unless the event is set. The caller must take the channel's lock next, because
+    /// unlocking is what wakes the other sleepers.
     pub fn sleep(&self, timeout: Duration) {
         if self.0.fetch_or(SLEEPERS, Relaxed) & SET == 0 {
             self.0.wait(SLEEPERS, timeout);

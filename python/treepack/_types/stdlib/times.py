@@ -17,7 +17,8 @@ def _decode_timezone(state: tuple[Any, ...]) -> timezone:
 
 def zone_kind(name: str, encode: Hook, decode: Hook, state_class: type) -> Kind:
     native = Native.from_functions(name, encode, decode, state_class)
-    # A column of datetimes has few distinct zones, so each is stored once.
+    # Many datetimes usually share a few time zones. `repeats` makes the encoder store each distinct
+    # zone of a column once, and an index for each datetime.
     return native_kind(VALUE, name, native)._replace(repeats=True)
 
 
