@@ -12,19 +12,19 @@ use crate::errors::{Result, unreadable};
 use crate::frame::Frame;
 use crate::raw::{Inflated, Source};
 
-/// From this size, copying an array is a cost to avoid.
+/// An array of at least this many bytes is shared or mapped, since copying it would be slow.
 const WORTH_SHARING: usize = 1 << 20;
 
 pub struct Reading {
     frame: Frame,
     max_size: Option<usize>,
     inflated: Option<Box<Inflated>>,
-    /// Set if a Python object holds it, and reads a little at a time.
+    /// Set if a view or a dataset holds this reading, and reads a few values at a time.
     lazy: Option<Box<Bookmarks>>,
 }
 
 impl Reading {
-    /// Reads just the index, if there is one.
+    /// If the frame is compressed, reads its index of blocks, but decompresses none.
     #[inline(always)]
     pub fn new(py: Python, frame: Frame, max_size: Option<usize>) -> PyResult<Self> {
         let mut this = Self { frame, max_size, inflated: None, lazy: None };
@@ -47,14 +47,14 @@ impl Reading {
         Self { lazy: Some(Box::default()), ..self }
     }
 
-    /// With nothing inflated, for one read.
+    /// A reading of the same frame that has no decompressed blocks, and is not lazy.
     pub fn afresh(&self, py: Python) -> PyResult<Self> {
         let inflated = self.inflated.as_ref().map(|inflated| inflated.afresh(py).map(Box::new));
         let (frame, inflated) = (self.frame.clone_ref(py), inflated.transpose()?);
         Ok(Self { frame, max_size: self.max_size, inflated, lazy: None })
     }
 
-    /// What to use in place of a lazy one that has inflated as much as it may keep.
+    /// A replacement for this lazy reading, if its cache of decompressed blocks is full.
     pub fn renewed(&self, py: Python) -> PyResult<Option<Self>> {
         let is_spent = self.inflated.as_ref().is_some_and(|inflated| inflated.is_spent());
         is_spent.then(|| Ok(self.afresh(py)?.lazy())).transpose()
@@ -90,7 +90,7 @@ impl Reading {
             crate::runtime::in_parallel(py, compressed, |block| {
                 let image = grow::filled(0, block.image.len()).map_err(Into::into);
                 image
-                    .and_then(|mut it| block.inflate(codec, self.bytes(), &mut it))
+                    .and_then(|mut image| block.inflate(codec, self.bytes(), &mut image))
                     .map_err(unreadable)
             })?;
         }
@@ -124,7 +124,7 @@ impl Reading {
         self.frame.source.is_writable()
     }
 
-    /// What keeps alive `bytes`, which its reader gave, if an array may be a view of them.
+    /// The owner of `bytes`, which came from [`Reading::reader`], if an array may be a view of them.
     ///
     /// A lazy frame's inflated blocks are a cache: a small array must not hold on to all of it, and
     /// none may write to it.

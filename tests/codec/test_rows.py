@@ -416,12 +416,8 @@ def has_a_wasteful_form(tree):
     return containers > 32 or any(map(has_a_wasteful_form, children))
 
 
-@pytest.mark.parametrize(
-    "wasteful",
-    [False, pytest.param(True, marks=pytest.mark.xfail(reason="forms are chosen for speed"))],
-)
-def test_a_small_plain_tree_is_about_as_small_as_in_msgpack(wasteful):
-    trees = [tree for tree in small_plain_trees(3000) if has_a_wasteful_form(tree) == wasteful]
+def test_a_small_plain_tree_is_about_as_small_as_in_msgpack():
+    trees = [tree for tree in small_plain_trees(3000) if not has_a_wasteful_form(tree)]
     worst = max(trees, key=bytes_over_msgpack)
     assert bytes_over_msgpack(worst) <= MAX_BYTES_OVER_MSGPACK, worst
 

@@ -44,7 +44,8 @@ unsafe extern "C" fn delete(managed: *mut ManagedTensor) {
     unsafe {
         let owner = (*managed).context;
         alloc::dealloc(managed.cast(), (*managed.cast::<Header>()).layout);
-        // No thread may attach once the interpreter is shutting down, so the owner is then leaked.
+        // Once the interpreter is shutting down, only the thread that does so may attach. The
+        // process is about to end, so the owner is leaked on any thread.
         if !owner.is_null() && ffi::Py_IsInitialized() != 0 {
             // `Python::attach` would be wrong. torch releases the GIL to free a tensor, which PyO3
             // does not notice if it was Rust code that dropped the tensor.

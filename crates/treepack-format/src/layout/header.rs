@@ -267,16 +267,21 @@ fn length(fields: [u8; HEADER_SIZE]) -> Result<usize> {
     Ok(length)
 }
 
-/// The error for unknown feature `bits`. It quotes the frame's legend, if that is printable.
+/// The error for unknown feature `bits`. It quotes the unknown names in the frame's legend, if
+/// that is printable.
 #[cold]
 fn newer_feature(bits: u32, bytes: &[u8]) -> Error {
     let name = bytes[HEADER_SIZE..]
         .split_first()
         .and_then(|(&size, rest)| rest.get(..usize::from(size)))
-        .filter(|name| !name.is_empty() && name.iter().all(|byte| (b' '..=b'~').contains(byte)));
-    let text = match name {
-        Some(name) => format!("\"{}\" (flags {bits:#x})", name.escape_ascii()),
-        None => format!("with flags {bits:#x}"),
+        .filter(|name| name.iter().all(|byte| (b' '..=b'~').contains(byte)));
+    let legend = name.unwrap_or_default().escape_ascii().to_string();
+    let is_known = |name: &str| Extensions::NAMED.iter().any(|&(_, known)| known == name);
+    let names = legend.split(", ").filter(|name| !is_known(name)).collect::<Vec<_>>().join(", ");
+    let text = if names.is_empty() {
+        format!("with flags {bits:#x}")
+    } else {
+        format!("\"{names}\" (flags {bits:#x})")
     };
     Error::NewerFeature(text.into())
 }

@@ -145,15 +145,18 @@ impl Walk {
                 level =
                     Level { container, count: count as u32, left: count as u32, depth, in_custom };
             }
-            let (done, end) = (level, tokens.end);
-            if matches!(done.container, Container::Visit) {
+            if matches!(level.container, Container::Visit) {
                 if let Some(parent) = self.open.last_mut() {
-                    parent.height = parent.height.max((deepest - done.depth).into());
+                    parent.height = parent.height.max((deepest - level.depth).into());
                 }
                 return Ok(());
             }
-            level = self.levels.pop().unwrap_or(Level { container: Container::Visit, ..done });
-            check!(done.build(reader, end, level.in_custom, budget, visitor));
+            let Some(&Level { in_custom, .. }) = self.levels.last() else {
+                unreachable!("every container is inside a visit");
+            };
+            let built = level.build(reader, tokens.end, in_custom, budget, visitor);
+            level = self.levels.pop().unwrap_or(level);
+            check!(built);
         }
     }
 
@@ -219,7 +222,7 @@ impl Level {
     /// `in_custom` is whether the container itself is inside a custom type's state.
     #[inline(always)]
     fn build<V: Visitor>(
-        self,
+        &self,
         reader: &Reader,
         row: usize,
         in_custom: bool,
