@@ -1,7 +1,8 @@
-"""Given batches that hold a `Ragged`, Lightning logs the right mean or asks for the batch size."""
+"""Given batches that hold a `Ragged`, Lightning logs the right mean."""
 
 import dataclasses
 import importlib
+import inspect
 
 import numpy as np
 import pytest
@@ -69,14 +70,26 @@ def test_a_tensor_beside_the_ragged_gives_the_size(container, convert, step):
 @pytest.mark.parametrize(
     "container", [lambda a, _: a, *CONTAINERS.values()], ids=["alone", *CONTAINERS]
 )
-def test_with_no_tensor_the_error_names_the_fix(container, convert):
+def test_a_ragged_gives_the_size(container, convert):
+    assert logged_mean(lambda samples: container(*[tokens(samples, convert)] * 2)) == MEAN
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+@pytest.mark.parametrize("shape", [(), (7,)])
+def test_a_later_tensor_that_is_not_per_sample_is_ignored(shape, package):
+    assert logged_mean(lambda samples: [tokens(samples), torch.ones(shape)], package) == MEAN
+
+
+def test_without_the_added_case_lightning_asks_for_the_size(monkeypatch):
+    from lightning.pytorch.utilities import data
     from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+    monkeypatch.setattr(data, "_extract_batch_size", inspect.unwrap(data._extract_batch_size))
     with pytest.raises(MisconfigurationException, match=r"self\.log\(\.\.\., batch_size="):
-        logged_mean(lambda samples: container(*[tokens(samples, convert)] * 2))
+        data.extract_batch_size({"tokens": tokens(SAMPLES)})
 
 
-def test_passing_the_size_is_the_fix():
+def test_the_size_can_be_passed():
     assert logged_mean(tokens, size_of=len) == MEAN
 
 

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from treepack._arrays.library import Library
 from treepack._arrays.lookup import named, of_class
 from treepack.errors import UnpackError
-from treepack.ragged import _arrow
+from treepack.ragged import _arrow, _lightning
 
 __all__ = ["Ragged"]
 
@@ -156,8 +156,8 @@ class Ragged:
         return (values[start:stop] for start, stop in itertools.pairwise(self._offsets.tolist()))
 
     # The class has no `__iter__`, so it is not a `collections.abc.Iterable`, and Python iterates it
-    # through `__getitem__`. Lightning searches every `Iterable` in a batch for a tensor, and takes
-    # that tensor's length as the batch size. It would find our first row, and log wrong means.
+    # through `__getitem__`. Where `_lightning.py` does not apply, Lightning would otherwise take
+    # the length of our first row as the batch size, and log wrong means.
     if TYPE_CHECKING:
 
         def __iter__(self) -> Iterator[Any]: ...
@@ -235,6 +235,8 @@ class Ragged:
 
         Tensors stay tensors, and take any torch device. NumPy values become CuPy, and back.
         """
+        # Lightning moves each batch to its device before it looks for the batch's size.
+        _lightning.register_batch_type(Ragged)
         values = self._values
         if isinstance(values, Ragged):
             return Ragged(values.to(device, non_blocking=non_blocking), self._offsets)
