@@ -37,6 +37,7 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     let py = module.py();
     raw::probe_layouts(py)?;
+    raw::prepare_caches(py);
     raw::import_numpy(py)?;
     errors::import(py)?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;

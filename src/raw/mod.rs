@@ -22,7 +22,8 @@ pub use cpython::functions::with_plain_form;
 pub use cpython::gil::{Collector, GilCell, Kept, Spare, is_aliased, run_signal_handlers};
 pub use cpython::instances::Instances;
 pub use cpython::keys::{
-    Lookup, ascii_key, ascii_word, recent_template, remember_stored_keys, stored_keys_template,
+    Lookup, ascii_key, ascii_word, prepare_caches, recent_template, remember_stored_keys,
+    stored_keys_template,
 };
 pub use cpython::objects::{
     AHEAD, Builtin, SHORT_STRING, Sequence, Text, builtin, float_bits, int_value, key_hash,

@@ -26,6 +26,28 @@ static WORDS: GilCell<Strings> = GilCell::new([const { None }; SLOTS]);
 static TEMPLATES: GilCell<[(u64, Option<Template>); TEMPLATE_SLOTS]> =
     GilCell::new([const { (0, None) }; TEMPLATE_SLOTS]);
 
+/// Makes the kernel provide the caches' memory now. Otherwise the first `unpack` would take a page
+/// fault for nearly every key.
+pub fn prepare_caches(py: Python) {
+    // SAFETY: this runs no Python code. Each entry is put back as it was.
+    unsafe {
+        for strings in [&KEYS, &WORDS] {
+            strings.with(py, |slots| {
+                for slot in slots {
+                    *slot = std::hint::black_box(slot.take());
+                }
+            });
+        }
+        BY_STORED_KEYS.with(py, allocate_slots);
+    }
+}
+
+fn allocate_slots(slots: &mut Vec<StoredKeys>) {
+    if slots.is_empty() && slots.try_reserve_exact(NARROW_SLOTS + WIDE_SLOTS).is_ok() {
+        slots.resize_with(NARROW_SLOTS + WIDE_SLOTS, StoredKeys::default);
+    }
+}
+
 /// Like [`new_ascii`], through the cache of keys.
 #[inline(always)]
 pub fn ascii_key<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Option<Object<'py>>> {
@@ -170,9 +192,7 @@ pub fn remember_stored_keys(keys: Vec<u8>, dict: &Object) -> PyResult<()> {
     let objects: Vec<_> = entries(dict)?.map(|(key, _)| key).collect();
     let cached = Some((keys, Template::new(py, &objects)?));
     let replace = |slots: &mut Vec<StoredKeys>| {
-        if slots.is_empty() && slots.try_reserve_exact(NARROW_SLOTS + WIDE_SLOTS).is_ok() {
-            slots.resize_with(NARROW_SLOTS + WIDE_SLOTS, StoredKeys::default);
-        }
+        allocate_slots(slots);
         match slots.get_mut(index) {
             Some(slot) => std::mem::replace(&mut slot.cached, cached),
             None => cached,
