@@ -3,8 +3,9 @@
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFrozenSet, PyTuple, PyType};
 
+use super::converter::StateShape;
 use super::functions::{self, Functions};
-use super::native::{Native, StateShape};
+use super::native::Native;
 use super::records::{self, Description};
 use super::{enums, times, uuids};
 use crate::raw::Object;

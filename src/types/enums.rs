@@ -8,8 +8,9 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyInt, PyString, PyType};
 
+use super::converter::{Converter, Numbers, Runs, StateParts, StateShape};
 use super::messages::{USE_HOOKS, damaged, quote};
-use super::native::{Converter, Native, Numbers, Runs, StateParts, StateShape};
+use super::native::Native;
 use crate::errors::{Result, UnpackError, refusal, text_of};
 use crate::raw::{self, Object, Row};
 

@@ -6,8 +6,8 @@
 use pyo3::prelude::*;
 use pyo3::types::{PyCFunction, PyType};
 
+use super::converter::{Converter, Numbers, Runs, StateParts};
 use super::messages::damaged;
-use super::native::{Converter, Numbers, Runs, StateParts};
 use crate::errors::Result;
 use crate::raw::{Object, Row};
 

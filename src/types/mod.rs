@@ -6,6 +6,7 @@
 
 mod cache;
 mod constructors;
+mod converter;
 mod enums;
 mod functions;
 mod kind;
@@ -18,7 +19,8 @@ mod times;
 mod uuids;
 
 pub use cache::{KindCache, forget_kinds};
+pub use converter::{MAX_NUMBERS, Numbers, Runs, StateParts};
 pub use kind::{Kind, Splits, UNSTORED_FLAVORS};
-pub use native::{MAX_NUMBERS, Native, Numbers, Runs, StateParts};
+pub use native::Native;
 pub use pickler::{Pickler, Reduced};
 pub use row_form::new_empty;

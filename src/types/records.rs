@@ -9,8 +9,9 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFrozenSet, PyTuple, PyType};
 use treepack_format::Group;
 
+use super::converter::{Converter, Numbers, Runs, StateParts, StateShape};
 use super::messages::{USE_HOOKS, quote};
-use super::native::{Converter, Native, Numbers, Runs, StateParts, StateShape};
+use super::native::Native;
 use crate::errors::{Result, UnpackError, final_refusal, refusal, tolerate};
 use crate::raw::{self, Instances, Object, Row, Template, Text};
 

@@ -10,7 +10,7 @@ use treepack_format::{
     FieldDefault, Flavor, Group, MAX_RECORD_FIELDS, Scalar, SequenceKind, TemplateBytes,
 };
 
-use super::native::{Native, Numbers, StateParts};
+use super::converter::{Converter, Numbers, StateParts, split_one};
 use crate::errors::{Result, unreadable};
 use crate::raw::{self, Builtin, Object, Text};
 use crate::runtime::Interrupts;
@@ -78,18 +78,18 @@ impl RowForm {
     #[inline(always)]
     pub fn split<'py>(
         &self,
-        (native, record): (&Native, &Object<'py>),
+        (converter, record): (&dyn Converter, &Object<'py>),
         omits_containers: bool,
         stack: &mut Vec<Object<'py>>,
         interrupts: &Interrupts,
     ) -> Result<u64> {
         let first = stack.len();
         stack.checked_reserve(self.defaults.len())?;
-        let slots = native.converter.slots().filter(|_| omits_containers);
+        let slots = converter.slots().filter(|_| omits_containers);
         let pushed = slots.and_then(|slots| slots.push_slots_unless(record, &self.defaults, stack));
         let mut mask = match pushed {
             Some(mask) => mask,
-            None => self.push_all(native, record, (stack, first), interrupts)?,
+            None => self.push_all(converter, record, (stack, first), interrupts)?,
         };
         let (fields, mut left, mut kept) = (&mut stack[first..], mask, 0);
         for index in 0..fields.len() {
@@ -113,13 +113,19 @@ impl RowForm {
     #[inline(never)]
     fn push_all<'py>(
         &self,
-        native: &Native,
+        converter: &dyn Converter,
         record: &Object<'py>,
         (stack, first): (&mut Vec<Object<'py>>, usize),
         interrupts: &Interrupts,
     ) -> Result<u64> {
         stack.truncate(first);
-        native.split_one(record, &mut Numbers::default(), stack, interrupts)?;
+        split_one(
+            (converter, self.defaults.len()),
+            record,
+            &mut Numbers::default(),
+            stack,
+            interrupts,
+        )?;
         Ok(u64::MAX.checked_shr(u64::BITS - self.defaults.len() as u32).unwrap_or(0))
     }
 
@@ -129,12 +135,12 @@ impl RowForm {
     pub fn join<'py>(
         &self,
         py: Python<'py>,
-        native: &Native,
+        converter: &dyn Converter,
         (stored, mask): (&[Object<'py>], u64),
         scratch: &mut Vec<Object<'py>>,
     ) -> Result<Object<'py>> {
         if self.mutable & !mask == 0
-            && let Some(slots) = native.converter.slots()
+            && let Some(slots) = converter.slots()
         {
             let mut stored = stored.iter();
             return Ok(slots.make(py, self.defaults.len(), |field| {
@@ -143,13 +149,13 @@ impl RowForm {
             })?);
         }
         if stored.len() == self.defaults.len() {
-            return native.converter.join(py, &Numbers::default(), StateParts::single(stored));
+            return converter.join(py, &Numbers::default(), StateParts::single(stored));
         }
         scratch.checked_reserve(self.defaults.len())?;
-        let record =
-            self.push_fields(py, (stored, mask), scratch).map_err(Into::into).and_then(|()| {
-                native.converter.join(py, &Numbers::default(), StateParts::single(scratch))
-            });
+        let record = self
+            .push_fields(py, (stored, mask), scratch)
+            .map_err(Into::into)
+            .and_then(|()| converter.join(py, &Numbers::default(), StateParts::single(scratch)));
         scratch.clear();
         record
     }

@@ -8,8 +8,9 @@ use pyo3::types::{
 };
 use treepack_format::Group;
 
+use super::converter::{Converter, Numbers, StateParts, StateShape};
 use super::messages::damaged;
-use super::native::{Converter, Native, Numbers, StateParts, StateShape};
+use super::native::Native;
 use crate::errors::Result;
 use crate::raw::{DateTimeMaker, Object, Row};
 

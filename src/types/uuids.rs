@@ -4,8 +4,9 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyInt, PyType};
 use treepack_format::Group;
 
+use super::converter::{Converter, Numbers, StateParts, StateShape};
 use super::messages::damaged;
-use super::native::{Converter, Native, Numbers, StateParts, StateShape};
+use super::native::Native;
 use crate::errors::{Result, refusal};
 use crate::raw::{self, Instances, Object, Row};
 

@@ -1,6 +1,7 @@
 """`Executor`'s arguments and results own their memory, and the pool keeps none of it."""
 
 import contextlib
+import ctypes
 import os
 import time
 import weakref
@@ -76,6 +77,8 @@ def test_results_take_no_shared_memory_and_are_freed_when_dropped():
         assert all(result.sum() == MB for result in results)
         del results
         until(lambda: shared_memory() - shared < MB)
+        # After earlier tests, malloc may keep freed memory for reuse.
+        ctypes.CDLL(None).malloc_trim(0)
         assert private_memory() - private < 100 * MB
 
 

@@ -157,9 +157,10 @@ def test_a_subtree_takes_only_its_own_memory():
 @cupy_only
 def test_a_damaged_frame_never_reaches_past_its_allocation():
     frame = treepack.pack({"rows": rows(6), "grid": [random((2, 3)), random((4, 5))]})
-    structure = int.from_bytes(frame[16:24], "little")
+    # It is small, so it has the short header.
+    structure = int.from_bytes(frame[10:12], "little")
     refused = 0
-    for position in range(48, 48 + structure):
+    for position in range(16, 16 + structure):
         for flip in 0x01, 0x40, 0xFF:
             damaged = bytearray(frame)
             damaged[position] ^= flip

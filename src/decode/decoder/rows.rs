@@ -164,7 +164,8 @@ impl<'py> Decoder<'_, 'py> {
         else {
             unreachable!("only a kind with a template is matched");
         };
-        let join = || form.join(py, native, (&self.values[start..], mask), &mut self.made);
+        let join =
+            || form.join(py, &*native.converter, (&self.values[start..], mask), &mut self.made);
         let record = with_collector_for(native, &self.interrupts, join)?;
         self.values.truncate(start);
         Ok(self.values.add(record)?)

@@ -113,8 +113,12 @@ impl<'py> RowEncoder<'py> {
         if let Some(template) = &form.template {
             // An empty container is one level deeper, even if only the template holds it.
             let omits_containers = (children.depth as usize) < MAX_DEPTH;
-            let mask =
-                form.split((native, &object), omits_containers, context.items, interrupts)?;
+            let mask = form.split(
+                (&*native.converter, &object),
+                omits_containers,
+                context.items,
+                interrupts,
+            )?;
             let position = self.classes.all[number].template;
             let position = position.unwrap_or_else(|| context.frame.writer.template(template));
             out.record(template, position, mask);
