@@ -24,7 +24,7 @@ from strictest import assert_identical
 from tensordict import NonTensorStack, TensorDict
 
 import treepack
-from support.roundtrip import refusal
+from support.roundtrip import feature_bits, refusal
 from support.states import state_of, with_state
 from treepack import UnpackError, pack, unpack
 
@@ -34,7 +34,7 @@ Item = TypeVar("Item")
 
 def round_trip(value):
     frame = pack(value)
-    assert int.from_bytes(frame[40:44], "little") & LIBRARY_VALUES
+    assert feature_bits(frame) & LIBRARY_VALUES
     back = unpack(frame, trusted=True)
     assert_identical(back, value)
     return back
