@@ -260,7 +260,9 @@ def test_damaged_frames_raise_or_give_a_usable_doc(doc):
         except UnpackError:
             refused += 1
             continue
-        for token in (part for part in tree if isinstance(part, Token)):
+        # A damaged tag can turn the list into another value.
+        parts = tree if isinstance(tree, list | tuple) else [tree]
+        for token in (part for part in parts if isinstance(part, Token)):
             assert all(0 <= each.head.i < len(token.doc) for each in token.doc)
             assert all(isinstance(each.pos_, str) for each in token.doc)
     assert refused > 100
