@@ -136,6 +136,13 @@ impl Frame {
         Self { source: source.into(), header, skips_checksum: false }
     }
 
+    /// The frame in `buffer`, if that is a `bytes` object that starts with a valid short header.
+    #[inline(always)]
+    pub fn short(buffer: &Object) -> Option<Self> {
+        let header = Header::parse_short(buffer.cast_exact::<PyBytes>().ok()?.as_bytes())?;
+        Some(Self::of(Source::new(buffer).ok()?, header))
+    }
+
     #[inline(always)]
     fn parse(source: ByteSource) -> PyResult<Self> {
         let header = Header::parse(source.bytes()).map_err(unreadable)?;

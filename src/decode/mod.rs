@@ -25,6 +25,20 @@ pub fn unpack_buffer<'py>(
     options: &UnpackOptions<'py>,
 ) -> PyResult<Object<'py>> {
     let py = buffer.py();
+    // A short frame has no checksum and no compression, and so nothing to load.
+    if let Some(frame) = Frame::short(buffer) {
+        let frame = Reading::uncompressed(frame, options.max_size);
+        return unpack_loaded(py, &frame, options, frame.budget(None));
+    }
+    unpack_any_buffer(buffer, options)
+}
+
+#[inline(never)]
+fn unpack_any_buffer<'py>(
+    buffer: &Object<'py>,
+    options: &UnpackOptions<'py>,
+) -> PyResult<Object<'py>> {
+    let py = buffer.py();
     unpack_root(py, &mut Reading::new(py, Frame::new(buffer)?, options.max_size)?, options)
 }
 
@@ -37,8 +51,17 @@ pub fn unpack_root<'py>(
 ) -> PyResult<Object<'py>> {
     let mut budget = frame.budget(options.max_size);
     frame.load(py, &mut budget)?;
-    let mut decoder = Decoder::new(py, frame, options);
-    Ok(decoder.run(None, &mut budget)?.swap_remove(0))
+    unpack_loaded(py, frame, options, budget)
+}
+
+#[inline(never)]
+fn unpack_loaded<'py>(
+    py: Python<'py>,
+    frame: &Reading,
+    options: &UnpackOptions<'py>,
+    mut budget: Budget,
+) -> PyResult<Object<'py>> {
+    Ok(Decoder::new(py, frame, options).run(None, &mut budget)?.swap_remove(0))
 }
 
 /// Unpacks only the items of `spans`.

@@ -27,11 +27,16 @@ impl Reading {
     /// If the frame is compressed, reads its index of blocks, but decompresses none.
     #[inline(always)]
     pub fn new(py: Python, frame: Frame, max_size: Option<usize>) -> PyResult<Self> {
-        let mut this = Self { frame, max_size, inflated: None, lazy: None };
+        let mut this = Self::uncompressed(frame, max_size);
         if let Some(codec) = this.header().codec {
             this.read_index(py, codec)?;
         }
         Ok(this)
+    }
+
+    #[inline(always)]
+    pub(super) fn uncompressed(frame: Frame, max_size: Option<usize>) -> Self {
+        Self { frame, max_size, inflated: None, lazy: None }
     }
 
     #[inline(never)]

@@ -74,10 +74,20 @@ impl<'py> FrameBuilder<'py> {
         }
     }
 
-    /// The frame as a `bytes` object, if it is short and has no arrays.
+    /// The frame as a `bytes` object, if it is short and has no device arrays.
     #[inline(always)]
     pub fn short_frame(&mut self, py: Python<'py>, root: usize) -> Option<PyResult<Object<'py>>> {
-        self.writer.finish_in_place(root, |bytes, length| raw::padded_bytes(py, bytes, length))
+        let Data { pieces, has_holes: false, .. } = &self.data else { return None };
+        self.writer.finish_in_place(
+            root,
+            #[inline(always)]
+            |head, length| {
+                if head.len() == length {
+                    return raw::new_bytes(py, head);
+                }
+                Image::short_frame(py, head, pieces, length)
+            },
+        )
     }
 
     /// Ends the frame, as [`Writer::finish`] does.
@@ -94,11 +104,21 @@ impl<'py> FrameBuilder<'py> {
     /// Keeps the writer and the scratch space for the next call. The frame must have been ended.
     #[inline(always)]
     pub fn release(self, py: Python) -> Data {
-        if self.numbers.capacity() > 0 {
-            NUMBERS.give(py, self.numbers);
-        }
-        WRITER.give(py, self.writer);
+        keep(py, self.writer, self.numbers);
         self.data
+    }
+
+    /// Like [`Self::release`], once the data has been copied.
+    #[inline(always)]
+    pub fn discard(self, py: Python) {
+        keep(py, self.writer, self.numbers);
+        if self.data.pieces.capacity() > 0 {
+            Image::release_data(py, self.data.pieces);
+        } else {
+            // Nothing is added to the data before `Data::begin`, which gives it pieces. So it owns
+            // no memory, and dropping it would take a while to find that out.
+            std::mem::forget(self.data);
+        }
     }
 
     /// Empties `numbers`, and gives it the capacity for `count`.
@@ -173,6 +193,14 @@ impl Data {
         let layout = ArrayLayout::Stacked { trailing, ends };
         Some(writer.arrays(style, DtypeField::Plain(plain), piece.offset, layout))
     }
+}
+
+#[inline(always)]
+fn keep(py: Python, writer: Box<Writer>, numbers: Vec<i64>) {
+    if numbers.capacity() > 0 {
+        NUMBERS.give(py, numbers);
+    }
+    WRITER.give(py, writer);
 }
 
 #[cold]

@@ -30,7 +30,7 @@ pub struct Guard<'py> {
     /// The value of `repeats` at the last search for a cycle.
     searched: usize,
     /// The objects seen, by address. Each is kept alive, so that its address is not reused.
-    seen: Option<HashMap<usize, Object<'py>>>,
+    seen: Option<Box<HashMap<usize, Object<'py>>>>,
 }
 
 impl<'py> Guard<'py> {

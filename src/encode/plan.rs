@@ -47,8 +47,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Packs `tree` into a `bytes` object. If the writer's buffer already holds the whole frame, no
-    /// plan is built.
+    /// Packs `tree` into a `bytes` object. A short frame needs no plan.
     #[inline(always)]
     pub fn pack<'py>(tree: &Object<'py>, options: PackOptions) -> PyResult<Object<'py>> {
         let (py, mut frame) = (tree.py(), FrameBuilder::new(tree.py(), false));
@@ -56,13 +55,7 @@ impl Plan {
         if options.ending() == Ending::Plain
             && let Some(bytes) = frame.short_frame(py, root)
         {
-            let data = frame.release(py);
-            if data.pieces.capacity() > 0 {
-                Image::release_data(py, data.pieces);
-            } else {
-                // It owns nothing, and dropping it would take a while to find that out.
-                std::mem::forget(data);
-            }
+            frame.discard(py);
             return bytes;
         }
         Self::pack_planned(py, frame, root, options)

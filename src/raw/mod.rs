@@ -12,24 +12,25 @@ mod os;
 
 pub use cpython::build::{
     list_of, new_ascii, new_bytearray, new_bytes, new_dict, new_dict_for, new_float, new_int,
-    new_list, new_set, new_text, new_tuple, new_wide, new_wide_int, next, padded_bytes, pop_list,
-    pop_tuple, set_entry,
+    new_list, new_set, new_text, new_tuple, new_wide, new_wide_int, next, pop_sequence, set_entry,
 };
-pub use cpython::dicts::{
-    Key, Template, dict_len, entries, push_values, split_dict, spread_values, starts_with_plain_key,
-};
+pub use cpython::dicts::{Template, dict_len, entries, push_values, spread_values};
+pub use cpython::fields::{Fields, is_default, is_empty};
 pub use cpython::functions::with_plain_form;
 pub use cpython::gil::{Collector, GilCell, Kept, Spare, is_aliased, run_signal_handlers};
 pub use cpython::instances::Instances;
 pub use cpython::keys::{
-    Lookup, ascii_key, ascii_word, prepare_caches, recent_template, remember_stored_keys,
-    stored_keys_template,
+    Lookup, MAX_CACHED_KEYS, ascii_key, ascii_word, prepare_caches, recent_template,
+    remember_stored_keys, stored_keys_template,
 };
 pub use cpython::objects::{
     AHEAD, Builtin, SHORT_STRING, Sequence, Text, builtin, float_bits, int_value, key_hash,
     plain_scalar, prefetch, prefetch_wrapped, same_key, small_int, sort_by_tag, wide_int,
 };
 pub use cpython::private::probe_layouts;
+pub use cpython::splitting::{
+    MAX_TINY_SIZE, Rest, split_dict, split_sequence, starts_with_plain_key, write_text,
+};
 pub use cpython::spread::{Row, spread};
 pub use cpython::stack::check_stack;
 pub use cpython::texts::Texts;

@@ -81,9 +81,15 @@ impl<'py> Interrupts<'py> {
         self.collector.resume(self.py);
     }
 
+    /// Like [`Self::resume_collector`], and returns whether the collector was paused.
+    #[inline]
+    pub fn suspend_pause(&self) -> bool {
+        self.collector.resume(self.py)
+    }
+
     /// Runs `work` with the collector on, and then restores the pause.
     pub fn unpaused<T>(&self, work: impl FnOnce() -> T) -> T {
-        let was_paused = self.collector.resume(self.py);
+        let was_paused = self.suspend_pause();
         let result = work();
         if was_paused {
             self.pause_collector();

@@ -10,8 +10,8 @@ use foldhash::HashMap;
 use pyo3::prelude::*;
 use treepack_format::Flavor;
 
-use super::Kind;
-use crate::errors::{is_urgent, out_of_memory};
+use super::{Kind, Native};
+use crate::errors::{Result, is_urgent, out_of_memory};
 use crate::raw::{self, GilCell, Object};
 
 /// The cache is cleared at this many classes, so that it does not keep alive all the classes that a
@@ -81,27 +81,49 @@ impl KindCache {
     ///
     /// If the look-up fails, this gives `None`. [`Self::of`] raises the same error once the column
     /// encoder reaches the object, and so knows its path.
-    pub fn with_row_form(&mut self, object: &Object) -> PyResult<Option<Arc<Kind>>> {
+    #[inline(always)]
+    pub fn with_row_form<'py>(
+        &mut self,
+        object: &Object<'py>,
+    ) -> Result<Option<Bound<'py, Native>>> {
         let (py, class) = (object.py(), object.get_type_ptr().addr());
-        let has_row_form = |kind: &Kind| {
-            !kind.shared && kind.native().is_some_and(|native| native.row_form().is_some())
-        };
-        if let Some(kind) = self.find(py, |tables| Some(tables.by_class.get(&class)?.1.clone())) {
-            return Ok(Some(kind).filter(|kind| has_row_form(kind)));
+        match self.find(py, |tables| Some(in_row(py, &tables.by_class.get(&class)?.1))) {
+            Some(kind) => Ok(kind),
+            None => self.look_up_row_form(object),
         }
+    }
+
+    #[inline(never)]
+    fn look_up_row_form<'py>(
+        &mut self,
+        object: &Object<'py>,
+    ) -> Result<Option<Bound<'py, Native>>> {
+        let (py, class) = (object.py(), object.get_type().into_any());
         if raw::is_numpy_scalar(object) {
             return Ok(None);
         }
         match self.of(object) {
-            Ok(kind) => Ok(Some(kind).filter(|kind| has_row_form(kind))),
-            Err(error) if is_urgent(py, &error) => Err(error),
+            Ok(kind) => Ok(in_row(py, &kind)),
+            Err(error) if is_urgent(py, &error) => Err(error.into()),
             Err(error) => {
                 let refused = &mut self.0.get_or_insert_default().refused;
                 refused.try_reserve(1).map_err(out_of_memory)?;
-                refused.insert(class, (object.get_type().into_any().unbind(), error));
+                refused.insert(class.as_ptr().addr(), (class.unbind(), error));
                 Ok(None)
             }
         }
+    }
+
+    /// The kind that a frame names, if it is cached and native.
+    #[inline(always)]
+    pub fn native_named<'py>(
+        &self,
+        py: Python<'py>,
+        (flavor, name): (Flavor, &[u8]),
+    ) -> Option<Bound<'py, Native>> {
+        self.find(py, |tables| {
+            tables.by_name[flavor as usize].get(name)?.as_ref()?.bound_native(py)
+        })
     }
 
     /// The kind that a frame names. On a miss, `look_up` gives the kind, and whether it may be
@@ -134,8 +156,8 @@ impl KindCache {
         // Without the GIL each thread has its own `GLOBAL`, and `register` clears only its caller's.
         let is_current =
             |tables: &&Tables| cfg!(not(Py_GIL_DISABLED)) || tables.revision == revision();
-        let own = self.0.as_deref().and_then(&get);
-        own.or_else(|| GLOBAL.get(py).borrow().as_ref().filter(is_current).and_then(get))
+        let global = GLOBAL.get(py).borrow();
+        [self.0.as_deref(), global.as_ref().filter(is_current)].into_iter().flatten().find_map(get)
     }
 
     /// Has `add` insert an entry: in [`GLOBAL`] if `valid_for` is the current revision, or else in
@@ -158,4 +180,9 @@ impl KindCache {
         }
         add(self.0.get_or_insert_default())
     }
+}
+
+#[inline(always)]
+fn in_row<'py>(py: Python<'py>, kind: &Kind) -> Option<Bound<'py, Native>> {
+    kind.in_row.as_ref().map(|native| native.bind(py).clone())
 }

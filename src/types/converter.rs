@@ -5,14 +5,12 @@
 //! straight between the objects and the frame's columns, and never build the states themselves.
 
 use pyo3::prelude::*;
-use treepack_format::Group;
+use treepack_format::{Group, MAX_NUMBERS};
 
 use crate::errors::Result;
 use crate::raw::{self, Instances, Object, Row};
 use crate::runtime::Interrupts;
 
-/// The most ints that a state can start with. A datetime has eight, from its year to its fold.
-pub const MAX_NUMBERS: usize = 8;
 /// The leading ints of an object's state, such as a datetime's year, month and day. When many
 /// objects are stored as a column, these pass to and from the frame without becoming Python ints.
 pub type Numbers = [i64; MAX_NUMBERS];
@@ -88,16 +86,16 @@ pub trait Converter: Send + Sync {
     fn join<'py>(
         &self,
         py: Python<'py>,
-        numbers: &Numbers,
+        numbers: &[i64],
         parts: StateParts<'_, 'py>,
     ) -> Result<Object<'py>>;
 
-    /// For a record whose fields are exactly its slots: how to read and set those.
-    fn slots(&self) -> Option<&Instances> {
+    /// For a record whose fields are exactly its slots, or its items: how to read and set those.
+    fn instances(&self) -> Option<&Instances> {
         None
     }
 
-    /// Calls `each` with the values of a record's fields, in any order. It checks nothing, since it
+    /// Calls `each` with the values of a record's fields, in any order, or with a datetime's zone. It checks nothing, since it
     /// only serves the choice between a row and columns.
     fn for_each_field<'py>(&self, _: &Object<'py>, _each: &mut dyn FnMut(&Object<'py>)) -> Result {
         Ok(())

@@ -89,7 +89,7 @@ impl Converter for Members {
     fn join<'py>(
         &self,
         py: Python<'py>,
-        _: &Numbers,
+        _: &[i64],
         parts: StateParts<'_, 'py>,
     ) -> Result<Object<'py>> {
         let name = parts.get(0);
@@ -211,7 +211,7 @@ impl Converter for Flags {
     fn join<'py>(
         &self,
         py: Python<'py>,
-        _: &Numbers,
+        _: &[i64],
         parts: StateParts<'_, 'py>,
     ) -> Result<Object<'py>> {
         let value = parts.get(0);

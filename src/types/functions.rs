@@ -1,4 +1,4 @@
-//! Built-in values whose conversion is one Python call in each direction: time zones and `Decimal`.
+//! Built-in values whose conversion is one Python call in each direction, such as `Decimal`.
 //!
 //! A Python `Kind` could make the same calls. As native kinds, these values cost less in a small
 //! message, and the encoder can deduplicate them by state.
@@ -36,7 +36,7 @@ impl Converter for Functions {
     fn join<'py>(
         &self,
         py: Python<'py>,
-        _: &Numbers,
+        _: &[i64],
         parts: StateParts<'_, 'py>,
     ) -> Result<Object<'py>> {
         let state = parts.get(0);

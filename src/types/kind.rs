@@ -10,6 +10,7 @@ use treepack_format::{Extensions, Flavor};
 
 use super::native::Native;
 use super::pickler::Pickler;
+use super::row_form::Traits;
 use crate::callbacks;
 use crate::errors::{BoxedError, Result, tolerate};
 use crate::options::{Purpose, UnpackOptions};
@@ -48,6 +49,9 @@ pub struct Kind {
     pub feature: Extensions,
     pub has_identity: bool,
     pub exchange: Option<Py<Exchange>>,
+    /// The same as `native` if the row encoder can write the objects itself, and otherwise `None`.
+    /// The Python class has no such field.
+    pub in_row: Option<Py<Native>>,
 }
 
 impl Kind {
@@ -144,9 +148,12 @@ impl Kind {
         let splits = splits.ok_or_else(|| unknown(format!("flavor {flavor}")))?;
         let feature = Extensions::from_bits(feature)
             .ok_or_else(|| unknown(format!("feature bits {feature}")))?;
-        let native: Option<Py<Native>> = native;
+        let (native, shared, mut in_row): (Option<Py<Native>>, bool, _) = (native, shared, None);
         if let (Some(native), Splits::States(flavor)) = (&native, splits) {
-            native.get().prepare_row_form((flavor, name.bind(kind.py())))?;
+            let traits = Traits { feature, has_identity, repeats };
+            native.get().prepare_row_form((flavor, name.bind(kind.py())), traits)?;
+            let fits_row = native.get().row_form().is_some() && !shared;
+            in_row = fits_row.then(|| native.clone_ref(kind.py()));
         }
         Ok(Arc::new(Self {
             splits,
@@ -161,12 +168,19 @@ impl Kind {
             feature,
             has_identity,
             exchange,
+            in_row,
         }))
     }
 
     #[inline]
     pub fn native(&self) -> Option<&Native> {
         self.native.as_ref().map(Py::get)
+    }
+
+    /// Like [`Self::native`], as a reference that is cheaper to keep than the kind.
+    #[inline(always)]
+    pub fn bound_native<'py>(&self, py: Python<'py>) -> Option<Bound<'py, Native>> {
+        self.native.as_ref().map(|native| native.bind(py).clone())
     }
 
     /// Returns a closure that gives, for each state in `rows` in turn, the bytes that rebuilding

@@ -19,7 +19,7 @@ mod times;
 mod uuids;
 
 pub use cache::{KindCache, forget_kinds};
-pub use converter::{MAX_NUMBERS, Numbers, Runs, StateParts};
+pub use converter::{Numbers, Runs, StateParts};
 pub use kind::{Kind, Splits, UNSTORED_FLAVORS};
 pub use native::Native;
 pub use pickler::{Pickler, Reduced};

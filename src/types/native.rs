@@ -6,11 +6,11 @@ use std::sync::OnceLock;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use treepack_format::cost::Budget;
-use treepack_format::{Flavor, Group};
+use treepack_format::{Flavor, Group, RowObject};
 
 use super::converter::{self, Converter, Numbers, Runs, StateParts, StateShape};
 use super::messages::{damaged, quote};
-use super::row_form::RowForm;
+use super::row_form::{RowForm, Traits};
 use crate::errors::{Result, UnpackError};
 use crate::raw::{self, Object};
 use crate::runtime::Interrupts;
@@ -40,11 +40,14 @@ impl Native {
 
     /// Builds the kind's [`RowForm`] on the first call. `named` is the flavor and the type name
     /// that frames store for it.
-    pub(super) fn prepare_row_form(&self, named: (Flavor, &Object)) -> PyResult<()> {
+    pub(super) fn prepare_row_form(
+        &self,
+        named: (Flavor, &Object),
+        traits: Traits,
+    ) -> PyResult<()> {
         if self.row_form.get().is_none() {
-            let StateShape { group, names, constants, .. } = &self.shape;
             // Another thread may have set an equal one meanwhile.
-            let _ = self.row_form.set(RowForm::new(named, *group, names, constants)?);
+            let _ = self.row_form.set(RowForm::new(named, traits, &self.shape, &*self.converter)?);
         }
         Ok(())
     }
@@ -63,6 +66,14 @@ impl Native {
             0 => 0,
             each => raw::Text::of(parts.get(0)).map_or(0, |text| each * text.characters()),
         }
+    }
+
+    /// Whether the state of an `object` in a row has this kind's own shape, and its own field names.
+    #[inline(always)]
+    pub fn takes_parts_of(&self, object: &RowObject) -> bool {
+        let has_own_keys = || self.row_form().is_some_and(|form| form.keys() == object.keys.bytes);
+        (self.shape.group, self.shape.numbers) == (object.group, object.numbers.len())
+            && (object.keys.count == 0 || has_own_keys())
     }
 
     /// Takes one object apart. Writes its leading ints, such as a datetime's year and month, to

@@ -302,7 +302,7 @@ impl Converter for Record {
     fn join<'py>(
         &self,
         py: Python<'py>,
-        _: &Numbers,
+        _: &[i64],
         parts: StateParts<'_, 'py>,
     ) -> Result<Object<'py>> {
         if self.is_abstract {
@@ -323,9 +323,9 @@ impl Converter for Record {
         })
     }
 
-    fn slots(&self) -> Option<&Instances> {
-        let is_plain =
-            matches!(self.storage, Storage::Slots) && !self.has_dict && !self.is_abstract;
+    fn instances(&self) -> Option<&Instances> {
+        let is_plain = matches!(self.storage, Storage::Slots | Storage::Items)
+            && !(self.has_dict || self.is_abstract);
         is_plain.then_some(&self.instances)
     }
 

@@ -4,54 +4,88 @@
 //! its default, and only those fields.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyDict, PyFrozenSet, PyList, PySet, PyTuple};
+use pyo3::types::{PyBool, PyFrozenSet, PySet, PyTuple};
 use treepack_format::grow::Grow;
 use treepack_format::{
-    FieldDefault, Flavor, Group, MAX_RECORD_FIELDS, Scalar, SequenceKind, TemplateBytes,
+    BlobKind, Extensions, FieldDefault, Flavor, Group, MAX_RECORD_FIELDS, RowWriter, Scalar,
+    SequenceKind, Snippet, TemplateBytes,
 };
 
-use super::converter::{Converter, Numbers, StateParts, split_one};
+use super::converter::{Converter, Numbers, StateParts, StateShape, split_one};
 use crate::errors::{Result, unreadable};
-use crate::raw::{self, Builtin, Object, Text};
+use crate::raw::{self, Builtin, Fields, Object, Text};
 use crate::runtime::Interrupts;
 
 /// A class is stored only in columns if it has more than `MAX_FIELDS` fields, or if its name and
 /// field names total more than `MAX_NAMES_SIZE` bytes.
-const MAX_FIELDS: usize = 256;
+const MAX_FIELDS: usize = 1024;
 const MAX_NAMES_SIZE: usize = 16 << 10;
 /// A `str` or `bytes` default of more bytes than this is left out of the template, and is stored in
 /// each record that has it.
 const MAX_DEFAULT_SIZE: usize = 255;
 
+/// The fields of a native kind's `Kind` that matter in a row.
+#[derive(Clone, Copy)]
+pub struct Traits {
+    pub feature: Extensions,
+    pub has_identity: bool,
+    pub repeats: bool,
+}
+
 pub struct RowForm {
-    pub flavor: Flavor,
-    /// The stored name of the type, in UTF-8.
-    pub name: Vec<u8>,
+    /// What an object without a template starts with: the type's name, and the tuple or the keys
+    /// of its state.
+    pub head: Snippet,
+    /// Where in `head` the keys start.
+    keys_start: usize,
+    pub traits: Traits,
+    /// Whether the class is `datetime.timezone`, whose `utc` has a short form.
+    pub is_timezone: bool,
     /// `None` unless it is a record with at most [`MAX_RECORD_FIELDS`] fields, one for each bit of
     /// a mask.
     pub template: Option<TemplateBytes>,
+    /// Set if there is a template, and the fields can be read and set in place.
+    pub fields: Option<Fields>,
     /// The default of each field, as the template stores it.
     defaults: Vec<Py<PyAny>>,
-    /// A bit for each default that is mutable, so that every instance needs a new one.
+    /// A bit for each default that is a container, so that every instance needs a new one.
     mutable: u64,
 }
 
 impl RowForm {
-    /// `fields` has a record's field names, and `defaults` the constant default of each, or `None`.
     pub(super) fn new(
         (flavor, name): (Flavor, &Object),
-        group: Option<Group>,
-        fields: &[Py<PyAny>],
-        defaults: &[Py<PyAny>],
+        traits: Traits,
+        StateShape { group, names, constants: defaults, .. }: &StateShape,
+        converter: &dyn Converter,
     ) -> PyResult<Option<Self>> {
-        let py = name.py();
-        let names: Vec<_> = fields.iter().map(|field| utf8(field.bind(py))).collect();
-        let name = utf8(name);
+        let (py, name) = (name.py(), utf8(name));
+        let names: Vec<_> = names.iter().map(|field| utf8(field.bind(py))).collect();
         let size = name.len() + names.iter().map(Vec::len).sum::<usize>();
-        if fields.len() > MAX_FIELDS || size > MAX_NAMES_SIZE {
+        if names.len() > MAX_FIELDS || size > MAX_NAMES_SIZE {
             return Ok(None);
         }
-        let mut form = Self { flavor, name, template: None, defaults: Vec::new(), mutable: 0 };
+        let mut head = RowWriter::default();
+        head.object(flavor, &name);
+        match *group {
+            Some(Group::Record(width)) => head.dict(width),
+            Some(Group::Tuple(width)) => head.sequence(SequenceKind::Tuple, width),
+            None => {}
+        }
+        let keys_start = head.size();
+        for name in &names {
+            head.blob(BlobKind::Str, name);
+        }
+        let mut form = Self {
+            head: head.into_snippet().map_err(unreadable)?,
+            keys_start,
+            traits,
+            is_timezone: flavor == Flavor::Value && name == b"timezone",
+            template: None,
+            fields: None,
+            defaults: Vec::new(),
+            mutable: 0,
+        };
         if !matches!(group, Some(Group::Record(..=MAX_RECORD_FIELDS))) {
             return Ok(Some(form));
         }
@@ -69,13 +103,19 @@ impl RowForm {
             });
             stored.push((&name[..], value.unwrap_or(FieldDefault::Scalar(Scalar::None))));
         }
-        form.template = Some(TemplateBytes::new(flavor, &form.name, &stored).map_err(unreadable)?);
+        form.template = Some(TemplateBytes::new(flavor, &name, &stored).map_err(unreadable)?);
+        form.fields = converter.instances().and_then(|class| Fields::of(py, class, &form.defaults));
         Ok(Some(form))
+    }
+
+    /// A record's field names, as a row stores the keys of a dict.
+    pub(super) fn keys(&self) -> &[u8] {
+        &self.head.bytes()[self.keys_start..]
     }
 
     /// Pushes the fields of `record` that do not have their defaults, and returns a mask of them.
     /// An empty container counts as a default only if `omits_containers` is set.
-    #[inline(always)]
+    #[inline(never)]
     pub fn split<'py>(
         &self,
         (converter, record): (&dyn Converter, &Object<'py>),
@@ -83,104 +123,85 @@ impl RowForm {
         stack: &mut Vec<Object<'py>>,
         interrupts: &Interrupts,
     ) -> Result<u64> {
-        let first = stack.len();
-        stack.checked_reserve(self.defaults.len())?;
-        let slots = converter.slots().filter(|_| omits_containers);
-        let pushed = slots.and_then(|slots| slots.push_slots_unless(record, &self.defaults, stack));
-        let mut mask = match pushed {
-            Some(mask) => mask,
-            None => self.push_all(converter, record, (stack, first), interrupts)?,
-        };
-        let (fields, mut left, mut kept) = (&mut stack[first..], mask, 0);
-        for index in 0..fields.len() {
-            let field = left.trailing_zeros() as usize;
-            left &= left.wrapping_sub(1);
-            let (value, default) = (&fields[index], self.defaults[field].bind(record.py()));
-            if value.get_type_ptr() == default.get_type_ptr()
-                && is_equal(value, default, omits_containers)
+        let (first, width) = (stack.len(), self.defaults.len());
+        split_one((converter, width), record, &mut Numbers::default(), stack, interrupts)?;
+        let (fields, mut mask, mut kept) = (&mut stack[first..], 0, 0);
+        let always_stored = if omits_containers { 0 } else { self.mutable };
+        for (field, default) in self.defaults.iter().enumerate() {
+            if !raw::is_default(&fields[field], default.bind(record.py()))
+                || always_stored >> field & 1 != 0
             {
-                mask &= !(1 << field);
-            } else {
-                fields.swap(kept, index);
-                kept += 1;
+                fields.swap(kept, field);
+                (mask, kept) = (mask | 1 << field, kept + 1);
             }
         }
         stack.truncate(first + kept);
         Ok(mask)
     }
 
-    /// Replaces `stack[first..]` with all the fields of `record`, and returns their mask.
-    #[inline(never)]
-    fn push_all<'py>(
-        &self,
-        converter: &dyn Converter,
-        record: &Object<'py>,
-        (stack, first): (&mut Vec<Object<'py>>, usize),
-        interrupts: &Interrupts,
-    ) -> Result<u64> {
-        stack.truncate(first);
-        split_one(
-            (converter, self.defaults.len()),
-            record,
-            &mut Numbers::default(),
-            stack,
-            interrupts,
-        )?;
-        Ok(u64::MAX.checked_shr(u64::BITS - self.defaults.len() as u32).unwrap_or(0))
-    }
-
-    /// Builds a record. Each field whose bit is set in `mask` takes the next value of `stored`, and
-    /// the others take their defaults. `scratch` must be empty, and is left empty.
+    /// Builds a record from the last `count` objects of `stack`, which it removes. They are the
+    /// fields whose bits are set in `mask`. The others take their defaults.
     #[inline(always)]
-    pub fn join<'py>(
+    pub fn pop<'py>(
         &self,
         py: Python<'py>,
         converter: &dyn Converter,
-        (stored, mask): (&[Object<'py>], u64),
-        scratch: &mut Vec<Object<'py>>,
+        (mask, count): (u64, usize),
+        stack: &mut Vec<Object<'py>>,
     ) -> Result<Object<'py>> {
-        if self.mutable & !mask == 0
-            && let Some(slots) = converter.slots()
-        {
-            let mut stored = stored.iter();
-            return Ok(slots.make(py, self.defaults.len(), |field| {
-                let value = if mask >> field & 1 == 0 { None } else { stored.next() };
-                value.unwrap_or(self.defaults[field].bind(py)).clone()
-            })?);
+        let start = stack.len() - count;
+        if self.mutable & !mask != 0 {
+            self.insert_new_containers(py, mask, stack, start)?;
         }
-        if stored.len() == self.defaults.len() {
-            return converter.join(py, &Numbers::default(), StateParts::single(stored));
+        match &self.fields {
+            Some(fields) => Ok(fields.pop(py, stack, mask | self.mutable)?),
+            None => self.join(py, converter, mask | self.mutable, (stack, start)),
         }
-        scratch.checked_reserve(self.defaults.len())?;
-        let record = self
-            .push_fields(py, (stored, mask), scratch)
-            .map_err(Into::into)
-            .and_then(|()| converter.join(py, &Numbers::default(), StateParts::single(scratch)));
-        scratch.clear();
-        record
     }
 
-    /// Pushes all the fields of a record on `out`: the next value of `stored` if the field's bit is
-    /// set in `mask`, and otherwise its default. `out` must have the capacity.
+    /// `stack[start..]` has the fields in `mask`. This puts a new empty container among them for
+    /// each other field whose default is one.
     #[inline(never)]
-    fn push_fields<'py>(
+    fn insert_new_containers<'py>(
         &self,
         py: Python<'py>,
-        (stored, mask): (&[Object<'py>], u64),
-        out: &mut Vec<Object<'py>>,
-    ) -> PyResult<()> {
-        let (first, mut stored) = (out.len(), stored.iter());
-        out.extend(self.defaults.iter().enumerate().map(|(field, default)| {
-            let value = if mask >> field & 1 == 0 { None } else { stored.next() };
-            value.unwrap_or(default.bind(py)).clone()
-        }));
-        let mut shared = self.mutable & !mask;
-        while shared != 0 {
-            let field = &mut out[first + shared.trailing_zeros() as usize];
-            *field = new_empty(py, stored_default(field).unwrap_or(FieldDefault::EmptyDict))?;
-            shared &= shared - 1;
+        mut mask: u64,
+        stack: &mut Vec<Object<'py>>,
+        start: usize,
+    ) -> Result {
+        while let missing @ 1.. = self.mutable & !mask {
+            let field = missing.trailing_zeros();
+            let default = stored_default(self.defaults[field as usize].bind(py));
+            let container = new_empty(py, default.unwrap_or(FieldDefault::EmptyDict))?;
+            stack.checked_reserve(1)?;
+            stack.insert(start + (mask & ((1 << field) - 1)).count_ones() as usize, container);
+            mask |= 1 << field;
         }
         Ok(())
+    }
+
+    /// [`Self::pop`] for any record. `stack[start..]` has the fields in `mask`.
+    #[inline(never)]
+    fn join<'py>(
+        &self,
+        py: Python<'py>,
+        converter: &dyn Converter,
+        mask: u64,
+        (stack, start): (&mut Vec<Object<'py>>, usize),
+    ) -> Result<Object<'py>> {
+        let mut first = start;
+        if stack.len() - start < self.defaults.len() {
+            stack.checked_reserve(self.defaults.len())?;
+            let mut stored = start..stack.len();
+            first = stack.len();
+            for (field, default) in self.defaults.iter().enumerate() {
+                let index = if mask >> field & 1 == 0 { None } else { stored.next() };
+                stack.push(index.map_or(default.bind(py), |index| &stack[index]).clone());
+            }
+        }
+        let record = converter.join(py, &[], StateParts::single(&stack[first..]))?;
+        stack.truncate(start);
+        Ok(record)
     }
 }
 
@@ -201,7 +222,7 @@ fn stored_default<'a>(default: &'a Object) -> Option<FieldDefault<'a>> {
         let text = Text::stored(default)?;
         (text.is_plain() && text.bytes.len() <= MAX_DEFAULT_SIZE).then_some(text.bytes)
     };
-    let empty = |kind| is_empty(default).then_some(FieldDefault::EmptySequence(kind));
+    let empty = |kind| raw::is_empty(default).then_some(FieldDefault::EmptySequence(kind));
     Some(FieldDefault::Scalar(match raw::builtin(default) {
         Builtin::None => Scalar::None,
         Builtin::Bool => Scalar::Bool(default.is(PyBool::new(default.py(), true))),
@@ -213,33 +234,9 @@ fn stored_default<'a>(default: &'a Object) -> Option<FieldDefault<'a>> {
         Builtin::Tuple => return empty(SequenceKind::Tuple),
         Builtin::Set => return empty(SequenceKind::Set),
         Builtin::FrozenSet => return empty(SequenceKind::FrozenSet),
-        Builtin::Dict => return is_empty(default).then_some(FieldDefault::EmptyDict),
+        Builtin::Dict => return raw::is_empty(default).then_some(FieldDefault::EmptyDict),
         _ => return None,
     }))
-}
-
-/// Whether `value` would be stored exactly as `default` is. They have the same type.
-#[inline(always)]
-fn is_equal(value: &Object, default: &Object, may_be_container: bool) -> bool {
-    match raw::builtin(value) {
-        Builtin::Float => raw::float_bits(value) == raw::float_bits(default),
-        Builtin::Int => raw::small_int(value) == raw::small_int(default),
-        Builtin::Str | Builtin::Bytes => raw::same_key(value, default),
-        Builtin::None | Builtin::Bool => value.is(default),
-        _ => may_be_container && is_empty(value),
-    }
-}
-
-/// Whether `container` is a built-in one with nothing in it.
-#[inline(always)]
-fn is_empty(container: &Object) -> bool {
-    if let Ok(list) = container.cast_exact::<PyList>() {
-        return list.is_empty();
-    }
-    if let Ok(dict) = container.cast_exact::<PyDict>() {
-        return dict.is_empty();
-    }
-    container.len().is_ok_and(|length| length == 0)
 }
 
 fn utf8(string: &Object) -> Vec<u8> {

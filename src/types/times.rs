@@ -61,7 +61,7 @@ impl Converter for Dates {
         Ok(())
     }
 
-    fn join<'py>(&self, py: Python<'py>, numbers: &Numbers, _: StateParts) -> Result<Object<'py>> {
+    fn join<'py>(&self, py: Python<'py>, numbers: &[i64], _: StateParts) -> Result<Object<'py>> {
         let ordinal @ 1..=LAST_ORDINAL = numbers[0] else { return Err(damaged("date")) };
         // Counted in quarters of a day, centuries and the years in them have whole lengths.
         let quarters = 4 * (ordinal as u32 + DAYS_BEFORE_ORDINALS) + 3;
@@ -100,7 +100,7 @@ impl Converter for Times {
     fn join<'py>(
         &self,
         py: Python<'py>,
-        numbers: &Numbers,
+        numbers: &[i64],
         parts: StateParts<'_, 'py>,
     ) -> Result<Object<'py>> {
         let [hour @ 0..24, minute @ 0..60, second @ 0..60, micros @ 0..1_000_000, fold @ 0..2, ..] =
@@ -133,10 +133,24 @@ impl Converter for DateTimes {
     fn join<'py>(
         &self,
         py: Python<'py>,
-        numbers: &Numbers,
+        numbers: &[i64],
         parts: StateParts<'_, 'py>,
     ) -> Result<Object<'py>> {
-        self.0.make(py, *numbers, parts.get(0))?.ok_or_else(|| damaged("datetime"))
+        let time = numbers.first_chunk().map(|&fields| self.0.make(py, fields, parts.get(0)));
+        time.transpose()?.flatten().ok_or_else(|| damaged("datetime"))
+    }
+
+    fn for_each_field<'py>(
+        &self,
+        time: &Object<'py>,
+        each: &mut dyn FnMut(&Object<'py>),
+    ) -> Result {
+        if let Some(zone) =
+            time.cast_exact::<PyDateTime>().ok().and_then(PyTzInfoAccess::get_tzinfo)
+        {
+            each(&zone);
+        }
+        Ok(())
     }
 }
 
@@ -163,7 +177,7 @@ impl Converter for Deltas {
         Ok(())
     }
 
-    fn join<'py>(&self, py: Python<'py>, numbers: &Numbers, _: StateParts) -> Result<Object<'py>> {
+    fn join<'py>(&self, py: Python<'py>, numbers: &[i64], _: StateParts) -> Result<Object<'py>> {
         let [days @ -999_999_999..1_000_000_000, seconds @ 0..86_400, micros @ 0..1_000_000, ..] =
             *numbers
         else {

@@ -51,7 +51,7 @@ impl Converter for Uuids {
     fn join<'py>(
         &self,
         py: Python<'py>,
-        _: &Numbers,
+        _: &[i64],
         parts: StateParts<'_, 'py>,
     ) -> Result<Object<'py>> {
         let stored = parts.get(1);

@@ -27,8 +27,8 @@ except MemoryError:
 @pytest.mark.parametrize(
     ("call", "given"),
     [
-        ("pack", "[[0] * 250_000] * 60"),
-        ("pack", "[[None] * 250_000] * 60"),
+        ("pack", "[[0] * 100_000] * 150"),
+        ("pack", "[[None] * 100_000] * 150"),
         ("unpack", "pack('\\U0001f642' + 'a' * 10_000_000)"),
         ("unpack", "pack('\\u540d' * 40_000_000)"),
     ],

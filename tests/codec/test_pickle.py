@@ -130,6 +130,11 @@ def test_only_the_refused_value_is_pickled():
     assert_same(back["arrays"], arrays)
 
 
+def test_a_repeated_time_zone_changes_nothing():
+    tree = {name: datetime.datetime(2026, 1, 1, tzinfo=datetime.UTC) for name in ("start", "end")}
+    assert pack(tree, allow_pickle=True) == pack(tree)
+
+
 @strategies.quick
 @given(strategies.trees)
 def test_a_tree_that_packs_gets_no_pickle(tree):

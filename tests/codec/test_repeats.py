@@ -80,7 +80,7 @@ def test_coded_bytes_are_named_and_read_in_every_way(options):
 
 
 def test_a_frame_that_gains_little_has_no_coded_bytes():
-    assert feature_bits(pack([b"ab"] * 400)) == 0
+    assert feature_bits(pack([b"a"] * 1100)) == 0
 
 
 def test_bytearrays_stay_apart():

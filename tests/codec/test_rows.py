@@ -7,10 +7,11 @@ import gc
 import random
 import threading
 import tracemalloc
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pytest
@@ -57,16 +58,19 @@ PLACES = {
     "row": (lambda value: {"id": 1, "in": [None, (2, value)]}, '["in"][1][1]'),
     "record": (lambda value: [Box(None, value)], "[0].label"),
     "record in a record": (lambda value: Pair(None, Box(value)), ".right.content"),
-    "after a link": (lambda value: {"a": np.ones(2), "b": [0.5] * 40, "c": value}, '["c"]'),
+    "after a link": (lambda value: {"a": np.ones(2), "b": [0.5] * 80, "c": value}, '["c"]'),
     "large row": (lambda value: {"a": {"text": "x" * 3000, "b": value}, "c": 1}, '["a"]["b"]'),
     "large parent": (lambda value: [1, *["x" * 200] * 200, ["y" * 200, value]], "[201][1]"),
-    "column": (lambda value: {"a": [{"k": None}] * 99 + [{"k": value}]}, '["a"][99]["k"]'),
-    "column of records": (lambda value: [1, [Box(0)] * 99 + [Box(value)]], "[1][99].content"),
+    "column": (lambda value: {"a": [{"k": None}] * 199 + [{"k": value}]}, '["a"][199]["k"]'),
+    "column of records": (lambda value: [1, [Box(0)] * 199 + [Box(value)]], "[1][199].content"),
     "row in a column": (lambda value: [0] * 2000 + [{"k": [1, value]}], '[2000]["k"][1]'),
-    "wide dict": (lambda value: {**dict.fromkeys(range(300)), "k": [value]}, '["k"][0]'),
+    "dict past the cache": (lambda value: {**dict.fromkeys(range(300)), "k": [value]}, '["k"][0]'),
+    "after tiny lists": (lambda value: {"a": [1], "b": (), "c": [2, value]}, '["c"][1]'),
+    "after ints": (lambda value: [*range(120, 140), value], "[20]"),
+    "wide dict": (lambda value: {**dict.fromkeys(range(1100)), "k": [value]}, '["k"][0]'),
     "column, row, column": (
-        lambda value: [None] * 2000 + [("a", [[1]] * 99 + [[value]])],
-        "[2000][1][99][0]",
+        lambda value: [None] * 2000 + [("a", [[1]] * 199 + [[value]])],
+        "[2000][1][199][0]",
     ),
 }
 each_place = pytest.mark.parametrize(("place", "path"), PLACES.values(), ids=PLACES)
@@ -175,7 +179,8 @@ def test_a_cycle_is_refused_in_any_place(place, path):
         lambda inner: [1, inner, "a", inner],
         lambda inner: Pair(inner, {"k": inner}),
         lambda inner: ["x" * 10_000, inner, None, inner],
-        lambda inner: {"rows": [{"k": inner}] * 40},
+        lambda inner: {"rows": [{"k": inner}] * 140},
+        lambda inner: {"a" * 16_000: inner, "b" * 16_000: [1, inner]},
     ],
 )
 def test_a_tree_that_would_blow_up_is_refused(wrap):
@@ -191,7 +196,8 @@ def check_depth_limit():
         # Rows and columns in turn.
         nest(lambda inner: [*[None] * 1100, ("a", inner)], MAX_DEPTH // 2),
         nest(lambda inner: Pair(None, inner), MAX_DEPTH // 2),
-        nest(lambda inner: [inner], MAX_DEPTH - 1, [0.5] * 40),
+        nest(lambda inner: [inner], MAX_DEPTH - 1, [0.5] * 80),
+        nest(lambda inner: [inner], MAX_DEPTH - 1, (1, 2)),
         nest(lambda inner: [inner], MAX_DEPTH - 1, set()),
         # A default that is left out still counts as a level.
         nest(lambda inner: [inner], MAX_DEPTH - 3, with_empty_list()),
@@ -332,7 +338,7 @@ def test_a_changed_class_reads_the_values_that_were_written(reader):
     assert_same(unpack(frame), [newer(rate=0.0, name=name, tags=[]) for name in ("old", "set")])
 
 
-@pytest.mark.parametrize("width", [0, 1, *around(64, 256)])
+@pytest.mark.parametrize("width", [0, 1, *around(64, 256, 1024)])
 def test_records_of_every_width(width):
     names = [f"field{index}" for index in range(width)]
     cls = record_class("Wide", **dict.fromkeys(names, 0))
@@ -376,7 +382,7 @@ def test_a_container_that_appears_twice_is_stored_as_its_copy_is():
     assert pack([part, 1, part]) == pack([copy.deepcopy(part), 1, copy.deepcopy(part)])
 
 
-@pytest.mark.parametrize("count", [1, 2, 3, *around(32)])
+@pytest.mark.parametrize("count", [1, 2, 3, *around(32, 64)])
 @pytest.mark.parametrize("as_records", [False, True])
 @pytest.mark.parametrize("with_arrays", [False, True])
 def test_a_column_of_a_short_list(count, as_records, with_arrays):
@@ -438,7 +444,7 @@ def test_the_cache_of_keys_stays_bounded(keys, key_size, sets):
     assert kept < 6_000_000
 
 
-@pytest.mark.parametrize("count", [1, 3, *around(16, 256)])
+@pytest.mark.parametrize("count", [1, 3, *around(16, 256, 1024)])
 def test_changing_a_returned_dict_does_not_affect_the_next(count):
     tree = {f"key{index}": [index] if index % 2 else index for index in range(count)}
     frame = pack(tree)
@@ -452,3 +458,69 @@ def test_keys_that_compare_equal_are_cached_apart():
     for key in 1, True, 1.0, "1", b"1", 0, False, 0.0, -0.0:
         for _ in range(3):
             round_trip({key: None, "other": None})
+
+
+@pytest.mark.parametrize("twin", [1, 255, 256, 298])
+def test_a_repeated_key_in_a_wide_dict_is_refused(twin):
+    frame = pack({f"k{index:03}": index for index in range(300)})
+    for _ in range(3):
+        unpack(frame)
+        with pytest.raises(UnpackError, match="damaged"):
+            unpack(frame.replace(b"k299", b"k%03d" % twin))
+
+
+def test_long_keys_come_back_at_every_total_size():
+    for count in 1, 7, 8, 9, 200:
+        round_trip({f"{index:03}".ljust(16_000, "x"): [index] for index in range(count)})
+
+
+@pytest.mark.parametrize(
+    "value",
+    [timedelta(-3, 5, 7), timedelta.min, timedelta.max, range(-5, 2**70, 3), range(9), 1 - 2j],
+    ids=repr,
+)
+def test_a_state_may_start_with_any_ints(value):
+    round_trip({"value": value, "again": [1, value]})
+
+
+@pytest.mark.parametrize("odd_one", [-1, 2**30, 2**32, 2**64, True, 0.5, None, "a", [1]], ids=repr)
+def test_a_run_of_ints_ends_at_any_other_value(odd_one):
+    ints = [0, 127, 128, 255, 256, 65_535, 65_536, 2**30 - 1] * 3
+    for index in range(len(ints) + 1):
+        round_trip([*ints[:index], odd_one, *ints[index:]])
+
+
+def test_a_tiny_list_counts_towards_the_height_of_a_shared_object():
+    shared = Session({"tiny": [1]})
+    depth = MAX_DEPTH - 4
+    assert unpack(pack([shared, nest(lambda inner: [inner], depth - 1, shared)]))[0] == shared
+    refusal([shared, nest(lambda inner: [inner], depth, shared)], "512")
+
+
+@dataclasses.dataclass(slots=True)
+class Sparse:
+    id: int = 0
+    note: str = ""
+    a: None = None
+    b: None = None
+    c: None = None
+    d: None = None
+
+
+@pytest.mark.parametrize(
+    ("item", "count", "most"),
+    [
+        (datetime(2026, 1, 1, tzinfo=ZoneInfo("Asia/Tokyo")), 20, 300),
+        (datetime(2026, 1, 1, tzinfo=UTC), 40, 300),
+        (Color.RED, 40, 200),
+        ("a label", 500, 200),
+        (None, 500, 100),
+        ({"k" * 200: 1}, 20, 400),
+        (Sparse(1, "x" * 300), 500, 1000),
+    ],
+    ids=["zone", "datetime", "enum", "label", "None", "long key", "sparse record"],
+)
+def test_a_list_of_repeats_is_small(item, count, most):
+    register(Sparse)
+    round_trip([item] * count)
+    assert len(pack([item] * count)) <= most

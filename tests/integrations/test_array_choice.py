@@ -2,11 +2,13 @@
 
 import dataclasses
 import io
+from datetime import datetime, timedelta, timezone
 
 import ml_dtypes
 import numpy as np
 import pandas as pd
 import pytest
+import pytz
 import torch
 from tensordict import TensorDict
 
@@ -123,3 +125,14 @@ def with_jax():
     assert back["held"]["x"].dtype == torch.bfloat16
     jax.config.update("jax_enable_x64", True)
     assert isinstance(unpack(frame, arrays="jax")["wide"], jax.Array)
+
+
+@pytest.mark.parametrize("zone", [pytz.utc, timezone(timedelta(hours=2))], ids=["pytz", "offset"])
+def test_an_array_after_a_custom_type_is_converted_at_any_depth(zone):
+    tree = [datetime(2026, 1, 1, tzinfo=zone), np.arange(3)]
+    for depth in range(30):
+        back = unpack(pack(tree), arrays="torch")
+        for _ in range(depth):
+            back = back[0]
+        assert type(back[1]) is torch.Tensor
+        tree = [tree]

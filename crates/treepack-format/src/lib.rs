@@ -40,8 +40,8 @@ pub use layout::features::Extensions;
 pub use layout::header::{CHECKSUM_SIZE, Codec, HEADER_SIZE, Header, LARGE_BUFFER};
 pub use layout::tags::{MAX_RECORD_FIELDS, UTC_LEVELS};
 pub use layout::terms::{
-    BlobKind, FRAME_ALIGNMENT, Flavor, MAGIC, MAX_DEPTH, MAX_RANK, MAX_TUPLE_WIDTH, SequenceKind,
-    Span,
+    BlobKind, FRAME_ALIGNMENT, Flavor, Group, MAGIC, MAX_DEPTH, MAX_RANK, MAX_TUPLE_WIDTH,
+    SequenceKind, Span,
 };
 pub use layout::{blocks, cost, dtype, text};
 pub use read::arrays::{ArrayStyle, Arrays, Library, Placement, Shape};
@@ -52,6 +52,7 @@ pub use read::links::{Links, Row};
 pub use read::mixed::Mixed;
 pub use read::path::Step;
 pub use read::reader::{Bookmarks, Pager, Reader};
+pub use read::row_object::{MAX_NUMBERS, RowObject};
 pub use read::stacks::Walk;
 pub use read::template::{FieldDefault, Template};
 pub use read::tokens::{Keys, Scalar};
@@ -60,11 +61,12 @@ pub use read::value::{Kind, Value};
 pub use read::values::{Missing, Values};
 pub use read::vectors::{IntSlice, Ints, Offsets, Ranges};
 pub use read::verify::verify;
-pub use read::visitor::{Group, Objects, RowObject, Visit, Visitor};
+pub use read::visitor::{Objects, Visit, Visitor};
 pub use small_map::SmallMap;
 pub use write::arrays::{ArrayBytes, ArrayColumn, SeenArrays};
+pub use write::ending::Ending;
 pub use write::finish::{CompressBlock, Compressed, FrameLayout};
-pub use write::rows::{RowWriter, TemplateBytes};
+pub use write::rows::{Mark, RowWriter, Snippet, TemplateBytes};
 pub use write::short_string::ShortString;
 pub use write::strings::{LONG_STRING, Strings, Word, deduplicate};
-pub use write::writer::{ArrayLayout, DtypeField, Ending, Writer};
+pub use write::writer::{ArrayLayout, DtypeField, Writer};

@@ -15,7 +15,7 @@ const MAX_LISTED: usize = 8;
 pub struct SmallMap<K, V> {
     /// Empty once there is a `table`.
     list: Vec<(K, V)>,
-    table: Option<HashMap<K, V>>,
+    table: Option<Box<HashMap<K, V>>>,
 }
 
 impl<K, V> Default for SmallMap<K, V> {
@@ -28,7 +28,7 @@ impl<K: Hash + Eq, V: Copy> SmallMap<K, V> {
     /// The number of keys.
     #[inline]
     pub fn count(&self) -> usize {
-        self.table.as_ref().map_or(self.list.len(), HashMap::len)
+        self.table.as_ref().map_or(self.list.len(), |table| table.len())
     }
 
     /// Reserves capacity for `count` more keys.
@@ -46,7 +46,7 @@ impl<K: Hash + Eq, V: Copy> SmallMap<K, V> {
         let mut table = HashMap::default();
         table.try_reserve(self.list.len() + spare).map_err(no_memory)?;
         table.extend(self.list.drain(..));
-        self.table = Some(table);
+        self.table = Some(Box::new(table));
         Ok(())
     }
 

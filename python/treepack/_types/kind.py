@@ -156,6 +156,15 @@ def native_kind(flavor: int, name: str, native: Native) -> Kind:
     return Kind(flavor, name, partial(map, native.state_of), native=native)
 
 
+def scalar_kind(name: str, encode: Hook, decode: Hook, state_class: type, cost: int = 0) -> Kind:
+    """Like `value_kind`, for a small immutable value. It can be stored in a row, which is faster.
+
+    Every state is exactly a `state_class`. If that is `str`, `cost` is charged for each character.
+    """
+    native = Native.from_functions(name, encode, decode, state_class, cost_per_character=cost)
+    return native_kind(VALUE, name, native)
+
+
 def _feature_bit(name: str | None) -> int:
     if name is None:
         return 0

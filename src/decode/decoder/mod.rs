@@ -9,11 +9,9 @@ mod scalars;
 mod upload;
 
 use std::mem::take;
-use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyTzInfo};
-use smallvec::SmallVec;
 use treepack_format::cost::Budget;
 use treepack_format::grow::Grow;
 use treepack_format::{
@@ -28,7 +26,7 @@ use crate::key_work;
 use crate::options::{Purpose, UnpackOptions};
 use crate::raw::{Object, Spare};
 use crate::runtime::Interrupts;
-use crate::types::{Kind, KindCache};
+use crate::types::{KindCache, Native};
 
 static VALUES: Spare<usize> = Spare::new();
 static MADE: Spare<usize> = Spare::new();
@@ -53,8 +51,8 @@ pub struct Decoder<'a, 'py> {
     /// inside a custom type.
     converted: Built<Object<'py>>,
     kinds: KindCache,
-    /// The position and width of templates in the frame, each with the kind whose own is the same.
-    templates: SmallVec<[(usize, usize, Arc<Kind>); 4]>,
+    /// The position of the last template that was its class's own, and that class's kind.
+    last_record: Option<(usize, Bound<'py, Native>)>,
     /// Whether a view has substituted an unknown type's state for the object, inside another custom
     /// type.
     has_stand_in: bool,
@@ -72,14 +70,14 @@ impl<'a, 'py> Decoder<'a, 'py> {
             reader: frame.reader(),
             options,
             values: VALUES.take(py),
-            made: MADE.take(py),
+            made: Vec::new(),
             leaf_start: None,
             points: Vec::new(),
             built: Built::default(),
             uploaded: Built::default(),
             converted: Built::default(),
             kinds: KindCache::default(),
-            templates: SmallVec::new(),
+            last_record: None,
             has_stand_in: false,
             interrupts,
         }
@@ -116,6 +114,15 @@ impl<'a, 'py> Decoder<'a, 'py> {
         Ok(&mut self.values)
     }
 
+    /// Gives `made` the capacity for `count` items. Most rows never need it.
+    #[inline]
+    fn reserve_made(&mut self, count: usize) -> Result {
+        if self.made.capacity() == 0 {
+            self.made = MADE.take(self.py);
+        }
+        Ok(self.made.checked_reserve(count)?)
+    }
+
     /// Replaces the values from `start` on with the items in `made`.
     #[inline]
     fn replace(&mut self, start: usize) -> Result {
@@ -131,14 +138,18 @@ impl<'a, 'py> Decoder<'a, 'py> {
 }
 
 impl Drop for Decoder<'_, '_> {
+    #[inline(always)]
     fn drop(&mut self) {
         VALUES.give(self.py, take(&mut self.values));
-        MADE.give(self.py, take(&mut self.made));
+        if self.made.capacity() > 0 {
+            MADE.give(self.py, take(&mut self.made));
+        }
     }
 }
 
 impl Visitor for Decoder<'_, '_> {
     type Error = BoxedError;
+    const TAKES_PARTS: bool = true;
 
     #[inline(always)]
     fn scalar(&mut self, scalar: Scalar, row: usize) -> Result {
@@ -163,8 +174,8 @@ impl Visitor for Decoder<'_, '_> {
     }
 
     #[inline(always)]
-    fn object(&mut self, object: RowObject, budget: &mut Budget) -> Result {
-        self.row_object(object, budget)
+    fn object(&mut self, object: &RowObject, in_custom: bool, budget: &mut Budget) -> Result {
+        self.row_object(object, in_custom, budget)
     }
 
     fn utc(&mut self) -> Result {
@@ -175,11 +186,11 @@ impl Visitor for Decoder<'_, '_> {
     fn record(
         &mut self,
         template: &Template,
-        mask: u64,
+        fields: (u64, usize),
         in_custom: bool,
         budget: &mut Budget,
     ) -> Result {
-        self.row_record(template, mask, in_custom, budget)
+        self.row_record(template, fields, in_custom, budget)
     }
 
     fn parts_read_directly(&mut self, objects: &Objects) -> Result<usize> {
@@ -226,7 +237,7 @@ impl Visitor for Decoder<'_, '_> {
         let start =
             self.values.len() - children.iter().map(|child| child.span.count()).sum::<usize>();
         let items = visit.span.items();
-        self.made.checked_reserve(items.len())?;
+        self.reserve_made(items.len())?;
         self.interrupts.check(children.len())?;
         match &column.form {
             Form::Coded { codes, .. } => {

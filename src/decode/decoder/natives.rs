@@ -11,13 +11,13 @@ use pyo3::prelude::*;
 use smallvec::SmallVec;
 use treepack_format::cost::Budget;
 use treepack_format::grow::Grow;
-use treepack_format::{BlobKind, Flavor, Form, Group, IntSlice, Objects, Role, Visit};
+use treepack_format::{BlobKind, Flavor, Form, Group, IntSlice, MAX_NUMBERS, Objects, Role, Visit};
 
 use super::Decoder;
 use crate::errors::{BoxedError, Result};
 use crate::raw::{self, Object};
 use crate::runtime::Interrupts;
-use crate::types::{Kind, MAX_NUMBERS, Native, Numbers, Runs, StateParts};
+use crate::types::{Kind, Native, Numbers, Runs, StateParts};
 
 /// How many objects have their stored ints widened to `i64` at a time.
 const BATCH: usize = 32;
@@ -43,7 +43,7 @@ impl<'a> Decoder<'a, '_> {
         let (py, rows) = (self.py, objects.visit.span.count());
         let visited = &objects.parts[objects.unread..];
         let start = self.values.len() - visited.iter().map(|part| part.span.count()).sum::<usize>();
-        self.made.checked_reserve(rows)?;
+        self.reserve_made(rows)?;
         // After an error, the length of `made` tells which object failed.
         if objects.unread == 0 {
             let columns = matching_parts(native, Some(objects.group), &self.values[start..]);
@@ -93,10 +93,8 @@ impl<'a> Decoder<'a, '_> {
         let Some(native) = native.filter(|_| !ints.is_u64()) else { return Ok(false) };
         self.leaf_start = Some(self.values.len());
         self.values.checked_reserve(ints.count)?;
-        let mut numbers = Numbers::default();
         ints.try_for_each(|int| {
-            numbers[0] = int;
-            self.values.push(native.converter.join(self.py, &numbers, StateParts::single(&[]))?);
+            self.values.push(native.converter.join(self.py, &[int], StateParts::single(&[]))?);
             Ok::<_, BoxedError>(self.interrupts.check(2)?)
         })?;
         self.leaf_start = None;
@@ -177,10 +175,10 @@ pub(super) fn with_collector_for<T>(
     interrupts: &Interrupts,
     join: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    match native.join_runs {
-        Runs::NoPython => {}
-        Runs::LibraryCode => return interrupts.unpaused(join),
-        Runs::UserCode => interrupts.resume_collector(),
+    let was_paused = native.join_runs != Runs::NoPython && interrupts.suspend_pause();
+    let result = join();
+    if was_paused && native.join_runs == Runs::LibraryCode {
+        interrupts.pause_collector();
     }
-    join()
+    result
 }

@@ -1,19 +1,19 @@
 //! Builds the values of a row column. A container's children are the last values on the stack.
 
+use pyo3::prelude::*;
 use pyo3::types::PyBool;
 use treepack_format::cost::Budget;
 use treepack_format::grow::{self, Grow};
-use treepack_format::{FieldDefault, Group, Keys, RowObject, Scalar, SequenceKind, Template, text};
+use treepack_format::{
+    FieldDefault, Flavor, Group, Keys, RowObject, Scalar, SequenceKind, Template, text,
+};
 
 use super::Decoder;
 use super::containers::{bad_key, check_distinct, new_set};
 use super::natives::with_collector_for;
 use crate::errors::Result;
 use crate::raw::{self, Object};
-use crate::types::{StateParts, new_empty};
-
-/// How many templates a read remembers the classes of.
-const REMEMBERED_TEMPLATES: usize = 16;
+use crate::types::{Native, StateParts, new_empty};
 
 impl<'py> Decoder<'_, 'py> {
     /// `row` is the position of the row, for error messages.
@@ -50,8 +50,9 @@ impl<'py> Decoder<'_, 'py> {
     ) -> Result {
         self.interrupts.check(1 + count)?;
         let sequence = match kind {
-            SequenceKind::List => raw::pop_list(self.py, &mut self.values, count)?,
-            SequenceKind::Tuple => raw::pop_tuple(self.py, &mut self.values, count)?,
+            SequenceKind::List | SequenceKind::Tuple => {
+                raw::pop_sequence(self.py, &mut self.values, count, kind == SequenceKind::Tuple)?
+            }
             SequenceKind::Set | SequenceKind::FrozenSet => {
                 let start = self.values.len() - count;
                 let members = &self.values[start..];
@@ -66,41 +67,62 @@ impl<'py> Decoder<'_, 'py> {
     #[inline(always)]
     pub fn row_dict(&mut self, keys: Keys) -> Result {
         self.interrupts.check(1 + keys.count)?;
-        let (py, start) = (self.py, self.values.len() - keys.count);
-        let dict = match raw::stored_keys_template(py, keys.bytes, keys.count) {
+        let dict = match raw::stored_keys_template(self.py, keys.bytes, keys.count) {
             raw::Lookup::Found(template) => {
-                let values = &self.values[start..];
-                let dict = template.fill(py, |field| &values[field]);
-                template.release(py);
+                let dict = template.pop(self.py, &mut self.values);
+                template.release(self.py);
                 dict?
             }
             lookup => self.uncached_dict(keys, matches!(lookup, raw::Lookup::Recurring))?,
         };
-        self.values.truncate(start);
         Ok(self.values.add(dict)?)
     }
 
     /// With `caches_keys`, the next dict with the same keys will be copied from a template.
     #[inline(never)]
     fn uncached_dict(&mut self, keys: Keys, caches_keys: bool) -> Result<Object<'py>> {
+        if keys.count > raw::MAX_CACHED_KEYS {
+            return self.wide_dict(keys);
+        }
         // The cache must hold the very bytes that were parsed, and the frame can change.
         let copy = caches_keys.then(|| grow::collect(keys.bytes.iter().copied())).transpose()?;
-        let (py, start) = (self.py, self.values.len() - keys.count);
-        let (dict, mut is_cacheable) = (raw::new_dict(py)?, true);
+        let (dict, start) = (raw::new_dict(self.py)?, self.values.len() - keys.count);
         let stored = Keys { bytes: copy.as_deref().unwrap_or(keys.bytes), ..keys };
-        for (index, key) in stored.scalars().enumerate() {
-            let key = key?;
-            // Whether these bytes are valid text depends on the frame's features.
-            is_cacheable &= !matches!(key, Scalar::Str(bytes) if text::may_be_wide(bytes));
-            let key = self.key(key, keys.row)?;
-            raw::set_entry(&dict, &key, &self.values[start + index])
-                .map_err(|error| bad_key(py, keys.row, error))?;
-        }
+        let is_cacheable = self.set_entries(&dict, stored, start)?;
         check_distinct(keys.row, raw::dict_len(&dict), keys.count)?;
         if let Some(bytes) = copy.filter(|_| is_cacheable) {
             raw::remember_stored_keys(bytes, &dict)?;
         }
+        self.values.truncate(start);
         Ok(dict)
+    }
+
+    /// Builds a dict that has too many keys for the cache, from a dict of its first ones.
+    fn wide_dict(&mut self, keys: Keys) -> Result<Object<'py>> {
+        let ((first, others), start) =
+            (keys.split_at(raw::MAX_CACHED_KEYS)?, self.values.len() - keys.count);
+        // `row_dict` takes its values from the top of the stack, and leaves the dict there.
+        self.values[start..].rotate_left(first.count);
+        self.row_dict(first)?;
+        let dict = self.values.swap_remove(start + others.count);
+        self.set_entries(&dict, others, start)?;
+        check_distinct(keys.row, raw::dict_len(&dict), keys.count)?;
+        self.values.truncate(start);
+        Ok(dict)
+    }
+
+    /// Gives `keys` the values from `start` on. Returns whether the same bytes would be the same keys
+    /// in any frame. Wide text is valid only in a frame that has that feature.
+    fn set_entries(&mut self, dict: &Object<'py>, keys: Keys, start: usize) -> Result<bool> {
+        let mut has_wide_text = false;
+        for (index, key) in keys.scalars().enumerate() {
+            let key = key?;
+            has_wide_text |= matches!(key, Scalar::Str(bytes) if text::may_be_wide(bytes));
+            let key = self.key(key, keys.row)?;
+            raw::set_entry(dict, &key, &self.values[start + index])
+                .map_err(|error| bad_key(self.py, keys.row, error))?;
+        }
+        Ok(!has_wide_text)
     }
 
     #[inline(always)]
@@ -118,75 +140,114 @@ impl<'py> Decoder<'_, 'py> {
         self.scalar_value(scalar, row)
     }
 
+    #[inline(always)]
+    pub fn row_object(
+        &mut self,
+        object: &RowObject,
+        in_custom: bool,
+        budget: &mut Budget,
+    ) -> Result {
+        self.interrupts.check(4 + object.stacked)?;
+        let native = self.native((object.flavor, object.name), object.keys.row)?;
+        let native = native.as_ref().map(Bound::get).filter(|native| native.takes_parts_of(object));
+        let Some(native) = native else { return self.object_by_state(object, in_custom, budget) };
+        let (py, start) = (self.py, self.values.len() - object.stacked);
+        let parts = StateParts::single(&self.values[start..]);
+        budget.charge(native.cost(parts))?;
+        let join = || native.converter.join(py, object.numbers, parts);
+        let object = with_collector_for(native, &self.interrupts, join)?;
+        self.values.truncate(start);
+        Ok(self.values.add(object)?)
+    }
+
+    /// Builds the object's whole state, and then the object. This is for a type that is unknown or
+    /// not native, or whose state has another shape than it has here.
     #[inline(never)]
-    pub fn row_object(&mut self, object: RowObject, budget: &mut Budget) -> Result {
-        let RowObject { flavor, name, tuple, in_custom, row } = object;
-        let (py, kind) = (self.py, self.kind((flavor, name), row)?);
-        let start = self.values.len() - tuple.unwrap_or(1);
-        self.interrupts.check(4)?;
-        if let Some(native) = kind.as_ref().and_then(|kind| kind.native())
-            && native.shape.group == tuple.map(Group::Tuple)
-        {
-            let parts = StateParts::single(&self.values[start..]);
-            let join = || native.join_parts(py, parts, budget);
-            let object = with_collector_for(native, &self.interrupts, join)?;
-            self.values.truncate(start);
-            return Ok(self.values.add(object)?);
+    fn object_by_state(
+        &mut self,
+        object: &RowObject,
+        in_custom: bool,
+        budget: &mut Budget,
+    ) -> Result {
+        let (start, row) = (self.values.len() - object.stacked, object.keys.row);
+        let kind = self.kind((object.flavor, object.name), row)?;
+        for &number in object.numbers {
+            self.values.add(raw::new_int(self.py, number, false)?)?;
         }
-        if let Some(count) = tuple {
-            self.row_sequence(SequenceKind::Tuple, count, row, budget)?;
+        self.values[start..].rotate_right(object.numbers.len());
+        match object.group {
+            Some(Group::Tuple(count)) => {
+                self.row_sequence(SequenceKind::Tuple, count, row, budget)?;
+            }
+            Some(Group::Record(_)) => self.row_dict(object.keys)?,
+            None => {}
         }
-        self.made.checked_reserve(1)?;
-        self.join_all(kind, (flavor, in_custom), (start, 1), budget)?;
+        self.reserve_made(1)?;
+        self.join_all(kind, (object.flavor, in_custom), (start, 1), budget)?;
         self.replace(start)
     }
 
-    /// `mask` says which fields are on the stack. The others have the template's defaults.
-    #[inline(never)]
+    /// `fields` is a mask of the fields that are on the stack, and their number. The others have
+    /// the template's defaults.
+    #[inline(always)]
     pub fn row_record(
         &mut self,
         template: &Template,
-        mask: u64,
+        fields: (u64, usize),
         in_custom: bool,
         budget: &mut Budget,
     ) -> Result {
         self.interrupts.check(4 + template.width)?;
-        let (py, start) = (self.py, self.values.len() - mask.count_ones() as usize);
-        let place = (template.position(), template.width);
-        let known = self.templates.iter().position(|known| (known.0, known.1) == place);
-        let Some(known) =
-            known.map_or_else(|| self.match_template(template), |known| Ok(Some(known)))?
-        else {
-            return self.record_by_names(template, mask, in_custom, budget);
-        };
-        let native = self.templates[known].2.native();
+        if self.last_record.as_ref().is_none_or(|last| last.0 != template.position()) {
+            self.last_record = self.match_template(template)?;
+        }
+        // The width is compared again, since the frame can change.
+        let native = self.last_record.as_ref().map(|last| last.1.get());
+        let native = native.filter(|native| native.shape.names.len() == template.width);
         let Some((native, form)) = native.and_then(|native| Some((native, native.row_form()?)))
         else {
-            unreachable!("only a kind with a template is matched");
+            return self.record_by_names(template, fields.0, in_custom, budget);
         };
-        let join =
-            || form.join(py, &*native.converter, (&self.values[start..], mask), &mut self.made);
+        let join = || form.pop(self.py, &*native.converter, fields, &mut self.values);
         let record = with_collector_for(native, &self.interrupts, join)?;
-        self.values.truncate(start);
         Ok(self.values.add(record)?)
     }
 
-    /// If the class that `template` names has the very same template here, adds its kind to
-    /// `templates`, and returns its index there. Then no field name or default needs to be read from the frame.
-    #[inline(never)]
-    fn match_template(&mut self, template: &Template) -> Result<Option<usize>> {
-        let Some(kind) = self.kind(template.class()?, template.position())? else {
-            return Ok(None);
+    /// The template's position and the kind that it names, if that class has the very same template
+    /// here. Then no field name or default needs to be read from the frame.
+    #[inline(always)]
+    fn match_template(
+        &mut self,
+        template: &Template,
+    ) -> Result<Option<(usize, Bound<'py, Native>)>> {
+        let matches = |native: &Bound<Native>| {
+            let own = native.get().row_form().and_then(|form| form.template.as_ref());
+            own.is_some_and(|own| own.matches(template))
         };
-        let own = kind.native().and_then(|native| native.row_form()?.template.as_ref());
-        if !own.is_some_and(|own| own.matches(template)) {
-            return Ok(None);
+        let native = self.native(template.class()?, template.position())?;
+        Ok(native.filter(matches).map(|native| (template.position(), native)))
+    }
+
+    /// Like [`Self::kind`], if the kind is native.
+    #[inline(never)]
+    fn native(
+        &mut self,
+        named: (Flavor, &[u8]),
+        position: usize,
+    ) -> Result<Option<Bound<'py, Native>>> {
+        match self.kinds.native_named(self.py, named) {
+            None => self.look_up_native(named, position),
+            cached => Ok(cached),
         }
-        if self.templates.len() == REMEMBERED_TEMPLATES {
-            self.templates.pop();
-        }
-        self.templates.push((template.position(), template.width, kind));
-        Ok(Some(self.templates.len() - 1))
+    }
+
+    #[inline(never)]
+    fn look_up_native(
+        &mut self,
+        named: (Flavor, &[u8]),
+        position: usize,
+    ) -> Result<Option<Bound<'py, Native>>> {
+        Ok(self.kind(named, position)?.and_then(|kind| kind.bound_native(self.py)))
     }
 
     /// Builds a record from a dict of its fields. This is for a class that is unknown, is not
@@ -226,7 +287,7 @@ impl<'py> Decoder<'_, 'py> {
         self.values.add(state)?;
         let class = template.class()?;
         let kind = self.kind(class, row)?;
-        self.made.checked_reserve(1)?;
+        self.reserve_made(1)?;
         self.join_all(kind, (class.0, in_custom), (start, 1), budget)?;
         self.replace(start)
     }

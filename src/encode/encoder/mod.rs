@@ -52,7 +52,8 @@ pub fn encode<'py>(
     if findings.as_ref().is_none_or(|findings| !findings.shares_containers) {
         rows.begin(ROOT)?;
         let findings = findings.as_deref();
-        let mut context = Context { frame, items: &mut items, findings, deepest: 0 };
+        // The root's own height is never needed, so any depth may count as reached.
+        let mut context = Context { frame, items: &mut items, findings, deepest: MAX_DEPTH };
         match rows.resume(&mut context) {
             Ok(Pause::Finished(position)) => {
                 ITEMS.give(py, items);

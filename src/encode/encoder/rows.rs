@@ -27,7 +27,7 @@ impl Encoder<'_, '_> {
             return Ok(false);
         }
         self.culprit = job.start;
-        prefers_row(items, &mut self.frame.kinds)
+        prefers_row(items, self.frame)
     }
 
     pub fn begin_row(&mut self, job: Job) -> Result {

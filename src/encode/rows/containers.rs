@@ -2,15 +2,18 @@
 
 use pyo3::prelude::*;
 use treepack_format::grow::Grow;
-use treepack_format::{BlobKind, RowWriter, SequenceKind};
+use treepack_format::{RowWriter, SequenceKind};
 
-use super::choice::{self, MAX_KEYS, MAX_UNLIKE_ITEMS};
-use super::{Context, Holder, Outcome, Place, RowEncoder, write_text};
-use crate::encode::guard::CONTAINER_WEIGHT;
+use super::choice::{self, MAX_SET_MEMBERS, MAX_UNLIKE_ITEMS};
+use super::{Context, Holder, Outcome, Place, RowEncoder};
+use crate::encode::builder::FrameBuilder;
+use crate::encode::guard::{BYTES_PER_ITEM, CONTAINER_WEIGHT};
 use crate::errors::{Result, changed_size};
 use crate::key_work;
-use crate::raw::{self, Builtin, Key, Sequence};
+use crate::raw::{self, Builtin, Sequence};
 
+/// Tagged ints are faster than tagged floats, so a list of them gets a column only from this length.
+const MIN_INT_COLUMN: usize = 64;
 /// The bytes that a column of numbers and a link to it take, besides the numbers.
 const NUMBER_COLUMN_OVERHEAD: usize = 8;
 
@@ -21,35 +24,40 @@ impl<'py> RowEncoder<'py> {
         context: &mut Context<'_, 'py>,
         index: usize,
         place: Place,
-        kind: SequenceKind,
     ) -> Result<Outcome> {
-        let item = &context.items[index];
-        let (py, count) = (item.py(), Sequence::of(item).map_or(0, Sequence::len));
-        if count > 1 && !choice::sequence_prefers_row(item, &mut context.frame.kinds)? {
+        let item = context.items[index].clone();
+        let Some(sequence) = Sequence::of(&item) else { return Ok(Outcome::NeedsColumn) };
+        let (count, frame) = (sequence.len(), &mut *context.frame);
+        if count > 1 && !choice::sequence_prefers_row(sequence, frame)? {
             return Ok(Outcome::NeedsColumn);
         }
-        context.frame.interrupts.check(count + CONTAINER_WEIGHT)?;
-        let children = context.enter(index, place, 1, count + CONTAINER_WEIGHT)?;
-        if count >= context.frame.min_number_column()
-            && kind == SequenceKind::List
-            && self.number_list(context, index, count)?
-        {
-            return Ok(Outcome::Written);
+        frame.interrupts.check(count + CONTAINER_WEIGHT)?;
+        if count >= frame.min_number_column() && self.number_list(frame, sequence, count)? {
+            drop(item);
+            return context
+                .enter(index, place, 1, count + CONTAINER_WEIGHT)
+                .map(|_| Outcome::Written);
         }
         context.items.checked_reserve(count)?;
-        let (item, out) = (context.items[index].clone(), &mut self.buffers.out);
-        let (first, start) = (context.items.len(), out.size());
-        out.sequence(kind, count);
-        let split = |sequence: Sequence<'_, 'py>| {
-            sequence.split(count, context.items, |scalar| out.scalar(scalar))
-        };
-        if !Sequence::of(&item).is_some_and(split) {
-            return Err(changed_size(py));
+        let (first, out) = (context.items.len(), &mut self.buffers.out);
+        let start = out.mark();
+        if !raw::split_sequence(sequence, count, out, context.rest(place.depth + 1)) {
+            return Err(changed_size(item.py()));
         }
+        drop(item);
+        if context.items.len() > first + 1
+            && raw::builtin(&context.items[first]).is_scalar()
+            && choice::may_repeat_a_string(&context.items[first..])
+        {
+            out.rewind(start);
+            context.items.truncate(first);
+            return Ok(Outcome::NeedsColumn);
+        }
+        let children = context.enter(index, place, 1, count + CONTAINER_WEIGHT)?;
         let skipped = count - (context.items.len() - first);
         self.continue_container(
             context,
-            (Holder::Sequence, start, children),
+            (Holder::Sequence, start.size, children),
             (first, first, skipped),
         )
     }
@@ -59,21 +67,21 @@ impl<'py> RowEncoder<'py> {
     #[inline(never)]
     fn number_list(
         &mut self,
-        context: &mut Context<'_, 'py>,
-        index: usize,
+        frame: &mut FrameBuilder<'py>,
+        list: Sequence<'_, 'py>,
         count: usize,
     ) -> Result<bool> {
-        let (item, frame) = (&context.items[index], &mut *context.frame);
-        let Some(list) = Sequence::of(item).filter(|list| list.len() == count) else {
+        let Some(first) = list.get(0).filter(|_| list.kind() == SequenceKind::List) else {
             return Ok(false);
         };
-        let kind = list.get(0).as_ref().map(raw::builtin);
-        if !matches!(kind, Some(Builtin::Int | Builtin::Float)) {
+        let kind = raw::builtin(&first);
+        let is_long = count >= MIN_INT_COLUMN || frame.will_be_gathered;
+        if !(kind == Builtin::Float || (kind == Builtin::Int && is_long)) || list.len() != count {
             return Ok(false);
         }
-        frame.reserve_numbers(item.py(), count)?;
+        frame.reserve_numbers(first.py(), count)?;
         let numbers = &mut frame.numbers;
-        let position = if kind == Some(Builtin::Float) {
+        let position = if kind == Builtin::Float {
             if !list.append_floats(0..count, numbers) {
                 return Ok(false);
             }
@@ -99,7 +107,7 @@ impl<'py> RowEncoder<'py> {
         kind: SequenceKind,
     ) -> Result<Outcome> {
         let count = context.items[index].len()?;
-        if count > MAX_KEYS {
+        if count > MAX_SET_MEMBERS {
             return Ok(Outcome::NeedsColumn);
         }
         context.frame.interrupts.check(count + CONTAINER_WEIGHT)?;
@@ -128,49 +136,37 @@ impl<'py> RowEncoder<'py> {
     ) -> Result<Outcome> {
         let dict = &context.items[index];
         let count = raw::dict_len(dict);
-        if !choice::dict_prefers_row(dict, &mut context.frame.kinds)? {
+        if !choice::dict_prefers_row(dict, context.frame)? {
             return Ok(Outcome::NeedsColumn);
         }
         context.frame.interrupts.check(count + CONTAINER_WEIGHT)?;
         context.items.checked_reserve(count)?;
         let (dict, out) = (context.items[index].clone(), &mut self.buffers.out);
-        let (first, start) = (context.items.len(), out.size());
-        out.dict(count);
-        if !raw::split_dict((&dict, count), context.items, out, write_key, RowWriter::scalar) {
+        let (first, start) = (context.items.len(), out.mark());
+        if !raw::split_dict(&dict, count, out, context.rest(place.depth + 1)) {
             // Only a column can hold one of its keys.
-            out.truncate(start);
+            out.rewind(start);
             return Ok(Outcome::NeedsColumn);
         }
         drop(dict);
-        let children = context.enter(index, place, 1, count + CONTAINER_WEIGHT)?;
+        // Keys can be long, so the bytes count too.
+        let weight = count + CONTAINER_WEIGHT + (out.size() - start.size) / BYTES_PER_ITEM;
+        let children = context.enter(index, place, 1, weight)?;
         let skipped = count - (context.items.len() - first);
-        self.continue_container(context, (Holder::Dict, start, children), (first, first, skipped))
-    }
-}
-
-#[inline(always)]
-fn write_key(out: &mut RowWriter, key: Key) {
-    match key {
-        Key::Str(text) if text.is_plain() => out.blob(BlobKind::Str, text.bytes),
-        Key::Str(text) => write_text(out, BlobKind::Str, text),
-        Key::Bytes(bytes) => out.bytes_key(bytes),
-        Key::Int(value) => out.int(value),
+        self.continue_container(
+            context,
+            (Holder::Dict, start.size, children),
+            (first, first, skipped),
+        )
     }
 }
 
 /// A column stores every int at the width of the widest, which wastes space if most are small.
 fn are_smaller_with_tags(ints: &[i64]) -> bool {
-    let widest = ints.iter().fold(0, |bits, &int| bits | (int ^ (int >> 63)));
-    let width = match widest {
-        ..0x80 => 1,
-        0x80..0x1_0000 => 2,
-        0x1_0000..0x1_0000_0000 => 4,
-        _ => 8,
-    };
-    // Every tagged int takes a byte, so most lists are decided by their first half.
-    let (mut tagged, column) = (ints.len(), NUMBER_COLUMN_OVERHEAD + width * ints.len());
-    ints.iter().all(|&int| {
-        tagged += RowWriter::int_size(int) - 1;
-        tagged < column
-    })
+    let size = |magnitude: i64| RowWriter::natural_size(magnitude.cast_unsigned());
+    let magnitudes = ints.iter().map(|&int| int ^ (int >> 63));
+    let (widest, tagged) =
+        magnitudes.fold((0, 0), |(widest, sum), int| (widest | int, sum + size(int)));
+    let width = if widest < 0x80 { 1 } else { (size(widest) - 1).max(2) };
+    tagged < NUMBER_COLUMN_OVERHEAD + width * ints.len()
 }

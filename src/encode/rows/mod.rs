@@ -21,7 +21,7 @@ use super::guard::BYTES_PER_ITEM;
 use super::job::{Job, Sharing};
 use super::survey::Findings;
 use crate::errors::{Result, too_deep};
-use crate::raw::{self, Array, Builtin, Kept, Object, SHORT_STRING, Text};
+use crate::raw::{self, Array, Builtin, Kept, Object, Rest, SHORT_STRING, Text};
 
 /// A longer string goes in a column, which copies it straight from its object to the frame.
 const MAX_STRING: usize = 16 << 10;
@@ -30,7 +30,7 @@ const MAX_STRING: usize = 16 << 10;
 // to a row column of its own if it is large, or if its parent has grown large.
 const MAX_INLINE: usize = 2 << 10;
 const LARGE_PARENT: usize = 32 << 10;
-const MAX_INLINE_IN_LARGE_PARENT: usize = 64;
+const MAX_INLINE_IN_LARGE_PARENT: usize = raw::MAX_TINY_SIZE;
 
 /// A larger buffer is freed, and not kept for the next call.
 const MAX_KEPT: usize = 1 << 20;
@@ -189,8 +189,7 @@ impl<'py> RowEncoder<'py> {
             level.next += 1;
             let outcome = match raw::builtin(&context.items[index]) {
                 Builtin::Dict => self.dict(context, index, place),
-                Builtin::List => self.sequence(context, index, place, SequenceKind::List),
-                Builtin::Tuple => self.sequence(context, index, place, SequenceKind::Tuple),
+                Builtin::List | Builtin::Tuple => self.sequence(context, index, place),
                 Builtin::Other => self.object(context, index, place),
                 Builtin::Array => self.array(context, index, place),
                 Builtin::Set => self.set(context, index, place, SequenceKind::Set),
@@ -251,7 +250,8 @@ impl<'py> RowEncoder<'py> {
 
     #[inline(always)]
     fn end_container(&mut self, context: &mut Context<'_, 'py>, start: usize) {
-        if self.buffers.out.size() - start > MAX_INLINE_IN_LARGE_PARENT {
+        let end = self.buffers.out.size();
+        if end > MAX_INLINE && end - start > MAX_INLINE_IN_LARGE_PARENT {
             self.move_out_if_large(context, start);
         }
     }
@@ -313,7 +313,7 @@ impl<'py> RowEncoder<'py> {
             self.buffers.out.append(text.bytes);
         } else {
             let is_str = raw::builtin(item) == Builtin::Str;
-            write_text(
+            raw::write_text(
                 &mut self.buffers.out,
                 if is_str { BlobKind::Str } else { BlobKind::Bytes },
                 text,
@@ -345,7 +345,17 @@ impl<'py> RowEncoder<'py> {
     }
 }
 
-impl Context<'_, '_> {
+impl<'py> Context<'_, 'py> {
+    /// Where to put the children of a container, which are at `depth`.
+    ///
+    /// A tiny list among them is written without [`Self::enter`]. Its depth needs no check if the
+    /// tree has already gone deeper. The guard need not count it, since it is as small as a string.
+    #[inline(always)]
+    fn rest(&mut self, depth: u32) -> Rest<'_, 'py> {
+        let writes_tiny = (depth as usize) < self.deepest && !self.frame.will_be_gathered;
+        Rest { stack: self.items, writes_tiny }
+    }
+
     /// Checks the limits for the container at `index`, which adds `levels` to the depth and `weight`
     /// to the guard's count. Returns the place of its children. It runs no Python code.
     #[inline(always)]
@@ -387,11 +397,4 @@ fn new_buffers() -> Box<Buffers> {
 fn write_scalars(out: &mut RowWriter, items: &[Object]) -> usize {
     let is_other = |item| raw::plain_scalar(item).map(|scalar| out.scalar(scalar)).is_none();
     items.iter().position(is_other).unwrap_or(items.len())
-}
-
-/// Writes a string as UTF-8, or bytes as they are.
-#[inline(never)]
-fn write_text(out: &mut RowWriter, kind: BlobKind, text: Text) {
-    out.begin_blob(kind, text.encoded_size());
-    text.encode(|bytes| out.append(bytes));
 }

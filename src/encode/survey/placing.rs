@@ -35,6 +35,8 @@ enum Holders {
 struct Facts {
     holders: Holders,
     is_repeated: bool,
+    /// Whether its only holder is an immutable value, such as a time zone, of which it is a part.
+    is_in_constant: bool,
     /// The node's depth in the frame.
     depth: usize,
     /// The pickle that contains the node, or `None` if the codec stores it.
@@ -44,6 +46,7 @@ struct Facts {
 impl Facts {
     fn add_holder(&mut self, holder: Holders, depth: usize, is_repeated: bool) {
         self.is_repeated |= is_repeated || self.holders != Holders::None;
+        self.is_in_constant = false;
         self.depth = self.depth.max(depth);
         self.holders = match (self.holders, holder) {
             (Holders::None, _) => holder,
@@ -144,8 +147,14 @@ impl<'py> Placing<'_, 'py> {
             };
             let depth = depth + self.graph.nodes[node].levels + extra_levels;
             self.is_too_deep |= depth > MAX_DEPTH;
+            let own = &self.graph.nodes[node];
+            let is_constant = is_repeated
+                && matches!(&own.storage, Storage::Kind(kind) if kind.native().is_some() && kind.is_constant(&own.object));
             for &child in self.children.of(node) {
-                self.facts[child].add_holder(Holders::Codec, depth, is_repeated && !is_shared);
+                let facts = &mut self.facts[child];
+                let is_first = facts.holders == Holders::None;
+                facts.add_holder(Holders::Codec, depth, is_repeated && !is_shared);
+                facts.is_in_constant = is_constant && is_first;
             }
         }
         Ok(())
@@ -163,7 +172,8 @@ impl<'py> Placing<'_, 'py> {
             Storage::Kind(kind) if kind.has_identity => true,
             _ if !self.allow_pickle => false,
             Storage::Kind(kind) => !kind.is_constant(object),
-            Storage::Container | Storage::ByteArray => true,
+            Storage::Container => !self.facts[node].is_in_constant,
+            Storage::ByteArray => true,
             Storage::Array | Storage::Foreign | Storage::Pickle | Storage::Global => false,
         }
     }

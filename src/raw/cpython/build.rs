@@ -62,7 +62,12 @@ pub fn new_dict_for(py: Python<'_>, entries: usize) -> PyResult<Object<'_>> {
 /// A `str` of `bytes`, or `None` if they are not ASCII.
 #[inline]
 pub fn new_ascii<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Option<Object<'py>>> {
-    if !is_ascii(bytes) {
+    // Most other text shows itself at once, and the rest is found in the copy.
+    if bytes
+        .first_chunk()
+        .is_some_and(|&start| u64::from_le_bytes(start) & 0x8080_8080_8080_8080 != 0)
+        || (bytes.len() >= 1024 && !bytes.is_ascii())
+    {
         return Ok(None);
     }
     // SAFETY: the new string holds one byte per character, and is not yet shared.
@@ -71,7 +76,7 @@ pub fn new_ascii<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Option<Object<'
             Bound::from_owned_ptr_or_err(py, ffi::PyUnicode_New(bytes.len() as isize, 0x7f))?;
         let characters = ffi::PyUnicode_DATA(string.as_ptr()).cast::<u8>();
         ptr::copy_nonoverlapping(bytes.as_ptr(), characters, bytes.len());
-        // Check the copy too: another thread may have changed the source since it was checked.
+        // It is the copy that counts: another thread may be changing the source.
         Ok(is_ascii(slice::from_raw_parts(characters, bytes.len())).then_some(string))
     }
 }
@@ -158,21 +163,6 @@ pub fn new_bytes<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Object<'py>> {
     }
 }
 
-/// A `bytes` object of `start`, padded with zeros to `size`.
-#[inline(always)]
-pub fn padded_bytes<'py>(py: Python<'py>, start: &[u8], size: usize) -> PyResult<Object<'py>> {
-    let zeros = size.checked_sub(start.len()).expect("the start fits");
-    // SAFETY: with no source, the call only allocates that many bytes, all of which are then set.
-    unsafe {
-        let object = ffi::PyBytes_FromStringAndSize(ptr::null(), size as isize);
-        let owned = Bound::from_owned_ptr_or_err(py, object)?;
-        let first = ffi::PyBytes_AS_STRING(object).cast_mut().cast::<u8>();
-        first.copy_from_nonoverlapping(start.as_ptr(), start.len());
-        first.add(start.len()).write_bytes(0, zeros);
-        Ok(owned)
-    }
-}
-
 /// A list of the next `count` of `items`.
 ///
 /// # Panics
@@ -212,53 +202,34 @@ pub fn new_tuple<'py>(
     }
 }
 
-/// Moves the last `count` objects of `stack` into a new list.
+/// Moves the last `count` objects of `stack` into a new list, or with `as_tuple` a new tuple.
 ///
 /// # Panics
 /// If there are fewer.
 #[inline(always)]
-pub fn pop_list<'py>(
+pub fn pop_sequence<'py>(
     py: Python<'py>,
     stack: &mut Vec<Object<'py>>,
     count: usize,
+    as_tuple: bool,
 ) -> PyResult<Object<'py>> {
     let start = stack.len().checked_sub(count).expect("too few items");
-    // SAFETY: the new list has `count` empty slots. Each takes over one reference from the stack,
-    // which then forgets it.
+    // SAFETY: the new sequence has `count` empty slots. Each takes over one reference from the
+    // stack, which then forgets it.
     unsafe {
-        let list = Bound::from_owned_ptr_or_err(py, ffi::PyList_New(count as isize))?;
-        let slots = (*list.as_ptr().cast::<ffi::PyListObject>()).ob_item;
-        move_references(&stack[start..], slots);
+        let new = if as_tuple { ffi::PyTuple_New } else { ffi::PyList_New };
+        let sequence = Bound::from_owned_ptr_or_err(py, new(count as isize))?;
+        let slots = if as_tuple {
+            (&raw mut (*sequence.as_ptr().cast::<ffi::PyTupleObject>()).ob_item).cast()
+        } else {
+            (*sequence.as_ptr().cast::<ffi::PyListObject>()).ob_item
+        };
+        for (index, object) in stack[start..].iter().enumerate() {
+            // A volatile write keeps this a plain loop, which beats `memcpy` on a few items.
+            slots.add(index).write_volatile(object.as_ptr());
+        }
         stack.set_len(start);
-        Ok(list)
-    }
-}
-
-/// Like [`pop_list`], for a tuple.
-#[inline(always)]
-pub fn pop_tuple<'py>(
-    py: Python<'py>,
-    stack: &mut Vec<Object<'py>>,
-    count: usize,
-) -> PyResult<Object<'py>> {
-    let start = stack.len().checked_sub(count).expect("too few items");
-    // SAFETY: as for a list.
-    unsafe {
-        let tuple = Bound::from_owned_ptr_or_err(py, ffi::PyTuple_New(count as isize))?;
-        let slots = (&raw mut (*tuple.as_ptr().cast::<ffi::PyTupleObject>()).ob_item).cast();
-        move_references(&stack[start..], slots);
-        stack.set_len(start);
-        Ok(tuple)
-    }
-}
-
-/// # Safety
-/// `slots` is valid for as many writes as there are `objects`, which the caller then forgets.
-#[inline(always)]
-unsafe fn move_references(objects: &[Object], slots: *mut *mut ffi::PyObject) {
-    for (index, object) in objects.iter().enumerate() {
-        // SAFETY: the caller guarantees this slot.
-        unsafe { slots.add(index).write(object.as_ptr()) };
+        Ok(sequence)
     }
 }
 

@@ -5,16 +5,11 @@ use std::ptr;
 
 use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
-use treepack_format::Scalar;
 
 use super::gil::with_locked;
 use super::private::DictTable;
 use crate::errors::Result;
-use crate::raw::{
-    AHEAD, Object, Row, Text, new_dict, plain_scalar, prefetch, same_key, set_entry, small_int,
-    spread,
-};
+use crate::raw::{AHEAD, Object, Row, new_dict, prefetch, same_key, set_entry, spread};
 use crate::runtime::Interrupts;
 
 /// The size of an exact dict; 0 for anything else.
@@ -30,7 +25,7 @@ pub fn dict_len(object: &Object) -> usize {
 /// The first entry at or after `position`. The references are borrowed, and valid until Python code
 /// runs.
 #[inline(always)]
-fn next_entry(
+pub(super) fn next_entry(
     dict: &Object,
     table: Option<DictTable>,
     position: &mut usize,
@@ -128,85 +123,6 @@ pub fn spread_values(
     })
 }
 
-/// A key that a row can store.
-#[derive(Clone, Copy)]
-pub enum Key<'a> {
-    Str(Text<'a>),
-    Bytes(&'a [u8]),
-    Int(i64),
-}
-
-impl<'a> Key<'a> {
-    /// A longer key goes in a column.
-    const MAX_SIZE: usize = 128;
-
-    #[inline(always)]
-    fn of(key: &'a Object) -> Option<Self> {
-        #[inline(never)]
-        fn other<'a>(key: &'a Object) -> Option<Key<'a>> {
-            match key.cast_exact::<PyBytes>() {
-                Ok(bytes) => Some(bytes.as_bytes())
-                    .filter(|bytes| bytes.len() <= Key::MAX_SIZE)
-                    .map(Key::Bytes),
-                Err(_) => small_int(key).map(Key::Int),
-            }
-        }
-        match Text::of(key) {
-            Some(text) => (text.bytes.len() <= Self::MAX_SIZE).then_some(Self::Str(text)),
-            None => other(key),
-        }
-    }
-}
-
-/// Whether a dict is empty, or its first key is a [`Key`].
-pub fn starts_with_plain_key(dict: &Object) -> bool {
-    entries(dict)
-        .is_ok_and(|mut entries| entries.next().is_none_or(|(key, _)| Key::of(&key).is_some()))
-}
-
-/// Takes apart a dict for a row. Every key goes to `write_key`. Then the leading values that are
-/// [plain scalars](plain_scalar) go to `write_value`, and the others are pushed on `rest`.
-///
-/// Returns false, with nothing pushed, unless the dict has `count` keys and each is a [`Key`].
-#[inline(always)]
-pub fn split_dict<'py, W: Send>(
-    (dict, count): (&Object<'py>, usize),
-    rest: &mut Vec<Object<'py>>,
-    writer: &mut W,
-    write_key: impl Fn(&mut W, Key) + Send,
-    write_value: impl Fn(&mut W, Scalar) + Send,
-) -> bool {
-    with_locked(dict, || {
-        if dict_len(dict) != count {
-            return false;
-        }
-        let table = DictTable::of(dict);
-        let entry = |position: &mut usize| {
-            let entry = next_entry(dict, table, position)?;
-            // SAFETY: the dict holds both. No Python code runs until this function returns, since
-            // the writer and its functions are `Send`, and so hold no Python object to call or to drop.
-            Some(entry.map(|object| unsafe { Borrowed::from_ptr(dict.py(), object) }))
-        };
-        let mut position = 0;
-        while let Some([key, _]) = entry(&mut position) {
-            let Some(key) = Key::of(&key) else { return false };
-            write_key(writer, key);
-        }
-        position = 0;
-        while let Some([_, value]) = entry(&mut position) {
-            let Some(scalar) = plain_scalar(&value) else {
-                rest.push(value.to_owned());
-                break;
-            };
-            write_value(writer, scalar);
-        }
-        while let Some([_, value]) = entry(&mut position) {
-            rest.push(value.to_owned());
-        }
-        true
-    })
-}
-
 /// Makes dicts that have the same keys, by copying one. A copy needs no hashing or resizing.
 pub struct Template(Py<PyAny>);
 
@@ -250,29 +166,73 @@ impl Template {
         py: Python<'py>,
         value: impl Fn(usize) -> &'a Object<'py>,
     ) -> PyResult<Object<'py>> {
-        // SAFETY: the call returns a new reference or an error.
-        let dict = unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyDict_Copy(self.0.as_ptr())) }?;
-        let Some(table) = DictTable::of(&dict).filter(|table| table.length == dict_len(&dict))
-        else {
-            let mut keys = entries(self.0.bind(py))?.enumerate();
-            keys.try_for_each(|(field, (key, _))| set_entry(&dict, &key, value(field)))?;
-            return Ok(dict);
-        };
-        let mut flags = 0;
-        // SAFETY: the dict is not yet shared, and has no deleted entries. Each entry releases a
-        // reference to `None`, which runs no code. As in CPython, a dict that could be part of a
-        // cycle is tracked by the collector.
-        unsafe {
-            for field in 0..table.length {
-                let value = value(field);
-                flags |= ffi::PyType_HasFeature(value.get_type_ptr(), ffi::Py_TPFLAGS_HAVE_GC);
-                let slot = &raw mut (*table.entry(field))[1];
-                ffi::Py_DECREF(slot.replace(value.clone().into_ptr()));
-            }
-            if flags != 0 && ffi::PyObject_GC_IsTracked(dict.as_ptr()) == 0 {
-                ffi::PyObject_GC_Track(dict.as_ptr().cast());
-            }
+        let (dict, table) = self.copy(py)?;
+        match table {
+            // SAFETY: the table is the new dict's, and each value is a new reference.
+            Some(table) => unsafe { set_values(&dict, table, |key| value(key).clone().into_ptr()) },
+            None => self.set_by_key(&dict, value)?,
         }
         Ok(dict)
+    }
+
+    /// Moves the last objects of `stack` into a new dict, one for each key.
+    ///
+    /// # Panics
+    /// If there are too few.
+    #[inline(always)]
+    pub fn pop<'py>(&self, py: Python<'py>, stack: &mut Vec<Object<'py>>) -> PyResult<Object<'py>> {
+        let (dict, table) = self.copy(py)?;
+        let start = stack.len().checked_sub(dict_len(&dict)).expect("too few items");
+        let Some(table) = table else {
+            self.set_by_key(&dict, |key| &stack[start + key])?;
+            stack.truncate(start);
+            return Ok(dict);
+        };
+        // SAFETY: the table is the new dict's. Each entry takes over one reference from the stack,
+        // which then forgets it.
+        unsafe {
+            set_values(&dict, table, |key| stack.get_unchecked(start + key).as_ptr());
+            stack.set_len(start);
+        }
+        Ok(dict)
+    }
+
+    /// A new dict of `None`s, with its table if that can be written directly.
+    #[inline(always)]
+    fn copy<'py>(&self, py: Python<'py>) -> PyResult<(Object<'py>, Option<DictTable>)> {
+        // SAFETY: the call returns a new reference or an error.
+        let dict = unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyDict_Copy(self.0.as_ptr())) }?;
+        let table = DictTable::of(&dict).filter(|table| table.length == dict_len(&dict));
+        Ok((dict, table))
+    }
+
+    #[inline(never)]
+    fn set_by_key<'a, 'py: 'a>(
+        &self,
+        dict: &Object<'py>,
+        value: impl Fn(usize) -> &'a Object<'py>,
+    ) -> PyResult<()> {
+        let mut keys = entries(self.0.bind(dict.py()))?.enumerate();
+        keys.try_for_each(|(index, (key, _))| set_entry(dict, &key, value(index)))
+    }
+}
+
+/// # Safety
+/// `dict` and `table` come from [`Template::copy`], and `value` gives away a reference each time.
+#[inline(always)]
+unsafe fn set_values(dict: &Object, table: DictTable, value: impl Fn(usize) -> *mut PyObject) {
+    let mut flags = 0;
+    // SAFETY: the dict is not yet shared, and has no deleted entries. Each entry releases a
+    // reference to `None`, which runs no code. As in CPython, a dict that could be part of a cycle
+    // is tracked by the collector.
+    unsafe {
+        for key in 0..table.length {
+            let value = value(key);
+            flags |= ffi::PyType_HasFeature(ffi::Py_TYPE(value), ffi::Py_TPFLAGS_HAVE_GC);
+            ffi::Py_DECREF((&raw mut (*table.entry(key))[1]).replace(value));
+        }
+        if flags != 0 && ffi::PyObject_GC_IsTracked(dict.as_ptr()) == 0 {
+            ffi::PyObject_GC_Track(dict.as_ptr().cast());
+        }
     }
 }

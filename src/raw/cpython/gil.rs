@@ -101,7 +101,9 @@ impl<T: 'static> Spare<T> {
     /// Drops the items, and keeps the allocation for the next `take`.
     #[inline]
     pub fn give<U>(&'static self, py: Python, mut vector: Vec<U>) {
-        vector.clear();
+        if !vector.is_empty() {
+            vector.clear();
+        }
         if (1..=Self::MAX_KEPT).contains(&(vector.capacity() * size_of::<U>())) {
             // SAFETY: the vector that this frees is empty.
             unsafe { self.0.with(py, |kept| *kept = retype(vector)) };

@@ -15,9 +15,9 @@ use crate::raw::Object;
 /// A Python class derived from `object`, `tuple` or msgspec's `Struct`, with the offsets of some of
 /// its `__slots__`.
 pub struct Instances {
-    class: Py<PyType>,
-    offsets: Vec<usize>,
-    is_tuple: bool,
+    pub(super) class: Py<PyType>,
+    pub(super) offsets: Vec<usize>,
+    pub(super) is_tuple: bool,
 }
 
 impl Instances {
@@ -88,35 +88,6 @@ impl Instances {
         })
     }
 
-    /// Pushes the value of each slot that is not the very object at its index in `defaults`, and
-    /// returns a bit for each. Returns `None`, with some perhaps pushed, if a slot is unset or
-    /// `object` is not exactly of this class.
-    #[inline(always)]
-    pub fn push_slots_unless<'py>(
-        &self,
-        object: &Object<'py>,
-        defaults: &[Py<PyAny>],
-        out: &mut Vec<Object<'py>>,
-    ) -> Option<u64> {
-        with_locked(object, || {
-            let mut mask = 0;
-            if !self.has(object) || defaults.len() != self.offsets.len() {
-                return None;
-            }
-            for (slot, (&offset, default)) in self.offsets.iter().zip(defaults).enumerate() {
-                // SAFETY: at that offset, an instance of the class holds null or a live object.
-                unsafe {
-                    let value = *object.as_ptr().byte_add(offset).cast::<*mut PyObject>();
-                    if value != default.as_ptr() {
-                        out.push(Bound::from_borrowed_ptr_or_opt(object.py(), value)?);
-                        mask |= 1 << slot;
-                    }
-                }
-            }
-            Some(mask)
-        })
-    }
-
     /// The object's `__dict__`, or `None` if it is not exactly of this class.
     #[inline(always)]
     pub fn dict<'py>(&self, object: &Object<'py>) -> PyResult<Option<Object<'py>>> {
@@ -139,12 +110,10 @@ impl Instances {
         count: usize,
         mut value: impl FnMut(usize) -> Object<'py>,
     ) -> PyResult<Object<'py>> {
-        let items = if self.is_tuple { count as isize } else { 0 };
-        // SAFETY: this allocation is all that `object.__new__`, `tuple.__new__` and msgspec do. The
-        // memory is zeroed, and each slot is given one reference.
+        // SAFETY: `new` checked the class, and each slot or item is given one reference.
         unsafe {
-            let object = ffi::PyType_GenericAlloc(self.class.as_ptr().cast(), items);
-            let owned = Bound::from_owned_ptr_or_err(py, object)?;
+            let owned = allocate(self.class.bind(py), self.is_tuple.then_some(count))?;
+            let object = owned.as_ptr();
             for index in 0..count {
                 let value = value(index).into_ptr();
                 if self.is_tuple {
@@ -152,10 +121,6 @@ impl Instances {
                 } else {
                     object.byte_add(self.offsets[index]).cast::<*mut PyObject>().write(value);
                 }
-            }
-            #[cfg(Py_3_14)]
-            if self.is_tuple {
-                (*object.cast::<ffi::PyTupleObject>()).ob_hash = -1;
             }
             Ok(owned)
         }
@@ -184,5 +149,27 @@ impl Instances {
     #[inline(always)]
     pub fn has(&self, object: &Object) -> bool {
         object.get_type_ptr().cast() == self.class.as_ptr()
+    }
+}
+
+/// A new instance whose slots are unset. `items` is its length, if it is a tuple.
+///
+/// # Safety
+/// [`Instances::new`] accepted the class. The caller sets every item before other code can run.
+#[inline(always)]
+pub(super) unsafe fn allocate<'py>(
+    class: &Bound<'py, PyType>,
+    items: Option<usize>,
+) -> PyResult<Object<'py>> {
+    // SAFETY: this allocation of zeroed memory is all that `object.__new__`, `tuple.__new__` and
+    // msgspec do.
+    unsafe {
+        let object = ffi::PyType_GenericAlloc(class.as_type_ptr(), items.unwrap_or(0) as isize);
+        let owned = Bound::from_owned_ptr_or_err(class.py(), object)?;
+        #[cfg(Py_3_14)]
+        if items.is_some() {
+            (*object.cast::<ffi::PyTupleObject>()).ob_hash = -1;
+        }
+        Ok(owned)
     }
 }

@@ -143,7 +143,8 @@ struct StoredKeys {
 const NARROW_SLOTS: usize = 2048;
 const WIDE_SLOTS: usize = 32;
 const MAX_NARROW: (usize, usize) = (16, 256);
-const MAX_WIDE: (usize, usize) = (256, 16 << 10);
+const MAX_WIDE: (usize, usize) = (MAX_CACHED_KEYS, 16 << 10);
+pub const MAX_CACHED_KEYS: usize = 256;
 static BY_STORED_KEYS: GilCell<Vec<StoredKeys>> = GilCell::new(Vec::new());
 
 pub enum Lookup {

@@ -8,7 +8,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyInt};
 use treepack_format::grow::Grow;
-use treepack_format::{Scalar, text};
+use treepack_format::{Scalar, SequenceKind, text};
 
 use super::gil::with_locked;
 use super::private::{DIGIT_BITS, int_digits};
@@ -143,7 +143,7 @@ pub fn wide_int(object: &Object) -> Option<u128> {
 }
 
 /// `object` as a row stores it, if it is `None`, a bool, a float, an int that fits in an `i64`, or
-/// an ASCII string of at most [`SHORT_STRING`] bytes.
+/// `bytes` or an ASCII string of at most [`SHORT_STRING`] bytes.
 #[inline(always)]
 pub fn plain_scalar<'a>(object: &'a Object) -> Option<Scalar<'a>> {
     let class = object.get_type_ptr();
@@ -157,8 +157,11 @@ pub fn plain_scalar<'a>(object: &'a Object) -> Option<Scalar<'a>> {
         Some(Scalar::Float(bits.to_le_bytes()))
     } else if class == &raw mut ffi::PyBool_Type {
         Some(Scalar::Bool(object.is(PyBool::new(object.py(), true))))
+    } else if object.is_none() {
+        Some(Scalar::None)
     } else {
-        object.is_none().then_some(Scalar::None)
+        let bytes = object.cast_exact::<PyBytes>().ok()?.as_bytes();
+        (bytes.len() <= SHORT_STRING).then_some(Scalar::Bytes(bytes))
     }
 }
 
@@ -300,6 +303,12 @@ impl<'a, 'py> Sequence<'a, 'py> {
     }
 
     #[inline]
+    pub fn kind(self) -> SequenceKind {
+        let is_list = self.0.get_type_ptr() == &raw mut ffi::PyList_Type;
+        if is_list { SequenceKind::List } else { SequenceKind::Tuple }
+    }
+
+    #[inline]
     pub fn len(self) -> usize {
         // SAFETY: lists and tuples have a size.
         unsafe { ffi::Py_SIZE(self.0.as_ptr()) as usize }
@@ -320,27 +329,6 @@ impl<'a, 'py> Sequence<'a, 'py> {
                 items.get(part).map(|items| out.extend_from_slice(items)).is_some()
             })
         }
-    }
-
-    /// Passes the leading items that are [plain scalars](plain_scalar) to `write`, and pushes the
-    /// others on `rest`. Returns false, having done nothing, unless there are `count` items.
-    #[inline(always)]
-    pub fn split(
-        self,
-        count: usize,
-        rest: &mut Vec<Object<'py>>,
-        mut write: impl FnMut(Scalar) + Send,
-    ) -> bool {
-        let split = |items: &[Object<'py>]| {
-            if items.len() != count {
-                return false;
-            }
-            let other = items.iter().position(|item| plain_scalar(item).map(&mut write).is_none());
-            rest.extend(other.map_or(&[][..], |other| &items[other..]).iter().cloned());
-            true
-        };
-        // SAFETY: `write` is `Send`, so it holds no Python object to call or to drop.
-        unsafe { self.with_items(split) }
     }
 
     /// Appends the values in `part`. Returns false unless all exist and are ints that fit in an
@@ -369,7 +357,7 @@ impl<'a, 'py> Sequence<'a, 'py> {
     /// # Safety
     /// `read` runs no Python code.
     #[inline(always)]
-    unsafe fn with_items<R>(self, read: impl FnOnce(&[Object<'py>]) -> R) -> R {
+    pub(super) unsafe fn with_items<R>(self, read: impl FnOnce(&[Object<'py>]) -> R) -> R {
         // SAFETY: the lock keeps other threads from changing the sequence, and `read` does not.
         with_locked(self.0, || read(unsafe { self.items() }))
     }
@@ -377,7 +365,7 @@ impl<'a, 'py> Sequence<'a, 'py> {
     /// # Safety
     /// Nothing may change the sequence while the slice is in use.
     #[inline]
-    unsafe fn items(self) -> &'a [Object<'py>] {
+    pub(super) unsafe fn items(self) -> &'a [Object<'py>] {
         let object = self.0.as_ptr();
         if self.len() == 0 {
             return &[];

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use treepack_format::Header;
 use treepack_format::grow::{Grow, NoMemory};
 
-use crate::raw::{Destination, Piece, Spare};
+use crate::raw::{Destination, Object, Output, Piece, Source, Spare};
 
 static HEAD: Spare<u8> = Spare::new();
 static PIECES: Spare<Piece> = Spare::new();
@@ -35,9 +35,30 @@ impl Image {
         pieces
     }
 
-    /// Returns an unused vector from [`Image::spare_data`] to the pool.
-    pub fn release_data(py: Python, data: Vec<Piece>) {
+    /// Returns a vector from [`Image::spare_data`] to the pool, and releases its pieces.
+    pub fn release_data(py: Python, mut data: Vec<Piece>) {
+        while let Some(piece) = data.pop() {
+            piece.release(py);
+        }
         PIECES.give(py, data);
+    }
+
+    /// A `bytes` object of `length` with a small frame: its `head`, and then its data section, from
+    /// which the offsets of `data` count.
+    #[inline(never)]
+    pub fn short_frame<'py>(
+        py: Python<'py>,
+        head: &[u8],
+        data: &[Piece],
+        length: usize,
+    ) -> PyResult<Object<'py>> {
+        Source::new_bytes(py, length, |output| {
+            Piece::check_unmoved(py, data)?;
+            let mut out = output.destination();
+            out.take(head.len()).copy_here(head);
+            Unmoved(data).fill_here(0, out);
+            Ok(())
+        })
     }
 
     /// Puts a frame's pieces in order. `head` holds the header and the structure, except for
@@ -143,8 +164,7 @@ impl Unmoved<'_> {
 impl Drop for Image {
     fn drop(&mut self) {
         Python::try_attach(|py| {
-            self.pieces.drain(..).for_each(|piece| piece.release(py));
-            PIECES.give(py, take(&mut self.pieces));
+            Self::release_data(py, take(&mut self.pieces));
             HEAD.give(py, take(&mut self.head));
         });
     }

@@ -109,31 +109,38 @@ pub(crate) fn row_record(width: usize, size: usize) -> usize {
 #[derive(Debug, Clone, Copy)]
 pub struct Budget {
     limit: usize,
-    spent: usize,
+    left: usize,
+    is_exceeded: bool,
 }
 
 impl Budget {
+    #[inline]
     pub fn new(limit: usize) -> Self {
         // No allocation can exceed `isize::MAX`. The cap also ensures that a cost which saturated
         // at `usize::MAX` never fits.
-        Self { limit: limit.min(isize::MAX as usize), spent: 0 }
+        let limit = limit.min(isize::MAX as usize);
+        Self { limit, left: limit, is_exceeded: false }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn charge(&mut self, cost: usize) -> Result<()> {
-        self.spent = self.spent.saturating_add(cost);
-        if self.spent > self.limit { Err(Error::TooLarge { limit: self.limit }) } else { Ok(()) }
+        let Some(left) = self.left.checked_sub(cost) else {
+            (self.left, self.is_exceeded) = (0, true);
+            return Err(Error::TooLarge { limit: self.limit });
+        };
+        self.left = left;
+        Ok(())
     }
 
     pub fn left(&self) -> usize {
-        self.limit.saturating_sub(self.spent)
+        self.left
     }
 
     pub fn is_exceeded(&self) -> bool {
-        self.spent > self.limit
+        self.is_exceeded
     }
 
     pub fn spent(&self) -> usize {
-        self.spent
+        self.limit - self.left
     }
 }

@@ -1,7 +1,7 @@
 //! The dtypes of arrays, and the codes and descriptions that store them.
 
 use crate::grow::Grow;
-use crate::read::reader::{read_varint, write_varint};
+use crate::layout::varint::{read_varint, write_varint};
 use crate::{Error, MAX_RANK, Result, grow};
 
 const BIG_ENDIAN: u8 = 0x80;

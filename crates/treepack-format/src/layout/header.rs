@@ -87,6 +87,13 @@ impl Header {
         Ok(header)
     }
 
+    /// Like [`Self::parse`], but gives `None` unless `bytes` hold a frame with a valid short header.
+    #[inline(always)]
+    pub fn parse_short(bytes: &[u8]) -> Option<Self> {
+        let fields = bytes.first_chunk().copied().filter(|fields| fields.starts_with(&MAGIC))?;
+        parse_if_short(&fields)?.ok().filter(|header| header.length <= bytes.len())
+    }
+
     /// `fields` is a copy of the start of `bytes`.
     #[inline(always)]
     fn parse_long(fields: [u8; HEADER_SIZE], bytes: &[u8]) -> Result<Self> {

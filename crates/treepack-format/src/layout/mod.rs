@@ -13,3 +13,4 @@ pub mod short_header;
 pub mod tags;
 pub mod terms;
 pub mod text;
+pub mod varint;

@@ -110,3 +110,12 @@ impl Span {
 /// Writers store tuples up to this length with a column for each position, and longer ones as
 /// sequences.
 pub const MAX_TUPLE_WIDTH: usize = 16;
+
+/// The container that holds the parts of an object's state.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Group {
+    /// A tuple of this many items.
+    Tuple(usize),
+    /// A dict of this many entries.
+    Record(usize),
+}

@@ -11,6 +11,7 @@ pub mod links;
 pub mod mixed;
 pub mod path;
 pub mod reader;
+pub mod row_object;
 pub mod rows;
 pub mod stacks;
 pub mod template;

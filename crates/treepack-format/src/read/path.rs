@@ -2,7 +2,7 @@
 //! reconstructed from the walk's stacks after an error.
 
 use crate::read::stacks::{Container, Level, Open};
-use crate::{Flavor, Form, Offsets, Reader, Result, Span, Template, Tokens, Walk};
+use crate::{Flavor, Form, Group, Offsets, Reader, Result, Span, Template, Tokens, Walk};
 
 /// One step from a container down to a value in it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -112,17 +112,21 @@ impl Level {
     /// The step from this container to its current child. `offset` is the
     /// index of the item that failed, if the child is a column. `row` is the row's position.
     fn climb(&self, reader: &Reader, row: usize, offset: usize) -> Result<Climb> {
-        let index = (self.count - self.left).saturating_sub(1) as usize;
+        let index = (self.count - self.left).saturating_sub(1);
         let key = |mut keys: Tokens, index| keys.keys(index).map(|_| Span::item(keys.address(), 0));
+        let at = |start| reader.read(start, row - start).map(|rest| Tokens { rest, end: row });
         Ok(match self.container {
             Container::Visit => Climb::Left(index),
-            Container::Sequence(_) | Container::Object { is_tuple: true, .. } => {
+            Container::Sequence(_) | Container::Object { group: Some(Group::Tuple(_)), .. } => {
                 Climb::Step(Step::Index(index))
             }
             Container::LinkedList(_) => Climb::Step(Step::Index(offset)),
-            Container::Dict(start, _) => {
-                let keys = Tokens { rest: reader.read(start, row - start)?, end: row };
-                Climb::Step(Step::Entry(key(keys, index)?))
+            Container::Dict { keys, .. } => Climb::Step(Step::Entry(key(at(keys)?, index)?)),
+            Container::Object { name, group: Some(Group::Record(_)), .. } => {
+                let mut keys = at(name)?;
+                keys.name()?;
+                keys.token()?;
+                Climb::Step(Step::Attribute(key(keys, index)?))
             }
             Container::Object { flavor, .. } => Climb::Object(flavor),
             Container::Record { template, mask } => {

@@ -9,6 +9,7 @@ use foldhash::HashMap;
 use crate::cost::{Budget, default_limit};
 use crate::layout::address;
 use crate::layout::tags::{MAX_ROW_POSITION, MAX_ROW_SIZE};
+use crate::layout::varint::read_varint;
 use crate::{Error, Extensions, HEADER_SIZE, Header, Result, Span, Tokens};
 
 /// Provides the image of a compressed frame, and decompresses blocks on demand.
@@ -224,24 +225,4 @@ impl<'a> Tokens<'a> {
         let (end, distance) = (address::real_position(address), address::distance(address));
         Ok(Self { rest: reader.read(end.wrapping_sub(distance), distance)?, end })
     }
-}
-
-/// Reads a varint from the bytes that `next` gives. Returns `None` if it does not fit 64 bits.
-#[inline]
-pub(crate) fn read_varint(mut next: impl FnMut() -> Result<u8>) -> Result<Option<usize>> {
-    let mut value = 0;
-    for shift in (0..64).step_by(7) {
-        let byte = next()?;
-        value |= usize::from(byte & 0x7f) << shift;
-        if byte < 0x80 {
-            return Ok((shift < 63 || byte <= 1).then_some(value));
-        }
-    }
-    Ok(None)
-}
-
-#[inline]
-pub(crate) fn write_varint(out: &mut Vec<u8>, value: usize) {
-    let (block, size) = crate::write::out::varint(value);
-    out.extend_from_slice(&block.to_le_bytes()[..size]);
 }

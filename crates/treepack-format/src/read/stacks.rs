@@ -1,9 +1,8 @@
 //! The state of a traversal: the columns and the containers in rows that are being visited.
 
 use foldhash::HashMap;
-use smallvec::SmallVec;
 
-use crate::{Column, Flavor, SequenceKind, Span, Visit};
+use crate::{Column, Flavor, Group, RowObject, SequenceKind, Span, Visit};
 
 /// A column whose children are being visited.
 #[derive(Debug)]
@@ -29,12 +28,11 @@ pub struct Walk {
     pub(crate) open: Vec<Open>,
     /// The children of every open column.
     pub(crate) pending: Vec<Visit>,
-    /// Like `open`, for the lists, dicts and objects that are stored inside a row column. Each is
-    /// one level of nesting.
-    pub(crate) levels: SmallVec<[Level; 6]>,
+    /// Like `open`, for the lists, dicts and objects in which a row has been paused.
+    pub(crate) levels: Vec<Level>,
     /// The height of each reference target visited so far. A target is visited once, but its height
     /// counts towards the depth limit at every reference.
-    pub(crate) heights: Option<HashMap<Span, usize>>,
+    pub(crate) heights: Option<Box<HashMap<Span, usize>>>,
 }
 
 /// A container in a row, whose children are being read.
@@ -42,14 +40,14 @@ pub struct Walk {
 pub(crate) struct Level {
     pub container: Container,
     /// How many children it has, and how many of those have not been started.
-    pub count: u32,
-    pub left: u32,
+    pub count: usize,
+    pub left: usize,
     /// The depth of its children.
-    pub depth: u16,
+    pub depth: usize,
     pub in_custom: bool,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Container {
     /// Not a container: the values that the walk was asked to visit.
     Visit,
@@ -57,17 +55,26 @@ pub(crate) enum Container {
     /// Its items are in a column, which is visited as one child.
     LinkedList(usize),
     /// The position and the size of its keys.
-    Dict(usize, u32),
-    /// With the position and the size of its type's name. If its state is a tuple, that tuple's
-    /// items are its children, and the tuple itself is not built.
+    Dict {
+        keys: usize,
+        size: usize,
+    },
+    /// `name` is the position of its type's name. The rest is as in [`RowObject`].
     Object {
         name: usize,
-        size: u32,
         flavor: Flavor,
-        is_tuple: bool,
+        group: Option<Group>,
+        stacked: usize,
     },
     Record {
         template: usize,
         mask: u64,
     },
+}
+
+impl Container {
+    #[inline(always)]
+    pub fn object(name: usize, &RowObject { flavor, group, stacked, .. }: &RowObject) -> Self {
+        Self::Object { name, flavor, group, stacked }
+    }
 }

@@ -31,15 +31,16 @@ impl<'a> Template<'a> {
         let mut cursor = Cursor { origin: position, at: position };
         let (kind, count) = (cursor.byte(reader)?, cursor.varint(reader)?);
         let width = (count / 2).wrapping_sub(1);
-        let has_fields = |width| mask.checked_shr(width).is_none_or(|beyond| beyond == 0);
-        if kind != kind::ROW
-            || count % 2 != 0
-            || width > MAX_RECORD_FIELDS
-            || !has_fields(width as u32)
-        {
+        if kind != kind::ROW || count % 2 != 0 || width > MAX_RECORD_FIELDS || !fits(mask, width) {
             return Err(cursor.damaged(INVALID));
         }
         Ok(Self { tokens: cursor.row(reader, count)?, width })
+    }
+
+    /// Whether there is a field for each bit of `mask`.
+    #[inline(always)]
+    pub(crate) fn has_fields(&self, mask: u64) -> bool {
+        fits(mask, self.width)
     }
 
     #[inline]
@@ -93,4 +94,9 @@ impl<'a> Template<'a> {
         let (_, mut tokens) = self.flavor()?;
         tokens.name().map(|_| tokens)
     }
+}
+
+#[inline(always)]
+fn fits(mask: u64, width: usize) -> bool {
+    mask.checked_shr(width as u32).is_none_or(|beyond| beyond == 0)
 }

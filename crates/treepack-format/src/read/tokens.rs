@@ -3,6 +3,7 @@
 use crate::cost::Budget;
 use crate::layout::address::{self, Part};
 use crate::layout::tags;
+use crate::layout::varint::read_varint;
 use crate::{Error, Flavor, HEADER_SIZE, Result, SequenceKind, Span};
 
 /// A value that holds no other.
@@ -62,19 +63,35 @@ impl<'a> Tokens<'a> {
 
     #[inline(always)]
     pub fn token(&mut self) -> Result<Token<'a>> {
-        match self.parse() {
-            Some(token) => Ok(token),
-            None => Err(self.damaged("a row's value is cut short or impossible")),
-        }
+        self.next_if(Some).ok_or_else(|| self.impossible())
     }
 
-    /// Moves past the next value and returns it, if it is a valid scalar.
+    /// Moves past the next token if it is valid, and `pick` makes something of it.
     #[inline(always)]
-    pub fn next_if_scalar(&mut self) -> Option<Scalar<'a>> {
-        let mut after = *self;
-        let Token::Scalar(scalar) = after.parse()? else { return None };
+    pub fn next_if<T>(&mut self, pick: impl FnOnce(Token<'a>) -> Option<T>) -> Option<T> {
+        let (picked, after) = self.with_token(
+            #[inline(always)]
+            |token, after| Some((pick(token)?, after)),
+        )??;
         *self = after;
-        Some(scalar)
+        Some(picked)
+    }
+
+    /// Moves past the next token if it is an int with one of the tags for 0 to 2^32.
+    #[inline(always)]
+    pub(crate) fn natural(&mut self) -> Option<u32> {
+        let int;
+        (int, self.rest) = match *self.rest {
+            [int @ ..=tags::LAST_SMALL_INT, ref rest @ ..] | [tags::U8, int, ref rest @ ..] => {
+                (int.into(), rest)
+            }
+            [tags::U16, low, high, ref rest @ ..] => (u16::from_le_bytes([low, high]).into(), rest),
+            [tags::U32, b0, b1, b2, b3, ref rest @ ..] => {
+                (u32::from_le_bytes([b0, b1, b2, b3]), rest)
+            }
+            _ => return None,
+        };
+        Some(int)
     }
 
     /// The next value, which must be a scalar.
@@ -127,6 +144,12 @@ impl<'a> Tokens<'a> {
         Error::damaged(what, self.end)
     }
 
+    /// The error for a token that does not parse.
+    #[inline(always)]
+    pub(crate) fn impossible(&self) -> Error {
+        self.damaged("a row's value is cut short or impossible")
+    }
+
     #[inline(always)]
     fn short_str(&mut self) -> Option<&'a [u8]> {
         let (&tag @ tags::SHORT_STR..tags::SHORT_LIST, rest) = self.rest.split_first()? else {
@@ -152,64 +175,69 @@ impl<'a> Tokens<'a> {
         Ok(scalar)
     }
 
+    /// Parses the next token, and passes it to `then` with a cursor on what follows. Returns `None`
+    /// if the token is not valid.
+    ///
+    /// Each tag has its own call of `then`. If that call is inlined, its `match` on the token
+    /// disappears, and the token stays in registers.
     #[inline(always)]
-    fn parse(&mut self) -> Option<Token<'a>> {
-        let position = self.position();
+    pub(crate) fn with_token<T>(mut self, then: impl FnOnce(Token<'a>, Self) -> T) -> Option<T> {
+        use crate::SequenceKind::{FrozenSet, List, Set, Tuple};
+        let int = |value: i64| Token::Scalar(Scalar::Int(value));
         let [tag] = self.fixed()?;
-        let scalar = match tag {
-            ..=tags::LAST_SMALL_INT | tags::FIRST_NEGATIVE_INT.. => {
-                Scalar::Int(tag.cast_signed().into())
+        // The commonest ranges of tags are tested first, each with one comparison.
+        if tag.cast_signed() >= tags::FIRST_NEGATIVE_INT.cast_signed() {
+            return Some(then(int(tag.cast_signed().into()), self));
+        }
+        if tag < tags::SHORT_LIST {
+            let text = self.rest.split_off(..usize::from(tag - tags::SHORT_STR))?;
+            return Some(then(Token::Scalar(Scalar::Str(text)), self));
+        }
+        if tag < tags::NONE {
+            return Some(if tag < tags::SHORT_DICT {
+                then(Token::Sequence(List, (tag - tags::SHORT_LIST).into()), self)
+            } else if tag < tags::SHORT_TUPLE {
+                then(Token::Dict((tag - tags::SHORT_DICT).into()), self)
+            } else {
+                then(Token::Sequence(Tuple, (tag - tags::SHORT_TUPLE).into()), self)
+            });
+        }
+        Some(match tag {
+            tags::NONE => then(Token::Scalar(Scalar::None), self),
+            tags::FALSE => then(Token::Scalar(Scalar::Bool(false)), self),
+            tags::TRUE => then(Token::Scalar(Scalar::Bool(true)), self),
+            tags::FLOAT => then(Token::Scalar(Scalar::Float(self.fixed()?)), self),
+            tags::U8 => then(int(u8::from_le_bytes(self.fixed()?).into()), self),
+            tags::U16 => then(int(u16::from_le_bytes(self.fixed()?).into()), self),
+            tags::U32 => then(int(u32::from_le_bytes(self.fixed()?).into()), self),
+            tags::U64 => {
+                then(Token::Scalar(Scalar::Unsigned(i64::from_le_bytes(self.fixed()?))), self)
             }
-            tags::SHORT_STR..tags::SHORT_LIST => {
-                Scalar::Str(self.rest.split_off(..usize::from(tag - tags::SHORT_STR))?)
-            }
-            tags::SHORT_LIST..tags::SHORT_DICT => {
-                return Some(Token::Sequence(SequenceKind::List, (tag - tags::SHORT_LIST).into()));
-            }
-            tags::SHORT_DICT..tags::SHORT_TUPLE => {
-                return Some(Token::Dict((tag - tags::SHORT_DICT).into()));
-            }
-            tags::SHORT_TUPLE..tags::NONE => {
-                let count = (tag - tags::SHORT_TUPLE).into();
-                return Some(Token::Sequence(SequenceKind::Tuple, count));
-            }
-            tags::NONE => Scalar::None,
-            tags::FALSE => Scalar::Bool(false),
-            tags::TRUE => Scalar::Bool(true),
-            tags::FLOAT => Scalar::Float(self.fixed()?),
-            tags::U8 => Scalar::Int(u8::from_le_bytes(self.fixed()?).into()),
-            tags::U16 => Scalar::Int(u16::from_le_bytes(self.fixed()?).into()),
-            tags::U32 => Scalar::Int(u32::from_le_bytes(self.fixed()?).into()),
-            tags::U64 => Scalar::Unsigned(i64::from_le_bytes(self.fixed()?)),
-            tags::I8 => Scalar::Int(i8::from_le_bytes(self.fixed()?).into()),
-            tags::I16 => Scalar::Int(i16::from_le_bytes(self.fixed()?).into()),
-            tags::I32 => Scalar::Int(i32::from_le_bytes(self.fixed()?).into()),
-            tags::I64 => Scalar::Int(i64::from_le_bytes(self.fixed()?)),
-            tags::STR => Scalar::Str(self.blob()?),
-            tags::BYTES => Scalar::Bytes(self.blob()?),
-            tags::DICT => return Some(Token::Dict(self.count()?)),
-            tags::BYTE_ARRAY => Scalar::ByteArray(self.blob()?),
-            tags::LIST => return Some(Token::Sequence(SequenceKind::List, self.count()?)),
-            tags::TUPLE => return Some(Token::Sequence(SequenceKind::Tuple, self.count()?)),
-            tags::SET => return Some(Token::Sequence(SequenceKind::Set, self.count()?)),
-            tags::FROZEN_SET => {
-                return Some(Token::Sequence(SequenceKind::FrozenSet, self.count()?));
-            }
+            tags::I8 => then(int(i8::from_le_bytes(self.fixed()?).into()), self),
+            tags::I16 => then(int(i16::from_le_bytes(self.fixed()?).into()), self),
+            tags::I32 => then(int(i32::from_le_bytes(self.fixed()?).into()), self),
+            tags::I64 => then(int(i64::from_le_bytes(self.fixed()?)), self),
+            tags::STR => then(Token::Scalar(Scalar::Str(self.blob()?)), self),
+            tags::BYTES => then(Token::Scalar(Scalar::Bytes(self.blob()?)), self),
+            tags::DICT => then(Token::Dict(self.count()?), self),
+            tags::BYTE_ARRAY => then(Token::Scalar(Scalar::ByteArray(self.blob()?)), self),
+            tags::LIST => then(Token::Sequence(List, self.count()?), self),
+            tags::TUPLE => then(Token::Sequence(Tuple, self.count()?), self),
+            tags::SET => then(Token::Sequence(Set, self.count()?), self),
+            tags::FROZEN_SET => then(Token::Sequence(FrozenSet, self.count()?), self),
             tags::OBJECT => {
                 let flavor = Flavor::from_code(u8::from_le_bytes(self.fixed()?));
-                return flavor.filter(|&flavor| flavor != Flavor::Container).map(Token::Object);
+                then(Token::Object(flavor.filter(|&flavor| flavor != Flavor::Container)?), self)
             }
             tags::RECORD => {
-                let template = self.link(position)?;
-                return Some(Token::Record { template, mask: self.varint()? as u64 });
+                then(Token::Record { template: self.link()?, mask: self.varint()? as u64 }, self)
             }
-            tags::LINK => return Some(Token::Link(self.link(position)?)),
+            tags::LINK => then(Token::Link(self.link()?), self),
             tags::LINKED_LIST => {
-                let column = self.link(position)?;
-                return Some(Token::LinkedList { column, count: self.varint()? });
+                then(Token::LinkedList { column: self.link()?, count: self.varint()? }, self)
             }
-        };
-        Some(Token::Scalar(scalar))
+            _ => return None,
+        })
     }
 
     #[inline(always)]
@@ -221,18 +249,20 @@ impl<'a> Tokens<'a> {
 
     #[inline(always)]
     fn varint(&mut self) -> Option<usize> {
-        let (mut value, mut shift) = (0, 0);
-        loop {
-            let [byte] = self.fixed()?;
-            if shift == 63 && byte > 1 {
-                return None;
-            }
-            value |= usize::from(byte & 0x7f) << shift;
-            if byte < 0x80 {
-                return Some(value);
-            }
-            shift += 7;
+        #[inline(never)]
+        fn long(mut rest: &[u8]) -> Option<(usize, &[u8])> {
+            let next = || rest.split_off_first().copied().ok_or(());
+            Some((read_varint(next).ok()??, rest))
         }
+        let value;
+        (value, self.rest) = match *self.rest {
+            [byte @ ..0x80, ref rest @ ..] => (byte.into(), rest),
+            [low, high @ ..0x80, ref rest @ ..] => {
+                (usize::from(low & 0x7f) | usize::from(high) << 7, rest)
+            }
+            _ => long(self.rest)?,
+        };
+        Some(value)
     }
 
     /// Each value takes at least a byte, which bounds a container's length.
@@ -247,10 +277,11 @@ impl<'a> Tokens<'a> {
         self.rest.split_off(..size)
     }
 
-    /// A link points before its own token, so links cannot form a cycle.
+    /// The field just after a tag. It points before that tag, so links cannot form a cycle.
     #[inline(always)]
-    fn link(&mut self, token_position: usize) -> Option<usize> {
-        self.varint().filter(|target| (HEADER_SIZE..token_position).contains(target))
+    fn link(&mut self) -> Option<usize> {
+        let tag = self.position() - 1;
+        self.varint().filter(|target| (HEADER_SIZE..tag).contains(target))
     }
 }
 
@@ -267,6 +298,13 @@ impl<'a> Keys<'a> {
     pub fn scalars(&self) -> impl Iterator<Item = Result<Scalar<'a>>> + use<'a> {
         let mut tokens = Tokens { rest: self.bytes, end: self.row };
         (0..self.count).map(move |_| tokens.scalar())
+    }
+
+    /// The first `count` keys, and the others.
+    pub fn split_at(&self, count: usize) -> Result<(Self, Self)> {
+        let mut tokens = Tokens { rest: self.bytes, end: self.row };
+        let first = Self { bytes: tokens.keys(count)?, count, ..*self };
+        Ok((first, Self { bytes: tokens.rest, count: self.count - count, ..*self }))
     }
 }
 

@@ -311,16 +311,18 @@ pub(crate) fn write_ints<T: Copy>(
     write_values(out, code, values, widen);
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn write_sizes(out: &mut Out, sizes: &[usize]) {
     match *sizes {
-        [] => out.put(&[CONSTANT, 0]),
-        [only] => {
-            out.put_byte(CONSTANT);
-            out.varint(only << 1);
-        }
-        _ => write_ints(out, sizes, false, |size| size as i64),
+        [] => out.put_array([CONSTANT, 0]),
+        [only] => out.put_tagged_varint(CONSTANT, only << 1),
+        _ => write_many_sizes(out, sizes),
     }
+}
+
+#[inline(never)]
+fn write_many_sizes(out: &mut Out, sizes: &[usize]) {
+    write_ints(out, sizes, false, |size| size as i64);
 }
 
 /// Writes adjacent ranges, given where each ends.
@@ -328,8 +330,7 @@ pub(crate) fn write_sizes(out: &mut Out, sizes: &[usize]) {
 pub(crate) fn write_offsets(out: &mut Out, ends: &[usize]) {
     let step = ends.first().copied().unwrap_or(0);
     if ends.windows(2).all(|pair| pair[1] - pair[0] == step) {
-        out.put(&[CONSTANT]);
-        return out.varint(step);
+        return out.put_tagged_varint(CONSTANT, step);
     }
     write_values(out, unsigned_width(ends[ends.len() - 1] as u64), ends, |end| end as i64);
 }

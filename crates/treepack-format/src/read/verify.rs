@@ -80,11 +80,17 @@ impl<E: From<Error>, P: Fn(usize) -> Result<(), E>> Visitor for Verifier<'_, '_,
         keys.scalars().try_for_each(|key| self.scalar(key?, keys.row))
     }
 
-    fn object(&mut self, object: RowObject, _: &mut Budget) -> Result<(), E> {
-        self.text(object.name, object.row)
+    fn object(&mut self, object: &RowObject, _: bool, _: &mut Budget) -> Result<(), E> {
+        self.text(object.name, object.keys.row)
     }
 
-    fn record(&mut self, template: &Template, _: u64, _: bool, _: &mut Budget) -> Result<(), E> {
+    fn record(
+        &mut self,
+        template: &Template,
+        _: (u64, usize),
+        _: bool,
+        _: &mut Budget,
+    ) -> Result<(), E> {
         self.text(template.class()?.1, template.position())?;
         template.fields()?.try_for_each(|field| {
             let (name, default) = field?;

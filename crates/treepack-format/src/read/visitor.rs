@@ -2,32 +2,9 @@
 
 use crate::cost::{self, Budget};
 use crate::{
-    Column, Error, Flavor, Form, IntSlice, Keys, Reader, Result, Role, Scalar, SequenceKind, Span,
-    Template,
+    Column, Error, Flavor, Form, Group, IntSlice, Keys, Reader, Result, Role, RowObject, Scalar,
+    SequenceKind, Span, Template,
 };
-
-/// The container that holds the parts of an object's state.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Group {
-    /// A tuple of this many items.
-    Tuple(usize),
-    /// A dict of this many entries.
-    Record(usize),
-}
-
-/// An object in a row. Its state is the last value that the visitor received.
-#[derive(Debug, Clone, Copy)]
-pub struct RowObject<'a> {
-    pub flavor: Flavor,
-    pub name: &'a [u8],
-    /// If the state is a tuple, its length. Then the last values are its items, and the tuple has
-    /// not been built.
-    pub tuple: Option<usize>,
-    /// Whether the object is part of the private state of a custom type.
-    pub in_custom: bool,
-    /// The position of its row, for error messages.
-    pub row: usize,
-}
 
 /// A span of items to visit, and its context in the tree.
 #[derive(Debug, Clone, Copy)]
@@ -58,6 +35,10 @@ pub struct Objects<'w> {
 pub trait Visitor {
     type Error: From<Error>;
 
+    /// Whether [`Visitor::object`] takes the leading ints and the field names of an object's state
+    /// straight from the row. If not, they are visited like any other values.
+    const TAKES_PARTS: bool = false;
+
     /// Visits a column that has no children.
     fn leaf(
         &mut self,
@@ -87,7 +68,14 @@ pub trait Visitor {
         Ok(())
     }
 
-    fn object(&mut self, _: RowObject, _: &mut Budget) -> Result<(), Self::Error> {
+    /// Visits an object in a row. `in_custom` is whether it is part of the private state of a custom
+    /// type.
+    fn object(
+        &mut self,
+        _: &RowObject,
+        _in_custom: bool,
+        _: &mut Budget,
+    ) -> Result<(), Self::Error> {
         Ok(())
     }
 
@@ -96,11 +84,12 @@ pub trait Visitor {
         Ok(())
     }
 
-    /// Visits a record in a row. The last values are the fields that `mask` has a bit for.
+    /// Visits a record in a row. `fields` is a mask of the fields that it stores, and their number.
+    /// They are the last values.
     fn record(
         &mut self,
         _: &Template,
-        _mask: u64,
+        _fields: (u64, usize),
         _in_custom: bool,
         _: &mut Budget,
     ) -> Result<(), Self::Error> {

@@ -1,12 +1,15 @@
 //! The part of a walk that reads the tagged values of a row column, in one pass.
 //!
-//! At a link to a column that has children, the row is paused and the walk visits that column. So
-//! rows and columns can nest to any depth without using the thread's stack.
+//! It descends by recursion, which is fastest, but only for a few levels. Below those, and at a
+//! link to a column that has children, the row is *paused*: each call saves its [`Level`] as it
+//! returns, and the walk continues from them later. So rows and columns can nest to any depth
+//! without using up the thread's stack.
 
 use crate::cost::{self, Budget};
-use crate::grow::{Grow, no_memory};
+use crate::grow::Grow;
 use crate::layout::tags;
 use crate::layout::terms::kind;
+use crate::read::row_object::MAX_NUMBERS;
 use crate::read::stacks::{Container, Level, Open};
 use crate::read::visitor::cost_of;
 use crate::{
@@ -14,25 +17,34 @@ use crate::{
     Scalar, SequenceKind, Span, Template, Token, Tokens, Visit, Visitor, Walk,
 };
 
+/// How many levels of the tree are read by recursion before the row is paused.
+const MAX_RECURSION: usize = 24;
+
 impl Walk {
     /// Visits the values of `visit`, of which the first is at `tokens`. It may leave the row paused.
     #[inline(always)]
-    pub(crate) fn begin_row<V: Visitor>(
+    pub(crate) fn begin_row<'a, V: Visitor>(
         &mut self,
-        reader: &Reader,
-        tokens: Tokens,
+        reader: &Reader<'a>,
+        tokens: Tokens<'a>,
         (visit, depth): (Visit, usize),
         budget: &mut Budget,
         visitor: &mut V,
     ) -> Result<(), V::Error> {
-        let (count, depth) = (visit.span.count() as u32, depth as u16);
-        budget.charge(cost::VISIT + count as usize * cost::ROW_VALUE)?;
-        let (container, in_custom) = (Container::Visit, visit.in_custom);
-        let level = Level { container, count, left: count, depth, in_custom };
-        self.read_row(reader, tokens, level, depth, budget, visitor)
+        let count = visit.span.count();
+        budget.charge(cost::VISIT + count * cost::ROW_VALUE)?;
+        let mut row = RowWalk::new(self, reader, budget, visitor, tokens.end);
+        row.go_to(depth, visit.in_custom);
+        let saved = row.walk.levels.len();
+        if row.values(tokens.rest, count).is_none() {
+            row.save(Container::Visit, count);
+            return row.pause(saved);
+        }
+        row.end_visit();
+        Ok(())
     }
 
-    /// Continues the `row` that was paused last, now that the column it links to has been visited.
+    /// Continues the `row` that was paused last. Any column that it linked to has been visited.
     pub(crate) fn resume_row<V: Visitor>(
         &mut self,
         reader: &Reader,
@@ -40,281 +52,405 @@ impl Walk {
         budget: &mut Budget,
         visitor: &mut V,
     ) -> Result<(), V::Error> {
-        let tokens = Tokens::at(reader, row.first)?;
-        let (Some(paused), Some(level)) = (self.open.pop(), self.levels.pop()) else {
-            return Ok(());
-        };
+        let Tokens { mut rest, end } = Tokens::at(reader, row.first)?;
+        let Some(paused) = self.open.pop() else { return Ok(()) };
         self.pending.truncate(paused.first);
-        let deepest = (paused.depth + paused.height) as u16;
-        self.read_row(reader, tokens, level, deepest, budget, visitor)
-    }
-
-    /// `deepest` is the greatest depth that the row has reached so far.
-    #[inline(never)]
-    fn read_row<V: Visitor>(
-        &mut self,
-        reader: &Reader,
-        mut tokens: Tokens,
-        mut level: Level,
-        mut deepest: u16,
-        budget: &mut Budget,
-        visitor: &mut V,
-    ) -> Result<(), V::Error> {
-        // Like `?`, but first saves the place in the row, for the error's path.
-        macro_rules! check {
-            ($result:expr) => {
-                match $result {
-                    Ok(value) => value,
-                    Err(error) => {
-                        self.pause(tokens, level, deepest, None)?;
-                        return Err(error.into());
-                    }
-                }
+        let mut row = RowWalk::new(self, reader, budget, visitor, end);
+        row.deepest = paused.depth + paused.height;
+        while let Some(level) = row.walk.levels.pop() {
+            let saved = row.walk.levels.len();
+            row.go_to(level.depth, level.in_custom);
+            let Some(after) = row.values(rest, level.left) else {
+                row.save(level.container, level.count);
+                return row.pause(saved);
             };
-        }
-        loop {
-            while level.left > 0 {
-                let scalars = visit_scalars(tokens, level.left, budget, visitor);
-                (tokens.rest, level.left) = (scalars.rest, scalars.left);
-                check!(scalars.result);
-                if level.left == 0 {
-                    break;
-                }
-                level.left -= 1;
-                let (mut levels, mut in_custom) = (1, level.in_custom);
-                let (container, count, cost) = match check!(tokens.token()) {
-                    Token::Scalar(_) => {
-                        check!(Err(tokens.damaged("it changed while it was being read")))
-                    }
-                    Token::Link(column) => {
-                        let child = level.visit(Span::item(column, 0));
-                        if check!(visit_if_leaf(reader, child, budget, visitor)) {
-                            continue;
-                        }
-                        return Ok(self.pause(tokens, level, deepest, Some(child))?);
-                    }
-                    Token::Sequence(kind, count) => {
-                        (Container::Sequence(kind), count, cost::row_sequence(kind, count))
-                    }
-                    Token::Dict(count) => {
-                        let (start, keys) = (tokens.position(), check!(tokens.keys(count)));
-                        let cost = cost::row_dict(count) + cost::row_keys(count, keys.len());
-                        (Container::Dict(start, keys.len() as u32), count, cost)
-                    }
-                    Token::Record { template, mask } => {
-                        levels = 2;
-                        (Container::Record { template, mask }, mask.count_ones() as usize, 0)
-                    }
-                    Token::Object(Flavor::Value)
-                        if level.has_space_for_utc() && tokens.skip_utc() =>
-                    {
-                        deepest = deepest.max(level.depth + tags::UTC_LEVELS as u16);
-                        check!(budget.charge(cost::ROW_UTC));
-                        check!(visitor.utc());
-                        continue;
-                    }
-                    Token::Object(flavor) => {
-                        let size = check!(tokens.name()).len();
-                        let (name, mut state) = (tokens.position() - size, tokens);
-                        let mut cost = cost::ROW_OBJECT + cost::row_blob(BlobKind::Str, size);
-                        let mut count = 1;
-                        if let Ok(Token::Sequence(SequenceKind::Tuple, parts)) = state.token() {
-                            (tokens, count, levels) = (state, parts, 2);
-                            cost += cost::row_sequence(SequenceKind::Tuple, parts);
-                        }
-                        in_custom |= !flavor.has_fields();
-                        let (size, is_tuple) = (size as u32, levels == 2);
-                        (Container::Object { name, size, flavor, is_tuple }, count, cost)
-                    }
-                    Token::LinkedList { column, count } => {
-                        check!(budget.charge(cost::row_sequence(SequenceKind::List, 0)));
-                        let depth = check!(level.depth_below(1, &mut deepest));
-                        check!(self.push_level(level));
-                        let container = Container::LinkedList(count);
-                        level = Level { container, count: 0, left: 0, depth, in_custom };
-                        let child = level.visit(Span::new(column, 0..count));
-                        if count == 0 || check!(visit_if_leaf(reader, child, budget, visitor)) {
-                            continue;
-                        }
-                        return Ok(self.pause(tokens, level, deepest, Some(child))?);
-                    }
-                };
-                check!(budget.charge(cost));
-                let depth = check!(level.depth_below(levels, &mut deepest));
-                check!(self.push_level(level));
-                level =
-                    Level { container, count: count as u32, left: count as u32, depth, in_custom };
-            }
             if matches!(level.container, Container::Visit) {
-                if let Some(parent) = self.open.last_mut() {
-                    parent.height = parent.height.max((deepest - level.depth).into());
-                }
-                return Ok(());
+                break;
             }
-            let Some(&Level { in_custom, .. }) = self.levels.last() else {
-                unreachable!("every container is inside a visit");
-            };
-            let built = level.build(reader, tokens.end, in_custom, budget, visitor);
-            level = self.levels.pop().unwrap_or(level);
-            check!(built);
+            row.in_custom = row.walk.levels.last().is_some_and(|parent| parent.in_custom);
+            if row.end_saved(level).is_none() {
+                return row.pause(saved);
+            }
+            rest = after;
         }
-    }
-
-    #[inline(always)]
-    fn push_level(&mut self, level: Level) -> Result<()> {
-        if self.levels.len() == self.levels.capacity() {
-            self.levels.try_reserve(1).map_err(no_memory)?;
-        }
-        self.levels.push(level);
-        Ok(())
-    }
-
-    /// Saves the place in a row as an open column, whose one child is the `linked` column.
-    #[inline(never)]
-    fn pause(
-        &mut self,
-        tokens: Tokens,
-        level: Level,
-        deepest: u16,
-        linked: Option<Visit>,
-    ) -> Result<()> {
-        self.open.checked_reserve(1)?;
-        self.pending.checked_reserve(1)?;
-        self.push_level(level)?;
-        let form = Form::Row(Row { first: tokens.address() });
-        self.open.push(Open {
-            column: Column { position: tokens.end, count: 0, form },
-            visit: level.visit(Span::new(tokens.end, 0..0)),
-            first: self.pending.len(),
-            next: self.pending.len(),
-            unread: 0,
-            depth: level.depth.into(),
-            height: (deepest - level.depth).into(),
-        });
-        self.pending.extend(linked);
+        row.end_visit();
         Ok(())
     }
 }
 
-impl Level {
-    #[inline(always)]
-    fn visit(&self, span: Span) -> Visit {
-        Visit { span, role: Role::Value, in_custom: self.in_custom }
-    }
+/// Reads one row until it ends or stops.
+///
+/// Its methods take the bytes that are left of the row, and return what they leave of them, which
+/// keeps the cursor in registers. They return `None` if the row has stopped, and `stop` says why.
+struct RowWalk<'w, 'a, V: Visitor> {
+    walk: &'w mut Walk,
+    reader: &'w Reader<'a>,
+    budget: &'w mut Budget,
+    visitor: &'w mut V,
+    /// The position of the row column.
+    row: usize,
+    /// The depth of the values that are being read, and whether they are in a custom type's state.
+    depth: usize,
+    in_custom: bool,
+    /// The greatest depth that the row has reached, and that recursion may reach.
+    deepest: usize,
+    depth_limit: usize,
+    /// The last template that was parsed, which the next record is likely to share.
+    template: Option<Template<'a>>,
+    stop: Option<Stop<'a, V::Error>>,
+    /// After a stop: how many of the innermost container's children have not been started.
+    left: usize,
+}
 
-    /// The depth of the children of a child that has `levels` levels.
-    #[inline(always)]
-    fn depth_below(&self, levels: u16, deepest: &mut u16) -> Result<u16> {
-        let depth = self.depth + levels;
-        if usize::from(depth) > MAX_DEPTH {
-            return Err(Error::TooDeep);
-        }
-        *deepest = depth.max(*deepest);
-        Ok(depth)
-    }
+enum Stop<'a, E> {
+    /// The row continues at these bytes, after the visit of any linked column.
+    Paused(&'a [u8], Option<Visit>),
+    Failed(E),
+}
 
+impl<'w, 'a, V: Visitor> RowWalk<'w, 'a, V> {
     #[inline(always)]
-    fn has_space_for_utc(&self) -> bool {
-        usize::from(self.depth) + tags::UTC_LEVELS <= MAX_DEPTH
-    }
-
-    /// Has the visitor build the container from its children. `row` is its row's position, and
-    /// `in_custom` is whether the container itself is inside a custom type's state.
-    #[inline(always)]
-    fn build<V: Visitor>(
-        &self,
-        reader: &Reader,
+    fn new(
+        walk: &'w mut Walk,
+        reader: &'w Reader<'a>,
+        budget: &'w mut Budget,
+        visitor: &'w mut V,
         row: usize,
-        in_custom: bool,
-        budget: &mut Budget,
-        visitor: &mut V,
-    ) -> Result<(), V::Error> {
-        let count = self.count as usize;
-        match self.container {
-            Container::Visit => Ok(()),
-            Container::Sequence(kind) => visitor.sequence(kind, count, row, budget),
-            Container::LinkedList(count) => {
-                visitor.sequence(SequenceKind::List, count, row, budget)
-            }
-            Container::Dict(start, size) => {
-                visitor.dict(Keys { bytes: reader.read(start, size as usize)?, count, row })
-            }
-            Container::Object { name, size, flavor, is_tuple } => {
-                let (name, tuple) = (reader.read(name, size as usize)?, is_tuple.then_some(count));
-                visitor.object(RowObject { flavor, name, tuple, in_custom, row }, budget)
-            }
-            Container::Record { template, mask } => {
-                let template = Template::at(reader, template, mask)?;
-                budget.charge(cost::row_record(template.width, template.bytes().len()))?;
-                visitor.record(&template, mask, in_custom, budget)
-            }
+    ) -> Self {
+        Self {
+            walk,
+            reader,
+            budget,
+            visitor,
+            row,
+            depth: 0,
+            in_custom: false,
+            deepest: 0,
+            depth_limit: 0,
+            template: None,
+            stop: None,
+            left: 0,
         }
     }
-}
 
-impl Tokens<'_> {
-    /// Moves past the rest of `timezone.utc`, if the object that was just begun is that.
+    /// Sets the place in the tree at which recursion starts.
     #[inline(always)]
-    fn skip_utc(&mut self) -> bool {
-        self.rest.strip_prefix(&tags::UTC[2..]).map(|rest| self.rest = rest).is_some()
+    fn go_to(&mut self, depth: usize, in_custom: bool) {
+        (self.depth, self.in_custom) = (depth, in_custom);
+        self.deepest = self.deepest.max(depth);
+        self.depth_limit = MAX_DEPTH.min(depth + MAX_RECURSION);
     }
-}
 
-/// Where [`visit_scalars`] stopped.
-struct Scalars<'a, E> {
-    rest: &'a [u8],
-    /// How many of the values have not been started.
-    left: u32,
-    result: Result<(), E>,
-}
+    /// Visits the next `left` values.
+    #[inline(never)]
+    fn values(&mut self, mut rest: &'a [u8], mut left: usize) -> Option<&'a [u8]> {
+        while left > 0 {
+            left -= 1;
+            let visited = self.tokens(rest).with_token(
+                #[inline(always)]
+                |token, after| self.value(token, after.rest),
+            );
+            let Some(Some(after)) = visited else {
+                self.left = left;
+                return visited.unwrap_or_else(|| self.fail(self.tokens(&[]).impossible()));
+            };
+            rest = after;
+        }
+        Some(rest)
+    }
 
-/// Visits the next values for as long as they are scalars, but no more than `left`. It is a
-/// function of its own so that its few variables stay in registers.
-#[inline(never)]
-fn visit_scalars<'a, V: Visitor>(
-    mut tokens: Tokens<'a>,
-    mut left: u32,
-    budget: &mut Budget,
-    visitor: &mut V,
-) -> Scalars<'a, V::Error> {
-    while left > 0
-        && let Some(scalar) = tokens.next_if_scalar()
-    {
-        left -= 1;
-        let charged = charge_blob(scalar, budget).map_err(V::Error::from);
-        if let Err(error) = charged.and_then(|()| visitor.scalar(scalar, tokens.end)) {
-            return Scalars { rest: tokens.rest, left, result: Err(error) };
+    /// Visits the value that starts with `token`.
+    #[inline(always)]
+    fn value(&mut self, token: Token<'a>, rest: &'a [u8]) -> Option<&'a [u8]> {
+        match token {
+            Token::Scalar(scalar) => {
+                match scalar {
+                    Scalar::Str(text) => self.charge(cost::row_blob(BlobKind::Str, text.len()))?,
+                    Scalar::Bytes(bytes) | Scalar::ByteArray(bytes) => {
+                        self.charge(cost::row_blob(BlobKind::Bytes, bytes.len()))?;
+                    }
+                    _ => {}
+                }
+                let visited = self.visitor.scalar(scalar, self.row);
+                self.check(visited).map(|()| rest)
+            }
+            Token::Sequence(kind, count) => self.sequence(rest, kind, count),
+            Token::Dict(count) => self.dict(rest, count),
+            Token::Record { template, mask } => self.record(rest, template, mask),
+            Token::Object(flavor) => self.object(rest, flavor),
+            Token::Link(column) => self.link(rest, column, 1),
+            Token::LinkedList { column, count } => self.linked_list(rest, column, count),
         }
     }
-    Scalars { rest: tokens.rest, left, result: Ok(()) }
-}
 
-#[inline(always)]
-fn charge_blob(scalar: Scalar, budget: &mut Budget) -> Result<()> {
-    match scalar {
-        Scalar::Str(text) => budget.charge(cost::row_blob(BlobKind::Str, text.len())),
-        Scalar::Bytes(bytes) | Scalar::ByteArray(bytes) => {
-            budget.charge(cost::row_blob(BlobKind::Bytes, bytes.len()))
+    #[inline(never)]
+    fn sequence(&mut self, rest: &'a [u8], kind: SequenceKind, count: usize) -> Option<&'a [u8]> {
+        self.charge(cost::row_sequence(kind, count))?;
+        let (rest, ints) = if count < 8 { (rest, 0) } else { self.leading_ints(rest, count)? };
+        let rest = self.children(rest, 1, (count, count - ints), || Container::Sequence(kind))?;
+        self.end_sequence(kind, count).map(|()| rest)
+    }
+
+    /// Visits up to `count` ints that are not negative, such as token ids, in a tighter loop than
+    /// that of any values. Returns how many there were.
+    #[inline(never)]
+    fn leading_ints(&mut self, rest: &'a [u8], count: usize) -> Option<(&'a [u8], usize)> {
+        let (mut tokens, row, visitor) = (self.tokens(rest), self.row, &mut *self.visitor);
+        for visited in 0..count {
+            let Some(int) = tokens.natural() else { return Some((tokens.rest, visited)) };
+            if let Err(error) = visitor.scalar(Scalar::Int(int.into()), row) {
+                return self.fail(error);
+            }
         }
-        _ => Ok(()),
+        Some((tokens.rest, count))
     }
-}
 
-/// Visits a linked column if it has no children. Returns whether it did.
-#[inline(never)]
-fn visit_if_leaf<V: Visitor>(
-    reader: &Reader,
-    visit: Visit,
-    budget: &mut Budget,
-    visitor: &mut V,
-) -> Result<bool, V::Error> {
-    if !matches!(reader.kind_at(visit.span.column)?, kind::NONE..=kind::BYTE_ARRAY | kind::ARRAY) {
-        return Ok(false);
+    #[inline(always)]
+    fn end_sequence(&mut self, kind: SequenceKind, count: usize) -> Option<()> {
+        let visited = self.visitor.sequence(kind, count, self.row, self.budget);
+        self.check(visited)
     }
-    let column = reader.column(visit.span)?;
-    if !column.form.is_leaf() {
-        return Err(column.changed().into());
+
+    #[inline(never)]
+    fn dict(&mut self, rest: &'a [u8], count: usize) -> Option<&'a [u8]> {
+        let (mut tokens, row) = (self.tokens(rest), self.row);
+        let bytes = self.check(tokens.keys(count))?;
+        self.charge(cost::row_dict(count) + cost::row_keys(count, bytes.len()))?;
+        let container = || Container::Dict { keys: row - rest.len(), size: bytes.len() };
+        let rest = self.children(tokens.rest, 1, (count, count), container)?;
+        let visited = self.visitor.dict(Keys { bytes, count, row: self.row });
+        self.check(visited).map(|()| rest)
     }
-    budget.charge(cost_of(reader, &column, visit.span)?)?;
-    visitor.leaf(&column, visit, budget).map(|()| true)
+
+    #[inline(never)]
+    fn record(&mut self, rest: &'a [u8], template: usize, mask: u64) -> Option<&'a [u8]> {
+        let count = mask.count_ones() as usize;
+        let container = || Container::Record { template, mask };
+        let rest = self.children(rest, 2, (count, count), container)?;
+        self.end_record(template, (mask, count)).map(|()| rest)
+    }
+
+    #[inline(always)]
+    fn end_record(&mut self, position: usize, fields: (u64, usize)) -> Option<()> {
+        let template = match self.template {
+            Some(last) if last.position() == position && last.has_fields(fields.0) => last,
+            _ => {
+                let template = self.check(Template::at(self.reader, position, fields.0))?;
+                *self.template.insert(template)
+            }
+        };
+        self.charge(cost::row_record(template.width, template.bytes().len()))?;
+        let visited = self.visitor.record(&template, fields, self.in_custom, self.budget);
+        self.check(visited)
+    }
+
+    #[inline(never)]
+    fn object(&mut self, rest: &'a [u8], flavor: Flavor) -> Option<&'a [u8]> {
+        if flavor == Flavor::Value
+            && self.depth + tags::UTC_LEVELS <= MAX_DEPTH
+            && let Some(rest) = rest.strip_prefix(&tags::UTC[2..])
+        {
+            self.deepest = self.deepest.max(self.depth + tags::UTC_LEVELS);
+            self.charge(cost::ROW_UTC)?;
+            let visited = self.visitor.utc();
+            return self.check(visited).map(|()| rest);
+        }
+        let (mut tokens, mut numbers) = (self.tokens(rest), [0; MAX_NUMBERS]);
+        let (name, in_custom) = (tokens.position(), self.in_custom);
+        let object = RowObject::parse(&mut tokens, flavor, V::TAKES_PARTS.then_some(&mut numbers));
+        let object = self.check(object)?;
+        self.charge(object.cost())?;
+        let (count, stacked) = (object.numbers.len() + object.stacked, object.stacked);
+        let (has_group, container) = (object.group.is_some(), Container::object(name, &object));
+        self.in_custom |= !flavor.has_fields();
+        let levels = 1 + usize::from(has_group);
+        let rest = self.children(tokens.rest, levels, (count, stacked), || container);
+        // If the row has stopped, the containers around the object are saved with this too.
+        self.in_custom = in_custom;
+        let rest = rest?;
+        self.end_object(&object).map(|()| rest)
+    }
+
+    #[inline(always)]
+    fn end_object(&mut self, object: &RowObject) -> Option<()> {
+        let visited = self.visitor.object(object, self.in_custom, self.budget);
+        self.check(visited)
+    }
+
+    #[inline(never)]
+    fn linked_list(&mut self, rest: &'a [u8], column: usize, count: usize) -> Option<&'a [u8]> {
+        self.charge(cost::row_sequence(SequenceKind::List, 0))?;
+        if self.depth == MAX_DEPTH {
+            return self.fail(Error::TooDeep);
+        }
+        self.depth += 1;
+        self.deepest = self.deepest.max(self.depth);
+        let is_visited = count == 0 || self.link(rest, column, count).is_some();
+        if !is_visited {
+            self.left = 0;
+            self.save(Container::LinkedList(count), 0);
+        }
+        self.depth -= 1;
+        is_visited.then(|| self.end_sequence(SequenceKind::List, count))?.map(|()| rest)
+    }
+
+    /// Visits the first `count` items of a column that has no children. For any other, it pauses.
+    #[inline(never)]
+    fn link(&mut self, rest: &'a [u8], column: usize, count: usize) -> Option<&'a [u8]> {
+        let (reader, span) = (self.reader, Span::new(column, 0..count));
+        let visit = Visit { span, role: Role::Value, in_custom: self.in_custom };
+        let kind = self.check(reader.kind_at(column))?;
+        if !matches!(kind, kind::NONE..=kind::BYTE_ARRAY | kind::ARRAY) {
+            self.stop = Some(Stop::Paused(rest, Some(visit)));
+            return None;
+        }
+        let visited = reader.with_column(
+            span,
+            #[inline(always)]
+            |column| {
+                if !column.form.is_leaf() {
+                    return Err(column.changed());
+                }
+                self.budget.charge(cost_of(reader, &column, span)?)?;
+                Ok(self.visitor.leaf(&column, visit, self.budget))
+            },
+        );
+        let visited = self.check(visited)?;
+        self.check(visited).map(|()| rest)
+    }
+
+    /// Visits the last `left` of the `count` children of a container, which adds `levels` to the
+    /// depth. If the row stops, this saves the `container`.
+    #[inline(always)]
+    fn children(
+        &mut self,
+        rest: &'a [u8],
+        levels: usize,
+        (count, left): (usize, usize),
+        container: impl FnOnce() -> Container,
+    ) -> Option<&'a [u8]> {
+        self.depth += levels;
+        self.deepest = self.deepest.max(self.depth);
+        let rest = if self.depth <= self.depth_limit {
+            self.values(rest, left)
+        } else {
+            self.defer(rest, left)
+        };
+        if rest.is_none() {
+            self.save(container(), count);
+        }
+        self.depth -= levels;
+        rest
+    }
+
+    /// Stops before `left` values that are past the limit of recursion.
+    #[cold]
+    fn defer(&mut self, rest: &'a [u8], left: usize) -> Option<&'a [u8]> {
+        if self.depth > MAX_DEPTH {
+            return self.fail(Error::TooDeep);
+        }
+        (self.stop, self.left) = (Some(Stop::Paused(rest, None)), left);
+        None
+    }
+
+    /// Saves a container in which the row has stopped. The calls return from the innermost one, so
+    /// the levels are pushed in reverse, until [`Self::pause`] puts them in order.
+    #[cold]
+    fn save(&mut self, container: Container, count: usize) {
+        let Self { left, depth, in_custom, .. } = *self;
+        // A container that is too deep is itself the value to blame.
+        if depth <= MAX_DEPTH {
+            let saved = self.walk.levels.add(Level { container, count, left, depth, in_custom });
+            self.check(saved.map_err(Error::from));
+        }
+    }
+
+    /// Ends a container that was saved, now that its children have been visited.
+    fn end_saved(&mut self, Level { container, count, .. }: Level) -> Option<()> {
+        match container {
+            Container::Visit => Some(()),
+            Container::Sequence(kind) => self.end_sequence(kind, count),
+            Container::LinkedList(count) => self.end_sequence(SequenceKind::List, count),
+            Container::Record { template, mask } => self.end_record(template, (mask, count)),
+            Container::Dict { keys, size } => {
+                let bytes = self.check(self.reader.read(keys, size))?;
+                let visited = self.visitor.dict(Keys { bytes, count, row: self.row });
+                self.check(visited)
+            }
+            Container::Object { name, flavor, .. } => {
+                let rest = self.check(self.reader.read(name, self.row - name))?;
+                let (mut tokens, mut numbers) = (self.tokens(rest), [0; MAX_NUMBERS]);
+                let numbers = V::TAKES_PARTS.then_some(&mut numbers);
+                let object = self.check(RowObject::parse(&mut tokens, flavor, numbers))?;
+                if Container::object(name, &object) != container {
+                    return self.fail(tokens.changed());
+                }
+                self.end_object(&object)
+            }
+        }
+    }
+
+    /// Tells the column that holds the row how tall the visited values were.
+    #[inline(always)]
+    fn end_visit(&mut self) {
+        if let Some(parent) = self.walk.open.last_mut() {
+            parent.height = parent.height.max(self.deepest - self.depth);
+        }
+    }
+
+    /// Leaves the stopped row on the walk as an open column, whose one child is any linked column.
+    /// `saved` is the number of levels that the walk had before the calls that have just returned.
+    #[inline(never)]
+    fn pause(&mut self, saved: usize) -> Result<(), V::Error> {
+        let Walk { open, pending, levels, .. } = self.walk;
+        levels[saved..].reverse();
+        let (rest, linked, result) = match self.stop.take() {
+            Some(Stop::Paused(rest, linked)) => (rest, linked, Ok(())),
+            Some(Stop::Failed(error)) => (&[][..], None, Err(error)),
+            None => unreachable!("the row has stopped"),
+        };
+        let depth = levels.last().map_or(0, |level| level.depth);
+        let form = Form::Row(Row { first: Tokens { rest, end: self.row }.address() });
+        let paused = Open {
+            column: Column { position: self.row, count: 0, form },
+            visit: Visit { span: Span::new(self.row, 0..0), role: Role::Value, in_custom: false },
+            first: pending.len(),
+            next: pending.len(),
+            unread: 0,
+            depth,
+            height: self.deepest - depth,
+        };
+        open.add(paused).map_err(Error::from)?;
+        linked.map_or(Ok(()), |linked| pending.add(linked)).map_err(Error::from)?;
+        result
+    }
+
+    #[inline(always)]
+    fn tokens(&self, rest: &'a [u8]) -> Tokens<'a> {
+        Tokens { rest, end: self.row }
+    }
+
+    #[inline(always)]
+    fn charge(&mut self, cost: usize) -> Option<()> {
+        let charged = self.budget.charge(cost);
+        self.check(charged)
+    }
+
+    /// Stops the row if `result` is an error.
+    #[inline(always)]
+    fn check<T>(&mut self, result: Result<T, impl Into<V::Error>>) -> Option<T> {
+        result.map_or_else(|error| self.fail(error), Some)
+    }
+
+    #[inline(always)]
+    fn fail<T>(&mut self, error: impl Into<V::Error>) -> Option<T> {
+        self.set_error(error);
+        None
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn set_error(&mut self, error: impl Into<V::Error>) {
+        self.stop = Some(Stop::Failed(error.into()));
+    }
 }

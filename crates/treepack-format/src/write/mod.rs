@@ -9,6 +9,7 @@
 //! their offsets once it has a destination.
 
 pub mod arrays;
+pub mod ending;
 pub mod finish;
 pub mod out;
 pub mod rows;

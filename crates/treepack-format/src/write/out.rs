@@ -1,6 +1,7 @@
 //! The buffer that a frame's structure is written to. A failed allocation is recorded and reported
 //! once, at the end, so that the writer's methods need not return a `Result`.
 
+use crate::layout::varint::varint;
 use crate::{Error, Result};
 
 /// A short write copies this many bytes, which is one instruction, and then advances by fewer.
@@ -40,10 +41,13 @@ impl Out {
         self.bytes.capacity()
     }
 
-    /// The bytes written so far, or `None` if memory has run out or there are gaps.
+    /// The bytes written so far and `N` zeros, or `None` if memory has run out or there are gaps.
     #[inline(always)]
-    pub fn written_mut(&mut self) -> Option<&mut [u8]> {
-        self.bytes.get_mut(..self.len).filter(|_| self.is_ok && self.gaps == 0)
+    pub fn padded<const N: usize>(&mut self) -> Option<&mut [u8]> {
+        let len = self.len;
+        self.put_array([0; N]);
+        self.len = len;
+        self.bytes.get_mut(..len + N).filter(|_| self.is_ok && self.gaps == 0)
     }
 
     /// Appends `tag` and then `bytes`, of which there are fewer than 32. That is faster with a few
@@ -55,29 +59,88 @@ impl Out {
             to[..N].copy_from_slice(&from[..N]);
             to[from.len() - N..][..N].copy_from_slice(&from[from.len() - N..]);
         }
-        let spare = self.bytes.get_mut(self.len..).and_then(<[u8]>::first_chunk_mut::<32>);
-        let (Some([first, rest @ ..]), size @ ..32) = (spare, bytes.len()) else {
-            self.grow_and_put(&[tag]);
-            return self.grow_and_put(bytes);
+        let (Some([first, rest @ ..]), size @ ..32) = (self.spare::<32>(), bytes.len()) else {
+            return self.grow_and_put_tagged(tag, bytes);
         };
         *first = tag;
-        match size {
-            16.. => copy_ends::<16>(bytes, rest),
-            8.. => copy_ends::<8>(bytes, rest),
-            4.. => copy_ends::<4>(bytes, rest),
-            2.. => copy_ends::<2>(bytes, rest),
-            1 => rest[0] = bytes[0],
-            0 => {}
+        if size < 8 {
+            if size >= 4 {
+                copy_ends::<4>(bytes, rest);
+            } else if size > 0 {
+                (rest[0], rest[size / 2], rest[size - 1]) =
+                    (bytes[0], bytes[size / 2], bytes[size - 1]);
+            }
+        } else if size < 16 {
+            copy_ends::<8>(bytes, rest);
+        } else {
+            copy_ends::<16>(bytes, rest);
         }
         self.len += 1 + size;
     }
 
+    /// Appends `tag`, and then the low `size` bytes of `bits`.
+    #[inline(always)]
+    pub fn put_tagged_bits(&mut self, tag: u8, bits: u64, size: usize) {
+        #[inline(never)]
+        fn slowly(out: &mut Out, tag: u8, bits: u64, size: usize) {
+            out.grow_and_put_tagged(tag, &bits.to_le_bytes()[..size]);
+        }
+        let Some([first, rest @ ..]) = self.spare::<9>() else {
+            return slowly(self, tag, bits, size);
+        };
+        (*first, *rest) = (tag, bits.to_le_bytes());
+        self.len += 1 + size;
+    }
+
+    /// Appends the low `size` bytes of each `(bits, size)`, where `size` is below 8, until the
+    /// spare bytes run out. Returns how many were appended.
+    #[inline(always)]
+    pub fn put_each_short(&mut self, values: impl Iterator<Item = (u64, usize)>) -> usize {
+        let Some(mut spare) = self.bytes.get_mut(self.len..) else { return 0 };
+        let mut count = 0;
+        for (bits, size) in values {
+            let Some(block) = spare.first_chunk_mut() else { break };
+            *block = bits.to_le_bytes();
+            (spare, count) = (&mut spare[size % 8..], count + 1);
+        }
+        let left = spare.len();
+        self.len = self.bytes.len() - left;
+        count
+    }
+
+    /// Appends `tag`, and then a varint.
+    #[inline(always)]
+    pub fn put_tagged_varint(&mut self, tag: u8, value: usize) {
+        if value < 0x80 {
+            self.put_array([tag, value as u8]);
+        } else if value < 0x4000 {
+            self.put_array([tag, value as u8 | 0x80, (value >> 7) as u8]);
+        } else {
+            self.put_byte(tag);
+            self.long_varint(value);
+        }
+    }
+
+    #[inline(always)]
+    pub fn put_array<const N: usize>(&mut self, bytes: [u8; N]) {
+        #[inline(never)]
+        fn slowly<const N: usize>(out: &mut Out, bytes: [u8; N]) {
+            out.grow_and_put(&bytes);
+        }
+        let Some(spare) = self.spare() else { return slowly(self, bytes) };
+        *spare = bytes;
+        self.len += N;
+    }
+
+    /// The next `N` spare bytes, if there are that many.
+    #[inline(always)]
+    fn spare<const N: usize>(&mut self) -> Option<&mut [u8; N]> {
+        self.bytes.get_mut(self.len..)?.first_chunk_mut()
+    }
+
     #[inline(always)]
     pub fn put_byte(&mut self, byte: u8) {
-        match self.bytes.get_mut(self.len) {
-            Some(spare) => (*spare, self.len) = (byte, self.len + 1),
-            None => self.grow_and_put(&[byte]),
-        }
+        self.put_array([byte]);
     }
 
     #[inline(always)]
@@ -136,6 +199,11 @@ impl Out {
 
     #[inline(always)]
     pub fn varint(&mut self, value: usize) {
+        if value < 0x80 { self.put_byte(value as u8) } else { self.long_varint(value) }
+    }
+
+    #[inline(never)]
+    fn long_varint(&mut self, value: usize) {
         let (block, size) = varint(value);
         self.put_short(block, size);
     }
@@ -162,6 +230,14 @@ impl Out {
         if self.is_ok { Ok(self.bytes) } else { Err(Error::OutOfMemory) }
     }
 
+    #[cold]
+    #[inline(never)]
+    fn grow_and_put_tagged(&mut self, tag: u8, bytes: &[u8]) {
+        self.grow_and_put(&[tag]);
+        self.grow_and_put(bytes);
+    }
+
+    #[cold]
     #[inline(never)]
     fn grow_and_put(&mut self, bytes: &[u8]) {
         if self.grow(bytes.len()) {
@@ -187,27 +263,4 @@ impl Out {
         self.len = self.bytes.len();
         self.bytes.resize(self.len + MAX_SPARE.min(2 * self.len), 0);
     }
-}
-
-/// Encodes a varint. Returns its bytes as a little-endian number, and how many bytes there are.
-#[inline(always)]
-pub(crate) fn varint(value: usize) -> (u128, usize) {
-    match value {
-        0..0x80 => (value as u128, 1),
-        0x80..0x4000 => ((value + (value & 0x3f80) + 0x80) as u128, 2),
-        0x4000..0x20_0000 => {
-            ((value + (value & 0x1f_ff80) + 2 * (value & 0x1f_c000) + 0x8080) as u128, 3)
-        }
-        _ => long_varint(value),
-    }
-}
-
-#[inline(never)]
-fn long_varint(mut value: usize) -> (u128, usize) {
-    let (mut block, mut size) = (0, 0);
-    while value >= 0x80 {
-        block |= u128::from(value as u8 | 0x80) << (8 * size);
-        (value, size) = (value >> 7, size + 1);
-    }
-    (block | (value as u128) << (8 * size), size + 1)
 }

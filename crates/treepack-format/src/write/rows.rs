@@ -1,7 +1,7 @@
 //! Writing the tagged values of a row column.
 
 use crate::layout::tags;
-use crate::write::out::{Out, varint};
+use crate::write::out::Out;
 use crate::{BlobKind, FieldDefault, Flavor, Result, Scalar, SequenceKind, Template, cost};
 
 /// A buffer of tagged values, each container before its contents.
@@ -13,6 +13,13 @@ pub struct RowWriter {
     pub(super) out: Out,
     /// What a reader is charged for the values that have not been moved yet.
     pub(super) cost: usize,
+}
+
+/// A place in a [`RowWriter`] to go back to.
+#[derive(Debug, Clone, Copy)]
+pub struct Mark {
+    pub size: usize,
+    cost: usize,
 }
 
 impl Default for RowWriter {
@@ -28,9 +35,16 @@ impl RowWriter {
         self.out.capacity()
     }
 
-    /// Removes the bytes from `size` on. They still count towards the cost, which is an upper bound.
-    pub fn truncate(&mut self, size: usize) {
-        self.out.truncate(size);
+    #[inline(always)]
+    pub fn mark(&self) -> Mark {
+        Mark { size: self.size(), cost: self.cost }
+    }
+
+    /// Removes what was written after `mark`. No values may have been moved since then.
+    #[inline(always)]
+    pub fn rewind(&mut self, mark: Mark) {
+        self.out.truncate(mark.size);
+        self.cost = mark.cost;
     }
 
     /// The number of bytes in the buffer.
@@ -58,10 +72,21 @@ impl RowWriter {
         self.fixed(tag, value, size);
     }
 
-    /// The bytes that [`Self::int`] would write.
+    /// Writes as many of `values` as fit without growing the buffer, and returns that number. It is
+    /// faster than [`Self::int`] for each, and has no branch that depends on their widths.
+    #[inline(never)]
+    pub fn naturals(&mut self, values: impl Iterator<Item = u32>) -> usize {
+        self.out.put_each_short(values.map(|value| {
+            let (tag, size) = NATURAL_FORMS[(value | 1).ilog2() as usize];
+            let (value, size) = (u64::from(value), usize::from(size));
+            (if size == 1 { value } else { value << 8 | u64::from(tag) }, size)
+        }))
+    }
+
+    /// The bytes that [`Self::int`] writes for a value that is not negative.
     #[inline(always)]
-    pub fn int_size(value: i64) -> usize {
-        if (-32..=tags::LAST_SMALL_INT.into()).contains(&value) { 1 } else { 1 + int_form(value).1 }
+    pub fn natural_size(value: u64) -> usize {
+        NATURAL_FORMS[(value | 1).ilog2() as usize].1.into()
     }
 
     pub fn unsigned(&mut self, value: u64) {
@@ -82,9 +107,9 @@ impl RowWriter {
         self.cost += cost::row_blob(kind, size);
         match kind {
             BlobKind::Str if size < 32 => self.out.put_byte(tags::SHORT_STR + size as u8),
-            BlobKind::Str => self.tag_and_varint(tags::STR, size),
-            BlobKind::Bytes => self.tag_and_varint(tags::BYTES, size),
-            BlobKind::ByteArray => self.tag_and_varint(tags::BYTE_ARRAY, size),
+            BlobKind::Str => self.out.put_tagged_varint(tags::STR, size),
+            BlobKind::Bytes => self.out.put_tagged_varint(tags::BYTES, size),
+            BlobKind::ByteArray => self.out.put_tagged_varint(tags::BYTE_ARRAY, size),
             BlobKind::BigInt => panic!("a row cannot hold a big int"),
         }
     }
@@ -100,6 +125,11 @@ impl RowWriter {
             self.cost += cost::row_blob(kind, bytes.len());
             return self.out.put_tagged(tags::SHORT_STR + bytes.len() as u8, bytes);
         }
+        self.long_blob(kind, bytes);
+    }
+
+    #[inline(never)]
+    fn long_blob(&mut self, kind: BlobKind, bytes: &[u8]) {
         self.begin_blob(kind, bytes.len());
         self.append(bytes);
     }
@@ -131,7 +161,7 @@ impl RowWriter {
         match (kind, count) {
             (SequenceKind::List, ..16) => self.out.put_byte(tags::SHORT_LIST + count as u8),
             (SequenceKind::Tuple, ..8) => self.out.put_byte(tags::SHORT_TUPLE + count as u8),
-            _ => self.tag_and_varint(tags::LIST + kind as u8, count),
+            _ => self.out.put_tagged_varint(tags::LIST + kind as u8, count),
         }
     }
 
@@ -143,7 +173,7 @@ impl RowWriter {
         self.cost += cost::row_dict(entries) + cost::row_keys(entries, 9 * entries);
         match entries {
             ..16 => self.out.put_byte(tags::SHORT_DICT + entries as u8),
-            _ => self.tag_and_varint(tags::DICT, entries),
+            _ => self.out.put_tagged_varint(tags::DICT, entries),
         }
     }
 
@@ -155,50 +185,67 @@ impl RowWriter {
         self.blob(BlobKind::Str, name);
     }
 
+    /// Takes what has been written, to be copied into many rows.
+    pub fn into_snippet(self) -> Result<Snippet> {
+        Ok(Snippet { bytes: self.out.finish()?.into(), cost: self.cost })
+    }
+
+    #[inline(always)]
+    pub fn snippet(&mut self, snippet: &Snippet) {
+        self.cost += snippet.cost;
+        self.append(&snippet.bytes);
+    }
+
     /// Writes `datetime.timezone.utc`.
     #[inline]
     pub fn utc(&mut self) {
         self.cost += cost::ROW_UTC;
-        self.out.put(tags::UTC);
+        self.out.put_array(*tags::UTC);
     }
 
     /// Starts a record whose `template` is at `position`. A value must follow for each bit of `mask`.
     #[inline(always)]
     pub fn record(&mut self, template: &TemplateBytes, position: usize, mask: u64) {
-        self.cost += cost::row_record(template.width, template.bytes.len());
-        self.tag_and_varint(tags::RECORD, position);
+        self.cost += template.record_cost;
+        self.out.put_tagged_varint(tags::RECORD, position);
         self.out.varint(mask as usize);
     }
 
     /// Writes a value that is item 0 of the column at `position`.
     #[inline(always)]
     pub fn link(&mut self, position: usize) {
-        self.tag_and_varint(tags::LINK, position);
+        self.out.put_tagged_varint(tags::LINK, position);
     }
 
     /// Writes a list of the first `count` items of the column at `position`.
     pub fn linked_list(&mut self, position: usize, count: usize) {
         self.cost += cost::row_sequence(SequenceKind::List, 0);
-        self.tag_and_varint(tags::LINKED_LIST, position);
+        self.out.put_tagged_varint(tags::LINKED_LIST, position);
         self.out.varint(count);
     }
 
     /// A tag, and the low `size` bytes of `bits`.
     #[inline(always)]
     fn fixed(&mut self, tag: u8, bits: i64, size: usize) {
-        self.out.put_short(u128::from(bits.cast_unsigned()) << 8 | u128::from(tag), 1 + size);
-    }
-
-    #[inline(always)]
-    fn tag_and_varint(&mut self, tag: u8, value: usize) {
-        let (block, size) = varint(value);
-        self.out.put_short(block << 8 | u128::from(tag), 1 + size);
+        self.out.put_tagged_bits(tag, bits.cast_unsigned(), size);
     }
 }
 
+/// By the position of its highest bit, the tag of an int that is not negative, and its size with
+/// that tag.
+static NATURAL_FORMS: [(u8, u8); 64] = {
+    let (mut forms, mut bit) = ([(0, 1); 64], 7);
+    while bit < 63 {
+        let (tag, size) = int_form(1 << bit);
+        (forms[bit], bit) = ((tag, 1 + size as u8), bit + 1);
+    }
+    forms[63] = (tags::U64, 9);
+    forms
+};
+
 /// The tag of the narrowest form that holds `value`, and that form's width.
 #[inline(always)]
-fn int_form(value: i64) -> (u8, usize) {
+const fn int_form(value: i64) -> (u8, usize) {
     match value {
         0..0x100 => (tags::U8, 1),
         0x100..0x1_0000 => (tags::U16, 2),
@@ -210,12 +257,27 @@ fn int_form(value: i64) -> (u8, usize) {
     }
 }
 
+/// Some tags and values that are encoded once, such as the start of every object of a type.
+#[derive(Debug)]
+pub struct Snippet {
+    bytes: Box<[u8]>,
+    cost: usize,
+}
+
+impl Snippet {
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
 /// The stored form of a [`Template`](crate::Template). It is made once for a class, and copied into
 /// each frame that has a record of that class.
 #[derive(Debug)]
 pub struct TemplateBytes {
-    pub(super) bytes: Vec<u8>,
+    pub(super) bytes: Box<[u8]>,
     pub(super) width: usize,
+    /// What a reader is charged for each record.
+    record_cost: usize,
 }
 
 impl TemplateBytes {
@@ -238,14 +300,13 @@ impl TemplateBytes {
                 FieldDefault::EmptyDict => row.dict(0),
             }
         }
-        let mut bytes = row.out.finish()?;
-        bytes.shrink_to_fit();
-        Ok(Self { bytes, width: fields.len() })
+        let (bytes, width) = (row.into_snippet()?.bytes, fields.len());
+        Ok(Self { record_cost: cost::row_record(width, bytes.len()), bytes, width })
     }
 
     /// Whether `stored` has the same class name, field names and defaults.
     #[inline]
     pub fn matches(&self, stored: &Template) -> bool {
-        self.width == stored.width && self.bytes == stored.bytes()
+        self.width == stored.width && *self.bytes == *stored.bytes()
     }
 }

@@ -5,15 +5,16 @@ use std::ops::Range;
 
 use crate::dtype::Plain;
 use crate::grow::{self, Grow};
+use crate::layout::tags;
 use crate::layout::terms::kind;
-use crate::layout::{short_header, tags};
+use crate::layout::varint::varint;
 use crate::read::arrays::{BUFFER_ALIGNMENT, DESCRIBED, PERMUTED, STACKED};
 use crate::read::mixed;
 use crate::read::vectors::{write_ints, write_offsets, write_sizes};
-use crate::write::out::{Out, varint};
+use crate::write::out::Out;
 use crate::{
-    ArrayStyle, BlobKind, Extensions, FRAME_ALIGNMENT, Flavor, FrameLayout, HEADER_SIZE, Header,
-    LARGE_BUFFER, Library, Result, RowWriter, SequenceKind, TemplateBytes, Token, Tokens,
+    ArrayStyle, BlobKind, Extensions, FRAME_ALIGNMENT, Flavor, HEADER_SIZE, LARGE_BUFFER, Library,
+    RowWriter, SequenceKind, TemplateBytes, Token, Tokens,
 };
 use crate::{cost, text};
 
@@ -37,26 +38,17 @@ pub enum ArrayLayout<'a> {
     Placed { dims: &'a [usize], starts: &'a [usize] },
 }
 
-/// How a frame will be used, which decides its header.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Ending {
-    /// As it is, with no checksum. If it is small, it gets the short header.
-    Plain,
-    /// It gets the long header, and so it can be compressed, or be a part of a dataset's shard.
-    Long { checksum: bool },
-}
-
 /// Writes a frame's columns, and adds up the cost of reading them. Each method that writes a column
 /// returns the column's position, for its parent to link to. `docs/format.md` defines the columns.
 #[derive(Debug)]
 pub struct Writer {
     /// Space for the header, followed by the structure.
-    out: Out,
-    data_size: usize,
-    large_buffers: Vec<Range<usize>>,
-    cost: usize,
-    references: bool,
-    extensions: Extensions,
+    pub(super) out: Out,
+    pub(super) data_size: usize,
+    pub(super) large_buffers: Vec<Range<usize>>,
+    pub(super) cost: usize,
+    pub(super) references: bool,
+    pub(super) extensions: Extensions,
 }
 
 impl Writer {
@@ -217,7 +209,7 @@ impl Writer {
 
     /// Writes an array column whose space is reserved at `base`.
     /// [`ArrayColumn`](crate::ArrayColumn) also chooses the layout.
-    #[inline]
+    #[inline(always)]
     pub fn arrays(
         &mut self,
         style: ArrayStyle,
@@ -230,19 +222,18 @@ impl Writer {
             ArrayLayout::Placed { starts, .. } => (starts.len(), 0),
         };
         let position = self.begin(kind::ARRAY, count, cost::arrays(count, style.rank.into(), 0));
-        self.out
-            .put(&[style.flags | stacked | style.axes.map_or(0, |_| PERMUTED), style.library.0]);
+        let flags = style.flags | stacked | style.axes.map_or(0, |_| PERMUTED);
+        self.out.put_array([flags, style.library.0]);
         self.out.varint(style.device.map_or(0, |device| device as usize + 1));
         match dtype {
-            DtypeField::Plain(plain) => self.out.put(&[plain.code()]),
+            DtypeField::Plain(plain) => self.out.put_byte(plain.code()),
             DtypeField::Described { position: description, size } => {
                 self.charge(cost::arrays(0, 0, size));
                 self.out.put(&[DESCRIBED]);
                 self.link(position, description);
             }
         }
-        self.out.put(&[style.rank]);
-        self.out.varint(base);
+        self.out.put_tagged_varint(style.rank, base);
         if style.library == Library::JAX {
             self.extensions.insert(Extensions::LIBRARY_VALUES);
         }
@@ -401,65 +392,6 @@ impl Writer {
         self.position() + self.data_size
     }
 
-    /// Ends the frame. Returns its layout, and the bytes of the header, legend and structure
-    /// without the gaps.
-    #[inline(always)]
-    pub fn finish(self, root: usize, ending: Ending) -> Result<(FrameLayout, Vec<u8>)> {
-        let (mut header, cost) = (self.header(root, ending), self.cost());
-        let Self { out, large_buffers, .. } = self;
-        let mut bytes = out.finish()?;
-        if header.is_short {
-            bytes[..short_header::SIZE].copy_from_slice(&header.to_short_bytes());
-            bytes.copy_within(HEADER_SIZE.., short_header::SIZE);
-            bytes.truncate(bytes.len() - (HEADER_SIZE - short_header::SIZE));
-        } else {
-            write_long_header(&mut header, cost, &mut bytes)?;
-        }
-        Ok((FrameLayout { header, cost, large_buffers }, bytes))
-    }
-
-    /// If the frame is short and all in the writer's buffer, ends it, and calls `copy` with its
-    /// bytes and its length. The rest of the frame is zeros. The writer starts a new frame in the
-    /// same buffer.
-    #[inline(always)]
-    pub fn finish_in_place<T>(
-        &mut self,
-        root: usize,
-        copy: impl FnOnce(&[u8], usize) -> T,
-    ) -> Option<T> {
-        let header = self.header(root, Ending::Plain);
-        let bytes = self.out.written_mut().filter(|_| header.is_short && self.data_size == 0)?;
-        let frame = bytes.get_mut(HEADER_SIZE - short_header::SIZE..)?;
-        *frame.first_chunk_mut()? = header.to_short_bytes();
-        let result = copy(frame, header.length);
-        self.out.reset(HEADER_SIZE);
-        (self.cost, self.references, self.extensions) = (0, false, Extensions::NONE);
-        Some(result)
-    }
-
-    /// The frame's header. If it is a long one, its legend and its length are not yet set.
-    #[inline(always)]
-    fn header(&self, root: usize, ending: Ending) -> Header {
-        let mut header = Header {
-            length: 0,
-            structure_size: self.position() - HEADER_SIZE,
-            data_size: self.data_size,
-            root,
-            checksum: ending == Ending::Long { checksum: true },
-            codec: None,
-            references: self.references,
-            extensions: self.extensions,
-            legend_size: 0,
-            is_short: true,
-        };
-        header.fit(header.stored_data().end, self.cost());
-        header.is_short = ending == Ending::Plain
-            && header.length <= short_header::MAX_LENGTH
-            && self.large_buffers.is_empty()
-            && self.extensions.bits() & !short_header::FEATURES == 0;
-        header
-    }
-
     /// Writes a column of one item, whose fields are the low `size` bytes of `fields`.
     #[inline(always)]
     fn one(&mut self, kind: u8, cost: usize, fields: u128, size: usize) -> usize {
@@ -474,8 +406,7 @@ impl Writer {
     fn begin(&mut self, kind: u8, count: usize, cost: usize) -> usize {
         let position = self.position();
         self.charge(cost.saturating_add(cost::VISIT));
-        let (count, size) = varint(count);
-        self.out.put_short(count << 8 | u128::from(kind), 1 + size);
+        self.out.put_tagged_varint(kind, count);
         position
     }
 
@@ -493,27 +424,13 @@ impl Writer {
     }
 }
 
-/// Sets the frame's length, and puts the long header and any legend at the start of `bytes`.
-#[inline(never)]
-fn write_long_header(header: &mut Header, cost: usize, bytes: &mut Vec<u8>) -> Result<()> {
-    let legend = header.extensions.legend();
-    header.legend_size = legend.len();
-    header.fit(header.stored_data().end, cost);
-    bytes[..HEADER_SIZE].copy_from_slice(&header.to_bytes());
-    if !legend.is_empty() {
-        bytes.try_reserve_exact(legend.len()).map_err(grow::no_memory)?;
-        bytes.splice(HEADER_SIZE..HEADER_SIZE, legend);
-    }
-    Ok(())
-}
-
 /// The target, if `values` are nothing but one link.
 #[inline(always)]
 fn only_link(values: &[u8]) -> Option<usize> {
     let [tags::LINK, ..] = values else { return None };
-    let mut tokens = Tokens { rest: values, end: usize::MAX };
-    match tokens.token() {
-        Ok(Token::Link(target)) if tokens.rest.is_empty() => Some(target),
+    let is_last_link = |token, after: Tokens| match token {
+        Token::Link(target) if after.rest.is_empty() => Some(target),
         _ => None,
-    }
+    };
+    Tokens { rest: values, end: usize::MAX }.with_token(is_last_link)?
 }

@@ -151,9 +151,9 @@ impl Visitor for Builder<'_, '_> {
         Ok(())
     }
 
-    fn object(&mut self, object: RowObject, budget: &mut Budget) -> Result<()> {
-        if let Some(count) = object.tuple {
-            self.sequence(SequenceKind::Tuple, count, object.row, budget)?;
+    fn object(&mut self, object: &RowObject, _: bool, budget: &mut Budget) -> Result<()> {
+        if let Some(treepack_format::Group::Tuple(count)) = object.group {
+            self.sequence(SequenceKind::Tuple, count, object.keys.row, budget)?;
         }
         let (name, state) = (checked(self.reader, BlobKind::Str, object.name)?, self.pop(1));
         self.stack.push(Value::Custom(object.flavor, name, state).into());
@@ -165,8 +165,14 @@ impl Visitor for Builder<'_, '_> {
         Ok(())
     }
 
-    fn record(&mut self, template: &Template, mask: u64, _: bool, _: &mut Budget) -> Result<()> {
-        let mut stored = self.pop(mask.count_ones() as usize).into_iter();
+    fn record(
+        &mut self,
+        template: &Template,
+        (mask, count): (u64, usize),
+        _: bool,
+        _: &mut Budget,
+    ) -> Result<()> {
+        let mut stored = self.pop(count).into_iter();
         let (mut names, mut values) = (Vec::new(), Vec::new());
         for (bit, field) in template.fields()?.enumerate() {
             let (name, default) = field?;

@@ -17,7 +17,10 @@ fn ints_take_the_narrowest_form() {
     for (int, size) in unsigned.into_iter().chain(signed) {
         let mut writer = Writer::new(Vec::new());
         let root = write_row(&mut writer, 1, |row| row.int(int));
-        assert_eq!((root - HEADER_SIZE, RowWriter::int_size(int)), (size, size), "{int}");
+        assert_eq!(root - HEADER_SIZE, size, "{int}");
+        if let Ok(natural) = u64::try_from(int) {
+            assert_eq!(RowWriter::natural_size(natural), size, "{int}");
+        }
         let frame = finish(writer, root, &[]);
         let reader = Reader::plain(&frame.header, &frame.bytes);
         let found = read(&reader, reader.root(), &mut Budget::new(frame.cost));
@@ -85,4 +88,14 @@ fn a_pass_over_a_long_row_skips_each_value_once() {
     let values = Values::new(vec![Span::new(root, 0..COUNT)]).unwrap();
     values.for_each_span(&reader, &mut budget, |_| Ok::<_, Error>(()), |_, _, _| Ok(None)).unwrap();
     assert!(budget.spent() < 34 * COUNT, "{}", budget.spent());
+}
+
+#[test]
+fn a_run_of_naturals_has_the_bytes_of_single_ints() {
+    let ints = (0..32).flat_map(|bit| [(1_u32 << bit) - 1, 1 << bit]).chain([u32::MAX]);
+    let (mut run, mut singly) = (RowWriter::default(), RowWriter::default());
+    let written = run.naturals(ints.clone().cycle());
+    assert!(written >= ints.clone().count());
+    ints.cycle().take(written).for_each(|int| singly.int(int.into()));
+    assert_eq!(run.into_snippet().unwrap().bytes(), singly.into_snippet().unwrap().bytes());
 }

@@ -3,14 +3,8 @@
 from __future__ import annotations
 
 from pathlib import PosixPath, PurePath, PurePosixPath, PureWindowsPath, WindowsPath
-from typing import Any
 
-from treepack._types.kind import (
-    Kind,
-    cost_per_character,
-    damaged,
-    value_kind,
-)
+from treepack._types.kind import Kind, scalar_kind
 from treepack.errors import PackError, UnpackError
 
 
@@ -25,9 +19,7 @@ def _encode_windows_path(path: PurePath) -> str:
 def _path_kind(cls: type[PurePath]) -> Kind:
     name = cls.__name__
 
-    def decode(text: Any) -> PurePath:
-        if type(text) is not str:
-            raise damaged(name)
+    def decode(text: str) -> PurePath:
         try:
             return cls(text)
         except NotImplementedError:
@@ -36,7 +28,7 @@ def _path_kind(cls: type[PurePath]) -> Kind:
             ) from None
 
     encode = _encode_windows_path if issubclass(cls, PureWindowsPath) else str
-    return value_kind(name, encode, decode, cost=cost_per_character(8))
+    return scalar_kind(name, encode, decode, str, cost=8)
 
 
 KINDS: dict[type, Kind] = {

@@ -6,7 +6,7 @@ from datetime import date, datetime, time, timedelta, timezone
 from typing import Any
 
 from treepack._native import Native
-from treepack._types.kind import VALUE, Hook, Kind, damaged, native_kind
+from treepack._types.kind import VALUE, Hook, Kind, damaged, native_kind, scalar_kind
 
 
 def _decode_timezone(state: tuple[Any, ...]) -> timezone:
@@ -16,10 +16,9 @@ def _decode_timezone(state: tuple[Any, ...]) -> timezone:
 
 
 def zone_kind(name: str, encode: Hook, decode: Hook, state_class: type) -> Kind:
-    native = Native.from_functions(name, encode, decode, state_class)
     # Many datetimes usually share a few time zones. `repeats` makes the encoder store each distinct
     # zone of a column once, and an index for each datetime.
-    return native_kind(VALUE, name, native)._replace(repeats=True)
+    return scalar_kind(name, encode, decode, state_class)._replace(repeats=True)
 
 
 KINDS: dict[type, Kind] = {

@@ -9,6 +9,7 @@ from treepack._types.kind import (
     Kind,
     checked_tuple,
     damaged,
+    scalar_kind,
     value_kind,
 )
 from treepack.errors import PackError
@@ -20,7 +21,7 @@ _bounds = attrgetter("start", "stop", "step")
 
 
 def _decode_complex(state: Any) -> complex:
-    if type(state) is tuple and len(state) == 2:
+    if len(state) == 2:
         real, imag = state
         if type(real) is float and type(imag) is float:
             return complex(real, imag)
@@ -28,16 +29,19 @@ def _decode_complex(state: Any) -> complex:
 
 
 def _encode_range(value: range) -> Any:
-    state = _bounds(value)
-    if max(map(int.bit_length, state)) > _MAX_RANGE_BITS:
+    start, stop, step = state = _bounds(value)
+    if (abs(start) | abs(stop) | abs(step)) >> _MAX_RANGE_BITS:
         raise PackError(f"a range's bounds may have at most {_MAX_RANGE_BITS} bits")
     return state
 
 
 def _decode_range(state: Any) -> range:
-    if max(map(int.bit_length, checked_tuple(state, "range", int, int, int))) > _MAX_RANGE_BITS:
-        raise damaged("range")
-    return range(*state)
+    if len(state) == 3:
+        start, stop, step = state
+        are_ints = type(start) is type(stop) is type(step) is int
+        if are_ints and not (abs(start) | abs(stop) | abs(step)) >> _MAX_RANGE_BITS:
+            return range(start, stop, step)
+    raise damaged("range")
 
 
 def _decode_slice(state: Any) -> slice:
@@ -45,7 +49,7 @@ def _decode_slice(state: Any) -> slice:
 
 
 KINDS: dict[type, Kind] = {
-    complex: value_kind("complex", attrgetter("real", "imag"), _decode_complex),
-    range: value_kind("range", _encode_range, _decode_range),
+    complex: scalar_kind("complex", attrgetter("real", "imag"), _decode_complex, tuple),
+    range: scalar_kind("range", _encode_range, _decode_range, tuple),
     slice: value_kind("slice", _bounds, _decode_slice),
 }
