@@ -19,5 +19,13 @@ __all__ = [
 ]
 
 # A round trip now loads the codec's machine code and allocates its buffers, so that a server's
-# first request does not wait for that.
-unpack(pack({"id": [1, 0.5], "data": np.zeros(1)}))
+# first request does not wait for that. Each common kind of value has code of its own.
+_TYPICAL = {
+    "name": "a first message",
+    "scalars": {"count": 1000, "rate": 0.5, "flag": True, "none": None},
+    "list": ["a", 1],
+    "vector": np.zeros(256, np.int32),
+    "matrix": np.zeros((2, 128), np.float32),
+}
+unpack(pack(_TYPICAL))
+del _TYPICAL
