@@ -1,10 +1,10 @@
-"""One suite for a GPU and for the stand-in, chosen here, before anything imports CuPy.
+"""One suite for a GPU and for the stand-in, chosen here, before anything imports CuPy or torch.
 
 TREEPACK_TEST_GPU=hardware or =standin overrides the choice. A child process makes the same one.
 """
 
-import ctypes
 import os
+import sys
 
 from gpu import standin
 
@@ -13,15 +13,18 @@ LIBRARIES = os.environ.get("TREEPACK_TEST_LIBRARIES", "cupy,torch").split(",")
 
 
 def _choose():
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
+    if standin.FOLDER_VARIABLE in os.environ:
         return "standin"
-    return "standin" if driver.cuInit(0) else "hardware"
+    import subprocess
+
+    # In another process: a real driver that finds no GPU would stay loaded in the stand-in's place.
+    probe = "import ctypes; raise SystemExit(ctypes.CDLL('libcuda.so.1').cuInit(0) != 0)"
+    failed = subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode
+    return "standin" if failed else "hardware"
 
 
 # Streams that share a queue in the hardware would wait for each other when a test holds one.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 _choice = os.environ.get("TREEPACK_TEST_GPU") or _choose()
-# The stand-in's state, or None on hardware.
+# The stand-in's controls, or None on hardware.
 STANDIN = {"hardware": lambda: None, "standin": standin.install}[_choice]()

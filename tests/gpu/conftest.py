@@ -1,4 +1,5 @@
 import gc
+from importlib import import_module
 
 import cupy
 import pytest
@@ -7,7 +8,6 @@ import treepack.cuda
 from gpu import LIBRARIES, STANDIN, device
 from gpu.device import KB
 from treepack._arrays import cuda as _runtime
-from treepack._libraries.cupy import _gather
 
 collect_ignore = [] if "torch" in LIBRARIES else ["test_spacy.py", "test_torch.py"]
 
@@ -15,17 +15,18 @@ collect_ignore = [] if "torch" in LIBRARIES else ["test_spacy.py", "test_torch.p
 def pytest_generate_tests(metafunc):
     marks = {mark.name for mark in metafunc.definition.iter_markers()}
     if "each_library" in marks and "cupy_only" not in marks:
-        is_out_of_reach = "breaks_cupy" in marks and not STANDIN
-        metafunc.parametrize("library", ["cupy"] if is_out_of_reach else LIBRARIES, indirect=True)
+        metafunc.parametrize("library", LIBRARIES, indirect=True)
+
+
+def pytest_collection_finish():
+    # Each test ends with a collection, which need not scan all that has been imported.
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter):
-    if STANDIN:
-        terminalreporter.line(
-            f"CUDA: the stand-in runtime, not a GPU, under CuPy {cupy.__version__}"
-        )
-    else:
-        terminalreporter.line(f"CUDA: {cupy.cuda.runtime.getDeviceProperties(0)['name'].decode()}")
+    name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
+    versions = ", ".join(f"{each} {import_module(each).__version__}" for each in LIBRARIES)
+    terminalreporter.line(f"CUDA: {name}{', not a GPU' * bool(STANDIN)}, under {versions}")
 
 
 @pytest.fixture(autouse=True)
@@ -48,12 +49,9 @@ def library(request):
 def clean_device(library):
     """Each test starts with the default budget, and must leave no race or bad access behind."""
     yield
-    STANDIN.wait_for_all() if STANDIN else cupy.cuda.runtime.deviceSynchronize()
-    cupy.get_default_memory_pool().free_all_blocks()
-    if STANDIN:
-        faults = set(STANDIN.faults)
-        STANDIN.faults.clear()
-        assert not faults
+    faults = STANDIN.take_faults() if STANDIN else cupy.cuda.runtime.deviceSynchronize()
+    device.empty_caches()
+    assert not set(faults or ())
 
 
 @pytest.fixture
@@ -74,14 +72,13 @@ def fresh_warnings(monkeypatch):
 
 
 @pytest.fixture
-def broken_compiler(monkeypatch, fresh_warnings):
-    """NVRTC itself refuses the kernel, as it does when the toolkit's headers do not match."""
-    compile_kernel = cupy.RawKernel
+def broken_compiler(fresh_warnings):
+    """The driver cannot compile PTX, as in a container that lacks that part of it."""
+    from treepack.cuda._kernel import kernel_for
 
-    def mismatched(code, name):
-        return compile_kernel(f"#include <absent_header.h>\n{code}", name)
-
-    monkeypatch.setattr(cupy, "RawKernel", mismatched)
-    _gather.kernel_for.cache_clear()
-    yield
-    _gather.kernel_for.cache_clear()
+    if not STANDIN:
+        pytest.skip("makes the stand-in fail")
+    kernel_for.cache_clear()
+    with STANDIN.failing("cuModuleLoad", device.NO_PTX_COMPILER):
+        yield
+    kernel_for.cache_clear()

@@ -3,9 +3,9 @@
 import collections
 import ctypes
 import functools
+import os
 import subprocess
 import sys
-import threading
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,8 +15,7 @@ import numpy as np
 import pytest
 from cupy.cuda import runtime
 
-import treepack
-from gpu import STANDIN
+from gpu import STANDIN, standin
 from support import compare
 
 hardware_only = pytest.mark.skipif(STANDIN is not None, reason="needs a GPU")
@@ -29,7 +28,8 @@ each_library, cupy_only = pytest.mark.each_library, pytest.mark.cupy_only
 TENSORS = None
 
 KB, MB = 1 << 10, 1 << 20
-OUT_OF_MEMORY, LAUNCH_FAILURE = 2, 719
+# CUDA's error numbers.
+OUT_OF_MEMORY, NO_PTX_COMPILER, LAUNCH_FAILURE = 2, 221, 719
 
 
 def random(shape, dtype=np.float32, seed=0):
@@ -82,9 +82,9 @@ def to_device(tree):
         memory.copy_from_host_async(dense.ctypes.data, dense.nbytes)
         return cupy.ndarray(dense.shape, dense.dtype, memory, dense.strides if dense.size else None)
 
-    moved = _map(move, np.ndarray, tree)
+    moved = _map(TENSORS.to_device if TENSORS else move, np.ndarray, tree)
     cupy.cuda.get_current_stream().synchronize()
-    return _map(TENSORS.from_cupy, cupy.ndarray, moved) if TENSORS else moved
+    return moved
 
 
 def to_host(tree):
@@ -153,9 +153,7 @@ def _spin_and_flags():
 def _hold(stream, seconds):
     """Hold `stream` for `seconds`, or until the function that this returns is called."""
     if STANDIN:
-        opened = threading.Event()
-        STANDIN.queue("hold", stream.ptr, lambda: opened.wait(seconds) and ())
-        return opened.set
+        return STANDIN.hold(stream.ptr, seconds)
     spin, flags = _spin_and_flags()
     flag = next(flags)
     flag.fill(0)
@@ -184,17 +182,17 @@ def held(stream):
 @contextmanager
 def capturing(stream):
     """Work on `stream` goes into a graph, which is never launched."""
-    STANDIN.capturing.add(stream.ptr) if STANDIN else stream.begin_capture()
+    stream.begin_capture()
     try:
         yield
     finally:
-        STANDIN.capturing.clear() if STANDIN else stream.end_capture()
+        stream.end_capture()
 
 
 @contextmanager
 def counting():
     """The stand-in's counts for the block."""
-    counts, before = collections.Counter(), STANDIN.counts.copy()
+    counts, before = collections.Counter(), STANDIN.counts
     yield counts
     counts.update(STANDIN.counts - before)
 
@@ -210,12 +208,22 @@ def only_warning(call):
 
 
 def pinned_bytes():
-    return sum(size for _, size in STANDIN.ranges(runtime.memoryTypeHost))
+    return STANDIN.level("pinned bytes")
+
+
+def address_of(buffer):
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
 def is_pinned(buffer):
-    address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
-    return runtime.pointerGetAttributes(address).type == runtime.memoryTypeHost
+    return runtime.pointerGetAttributes(address_of(buffer)).type == runtime.memoryTypeHost
+
+
+def empty_caches():
+    """Have the libraries give their unused device memory back."""
+    cupy.get_default_memory_pool().free_all_blocks()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
 
 
 def entering(library):
@@ -224,19 +232,25 @@ def entering(library):
     return "from gpu import device\n" + turn * (library == "torch")
 
 
-def run_python(code, *arguments):
-    """The output of `code` in a new process, which has the stand-in only if it imports `gpu`."""
+# For `run_python`. The second leaves a machine that has no GPU with no driver either.
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+NO_DRIVER = NO_GPU | {standin.FOLDER_VARIABLE: None}
+
+
+def run_python(code, *arguments, **variables):
+    """The output of `code` in a new process. A variable of None is taken from its environment."""
     tests = str(Path(__file__).parents[1])
     command = [sys.executable, "-c", f"import sys; sys.path.append({tests!r})\n{code}", *arguments]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    env = {name: value for name, value in (os.environ | variables).items() if value is not None}
+    result = subprocess.run(command, capture_output=True, text=True, timeout=100, env=env)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
 
 def before_host_copy(monkeypatch, hook):
     """Have `hook` called before each copy on the host into or out of a staging block."""
-    from treepack.cuda._upload import _Arena
+    from treepack.cuda import _download, _upload
 
-    copy, stage = treepack._native.copy, _Arena._stage
-    monkeypatch.setattr(treepack._native, "copy", lambda *args: (hook(), copy(*args)))
-    monkeypatch.setattr(_Arena, "_stage", lambda *args: (hook(), stage(*args)))
+    for module, name in (_download, "_copy_out"), (_upload, "_copy_in"):
+        copy = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *args, copy=copy: (hook(), copy(*args))[1])

@@ -7,9 +7,8 @@ import ml_dtypes  # noqa: F401 - it gives NumPy the names of its dtypes
 import numpy as np
 import torch
 
-from gpu import STANDIN
 from treepack._arrays.cuda import CudaUsageError
-from treepack._libraries.cupy.backend import CuPyBackend
+from treepack._libraries.cupy import arrays
 
 
 def use(patch, alone=True):
@@ -18,12 +17,8 @@ def use(patch, alone=True):
     def refuse():
         raise CudaUsageError("this test has no CuPy")
 
-    if STANDIN:
-        from gpu.standin import torch_cuda
-
-        torch_cuda.install(patch)
     if alone:
-        patch.setattr(CuPyBackend, "count_devices", staticmethod(refuse))
+        patch.setattr(arrays, "load_cupy", refuse)
 
 
 def _shaped(flat, array):
@@ -38,11 +33,9 @@ def from_numpy(array):
     return _shaped(flat, array)
 
 
-def from_cupy(array):
-    """A tensor on the memory of a dense array."""
-    with torch.cuda.device(number := array.data.device_id), cupy.cuda.Device(number):
-        flat = cupy.ndarray(array.nbytes, "u1", array.data) if array.size else cupy.empty(16, "u1")
-        return _shaped(torch.as_tensor(flat, device=f"cuda:{number}"), array)
+def to_device(array):
+    """A tensor of torch's own allocator, on the device that is current for CuPy."""
+    return from_numpy(array).to(f"cuda:{cupy.cuda.runtime.getDevice()}")
 
 
 def as_array(tensor):

@@ -36,7 +36,7 @@ MANY = {
 
 @standin_only
 @pytest.mark.parametrize("kind", MANY)
-def test_ten_thousand_small_arrays(kind, library):
+def test_ten_thousand_small_arrays(kind):
     host = MANY[kind]()
     tree, buffer = to_device(host), pinned_buffer(4 * MB)
     gc.collect()
@@ -50,9 +50,8 @@ def test_ten_thousand_small_arrays(kind, library):
         treepack.unpack(buffer, device="cuda")
     for counts in down, down_pinned, up, up_pinned:
         assert 1 <= counts["transfers"] <= 4
-        # Tensors of each dtype go to an allocation of their own.
-        assert 1 <= counts["waits"] <= (4 if (kind, library) == ("named", "torch") else 2)
-    assert down["kernels"] == down_pinned["kernels"] == {"cupy": 1, "torch": 7}[library]
+        assert 1 <= counts["waits"] <= 2
+    assert down["launches"] == down_pinned["launches"] == 1
     assert_same(treepack.unpack(frame), host)
     assert buffer[: len(frame)] == frame
     assert_on_device(back, host)
@@ -63,7 +62,7 @@ def test_a_few_arrays_need_no_kernel():
     tree = to_device([random(size) for size in (5, 50, 500)])
     with counting() as counts:
         treepack.pack(tree)
-    assert (counts["kernels"], counts["transfers"]) == (0, 3)
+    assert (counts["launches"], counts["transfers"]) == (0, 3)
 
 
 @standin_only
@@ -160,6 +159,6 @@ def test_a_permuted_array_keeps_its_strides_and_needs_no_kernel(axes):
     with counting() as counts:
         frame = treepack.pack(array)
         back = treepack.unpack(frame, device="source")
-    assert (counts["kernels"], counts["transfers"]) == (0, 2)
+    assert (counts["launches"], counts["transfers"]) == (0, 2)
     assert as_arrays(back).strides == as_arrays(treepack.unpack(frame)).strides == host.strides
     assert_on_device(back, host)

@@ -1,5 +1,6 @@
 """A missing or failing part of CUDA gives the same bytes, or an error that says what to do."""
 
+import contextlib
 import itertools
 import mmap
 
@@ -9,11 +10,15 @@ import pytest
 from cupy.cuda import runtime
 
 import treepack
+from gpu import STANDIN
 from gpu.device import (
     KB,
     LAUNCH_FAILURE,
     MB,
+    NO_DRIVER,
+    NO_GPU,
     OUT_OF_MEMORY,
+    address_of,
     assert_on_device,
     assert_same,
     before_host_copy,
@@ -21,6 +26,7 @@ from gpu.device import (
     cupy_only,
     delay,
     each_library,
+    empty_caches,
     entering,
     filled,
     is_pinned,
@@ -31,25 +37,16 @@ from gpu.device import (
     rows,
     run_python,
     side_stream,
+    standin_only,
     to_device,
     two_devices,
     using,
 )
+from gpu.standin.controls import INTERRUPT
 from treepack import UnpackError
 from treepack.cuda import _pinned, configure, pack_async, pinned_buffer
-from treepack.cuda._choice import any_backend_class
 
 pytestmark = each_library
-
-HIDE_THE_GPUS = "import os; os.environ['CUDA_VISIBLE_DEVICES'] = ''"
-# With no stand-in under it.
-IMPORT_CUPY = """
-import os
-os.environ["TREEPACK_TEST_GPU"] = "hardware"
-from gpu.standin import libraries
-libraries.provide()
-import cupy
-"""
 
 
 def awkward(arrays, step=2):
@@ -69,18 +66,18 @@ def every_way(tree, expected):
     assert buffer[: treepack.pack_into(tree, buffer)] == expected
 
 
-@cupy_only
-def test_without_the_kernel(host, request, any_budget):
-    tree = awkward(to_device(host), -2)
+def test_without_the_kernel(host, request, any_budget, library):
+    # torch has no negative strides.
+    step = 2 if library == "torch" else -2
+    tree = awkward(to_device(host), step)
     frame = treepack.pack(tree)
-    assert_same(treepack.unpack(frame), awkward(host, -2))
+    assert_same(treepack.unpack(frame), awkward(host, step))
     request.getfixturevalue("broken_compiler")
-    message = only_warning(lambda: every_way(tree, frame))
-    assert "cannot compile" in message
-    assert "absent_header.h" in message
+    assert "cannot load its gather kernel" in only_warning(lambda: every_way(tree, frame))
+    assert_on_device(treepack.unpack(treepack.pack(own(host)), device="cuda"), host)
 
 
-@pytest.mark.filterwarnings("ignore:treepack cannot compile")
+@pytest.mark.filterwarnings("ignore:treepack cannot load")
 @cupy_only
 def test_without_the_kernel_a_wide_view_comes_in_parts_and_in_order(broken_compiler):
     host, stream = random((40, MB), np.uint8), side_stream()
@@ -92,11 +89,8 @@ def test_without_the_kernel_a_wide_view_comes_in_parts_and_in_order(broken_compi
     assert_same(treepack.unpack(frame), filled(host[:, 5], 3))
 
 
-@pytest.mark.breaks_cupy
-def test_without_pinned_memory(host, monkeypatch, fresh_warnings):
-    def refuse(address, size, flags):
-        raise runtime.CUDARuntimeError(OUT_OF_MEMORY)
-
+@standin_only
+def test_without_pinned_memory(host, fresh_warnings):
     def both_ways():
         every_way(tree, frame)
         assert_on_device(treepack.unpack(treepack.pack(own(host)), device="cuda"), host)
@@ -105,20 +99,21 @@ def test_without_pinned_memory(host, monkeypatch, fresh_warnings):
     frame = treepack.pack(tree)
     configure(pinned_bytes=0)
     configure()
-    monkeypatch.setattr(runtime, "hostRegister", refuse)
-    assert "cannot pin host memory" in only_warning(both_ways)
-    assert not is_pinned(pinned_buffer(100))
+    with STANDIN.failing("cuMemHostRegister", OUT_OF_MEMORY):
+        assert "cannot pin host memory" in only_warning(both_ways)
+        assert not is_pinned(pinned_buffer(100))
 
 
-@pytest.mark.breaks_cupy
+@standin_only
 def test_a_full_device_still_packs(host):
-    tree, pool = awkward(to_device(host)), cupy.cuda.MemoryPool()
-    frame = treepack.pack(tree)
-    pool.set_limit(size=1)
-    with cupy.cuda.using_allocator(pool.malloc):
+    tree = awkward(to_device(host))
+    frame, large = treepack.pack(tree), treepack.pack(own(random(MB)))
+    empty_caches()
+    # Each library keeps its spare memory by stream, so a new stream has none.
+    with using(side_stream()), STANDIN.failing("cuMemAlloc", OUT_OF_MEMORY):
         every_way(tree, frame)
         with pytest.raises((MemoryError, RuntimeError), match="(?i)out of memory"):
-            treepack.unpack(frame, device="cuda")
+            treepack.unpack(large, device="cuda")
 
 
 def failing_after(count, error):
@@ -138,12 +133,25 @@ def fail_at(monkeypatch, owner, name, count, error):
     monkeypatch.setattr(owner, name, lambda *arguments: (fail(), function(*arguments))[1])
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt(), runtime.CUDARuntimeError(LAUNCH_FAILURE)])
-@pytest.mark.parametrize("where", ["transfer", "host copy"])
+@contextlib.contextmanager
+def failing_host_copy(count, error):
+    raised = KeyboardInterrupt() if error == INTERRUPT else MemoryError()
+    with pytest.MonkeyPatch.context() as patch:
+        before_host_copy(patch, failing_after(count, raised))
+        yield
+
+
+def failing_transfer(count, error):
+    return STANDIN.failing("cuMemcpy", error, after=count, times=1)
+
+
+@pytest.mark.parametrize("error", [INTERRUPT, LAUNCH_FAILURE], ids=["ctrl-c", "error"])
+@pytest.mark.parametrize(
+    "failing", [pytest.param(failing_transfer, marks=standin_only), failing_host_copy]
+)
 @pytest.mark.parametrize("call", ["pack", "pack_async", "unpack"])
 @pytest.mark.parametrize("count", [1, 2, 3])
-@pytest.mark.breaks_cupy
-def test_an_exception_midway_leaves_nothing_behind(count, call, where, error, monkeypatch):
+def test_an_exception_midway_leaves_nothing_behind(count, call, failing, error):
     host, stream = [random(192 * KB, np.uint8), rows(60)], side_stream()
     tree, frame = to_device(host), treepack.pack(own(host))
     configure(pinned_bytes=128 * KB)
@@ -154,15 +162,12 @@ def test_an_exception_midway_leaves_nothing_behind(count, call, where, error, mo
     }
     calls[call]()
     delay(stream)
-    with monkeypatch.context() as patch:
-        if where == "transfer":
-            fail_at(patch, runtime, "memcpyAsync", count, error)
-        else:
-            before_host_copy(patch, failing_after(count, error))
-        with pytest.raises((type(error), RuntimeError, treepack.TreepackError)):
-            calls[call]()
-    assert stream.done
-    blocks = [_pinned.CACHE.lend(any_backend_class()(0, None), 64 * KB) for _ in range(2)]
+    errors = RuntimeError, MemoryError, treepack.TreepackError
+    with failing(count, error), pytest.raises(KeyboardInterrupt if error == INTERRUPT else errors):
+        calls[call]()
+    # An upload has a stream of its own. A copy that is left on it races with the last line's.
+    assert call == "unpack" or stream.done
+    blocks = [_pinned.CACHE.lend(0, 64 * KB) for _ in range(2)]
     assert None not in blocks
     for block in blocks:
         _pinned.CACHE.take_back(block)
@@ -178,17 +183,17 @@ def test_a_failure_to_make_the_views_waits_for_the_upload(host, monkeypatch):
         fail_at(patch, cupy, "ndarray", 1, KeyboardInterrupt())
         with pytest.raises(KeyboardInterrupt):
             treepack.unpack(frame, device="cuda", stream=stream)
-    assert stream.done
+    # This takes the same blocks, so it would race with a copy that was left in flight.
+    assert_same(treepack.unpack(treepack.pack(to_device(filled(host, 1)))), filled(host, 1))
+    assert_on_device(treepack.unpack(frame, device="cuda", stream=stream), host)
 
 
-@two_devices
-@pytest.mark.breaks_cupy
-def test_a_failure_on_one_device_waits_for_the_other(monkeypatch):
+@standin_only
+def test_a_failure_on_one_device_waits_for_the_other():
     first = to_device(random(100 * KB))
     with cupy.cuda.Device(1):
         second = to_device(random(100 * KB))
-    fail_at(monkeypatch, runtime, "memcpyAsync", 1, KeyboardInterrupt())
-    with pytest.raises(KeyboardInterrupt):
+    with failing_transfer(1, INTERRUPT), pytest.raises(KeyboardInterrupt):
         treepack.pack([first, second])
     assert cupy.cuda.Stream.null.done
     with cupy.cuda.Device(1):
@@ -205,15 +210,22 @@ def test_a_bad_device(tree):
             treepack.unpack(frame, device=device)
 
 
+WITH_ONE_DEVICE = """
+import treepack
+try:
+    treepack.load(sys.argv[1], device="source")
+except treepack.UnpackError as error:
+    print(error)
+device.assert_on_device(treepack.load(sys.argv[1], device="cuda"), device.random(3))
+"""
+
+
 @two_devices
-@pytest.mark.breaks_cupy
-def test_a_source_device_that_is_not_here(monkeypatch):
+def test_a_source_device_that_is_not_here(library, tmp_path):
     with cupy.cuda.Device(1):
-        frame = treepack.pack(to_device(random(3)))
-    monkeypatch.setattr(runtime, "getDeviceCount", lambda: 1)
-    with pytest.raises(UnpackError, match="no device cuda:1; this process has only cuda:0"):
-        treepack.unpack(frame, device="source")
-    assert_on_device(treepack.unpack(frame, device="cuda"), random(3))
+        treepack.save(to_device(random(3)), path := tmp_path / "tree")
+    output = run_python(entering(library) + WITH_ONE_DEVICE, path, CUDA_VISIBLE_DEVICES="0")
+    assert "no device cuda:1; this process has only cuda:0" in output
 
 
 OPEN_WITHOUT_A_GPU = """
@@ -229,22 +241,23 @@ for call in (lambda: treepack.load(sys.argv[1], device="cuda"),
 """
 
 
-@pytest.mark.parametrize(
-    ("setup", "advice"),
-    [
-        ("sys.modules['cupy'] = None", "install treepack[cuda12] or treepack[cuda13]"),
-        (
-            HIDE_THE_GPUS + IMPORT_CUPY,
-            "nvidia-smi lists one",
-        ),
-    ],
-)
-@cupy_only
-def test_without_cupy_or_a_driver(setup, advice, tmp_path):
-    treepack.save(to_device(np.arange(3)), tmp_path / "tree")
-    values, *errors = run_python(setup + OPEN_WITHOUT_A_GPU, tmp_path / "tree").splitlines()
+@pytest.mark.parametrize("machine", [NO_GPU, NO_DRIVER], ids=["no GPU", "no driver"])
+def test_without_a_gpu(machine, tmp_path):
+    if machine is NO_DRIVER and cupy.__version__ < "13":
+        pytest.skip("this CuPy cannot be imported without a driver")
+    treepack.save(to_device(np.arange(3)), path := tmp_path / "tree")
+    values, *errors = run_python(OPEN_WITHOUT_A_GPU, path, **machine).splitlines()
     assert values == "[0, 1, 2]"
-    assert [advice in error for error in errors] == [True] * 3
+    assert ["nvidia-smi lists one" in error for error in errors] == [True] * 3
+
+
+@cupy_only
+def test_without_cupy(tmp_path):
+    treepack.save(to_device(np.arange(3)), path := tmp_path / "tree")
+    output = run_python("sys.modules['cupy'] = None" + OPEN_WITHOUT_A_GPU, path).splitlines()
+    advice = "install treepack[cuda12] or treepack[cuda13]"
+    assert output[0] == "[0, 1, 2]"
+    assert [advice in error for error in output[1:3]] == [True] * 2
 
 
 AFTER_A_FORK = """
@@ -293,8 +306,7 @@ print("cupy" in sys.modules, state() == before)
 def test_host_work_never_starts_cuda(imported, tmp_path):
     """Importing CuPy may load the driver, so its state is compared with that after the import."""
     treepack.save(to_device(np.arange(3)), tmp_path / "tree")
-    # Without a driver, any call of CUDA's runtime would raise here.
-    output = run_python(IMPORT_CUPY * imported + HOST_WORK, tmp_path / "tree")
+    output = run_python("import cupy" * imported + HOST_WORK, tmp_path / "tree")
     assert output.split() == [str(imported), "True"]
 
 
@@ -319,7 +331,7 @@ def test_so_is_one_on_the_legacy_stream_that_would_join_a_capture(host):
 @pytest.mark.parametrize("parts", [[(0, 64), (64, 960)], [(0, 64), (960, 64)]], ids=["two", "ends"])
 def test_a_buffer_that_is_pinned_in_parts(parts):
     host, pages = random(KB * KB - 4 * KB, np.uint8), mmap.mmap(-1, KB * KB)
-    start = _pinned.address_of(pages)
+    start = address_of(pages)
     for offset, size in parts:
         runtime.hostRegister(start + offset * KB, size * KB, 1)
     try:

@@ -4,7 +4,6 @@ import pytest
 from cupy.cuda import runtime
 
 import treepack
-from gpu import STANDIN
 from gpu.device import assert_on_device, random, rows, to_device
 from treepack.cli import main
 
@@ -21,10 +20,7 @@ def test_a_saved_device_tree_verifies_and_shows_its_source(tmp_path, capsys, com
 
 
 @pytest.fixture
-def doctor(capsys, monkeypatch):
-    if STANDIN:
-        monkeypatch.setattr(runtime, "getDeviceProperties", lambda _: {"name": b"the stand-in"})
-
+def doctor(capsys):
     def run(*options):
         status = main(["doctor", *options])
         return status, " ".join(capsys.readouterr().out.split())

@@ -64,7 +64,7 @@ def test_large_arrays_are_read_in_bulk_while_the_last_chunk_goes_up(path, monkey
     host, in_flight, resident = {f"w{n}": random(4 * MB, seed=n) for n in range(4)}, [], []
     treepack.save(own(host), path)
     configure(pinned_bytes=32 * MB)
-    before = STANDIN.counts.copy()
+    before = STANDIN.counts
 
     def note():
         counts = STANDIN.counts - before

@@ -95,14 +95,16 @@ with treepack.Channel(pinned=True) as channel:
     back = channel.get(device="source")
 device.assert_same(treepack.unpack(treepack.pack(back)), host)
 treepack.cuda.configure(pinned_bytes=0)
-print(STANDIN.contexts, cupy.cuda.runtime.getDevice(), STANDIN.faults)
+# torch puts off telling CUDA of a device that has no context.
+current = device.TENSORS.torch.cuda.current_device if device.TENSORS else cupy.cuda.runtime.getDevice
+print(STANDIN.contexts, current())
 """
 
 
 @standin_only
 @each_library
 def test_work_on_one_device_makes_no_context_on_another(library):
-    assert run_python(entering(library) + ON_THE_SECOND_DEVICE) == "{1} 0 []\n"
+    assert run_python(entering(library) + ON_THE_SECOND_DEVICE) == "{1} 0\n"
 
 
 @two_devices
