@@ -17,6 +17,7 @@ from cupy.cuda import runtime
 
 from gpu import STANDIN, standin
 from support import compare
+from treepack.cuda import _pipeline
 
 hardware_only = pytest.mark.skipif(STANDIN is not None, reason="needs a GPU")
 standin_only = pytest.mark.skipif(STANDIN is None, reason="looks inside the stand-in")
@@ -249,8 +250,6 @@ def run_python(code, *arguments, **variables):
 
 def before_host_copy(monkeypatch, hook):
     """Have `hook` called before each copy on the host into or out of a staging block."""
-    from treepack.cuda import _download, _upload
-
-    for module, name in (_download, "_copy_out"), (_upload, "_copy_in"):
-        copy = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *args, copy=copy: (hook(), copy(*args))[1])
+    for name in "_copy_in", "_copy_out":
+        copy = getattr(_pipeline, name)
+        monkeypatch.setattr(_pipeline, name, lambda *args, copy=copy: (hook(), copy(*args))[1])

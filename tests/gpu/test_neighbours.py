@@ -96,8 +96,8 @@ with treepack.Channel(pinned=True) as channel:
 device.assert_same(treepack.unpack(treepack.pack(back)), host)
 treepack.cuda.configure(pinned_bytes=0)
 # torch puts off telling CUDA of a device that has no context.
-current = device.TENSORS.torch.cuda.current_device if device.TENSORS else cupy.cuda.runtime.getDevice
-print(STANDIN.contexts, current())
+current = device.TENSORS.torch.cuda.current_device() if device.TENSORS else cupy.cuda.Device().id
+print(STANDIN.contexts, current)
 """
 
 

@@ -67,6 +67,9 @@ CUresult cuDriverGetVersion(int* version) {
     return call(__func__, Needs::NOTHING, [&] { *version = settings.driver_version; });
 }
 
+// NVIDIA's own libraries ask for the driver's private functions. NVRTC does without them.
+CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPORTED; }
+
 CUresult cuDeviceGetCount(int* count) {
     return call(__func__, Needs::INIT, [&] { *count = device_count; });
 }

@@ -11,6 +11,9 @@ struct CUevent_st {
 
 namespace {
 
+// Of the priorities. The lowest is 0.
+const int HIGHEST = -5;
+
 Handles<CUstream_st> streams;
 Handles<CUevent_st> events;
 auto& holds = *new std::vector<std::shared_ptr<Hold>>;
@@ -44,7 +47,8 @@ CUstream find_stream(CUstream handle) {
 CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int priority) {
     return call(__func__, Needs::CONTEXT, [&] {
         if (flags > CU_STREAM_NON_BLOCKING) misuse(CUDA_ERROR_INVALID_VALUE, "flags");
-        *stream = streams.add({current_context(), flags != CU_STREAM_NON_BLOCKING, priority});
+        bool is_blocking = flags != CU_STREAM_NON_BLOCKING;
+        *stream = streams.add({current_context(), is_blocking, std::clamp(priority, HIGHEST, 0)});
     });
 }
 
@@ -60,7 +64,7 @@ CUresult cuStreamDestroy(CUstream stream) {
 CUresult cuCtxGetStreamPriorityRange(int* least, int* greatest) {
     return call(__func__, Needs::CONTEXT, [&] {
         if (least) *least = 0;
-        if (greatest) *greatest = -5;
+        if (greatest) *greatest = HIGHEST;
     });
 }
 
