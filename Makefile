@@ -10,7 +10,7 @@ export PYO3_PYTHON := $(BIN)/python
 unexport CONDA_PREFIX
 
 .PHONY: demo test test-all test-cupy12 test-cupy13 test-install test-windows test-arm
-.PHONY: test-oldest test-pandas2 gpu-bundle wheel bench build lint lint-platforms
+.PHONY: test-oldest test-pandas2 test-torch24 ptx gpu-bundle wheel bench build lint lint-platforms
 .NOTPARALLEL:
 
 demo: $(VENV)/.demo build
@@ -31,6 +31,12 @@ test-cupy12 test-cupy13: test-cupy%: build
 	PYTHONPATH=$(abspath python) TREEPACK_TEST_LIBRARIES=cupy \
 		.venv-cupy$*/bin/python -m pytest tests/gpu
 
+# The same under the oldest torch that treepack supports, which has no wheel for Python 3.13 or later.
+test-torch24: build
+	$(MAKE) VENV=.venv-torch24 .venv-torch24/.torch24
+	PYTHONPATH=$(abspath python) TREEPACK_TEST_LIBRARIES=torch \
+		.venv-torch24/bin/python -m pytest tests/gpu
+
 # convert, pandas and Arrow under older libraries. The oldest have no wheels for Python 3.13 or later.
 test-oldest test-pandas2: test-%: build
 	$(MAKE) VENV=.venv-$* .venv-$*/.$*
@@ -42,6 +48,10 @@ test-oldest test-pandas2: test-%: build
 # Under Wine and qemu. TESTS gives options to pytest.
 test-windows test-arm: test-%: $(VENV)/.build
 	tests/emulated/run $* $(TESTS)
+
+# Run this after each change to gather.cu.
+ptx: $(VENV)/.heavy
+	$(BIN)/python tests/gpu/write_ptx.py python/treepack/cuda/gather.ptx
 
 gpu-bundle: $(VENV)/.build
 	$(BIN)/python tests/gpu_bundle/prepare.py build/gpu-bundle

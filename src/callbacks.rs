@@ -113,30 +113,29 @@ pub fn array_class_name(py: Python<'_>, library: Library) -> PyResult<Object<'_>
 
 // CUDA.
 
-/// Copies device arrays into `destination`. `table` says where each array is and where it goes,
-/// and `owners` keep the arrays alive.
-pub fn download<'py>(
-    py: Python<'py>,
-    table: impl IntoPyObject<'py>,
-    owners: impl IntoPyObject<'py>,
-    destination: impl IntoPyObject<'py>,
-    stream: impl IntoPyObject<'py>,
-) -> PyResult<()> {
-    let arguments = (table, owners, destination, stream);
-    lookup!(py, "treepack.cuda._download", "download").call1(arguments).map(drop)
+/// Copies device arrays into a frame. `groups` is the result of `cuda::downloads`.
+pub fn download<'py>(groups: &Bound<'py, PyList>, stream: impl IntoPyObject<'py>) -> PyResult<()> {
+    lookup!(groups.py(), "treepack.cuda._download", "download").call1((groups, stream)).map(drop)
 }
 
-/// Copies columns of arrays to `device`. Returns an item for each column: a list of its device
-/// arrays, or `None` if it stays on the host. `source` is the frame's `ByteSource`. With no
-/// columns, this only checks the arguments, and needs no source.
+/// Makes device arrays for the columns of `uploads` that go to `device`, and copies them there.
+/// Without `uploads`, this only checks the other arguments.
 pub fn upload<'py>(
-    columns: &Bound<'py, PyList>,
-    device: impl IntoPyObject<'py>,
-    stream: impl IntoPyObject<'py>,
-    source: Option<Object<'py>>,
-) -> PyResult<Bound<'py, PyList>> {
-    let upload = lookup!(columns.py(), "treepack.cuda._upload", "upload");
-    Ok(upload.call1((columns, device, stream, source))?.cast_into()?)
+    uploads: Option<&Object<'py>>,
+    device: &Object<'py>,
+    stream: Option<&Object<'py>>,
+    (copy, non_blocking): (bool, bool),
+) -> PyResult<()> {
+    let upload = lookup!(device.py(), "treepack.cuda._upload", "upload");
+    upload.call1((uploads, device, stream, copy, non_blocking)).map(drop)
+}
+
+/// Makes `stream` the current stream of the array libraries, so that whatever a type's hooks queue
+/// on a device is ordered on it. Returns a function that undoes this. `is_packing` chooses the
+/// class of the error for something that is no stream.
+#[cold]
+pub fn enter_stream<'py>(stream: &Object<'py>, is_packing: bool) -> PyResult<Object<'py>> {
+    lookup!(stream.py(), "treepack._arrays.streams", "enter_stream").call1((stream, is_packing))
 }
 
 // Channels.

@@ -12,6 +12,7 @@ mod callbacks;
 #[cfg(target_os = "linux")]
 mod channel;
 mod constants;
+mod cuda;
 mod dataset;
 mod decode;
 #[cfg(target_os = "linux")]
@@ -56,7 +57,6 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     )?;
     module.add_function(wrap_pyfunction!(decode::verify, module)?)?;
     module.add_function(wrap_pyfunction!(buffers::allocate, module)?)?;
-    module.add_function(wrap_pyfunction!(buffers::copy, module)?)?;
     module.add_function(wrap_pyfunction!(buffers::draft, module)?)?;
     module.add_function(wrap_pyfunction!(options::check_options, module)?)?;
     module.add_function(wrap_pyfunction!(types::forget_kinds, module)?)?;
@@ -73,6 +73,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<raw::Exchange>()?;
     module.add_class::<raw::Memory>()?;
     module.add_class::<view::Items>()?;
+    cuda::register(module)?;
     #[cfg(target_os = "linux")]
     channel::register(module)?;
     Ok(())

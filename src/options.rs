@@ -22,7 +22,7 @@ macro_rules! with_options {
         $then! {
             [
                 copy "False", device "'cpu'", stream "None", trusted $trusted, context "None",
-                max_size "None", allow_pickle "False", arrays "None"
+                max_size "None", allow_pickle "False", arrays "None", non_blocking "False"
             ]
             $($rest)*
         }
@@ -108,11 +108,13 @@ impl<'py> PackOptions<'py> {
 }
 
 #[derive(Default)]
+#[expect(clippy::struct_excessive_bools, reason = "each is an independent option")]
 pub struct UnpackOptions<'py> {
     pub copy: bool,
     /// `None` for the host.
     pub device: Option<Object<'py>>,
     pub stream: Option<Object<'py>>,
+    pub non_blocking: bool,
     pub trusted: bool,
     pub context: Option<Object<'py>>,
     pub max_size: Option<usize>,
@@ -154,6 +156,7 @@ impl<'py> UnpackOptions<'py> {
                 self.device = (text_of(&value)? != "cpu").then_some(value).and_then(unless_none);
             }
             "stream" => self.stream = unless_none(value),
+            "non_blocking" => self.non_blocking = value.extract()?,
             "trusted" => self.trusted = value.extract()?,
             "context" => self.context = unless_none(value),
             "max_size" => self.max_size = unless_none(value).as_ref().map(limit).transpose()?,

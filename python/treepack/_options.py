@@ -27,6 +27,7 @@ class UnpackOptions(TypedDict, total=False):
     max_size: int | None
     allow_pickle: bool
     arrays: Literal["numpy", "torch", "jax"] | None
+    non_blocking: bool
 
 
 def with_checksum(options: PackOptions) -> PackOptions:

@@ -20,8 +20,8 @@ use treepack_format::grow::{self, Grow};
 
 use self::file::{FileStorage, Mapping};
 use self::parts::Parts;
-use crate::errors::{BoxedError, Result};
-use crate::raw::{self, Object, Output, Source};
+use crate::errors::{Result, out_of_memory};
+use crate::raw::{self, Destination, Object, Output, Source};
 
 /// A shorter range is copied from a file's map, because its page faults cost less than a system
 /// call on another thread.
@@ -82,45 +82,17 @@ impl ByteSource {
     /// The whole map of a file, without a copy.
     #[getter]
     fn map<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyMemoryView>> {
-        self.memory.clone_ref(py).lend(py)
+        self.memory.lend(py)
     }
 
-    /// The offset of the byte at `address`, or `None` if that address is outside this source.
-    fn offset_of(&self, address: usize) -> Option<usize> {
-        let addresses = self.memory.addresses();
-        addresses.contains(&address).then(|| address - addresses.start)
-    }
-
-    /// Fills each buffer of the `(offset, buffer)` pairs with the bytes at that offset.
-    ///
-    /// While a file is open, large ranges are read from its descriptor on several threads, which
-    /// is much faster than faulting in the map page by page. Such a read does not see changes that
-    /// were made to a writable map.
-    fn read_into(&self, py: Python, requests: Vec<(usize, Object)>) -> Result {
-        let writable = |(offset, buffer): (usize, Object)| {
-            let buffer = Source::writable(&buffer)?;
-            let range = self.checked_range(offset, buffer.bytes().len())?;
-            Ok::<_, BoxedError>((range, buffer))
-        };
-        let mut requests = grow::try_collect(requests.into_iter().map(writable))?;
-        let is_open = self.file().is_some_and(FileStorage::is_open);
-        let mut direct_reads = Vec::new();
-        for (range, buffer) in &mut requests {
-            if !self.is_mapped() || (is_open && range.len() >= MIN_DIRECT_READ) {
-                direct_reads.add((self.start + range.start, buffer.destination()))?;
-                continue;
-            }
-            let bytes = self.view(range.clone());
-            let (to, from) = (buffer.addresses(), bytes.as_ptr_range());
-            if to.start < from.end.addr() && from.start.addr() < to.end {
-                return Err(PyValueError::new_err("the buffer overlaps the source").into());
-            }
-            buffer.destination().copy_from(py, bytes)?;
-        }
-        match self.file() {
-            Some(file) if !direct_reads.is_empty() => Ok(file.read_ranges(py, direct_reads)?),
-            _ => Ok(()),
-        }
+    /// Fills `buffer` with the bytes at `offset`.
+    fn read_into(&self, offset: usize, buffer: &Object) -> PyResult<()> {
+        let (py, mut buffer) = (buffer.py(), Source::writable(buffer)?);
+        let mut bytes = grow::filled(0, buffer.bytes().len()).map_err(out_of_memory)?;
+        self.checked_range(offset, bytes.len())?;
+        self.read_small(py, offset, &mut bytes)?;
+        buffer.destination().copy_here(&bytes);
+        Ok(())
     }
 
     /// Hints that `size` bytes at `offset` will be read soon. It does not wait for them.
@@ -238,6 +210,27 @@ impl ByteSource {
         }
         buffer.copy_from_slice(self.view(offset..offset + buffer.len()));
         Ok(())
+    }
+
+    /// Copies the bytes of each request to its destination, which has the same size.
+    ///
+    /// While a file is open, large ranges of its map are read from its descriptor on several
+    /// threads, which is much faster than faulting in the map page by page. Such a read does not
+    /// see changes that were made to a writable map.
+    pub fn copy_all(&self, py: Python, requests: Vec<(&[u8], Destination)>) -> Result {
+        let (file, mut reads) = (self.file().filter(|file| file.is_open()), Vec::new());
+        for (bytes, destination) in requests {
+            if file.is_some() && bytes.len() >= MIN_DIRECT_READ && self.contains(bytes) {
+                let offset = bytes.as_ptr().addr() - self.memory.addresses().start;
+                reads.add((self.start + offset, destination))?;
+            } else {
+                destination.copy_from(py, bytes)?;
+            }
+        }
+        match file {
+            Some(file) if !reads.is_empty() => Ok(file.read_ranges(py, reads)?),
+            _ => Ok(()),
+        }
     }
 
     /// Gives `range` as a mapped source. If this source is not mapped, the range is read into new

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyTuple};
+use pyo3::types::{PyDict, PyTuple};
 use treepack_shm::{self as shm, Descriptor, Error, Settings};
 
 use super::errors::{self, TreepackError, to_python_error};
@@ -90,7 +90,7 @@ impl Endpoint {
         let options =
             UnpackOptions { trusted, allow_pickle, ..Default::default() }.with(options)?;
         if let Some(device) = &options.device {
-            callbacks::upload(&PyList::empty(device.py()), device, &options.stream, None)?;
+            callbacks::upload(None, device, options.stream.as_ref(), (false, false))?;
         }
         Ok(options)
     }

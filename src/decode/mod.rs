@@ -87,6 +87,7 @@ with_options! { unpacks("False") function
     /// - `max_size`: the most memory, in bytes, that the frame may decode to.
     /// - `allow_pickle`: open pickled values. This lets the frame run any code.
     /// - `arrays`: "numpy", "torch" or "jax", to return every array as that library's.
+    /// - `non_blocking`: return once the copies to the device are queued, ordered on `stream`.
     fn unpack, unpack_plain(buffer, options: UnpackOptions) {
         if buffer.is_instance_of::<PyString>() {
             let why = "unpack takes the bytes of a frame; to open a file, use load";

@@ -114,13 +114,21 @@ impl Plan {
         self.size()
     }
 
-    fn all_holes<'py>(&self, py: Python<'py>) -> PyResult<(Object<'py>, Bound<'py, PyList>)> {
-        self.holes(py, 0..self.size())
+    #[getter]
+    fn get_has_holes(&self) -> bool {
+        self.has_holes()
     }
 
-    /// Writes everything but the device arrays and the checksum.
-    fn begin(&self, buffer: &Object) -> PyResult<()> {
-        self.fill(buffer.py(), 0, output(self, buffer)?.destination().take(self.size()))
+    /// Writes the whole frame, uncompressed.
+    fn write_into(&self, buffer: &Object) -> PyResult<()> {
+        self.write(buffer.py(), &mut output(self, buffer)?)
+    }
+
+    /// Writes everything but the device arrays and the checksum. Returns what must be downloaded.
+    fn begin<'py>(&self, buffer: &Object<'py>) -> PyResult<Bound<'py, PyList>> {
+        let (py, mut frame) = (buffer.py(), output(self, buffer)?);
+        self.fill(py, 0, frame.destination().take(self.size()))?;
+        self.downloads(py, frame)
     }
 
     /// Finishes a frame once `begin` and the download have filled it. If it is to be compressed,

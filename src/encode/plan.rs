@@ -13,11 +13,11 @@ use treepack_format::{Codec, Compressed, Ending, FrameLayout, grow};
 
 use super::builder::{Data, FrameBuilder};
 use super::encoder::encode;
-use crate::callbacks;
 use crate::errors::{BoxedError, out_of_memory, unreadable};
 use crate::options::PackOptions;
 use crate::raw::{self, Destination, Image, Memory, Object, Output, Piece, Source};
 use crate::runtime::in_parallel;
+use crate::{callbacks, cuda};
 
 /// A smaller array is cheaper to copy than to lend as a separate part.
 const MIN_LENT_SIZE: usize = 32 << 10;
@@ -52,7 +52,7 @@ impl Plan {
     #[inline(always)]
     pub fn pack<'py>(tree: &Object<'py>, options: PackOptions) -> PyResult<Object<'py>> {
         let (py, mut frame) = (tree.py(), FrameBuilder::new(tree.py(), false));
-        let root = encode(tree, &mut frame, options.allow_pickle)?;
+        let root = encode_with(tree, &mut frame, &options)?;
         if options.ending() == Ending::Plain
             && let Some(bytes) = frame.short_frame(py, root)
         {
@@ -87,7 +87,7 @@ impl Plan {
     /// Plans the frame as it is before compression.
     pub fn plain(tree: &Object, options: PackOptions) -> PyResult<Self> {
         let mut frame = FrameBuilder::new(tree.py(), options.allows_blanks);
-        let root = encode(tree, &mut frame, options.allow_pickle)?;
+        let root = encode_with(tree, &mut frame, &options)?;
         Self::of(tree.py(), frame, root, options.ending(), options)
     }
 
@@ -101,7 +101,7 @@ impl Plan {
     ) -> PyResult<(Self, bool)> {
         let (py, mut frame) = (list.py(), FrameBuilder::new(list.py(), false));
         frame.will_be_gathered = true;
-        let root = encode(list, &mut frame, options.allow_pickle)?;
+        let root = encode_with(list, &mut frame, &options)?;
         let is_group = is_group(frame.writer.size(), frame.writer.cost());
         let checksum = options.checksum;
         let ending = if is_group { Ending::Long { checksum } } else { Ending::Plain };
@@ -180,11 +180,12 @@ impl Plan {
         Ok(())
     }
 
-    /// Whether blanks take so much of the frame that the rest is too small to copy in parallel.
+    /// Whether blanks and holes take so much of the frame that the rest is too small to copy in
+    /// parallel.
     fn is_mostly_blank(&self) -> bool {
-        let few = self.image.pieces().iter().take(64);
-        let blank: usize = few.filter(|piece| piece.is_blank()).map(Piece::size).sum();
-        self.size() - blank < raw::PARALLEL_FROM
+        let pieces = self.image.pieces().iter().take(if self.has_holes { usize::MAX } else { 64 });
+        let skipped = pieces.filter(|piece| piece.is_blank() || piece.hole().is_some());
+        self.size() - skipped.map(Piece::size).sum::<usize>() < raw::PARALLEL_FROM
     }
 
     #[inline]
@@ -306,21 +307,10 @@ impl Plan {
         self.has_holes
     }
 
-    /// Describes the holes in `range` for the CUDA layer. Returns a table with a row for each, and
-    /// a list of their arrays.
-    pub fn holes<'py>(
-        &self,
-        py: Python<'py>,
-        range: Range<usize>,
-    ) -> PyResult<(Object<'py>, Bound<'py, PyList>)> {
-        let (mut table, owners) = (Vec::new(), PyList::empty(py));
-        for (mut row, owner) in self.image.pieces_in(range.clone()).iter().filter_map(Piece::hole) {
-            row[0] -= range.start;
-            table.try_reserve(size_of_val(&row)).map_err(out_of_memory)?;
-            table.extend(row.iter().flat_map(|value| value.to_le_bytes()));
-            owners.append(owner)?;
-        }
-        Ok((raw::new_bytes(py, &table)?, owners))
+    /// The transfers that fill the holes of `frame`, which is otherwise complete. The plan keeps
+    /// their device arrays alive.
+    pub fn downloads<'py>(&self, py: Python<'py>, frame: Source) -> PyResult<Bound<'py, PyList>> {
+        Ok(cuda::downloads(py, self.image.pieces(), (frame, 0), true)?)
     }
 
     /// A plan of the same frame that reads from `frame`, a copy that lacks only the checksum.
@@ -380,13 +370,32 @@ impl Plan {
         range: Range<usize>,
         output: &mut impl Output,
     ) -> PyResult<()> {
-        if self.has_holes {
-            let (table, owners) = self.holes(py, range.clone())?;
-            if !owners.is_empty() {
-                self.image.unmoved(py, range)?;
-                callbacks::download(py, table, owners, output.lend(py)?, &self.stream)?;
-            }
+        if !self.has_holes {
+            return Ok(());
         }
-        Ok(())
+        let pieces = self.image.pieces_in(range.clone());
+        if pieces.iter().all(|piece| piece.hole().is_none()) {
+            return Ok(());
+        }
+        let frame = output.source(py)?;
+        self.image.unmoved(py, range.clone())?;
+        callbacks::download(
+            &cuda::downloads(py, pieces, (frame, range.start), false)?,
+            &self.stream,
+        )
     }
+}
+
+/// Encodes `tree` with `stream=` as the current CUDA stream, so that hooks queue their work on it.
+#[inline(always)]
+fn encode_with<'py>(
+    tree: &Object<'py>,
+    frame: &mut FrameBuilder<'py>,
+    options: &PackOptions,
+) -> PyResult<usize> {
+    let leave =
+        options.stream.as_ref().map(|stream| callbacks::enter_stream(stream, true)).transpose()?;
+    let root = encode(tree, frame, options.allow_pickle);
+    leave.map(|leave| leave.call0()).transpose()?;
+    root
 }

@@ -5,6 +5,7 @@
 //! size is read twice.
 
 mod cpython;
+pub mod cuda;
 mod dlpack;
 mod memory;
 mod numpy;
@@ -41,7 +42,7 @@ pub use memory::buffers::{Memory, Output, Source};
 pub use memory::copy::{Destination, PARALLEL_FROM, checksum};
 pub use memory::image::Image;
 pub use memory::inflated::Inflated;
-pub use memory::piece::Piece;
+pub use memory::piece::{Hole, Piece};
 #[cfg(target_os = "linux")]
 pub use memory::shared::{COPIED_BELOW, duplicate};
 pub use numpy::arrays::{

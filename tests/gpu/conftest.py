@@ -39,8 +39,8 @@ def library(request):
             tensors.use(patch, alone=not request.node.get_closest_marker("beside_cupy"))
             patch.setattr(device, "TENSORS", tensors)
         yield name
-        # What a runtime has pinned, it must unpin.
         gc.collect()
+        device.settle()
         treepack.cuda.configure(pinned_bytes=0)
         treepack.cuda.configure()
 

@@ -17,7 +17,9 @@ from cupy.cuda import runtime
 
 from gpu import STANDIN, standin
 from support import compare
+from treepack._arrays.reaper import RETURNED_LOANS
 from treepack.cuda import _pipeline
+from treepack.cuda._upload import PENDING_UPLOADS
 
 hardware_only = pytest.mark.skipif(STANDIN is not None, reason="needs a GPU")
 standin_only = pytest.mark.skipif(STANDIN is None, reason="looks inside the stand-in")
@@ -225,6 +227,12 @@ def empty_caches():
     cupy.get_default_memory_pool().free_all_blocks()
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
+
+
+def settle():
+    """Wait until treepack's threads have released what they keep for the device."""
+    PENDING_UPLOADS.drain()
+    RETURNED_LOANS.drain()
 
 
 def entering(library):

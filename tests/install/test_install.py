@@ -15,7 +15,7 @@ COMPLETE = """
 import importlib.metadata, importlib.resources, sys
 package = importlib.resources.files("treepack")
 assert str(package).startswith(sys.prefix), package
-for name in ["py.typed", "_native.pyi", "_libraries/cupy/gather.cu"]:
+for name in ["py.typed", "_native.pyi", "cuda/gather.ptx"]:
     assert package.joinpath(name).is_file(), name
 assert callable(importlib.metadata.entry_points(group="console_scripts")["treepack"].load())
 """

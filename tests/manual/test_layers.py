@@ -13,7 +13,6 @@ from treepack._types.table import TABLE
 
 ARRAY_MODULES = {entry.arrays.module for entry in TABLE if entry.arrays}
 RECORD_MODULES = {entry.records.module for entry in TABLE if entry.records}
-CUDA_BACKENDS = {entry.arrays.cuda_backend for entry in TABLE if entry.arrays} - {None}
 # From the bottom up. A module imports its own layer's modules, or those of a lower one. A module
 # that is not listed is in the layer of its package.
 LAYERS = [
@@ -23,15 +22,7 @@ LAYERS = [
     {"ragged"},
     {"_types", "_libraries"},
     {"codec", "_io"},
-    {
-        "dataset",
-        "packed",
-        "channel",
-        "cuda",
-        "_executor",
-        *CUDA_BACKENDS,
-        "_libraries.cupy._gather",
-    },
+    {"dataset", "packed", "channel", "cuda", "_executor"},
     {"msgpack", "torch"},
     {""},
     {"cli", "__main__"},
@@ -41,7 +32,6 @@ LOADED_BY = {
     "_arrays.lookup": ARRAY_MODULES,
     "_types.built_in": {entry.kinds for entry in TABLE if entry.kinds} | RECORD_MODULES,
     "_types.families": RECORD_MODULES,
-    "cuda._choice": CUDA_BACKENDS,
 }
 # A frame can hold a channel, and can be unpacked by a program that has not imported `Channel`.
 UPWARD = [("_types.built_in", "channel._kinds")]

@@ -12,10 +12,22 @@ CHECKLIST = (
     "check that nvidia-smi lists one, that its CUDA version is at least the library's, that "
     "CUDA_VISIBLE_DEVICES does not hide it, and that this process was not forked after using CUDA"
 )
+# The handles of CUDA's default streams. The legacy one is also 0.
+LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
+# Two of the driver's error codes.
+INVALID_VALUE, OUT_OF_MEMORY = 1, 2
 
 
 class CudaUsageError(TreepackError):
     """CUDA cannot be used as asked. Users see it as a `PackError` or an `UnpackError`."""
+
+
+class DriverError(CudaUsageError):
+    """A call of CUDA's driver failed, or the driver cannot be loaded. `code` is a `CUresult`."""
+
+    def __init__(self, message: str, code: int) -> None:
+        super().__init__(message)
+        self.code = code
 
 
 _warned: set[str] = set()
@@ -36,7 +48,7 @@ class NamedStream(NamedTuple):
     # None if the library does not say which device the stream belongs to.
     device: int | None
     # The library's own object, which keeps the stream alive.
-    owner: object
+    owner: Any
 
     @staticmethod
     def of(owner: Any, handle: Any) -> NamedStream:

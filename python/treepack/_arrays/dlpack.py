@@ -24,8 +24,6 @@ class Foreign(NamedTuple):
     """Another library's GPU array. `producer` is the stream that may still be writing to it."""
 
     owner: Any
-    shape: tuple[int, ...]
-    strides: tuple[int, ...] | None
     producer: NamedStream | None
 
 
@@ -81,7 +79,7 @@ def _by_dlpack(foreign: Any) -> Description:
     with cupy.on_device(device):
         owner, address, shape, strides, dtype = capsule.export(foreign, producer.handle)
     style = Style(cupy.LIBRARY.code, dtype, device)
-    return Foreign(owner, shape, strides, producer), address, shape, strides, style
+    return Foreign(owner, producer), address, shape, strides, style
 
 
 def _by_interface(foreign: Any) -> Description:
@@ -108,4 +106,4 @@ def _by_interface(foreign: Any) -> Description:
     handle = interface.get("stream")
     producer = None if handle is None else NamedStream(handle, device, foreign)
     style = Style(cupy.LIBRARY.code, dtype, device)
-    return Foreign(foreign, shape, strides, producer), address, shape, strides, style
+    return Foreign(foreign, producer), address, shape, strides, style

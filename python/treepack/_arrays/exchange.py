@@ -2,9 +2,9 @@
 
 The table gives an array's address, shape and strides without running Python code, and makes arrays
 from memory. It tells nothing else about an array, so the rules say how to read the rest, and which
-arrays are *unusual*. Those go to the library's `describe`, as does any array on a device, and any
-for which a getter or the table raises a `RuntimeError` or a `BufferError`. So the native module
-never refuses an array, and for an ordinary one it must find just what `describe` would.
+arrays are *unusual*. Those go to the library's `describe`, as does any array on a device other than
+CUDA's, and any for which a getter or the table raises a `RuntimeError` or a `BufferError`. So the
+native module never refuses an array, and for an ordinary one it must find what `describe` would.
 """
 
 from __future__ import annotations
@@ -49,5 +49,7 @@ class ExchangeRules(NamedTuple):
     # inside that memory is unusual. For owners of `owner_class`, these also replace `still_owns`.
     owner_address: Getter
     owner_size: Getter
-    # An array is unusual if any of these getters gives a true value for its owner.
+    # A host array is unusual if any of these getters gives a true value for its owner.
     unusual_owner: Sequence[Getter]
+    # The style of an array on a CUDA device, given its dtype, the device and its marks.
+    device_style: Callable[[Any, int, int], Style]

@@ -6,8 +6,8 @@ as `LIBRARY`. `lookup.py` finds that instance.
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -48,35 +48,10 @@ class Style(NamedTuple):
 Description = tuple[object, int, tuple[int, ...], tuple[int, ...] | None, Style]
 
 
-class Column(NamedTuple):
-    """Arrays of one style that `unpack` copies to a device. Array `i` is at `data[starts[i]]`."""
-
-    data: NDArray[Any]
-    dtype: Any
-    code: int
-    marks: int
-    # The device that the arrays were on when they were packed.
-    source_device: int
-    # The axes in the order of their strides, largest first.
-    axes: tuple[int, ...]
-    starts: Sequence[int]
-    # The shape of each array, or only the length of its first axis if `trailing` is set.
-    dims: Sequence[Any]
-    # The other axes, if all the arrays share them. The arrays are then slices of one larger array.
-    trailing: tuple[int, ...] | None
-
-    def shapes(self) -> Iterable[tuple[int, ...]]:
-        if self.trailing is None:
-            return self.dims
-        return zip(self.dims, *map(itertools.repeat, self.trailing), strict=False)
-
-    def strides(self, shape: tuple[int, ...], step: int) -> tuple[int, ...]:
-        """The strides of an array of this shape, given its smallest stride, `step`."""
-        strides = [0] * len(shape)
-        for axis in reversed(self.axes):
-            strides[axis] = step
-            step *= shape[axis] or 1
-        return tuple(strides)
+# One device array that an upload needs: its shape, its strides in items (None for C order), its
+# dtype and its marks. Then, if it is to be split into rows, their lengths. Then its offset if all
+# the parts share one allocation, and its size in bytes.
+Part = tuple[tuple[int, ...], tuple[int, ...] | None, Any, int, list[int] | None, int, int]
 
 
 class Library:
@@ -90,15 +65,19 @@ class Library:
     # Whether `wrap` needs writable arrays, which are copies if the frame is read-only.
     needs_writable = True
     # The library's DLPack C exchange table, if it has one: see `exchange.py`. It replaces
-    # `describe` for ordinary host arrays, and `wrap` for arrays that have no marks.
+    # `describe` for ordinary arrays, and `wrap` for arrays that have no marks.
     exchange: Exchange | None = None
     # Whether a `Ragged` can hold the library's arrays.
     supports_ragged = False
+    # What the library raises when a device is full.
+    memory_error: type[Exception] = MemoryError
 
     def __init__(self, package: str) -> None:
         """`package` is that of the library's entry in the type table."""
         [arrays] = (row.arrays for row in table.TABLE if row.arrays and row.package == package)
-        self.name, self.code, self.cuda_backend = package, arrays.code, arrays.cuda_backend
+        self.name, self.code = package, arrays.code
+        # The library whose streams and device memory serve this one's arrays.
+        self.on_gpu = self
 
     def describe(self, arrays: list[Any]) -> Iterable[Description]:
         """Say where the items of each array are, without reading or copying them."""
@@ -145,30 +124,70 @@ class Library:
         """The array as a NumPy array, or None if it is on a device."""
         return None
 
-    # For CUDA.
+    def can_upload(self, dtype: Any) -> bool:
+        """Whether `unpack` can put host arrays of this dtype on a device, as those of `on_gpu`."""
+        return False
+
+    # For a library whose entry has `uses_cuda`. The next two raise `CudaUsageError` without a GPU.
+
+    def count_devices(self) -> int:
+        raise NotImplementedError
+
+    def current_device(self) -> int:
+        raise NotImplementedError
 
     def may_use_cuda(self) -> bool:
         """Whether this process may have made device arrays with the library."""
-        return False
+        raise NotImplementedError
 
     def name_stream(self, stream: Any) -> NamedStream | None:
         """Identify `stream` if it is the library's. Not asked if it has a `cuda_stream`."""
-        return None
-
-    def device_placement(self, dtype: Any) -> tuple[Library, Hashable] | None:
-        """Which library makes the device arrays for host arrays of this library and dtype.
-
-        Also returns a key: arrays with equal keys may share one allocation. Returns None if such
-        arrays stay on the host.
-        """
-        return None
+        raise NotImplementedError
 
     def current_stream(self, device: int) -> NamedStream:
         raise NotImplementedError
 
-    def device_arrays(self, memory: Any, position: int, column: Column) -> list[Any]:
-        """The device arrays of a column that was copied to offset `position` of `memory`.
+    def stream_handle(self, device: int) -> int:
+        """The handle of `current_stream`. Every copy asks for it, so it should be quick."""
+        raise NotImplementedError
 
-        The library's `Backend` allocated `memory`.
+    def set_stream(self, device: int, stream: NamedStream) -> None:
+        """Change the current stream of `device`, and not the current device."""
+        raise NotImplementedError
+
+    @contextmanager
+    def using_stream(self, device: int, stream: NamedStream | None) -> Iterator[None]:
+        """Make `stream` the current one for a block. None changes nothing."""
+        if stream is None:
+            yield
+            return
+        before = self.current_stream(device)
+        try:
+            self.set_stream(device, stream)
+            yield
+        finally:
+            self.set_stream(device, before)
+
+    def allocate(self, size: int, device: int) -> tuple[object, int]:
+        """Memory for work on the current stream: the object that owns it, and its address."""
+        raise NotImplementedError
+
+    def can_lend_to(self, stream: NamedStream) -> bool:
+        """Whether `stream` can be a borrower in `empty_arrays`. It must outlive the arrays."""
+        raise NotImplementedError
+
+    def empty_arrays(
+        self, parts: list[Part], device: int, separate: bool, borrower: NamedStream | None
+    ) -> tuple[list[Any], list[int], bool]:
+        """Allocate on the current stream an array, or a list of rows, for each part.
+
+        Also returns their addresses, and whether they share one allocation, which they must not if
+        `separate`. Once freed, the memory is not reused before `borrower` is done with it.
         """
+        raise NotImplementedError
+
+    def copy_bytes(
+        self, host: int, address: int, size: int, device: int, *, to_device: bool
+    ) -> None:
+        """Copy on the current stream, and wait. This is for when the driver cannot be used."""
         raise NotImplementedError

@@ -23,7 +23,7 @@ def _class_path(dotted_name: str, code: int) -> tuple[str, str, int]:
 _CLASS_PATHS = [_class_path(name, code) for code in _BY_CODE for name in _BY_CODE[code].classes]
 # One class of each library that can start CUDA.
 _CUDA_CLASS_PATHS = [
-    _class_path(arrays.classes[0], code) for code, arrays in _BY_CODE.items() if arrays.cuda_backend
+    _class_path(arrays.classes[0], code) for code, arrays in _BY_CODE.items() if arrays.uses_cuda
 ]
 
 
@@ -74,12 +74,12 @@ def imported_classes() -> dict[type, int]:
     return {cls: code for cls, code in found.items() if cls is not None}
 
 
-def imported_libraries() -> list[Library]:
-    """The libraries that the program has imported. A library may be in the list more than once."""
+def imported_cuda_libraries() -> list[Library]:
+    """The libraries with device arrays of their own that the program has imported."""
     modules = sys.modules
     return [
         with_code(code)
-        for module, name, code in _CLASS_PATHS
+        for module, name, code in _CUDA_CLASS_PATHS
         if module in modules and hasattr(modules[module], name)
     ]
 

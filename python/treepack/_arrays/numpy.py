@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -49,15 +49,12 @@ class NumPy(Library):
     def to_numpy(self, array: NDArray[Any]) -> NDArray[Any]:
         return array
 
-    def device_placement(self, dtype: Any) -> tuple[Library, Hashable] | None:
+    def can_upload(self, dtype: Any) -> bool:
         # CuPy can hold other dtypes but not compute with them, so those arrays stay on the host.
         if dtype.char in _CUPY_TYPECODES:
-            is_supported = dtype.isnative
-        else:
-            is_supported = (
-                dtype.name == "bfloat16" and np.lib.NumpyVersion(np.__version__) >= "2.1.2"
-            )
-        return cupy.LIBRARY.device_placement(dtype) if is_supported else None
+            return bool(dtype.isnative)
+        return bool(dtype.name == "bfloat16" and np.lib.NumpyVersion(np.__version__) >= "2.1.2")
 
 
 LIBRARY = NumPy("numpy")
+LIBRARY.on_gpu = cupy.LIBRARY

@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Any
 
-from treepack._arrays.cuda import CudaUsageError, NamedStream
-from treepack._arrays.lookup import imported_libraries
+from treepack import _native
+from treepack._arrays.cuda import CudaUsageError, DriverError, NamedStream
+from treepack._arrays.lookup import imported_cuda_libraries
+from treepack.errors import PackError, UnpackError
 
 
-def name_stream(stream: Any) -> NamedStream | None:
-    if stream is None:
-        return None
+def name_stream(stream: Any) -> NamedStream:
+    named = _read_stream(stream)
+    if named.device is None:
+        with suppress(DriverError):
+            return named._replace(device=_native.cuda_driver().device_of_stream(named.handle))
+    return named
+
+
+def _read_stream(stream: Any) -> NamedStream:
     if hasattr(stream, "cuda_stream"):
         return NamedStream.of(stream, stream.cuda_stream)
-    for library in imported_libraries():
+    for library in imported_cuda_libraries():
         if named := library.name_stream(stream):
             return named
     if hasattr(stream, "__cuda_stream__"):
@@ -25,9 +35,27 @@ def name_stream(stream: Any) -> NamedStream | None:
     )
 
 
-def check_stream_serves(stream: NamedStream | None, devices: set[int]) -> None:
+def enter_stream(stream: Any, is_packing: bool) -> Callable[[], None]:
+    """Make `stream` the libraries' current one, for hooks. Returns a function that undoes this."""
+    libraries = [library for library in imported_cuda_libraries() if library.may_use_cuda()]
+    with ExitStack() as stack:
+        try:
+            named = name_stream(stream) if libraries else None
+        except CudaUsageError as error:
+            raise (PackError if is_packing else UnpackError)(str(error)) from None
+        # A default stream stands for that of any device.
+        devices = [named.device] if named and named.device is not None else None
+        for library in libraries:
+            # A library that is imported but finds no GPU can queue no work.
+            with suppress(CudaUsageError):
+                for device in devices or _native.cuda_devices_in_use() or ():
+                    stack.enter_context(library.using_stream(device, named))
+        return stack.pop_all().close
+
+
+def check_stream_serves(stream: NamedStream, devices: set[int]) -> None:
     """Raise unless work for all of `devices` can be queued on `stream`."""
-    if stream is None or not devices:
+    if not devices:
         return
     names = " and ".join(f"cuda:{device}" for device in sorted(devices))
     if len(devices) > 1:

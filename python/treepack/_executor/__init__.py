@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import concurrent.futures
+import functools
 import itertools
 import multiprocessing
 import operator
@@ -16,6 +17,7 @@ from multiprocessing.context import BaseContext
 from typing import Any, ParamSpec, TypeVar
 
 from treepack._executor.manager import Manager
+from treepack._executor.task import stream_marks
 from treepack._executor.worker import run_chunk
 from treepack.channel._python_internals import require_adopted_processes
 from treepack.channel._system import require_linux
@@ -84,6 +86,9 @@ class Executor(concurrent.futures.Executor):
             raise ValueError("buffersize must be None or > 0")
         deadline = None if timeout is None else time.monotonic() + timeout
         calls, submit = zip(*iterables, strict=False), self._manager.submit
+        if buffersize is not None:
+            # Later tasks are submitted by whoever takes the results, under any CUDA stream.
+            submit = functools.partial(submit, marks=stream_marks())
         if chunksize == 1:
             tasks = (submit(fn, arguments, {}) for arguments in calls)
         else:

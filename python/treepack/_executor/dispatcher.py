@@ -9,6 +9,7 @@ when a worker dies, it is known which task it was running.
 from __future__ import annotations
 
 import collections
+import contextlib
 import threading
 import time
 from typing import Any
@@ -34,6 +35,16 @@ _DELIVERY_SECONDS = 0.001
 _RECALL_SECONDS = 0.005
 # An idle worker's slot is freed after this many calls of `free_idle_slots`.
 _MAX_IDLE_CHECKS = 10
+_NO_MARKS = contextlib.nullcontext()
+
+
+def _after_submitter(task: Task) -> contextlib.AbstractContextManager[None]:
+    """A block in which packing follows the CUDA work that was queued before `submit`."""
+    if not task.marks:
+        return _NO_MARKS
+    from treepack.cuda._handover import ordered_after
+
+    return ordered_after(task.marks)
 
 
 class Dispatcher:
@@ -118,7 +129,7 @@ class Dispatcher:
             if not (task := self.pending.popleft()).begin():
                 continue
             try:
-                with self.codec_lock:
+                with self.codec_lock, _after_submitter(task):
                     task.plan = plan = task.plan or plan_task(*task.call)
                     is_large = plan.size > MAX_BATCHED_FRAME
                     message = None if is_large and messages else worker.link.pack(plan)

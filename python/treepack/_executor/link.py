@@ -47,21 +47,15 @@ class Link:
 
     def pack(self, plan: _native.Plan, flags: int = 0) -> bytes:
         """Write a planned frame and return its message. It must be our turn to use the slot."""
-        holes, device_arrays = plan.all_holes()
         # An empty device array leaves no hole in a plan, but still belongs on its device.
-        if device_arrays or may_use_cuda():
+        if plan.has_holes or may_use_cuda():
             flags |= _FROM_DEVICE
         if (size := plan.size) < _MAX_PACKET:
             parts: list[Any] = []
             plan.write_to(parts.append, size)
             return b"%b%c" % (parts[0], flags)
         self.slot.allocate(size)
-        frame = self.slot.view(size)
-        plan.begin(frame)
-        if device_arrays:
-            from treepack.cuda._download import download
-
-            download(holes, device_arrays, frame, None)
+        plan.write_into(self.slot.view(size))
         if size > KEPT_BYTES:
             self.slot.unmap()
         return b"%d%c" % (size, flags | IN_SLOT)

@@ -9,6 +9,7 @@ import select
 import socket
 import threading
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
@@ -17,7 +18,7 @@ from treepack._executor import interrupts
 from treepack._executor.dispatcher import Dispatcher
 from treepack._executor.launcher import Launcher, Worker
 from treepack._executor.link import CONTINUES, STARTED, socket_pair
-from treepack._executor.task import Task
+from treepack._executor.task import Task, stream_marks
 from treepack._executor.template import UNKNOWN_STATUS, TemplateDiedError
 from treepack._executor.worker import unpack_failure
 from treepack.channel._python_internals import before_joining_children
@@ -54,10 +55,11 @@ class Manager:
         self._starting: set[Worker] = set()
         self._next_check, self._check_seconds = 0.0, _CHECK_SECONDS
 
-    def submit(self, *call: Any) -> Future[Any]:
-        task = Task(call)
+    def submit(self, *call: Any, marks: Sequence[Any] = ()) -> Future[Any]:
+        """`marks` are those of an earlier `stream_marks`, which the task must follow too."""
         if os.getpid() != self._pid:
             raise RuntimeError("an Executor belongs to the process that made it")
+        task = Task(call, (*marks, *stream_marks()))
         with self._lock:
             if self._broken is not None:
                 raise self._broken_pool_error()

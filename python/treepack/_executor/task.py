@@ -3,19 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treepack import _native
+from treepack._arrays.lookup import may_use_cuda
 from treepack.channel._python_internals import make_pending_again
+
+if TYPE_CHECKING:
+    from treepack.cuda._handover import Mark
+
+
+def stream_marks() -> Sequence[Mark]:
+    """The ends of the work on this thread's CUDA streams, which the pool's thread must follow."""
+    if not may_use_cuda():
+        return ()
+    from treepack.cuda._handover import mark_current_streams
+
+    return mark_current_streams()
 
 
 class Task:
-    __slots__ = "call", "future", "is_running", "plan"
+    __slots__ = "call", "future", "is_running", "marks", "plan"
 
-    def __init__(self, call: tuple[Any, ...]) -> None:
+    def __init__(self, call: tuple[Any, ...], marks: Sequence[Mark]) -> None:
         self.future: Future[Any] = Future()
-        self.call = call
+        self.call, self.marks = call, marks
         # Set if the task was requeued, but its future could not be made pending again.
         self.is_running = False
         # The plan is kept so that no encode hook runs twice if the task goes to another worker.

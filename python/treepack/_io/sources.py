@@ -31,7 +31,7 @@ def read_last_frame(source: ByteSource, offset: int = 0, max_size: int | None = 
     if end == source.size:
         return frame
     header = bytearray(min(HEADER_SIZE, source.size - end))
-    source.read_into([(end, header)])
+    source.read_into(end, header)
     try:
         Frame.measure(header)
     except UnpackError:

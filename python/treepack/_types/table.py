@@ -33,8 +33,8 @@ class Arrays(NamedTuple):
     classes: tuple[str, ...]
     # Whether `unpack(arrays=...)` can convert other libraries' arrays to this one's.
     is_conversion_target: bool = False
-    # The module whose `BACKEND` copies the arrays to and from a GPU. If None, CuPy's is used.
-    cuda_backend: str | None = None
+    # Whether its `Library` has the methods for CUDA: streams, allocation and plain copies.
+    uses_cuda: bool = False
 
 
 class Entry(NamedTuple):
@@ -137,12 +137,7 @@ TABLE = (
     Entry("treepack._types.pickled", "_types.pickled", names=("pickle:",)),
     # Optional libraries.
     Entry("attr", records=Records("_libraries.attrs", "__attrs_attrs__")),
-    Entry(
-        "cupy",
-        arrays=Arrays(
-            "_libraries.cupy.arrays", 1, ("cupy.ndarray",), cuda_backend="_libraries.cupy.backend"
-        ),
-    ),
+    Entry("cupy", arrays=Arrays("_libraries.cupy.arrays", 1, ("cupy.ndarray",), uses_cuda=True)),
     Entry("dateutil", "_libraries.dateutil", in_view="always build"),
     Entry("pandas", "_libraries.pandas"),
     Entry("PIL", "_libraries.pillow"),
@@ -192,7 +187,7 @@ TABLE = (
             2,
             ("torch.Tensor", "torch.nn.Parameter"),
             is_conversion_target=True,
-            cuda_backend="_libraries.torch.backend",
+            uses_cuda=True,
         ),
     ),
     Entry("tensordict", "_libraries.tensordict", in_view="never build"),

@@ -5,16 +5,16 @@ from __future__ import annotations
 import argparse
 import importlib
 import platform
-import shutil
 import sys
 from collections.abc import Iterator
 from importlib import metadata, util
-from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 import treepack
+from treepack import _native
+from treepack._arrays.cuda import DriverError
 from treepack.cli import _terminal
 
 SUMMARY = "check this installation, and say how to fix what is missing"
@@ -31,7 +31,11 @@ _EXTRAS = {
 _CUPY_FIX = "pip install 'treepack[cuda13]', or 'treepack[cuda12]' if nvidia-smi shows CUDA 12"
 _DRIVER_FIX = "install or update the NVIDIA driver; start a container with --gpus all"
 _GPU_FIX = "see with nvidia-smi whether it is full or in exclusive use"
+_KERNEL_FIX = "update the NVIDIA driver to 520 or later; a container needs its PTX compiler too"
 _REPORT_FIX = "reinstall treepack; if this stays, report it with this output"
+# The driver's error codes for a library that cannot be loaded, for the toolkit's stub of it, and
+# for no device.
+_NOT_LOADED, _STUB, _NO_DEVICE = 303, 34, 100
 
 
 class Finding(NamedTuple):
@@ -48,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     findings = []
-    for check in (_versions, _codec, _shared_memory, _extras, _cuda, _torch_cuda):
+    for check in (_versions, _codec, _shared_memory, _extras, _cuda):
         for finding in check():
             findings.append(finding)
             line = f"{finding.state:<9}{finding.subject:<15}{finding.detail}"
@@ -101,6 +105,54 @@ def _extras() -> Iterator[Finding]:
 
 
 def _cuda() -> Iterator[Finding]:
+    finding, devices = _driver()
+    yield finding
+    for device in range(devices):
+        yield _kernel(device)
+    yield from _cupy(devices)
+    # Importing torch takes seconds, so it is checked only where there is a GPU.
+    if devices and util.find_spec("torch"):
+        yield from _torch()
+
+
+def _driver() -> tuple[Finding, int]:
+    """The finding for the CUDA driver, and the number of devices."""
+    version = "a driver"
+    try:
+        number = _native.Driver.version()
+        version = f"{number // 1000}.{number % 1000 // 10}"
+        devices = _native.cuda_driver().count_devices()
+    except DriverError as error:
+        if error.code in (_NOT_LOADED, _STUB):
+            return Finding("missing", "CUDA driver", "none found", _DRIVER_FIX), 0
+        detail = f"{version}, but {_cause(error)}"
+        if error.code == _NO_DEVICE:
+            return Finding("missing", "CUDA driver", detail, "check CUDA_VISIBLE_DEVICES"), 0
+        return Finding("FAILED", "CUDA driver", detail, _DRIVER_FIX), 0
+    return Finding("ok", "CUDA driver", f"{version}, {_terminal.counted(devices, 'device')}"), devices
+
+
+def _kernel(device: int) -> Finding:
+    """Run treepack's kernel, which needs no array library."""
+    from treepack.cuda._driver import own_stream
+    from treepack.cuda._kernel import check_kernel, load_kernel
+
+    try:
+        name = _native.cuda_driver().name(device)
+        # This creates the context, so that a failure to load the kernel has no other cause.
+        own_stream(device, "uploads")
+        try:
+            kernel = load_kernel(device)
+        except DriverError as error:
+            detail = f"small and strided arrays are slower on GPU {device}: {_cause(error)}"
+            return Finding("missing", "kernel", detail, _KERNEL_FIX)
+        check_kernel(kernel, device)
+    except Exception as error:
+        return Finding("FAILED", f"GPU {device}", _cause(error), _GPU_FIX)
+    return Finding("ok", f"GPU {device}", f"the kernel runs on {name}")
+
+
+def _cupy(devices: int) -> Iterator[Finding]:
     if not util.find_spec("cupy"):
         yield Finding("missing", "CuPy", "for arrays on a GPU, other than tensors", _CUPY_FIX)
         return
@@ -110,76 +162,31 @@ def _cuda() -> Iterator[Finding]:
         yield Finding("FAILED", "CuPy", _cause(error), f"uninstall every CuPy, then {_CUPY_FIX}")
         return
     yield Finding("ok", "CuPy", cupy.__version__)
-    driver, devices = _driver(cupy)
-    yield driver
-    yield _nvrtc(cupy, devices)
     for device in range(devices):
-        yield _gpu(cupy, device)
+        yield _round_trip(device, "CuPy's arrays", np.asarray, cupy.asnumpy)
 
 
-def _driver(cupy: ModuleType) -> tuple[Finding, int]:
-    """The finding for the CUDA driver, and the number of devices."""
-    runtime, version = cupy.cuda.runtime, 0
+def _torch() -> Iterator[Finding]:
     try:
-        version = runtime.driverGetVersion()
-        devices = runtime.getDeviceCount()
+        torch = importlib.import_module("torch")
+        devices = torch.cuda.device_count() if torch.cuda.is_available() else 0
     except Exception as error:
-        if not version:
-            return Finding("missing", "CUDA driver", "none found", _DRIVER_FIX), 0
-        detail = f"{_cuda_version(version)}, but {_cause(error)}"
-        if "NoDevice" in detail:
-            return Finding("missing", "CUDA driver", detail, "check CUDA_VISIBLE_DEVICES"), 0
-        return Finding("FAILED", "CUDA driver", detail, f"{_DRIVER_FIX}; or {_CUPY_FIX}"), 0
-    detail = f"{_cuda_version(version)}, {_terminal.counted(devices, 'device')}"
-    return Finding("ok", "CUDA driver", detail), devices
+        yield Finding("FAILED", "torch", _cause(error), "reinstall torch")
+        return
+    for device in range(devices):
+        yield _round_trip(device, "torch's tensors", torch.from_numpy, torch.Tensor.cpu)
 
 
-def _nvrtc(cupy: ModuleType, devices: int) -> Finding:
-    """Check CUDA's runtime compiler. Given a device, compile a kernel to check its headers too."""
-    try:
-        nvrtc = importlib.import_module("cupy_backends.cuda.libs.nvrtc")
-        version = "{}.{}".format(*nvrtc.getVersion())
-        if devices:
-            cupy.RawKernel('extern "C" __global__ void probe() {}', "probe").compile()
-    except Exception as error:
-        suffix = "-cu12" if cupy.cuda.runtime.runtimeGetVersion() < 13000 else ""
-        fix = f"pip install nvidia-cuda-nvrtc{suffix} nvidia-cuda-runtime{suffix}"
-        return Finding(
-            "missing",
-            "NVRTC",
-            f"packing many small arrays is slower without it: {_cause(error)}",
-            fix,
-        )
-    return Finding("ok", "NVRTC", version)
-
-
-def _gpu(cupy: ModuleType, device: int) -> Finding:
+def _round_trip(device: int, what: str, from_numpy: Any, to_host: Any) -> Finding:
     rows = _test_arrays()
     try:
-        name = cupy.cuda.runtime.getDeviceProperties(device)["name"].decode()
-        uploaded = treepack.unpack(treepack.pack(rows), device=f"cuda:{device}")
-        _check_equal(rows, [row.get() for row in uploaded])
+        frame = treepack.pack(list(map(from_numpy, rows)))
+        uploaded = treepack.unpack(frame, device=f"cuda:{device}")
+        _check_equal(rows, list(map(to_host, uploaded)))
         _check_equal(rows, treepack.unpack(treepack.pack(uploaded)))
     except Exception as error:
         return Finding("FAILED", f"GPU {device}", _cause(error), _GPU_FIX)
-    return Finding("ok", f"GPU {device}", f"round trip on {name}")
-
-
-def _torch_cuda() -> Iterator[Finding]:
-    """Check torch on each GPU. Importing torch takes seconds, so first look for a GPU driver."""
-    if not (util.find_spec("torch") and ("torch" in sys.modules or shutil.which("nvidia-smi"))):
-        return
-    rows = _test_arrays()
-    try:
-        torch = importlib.import_module("torch")
-        frame = treepack.pack(list(map(torch.from_numpy, rows)))
-        for device in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-            uploaded = treepack.unpack(frame, device=f"cuda:{device}")
-            _check_equal(rows, [row.cpu().numpy() for row in uploaded])
-            _check_equal(rows, treepack.unpack(treepack.pack(uploaded)))
-            yield Finding("ok", f"GPU {device}", "round trip of torch's tensors")
-    except Exception as error:
-        yield Finding("FAILED", "torch", _cause(error), _GPU_FIX)
+    return Finding("ok", f"GPU {device}", f"round trip of {what}")
 
 
 def _test_arrays() -> list[Any]:
@@ -196,10 +203,6 @@ def _version(distribution: str) -> str:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
         return "unknown version"
-
-
-def _cuda_version(number: int) -> str:
-    return f"{number // 1000}.{number % 1000 // 10}"
 
 
 def _cause(error: Exception) -> str:

@@ -9,14 +9,11 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from treepack import _native
-from treepack._arrays.cuda import warn_once
-from treepack.cuda._backend import Backend, RefusedError
+from treepack._arrays.cuda import DriverError, warn_once
 from treepack.cuda._pinned import CACHE, Pin
 
 if TYPE_CHECKING:
@@ -27,16 +24,19 @@ _EVICT_AFTER = 256
 
 
 @dataclass
-class _Registration:
+class Registration:
     backing: Backing
     pin: Pin
-    # The value of `_message_count` at its last use, or None while it is in use. A block has only
-    # one holder, so no count of users is needed.
-    last_used: int | None = None
+    # How many pipelines are copying to or from the block.
+    users: int = 1
+    # The value of `_message_count` at its last use.
+    last_used: int = 0
+    # Whether its channel was closed while it was in use.
+    is_orphan: bool = False
 
 
 # The key is the block's address.
-_registrations: dict[int, _Registration] = {}
+_registrations: dict[int, Registration] = {}
 # The ids of the channels whose memory CUDA refused to pin.
 _refused: set[int] = set()
 _message_count = 0
@@ -66,70 +66,64 @@ def drop_stale_pin(handle: Any, backing: Backing) -> None:
     with _lock:
         known = _registrations.get(backing.address)
         if known is not None and not known.backing.is_current:
-            _release(known)
+            _unpin(known)
 
 
-@contextmanager
-def registered(memory: object, backend: Backend) -> Iterator[bool]:
-    """Pin `memory` if it is a block of a pinned channel. Yield false if it could not be pinned.
-
-    The device of `backend` must be current.
-    """
-    backing = getattr(memory, "backing", None) if type(memory) is _native.Memory else None
-    if backing is None:
-        yield True
-        return
-    try:
-        yield _ensure_pinned(backing, backend)
-    finally:
-        with _lock:
-            if held := _registrations.get(backing.address):
-                held.last_used = _message_count
-                if CACHE.is_over_budget or not held.backing.is_current:
-                    _release(held)
-
-
-def release_where(is_unwanted: Callable[[_Registration], bool]) -> None:
-    with _lock:
-        for registration in list(_registrations.values()):
-            if registration.last_used is not None and is_unwanted(registration):
-                _release(registration)
-
-
-def _unpin_channel(channel: int) -> None:
-    _refused.discard(channel)
-    release_where(lambda registration: registration.backing.channel == channel)
-
-
-def _ensure_pinned(backing: Backing, backend: Backend) -> bool:
+def acquire(backing: Backing, device: int) -> Registration | None:
+    """Pin a channel's block, if it is not pinned yet. Returns None if it cannot be pinned."""
     global _message_count
     with _lock:
         _message_count += 1
         if held := _registrations.get(backing.address):
-            held.last_used = None
-            return True
+            held.users += 1
+            return held
         # Evict by age, not the least recently used. If a channel cycles through more blocks than
         # fit, LRU would evict each just before its next use, and pinning is slower than staging.
         oldest = _message_count - _EVICT_AFTER
-        release_where(lambda other: (other.last_used or 0) < oldest or not other.backing.is_current)
+        unpin_where(lambda other: other.last_used < oldest or not other.backing.is_current)
         if backing.channel in _refused or not CACHE.charge(backing.size):
-            return False
-        pin = Pin(type(backend), backend.device, backing.address, backing.size)
-        held = _registrations[backing.address] = _Registration(backing, pin)
+            return None
+        pin = Pin(device, backing.address, backing.size)
+        held = _registrations[backing.address] = Registration(backing, pin)
         try:
             pin.acquire()
         except BaseException as error:
-            _release(held)
-            if not isinstance(error, RefusedError):
+            _unpin(held)
+            if not isinstance(error, DriverError):
                 raise
             _refused.add(backing.channel)
             warn_once("cannot pin a channel's memory, and copies more slowly without it", error)
-            return False
-        return True
+            return None
+        return held
 
 
-def _release(registration: _Registration) -> None:
-    """Unpin first and forget afterwards, so that a release that Ctrl-C interrupts is retried."""
+def release(held: Registration) -> None:
+    """Undo `acquire`, once the copies have ended. The block usually stays pinned."""
+    with _lock:
+        held.users, held.last_used = held.users - 1, _message_count
+        is_unwanted = held.is_orphan or CACHE.is_over_budget or not held.backing.is_current
+        if is_unwanted and not held.users:
+            _unpin(held)
+
+
+def unpin_where(is_unwanted: Callable[[Registration], bool]) -> None:
+    """Unpin those of the blocks that no copy uses."""
+    with _lock:
+        for registration in list(_registrations.values()):
+            if not registration.users and is_unwanted(registration):
+                _unpin(registration)
+
+
+def _unpin_channel(channel: int) -> None:
+    _refused.discard(channel)
+    with _lock:
+        for registration in list(_registrations.values()):
+            registration.is_orphan |= registration.backing.channel == channel
+        unpin_where(lambda registration: registration.is_orphan)
+
+
+def _unpin(registration: Registration) -> None:
+    """Unpin first and forget afterwards, so that this is retried if Ctrl-C interrupts it."""
     registration.pin.release()
     if _registrations.pop(registration.backing.address, None):
         CACHE.refund(registration.backing.size)

@@ -1,32 +1,53 @@
-"""The slow way to download small and strided arrays, for when the device cannot gather them."""
+"""The slow ways to copy, for when the kernel or the driver cannot be used."""
 
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treepack.cuda._backend import Backend
-from treepack.cuda._chunks import ADDRESS, OFFSET, SIZE, Scattered, SmallArrays
+from treepack import _native
+from treepack._arrays.library import Library
 
 # At most this many bytes of the memory that a strided array covers are fetched at a time.
 _MAX_EXTENT = 8 << 20
 
-
-def copy_without_gather(backend: Backend, region: Scattered, destination: int) -> None:
-    """Queue one copy for each small array, or download a strided array and wait for it."""
-    if isinstance(region, SmallArrays):
-        for offset, size, address in region.holes[:, [OFFSET, SIZE, ADDRESS]].tolist():
-            backend.copy_to_host(destination + offset - region.offset, address, size)
-    else:
-        memory = memoryview((ctypes.c_char * region.size).from_address(destination))
-        _fetch(backend, region.address, region.strides, np.ndarray(region.shape, np.uint8, memory))
+# Takes a host address, a device address and a size. The copy has ended when it returns.
+_Copy = Callable[[int, int, int], None]
 
 
-def _fetch(
-    backend: Backend, address: int, strides: tuple[int, ...], out: NDArray[np.uint8]
-) -> None:
+def copy_by_library(transfer: _native.Transfer, library: Library, device: int) -> None:
+    """Do a whole transfer with the library's own copies, on its current stream, and wait."""
+
+    def copy(host: int, address: int, size: int) -> None:
+        library.copy_bytes(host, address, size, device, to_device=transfer.is_upload)
+
+    for region in transfer.dense_regions():
+        copy(*region)
+    _download_strided(transfer, copy)
+
+
+def download_strided(transfer: _native.Transfer, stream: _native.Stream) -> None:
+    """Download the transfer's strided arrays without the kernel, and wait for them."""
+
+    def copy(host: int, address: int, size: int) -> None:
+        try:
+            stream.copy(host, address, size)
+        finally:
+            stream.synchronize()
+
+    _download_strided(transfer, copy)
+
+
+def _download_strided(transfer: _native.Transfer, copy: _Copy) -> None:
+    for host, address, shape, strides in transfer.strided_arrays():
+        memory = (ctypes.c_char * int(np.prod(shape))).from_address(host)
+        _fetch(copy, address, strides, np.ndarray(shape, np.uint8, memoryview(memory)))
+
+
+def _fetch(copy: _Copy, address: int, strides: Sequence[int], out: NDArray[np.uint8]) -> None:
     """Download all the memory that the array covers, and pick its items out on the host."""
     axis_extents = [
         (length - 1) * stride for length, stride in zip(out.shape, strides, strict=True)
@@ -35,11 +56,10 @@ def _fetch(
     if extent > _MAX_EXTENT:
         axis = int(np.argmax(np.abs(axis_extents)))
         low, high = np.array_split(out, 2, axis)
-        _fetch(backend, address, strides, low)
-        _fetch(backend, address + low.shape[axis] * strides[axis], strides, high)
+        _fetch(copy, address, strides, low)
+        _fetch(copy, address + low.shape[axis] * strides[axis], strides, high)
         return
     bytes_before_start = -sum(axis_extent for axis_extent in axis_extents if axis_extent < 0)
     covering = np.empty(extent, np.uint8)
-    backend.copy_to_host(covering.ctypes.data, address - bytes_before_start, extent)
-    backend.record_event().synchronize()
+    copy(covering.ctypes.data, address - bytes_before_start, extent)
     out[...] = np.ndarray(out.shape, np.uint8, covering, bytes_before_start, strides)

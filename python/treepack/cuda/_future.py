@@ -8,7 +8,8 @@ from typing import Any, Unpack
 
 from treepack import _native
 from treepack._options import PackOptions, with_options_of
-from treepack.cuda._download import Download
+from treepack.cuda._download import download, finish_download
+from treepack.cuda._pipeline import Pipeline
 
 
 @with_options_of(_native.pack)
@@ -35,11 +36,13 @@ class _PendingFrame:
     """A frame whose host data has been written, and whose device data is still being copied."""
 
     def __init__(self, plan: _native.Plan, stream: Any) -> None:
+        # The plan keeps the device arrays alive.
         self._plan = plan
         self._draft = _native.draft(plan.size)
         self._image = memoryview(self._draft)
-        plan.begin(self._image)
-        self._download = Download(*plan.all_holes(), self._image, stream, background=True)
+        self._pipeline = Pipeline(background=True)
+        if groups := plan.begin(self._image):
+            download(groups, stream, self._pipeline)
 
     def finish(self, future: Future[bytes]) -> None:
         try:
@@ -51,6 +54,6 @@ class _PendingFrame:
 
     def _frame(self) -> bytes:
         with self._image as image:
-            self._download.finish()
+            finish_download(self._pipeline)
             compressed = self._plan.end(image)
         return compressed or self._draft.finish()

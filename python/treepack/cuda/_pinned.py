@@ -7,12 +7,13 @@ import mmap
 import os
 import threading
 import weakref
-from typing import Any
+from collections import defaultdict
+from dataclasses import dataclass
 
 import numpy as np
 
-from treepack._arrays.cuda import warn_once
-from treepack.cuda._backend import Backend, RefusedError, StagingBuffer
+from treepack import _native
+from treepack._arrays.cuda import DriverError, warn_once
 
 DEFAULT_BUDGET = 256 << 20
 # Block sizes are powers of two, so that trees of similar size can reuse the same blocks.
@@ -20,17 +21,12 @@ SMALLEST_BLOCK = 64 << 10
 LARGEST_CHUNK = 32 << 20
 
 
-def address_of(buffer: Any) -> int:
-    address: int = np.frombuffer(buffer, np.uint8).__array_interface__["data"][0]
-    return address
+@dataclass(slots=True, eq=False)
+class Block:
+    """Host memory that serves as the source or the destination of device copies."""
 
-
-def is_pinned(backend: Backend, address: int, size: int) -> bool:
-    """Whether a range seems to be pinned, by us or by anyone else.
-
-    Only its first and last bytes are checked, so CUDA may still refuse to copy it.
-    """
-    return backend.is_pinned(address) and backend.is_pinned(address + size - 1)
+    memory: memoryview
+    is_pinned: bool
 
 
 class Pin:
@@ -40,23 +36,22 @@ class Pin:
     just as `acquire` returns.
     """
 
-    def __init__(self, runtime: type[Backend], device: int, address: int, size: int) -> None:
-        self._runtime, self._device, self._address, self._size = runtime, device, address, size
+    def __init__(self, device: int, address: int, size: int) -> None:
+        self._device, self._address, self._size = device, address, size
         self._pid: int | None = None
 
     def acquire(self) -> None:
-        """Pin the memory. The device must be current."""
         self._pid = os.getpid()
         try:
-            self._runtime.pin(self._address, self._size)
-        except RefusedError:
+            _native.cuda_driver().pin(self._device, self._address, self._size)
+        except DriverError:
             self._pid = None
             raise
 
     def release(self) -> None:
         if self._pid == os.getpid():
-            with self._runtime.on_device(self._device), contextlib.suppress(RefusedError):
-                self._runtime.unpin(self._address)
+            with contextlib.suppress(DriverError):
+                _native.cuda_driver().unpin(self._device, self._address)
         self._pid = None
 
 
@@ -70,13 +65,12 @@ def _unmap(pin: Pin) -> None:
     del _mapped[pin]
 
 
-def pageable_buffer(size: int) -> StagingBuffer:
-    memory = np.empty(size, np.uint8).data
-    return StagingBuffer(memory, address_of(memory), pinned=False)
+def pageable_block(size: int) -> Block:
+    return Block(np.empty(size, np.uint8).data, is_pinned=False)
 
 
-def pinned_block(runtime: type[Backend], device: int, size: int) -> StagingBuffer | None:
-    """Allocate pinned memory, or warn and return None. `device` must be current.
+def pinned_block(device: int, size: int) -> Block | None:
+    """Allocate pinned memory, or warn and return None.
 
     The libraries' own pinned pools are not used, because they are unbounded and round sizes up.
     """
@@ -84,62 +78,59 @@ def pinned_block(runtime: type[Backend], device: int, size: int) -> StagingBuffe
         # The map is shared. In a private one, a write after a fork would copy the page, and the
         # device would go on using the old page.
         pages = mmap.mmap(-1, size)
-        owner, address = np.frombuffer(pages, np.uint8), address_of(pages)
-        pin = Pin(runtime, device, address, size)
+        owner = np.frombuffer(pages, np.uint8)
+        pin = Pin(device, owner.__array_interface__["data"][0], size)
         _mapped[pin] = pages
         weakref.finalize(owner, _unmap, pin).atexit = False
         pin.acquire()
-    except (OSError, RefusedError) as error:
+    except (OSError, DriverError) as error:
         warn_once("cannot pin host memory, and copies more slowly without it", error)
         return None
-    return StagingBuffer(owner.data, address, pinned=True)
+    return Block(owner.data, is_pinned=True)
 
 
 class Cache:
     """Pinned blocks, idle or in use, whose total size stays within a budget."""
 
     def __init__(self) -> None:
-        self._budget = DEFAULT_BUDGET
+        self._budget, self.chunk_size = DEFAULT_BUDGET, _chunk_size(DEFAULT_BUDGET)
         self._total = 0
         # How much of `_total` is pinned channel memory, and not blocks of this cache.
         self._charged = 0
-        self._idle: list[StagingBuffer] = []
+        # By size. Taking a block from a list, or adding one, needs no lock.
+        self._idle: defaultdict[int, list[Block]] = defaultdict(list)
         # Reentrant, because any allocation can run a destructor that calls `pack`.
         self._lock = threading.RLock()
 
-    @property
-    def chunk_size(self) -> int:
-        """The largest block size of which two fit in the budget, so that copies can overlap."""
-        half = self._budget // 2
-        if half < SMALLEST_BLOCK:
-            return SMALLEST_BLOCK if self._budget >= SMALLEST_BLOCK else LARGEST_CHUNK
-        return min(LARGEST_CHUNK, 1 << (half.bit_length() - 1))
-
-    def lend(self, backend: Backend, size: int) -> StagingBuffer | None:
+    def lend(self, device: int, size: int) -> Block | None:
         """A block of at least `size` bytes, or None if the budget is used up. It never waits."""
-        size = max(SMALLEST_BLOCK, 1 << (size - 1).bit_length())
+        size = SMALLEST_BLOCK if size <= SMALLEST_BLOCK else 1 << (size - 1).bit_length()
+        try:
+            return self._idle[size].pop()
+        except IndexError:
+            pass
         with self._lock:
-            self._idle.sort(key=lambda block: len(block.memory))
-            sizes = [len(block.memory) for block in self._idle]
-            if size in sizes:
-                return self._idle.pop(sizes.index(size))
             if self._total + size > self._budget:
-                if sizes and sizes[-1] > size:
-                    return self._idle.pop()
-                if self._total - sum(sizes) + size > self._budget:
+                if larger := self._take_largest(size):
+                    return larger
+                idle = sum(each * len(blocks) for each, blocks in self._idle.copy().items())
+                if self._total - idle + size > self._budget:
                     return None
                 self._shrink_to(self._budget - size)
-            block = pinned_block(type(backend), backend.device, size)
+                if self._total + size > self._budget:
+                    return None
+            block = pinned_block(device, size)
             if block is not None:
                 self._total += size
             return block
 
-    def take_back(self, block: StagingBuffer) -> None:
+    def take_back(self, block: Block) -> None:
         """Return a block to the cache. All copies that use the block must have finished."""
-        if block.pinned:
-            with self._lock:
-                self._idle.append(block)
-                self._shrink_to(self._budget)
+        if block.is_pinned:
+            self._idle[len(block.memory)].append(block)
+            if self._total > self._budget:
+                with self._lock:
+                    self._shrink_to(self._budget)
 
     def charge(self, size: int) -> bool:
         """Charge other pinned memory to the budget, if that leaves a quarter of it for blocks."""
@@ -166,12 +157,27 @@ class Cache:
 
     def resize(self, budget: int) -> None:
         with self._lock:
-            self._budget = budget
+            self._budget, self.chunk_size = budget, _chunk_size(budget)
             self._shrink_to(budget)
 
     def _shrink_to(self, total: int) -> None:
-        while self._total > total and self._idle:
-            self._total -= len(self._idle.pop().memory)
+        while self._total > total and (block := self._take_largest(0)):
+            self._total -= len(block.memory)
+
+    def _take_largest(self, at_least: int) -> Block | None:
+        for size, blocks in sorted(self._idle.copy().items(), reverse=True):
+            if size >= at_least:
+                with contextlib.suppress(IndexError):
+                    return blocks.pop()
+        return None
+
+
+def _chunk_size(budget: int) -> int:
+    """The largest block size of which two fit in the budget, so that copies can overlap."""
+    half = budget // 2
+    if half < SMALLEST_BLOCK:
+        return SMALLEST_BLOCK if budget >= SMALLEST_BLOCK else LARGEST_CHUNK
+    return min(LARGEST_CHUNK, 1 << (half.bit_length() - 1))
 
 
 CACHE = Cache()

@@ -1,123 +1,156 @@
-"""Tracking queued copies, so that their memory stays alive until the device is done with it."""
+"""Queueing the chunks of transfers, and keeping their memory until the device is done with it."""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Self
+from contextlib import suppress
 
+from treepack import _native
+from treepack._arrays.cuda import INVALID_VALUE, DriverError, NamedStream
+from treepack._arrays.library import Library
 from treepack.cuda import _channel_pins
-from treepack.cuda._backend import Backend, Event, StagingBuffer
-from treepack.cuda._pinned import CACHE, pageable_buffer
+from treepack.cuda._fallback import download_strided
+from treepack.cuda._kernel import kernel_for
+from treepack.cuda._pinned import CACHE, Block, pageable_block
 
-# Two blocks are in use at once: the device copies one while the host copies the other.
-_BLOCKS_IN_FLIGHT = 2
+# Two chunks are under way at once: the device copies one while the host copies the other.
+_STEPS_IN_FLIGHT = 2
+_NO_BLOCK = pageable_block(0)
+# The host's copies between a frame and a staging block.
+_copy_in, _copy_out = _native.Chunk.copy_in, _native.Chunk.copy_out
 
-
-@dataclass
-class _Step:
-    backend: Backend
-    done: Event | None
-    block: StagingBuffer | None = None
-    on_done: Callable[[], None] | None = None
-    keep_alive: object = None
-
-    def wait(self) -> None:
-        # Select the device first. On a thread with no current device, even destroying an event
-        # would create a CUDA context on device 0.
-        with self.backend.on_device(self.backend.device):
-            if self.done is not None:
-                self.done.synchronize()
-            self.done = self.keep_alive = None
+# Pipelines whose copies could not be waited for. Their memory is never freed or reused.
+_abandoned: set[Pipeline] = set()
 
 
 class Pipeline:
-    """The steps that were queued on the device and have not been waited for, oldest first.
+    """The work of one call. It ends with `finish`, or with `close` if nothing is to be copied out.
 
-    A `background` pipeline borrows as many blocks as the budget allows before it waits. If an
-    exception leaves the `with` block, the pipeline first waits for all queued copies.
+    A `background` pipeline borrows as many blocks as the budget allows before it waits, and any
+    thread may end it.
     """
 
-    def __init__(self, *, background: bool = False) -> None:
+    __slots__ = "_background", "_blocks", "_kept", "_queueing", "_registration", "_steps"
+
+    def __init__(self, background: bool) -> None:
         self._background = background
-        self._steps: deque[_Step] = deque()
-        self._blocks: dict[int, StagingBuffer] = {}
-        self._registration: ExitStack | None = None
+        # Oldest first: the end of a chunk's work, its block, and the chunk if it is to be copied out.
+        self._steps: list[tuple[_native.Event, Block, _native.Chunk | None]] = []
+        self._blocks: set[Block] = set()
+        self._kept: list[object] = []
+        # A stream that may have work which no step covers yet.
+        self._queueing: _native.Stream | None = None
+        self._registration: _channel_pins.Registration | None = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is not None:
-            self._close()
-
-    @contextmanager
-    def queueing(self, backend: Backend, frame: object) -> Iterator[bool]:
-        """A block in which to queue copies. `frame` is the object that owns the frame's memory.
-
-        Yields false if the copies must be staged, even if CUDA reports the memory as pinned.
-        """
-        with backend.current():
-            if self._registration is None:
-                self._registration = ExitStack()
-                self._allows_direct = self._registration.enter_context(
-                    _channel_pins.registered(frame, backend)
-                )
-            try:
-                yield self._allows_direct
-            except BaseException:
-                self.submit(backend)
-                raise
-
-    def borrow(self, backend: Backend, size: int) -> StagingBuffer:
-        """A block for the next step. It is not pinned if other calls hold the whole budget."""
-        while not self._background and len(self._blocks) >= _BLOCKS_IN_FLIGHT:
-            self._finish_oldest()
-        while (block := CACHE.lend(backend, size)) is None and self._blocks:
-            self._finish_oldest()
-        block = block or pageable_buffer(size)
-        self._blocks[block.address] = block
-        return block
-
-    def submit(
+    def queue(
         self,
-        backend: Backend,
-        block: StagingBuffer | None = None,
-        on_done: Callable[[], None] | None = None,
-        keep_alive: object = None,
+        transfer: _native.Transfer,
+        stream: _native.Stream,
+        library: Library,
+        named: NamedStream | None,
     ) -> None:
-        """End a step, which consists of the work queued since the previous one.
-
-        Once that work is done, `keep_alive` is dropped, `on_done` is called, and `block` returns to
-        the cache.
-        """
-        self._steps.append(
-            _Step(backend, backend.record_event(sleep=self._background), block, on_done, keep_alive)
-        )
+        """Queue a transfer. `named` is `stream` for the library, or None if it is its current one."""
+        self._kept.append(transfer)
+        self._queueing = stream
+        owner = transfer.pinnable
+        direct = owner is not None and self._pin(owner, stream) and transfer.is_pinned(stream)
+        try:
+            self._queue_chunks(transfer, stream, library, named, direct)
+        except DriverError as error:
+            if not direct or error.code != INVALID_VALUE:
+                raise
+            # The frame is pinned in several parts, and CUDA refuses to copy across them.
+            self._queue_chunks(transfer, stream, library, named, False)
+        self._queueing = None
 
     def finish(self) -> None:
         """Wait for every step."""
+        while self._steps:
+            self._finish_oldest()
+        self._release()
+
+    def close(self) -> None:
+        """Wait for whatever was queued, so that its memory can be reused. Call this on any error."""
+        _abandoned.add(self)
+        with suppress(DriverError):
+            if self._queueing:
+                self._queueing.synchronize()
+            for done, _, _ in self._steps.copy():
+                done.wait()
+            self._steps.clear()
+            _abandoned.discard(self)
+            self._release()
+
+    def _pin(self, owner: object, stream: _native.Stream) -> bool:
+        """Pin the frame if it is in a pinned channel. Returns false if it must be staged."""
+        backing = getattr(owner, "backing", None)
+        if backing is None:
+            return True
+        self._registration = self._registration or _channel_pins.acquire(backing, stream.device)
+        return self._registration is not None
+
+    def _queue_chunks(
+        self,
+        transfer: _native.Transfer,
+        stream: _native.Stream,
+        library: Library,
+        named: NamedStream | None,
+        direct: bool,
+    ) -> None:
+        chunks, gather = transfer.chunks(CACHE.chunk_size, direct, True), None
+        if chunks and chunks[0].scratch_size:
+            # The stream runs the chunks in order, so one scratch buffer serves them all.
+            size = max(chunk.scratch_size for chunk in chunks)
+            if not (gather := self._prepare_kernel(size, stream, library, named)):
+                download_strided(transfer, stream)
+                chunks = transfer.chunks(CACHE.chunk_size, direct, False)
+        is_upload = transfer.is_upload
+        for chunk in chunks:
+            block = self._borrow(stream.device, chunk.block_size)
+            if is_upload and not direct:
+                _copy_in(chunk, block.memory)
+            done = chunk.queue(stream, block.memory, gather, self._background)
+            self._steps.append((done, block, None if is_upload or direct else chunk))
+
+    def _prepare_kernel(
+        self, size: int, stream: _native.Stream, library: Library, named: NamedStream | None
+    ) -> tuple[_native.Kernel, int] | None:
+        """The kernel and the address of `size` bytes of scratch memory, if both can be had."""
         try:
-            while self._steps:
-                self._finish_oldest()
-        finally:
-            self._close()
+            if not (stream.is_primary and (kernel := kernel_for(stream.device))):
+                return None
+            with library.using_stream(stream.device, named):
+                memory, address = library.allocate(size, stream.device)
+        except (MemoryError, library.memory_error):
+            # A full device is a common reason to download arrays, so this must not be an error.
+            return None
+        self._kept.append(memory)
+        return kernel, address
+
+    def _borrow(self, device: int, size: int) -> Block:
+        """A block for the next step. It is not pinned if other calls hold the whole budget."""
+        if not size:
+            return _NO_BLOCK
+        while len(self._steps) >= _STEPS_IN_FLIGHT and not self._background:
+            self._finish_oldest()
+        while (block := CACHE.lend(device, size)) is None and self._steps:
+            self._finish_oldest()
+        block = block or pageable_block(size)
+        self._blocks.add(block)
+        return block
 
     def _finish_oldest(self) -> None:
-        self._steps[0].wait()
-        step = self._steps.popleft()
-        if step.on_done is not None:
-            step.on_done()
-        if step.block is not None:
-            CACHE.take_back(self._blocks.pop(step.block.address))
+        done, block, chunk = self._steps[0]
+        done.wait()
+        del self._steps[0]
+        if chunk is not None:
+            _copy_out(chunk, block.memory)
+        self._blocks.discard(block)
+        CACHE.take_back(block)
 
-    def _close(self) -> None:
-        # `ExitStack` runs every callback, in reverse order, even if one fails. This waits for the
-        # steps, then returns the blocks, and then ends the registration.
-        with self._registration or ExitStack() as cleanup:
-            while self._blocks:
-                cleanup.callback(CACHE.take_back, self._blocks.popitem()[1])
-            while self._steps:
-                cleanup.callback(self._steps.pop().wait)
+    def _release(self) -> None:
+        while self._blocks:
+            CACHE.take_back(self._blocks.pop())
+        if registration := self._registration:
+            self._registration = None
+            _channel_pins.release(registration)
+        self._kept.clear()

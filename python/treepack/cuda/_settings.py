@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import operator
 
+from treepack import _native
 from treepack.cuda import _channel_pins
-from treepack.cuda._choice import any_backend_class
-from treepack.cuda._pinned import CACHE, DEFAULT_BUDGET, pageable_buffer, pinned_block
+from treepack.cuda._driver import start_driver
+from treepack.cuda._pinned import CACHE, DEFAULT_BUDGET, pageable_block, pinned_block
 
 
 def configure(*, pinned_bytes: int = DEFAULT_BUDGET) -> None:
@@ -16,7 +17,7 @@ def configure(*, pinned_bytes: int = DEFAULT_BUDGET) -> None:
     use is unpinned when its copy ends.
     """
     CACHE.resize(_checked_size(pinned_bytes, "pinned_bytes"))
-    _channel_pins.release_where(lambda _: CACHE.is_over_budget)
+    _channel_pins.unpin_where(lambda _: CACHE.is_over_budget)
 
 
 def pinned_buffer(nbytes: int) -> memoryview:
@@ -26,11 +27,13 @@ def pinned_buffer(nbytes: int) -> memoryview:
     and is unpinned when its last view is freed.
     """
     size = _checked_size(nbytes, "nbytes")
-    if not size:
-        return pageable_buffer(0).memory
-    runtime = any_backend_class()
-    with runtime.on_device(device := runtime.current_device()):
-        return (pinned_block(runtime, device, size) or pageable_buffer(size)).memory
+    if not size or (driver := start_driver(None)) is None:
+        return pageable_block(size).memory
+    # Any device's context can pin for all of them, so prefer one that exists.
+    device = driver.current_device()
+    if device is None:
+        device = (_native.cuda_devices_in_use() or [0])[0]
+    return (pinned_block(device, size) or pageable_block(size)).memory
 
 
 def _checked_size(size: int, name: str) -> int:

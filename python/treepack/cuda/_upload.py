@@ -1,118 +1,79 @@
-"""Copies a frame's array columns to devices in bulk. The arrays are views of those copies."""
+"""Copying a frame's arrays to devices, without waiting for the work that is queued there.
+
+The copies run on a stream of our own. But a library hands out a stream's freed memory at once,
+while that stream's earlier work may still use it. So the arrays are allocated on the caller's
+stream only if that is idle. Otherwise they are allocated on ours, and *lent* to the caller's: their
+memory is not reused until that stream is done with it.
+"""
 
 from __future__ import annotations
 
-import ctypes
+import functools
 import re
-from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 from treepack import _native
 from treepack._arrays.cuda import CudaUsageError, NamedStream
-from treepack._arrays.library import HOST, Column, Library
+from treepack._arrays.library import HOST, Library
 from treepack._arrays.lookup import with_code
+from treepack._arrays.reaper import Reaper
 from treepack._arrays.streams import check_stream_serves, name_stream
-from treepack.cuda._backend import (
-    Backend,
-    RefusedError,
-)
-from treepack.cuda._choice import any_backend_class, backend_class, backend_for
-from treepack.cuda._chunks import Span
-from treepack.cuda._pinned import CACHE, is_pinned
+from treepack.cuda._driver import any_library, open_stream, own_stream, start_driver
+from treepack.cuda._fallback import copy_by_library
 from treepack.cuda._pipeline import Pipeline
 from treepack.errors import UnpackError
 
-# The alignment that cudaMalloc gives, which is also the most that any kernel needs.
-_ALIGNMENT = 256
-# Columns with at most this gap between them in a pinned frame are uploaded in one copy.
-_MAX_GAP = 4096
+# Ends the pipelines of `non_blocking` uploads, which keep their frames until then.
+PENDING_UPLOADS = Reaper("treepack-upload")
+# Like `HOST`, these stand in place of a device's number.
+_SOURCE, _CURRENT = -2, -3
 
 
 def upload(
-    columns: Sequence[Any], device: Any, stream: Any, source: _native.ByteSource | None
-) -> list[list[Any] | None]:
-    """For each column, its device arrays, or None if it stays on the host.
-
-    `source` holds the frame's bytes. The copies have finished when this returns, so the arrays can
-    be used on any stream.
-    """
-    if not columns and device == "source":
-        return []
+    uploads: _native.Uploads | None, device: Any, stream: Any, copy: bool, non_blocking: bool
+) -> None:
+    """Make and fill the device arrays of `uploads`. With None, only check the other arguments."""
+    pipeline = Pipeline(non_blocking)
     try:
-        return _upload([Column(*fields) for fields in columns], device, name_stream(stream), source)
-    except CudaUsageError as error:
-        raise UnpackError(str(error)) from error.__cause__
-
-
-def _upload(
-    columns: list[Column],
-    device: Any,
-    stream: NamedStream | None,
-    source: _native.ByteSource | None,
-) -> list[list[Any] | None]:
-    groups = _group(columns, _Target(device, stream))
-    check_stream_serves(stream, {number for number, _, _ in groups})
-    arenas = []
-    for (number, library, _), indices in groups.items():
-        assert source is not None
-        own_columns = {index: columns[index] for index in indices}
-        arenas.append(_Arena(library, backend_for(library, number, stream), own_columns, source))
-    try:
-        arrays = _fill(arenas, allow_direct=True)
-    except RefusedError:
-        # The frame seemed to be pinned, but CUDA refused to copy straight from it.
-        arrays = _fill(arenas, allow_direct=False)
-    return [arrays.get(index) for index in range(len(columns))]
-
-
-def _fill(arenas: list[_Arena], *, allow_direct: bool) -> dict[int, list[Any]]:
-    with Pipeline() as pipeline:
-        for arena in arenas:
-            arena.fill(pipeline, allow_direct)
-        # The views are made while the last copies are still running.
-        try:
-            arrays = {index: arena.views(index) for arena in arenas for index in arena.columns}
-        except (OverflowError, RuntimeError, ValueError) as error:
-            raise UnpackError(f"the device cannot hold an array: {error}") from error
-        pipeline.finish()
-    return arrays
-
-
-class _Target:
-    """The parsed `device=` argument."""
-
-    def __init__(self, device: Any, stream: NamedStream | None) -> None:
         # `str` turns a torch.device into its name, such as "cuda:1".
-        self.name = str(device)
-        if not re.fullmatch("cpu|source|cuda(:[0-9]+)?", self.name):
-            raise CudaUsageError(
-                f'device must be "cpu", "cuda", "cuda:N" or "source", not {device!r}'
-            )
-        _, _, digits = self.name.partition(":")
-        self._number = int(digits) if digits else stream.device if stream else None
+        target, named = _parse_device(str(device)), None
+        if stream is not None and (uploads or target != _SOURCE):
+            named = name_stream(stream)
+            if target == _CURRENT and named.device is not None:
+                target = named.device
+        groups = _group(uploads, target) if uploads else {}
+        if not (uploads and groups):
+            if target != _SOURCE:
+                _find_device(any_library(), target)
+            return
+        if named:
+            check_stream_serves(named, {_find_device(*key) for key in groups})
+        for (library, number), columns in groups.items():
+            number = _find_device(library, number)
+            _queue(pipeline, uploads, columns, library, number, named, copy, non_blocking)
+        if non_blocking and PENDING_UPLOADS.start():
+            PENDING_UPLOADS.put(pipeline.close)
+        else:
+            pipeline.finish()
+    except BaseException as error:
+        pipeline.close()
+        if isinstance(error, CudaUsageError):
+            raise UnpackError(str(error)) from error.__cause__
+        raise
 
-    def for_column(self, column: Column, library: Library) -> int:
-        """The number of the device that `column` goes to, or `HOST`."""
-        if self.name == "cpu":
-            return HOST
-        if self.name == "source" and column.source_device == HOST:
-            return HOST
-        number = column.source_device if self.name == "source" else self._number
-        return _find_device(number, backend_class(library))
 
-    def check(self) -> None:
-        """Raise an error for a device that does not exist, even if no array would go to it."""
-        if self.name.startswith("cuda"):
-            _find_device(self._number, any_backend_class())
+@functools.lru_cache(maxsize=64)
+def _parse_device(name: str) -> int:
+    if not re.fullmatch("source|cuda(:[0-9]+)?", name):
+        raise CudaUsageError(f'device must be "cpu", "cuda", "cuda:N" or "source", not {name!r}')
+    return _SOURCE if name == "source" else int(name[len("cuda:") :] or _CURRENT)
 
 
-def _find_device(number: int | None, runtime: type[Backend]) -> int:
-    """Return `number` if that device exists, or the current device if `number` is None."""
-    count = runtime.count_devices()
-    if number is None:
-        return runtime.current_device()
-    if number >= count:
+def _find_device(library: Library, number: int) -> int:
+    """The library's current device for `_CURRENT`, or else `number` if that device exists."""
+    if number == _CURRENT:
+        return library.current_device()
+    if number >= (count := library.count_devices()):
         present = "only cuda:0" if count == 1 else f"cuda:0 to cuda:{count - 1}"
         raise CudaUsageError(
             f"there is no device cuda:{number}; this process has {present}: "
@@ -121,107 +82,71 @@ def _find_device(number: int | None, runtime: type[Backend]) -> int:
     return number
 
 
-def _group(columns: list[Column], target: _Target) -> dict[tuple[int, Library, Any], list[int]]:
-    """Group the columns that can share an allocation: by device, library and the library's key."""
-    groups = defaultdict(list)
-    for index, column in enumerate(columns):
-        place = with_code(column.code).device_placement(column.dtype)
-        if place and (number := target.for_column(column, place[0])) != HOST:
-            groups[number, *place].append(index)
-    if not groups:
-        target.check()
+@functools.lru_cache(maxsize=256)
+def _device_library(code: int, dtype: Any) -> Library | None:
+    library = with_code(code)
+    return library.on_gpu if library.can_upload(dtype) else None
+
+
+def _group(uploads: _native.Uploads, target: int) -> dict[tuple[Library, int], list[int]]:
+    """The columns that go up, by the library that makes their arrays and by device."""
+    groups: dict[tuple[Library, int], list[int]] = {}
+    for column, (code, dtype, source) in enumerate(uploads.styles()):
+        number = source if target == _SOURCE else target
+        if number != HOST and (library := _device_library(code, dtype)):
+            groups.setdefault((library, number), []).append(column)
     return groups
 
 
-class _Arena:
-    """One device allocation, made by one library, and the columns that are copied into it."""
-
-    def __init__(
-        self,
-        library: Library,
-        backend: Backend,
-        columns: dict[int, Column],
-        source: _native.ByteSource,
-    ) -> None:
-        self.columns, self._library, self._backend, self._source = columns, library, backend, source
-        # The host address, the size and the index of each column that has bytes.
-        self._host_ranges = sorted(
-            (column.data.__array_interface__["data"][0], column.data.size, index)
-            for index, column in columns.items()
-            if column.data.size
-        )
-
-    def _lay_out(self, direct: bool) -> None:
-        """Give each column its position in the arena, and list the host spans to copy there."""
-        self._positions = dict.fromkeys(self.columns, 0)
-        self._spans: list[Span] = []
-        end = 0
-        for address, size, index in self._host_ranges:
-            position = end + -end % _ALIGNMENT
-            span = Span(position, size, address)
-            if direct and self._spans:
-                last = self._spans[-1]
-                distance = address - last.address
-                # Merge this column into the last copy. No dtype needs more than 16-byte alignment.
-                if distance <= last.size + _MAX_GAP and distance % 16 == 0:
-                    position = last.offset + distance
-                    span = self._spans.pop()._replace(size=max(last.size, distance + size))
-            self._positions[index] = position
-            self._spans.append(span)
-            end = span.offset + span.size
-        # The arena is never empty, because CuPy cannot add even 0 to a null pointer.
-        self._size = end + -end % _ALIGNMENT or _ALIGNMENT
-
-    def fill(self, pipeline: Pipeline, allow_direct: bool) -> None:
-        """Allocate the arena on the backend's stream, and queue the copies into it.
-
-        A frame in pinned memory is copied directly. Any other goes through staging blocks.
-        """
-        backend, frame_owner = self._backend, next(iter(self.columns.values())).data.base
-        with pipeline.queueing(backend, frame_owner) as frame_allows_direct:
-            direct = (
-                allow_direct
-                and frame_allows_direct
-                and all(is_pinned(backend, address, size) for address, size, _ in self._host_ranges)
-            )
-            self._lay_out(direct)
-            self._memory, base = backend.allocate(self._size)
-            if direct:
-                for span in self._spans:
-                    backend.copy_to_device(base + span.offset, span.address, span.size)
-                pipeline.submit(backend)
-                return
-            for start, spans in _windows(self._spans, CACHE.chunk_size):
-                size = spans[-1].offset + spans[-1].size - start
-                block = pipeline.borrow(backend, size)
-                self._stage(spans, start, block.memory)
-                backend.copy_to_device(base + start, block.address, size)
-                pipeline.submit(backend, block)
-
-    def _stage(self, spans: list[Span], start: int, block: memoryview) -> None:
-        """Copy `spans` into `block`, which stands for the arena from offset `start` on."""
-        requests: list[tuple[int, memoryview]] = []
-        for span in spans:
-            destination = block[span.offset - start :][: span.size]
-            offset = self._source.offset_of(span.address)
-            if offset is None:
-                # These bytes were decompressed, or are in a separate buffer of `unpack_parts`.
-                _native.copy(destination, (ctypes.c_char * span.size).from_address(span.address))
-            else:
-                requests.append((offset, destination))
-        self._source.read_into(requests)
-
-    def views(self, index: int) -> list[Any]:
-        return self._library.device_arrays(
-            self._memory, self._positions[index], self.columns[index]
-        )
+def _queue(
+    pipeline: Pipeline,
+    uploads: _native.Uploads,
+    columns: list[int],
+    library: Library,
+    device: int,
+    named: NamedStream | None,
+    copy: bool,
+    non_blocking: bool,
+) -> None:
+    driver = start_driver(library)
+    if driver is None:
+        with library.using_stream(device, named):
+            return copy_by_library(_place(uploads, columns, library, device, copy), library, device)
+    theirs = open_stream(driver, library, device, named)
+    ours, ours_named = own_stream(device, "uploads")
+    if theirs.is_idle():
+        if named is None:
+            transfer = _place(uploads, columns, library, device, copy)
+        else:
+            with library.using_stream(device, named):
+                transfer = _place(uploads, columns, library, device, copy)
+        # An allocator can queue work, and another thread may have done so meanwhile.
+        ours.wait_for(theirs)
+    elif library.can_lend_to(borrower := named or library.current_stream(device)):
+        with library.using_stream(device, ours_named):
+            transfer = _place(uploads, columns, library, device, copy, borrower)
+    else:
+        with library.using_stream(device, named):
+            transfer = _place(uploads, columns, library, device, copy)
+        return pipeline.queue(transfer, theirs, library, named)
+    pipeline.queue(transfer, ours, library, ours_named)
+    if non_blocking:
+        theirs.wait_for(ours)
 
 
-def _windows(spans: list[Span], limit: int) -> list[tuple[int, list[Span]]]:
-    """Split the arena into windows of `limit` bytes. Give each one's start and its cut spans."""
-    windows = defaultdict(list)
-    for offset, size, address in spans:
-        for start in range(offset - offset % limit, offset + size, limit):
-            low, high = max(offset, start), min(offset + size, start + limit)
-            windows[start].append(Span(low, high - low, address + low - offset))
-    return list(windows.items())
+def _place(
+    uploads: _native.Uploads,
+    columns: list[int],
+    library: Library,
+    device: int,
+    copy: bool,
+    borrower: NamedStream | None = None,
+) -> _native.Transfer:
+    """Allocate the columns' arrays on the library's current stream."""
+    try:
+        made = library.empty_arrays(uploads.parts(columns), device, copy, borrower)
+    except library.memory_error:
+        raise
+    except (OverflowError, RuntimeError, TypeError, ValueError) as error:
+        raise UnpackError(f"the device cannot hold an array: {error}") from error
+    return uploads.place(columns, *made)

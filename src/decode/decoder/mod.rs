@@ -94,10 +94,10 @@ impl<'a, 'py> Decoder<'a, 'py> {
     ) -> PyResult<&mut Vec<Object<'py>>> {
         let (reader, mut walk, root) = (self.reader, Walk::default(), [self.reader.root()]);
         let roots = roots.unwrap_or(&root);
-        if self.options.device.is_some() {
-            self.interrupts.resume_collector();
-            self.upload(roots, &mut walk, *budget)?;
-        }
+        let leave_stream = match &self.options.device {
+            Some(device) => self.upload(device, roots, *budget)?,
+            None => None,
+        };
         let result = walk.run(&reader, roots, budget, self).map_err(|error| {
             let offset = self.leaf_start.map_or(self.made.len(), |start| self.values.len() - start);
             // Free the objects before resuming the collector, which would otherwise scan them all.
@@ -106,6 +106,7 @@ impl<'a, 'py> Decoder<'a, 'py> {
             (error.into(), offset)
         });
         self.interrupts.resume_collector();
+        leave_stream.map(|leave| leave.call0()).transpose()?;
         result.map_err(|(error, offset)| {
             if self.interrupts.has_raised() {
                 error

@@ -1,69 +1,71 @@
 //! Sending arrays to a device: one walk finds and checks them all, and one call uploads them.
 
+use std::mem::take;
+
+use foldhash::HashMap;
 use pyo3::prelude::*;
-use pyo3::types::PyList;
 use treepack_format::cost::Budget;
-use treepack_format::dtype::{Dtype, Plain};
 use treepack_format::grow::{self, Grow};
 use treepack_format::{ArrayStyle, Arrays, Column, Form, Span, Visit, Visitor, Walk};
 
 use super::arrays::{foreign_dtype, moves};
 use super::{Decoder, locate};
-use crate::callbacks;
+use crate::cuda::{ArrayColumn, Host, Uploads};
 use crate::decode::built::Built;
 use crate::decode::reading::Reading;
-use crate::errors::{BoxedError, Result, UnpackError, out_of_memory};
-use crate::raw::{self, ArrayType, Object, Order};
-use crate::{dtypes, libraries};
+use crate::errors::{BoxedError, Result, out_of_memory};
+use crate::options::UnpackOptions;
+use crate::raw::{self, Object, Order, Source};
+use crate::{callbacks, dtypes, libraries};
 
-impl Decoder<'_, '_> {
-    /// Uploads the arrays under `roots` that go to a device, and puts them in `uploaded`.
-    pub fn upload(&mut self, roots: &[Span], walk: &mut Walk, mut budget: Budget) -> PyResult<()> {
-        let py = self.py;
-        let mut finder = ArrayFinder {
-            frame: self.frame,
-            wanted: self.options.arrays.as_ref(),
-            batches: PyList::empty(py),
-            spans: Vec::new(),
-            seen: Built::default(),
-        };
+impl<'py> Decoder<'_, 'py> {
+    /// Uploads the arrays under `roots` that go to `device`, and puts them in `uploaded`. If a
+    /// stream was named, it is now the current one, and the result is a function that undoes that.
+    #[inline(never)]
+    pub fn upload(
+        &mut self,
+        device: &Object<'py>,
+        roots: &[Span],
+        mut budget: Budget,
+    ) -> PyResult<Option<Object<'py>>> {
+        self.interrupts.resume_collector();
+        let (py, frame, options, mut walk) = (self.py, self.frame, self.options, Walk::default());
+        let (columns, buffers, seen, rows) = Default::default();
+        let mut finder = ArrayFinder { py, frame, options, columns, buffers, seen, rows };
         walk.run(&self.reader, roots, &mut budget, &mut finder)
-            .map_err(|error| locate(py, self.frame, walk, 0, error.into()))?;
-        let source = Bound::new(py, self.frame.source().clone_ref(py))?.into_any();
-        let results = callbacks::upload(
-            &finder.batches,
-            &self.options.device,
-            &self.options.stream,
-            Some(source),
-        )?;
-        for (span, arrays) in finder.spans.into_iter().zip(results) {
-            let arrays = arrays.cast::<PyList>().ok().map(grow::collect::<Object>);
-            match arrays.transpose().map_err(out_of_memory)? {
-                Some(mut arrays) if arrays.len() == span.count() => {
-                    self.uploaded.merge(span, &mut arrays).map_err(out_of_memory)?;
-                }
-                Some(_) => return Err(UnpackError::new_err("the upload lost arrays")),
-                None => {}
-            }
+            .map_err(|error| locate(py, frame, &walk, 0, error.into()))?;
+        let host = Host { buffers: finder.buffers, origin: Some(frame.source().clone_ref(py)) };
+        let uploads = Bound::new(py, Uploads::new(host, finder.columns))?;
+        let (stream, flags) = (options.stream.as_ref(), (options.copy, options.non_blocking));
+        callbacks::upload(Some(uploads.as_any()), device, stream, flags)?;
+        let columns = take(&mut uploads.try_borrow_mut()?.columns);
+        for column in columns.into_iter().filter(|column| !column.uploaded.is_empty()) {
+            grow::collect(column.uploaded.into_iter().map(|array| array.into_bound(py)))
+                .and_then(|mut arrays| self.uploaded.merge(column.span, &mut arrays))
+                .map_err(out_of_memory)?;
         }
-        Ok(())
+        stream.map(|stream| callbacks::enter_stream(stream, false)).transpose()
     }
 }
 
 struct ArrayFinder<'a, 'py> {
+    py: Python<'py>,
     frame: &'a Reading,
-    /// The library that `arrays=` names.
-    wanted: Option<&'a Object<'py>>,
-    batches: Bound<'py, PyList>,
-    spans: Vec<Span>,
+    options: &'a UnpackOptions<'py>,
+    columns: Vec<ArrayColumn>,
+    /// The memory that the columns lie in.
+    buffers: Vec<Source>,
     seen: Built<()>,
+    /// The `columns` whose small rows are joined if they turn out to be in a list, and not the
+    /// values of a dict. The key is the position of their last finished ancestor.
+    rows: HashMap<usize, Vec<usize>>,
 }
 
 impl ArrayFinder<'_, '_> {
     fn add(&mut self, arrays: &Arrays, visit: Visit, budget: &mut Budget) -> Result {
-        let (py, reader, mut style) = (self.batches.py(), self.frame.reader(), arrays.style);
+        let (py, reader, mut style) = (self.py, self.frame.reader(), arrays.style);
         let (span, dtype) = (visit.span, arrays.dtype(&reader)?);
-        if let Some(wanted) = self.wanted.filter(|_| !visit.in_custom) {
+        if let Some(wanted) = self.options.arrays.as_ref().filter(|_| !visit.in_custom) {
             let Some(conversion) = libraries::conversion(wanted, &foreign_dtype(py, &dtype)?)?
             else {
                 return Ok(());
@@ -72,71 +74,65 @@ impl ArrayFinder<'_, '_> {
                 if conversion.library == style.library { !0 } else { !ArrayStyle::MARKS };
             style.library = conversion.library;
         }
-        let (mut dims, mut starts, mut end) = (Vec::new(), Vec::new(), 0);
-        let (rank, mut are_adjacent) = (usize::from(style.rank), true);
-        arrays.try_for_each(&reader, span.items(), dtype.item_size(), |shape, bytes| {
-            are_adjacent &= starts.is_empty() || bytes.start == end;
-            starts.add(bytes.start)?;
-            end = end.max(bytes.end);
+        let (mut dims, mut bytes, rank) = (Vec::new(), Vec::new(), usize::from(style.rank));
+        arrays.try_for_each(&reader, span.items(), dtype.item_size(), |shape, range| {
+            budget.charge(range.len())?;
+            bytes.add(range)?;
             dims.checked_reserve(rank)?;
             dims.extend(shape.iter().copied());
             Ok::<_, BoxedError>(())
         })?;
-        let are_rows = are_adjacent
-            && style.is_c_order()
-            && rank > 0
-            && starts.len() > 1
-            && dims.chunks_exact(rank).all(|shape| shape[1..].iter().eq(&dims[1..rank]));
-        let trailing = are_rows.then(|| tuple_of(py, &dims[1..rank])).transpose()?;
-        let dims = grow::try_collect((0..starts.len()).map(|item| match &dims[item * rank..] {
-            shape if are_rows => Ok(raw::new_int(py, shape[0] as i64, false)?),
-            shape => tuple_of(py, &shape[..rank]),
-        }))?;
-        let dims = raw::new_list(py, &mut dims.into_iter(), starts.len())?;
-        let first = starts.iter().copied().min().unwrap_or(end);
-        for start in &mut starts {
-            *start -= first;
+        let end = bytes.iter().map(|range| range.end).max().unwrap_or(0);
+        let first = bytes.iter().map(|range| range.start).min().unwrap_or(end);
+        let (buffer, address) = self.hold(reader.data(first..end)?)?;
+        for range in &mut bytes {
+            *range = address + (range.start - first)..address + (range.end - first);
         }
-        let starts = raw::new_list(py, &mut ints(py, &starts)?.into_iter(), starts.len())?;
-        budget.charge(end - first)?;
-        let bytes = reader.data(first..end)?;
-        let of_bytes = ArrayType::new(dtypes::to_numpy(py, &Dtype::Plain(Plain::UINT8))?, Order::C);
-        let data = match self.frame.holder(bytes, false) {
-            Some(holder) => of_bytes.view(holder, bytes, &[bytes.len()], false)?,
-            None => of_bytes.copy(bytes, &[bytes.len()], false)?,
-        };
         let dtype = match libraries::wrapper(py, style.library)? {
             Some(_) => foreign_dtype(py, &dtype)?,
             None => dtypes::to_numpy(py, &dtype)?.into_any(),
         };
-        let (flags, device) = (style.flags & ArrayStyle::MARKS, style.device.map_or(-1, i64::from));
-        let axes: Vec<_> = match Order::stored(style) {
-            Order::C => (0..rank).collect(),
-            Order::Fortran => (0..rank).rev().collect(),
-            Order::Permuted(axes) => axes.order(rank).collect(),
-        };
-        let axes = tuple_of(py, &axes)?;
-        self.spans.add(span)?;
-        Ok(self.batches.append((
-            data,
-            dtype,
-            style.library.0,
-            flags,
-            device,
-            axes,
-            starts,
+        let column = ArrayColumn {
+            span,
+            dtype: dtype.unbind(),
+            library: style.library.0,
+            marks: style.flags & ArrayStyle::MARKS,
+            source_device: style.device,
+            order: Order::stored(style),
+            rank,
             dims,
-            trailing,
-        ))?)
+            bytes,
+            buffer,
+            joins_rows: false,
+            uploaded: Vec::new(),
+        };
+        if !(self.options.copy || visit.in_custom) && column.has_small_rows() {
+            let index = self.columns.len();
+            self.rows_under(span.column)?.add(index)?;
+        }
+        Ok(self.columns.add(column)?)
     }
-}
 
-fn tuple_of<'py>(py: Python<'py>, sizes: &[usize]) -> Result<Object<'py>> {
-    Ok(raw::new_tuple(py, &mut ints(py, sizes)?.into_iter(), sizes.len())?)
-}
+    /// Keeps `bytes` alive, or a copy of them. Returns the index of their buffer and their address.
+    fn hold(&mut self, bytes: &[u8]) -> Result<(usize, usize)> {
+        let mut address = bytes.as_ptr().addr();
+        if !bytes.is_empty() && self.buffers.last().is_none_or(|last| !last.holds(bytes)) {
+            let buffer = if let Some(holder) = self.frame.holder(bytes, false) {
+                holder.clone_ref(self.py)
+            } else {
+                let copy = Source::new(&raw::new_bytes(self.py, bytes)?)?;
+                address = copy.addresses().start;
+                copy
+            };
+            self.buffers.add(buffer)?;
+        }
+        Ok((self.buffers.len().saturating_sub(1), address))
+    }
 
-fn ints<'py>(py: Python<'py>, sizes: &[usize]) -> Result<Vec<Object<'py>>> {
-    grow::try_collect(sizes.iter().map(|&size| Ok(raw::new_int(py, size as i64, false)?)))
+    fn rows_under(&mut self, position: usize) -> Result<&mut Vec<usize>> {
+        self.rows.try_reserve(1).map_err(out_of_memory)?;
+        Ok(self.rows.entry(position).or_default())
+    }
 }
 
 impl Visitor for ArrayFinder<'_, '_> {
@@ -149,6 +145,25 @@ impl Visitor for ArrayFinder<'_, '_> {
         {
             self.seen.merge(visit.span, &mut vec![(); visit.span.count()])?;
             self.add(arrays, visit, budget)?;
+        }
+        Ok(())
+    }
+
+    fn branch(
+        &mut self,
+        column: &Column,
+        visit: Visit,
+        children: &[Visit],
+        _: &mut Budget,
+    ) -> Result {
+        for child in children {
+            for index in self.rows.remove(&child.span.column).unwrap_or_default() {
+                match column.form {
+                    Form::Sequence { .. } => self.columns[index].joins_rows = true,
+                    Form::Map { .. } => {}
+                    _ => self.rows_under(visit.span.column)?.add(index)?,
+                }
+            }
         }
         Ok(())
     }

@@ -59,8 +59,8 @@ impl Recent<'_> {
 impl<'py> Encoder<'_, 'py> {
     pub fn foreign_arrays(&mut self, job: Job, kind: &Kind) -> Result {
         // The library's `Exchange` describes the arrays in Rust until it meets one that it cannot,
-        // such as a GPU tensor. From there on, `kind.split` describes them in Python. Descriptions
-        // that the survey has kept also come through `split`.
+        // such as a sparse tensor. From there on, `kind.split` describes them in Python.
+        // Descriptions that the survey has kept also come through `split`.
         let is_surveyed = self.findings.has_results()
             && self.findings.result(&self.items[job.start], &kind.split).is_some();
         let mut exchange = kind.exchange.as_ref().filter(|_| !is_surveyed).map(Py::get);

@@ -10,6 +10,8 @@ use crate::raw::Object;
 /// The version that these declarations follow. Only a new major version may change a layout.
 pub const VERSION: Version = Version { major: 1, minor: 2 };
 pub const HOST: Device = Device { kind: 1, number: 0 };
+/// The kind of a device for CUDA's own memory.
+pub const CUDA: i32 = 2;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -22,7 +24,7 @@ pub struct Version {
 #[repr(C)]
 pub struct Device {
     pub kind: i32,
-    number: i32,
+    pub number: i32,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

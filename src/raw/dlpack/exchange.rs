@@ -1,4 +1,4 @@
-//! [`Exchange`] reads the address, shape and dtype of an ordinary host array, such as a dense CPU
+//! [`Exchange`] reads the address, shape and dtype of an ordinary array, such as a dense
 //! tensor of torch, through DLPack's C functions instead of the library's Python `describe`.
 
 use std::mem::MaybeUninit;
@@ -11,7 +11,7 @@ use pyo3::types::{PyBool, PyString, PyType};
 use treepack_format::dtype::Plain;
 use treepack_format::{MAX_RANK, Shape};
 
-use super::abi::{self, DataType, DescribeFunction, ImportFunction};
+use super::abi::{self, DataType, DescribeFunction, Device, ImportFunction};
 use super::import::Importer;
 use crate::raw::{Foreign, Object, Order, Strides, int_value};
 
@@ -87,6 +87,7 @@ struct Rules {
     owner_address: Getter,
     owner_size: Getter,
     unusual_owner: Vec<Getter>,
+    device_style: Py<PyAny>,
 }
 
 /// The fields of the Python class `DtypeRules`.
@@ -153,27 +154,34 @@ impl Exchange {
             }
         }
         let owner = rules.owner.get(array)?;
-        if Getter::any(&rules.unusual_owner, &owner)? {
-            return Ok(false);
-        }
         let (shape, strides) = (&mut out.shape, &mut out.strides);
         shape.clear();
         strides.clear();
         let layout = self.layout(array, (data_type, plain.item_size()), shape, strides)?;
-        let (Some(extent), Some(style)) = (layout, dtype.styles.get(marks)) else {
+        let (Some((extent, device)), Some(style)) = (layout, dtype.styles.get(marks)) else {
             return Ok(false);
         };
+        if device.kind == abi::HOST.kind && Getter::any(&rules.unusual_owner, &owner)? {
+            return Ok(false);
+        }
         // This check makes the description safe, even if another thread has changed the array
         // between the calls above.
         if !extent.is_empty() && !self.contains(&owner, &extent)? {
             return Ok(false);
         }
-        (out.owner, out.address, out.style) = (owner, extent.start, style.bind(py).clone());
+        let on_device = (device.kind == abi::CUDA).then(|| (style.as_ptr().addr(), device.number));
+        if on_device.is_none() {
+            out.style = style.bind(py).clone();
+        } else if on_device != out.device_style_of {
+            out.style = rules.device_style.bind(py).call1((&dtype.dtype, device.number, marks))?;
+        }
+        (out.owner, out.address, out.device_style_of) = (owner, extent.start, on_device);
         Ok(true)
     }
 
     /// Fills in the array's shape, and its strides in bytes unless it is in C order. Returns the
-    /// addresses that it spans, or `None` if it is not a host array of the expected dtype.
+    /// addresses that it spans and its device. Returns `None` if it is neither on the host nor on
+    /// a CUDA device, or is not of the expected dtype.
     #[inline(always)]
     fn layout(
         &self,
@@ -181,7 +189,7 @@ impl Exchange {
         (data_type, item_size): (DataType, usize),
         shape: &mut Shape,
         strides: &mut Strides,
-    ) -> PyResult<Option<Range<usize>>> {
+    ) -> PyResult<Option<(Range<usize>, Device)>> {
         let mut tensor = MaybeUninit::uninit();
         // SAFETY: the array is of a class that the table is for, and the thread is attached. On
         // success the function has filled in the tensor.
@@ -192,7 +200,7 @@ impl Exchange {
             tensor.assume_init()
         };
         let rank = tensor.rank as usize;
-        if tensor.device.kind != abi::HOST.kind
+        if (tensor.device.kind != abi::HOST.kind && tensor.device.kind != abi::CUDA)
             || tensor.dtype != data_type
             || rank > MAX_RANK
             || (rank > 0 && tensor.strides.is_null())
@@ -207,7 +215,9 @@ impl Exchange {
         };
         let span = copy_axes(axes(tensor.shape), axes(tensor.strides), item_size, shape, strides);
         let start = tensor.data.expose_provenance().checked_add(tensor.byte_offset as usize);
-        Ok(start.zip(span).and_then(|(start, span)| Some(start..start.checked_add(span)?)))
+        let extent =
+            start.zip(span).and_then(|(start, span)| Some(start..start.checked_add(span)?));
+        Ok(extent.map(|extent| (extent, tensor.device)))
     }
 
     /// Whether `owner` still has the memory at `addresses`. Returns `None` for an object that is

@@ -1,5 +1,5 @@
-//! Reading and making another library's host arrays through DLPack's C exchange table, without
-//! running Python code.
+//! Reading another library's arrays, and making host arrays, through DLPack's C exchange table,
+//! without running Python code.
 
 mod abi;
 pub mod exchange;

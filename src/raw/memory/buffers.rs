@@ -360,8 +360,14 @@ impl Source {
         self.address..self.address + self.size
     }
 
+    /// The same bytes for Python code. The view keeps them valid, however long it is kept.
+    pub fn lend<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyMemoryView>> {
+        // SAFETY: the owner keeps the bytes valid.
+        unsafe { Memory::lend(py, self.addresses(), self.writable, &self.owner) }
+    }
+
     #[inline]
-    pub(in crate::raw) fn owner(&self) -> &Py<PyAny> {
+    pub fn owner(&self) -> &Py<PyAny> {
         &self.owner
     }
 }
@@ -372,8 +378,8 @@ pub trait Output {
     /// If it is read-only.
     fn destination(&mut self) -> Destination<'_>;
 
-    /// The same bytes for Python code. The view keeps them valid, however long it is kept.
-    fn lend<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyMemoryView>>;
+    /// The same bytes, which stay valid for as long as the result is kept.
+    fn source(&mut self, py: Python) -> PyResult<Source>;
 }
 
 impl Output for Source {
@@ -384,9 +390,8 @@ impl Output for Source {
         unsafe { Destination::new(ptr::with_exposed_provenance_mut(self.address), self.size) }
     }
 
-    fn lend<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyMemoryView>> {
-        // SAFETY: the owner keeps the bytes valid.
-        unsafe { Memory::lend(py, self.addresses(), self.writable, &self.owner) }
+    fn source(&mut self, py: Python) -> PyResult<Source> {
+        Ok(self.clone_ref(py))
     }
 }
 
@@ -397,8 +402,8 @@ impl Output for treepack_shm::Draft<'_> {
         self.bytes_mut().into()
     }
 
-    fn lend<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyMemoryView>> {
-        PyMemoryView::from(Bound::new(py, Memory::from(super::shared::unsent(self)))?.as_any())
+    fn source(&mut self, py: Python) -> PyResult<Source> {
+        Source::of_memory(py, super::shared::unsent(self).into())
     }
 }
 

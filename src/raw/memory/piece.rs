@@ -53,12 +53,23 @@ enum Detail {
     Device {
         device: u32,
         library: Library,
-        dense: bool,
+        strided: Option<Strided>,
     },
     Texts(Texts),
     /// An array that is not copied, because the sender writes it in place later.
     Blank,
     Owned(#[expect(dead_code, reason = "held for its drop")] Vec<u8>),
+}
+
+/// An array in device memory, for which the frame has a hole.
+pub struct Hole<'a> {
+    pub address: usize,
+    pub device: u32,
+    pub library: Library,
+    /// Unless it is contiguous: the size of its contiguous runs, and the length and stride of each
+    /// axis, innermost first.
+    pub strided: Option<(usize, &'a [(usize, isize)])>,
+    pub owner: Option<&'a Py<PyAny>>,
 }
 
 impl Piece {
@@ -116,9 +127,7 @@ impl Piece {
             _ if size == 0 => None,
             _ if style.is_blank => Some(Box::new(Detail::Blank)),
             None => strided_detail(strided, mask),
-            Some(device) => {
-                Some(Box::new(Detail::Device { device, library, dense: strided.is_none() }))
-            }
+            Some(device) => Some(Box::new(Detail::Device { device, library, strided })),
         };
         let stability =
             if is_movable && size > 0 { Stability::Movable(library) } else { Stability::Fixed };
@@ -179,15 +188,13 @@ impl Piece {
         self.offset..self.offset + self.size
     }
 
-    /// For an array on a GPU, returns the six numbers that tell the CUDA layer what to copy where,
-    /// and the object that owns the memory. `None` for any other piece.
-    pub fn hole(&self) -> Option<([usize; 6], &Py<PyAny>)> {
-        let Detail::Device { device, library, dense } = **self.detail.as_ref()? else {
+    #[inline]
+    pub fn hole(&self) -> Option<Hole<'_>> {
+        let &Detail::Device { device, library, ref strided } = self.detail.as_deref()? else {
             return None;
         };
-        let row =
-            [self.offset, self.size, self.address, device as usize, library.0.into(), dense.into()];
-        Some((row, self.owner.as_ref()?))
+        let (strided, owner) = (strided.as_ref().map(Strided::layout), self.owner.as_ref());
+        Some(Hole { address: self.address, device, library, strided, owner })
     }
 
     /// Whether [`Piece::lend`] works.
@@ -306,7 +313,10 @@ impl Piece {
     /// The range of addresses that the piece is copied from.
     pub fn extent(&self) -> Range<usize> {
         match self.detail.as_deref() {
-            Some(Detail::Strided { strided: Some(strided), .. }) => strided.extent(self.address),
+            Some(
+                Detail::Strided { strided: Some(strided), .. }
+                | Detail::Device { strided: Some(strided), .. },
+            ) => strided.extent(self.address),
             // Strings are immutable and blanks have no memory, so neither can overlap a writable
             // buffer.
             Some(Detail::Texts(_) | Detail::Blank) => 0..0,

@@ -21,6 +21,9 @@ pub struct Foreign<'py> {
     pub(in crate::raw) strides: Strides,
     /// The array's `Style`. Similar arrays share one object, which is then parsed once.
     pub style: Object<'py>,
+    /// If an `Exchange` chose `style` for a device array: the address of the style that the array
+    /// would have on the host, and the device. The next array can then often keep it.
+    pub(in crate::raw) device_style_of: Option<(usize, i32)>,
 }
 
 impl<'py> Foreign<'py> {
@@ -29,7 +32,14 @@ impl<'py> Foreign<'py> {
     #[inline(always)]
     pub fn empty(py: Python<'py>) -> Self {
         let (none, shape) = (py.None().into_bound(py), Shape::from_slice(&[0]));
-        Self { owner: none.clone(), address: 0, shape, strides: Strides::new(), style: none }
+        Self {
+            owner: none.clone(),
+            address: 0,
+            shape,
+            strides: Strides::new(),
+            style: none,
+            device_style_of: None,
+        }
     }
 
     /// `description` is the result of a library's `describe`.
@@ -56,7 +66,14 @@ impl<'py> Foreign<'py> {
         }
         let address =
             small_int(address).map_or_else(|| address.extract(), |value| Ok(value as usize))?;
-        Ok(Self { owner: owner.clone(), address, shape, strides, style: style.clone() })
+        Ok(Self {
+            owner: owner.clone(),
+            address,
+            shape,
+            strides,
+            style: style.clone(),
+            device_style_of: None,
+        })
     }
 
     #[inline]

@@ -70,6 +70,11 @@ impl Strided {
         (item_size > 0 && !axes.is_empty() && !shape.contains(&0)).then_some(Self { run, axes })
     }
 
+    /// The size of a run, and the length and stride of each axis, innermost first.
+    pub fn layout(&self) -> (usize, &[(usize, isize)]) {
+        (self.run, &self.axes)
+    }
+
     /// The addresses that an array at `address` spans.
     pub fn extent(&self, address: usize) -> Range<usize> {
         let mut extent = address..address + self.run;

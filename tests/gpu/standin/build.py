@@ -5,6 +5,7 @@ import hashlib
 import re
 import subprocess
 import sys
+from importlib import util
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -37,8 +38,7 @@ def real_runtime():
 
 
 def kernel_source():
-    (source,) = (path for top in ("python", "src") for path in (ROOT / top).rglob("*.cu"))
-    return source
+    return Path(util.find_spec("treepack").origin).parent / "cuda/gather.cu"
 
 
 def symbols(library, *options):

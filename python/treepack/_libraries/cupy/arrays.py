@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from numpy.typing import NDArray
 
-from treepack._arrays.cuda import CHECKLIST, CudaUsageError, NamedStream
+from treepack._arrays.cuda import (
+    CHECKLIST,
+    LEGACY_STREAM,
+    PER_THREAD_STREAM,
+    CudaUsageError,
+    NamedStream,
+)
 from treepack._arrays.fill import as_item
-from treepack._arrays.library import Column, Description, Library, Style
+from treepack._arrays.library import Description, Library, Part, Style
+
+# cudaMemcpyDefault: CUDA infers the direction, because a "device" array can lie in host memory.
+_INFERRED_DIRECTION = 4
 
 
 class CuPy(Library):
@@ -56,7 +66,20 @@ class CuPy(Library):
                 "moving NumPy values to a GPU needs CuPy: install treepack's cuda12 or cuda13 extra"
             ) from error
         with on_device(int(ordinal) if colon else cupy.cuda.runtime.getDevice()):
-            return cupy.asarray(array)
+            moved = cupy.asarray(array)
+            if not non_blocking and moved is not array:
+                # The copy from pinned memory or from another device is only queued.
+                cupy.cuda.get_current_stream().synchronize()
+            return moved
+
+    def can_upload(self, dtype: Any) -> bool:
+        return True
+
+    def count_devices(self) -> int:
+        return int(load_cupy().cuda.runtime.getDeviceCount())
+
+    def current_device(self) -> int:
+        return int(load_cupy().cuda.runtime.getDevice())
 
     def may_use_cuda(self) -> bool:
         return True
@@ -67,26 +90,115 @@ class CuPy(Library):
         is_own = isinstance(stream, cuda.Stream | cuda.ExternalStream)
         return NamedStream.of(stream, stream.ptr) if is_own else None
 
-    def device_placement(self, dtype: Any) -> tuple[Library, Hashable] | None:
-        return self, None
-
     def current_stream(self, device: int) -> NamedStream:
         cuda = load_cupy().cuda
         with on_device(device):
             stream = cuda.get_current_stream()
         return NamedStream(stream.ptr, device, stream)
 
-    def device_arrays(self, memory: Any, position: int, column: Column) -> list[Any]:
-        pointers = map((memory + position).__add__, column.starts)
-        arguments = [column.shapes(), itertools.repeat(column.dtype), pointers]
-        if list(column.axes) != sorted(column.axes):
-            arguments.append(
-                column.strides(shape, column.dtype.itemsize) for shape in column.shapes()
-            )
-        return list(map(load_cupy().ndarray, *arguments))
+    def stream_handle(self, device: int) -> int:
+        cuda = _cupy().cuda
+        if cuda.runtime.getDevice() != device:
+            return self.current_stream(device).handle
+        handle: int = cuda.get_current_stream().ptr
+        return handle
+
+    def set_stream(self, device: int, stream: NamedStream) -> None:
+        # Do not use `with stream`. On exit it restores the stream of the enclosing `with`, which
+        # would undo a `stream.use()` that the caller has made since.
+        cuda = load_cupy().cuda
+        with on_device(device):
+            if isinstance(stream.owner, cuda.Stream | cuda.ExternalStream):
+                stream.owner.use()
+            elif stream.handle <= LEGACY_STREAM:
+                cuda.Stream.null.use()
+            elif hasattr(cuda.Stream, "from_external"):
+                cuda.Stream.from_external(stream).use()
+            else:
+                cuda.ExternalStream(stream.handle).use()
+
+    def allocate(self, size: int, device: int) -> tuple[object, int]:
+        [memory] = _allocate([size], device)
+        return memory, memory.ptr
+
+    def can_lend_to(self, stream: NamedStream) -> bool:
+        from treepack._arrays.reaper import RETURNED_LOANS
+
+        # Any thread may free an array, and each has a per-thread stream of its own.
+        if stream.handle == PER_THREAD_STREAM or not _has_default_allocator():
+            return False
+        # An `ExternalStream` does not keep the real stream alive.
+        is_kept = type(stream.owner) is _cupy().cuda.Stream
+        return (is_kept or stream.handle <= LEGACY_STREAM) and RETURNED_LOANS.start()
+
+    def empty_arrays(
+        self, parts: list[Part], device: int, separate: bool, borrower: NamedStream | None
+    ) -> tuple[list[Any], list[int], bool]:
+        *_, last_offset, last_size = parts[-1]
+        sizes = [part[-1] for part in parts] if separate else [last_offset + last_size]
+        pointers = _allocate(sizes, device)
+        if borrower:
+            pointers = [_lent(pointer, borrower) for pointer in pointers]
+        if not separate:
+            pointers = [pointers[0] + part[-2] for part in parts]
+        ndarray, arrays = _cupy().ndarray, []
+        for (shape, strides, dtype, _, lengths, _, _), pointer in zip(parts, pointers, strict=True):
+            if lengths:
+                row_size = math.prod(shape[1:]) * dtype.itemsize
+                starts = itertools.accumulate(map(row_size.__mul__, lengths), initial=0)
+                shapes = zip(lengths, *map(itertools.repeat, shape[1:]), strict=False)
+                rows = map(ndarray, shapes, itertools.repeat(dtype), map(pointer.__add__, starts))
+                arrays.append(list(rows))
+            else:
+                steps = strides and tuple(stride * dtype.itemsize for stride in strides)
+                arrays.append(ndarray(shape, dtype, pointer, steps))
+        return arrays, [pointer.ptr for pointer in pointers], not separate
+
+    def copy_bytes(
+        self, host: int, address: int, size: int, device: int, *, to_device: bool
+    ) -> None:
+        cuda, ends = _cupy().cuda, (address, host) if to_device else (host, address)
+        with on_device(device):
+            stream = cuda.get_current_stream()
+            try:
+                cuda.runtime.memcpyAsync(*ends, size, _INFERRED_DIRECTION, stream.ptr)
+            finally:
+                stream.synchronize()
 
 
 LIBRARY = CuPy("cupy")
+
+
+def _allocate(sizes: list[int], device: int) -> list[Any]:
+    cuda = _cupy().cuda
+    if cuda.runtime.getDevice() != device:
+        with on_device(device):
+            return _allocate(sizes, device)
+    # Never 0 bytes, because CuPy cannot add even 0 to a null pointer.
+    pointers = [cuda.alloc(size or 1) for size in sizes]
+    if not _has_default_allocator():
+        # With a custom allocator, such as thinc's, another stream may still use this memory.
+        cuda.runtime.deviceSynchronize()
+    return pointers
+
+
+def _has_default_allocator() -> bool:
+    cupy = _cupy()
+    return getattr(cupy.cuda.get_allocator(), "__self__", None) is cupy.get_default_memory_pool()
+
+
+def _lent(pointer: Any, borrower: NamedStream) -> Any:
+    from treepack._arrays.reaper import Loan
+
+    cuda, device = _cupy().cuda, pointer.device_id
+    loan = Loan(pointer, device, borrower)
+    return cuda.MemoryPointer(cuda.UnownedMemory(pointer.ptr, pointer.mem.size, loan, device), 0)
+
+
+@functools.cache
+def _cupy() -> Any:
+    """CuPy, for a call that has already found a usable GPU."""
+    return load_cupy()
 
 
 def load_cupy() -> Any:
@@ -136,10 +248,10 @@ def on_device(device: int) -> Iterator[None]:
 def _primary_context(device: int) -> int:
     from cupy.cuda import driver
 
-    return int(on_another_thread(device, driver.ctxGetCurrent))
+    return int(_on_another_thread(device, driver.ctxGetCurrent))
 
 
-def on_another_thread(device: int, call: Callable[[], Any]) -> Any:
+def _on_another_thread(device: int, call: Callable[[], Any]) -> Any:
     """Run `call` on a new thread that has `device` current, and return its result.
 
     The calling thread could not undo a `setDevice` without creating a context on its own device.

@@ -11,7 +11,6 @@ from jax import numpy as jnp
 from numpy.typing import NDArray
 
 from treepack._arrays import dlpack, numpy
-from treepack._arrays.cuda import NamedStream
 from treepack._arrays.library import Description, Library
 from treepack._libraries.cupy import arrays as cupy
 from treepack.errors import UnpackError
@@ -29,9 +28,6 @@ class Jax(Library):
             marks = _WEAK_TYPE if array.weak_type else 0
             yield owner, address, shape, strides, style._replace(code=self.code, marks=marks)
 
-    def current_stream(self, device: int) -> NamedStream:
-        return cupy.LIBRARY.current_stream(device)
-
     def supports_dtype(self, dtype: Any) -> bool:
         if type(dtype) is not str or not hasattr(jnp, _jax_name(dtype)):
             return False
@@ -48,8 +44,11 @@ class Jax(Library):
         jax_dtype = np.dtype(getattr(jnp, _jax_name(dtype)))
         # Naming the device in `device_put` would commit the arrays to the host. Left uncommitted,
         # they move to the device of whatever computation uses them.
-        with jax.default_device(jax.devices("cpu")[0]):
+        with jax.default_device(host := _host_device()):
             converted = jax.device_put([array.view(jax_dtype) for array in arrays], may_alias=True)
+            if host is None:
+                # The copies are only queued, and the frame may change once `unpack` returns.
+                jax.block_until_ready(converted)
             return list(map(_weakly_typed, converted) if marks & _WEAK_TYPE else converted)
 
     def concatenate(self, arrays: list[Any]) -> Any:
@@ -74,6 +73,14 @@ class Jax(Library):
         )
 
 
+def _host_device() -> Any:
+    """None if JAX was started without its CPU backend, as under `JAX_PLATFORMS=cuda`."""
+    try:
+        return jax.devices("cpu")[0]
+    except RuntimeError:
+        return None
+
+
 def _weakly_typed(array: Any) -> Any:
     # JAX has no public call that makes an existing array weakly typed.
     from jax._src.lax.lax import _convert_element_type
@@ -87,3 +94,4 @@ def _jax_name(dtype: str) -> str:
 
 
 LIBRARY = Jax("jax")
+LIBRARY.on_gpu = cupy.LIBRARY

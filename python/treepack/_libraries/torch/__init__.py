@@ -1,5 +1,5 @@
 """Support for torch. What users import by name is in `treepack.torch`.
 
-`arrays` has dense tensors, and `backend` copies them to and from a GPU. `kinds`, `tensors` and
-`values` have the other types.
+`arrays` has dense tensors, on the host and on a GPU. `kinds`, `tensors` and `values` have the other
+types.
 """

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import operator
-from collections.abc import Container, Hashable, Iterable
+from collections.abc import Container, Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from treepack._arrays.cuda import NamedStream
+from treepack._arrays.cuda import CHECKLIST, LEGACY_STREAM, CudaUsageError, NamedStream
 from treepack._arrays.exchange import DtypeRules, ExchangeRules, Getter
 from treepack._arrays.fill import cast_exactly
-from treepack._arrays.library import BETWEEN_PROCESSES, HOST, Column, Description, Library, Style
+from treepack._arrays.library import BETWEEN_PROCESSES, HOST, Description, Library, Part, Style
 from treepack._native import Exchange
 from treepack.errors import UnpackError
 
@@ -48,10 +50,13 @@ _DTYPES_BY_NAME |= {alias: _DTYPES_BY_NAME[name] for alias, name in _ALIASES.ite
 _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
 # Newer versions of torch have dropped named tensors, and this method with them.
 _has_names = getattr(torch.Tensor, "has_names", None)
+# These two private functions are many times as fast as the public ones, which serve without them.
+_raw_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
 class Torch(Library):
-    supports_ragged = True
+    supports_ragged, memory_error = True, torch.cuda.OutOfMemoryError
 
     def describe(self, arrays: list[Any]) -> Iterable[Description]:
         return map(_describe, arrays)
@@ -87,11 +92,7 @@ class Torch(Library):
         try:
             for owner, start, end in zip(owners, starts, ends):  # noqa: B905 - `strict=` is slower
                 first = owner.data_ptr()
-                # The owner is a tensor for a strided device array, and otherwise a storage.
-                if type(owner) is _Tensor:
-                    if first != start:
-                        return False
-                elif start < first or first + owner.nbytes() < end:
+                if start < first or first + owner.nbytes() < end:
                     return False
         except RuntimeError:
             return False
@@ -126,6 +127,18 @@ class Torch(Library):
         except TypeError:
             raise TypeError(f"Arrow cannot hold values of dtype {array.dtype}") from None
 
+    def can_upload(self, dtype: Any) -> bool:
+        return self.supports_dtype(dtype)
+
+    def count_devices(self) -> int:
+        _start_cuda()
+        return int(torch.cuda.device_count())
+
+    def current_device(self) -> int:
+        _start_cuda()
+        device: int = _raw_device()
+        return device
+
     def may_use_cuda(self) -> bool:
         return bool(torch.cuda.is_initialized())
 
@@ -137,32 +150,96 @@ class Torch(Library):
         cuda_stream = torch.cuda.Stream(**{name: getattr(stream, name) for name in names})
         return NamedStream.of(cuda_stream, cuda_stream.cuda_stream)
 
-    def device_placement(self, dtype: Any) -> tuple[Library, Hashable] | None:
-        # `torch.save` refuses tensors of different dtypes on one storage.
-        return (self, dtype) if self.supports_dtype(dtype) else None
-
     def current_stream(self, device: int) -> NamedStream:
-        stream = torch.cuda.current_stream(device)
+        # Select the device first, or torch would create a context on the current one.
+        with torch.cuda.device(device):
+            stream = torch.cuda.current_stream()
         return NamedStream(stream.cuda_stream, device, stream)
 
-    def device_arrays(self, memory: Any, position: int, column: Column) -> list[Any]:
-        items = memory.view(_DTYPES_BY_NAME[column.dtype])
-        width = items.element_size()
-        # `unsafe_split_with_sizes` and `.data` both give each tensor its own version counter, so
-        # that changing one tensor in place does not invalidate another's autograd graph.
-        if column.trailing is not None:
-            shape = sum(column.dims), *column.trailing
-            rows = items.as_strided(shape, column.strides(shape, 1), position // width)
-            tensors = rows.unsafe_split_with_sizes(column.dims)
-        else:
-            tensors = (
-                items.as_strided(shape, column.strides(shape, 1), (position + start) // width).data
-                for start, shape in zip(column.starts, column.dims, strict=True)
-            )
-        return list(_marked(tensors, column.marks))
+    def stream_handle(self, device: int) -> int:
+        if _raw_stream is None or _raw_device() != device:
+            return self.current_stream(device).handle
+        handle: int = _raw_stream(device)
+        return handle
+
+    def set_stream(self, device: int, stream: NamedStream) -> None:
+        with torch.cuda.device(device):
+            torch.cuda.set_stream(_as_torch_stream(stream, device))
+
+    def allocate(self, size: int, device: int) -> tuple[object, int]:
+        memory = torch.empty(size, dtype=torch.uint8, device=_cuda_device(device))
+        return memory, memory.data_ptr()
+
+    def can_lend_to(self, stream: NamedStream) -> bool:
+        # torch never destroys its own streams. The id of anyone else's is its handle.
+        is_own = isinstance(stream.owner, torch.cuda.Stream)
+        return stream.handle <= LEGACY_STREAM or (is_own and stream.owner.stream_id != stream.handle)
+
+    def empty_arrays(
+        self, parts: list[Part], device: int, separate: bool, borrower: NamedStream | None
+    ) -> tuple[list[Any], list[int], bool]:
+        # Each part has a storage of its own, because `torch.save` writes a tensor's whole storage.
+        place, arrays, addresses = _cuda_device(device), [], []
+        user = borrower and _as_torch_stream(borrower, device)
+        for shape, strides, dtype, marks, lengths, _, _ in parts:
+            if strides is None:
+                array = torch.empty(size=shape, dtype=_DTYPES_BY_NAME[dtype], device=place)
+            else:
+                array = torch.empty_strided(
+                    shape, strides, dtype=_DTYPES_BY_NAME[dtype], device=place
+                )
+            addresses.append(array.data_ptr())
+            if user is not None:
+                array.record_stream(user)
+            if lengths:
+                # This gives each row its own version counter, so that changing one in place does
+                # not invalidate another's autograd graph.
+                array = list(array.unsafe_split_with_sizes(lengths))
+            elif marks:
+                [array] = _marked([array], marks)
+            arrays.append(array)
+        return arrays, addresses, False
+
+    def copy_bytes(
+        self, host: int, address: int, size: int, device: int, *, to_device: bool
+    ) -> None:
+        # torch has no call that takes an address, so each is wrapped in a tensor.
+        on_host = torch.frombuffer((ctypes.c_char * size).from_address(host), dtype=torch.uint8)
+        interface = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 2}
+        with torch.cuda.device(device):
+            exporter = SimpleNamespace(__cuda_array_interface__=interface)
+            on_device = torch.as_tensor(exporter, device=_cuda_device(device))
+            on_device.copy_(on_host) if to_device else on_host.copy_(on_device)
 
 
 LIBRARY = Torch("torch")
+
+
+def _start_cuda() -> None:
+    # This is false again in a forked child, where `init` then raises.
+    if torch.cuda.is_initialized():
+        return
+    try:
+        if not torch.cuda.is_available():
+            raise RuntimeError("this build of torch has no CUDA, or sees no device")
+        torch.cuda.init()
+    except RuntimeError as error:
+        advice = f'{CHECKLIST}; or unpack with device="cpu"'
+        raise CudaUsageError(f"torch finds no usable GPU ({error}): {advice}") from error
+
+
+@functools.cache
+def _cuda_device(number: int) -> Any:
+    return torch.device("cuda", number)
+
+
+def _as_torch_stream(stream: NamedStream, device: int) -> Any:
+    if isinstance(stream.owner, torch.cuda.Stream):
+        return stream.owner
+    with torch.cuda.device(device):
+        if stream.handle <= LEGACY_STREAM:
+            return torch.cuda.default_stream()
+        return torch.cuda.ExternalStream(stream.handle)
 
 
 def _describe(tensor: Any) -> Description:
@@ -185,21 +262,19 @@ def _describe(tensor: Any) -> Description:
     except (KeyError, RuntimeError) as error:
         raise TypeError(_refusal_message(tensor, error)) from None
 
-    # The owner must hold the memory even if another thread assigns to `tensor.data`.
     if tensor.is_cpu:
         if BETWEEN_PROCESSES.get() and storage.is_shared():
             raise TypeError("a tensor in shared memory is pickled, so that it stays shared")
-        owner, style = storage, _style(dtype, HOST, marks) if marks else style
+        style = _style(dtype, HOST, marks) if marks else style
     elif tensor.is_cuda:
-        # The download of a strided tensor describes its owner again, to get the strides.
-        owner = storage if strides is None else tensor.detach()
         style = _style(dtype, tensor.get_device(), marks)
     else:
         fix = "it has no data" if tensor.is_meta else "call .cpu() first"
         raise TypeError(f"cannot pack a tensor on the {tensor.device.type} device: {fix}")
     if extent and (not address or tensor.storage_offset() * itemsize + extent > storage.nbytes()):
         raise TypeError("cannot pack a tensor whose storage was freed, shrunk or never allocated")
-    return owner, address, shape, strides, style
+    # The storage holds the memory even if another thread assigns to `tensor.data`.
+    return storage, address, shape, strides, style
 
 
 def _strides_and_extent(tensor: Any) -> tuple[tuple[int, ...], int]:
@@ -245,6 +320,7 @@ def _exchange_rules() -> ExchangeRules:
         owner_size=torch.UntypedStorage.nbytes,
         # Whether a tensor in shared memory is refused depends on `BETWEEN_PROCESSES`.
         unusual_owner=["is_shared()"],
+        device_style=_style,
     )
 
 
@@ -263,16 +339,9 @@ def _marked(tensors: Iterable[Any], marks: int) -> Iterable[Any]:
 
 def _resolved(tensor: Any) -> Any:
     """A copy with the lazy conjugation and negation applied."""
-    if not tensor.is_cuda:
-        return tensor.detach().resolve_conj().resolve_neg()
-    if torch.cuda.is_current_stream_capturing():
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
         raise TypeError("cannot pack a tensor while a CUDA graph is being captured")
-    # Synchronize before and after the copy. It runs on the current stream, but the caller may have
-    # passed another stream to `pack`.
-    torch.cuda.synchronize(tensor.device)
-    resolved = tensor.detach().resolve_conj().resolve_neg()
-    torch.cuda.synchronize(tensor.device)
-    return resolved
+    return tensor.detach().resolve_conj().resolve_neg()
 
 
 def refuse_annotations(tensor: Any, allowed: Container[str] = ()) -> None:

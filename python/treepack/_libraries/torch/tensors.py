@@ -10,7 +10,7 @@ import torch
 from torch.nested._internal.nested_tensor import NestedTensor
 
 from treepack._arrays.lookup import of_class
-from treepack._libraries.torch.arrays import refuse_annotations
+from treepack._libraries.torch.arrays import LIBRARY, refuse_annotations
 from treepack._types.kind import Kind, checked_tuple, container_kind, damaged, value_kind
 from treepack._types.spans import used_items
 from treepack.errors import PackError
@@ -110,9 +110,11 @@ def _nested_cost(state: Any) -> int:
 
 def _decode_nested(state: Any) -> Any:
     rows, template, *marks = state
-    return _marked(
-        torch.nested.nested_tensor(rows, dtype=template.dtype, device=template.device), *marks
-    )
+    nested = torch.nested.nested_tensor(rows, dtype=template.dtype, device=template.device)
+    if nested.is_cuda:
+        # torch has only queued its copy of the rows, and the result must be ready on every stream.
+        LIBRARY.current_stream(nested.get_device()).owner.synchronize()
+    return _marked(nested, *marks)
 
 
 def _encode_jagged(tensor: Any) -> Any:

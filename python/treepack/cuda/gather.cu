@@ -1,5 +1,7 @@
 // Copies many arrays, dense or strided, into one buffer: one thread block for each piece.
+// An upload scatters with it too: a target is an offset from the buffer, and may lie outside it.
 // It has no includes and no barriers, so the tests can also compile it for the host.
+// After a change, `make ptx` writes gather.ptx, which is what runs.
 
 typedef long long i64;
 

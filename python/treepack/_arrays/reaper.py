@@ -1,0 +1,89 @@
+"""Releasing memory once the device is done with it, without making the caller wait."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import queue
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from treepack import _native
+from treepack._arrays.cuda import DriverError, NamedStream
+
+
+class Reaper:
+    """A thread that runs, in order, functions which wait for the device."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._reset()
+        # CUDA must not shut down, nor Python free the memory, while a copy is under way.
+        atexit.register(self.drain)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._is_running, self._lock = False, threading.RLock()
+
+    def start(self) -> bool:
+        """Returns false if no thread can be started, as when Python is shutting down."""
+        with self._lock, suppress(RuntimeError):
+            if not self._is_running:
+                threading.Thread(target=self._run, name=self._name, daemon=True).start()
+                self._is_running = True
+        return self._is_running
+
+    def put(self, job: Callable[[], object]) -> None:
+        """Call `start` first. This takes no lock, so a destructor may call it."""
+        self._jobs.put(job)
+
+    def drain(self) -> None:
+        """Wait for the jobs that have been put."""
+        if self._is_running:
+            done = threading.Event()
+            self.put(done.set)
+            done.wait()
+
+    def _run(self) -> None:
+        while True:
+            # A failure of the device stays, and the program's next CUDA call reports it.
+            with suppress(DriverError):
+                self._jobs.get()()
+
+
+RETURNED_LOANS = Reaper("treepack-free")
+# Loans that ended while their stream was being captured, when no event can be recorded on it.
+_overdue: list[tuple[object, _native.Stream, NamedStream]] = []
+
+
+class Loan:
+    """Keeps `memory` from its allocator until `stream` is done with it, as `record_stream` does.
+
+    `RETURNED_LOANS` must have started.
+    """
+
+    def __init__(self, memory: object, device: int, stream: NamedStream) -> None:
+        self._terms = memory, _native.cuda_driver().stream(device, stream.handle), stream
+        for _ in range(len(_overdue)):
+            with suppress(IndexError):
+                _end_loan(*_overdue.pop(0))
+
+    def __del__(self) -> None:
+        # Its terms are missing if `__init__` was interrupted, and globals are while Python exits.
+        try:  # noqa: SIM105
+            _end_loan(*self._terms)
+        except (AttributeError, TypeError):
+            pass
+
+
+def _end_loan(memory: object, stream: _native.Stream, named: NamedStream) -> None:
+    # The driver fails in a forked child, and once the device has. No work can run then.
+    with suppress(DriverError):
+        if stream.is_capturing():
+            _overdue.append((memory, stream, named))
+        elif not stream.is_idle():
+            done = stream.record(True)
+            RETURNED_LOANS.put(lambda: (done.wait(), memory))
