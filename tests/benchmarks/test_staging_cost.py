@@ -1,53 +1,133 @@
-"""What staging costs the host, on the stand-in with its own work left out. No GPU is timed."""
+"""What staging costs the host, on the stand-in with its own work left out. No GPU is timed.
+
+The peer copies the same arrays one by one with their library, and builds no frame.
+"""
 
 import gc
+import itertools
 import multiprocessing
 import os
 import statistics
-import timeit
+import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from operator import attrgetter
+
+import numpy as np
+import pytest
 
 import treepack
 from benchmarks.workloads import build
 
+ROUNDS, TURN_SECONDS = 15, 0.02
+each_library = pytest.mark.parametrize("library", ["cupy", "torch"])
 
-def measure():
+
+def on_the_standin(function, *arguments):
+    """The stand-in must be loaded before CuPy and torch are, so it gets a new process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(function, *arguments).result()
+
+
+def start(library):
+    """The stand-in's controls, and the library's calls: from NumPy, to the device, to the host."""
     os.environ["TREEPACK_TEST_GPU"] = "standin"
-    from gpu import STANDIN, device
+    from gpu import STANDIN
 
-    host = build("ragged")
-    frame = treepack.pack(host)
-    tree = device.to_device(host)
-    device.assert_on_device(treepack.unpack(treepack.pack(tree), device="cuda"), host)
-    STANDIN.queue = lambda *_, **__: None
+    STANDIN.set("skips work", 1)
+    if library == "cupy":
+        import cupy
 
-    arrays = [array for field in tree for array in field]
-    facts = attrgetter("data.ptr", "data.device_id", "dtype", "shape", "_c_contiguous")
-    make = partial(device.cupy.ndarray, (9,), arrays[0].dtype, arrays[0].data)
-    calls = {
-        "pack NumPy": partial(treepack.pack, host),
-        "pack CuPy": partial(treepack.pack, tree),
-        "pack floor": lambda: all(map(facts, arrays)),
-        "unpack NumPy": partial(treepack.unpack, frame),
-        "unpack CuPy": partial(treepack.unpack, frame, device="cuda"),
-        "unpack floor": lambda: [make() for _ in arrays],
-    }
+        return STANDIN, np.asarray, cupy.asarray, cupy.ndarray.get
+    import torch
+
+    from gpu.standin import torch_kernels
+
+    # No kernel runs here, and their twins would add Python code to each of torch's copies.
+    torch_kernels.uninstall()
+    return STANDIN, torch.from_numpy, torch.Tensor.cuda, torch.Tensor.cpu
+
+
+def mapped(function, tree):
+    if isinstance(tree, dict):
+        return {key: mapped(function, value) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return [mapped(function, item) for item in tree]
+    return function(tree) if hasattr(tree, "shape") else tree
+
+
+def host_seconds(standin, calls):
+    """The median CPU time of each call, less the time inside the stand-in's driver."""
+
+    def turn(call, repeats):
+        own, start = standin.own_seconds, time.thread_time()
+        for _ in itertools.repeat(None, repeats):
+            call()
+        return (time.thread_time() - start - (standin.own_seconds - own)) / repeats
+
     gc.collect()
     gc.freeze()
-    rounds = [
-        [timeit.timeit(call, gc.enable, number=3) / 3 for call in calls.values()] for _ in range(15)
-    ]
+    for call in calls.values():
+        call()
+    repeats = {name: max(1, int(TURN_SECONDS / turn(call, 2))) for name, call in calls.items()}
+    rounds = [[turn(calls[name], repeats[name]) for name in calls] for _ in range(ROUNDS)]
     return dict(zip(calls, map(statistics.median, zip(*rounds, strict=True)), strict=True))
 
 
-def test_host_cost_of_ragged(race):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        seconds = fresh.submit(measure).result()
-    floors = {"pack": "reading CuPy's attributes", "unpack": "CuPy's constructor"}
-    for call, floor in floors.items():
-        numpy, cupy, least = (seconds[f"{call} {it}"] for it in ("NumPy", "CuPy", "floor"))
-        race.note(f"{call}: {cupy * 1e3:.2f} ms for CuPy, {numpy * 1e3:.2f} ms for NumPy")
-        race.figure(f"{call}, against NumPy", cupy / numpy, "x", at_most=4)
-        race.figure(f"{floor} alone", least / numpy, "x")
+def time_both_ways(library, workload):
+    standin, from_numpy, up, down = start(library)
+    host, on_host, on_device = mapped(from_numpy, build(workload)), [], []
+    tree, frame = mapped(up, host), treepack.pack(host)
+    mapped(on_host.append, host)
+    mapped(on_device.append, tree)
+    packing = {
+        "treepack": partial(treepack.pack, tree),
+        "array by array": lambda: list(map(down, on_device)),
+    }
+    unpacking = {
+        "treepack": partial(treepack.unpack, frame, device="cuda"),
+        "array by array": lambda: list(map(up, on_host)),
+    }
+    return host_seconds(standin, packing), host_seconds(standin, unpacking)
+
+
+@each_library
+@pytest.mark.parametrize(("workload", "musts"), [("ragged", (8, None)), ("message", (1, 1))])
+def test_host_cost(race, library, workload, musts):
+    results = on_the_standin(time_both_ways, library, workload)
+    for call, seconds, must in zip(["pack", "unpack"], results, musts, strict=True):
+        race.note(call)
+        race.compare(seconds, must=must)
+
+
+def time_strided(library):
+    standin, from_numpy, up, down = start(library)
+    tree = [grid[:, ::2] for grid in up(from_numpy(np.zeros((20_000, 8, 8), np.float32)))]
+    calls = {
+        "treepack": partial(treepack.pack, tree),
+        "array by array": lambda: list(map(down, tree)),
+    }
+    seconds, before = host_seconds(standin, calls), standin.counts
+    treepack.pack(tree)
+    return seconds, (standin.counts - before)["launches"]
+
+
+@each_library
+def test_host_cost_of_small_strided_arrays(race, library):
+    seconds, launches = on_the_standin(time_strided, library)
+    race.compare(seconds, must=3)
+    race.figure("launches", launches, at_most=4)
+
+
+def measure_scratch(library, call):
+    standin, from_numpy, up, _ = start(library)
+    tree = list(up(from_numpy(np.zeros((5000, 60_000), np.uint8))))
+    before = standin.level("device bytes")
+    standin.reset_peak()
+    treepack.pack(tree) if call == "pack" else treepack.cuda.pack_async(tree).result()
+    return standin.level("peak device bytes") - before
+
+
+@each_library
+def test_device_scratch_for_5000_arrays_of_60_kb(race, library):
+    for call in "pack", "pack_async":
+        race.figure(call, on_the_standin(measure_scratch, library, call) / 1e6, " MB", at_most=64)

@@ -8,8 +8,9 @@ import treepack.cuda
 from gpu import LIBRARIES, STANDIN, device
 from gpu.device import KB
 from treepack._arrays import cuda as _runtime
+from treepack.cuda._kernel import kernel_for
 
-collect_ignore = [] if "torch" in LIBRARIES else ["test_spacy.py", "test_torch.py"]
+collect_ignore = [] if "torch" in LIBRARIES else ["test_spacy.py", "test_torch.py", "test_torch_types.py"]
 
 
 def pytest_generate_tests(metafunc):
@@ -74,8 +75,6 @@ def fresh_warnings(monkeypatch):
 @pytest.fixture
 def broken_compiler(fresh_warnings):
     """The driver cannot compile PTX, as in a container that lacks that part of it."""
-    from treepack.cuda._kernel import kernel_for
-
     if not STANDIN:
         pytest.skip("makes the stand-in fail")
     kernel_for.cache_clear()

@@ -113,6 +113,22 @@ def side_stream():
     return cupy.cuda.Stream(non_blocking=True)
 
 
+def library_stream():
+    """A new stream that the present library made, and the same stream for CuPy's calls."""
+    if not TENSORS:
+        return (side_stream(),) * 2
+    stream = TENSORS.torch.cuda.Stream()
+    with warnings.catch_warnings():
+        # Its successor is not in CuPy 12.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return stream, cupy.cuda.ExternalStream(stream.cuda_stream)
+
+
+def entered(stream):
+    """Like `using`, for the first result of `library_stream`."""
+    return TENSORS.torch.cuda.stream(stream) if TENSORS else stream
+
+
 def assert_on_device(actual, expected, device=0):
     """Every array of `actual` is the library's, on `device`, and holds what `expected` does."""
     if TENSORS:

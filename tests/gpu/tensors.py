@@ -19,6 +19,8 @@ def use(patch, alone=True):
 
     if alone:
         patch.setattr(arrays, "load_cupy", refuse)
+        patch.setattr(arrays, "_cupy", refuse)
+        patch.setattr(arrays.CuPy, "may_use_cuda", lambda _: False)
 
 
 def _shaped(flat, array):

@@ -16,6 +16,7 @@ from gpu.device import (
     before_host_copy,
     counting,
     each_library,
+    empty_caches,
     is_pinned,
     pinned_bytes,
     random,
@@ -55,6 +56,32 @@ def test_ten_thousand_small_arrays(kind):
     assert_same(treepack.unpack(frame), host)
     assert buffer[: len(frame)] == frame
     assert_on_device(back, host)
+
+
+@standin_only
+def test_many_strided_arrays_take_one_launch():
+    host = random((2000, 6, 4))
+    tree = [grid[: 2 + index % 5, ::2] for index, grid in enumerate(to_device(host))]
+    with counting() as counts:
+        frame = treepack.pack(tree)
+    assert (counts["launches"], counts["transfers"]) == (1, 2)
+    expected = [grid[: 2 + index % 5, ::2] for index, grid in enumerate(host)]
+    assert_same(treepack.unpack(frame), expected)
+
+
+@standin_only
+@pytest.mark.parametrize("pack", [treepack.pack, lambda tree: pack_async(tree).result()])
+def test_one_scratch_buffer_serves_every_chunk(pack):
+    host = random((200, 60_000), np.uint8)
+    tree = list(to_device(host))
+    configure(pinned_bytes=2 * MB)
+    empty_caches()
+    before = STANDIN.level("device bytes")
+    STANDIN.reset_peak()
+    frame = pack(tree)
+    # torch's allocator takes 2 MiB at a time.
+    assert 0 < STANDIN.level("peak device bytes") - before <= 2 * MB
+    assert_same(treepack.unpack(frame), list(host))
 
 
 @standin_only

@@ -11,11 +11,16 @@ from gpu.device import (
     as_arrays,
     assert_on_device,
     assert_same,
+    delay,
     each_library,
+    filled,
+    overwrite,
     random,
+    side_stream,
     to_device,
     to_host,
     two_devices,
+    using,
 )
 from treepack import Executor
 
@@ -51,3 +56,25 @@ def test_on_the_second_device(pool):
     number, _, returned, _ = pool.submit(inspect, tree, None).result()
     assert number == 1
     assert_on_device(returned, host, device=1)
+
+
+def test_arguments_follow_the_submitter_s_stream(pool):
+    host, stream = {"x": random(1000)}, side_stream()
+    tree = to_device(host)
+    with using(stream):
+        delay(stream)
+        overwrite(tree, 7, stream)
+        future = pool.submit(to_host, tree)
+    assert_same(future.result(), filled(host, 7))
+    # `map` submits the second task later, under another stream.
+    trees = to_device([host, host])
+    with using(stream):
+        results = pool.map(to_host, written(trees, stream), buffersize=1)
+    assert_same(list(results), [host, filled(host, 8)])
+
+
+def written(trees, stream):
+    """The two trees, of which the second is still being written."""
+    delay(stream)
+    overwrite(trees[1], 8, stream)
+    return iter(trees)

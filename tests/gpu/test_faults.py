@@ -43,8 +43,9 @@ from gpu.device import (
     using,
 )
 from gpu.standin.controls import INTERRUPT
-from treepack import UnpackError
-from treepack.cuda import _pinned, configure, pack_async, pinned_buffer
+from treepack import UnpackError, _native
+from treepack._arrays.cuda import DriverError
+from treepack.cuda import _pinned, _pipeline, configure, pack_async, pinned_buffer
 
 pytestmark = each_library
 
@@ -87,6 +88,54 @@ def test_without_the_kernel_a_wide_view_comes_in_parts_and_in_order(broken_compi
     overwrite(array, 3, stream)
     frame = treepack.pack(array[:, 5], stream=stream)
     assert_same(treepack.unpack(frame), filled(host[:, 5], 3))
+
+
+@pytest.fixture
+def no_backend(monkeypatch, fresh_warnings):
+    """A function after which the library still reaches the GPU, but treepack's driver does not."""
+
+    def refuse():
+        raise DriverError("libcuda.so.1 cannot be loaded", 303)
+
+    def begin():
+        monkeypatch.setattr(_native, "cuda_driver", refuse)
+        monkeypatch.setattr(_native, "cuda_devices_in_use", lambda: None)
+
+    yield begin
+    monkeypatch.undo()
+
+
+def test_without_the_backend(host, no_backend, library):
+    def both_ways():
+        delay(stream)
+        overwrite(arrays, 5, stream)
+        assert treepack.pack(tree, stream=stream) == frame
+        every_way(tree, frame)
+        for options in {}, {"copy": True}, {"non_blocking": True, "stream": stream}:
+            back = treepack.unpack(treepack.pack(own(host)), device="cuda", **options)
+            assert_on_device(back, host)
+
+    arrays, stream = to_device(host), side_stream()
+    tree = awkward(arrays)
+    frame = treepack.pack(awkward(to_device(filled(host, 5))))
+    no_backend()
+    assert "cannot start CUDA's driver" in only_warning(both_ways)
+
+
+@standin_only
+def test_a_block_is_never_reused_if_its_copy_cannot_be_waited_for(host, monkeypatch):
+    monkeypatch.setattr(_pipeline, "_abandoned", set())
+    tree, stream = to_device(host[0]), side_stream()
+    with (
+        STANDIN.failing("cuEventRecord", LAUNCH_FAILURE),
+        STANDIN.failing("cuStreamSynchronize", LAUNCH_FAILURE),
+        pytest.raises(treepack.PackError, match="cuEventRecord failed with CUDA_ERROR_LAUNCH"),
+    ):
+        treepack.pack(tree, stream=stream)
+    # With the same block, this copy would race with the one that is still queued.
+    other = filled(host[0], 1)
+    assert_same(treepack.unpack(treepack.pack(to_device(other))), other)
+    _pipeline._abandoned.pop().close()
 
 
 @standin_only
@@ -321,8 +370,21 @@ def test_a_call_during_graph_capture_is_refused(host):
     assert_same(treepack.unpack(treepack.pack(tree, stream=stream)), host)
 
 
+def test_a_pending_future_and_a_capture_leave_each_other_alone(host):
+    tree, stream, captured = to_device(host), side_stream(), side_stream()
+    pack_async(tree, stream=stream).result()
+    # In this mode, a wait on any thread fails the capture.
+    captured.begin_capture(runtime.streamCaptureModeGlobal)
+    try:
+        # The block and the scratch memory are those of the first call.
+        frame = pack_async(tree, stream=stream).result()
+    finally:
+        captured.end_capture()
+    assert_same(treepack.unpack(frame), host)
+
+
 @cupy_only
-def test_so_is_one_on_the_legacy_stream_that_would_join_a_capture(host):
+def test_a_call_on_the_legacy_stream_that_would_join_a_capture_is_refused(host):
     tree = to_device(host)
     with capturing(cupy.cuda.Stream()), pytest.raises(treepack.PackError, match="being captured"):
         treepack.pack(tree)

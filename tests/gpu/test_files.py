@@ -1,10 +1,24 @@
 """Device trees in files, and the command line where there is a device."""
 
+import re
+import sys
+
 import pytest
-from cupy.cuda import runtime
 
 import treepack
-from gpu.device import assert_on_device, random, rows, to_device
+from gpu import STANDIN
+from gpu.device import (
+    LAUNCH_FAILURE,
+    NO_DRIVER,
+    NO_GPU,
+    assert_on_device,
+    counting,
+    random,
+    rows,
+    run_python,
+    standin_only,
+    to_device,
+)
 from treepack.cli import main
 
 
@@ -31,34 +45,61 @@ def doctor(capsys):
 def test_doctor_makes_a_round_trip(doctor):
     status, out = doctor("--gpu")
     assert status == 0, out
-    for finding in "ok CuPy", "ok CUDA driver", "ok NVRTC", "ok GPU 0 round trip on":
+    for finding in "ok CuPy", "ok CUDA driver", "ok GPU 0 the kernel runs on", "of CuPy's arrays":
         assert finding in out
 
 
-def test_doctor_sees_a_kernel_fail_to_compile(doctor, broken_compiler):
+@pytest.fixture
+def no_libraries(monkeypatch):
+    for name in "cupy", "torch":
+        monkeypatch.setitem(sys.modules, name, None)
+
+
+@standin_only
+def test_doctor_runs_the_kernel_with_no_library(doctor, no_libraries):
+    with counting() as counts:
+        status, out = doctor("--gpu")
+    assert (status, counts["launches"]) == (0, 2), out
+    assert "ok GPU 1 the kernel runs on the stand-in" in out
+
+
+def test_doctor_sees_a_kernel_fail_to_load(doctor, broken_compiler):
     with pytest.warns(Warning):
         status, out = doctor("--gpu")
     assert status == 0, out
-    assert "missing NVRTC" in out
-    assert "fix: pip install nvidia-cuda-nvrtc" in out
+    assert "missing kernel small and strided arrays are slower on GPU 0: cuModuleLoadData" in out
+    assert "fix: update the NVIDIA driver" in out
 
 
+@standin_only
+def test_doctor_sees_a_kernel_fail_to_run(doctor, no_libraries):
+    with STANDIN.failing("cuLaunchKernel", LAUNCH_FAILURE):
+        status, out = doctor()
+    assert (status, "FAILED GPU 0 cuLaunchKernel failed with" in out) == (1, True)
+    with STANDIN.skipping_work():
+        status, out = doctor()
+    assert (status, "FAILED GPU 0 the kernel gave wrong values" in out) == (1, True)
+
+
+DOCTOR = """
+sys.modules["cupy"] = None
+from treepack.cli import main
+print(main(["doctor"]), main(["doctor", "--gpu"]))
+"""
+MISMATCHED = "import gpu; failure = gpu.STANDIN.failing('cuInit', 803); failure.__enter__()"
+
+
+@standin_only
 @pytest.mark.parametrize(
-    ("version", "code", "status", "finding", "fix"),
+    ("setup", "machine", "statuses", "finding"),
     [
-        (0, 35, 0, "missing CUDA driver none found", "install or update the NVIDIA driver"),
-        (11040, 35, 1, "FAILED CUDA driver 11.4, but", "install or update the NVIDIA driver"),
-        (13000, 100, 0, "missing CUDA driver 13.0, but", "check CUDA_VISIBLE_DEVICES"),
+        ("", NO_DRIVER, "0 1", r"missing CUDA driver none found fix: install or update"),
+        ("", NO_GPU, "0 1", r"missing CUDA driver \d+\.\d, but .* fix: check CUDA_VISIBLE_DEVICES"),
+        (MISMATCHED, {}, "1 1", r"FAILED CUDA driver \d+\.\d, but cuInit .* fix: install or update"),
     ],
+    ids=["no driver", "no GPU", "a broken driver"],
 )
-def test_doctor_tells_driver_faults_apart(doctor, monkeypatch, version, code, status, finding, fix):
-    def fail():
-        raise runtime.CUDARuntimeError(code)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(runtime, "driverGetVersion", lambda: version)
-        patch.setattr(runtime, "getDeviceCount", fail)
-        found, out = doctor()
-    assert found == status
-    assert finding in out
-    assert f"fix: {fix}" in out
+def test_doctor_tells_driver_faults_apart(setup, machine, statuses, finding):
+    out = " ".join(run_python(setup + DOCTOR, **machine).split())
+    assert out.endswith(statuses)
+    assert re.search(finding, out)

@@ -173,6 +173,22 @@ def test_jax(platform, dtype, monkeypatch):
         assert_same(np.asarray(treepack.unpack(frame)), np.full((2048, 2048), 2, dtype))
 
 
+def test_jax_without_its_cpu_backend(monkeypatch):
+    """This is what `JAX_PLATFORMS=cuda` does to `jax.devices`."""
+    jax = pytest.importorskip("jax")
+
+    def devices(backend=None):
+        if backend == "cpu":
+            raise RuntimeError("Unknown backend cpu")
+        return jax.local_devices()
+
+    monkeypatch.setattr(jax, "devices", devices)
+    host = random(9)
+    back = treepack.unpack(treepack.pack(host), arrays="jax")
+    assert isinstance(back, jax.Array)
+    assert_same(np.asarray(back), host)
+
+
 @two_devices
 @each_protocol
 def test_an_array_on_another_device_is_read_where_it_is(wrap):

@@ -65,7 +65,7 @@ def test_one_transfer_each_way_and_one_registration(channel, monkeypatch):
 
 
 @standin_only
-def test_host_trees_register_nothing_until_they_go_up(channel):
+def test_host_trees_register_nothing_until_they_go_up(channel, library):
     host = [random(MB), random(MB // 2, seed=1), rows(99, "f4")]
     with counting() as sent:
         channel.put(own(host))
@@ -74,7 +74,9 @@ def test_host_trees_register_nothing_until_they_go_up(channel):
     with counting() as received:
         back = channel.get(device="cuda")
     assert not any(name.startswith("cu") for name in sent)
-    assert (received["transfers"], received["registrations"]) == (1, 1)
+    # CuPy's arrays share one allocation, and each large tensor has its own.
+    transfers = {"cupy": 1, "torch": 3}[library]
+    assert (received["transfers"], received["registrations"]) == (transfers, 1)
     assert_on_device(back, host)
 
 

@@ -192,7 +192,7 @@ def test_torch_s_kernels_run_late_on_the_same_machine():
     tensor, stream = torch.arange(4, device="cuda"), torch.cuda.Stream()
     torch.cuda.current_stream().synchronize()
     with torch.cuda.stream(stream):
-        tensor[::2] += 10
+        tensor[::2].add_(10)
     assert cupy.asarray(tensor).get().tolist() == [0, 1, 2, 3]
     assert set(STANDIN.take_faults()) == {"kernel races with copy"}
     assert tensor.tolist() == [10, 1, 12, 3]

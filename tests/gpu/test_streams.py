@@ -5,6 +5,7 @@ import gc
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import cupy
 import numpy as np
@@ -31,6 +32,7 @@ from gpu.device import (
     using,
 )
 from treepack import PackError, UnpackError
+from treepack._arrays.lookup import of_class
 from treepack.cuda import pack_async, pinned_buffer
 
 pytestmark = each_library
@@ -286,3 +288,45 @@ def test_a_stream_serves_one_device(host, tree):
     with pytest.raises(UnpackError, match="belongs to cuda:1, but the arrays to cuda:0"):
         treepack.unpack(frame, device="cuda:0", stream=stream)
     assert_on_device(treepack.unpack(frame, device="cuda", stream=stream), host, device=1)
+
+
+@two_devices
+def test_a_bare_stream_of_another_device(host, tree):
+    with cupy.cuda.Device(1):
+        other, stream = to_device(host), side_stream()
+        overwrite(other, 1, stream)
+    bare = SimpleNamespace(__cuda_stream__=lambda: (0, stream.ptr))
+    frame = treepack.pack(other, stream=bare)
+    back = treepack.unpack(frame, device="cuda", stream=bare)
+    assert_on_device(back, filled(host, 1), device=1)
+    with pytest.raises(PackError, match="belongs to cuda:1, but the arrays to cuda:0"):
+        treepack.pack(tree, stream=bare)
+    assert_same(treepack.unpack(treepack.pack(tree)), host)
+
+
+def test_hooks_run_on_the_named_stream(tree, library):
+    class Box:
+        def __init__(self, content):
+            self.content = content
+
+    def note(content):
+        seen.append(of_class(type(tree['large'])).current_stream(0).handle)
+        return content
+
+    seen, stream = [], side_stream()
+    treepack.register(
+        Box, name=f"{library} box", encode=lambda box: note(box.content), decode=note
+    )
+    treepack.unpack(treepack.pack(Box(tree), stream=stream), device="cuda", stream=stream)
+    note(None)
+    assert seen == [stream.ptr, stream.ptr, 0]
+
+
+@cupy_only
+def test_a_pinned_source_may_change_once_a_ragged_has_moved():
+    values = np.frombuffer(pinned_buffer(4000), np.int32)
+    values[:] = 1
+    delay(cupy.cuda.get_current_stream())
+    moved = treepack.Ragged(values, [0, 10, 1000]).to("cuda")
+    values[:] = 2
+    assert_on_device(moved.values, np.ones(1000, np.int32))

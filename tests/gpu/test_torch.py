@@ -11,6 +11,7 @@ import treepack
 from gpu import STANDIN
 from gpu.device import (
     KB,
+    NO_GPU,
     OUT_OF_MEMORY,
     assert_on_device,
     counting,
@@ -28,7 +29,7 @@ from gpu.device import (
     using,
 )
 from support.compare import assert_same
-from treepack import Ragged, UnpackError
+from treepack import Ragged
 from treepack.cli import main
 from treepack.cuda import pack_async, pinned_buffer
 
@@ -157,13 +158,21 @@ print(treepack.unpack(frame, device="cuda")["x"])
     assert run_python(code).strip() == "tensor([0, 2, 4], device='cuda:0')"
 
 
-def test_without_a_gpu_that_torch_can_use(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    frame = treepack.pack(torch.ones(3))
-    with pytest.raises(UnpackError, match="torch finds no usable GPU"):
-        treepack.unpack(frame, device="cuda")
-    for device in "source", torch.device("cpu"):
-        assert torch.equal(treepack.unpack(frame, device=device), torch.ones(3))
+WITHOUT_A_GPU = """
+import torch, treepack
+frame = treepack.pack(torch.ones(3))
+print([treepack.unpack(frame, device=device).tolist() for device in ("source", torch.device("cpu"))])
+try:
+    treepack.unpack(frame, device="cuda")
+except treepack.UnpackError as error:
+    print(error)
+"""
+
+
+def test_without_a_gpu_that_torch_can_use():
+    values, error = run_python(WITHOUT_A_GPU, **NO_GPU).splitlines()
+    assert values == str([[1.0] * 3] * 2)
+    assert "torch finds no usable GPU" in error
 
 
 @pytest.mark.parametrize("allocate", [bytearray, pinned_buffer])

@@ -75,6 +75,20 @@ def test_arrays_are_views_of_one_allocation_and_keep_it(host):
     assert_on_device(kept, host["fortran"])
 
 
+def test_an_array_of_a_kilobyte_is_aligned_as_the_allocator_s_are():
+    host = [random(size, "f2") for size in (3, 1024, *range(20), 500, 5, 501)]
+    tree = treepack.unpack(treepack.pack(own(host)), device="cuda")
+    assert_on_device(tree, host)
+    assert [array.data.ptr % 512 for array in as_arrays(tree) if array.nbytes >= 1000] == [0] * 3
+
+
+def test_a_copy_has_allocations_of_its_own():
+    host = [row for row in rows(40) if len(row)]
+    tree = treepack.unpack(treepack.pack(own(host)), device="cuda", copy=True)
+    assert_on_device(tree, host)
+    assert all(array.data.ptr == array.data.mem.ptr for array in as_arrays(tree))
+
+
 def test_arrays_do_not_overlap():
     host = rows(30)
     tree = treepack.unpack(treepack.pack(own(host)), device="cuda")

@@ -6,6 +6,7 @@ import atexit
 import os
 import queue
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -66,17 +67,12 @@ class Loan:
     """
 
     def __init__(self, memory: object, device: int, stream: NamedStream) -> None:
-        self._terms = memory, _native.cuda_driver().stream(device, stream.handle), stream
+        # Not `__del__`: if the loan were garbage in a cycle, the stream's own could run first.
+        terms = memory, _native.cuda_driver().stream(device, stream.handle), stream
+        weakref.finalize(self, _end_loan, *terms).atexit = False
         for _ in range(len(_overdue)):
             with suppress(IndexError):
                 _end_loan(*_overdue.pop(0))
-
-    def __del__(self) -> None:
-        # Its terms are missing if `__init__` was interrupted, and globals are while Python exits.
-        try:  # noqa: SIM105
-            _end_loan(*self._terms)
-        except (AttributeError, TypeError):
-            pass
 
 
 def _end_loan(memory: object, stream: _native.Stream, named: NamedStream) -> None:
@@ -86,4 +82,5 @@ def _end_loan(memory: object, stream: _native.Stream, named: NamedStream) -> Non
             _overdue.append((memory, stream, named))
         elif not stream.is_idle():
             done = stream.record(True)
+            # The job holds the memory until it has run.
             RETURNED_LOANS.put(lambda: (done.wait(), memory))

@@ -39,9 +39,8 @@ class _PendingFrame:
         # The plan keeps the device arrays alive.
         self._plan = plan
         self._draft = _native.draft(plan.size)
-        self._image = memoryview(self._draft)
         self._pipeline = Pipeline(background=True)
-        if groups := plan.begin(self._image):
+        if groups := plan.begin(self._draft):
             download(groups, stream, self._pipeline)
 
     def finish(self, future: Future[bytes]) -> None:
@@ -53,7 +52,5 @@ class _PendingFrame:
             future.set_result(frame)
 
     def _frame(self) -> bytes:
-        with self._image as image:
-            finish_download(self._pipeline)
-            compressed = self._plan.end(image)
-        return compressed or self._draft.finish()
+        finish_download(self._pipeline)
+        return self._plan.end(self._draft) or self._draft.finish()

@@ -64,6 +64,16 @@ class Controls:
         """Change the "driver version", or whether the driver "skips work": copies and kernels."""
         self.call("set", name.encode(), c_int64(value))
 
+    @contextlib.contextmanager
+    def skipping_work(self):
+        """Copies and kernels are checked and counted, but do not run."""
+        self.call("wait_for_all")
+        self.set("skips work", 1)
+        try:
+            yield
+        finally:
+            self.set("skips work", 0)
+
     def hold(self, stream, seconds):
         """Hold a stream until the returned function is called, or it is waited for that long."""
         number = c_size_t()
