@@ -40,7 +40,8 @@ pub fn split(
     // Regions that share an allocation are staged as they will lie there, and go up in one copy.
     let suits_kernel = |index: usize| {
         let (region, next) = (&regions[index], regions.get(index + 1));
-        let is_alone = !(region.shares_allocation || next.is_some_and(|it| it.shares_allocation));
+        let is_alone =
+            !(region.shares_allocation || next.is_some_and(|next| next.shares_allocation));
         region.layout.is_some() || (region.size <= SMALL_ARRAY && is_alone)
     };
     let gathers = may_gather
@@ -49,6 +50,7 @@ pub fn split(
     let mut builder =
         Builder { chunks: Vec::new(), chunk: Chunk::new(host.clone(), is_direct), limit };
     if gathers {
+        builder.chunk.pieces.checked_reserve(regions.len().min(limit / PIECE_SIZE))?;
         let (mut follows, mut last_layout) = (false, None);
         for (index, region) in regions.iter().enumerate() {
             let may_bridge = replace(&mut follows, suits_kernel(index)) && region.may_bridge;
@@ -183,16 +185,10 @@ impl Builder {
                 self.chunk.layouts.checked_reserve(words.len())?;
                 self.chunk.layouts.extend(&layouts[words.clone()]);
             }
-            self.chunk.pieces.add(match last_layout.filter(|_| layout.is_some()) {
-                Some((_, start)) => {
-                    let run = Run { position, address: region.device, size };
-                    Piece { run, first, layout: Some(start) }
-                }
-                None => {
-                    let run = Run { position, address: region.device + first, size };
-                    Piece { run, first: 0, layout: None }
-                }
-            })?;
+            let layout = last_layout.filter(|_| layout.is_some()).map(|(_, start)| start);
+            let (skipped, first) = if layout.is_some() { (0, first) } else { (first, 0) };
+            let run = Run { position, address: region.device + skipped, size };
+            self.chunk.pieces.add(Piece { run, first, layout })?;
             self.place(&mut rest, position, size, bridged.is_some())?;
         }
         Ok(())

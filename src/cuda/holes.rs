@@ -56,6 +56,7 @@ pub fn downloads<'py>(
 ) -> Result<Bound<'py, PyList>> {
     let (addresses, mut groups, mut last) = (frame.addresses(), Vec::<Group>::new(), None);
     assert!(frame.is_writable());
+    Piece::check_holes_unmoved(py, pieces)?;
     for piece in pieces {
         let Some(Hole { address, device, library, strided, owner }) = piece.hole() else {
             continue;
@@ -83,14 +84,14 @@ pub fn downloads<'py>(
             group.foreign.append(owner)?;
         }
     }
-    let (host, list) = (Arc::new(Host { buffers: vec![frame], origin: None }), PyList::empty(py));
+    let (host, tuples) = (Arc::new(Host { buffers: vec![frame], origin: None }), PyList::empty(py));
     for Group { key: (device, library), regions, layouts, foreign, .. } in groups {
-        list.append((
+        tuples.append((
             device,
             library.0,
             Transfer { host: host.clone(), regions, layouts },
             foreign,
         ))?;
     }
-    Ok(list)
+    Ok(tuples)
 }

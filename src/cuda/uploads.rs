@@ -114,7 +114,8 @@ impl Uploads {
                 let start =
                     end.next_multiple_of(if size < ALIGNED_FROM { WIDEST_WORD } else { ALIGNMENT });
                 end = start + size;
-                let strides = column.strides(shape).map(|it| PyTuple::new(py, it)).transpose()?;
+                let strides =
+                    column.strides(shape).map(|steps| PyTuple::new(py, steps)).transpose()?;
                 let shape = PyTuple::new(py, shape)?;
                 parts.append((shape, strides, &column.dtype, column.marks, lengths, start, size))
             };

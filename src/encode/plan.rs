@@ -378,7 +378,6 @@ impl Plan {
             return Ok(());
         }
         let frame = output.source(py)?;
-        self.image.unmoved(py, range.clone())?;
         callbacks::download(
             &cuda::downloads(py, pieces, (frame, range.start), false)?,
             &self.stream,

@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import treepack
+from benchmarks import overlap
 from benchmarks.workloads import build
 from treepack.cuda import pack_async, pinned_buffer
 
@@ -115,8 +116,6 @@ def test_pack_strided(race):
     ],
 )
 def test_tensors(race, direction, workload, must):
-    """Tensors are staged by torch alone, even where there is CuPy."""
-
     def move(array):
         return torch.from_numpy(array).cuda()
 
@@ -129,6 +128,19 @@ def test_tensors(race, direction, workload, must):
         ours = partial(treepack.unpack, treepack.pack(tree), device="cuda")
         theirs = partial(msgpack_and_upload, msgpack_numpy.packb(host), move)
     race({"treepack": ours, "tensor by tensor": theirs}, must=must)
+
+
+def test_uploads_that_overlap_compute(race):
+    """Each step multiplies matrices for some milliseconds, while the next 38 MB batch goes up."""
+    steps = 20
+    loops = overlap.loops((64, 3, 224, 224), side=4096, steps=steps)
+    alone = loops.pop("no upload")
+    assert len({loop() for loop in [alone, *loops.values()]}) == 1
+    seconds = race.time(loops | {"no upload": alone}, items=steps)
+    floor = seconds.pop("no upload")
+    race.compare(seconds)
+    share = floor / seconds["treepack, non_blocking"]
+    race.figure("the rate of steps, against no upload", share, "x", at_least=0.9)
 
 
 def test_pack_async_returns(race):

@@ -1,6 +1,7 @@
 """What staging costs the host, on the stand-in with its own work left out. No GPU is timed.
 
-The peer copies the same arrays one by one with their library, and builds no frame.
+The targets are against copying the same arrays one by one, which builds no frame. The other peer
+also does what a program must to send them: it uses msgpack-numpy.
 """
 
 import gc
@@ -9,13 +10,17 @@ import multiprocessing
 import os
 import statistics
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
+import msgpack
+import msgpack_numpy
 import numpy as np
 import pytest
 
 import treepack
+import treepack.cuda
 from benchmarks.workloads import build
 
 ROUNDS, TURN_SECONDS = 15, 0.02
@@ -75,6 +80,16 @@ def host_seconds(standin, calls):
 
 def time_both_ways(library, workload):
     standin, from_numpy, up, down = start(library)
+
+    def encode(array):
+        return msgpack_numpy.encode(np.asarray(down(array)))
+
+    def decode(fields):
+        return up(from_numpy(msgpack_numpy.decode(fields))) if b"nd" in fields else fields
+
+    # torch warns that msgpack-numpy's arrays are read-only.
+    warnings.simplefilter("ignore", UserWarning)
+    document = msgpack_numpy.packb(build(workload))
     host, on_host, on_device = mapped(from_numpy, build(workload)), [], []
     tree, frame = mapped(up, host), treepack.pack(host)
     mapped(on_host.append, host)
@@ -82,17 +97,21 @@ def time_both_ways(library, workload):
     packing = {
         "treepack": partial(treepack.pack, tree),
         "array by array": lambda: list(map(down, on_device)),
+        "the same + msgpack-numpy": partial(msgpack.packb, tree, default=encode),
     }
     unpacking = {
         "treepack": partial(treepack.unpack, frame, device="cuda"),
         "array by array": lambda: list(map(up, on_host)),
+        "the same + msgpack-numpy": partial(msgpack.unpackb, document, object_hook=decode),
     }
     return host_seconds(standin, packing), host_seconds(standin, unpacking)
 
 
 @each_library
-@pytest.mark.parametrize(("workload", "musts"), [("ragged", (8, None)), ("message", (1, 1))])
-def test_host_cost(race, library, workload, musts):
+@pytest.mark.parametrize("workload", ["ragged", "message"])
+def test_host_cost(race, library, workload):
+    # CuPy's own constructor is most of what unpacking `ragged` costs, so that has no target.
+    musts = {"ragged": (8, 14 if library == "torch" else None), "message": (1, 1)}[workload]
     results = on_the_standin(time_both_ways, library, workload)
     for call, seconds, must in zip(["pack", "unpack"], results, musts, strict=True):
         race.note(call)

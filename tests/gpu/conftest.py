@@ -10,7 +10,9 @@ from gpu.device import KB
 from treepack._arrays import cuda as _runtime
 from treepack.cuda._kernel import kernel_for
 
-collect_ignore = [] if "torch" in LIBRARIES else ["test_spacy.py", "test_torch.py", "test_torch_types.py"]
+collect_ignore = (
+    [] if "torch" in LIBRARIES else ["test_spacy.py", "test_torch.py", "test_torch_types.py"]
+)
 
 
 def pytest_generate_tests(metafunc):

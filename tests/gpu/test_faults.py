@@ -341,6 +341,10 @@ before = state()
 tree = {"x": np.arange(5), "y": [np.ones(2)]}
 treepack.unpack(treepack.pack(tree), device="source")
 treepack.unpack(treepack.cuda.pack_async(tree).result())
+if "cupy" in sys.modules:
+    treepack.pack(tree, stream=cupy.cuda.Stream.null)
+with treepack.Executor(1) as pool:
+    pool.submit(len, tree).result()
 treepack.cuda.configure(pinned_bytes=0)
 treepack.load(sys.argv[1])
 with treepack.Channel(pinned=True) as channel:

@@ -95,7 +95,12 @@ MISMATCHED = "import gpu; failure = gpu.STANDIN.failing('cuInit', 803); failure.
     [
         ("", NO_DRIVER, "0 1", r"missing CUDA driver none found fix: install or update"),
         ("", NO_GPU, "0 1", r"missing CUDA driver \d+\.\d, but .* fix: check CUDA_VISIBLE_DEVICES"),
-        (MISMATCHED, {}, "1 1", r"FAILED CUDA driver \d+\.\d, but cuInit .* fix: install or update"),
+        (
+            MISMATCHED,
+            {},
+            "1 1",
+            r"FAILED CUDA driver \d+\.\d, but cuInit .* fix: install or update",
+        ),
     ],
     ids=["no driver", "no GPU", "a broken driver"],
 )

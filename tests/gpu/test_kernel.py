@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(not API.exists(), reason="needs the repository")
 
 
 def installed(package):
-    """The environments of older libraries have neither compiler, and the main one must have both."""
+    """The environments of older libraries have neither tool. The main one must have both."""
     if sys.modules["cupy"].__version__ < "14":
         pytest.skip("`make test-all` runs this")
     return metadata.distribution(package)

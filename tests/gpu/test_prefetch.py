@@ -77,7 +77,7 @@ def test_an_upload_does_not_wait_for_its_stream(host, how, copy):
 @pytest.mark.parametrize("non_blocking", [False, True])
 @pytest.mark.parametrize("make", [library_stream, lambda: (side_stream(),) * 2], ids=["own", "any"])
 def test_a_batch_s_memory_is_not_reused_while_its_step_is_queued(host, make, non_blocking):
-    """Each step writes to its batch and drops it. If the next upload took it, the two would race."""
+    """Each step writes to its batch and drops it. An upload that took the memory would race."""
     (stream, for_cupy), frame = make(), treepack.pack(own(host))
     for _ in range(4):
         batch = treepack.unpack(frame, device="cuda", stream=stream, non_blocking=non_blocking)
@@ -206,7 +206,9 @@ def test_a_pinned_channel_s_block_is_kept_until_its_copies_end():
 def test_handing_a_batch_to_another_stream(host):
     (stream, for_cupy), other = library_stream(), side_stream()
     delay(for_cupy)
-    back = treepack.unpack(treepack.pack(own(host)), device="cuda", stream=stream, non_blocking=True)
+    back = treepack.unpack(
+        treepack.pack(own(host)), device="cuda", stream=stream, non_blocking=True
+    )
     other.wait_event(for_cupy.record())
     assert_same(treepack.unpack(treepack.pack(back, stream=other)), host)
 

@@ -310,13 +310,11 @@ def test_hooks_run_on_the_named_stream(tree, library):
             self.content = content
 
     def note(content):
-        seen.append(of_class(type(tree['large'])).current_stream(0).handle)
+        seen.append(of_class(type(tree["large"])).current_stream(0).handle)
         return content
 
     seen, stream = [], side_stream()
-    treepack.register(
-        Box, name=f"{library} box", encode=lambda box: note(box.content), decode=note
-    )
+    treepack.register(Box, name=f"{library} box", encode=lambda box: note(box.content), decode=note)
     treepack.unpack(treepack.pack(Box(tree), stream=stream), device="cuda", stream=stream)
     note(None)
     assert seen == [stream.ptr, stream.ptr, 0]

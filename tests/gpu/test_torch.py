@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import treepack
+from benchmarks import overlap
 from gpu import STANDIN
 from gpu.device import (
     KB,
@@ -160,8 +161,8 @@ print(treepack.unpack(frame, device="cuda")["x"])
 
 WITHOUT_A_GPU = """
 import torch, treepack
-frame = treepack.pack(torch.ones(3))
-print([treepack.unpack(frame, device=device).tolist() for device in ("source", torch.device("cpu"))])
+frame, devices = treepack.pack(torch.ones(3)), ["source", torch.device("cpu")]
+print([treepack.unpack(frame, device=device).tolist() for device in devices])
 try:
     treepack.unpack(frame, device="cuda")
 except treepack.UnpackError as error:
@@ -250,6 +251,11 @@ def test_a_state_dict_goes_up_in_one_transfer():
     assert counts["transfers"] == 1
     assert counts["launches"] <= 1
     assert_on_device(back, host)
+
+
+def test_the_loops_of_the_overlap_benchmark_agree():
+    loops = overlap.loops((4, 3, 8, 8), side=8, steps=3)
+    assert {loop() for loop in loops.values()} == {3 * 4 * 3 * 8 * 8}
 
 
 def test_doctor_needs_no_cupy(monkeypatch, capsys):

@@ -77,6 +77,22 @@ def test_a_nested_tensor_is_ready_on_every_stream():
             assert [row.tolist() for row in back.unbind()] == [row.tolist() for row in rows]
 
 
+@pytest.mark.parametrize("pack", [treepack.pack, pack_async])
+def test_a_tensor_whose_storage_a_hook_frees_is_refused(pack):
+    class Late:
+        pass
+
+    def encode(_):
+        tensors[0].untyped_storage().resize_(0)
+        return 0
+
+    treepack.register(Late, name=f"late {pack.__name__}", encode=encode, decode=int)
+    for step in 1, 2:
+        tensors = [torch.ones(1000, device="cuda")[::step] for _ in range(2)]
+        with pytest.raises(treepack.PackError, match="resized or moved|storage was freed"):
+            pack([tensors, Late()])
+
+
 def sparse(values, indices):
     return torch.sparse_coo_tensor(indices[None], values, (5,), check_invariants=False)
 

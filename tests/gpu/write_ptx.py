@@ -1,6 +1,6 @@
 """`make ptx`: compiles the gather kernel to the PTX that ships, and writes it to the given path.
 
-A driver refuses PTX that is newer than itself, so this uses the NVRTC of CUDA 11.8. It needs no GPU.
+A driver refuses PTX that is newer than itself, so this uses the NVRTC of CUDA 11.8.
 """
 
 import ctypes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import os
 import queue
 import threading
@@ -81,6 +82,8 @@ def _end_loan(memory: object, stream: _native.Stream, named: NamedStream) -> Non
         if stream.is_capturing():
             _overdue.append((memory, stream, named))
         elif not stream.is_idle():
-            done = stream.record(True)
-            # The job holds the memory until it has run.
-            RETURNED_LOANS.put(lambda: (done.wait(), memory))
+            RETURNED_LOANS.put(functools.partial(_hold_until, stream.record(True), memory))
+
+
+def _hold_until(done: _native.Event, memory: object) -> None:
+    done.wait()

@@ -7,14 +7,14 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from treepack import _native
-from treepack._arrays.cuda import CudaUsageError, DriverError, NamedStream
+from treepack._arrays.cuda import PER_THREAD_STREAM, CudaUsageError, DriverError, NamedStream
 from treepack._arrays.lookup import imported_cuda_libraries
 from treepack.errors import PackError, UnpackError
 
 
 def name_stream(stream: Any) -> NamedStream:
     named = _read_stream(stream)
-    if named.device is None:
+    if named.device is None and named.handle > PER_THREAD_STREAM:
         with suppress(DriverError):
             return named._replace(device=_native.cuda_driver().device_of_stream(named.handle))
     return named

@@ -129,7 +129,9 @@ def _driver() -> tuple[Finding, int]:
         if error.code == _NO_DEVICE:
             return Finding("missing", "CUDA driver", detail, "check CUDA_VISIBLE_DEVICES"), 0
         return Finding("FAILED", "CUDA driver", detail, _DRIVER_FIX), 0
-    return Finding("ok", "CUDA driver", f"{version}, {_terminal.counted(devices, 'device')}"), devices
+    return Finding(
+        "ok", "CUDA driver", f"{version}, {_terminal.counted(devices, 'device')}"
+    ), devices
 
 
 def _kernel(device: int) -> Finding:

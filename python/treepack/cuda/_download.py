@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from treepack import _native
@@ -21,7 +22,7 @@ Group = tuple[int, int, _native.Transfer, list[Foreign]]
 
 
 def download(groups: list[Group], stream: Any, pipeline: Pipeline | None = None) -> None:
-    """Fill the holes. Given a `pipeline`, only queue the copies: `finish_download` does the rest."""
+    """Fill the holes. Given a `pipeline`, only queue the copies, for `finish_download`."""
     own = pipeline or Pipeline(False)
     try:
         named = None
@@ -58,20 +59,26 @@ def _queue(
     named: NamedStream | None,
     foreign: list[Foreign],
 ) -> None:
-    # The other streams that write foreign arrays, by their handles.
-    producers = {own.producer.handle: own.producer for own in foreign if own.producer}
     driver = start_driver(library)
     if driver is None:
-        for producer in producers.values():
+        for producer in _producers(foreign):
             with library.using_stream(device, producer):
                 library.current_stream(device).owner.synchronize()
         with library.using_stream(device, named):
             return copy_by_library(transfer, library, device)
     stream = open_stream(driver, library, device, named)
-    others = [driver.stream(device, handle) for handle in producers if handle != stream.handle]
+    if not foreign:
+        return pipeline.queue(transfer, stream, library, named)
+    handles = {producer.handle for producer in _producers(foreign)} - {stream.handle}
+    others = [driver.stream(device, handle) for handle in handles]
     # Copy after the arrays are written, and before they are next overwritten.
     for other in others:
         stream.wait_for(other)
     pipeline.queue(transfer, stream, library, named)
     for other in others:
         other.wait_for(stream)
+
+
+def _producers(foreign: list[Foreign]) -> Iterable[NamedStream]:
+    """The streams that may still be writing to the arrays."""
+    return {array.producer.handle: array.producer for array in foreign if array.producer}.values()

@@ -33,7 +33,7 @@ class Pipeline:
 
     def __init__(self, background: bool) -> None:
         self._background = background
-        # Oldest first: the end of a chunk's work, its block, and the chunk if it is to be copied out.
+        # Oldest first: the end of a chunk's work, its block, and the chunk to copy out, if any.
         self._steps: list[tuple[_native.Event, Block, _native.Chunk | None]] = []
         self._blocks: set[Block] = set()
         self._kept: list[object] = []
@@ -48,7 +48,7 @@ class Pipeline:
         library: Library,
         named: NamedStream | None,
     ) -> None:
-        """Queue a transfer. `named` is `stream` for the library, or None if it is its current one."""
+        """Queue a transfer. `named` is `stream` for the library, or None if that is current."""
         self._kept.append(transfer)
         self._queueing = stream
         owner = transfer.pinnable
@@ -69,7 +69,7 @@ class Pipeline:
         self._release()
 
     def close(self) -> None:
-        """Wait for whatever was queued, so that its memory can be reused. Call this on any error."""
+        """Wait for whatever was queued, and then release its memory. Call this on any error."""
         _abandoned.add(self)
         with suppress(DriverError):
             if self._queueing:

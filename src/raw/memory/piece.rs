@@ -17,6 +17,8 @@ use crate::raw::{
     prefetch_wrapped,
 };
 
+const MOVED: &str = "an array was resized or moved while the tree was being packed";
+
 pub struct Piece {
     /// The offset of the piece in the frame. During planning, it is relative to the piece's
     /// section: the structure for a string, and the data for an array.
@@ -40,6 +42,8 @@ enum Stability {
     Array,
     /// The owner is an array of this library, which is asked whether the memory is still there.
     Movable(Library),
+    /// The same for device memory, which only the download reads.
+    MovableOnDevice(Library),
 }
 
 enum Detail {
@@ -129,8 +133,11 @@ impl Piece {
             None => strided_detail(strided, mask),
             Some(device) => Some(Box::new(Detail::Device { device, library, strided })),
         };
-        let stability =
-            if is_movable && size > 0 { Stability::Movable(library) } else { Stability::Fixed };
+        let stability = match device {
+            _ if !is_movable || size == 0 => Stability::Fixed,
+            None => Stability::Movable(library),
+            Some(_) => Stability::MovableOnDevice(library),
+        };
         let (address, owner) = (array.address(), Some(array.owner.clone().unbind()));
         Self { offset: 0, size, address, owner, stability, detail }
     }
@@ -222,7 +229,7 @@ impl Piece {
         self.size > 0 && own.start < addresses.end && addresses.start < own.end
     }
 
-    /// Fails if an array was reallocated, as by NumPy's `resize(refcheck=False)`.
+    /// Fails if a host array was reallocated, as by NumPy's `resize(refcheck=False)`.
     #[inline]
     pub(in crate::raw) fn check_unmoved(py: Python, pieces: &[Self]) -> PyResult<()> {
         let mut any_movable = false;
@@ -247,17 +254,29 @@ impl Piece {
         // Asking a library runs Python code, so check the NumPy arrays again afterwards.
         match are_arrays_unmoved() {
             Some(false) => Ok(()),
-            Some(true) if Self::are_held(py, pieces)? && are_arrays_unmoved().is_some() => Ok(()),
-            _ => Err(refusal("an array was resized or moved while the tree was being packed")),
+            Some(true) if Self::are_held(py, pieces, false)? && are_arrays_unmoved().is_some() => {
+                Ok(())
+            }
+            _ => Err(refusal(MOVED)),
         }
     }
 
-    /// Whether every movable array still holds its memory. A library's `Exchange` checks the owners
-    /// that it knows. For the others, each library is called once.
-    fn are_held(py: Python, pieces: &[Self]) -> PyResult<bool> {
+    /// Fails if a device array was reallocated. Call this just before the holes are downloaded.
+    pub fn check_holes_unmoved(py: Python, pieces: &[Self]) -> PyResult<()> {
+        if Self::are_held(py, pieces, true)? { Ok(()) } else { Err(refusal(MOVED)) }
+    }
+
+    /// Whether every movable array on the host, or `on_device`, still holds its memory. A library's
+    /// `Exchange` checks the owners that it knows. For the others, each library is called once.
+    fn are_held(py: Python, pieces: &[Self], on_device: bool) -> PyResult<bool> {
         let movable = || {
             pieces.iter().filter_map(|piece| match piece.stability {
-                Stability::Movable(library) => Some((library.0, piece.owner.as_ref()?, piece)),
+                Stability::Movable(library) if !on_device => {
+                    Some((library.0, piece.owner.as_ref()?, piece))
+                }
+                Stability::MovableOnDevice(library) if on_device => {
+                    Some((library.0, piece.owner.as_ref()?, piece))
+                }
                 _ => None,
             })
         };

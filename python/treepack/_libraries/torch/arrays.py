@@ -173,7 +173,9 @@ class Torch(Library):
     def can_lend_to(self, stream: NamedStream) -> bool:
         # torch never destroys its own streams. The id of anyone else's is its handle.
         is_own = isinstance(stream.owner, torch.cuda.Stream)
-        return stream.handle <= LEGACY_STREAM or (is_own and stream.owner.stream_id != stream.handle)
+        return stream.handle <= LEGACY_STREAM or (
+            is_own and stream.owner.stream_id != stream.handle
+        )
 
     def empty_arrays(
         self, parts: list[Part], device: int, separate: bool, borrower: NamedStream | None
