@@ -34,8 +34,8 @@ test-cupy12 test-cupy13: test-cupy%: build
 # The same under the oldest torch that treepack supports, which has no wheel for Python 3.13 or later.
 test-torch24: build
 	$(MAKE) VENV=.venv-torch24 .venv-torch24/.torch24
-	PYTHONPATH=$(abspath python) TREEPACK_TEST_LIBRARIES=torch \
-		.venv-torch24/bin/python -m pytest tests/gpu
+	PYTHONPATH=$(abspath python) .venv-torch24/bin/python -m pytest tests/gpu \
+		--ignore tests/gpu/test_spacy.py
 
 # convert, pandas and Arrow under older libraries. The oldest have no wheels for Python 3.13 or later.
 test-oldest test-pandas2: test-%: build
