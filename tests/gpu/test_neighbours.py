@@ -90,6 +90,10 @@ from gpu import STANDIN
 host = [device.random(100_000), device.rows(50)]
 tree = treepack.unpack(treepack.pack(device.own(host)), device="cuda:1")
 assert treepack.pack(tree) == treepack.cuda.pack_async(tree).result()
+stream = treepack.cuda._driver.own_stream(1, "tasks")[1]
+tree = treepack.unpack(treepack.pack(tree, stream=stream), device="cuda", stream=stream)
+tree = treepack.unpack(treepack.pack(tree), device="source", non_blocking=True)
+treepack.cuda.pinned_buffer(1)
 with treepack.Channel(pinned=True) as channel:
     channel.put(tree)
     back = channel.get(device="source")
