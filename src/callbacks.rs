@@ -113,6 +113,14 @@ pub fn array_class_name(py: Python<'_>, library: Library) -> PyResult<Object<'_>
 
 // CUDA.
 
+/// The exception for a call of the driver that failed with the `CUresult` `code`.
+#[cold]
+pub fn driver_error(py: Python, message: &str, code: i32) -> PyResult<PyErr> {
+    lookup!(py, "treepack._arrays.cuda", "DriverError")
+        .call1((message, code))
+        .map(PyErr::from_value)
+}
+
 /// Copies device arrays into a frame. `groups` is the result of `cuda::downloads`.
 pub fn download<'py>(groups: &Bound<'py, PyList>, stream: impl IntoPyObject<'py>) -> PyResult<()> {
     lookup!(groups.py(), "treepack.cuda._download", "download").call1((groups, stream)).map(drop)

@@ -6,12 +6,10 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use pyo3::import_exception;
 use pyo3::prelude::*;
 
 use super::library::SharedLibrary;
-
-import_exception!(treepack._arrays.cuda, DriverError);
+use crate::callbacks;
 
 /// `CUresult`.
 pub type Status = c_int;
@@ -131,7 +129,8 @@ pub type Result<T = ()> = std::result::Result<T, Error>;
 
 impl From<Error> for PyErr {
     fn from(error: Error) -> Self {
-        DriverError::new_err((error.message, error.code))
+        Python::attach(|py| callbacks::driver_error(py, &error.message, error.code))
+            .unwrap_or_else(|failure| failure)
     }
 }
 
