@@ -3,9 +3,9 @@
 import collections
 import ctypes
 import functools
+import os
 import subprocess
 import sys
-import threading
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,9 +15,11 @@ import numpy as np
 import pytest
 from cupy.cuda import runtime
 
-import treepack
-from gpu import STANDIN
+from gpu import STANDIN, standin
 from support import compare
+from treepack._arrays.reaper import RETURNED_LOANS
+from treepack.cuda import _pipeline
+from treepack.cuda._upload import PENDING_UPLOADS
 
 hardware_only = pytest.mark.skipif(STANDIN is not None, reason="needs a GPU")
 standin_only = pytest.mark.skipif(STANDIN is None, reason="looks inside the stand-in")
@@ -29,7 +31,8 @@ each_library, cupy_only = pytest.mark.each_library, pytest.mark.cupy_only
 TENSORS = None
 
 KB, MB = 1 << 10, 1 << 20
-OUT_OF_MEMORY, LAUNCH_FAILURE = 2, 719
+# CUDA's error numbers.
+OUT_OF_MEMORY, NO_PTX_COMPILER, LAUNCH_FAILURE = 2, 221, 719
 
 
 def random(shape, dtype=np.float32, seed=0):
@@ -82,9 +85,9 @@ def to_device(tree):
         memory.copy_from_host_async(dense.ctypes.data, dense.nbytes)
         return cupy.ndarray(dense.shape, dense.dtype, memory, dense.strides if dense.size else None)
 
-    moved = _map(move, np.ndarray, tree)
+    moved = _map(TENSORS.to_device if TENSORS else move, np.ndarray, tree)
     cupy.cuda.get_current_stream().synchronize()
-    return _map(TENSORS.from_cupy, cupy.ndarray, moved) if TENSORS else moved
+    return moved
 
 
 def to_host(tree):
@@ -108,6 +111,22 @@ def _reader(device):
 
 def side_stream():
     return cupy.cuda.Stream(non_blocking=True)
+
+
+def library_stream():
+    """A new stream that the present library made, and the same stream for CuPy's calls."""
+    if not TENSORS:
+        return (side_stream(),) * 2
+    stream = TENSORS.torch.cuda.Stream()
+    with warnings.catch_warnings():
+        # Its successor is not in CuPy 12.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return stream, cupy.cuda.ExternalStream(stream.cuda_stream)
+
+
+def entered(stream):
+    """Like `using`, for the first result of `library_stream`."""
+    return TENSORS.torch.cuda.stream(stream) if TENSORS else stream
 
 
 def assert_on_device(actual, expected, device=0):
@@ -153,9 +172,7 @@ def _spin_and_flags():
 def _hold(stream, seconds):
     """Hold `stream` for `seconds`, or until the function that this returns is called."""
     if STANDIN:
-        opened = threading.Event()
-        STANDIN.queue("hold", stream.ptr, lambda: opened.wait(seconds) and ())
-        return opened.set
+        return STANDIN.hold(stream.ptr, seconds)
     spin, flags = _spin_and_flags()
     flag = next(flags)
     flag.fill(0)
@@ -184,17 +201,17 @@ def held(stream):
 @contextmanager
 def capturing(stream):
     """Work on `stream` goes into a graph, which is never launched."""
-    STANDIN.capturing.add(stream.ptr) if STANDIN else stream.begin_capture()
+    stream.begin_capture()
     try:
         yield
     finally:
-        STANDIN.capturing.clear() if STANDIN else stream.end_capture()
+        stream.end_capture()
 
 
 @contextmanager
 def counting():
     """The stand-in's counts for the block."""
-    counts, before = collections.Counter(), STANDIN.counts.copy()
+    counts, before = collections.Counter(), STANDIN.counts
     yield counts
     counts.update(STANDIN.counts - before)
 
@@ -210,12 +227,28 @@ def only_warning(call):
 
 
 def pinned_bytes():
-    return sum(size for _, size in STANDIN.ranges(runtime.memoryTypeHost))
+    return STANDIN.level("pinned bytes")
+
+
+def address_of(buffer):
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
 def is_pinned(buffer):
-    address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
-    return runtime.pointerGetAttributes(address).type == runtime.memoryTypeHost
+    return runtime.pointerGetAttributes(address_of(buffer)).type == runtime.memoryTypeHost
+
+
+def empty_caches():
+    """Have the libraries give their unused device memory back."""
+    cupy.get_default_memory_pool().free_all_blocks()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+
+
+def settle():
+    """Wait until treepack's threads have released what they keep for the device."""
+    PENDING_UPLOADS.drain()
+    RETURNED_LOANS.drain()
 
 
 def entering(library):
@@ -224,19 +257,23 @@ def entering(library):
     return "from gpu import device\n" + turn * (library == "torch")
 
 
-def run_python(code, *arguments):
-    """The output of `code` in a new process, which has the stand-in only if it imports `gpu`."""
+# For `run_python`. The second leaves a machine that has no GPU with no driver either.
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+NO_DRIVER = NO_GPU | {standin.FOLDER_VARIABLE: None}
+
+
+def run_python(code, *arguments, **variables):
+    """The output of `code` in a new process. A variable of None is taken from its environment."""
     tests = str(Path(__file__).parents[1])
     command = [sys.executable, "-c", f"import sys; sys.path.append({tests!r})\n{code}", *arguments]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    env = {name: value for name, value in (os.environ | variables).items() if value is not None}
+    result = subprocess.run(command, capture_output=True, text=True, timeout=100, env=env)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
 
 def before_host_copy(monkeypatch, hook):
     """Have `hook` called before each copy on the host into or out of a staging block."""
-    from treepack.cuda._upload import _Arena
-
-    copy, stage = treepack._native.copy, _Arena._stage
-    monkeypatch.setattr(treepack._native, "copy", lambda *args: (hook(), copy(*args)))
-    monkeypatch.setattr(_Arena, "_stage", lambda *args: (hook(), stage(*args)))
+    for name in "_copy_in", "_copy_out":
+        copy = getattr(_pipeline, name)
+        monkeypatch.setattr(_pipeline, name, lambda *args, copy=copy: (hook(), copy(*args))[1])

@@ -17,6 +17,8 @@ use crate::raw::{
     prefetch_wrapped,
 };
 
+const MOVED: &str = "an array was resized or moved while the tree was being packed";
+
 pub struct Piece {
     /// The offset of the piece in the frame. During planning, it is relative to the piece's
     /// section: the structure for a string, and the data for an array.
@@ -40,6 +42,8 @@ enum Stability {
     Array,
     /// The owner is an array of this library, which is asked whether the memory is still there.
     Movable(Library),
+    /// The same for device memory, which only the download reads.
+    MovableOnDevice(Library),
 }
 
 enum Detail {
@@ -53,12 +57,23 @@ enum Detail {
     Device {
         device: u32,
         library: Library,
-        dense: bool,
+        strided: Option<Strided>,
     },
     Texts(Texts),
     /// An array that is not copied, because the sender writes it in place later.
     Blank,
     Owned(#[expect(dead_code, reason = "held for its drop")] Vec<u8>),
+}
+
+/// An array in device memory, for which the frame has a hole.
+pub struct Hole<'a> {
+    pub address: usize,
+    pub device: u32,
+    pub library: Library,
+    /// Unless it is contiguous: the size of its contiguous runs, and the length and stride of each
+    /// axis, innermost first.
+    pub strided: Option<(usize, &'a [(usize, isize)])>,
+    pub owner: Option<&'a Py<PyAny>>,
 }
 
 impl Piece {
@@ -116,12 +131,13 @@ impl Piece {
             _ if size == 0 => None,
             _ if style.is_blank => Some(Box::new(Detail::Blank)),
             None => strided_detail(strided, mask),
-            Some(device) => {
-                Some(Box::new(Detail::Device { device, library, dense: strided.is_none() }))
-            }
+            Some(device) => Some(Box::new(Detail::Device { device, library, strided })),
         };
-        let stability =
-            if is_movable && size > 0 { Stability::Movable(library) } else { Stability::Fixed };
+        let stability = match device {
+            _ if !is_movable || size == 0 => Stability::Fixed,
+            None => Stability::Movable(library),
+            Some(_) => Stability::MovableOnDevice(library),
+        };
         let (address, owner) = (array.address(), Some(array.owner.clone().unbind()));
         Self { offset: 0, size, address, owner, stability, detail }
     }
@@ -179,15 +195,13 @@ impl Piece {
         self.offset..self.offset + self.size
     }
 
-    /// For an array on a GPU, returns the six numbers that tell the CUDA layer what to copy where,
-    /// and the object that owns the memory. `None` for any other piece.
-    pub fn hole(&self) -> Option<([usize; 6], &Py<PyAny>)> {
-        let Detail::Device { device, library, dense } = **self.detail.as_ref()? else {
+    #[inline]
+    pub fn hole(&self) -> Option<Hole<'_>> {
+        let &Detail::Device { device, library, ref strided } = self.detail.as_deref()? else {
             return None;
         };
-        let row =
-            [self.offset, self.size, self.address, device as usize, library.0.into(), dense.into()];
-        Some((row, self.owner.as_ref()?))
+        let (strided, owner) = (strided.as_ref().map(Strided::layout), self.owner.as_ref());
+        Some(Hole { address: self.address, device, library, strided, owner })
     }
 
     /// Whether [`Piece::lend`] works.
@@ -215,7 +229,7 @@ impl Piece {
         self.size > 0 && own.start < addresses.end && addresses.start < own.end
     }
 
-    /// Fails if an array was reallocated, as by NumPy's `resize(refcheck=False)`.
+    /// Fails if a host array was reallocated, as by NumPy's `resize(refcheck=False)`.
     #[inline]
     pub(in crate::raw) fn check_unmoved(py: Python, pieces: &[Self]) -> PyResult<()> {
         let mut any_movable = false;
@@ -240,17 +254,29 @@ impl Piece {
         // Asking a library runs Python code, so check the NumPy arrays again afterwards.
         match are_arrays_unmoved() {
             Some(false) => Ok(()),
-            Some(true) if Self::are_held(py, pieces)? && are_arrays_unmoved().is_some() => Ok(()),
-            _ => Err(refusal("an array was resized or moved while the tree was being packed")),
+            Some(true) if Self::are_held(py, pieces, false)? && are_arrays_unmoved().is_some() => {
+                Ok(())
+            }
+            _ => Err(refusal(MOVED)),
         }
     }
 
-    /// Whether every movable array still holds its memory. A library's `Exchange` checks the owners
-    /// that it knows. For the others, each library is called once.
-    fn are_held(py: Python, pieces: &[Self]) -> PyResult<bool> {
+    /// Fails if a device array was reallocated. Call this just before the holes are downloaded.
+    pub fn check_holes_unmoved(py: Python, pieces: &[Self]) -> PyResult<()> {
+        if Self::are_held(py, pieces, true)? { Ok(()) } else { Err(refusal(MOVED)) }
+    }
+
+    /// Whether every movable array on the host, or `on_device`, still holds its memory. A library's
+    /// `Exchange` checks the owners that it knows. For the others, each library is called once.
+    fn are_held(py: Python, pieces: &[Self], on_device: bool) -> PyResult<bool> {
         let movable = || {
             pieces.iter().filter_map(|piece| match piece.stability {
-                Stability::Movable(library) => Some((library.0, piece.owner.as_ref()?, piece)),
+                Stability::Movable(library) if !on_device => {
+                    Some((library.0, piece.owner.as_ref()?, piece))
+                }
+                Stability::MovableOnDevice(library) if on_device => {
+                    Some((library.0, piece.owner.as_ref()?, piece))
+                }
                 _ => None,
             })
         };
@@ -306,7 +332,10 @@ impl Piece {
     /// The range of addresses that the piece is copied from.
     pub fn extent(&self) -> Range<usize> {
         match self.detail.as_deref() {
-            Some(Detail::Strided { strided: Some(strided), .. }) => strided.extent(self.address),
+            Some(
+                Detail::Strided { strided: Some(strided), .. }
+                | Detail::Device { strided: Some(strided), .. },
+            ) => strided.extent(self.address),
             // Strings are immutable and blanks have no memory, so neither can overlap a writable
             // buffer.
             Some(Detail::Texts(_) | Detail::Blank) => 0..0,
