@@ -11,7 +11,9 @@ from treepack._arrays import cuda as _runtime
 from treepack.cuda._kernel import kernel_for
 
 collect_ignore = (
-    [] if "torch" in LIBRARIES else ["test_spacy.py", "test_torch.py", "test_torch_types.py"]
+    []
+    if "torch" in LIBRARIES
+    else ["test_spacy.py", "test_torch.py", "test_torch_allocators.py", "test_torch_types.py"]
 )
 
 

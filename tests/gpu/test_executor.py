@@ -11,6 +11,8 @@ from gpu.device import (
     as_arrays,
     assert_on_device,
     assert_same,
+    capturing,
+    cupy_only,
     delay,
     each_library,
     filled,
@@ -23,6 +25,7 @@ from gpu.device import (
     using,
 )
 from treepack import Executor
+from treepack.cuda._handover import mark_current_streams, ordered_after
 
 pytestmark = each_library
 
@@ -78,3 +81,12 @@ def written(trees, stream):
     delay(stream)
     overwrite(trees[1], 8, stream)
     return iter(trees)
+
+
+@cupy_only
+def test_packing_a_task_leaves_a_later_capture_alone():
+    stream = cupy.cuda.Stream()
+    with using(stream):
+        marks = mark_current_streams()
+    with capturing(stream), ordered_after(marks):
+        assert cupy.cuda.get_current_stream().ptr not in (0, stream.ptr)

@@ -34,6 +34,7 @@ from gpu.device import (
     standin_only,
     to_device,
 )
+from treepack._arrays import reaper
 from treepack.cuda import pinned_buffer
 from treepack.cuda._driver import own_stream
 
@@ -224,3 +225,43 @@ def test_non_blocking_with_little_pinned_memory(any_budget):
 @cupy_only
 def test_non_blocking_changes_nothing_on_the_host(host):
     assert_same(treepack.unpack(treepack.pack(host), non_blocking=True), host)
+
+
+def run_ahead(frame, stream, steps):
+    """Queue that many steps behind a delay, and return the most memory that the pool had in use."""
+    pool, most = cupy.get_default_memory_pool(), 0
+    release = STANDIN.hold(stream.ptr, 1)
+    for _ in range(steps):
+        batch = treepack.unpack(frame, device="cuda", stream=stream, non_blocking=True)
+        overwrite(batch, 0, stream)
+        most = max(most, pool.used_bytes())
+        del batch
+    release()
+    return most
+
+
+@standin_only
+@cupy_only
+def test_dropped_batches_take_bounded_memory(monkeypatch):
+    monkeypatch.setattr(reaper, "MAX_UNFREED", 0)
+    before = cupy.get_default_memory_pool().used_bytes()
+    most = run_ahead(treepack.pack(random(KB * KB, np.uint8)), side_stream(), 30)
+    assert most - before < 15 * KB * KB
+
+
+@standin_only
+@cupy_only
+def test_a_full_pool_waits_for_dropped_batches(request):
+    pool = cupy.get_default_memory_pool()
+    request.addfinalizer(lambda: pool.set_limit(size=0))
+    pool.set_limit(size=pool.total_bytes() + 4 * KB * KB)
+    assert run_ahead(treepack.pack(random(KB * KB, np.uint8)), side_stream(), 12) >= 4 * KB * KB
+
+
+@cupy_only
+def test_a_job_that_fails_does_not_stop_its_reaper(capsys):
+    jobs = reaper.Reaper("test")
+    jobs.start()
+    jobs.put(lambda: 1 / 0)
+    jobs.drain()
+    assert "ZeroDivisionError" in capsys.readouterr().err

@@ -6,6 +6,7 @@ import atexit
 import functools
 import os
 import queue
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -51,14 +52,23 @@ class Reaper:
 
     def _run(self) -> None:
         while True:
-            # A failure of the device stays, and the program's next CUDA call reports it.
-            with suppress(DriverError):
+            try:
                 self._jobs.get()()
+            except DriverError:
+                # A failure of the device stays, and the program's next CUDA call reports it.
+                pass
+            except Exception:
+                # The thread must go on, or `drain` would wait for ever.
+                sys.excepthook(*sys.exc_info())
 
 
 RETURNED_LOANS = Reaper("treepack-free")
 # Loans that ended while their stream was being captured, when no event can be recorded on it.
-_overdue: list[tuple[object, _native.Stream, NamedStream]] = []
+_overdue: list[tuple[object, int, _native.Stream, NamedStream]] = []
+# The size of each loan that has ended, by the event that frees its memory, oldest first.
+_unfreed: dict[_native.Event, int] = {}
+# An upload waits while they total more than this, and more than twice its own size.
+MAX_UNFREED = 256 << 20
 
 
 class Loan:
@@ -67,23 +77,41 @@ class Loan:
     `RETURNED_LOANS` must have started.
     """
 
-    def __init__(self, memory: object, device: int, stream: NamedStream) -> None:
+    def __init__(self, memory: object, size: int, device: int, stream: NamedStream) -> None:
         # Not `__del__`: if the loan were garbage in a cycle, the stream's own could run first.
-        terms = memory, _native.cuda_driver().stream(device, stream.handle), stream
+        terms = memory, size, _native.cuda_driver().stream(device, stream.handle), stream
         weakref.finalize(self, _end_loan, *terms).atexit = False
         for _ in range(len(_overdue)):
             with suppress(IndexError):
                 _end_loan(*_overdue.pop(0))
 
 
-def _end_loan(memory: object, stream: _native.Stream, named: NamedStream) -> None:
+def wait_for_room(size: int) -> None:
+    """Call this before lending `size` bytes.
+
+    A host that runs ahead of its stream would otherwise fill the device with dropped batches.
+    """
+    unfreed = _unfreed.copy()
+    excess = sum(unfreed.values()) - max(MAX_UNFREED, 2 * size)
+    for done, freed in unfreed.items():
+        if excess <= 0:
+            break
+        done.wait()
+        excess -= freed
+
+
+def _end_loan(memory: object, size: int, stream: _native.Stream, named: NamedStream) -> None:
     # The driver fails in a forked child, and once the device has. No work can run then.
     with suppress(DriverError):
         if stream.is_capturing():
-            _overdue.append((memory, stream, named))
+            _overdue.append((memory, size, stream, named))
         elif not stream.is_idle():
-            RETURNED_LOANS.put(functools.partial(_hold_until, stream.record(True), memory))
+            _unfreed[done := stream.record(True)] = size
+            RETURNED_LOANS.put(functools.partial(_hold_until, done, memory))
 
 
 def _hold_until(done: _native.Event, memory: object) -> None:
-    done.wait()
+    try:
+        done.wait()
+    finally:
+        del _unfreed[done]

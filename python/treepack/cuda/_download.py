@@ -69,8 +69,8 @@ def _queue(
     stream = open_stream(driver, library, device, named)
     if not foreign:
         return pipeline.queue(transfer, stream, library, named)
-    handles = {producer.handle for producer in _producers(foreign)} - {stream.handle}
-    others = [driver.stream(device, handle) for handle in handles]
+    producers = (each for each in _producers(foreign) if each.handle != stream.handle)
+    others = [open_stream(driver, library, device, producer) for producer in producers]
     # Copy after the arrays are written, and before they are next overwritten.
     for other in others:
         stream.wait_for(other)

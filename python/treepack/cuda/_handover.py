@@ -17,7 +17,10 @@ Mark = tuple[Library, int, _native.Event]
 
 
 def mark_current_streams() -> list[Mark]:
-    """Mark this thread's current streams, except default ones, which every thread has."""
+    """Mark this thread's current streams, except default ones, which every thread has.
+
+    A task that has a mark is packed on another stream, so the default stream is then marked too.
+    """
     marks = []
     devices = _native.cuda_devices_in_use()
     for library in imported_cuda_libraries():
@@ -30,21 +33,25 @@ def mark_current_streams() -> list[Mark]:
                 named.owner.synchronize()
         for device in devices or ():
             if (handle := library.stream_handle(device)) > LEGACY_STREAM:
-                stream = _native.cuda_driver().stream(device, handle)
-                if not stream.is_capturing():
-                    marks.append((library, device, stream.record(False)))
+                streams = (
+                    _native.cuda_driver().stream(device, each) for each in (handle, LEGACY_STREAM)
+                )
+                marks += [
+                    (library, device, each.record(False))
+                    for each in streams
+                    if not each.is_capturing()
+                ]
     return marks
 
 
 @contextmanager
 def ordered_after(marks: Sequence[Mark]) -> Iterator[None]:
-    """During the block, the libraries' work follows the marks and the default streams' work."""
+    """During the block, the libraries' work follows the marks."""
     with ExitStack() as stack:
         for library, device, event in marks:
             # Not the marked stream itself, which may be gone or capturing by now.
             stream, named = own_stream(device, "tasks")
             stream.wait_for_event(event)
-            stream.wait_for(_native.cuda_driver().stream(device, LEGACY_STREAM))
             stack.enter_context(library.using_stream(device, named))
         yield
 

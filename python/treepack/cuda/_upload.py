@@ -114,7 +114,8 @@ def _queue(
             return copy_by_library(_place(uploads, columns, library, device, copy), library, device)
     theirs = open_stream(driver, library, device, named)
     ours, ours_named = own_stream(device, "uploads")
-    if theirs.is_idle():
+    # Our stream and the kernel are in the primary context, and cannot serve any other.
+    if theirs.is_primary and theirs.is_idle():
         if named is None:
             transfer = _place(uploads, columns, library, device, copy)
         else:
@@ -122,7 +123,9 @@ def _queue(
                 transfer = _place(uploads, columns, library, device, copy)
         # An allocator can queue work, and another thread may have done so meanwhile.
         ours.wait_for(theirs)
-    elif library.can_lend_to(borrower := named or library.current_stream(device)):
+    elif theirs.is_primary and library.can_lend_to(
+        borrower := named or library.current_stream(device)
+    ):
         with library.using_stream(device, ours_named):
             transfer = _place(uploads, columns, library, device, copy, borrower)
     else:

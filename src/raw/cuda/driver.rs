@@ -156,7 +156,14 @@ impl Driver {
     /// Someone else's stream. A default stream is taken to be that of `device`.
     fn stream(&self, py: Python, device: usize, handle: Handle) -> PyResult<Stream> {
         let primary = self.device(device)?.context(py)?;
-        let context = context_of_stream(handle)?.unwrap_or(primary);
+        let context = match context_of_stream(handle)? {
+            Some(context) => context,
+            // As in CUDA's runtime, a context that the program made itself takes precedence.
+            None => match Context::current(Api::get()?)? {
+                Some(own) if own != primary && self.ordinal_of(Some(own))? == Some(device) => own,
+                _ => primary,
+            },
+        };
         Ok(Stream { context, device, handle, is_primary: context == primary })
     }
 

@@ -7,7 +7,7 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from numpy.typing import NDArray
@@ -136,9 +136,7 @@ class CuPy(Library):
     ) -> tuple[list[Any], list[int], bool]:
         *_, last_offset, last_size = parts[-1]
         sizes = [part[-1] for part in parts] if separate else [last_offset + last_size]
-        pointers = _allocate(sizes, device)
-        if borrower:
-            pointers = [_lent(pointer, borrower) for pointer in pointers]
+        pointers = _borrow(sizes, device, borrower) if borrower else _allocate(sizes, device)
         if not separate:
             pointers = [pointers[0] + part[-2] for part in parts]
         ndarray, arrays = _cupy().ndarray, []
@@ -187,12 +185,23 @@ def _has_default_allocator() -> bool:
     return getattr(cupy.cuda.get_allocator(), "__self__", None) is cupy.get_default_memory_pool()
 
 
-def _lent(pointer: Any, borrower: NamedStream) -> Any:
-    from treepack._arrays.reaper import Loan
+def _borrow(sizes: list[int], device: int, borrower: NamedStream) -> list[Any]:
+    """Allocate memory that is not reused until `borrower` is done with it."""
+    from treepack._arrays.reaper import RETURNED_LOANS, Loan, wait_for_room
 
-    cuda, device = _cupy().cuda, pointer.device_id
-    loan = Loan(pointer, device, borrower)
-    return cuda.MemoryPointer(cuda.UnownedMemory(pointer.ptr, pointer.mem.size, loan, device), 0)
+    cuda = _cupy().cuda
+
+    def lend(pointer: Any) -> Any:
+        size = pointer.mem.size
+        loan = Loan(pointer, size, device, borrower)
+        return cuda.MemoryPointer(cuda.UnownedMemory(pointer.ptr, size, loan, device), 0)
+
+    wait_for_room(sum(sizes))
+    with suppress(cuda.memory.OutOfMemoryError):
+        return list(map(lend, _allocate(sizes, device)))
+    # The pool cannot reclaim the memory of dropped batches, which comes back when their steps end.
+    RETURNED_LOANS.drain()
+    return list(map(lend, _allocate(sizes, device)))
 
 
 @functools.cache

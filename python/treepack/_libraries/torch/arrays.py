@@ -171,6 +171,9 @@ class Torch(Library):
         return memory, memory.data_ptr()
 
     def can_lend_to(self, stream: NamedStream) -> bool:
+        # Under a pluggable allocator, such as RMM's, `record_stream` does nothing.
+        if torch.cuda.get_allocator_backend() not in ("native", "cudaMallocAsync"):
+            return False
         # torch never destroys its own streams. The id of anyone else's is its handle.
         is_own = isinstance(stream.owner, torch.cuda.Stream)
         return stream.handle <= LEGACY_STREAM or (
