@@ -199,3 +199,17 @@ def test_dataset_costs_are_linear(race, tmp_path):
     race.note(f"take of 256: {narrow * 1e3:.1f} ms of 785 fields, {wide * 1e3:.0f} ms of 7,850")
     race.figure("cost of a field at ten times the fields", wide / narrow / 10, "x", at_most=1.5)
     shutil.rmtree(tmp_path)
+
+
+def test_sampler(race, tmp_path):
+    """One of eight ranks goes through an epoch of a thousand shards."""
+    from treepack.torch import Sampler
+
+    with treepack.Writer(tmp_path) as writer:
+        writer.extend(range(100_000))
+    data = treepack.Dataset(treepack.Dataset(tmp_path).shards * 1000)
+    start = time.perf_counter()
+    growth = peak_growth(lambda: sum(Sampler(data, rank=3, world_size=8)))
+    seconds = time.perf_counter() - start
+    race.figure("memory for 100 million samples", growth / MB, " MB", at_most=50)
+    race.figure("time for each index", seconds / (len(data) / 8) * 1e6, " us")

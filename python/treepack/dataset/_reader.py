@@ -113,6 +113,9 @@ class Dataset:
                 row += len(samples)
                 yield from samples
 
+    def _shard_sizes(self) -> list[int]:
+        return [entry.rows or 0 for entry in self._entries]
+
     def __repr__(self) -> str:
         return f"<Dataset of {self._count} samples in {len(self._entries)} shards>"
 

@@ -1,5 +1,6 @@
-"""PyTorch: tensors as leaves, and batches from DataLoader workers through shared memory."""
+"""PyTorch: batches from DataLoader workers through shared memory, and a sampler for shards."""
 
 from treepack.torch._loader import collate
+from treepack.torch._sampler import Sampler
 
-__all__ = ["collate"]
+__all__ = ["Sampler", "collate"]
