@@ -224,7 +224,7 @@ def test_wrong_indices(tmp_path):
                 IndexError, match=f"index {index} is out of range for a dataset of 3"
             ):
                 read_it(index)
-    for index in 1.0, "id", slice(2), [0]:
+    for index in 1.0, "id", [0]:
         with pytest.raises(TypeError, match="integer"):
             data[index]
     with pytest.raises(TypeError, match="not a mask"):

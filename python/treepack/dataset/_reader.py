@@ -6,13 +6,14 @@ import functools
 import itertools
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, SupportsIndex, Unpack
 
 from treepack import _native
 from treepack._io.paths import Path, is_path, local_path
 from treepack._options import UnpackOptions
-from treepack.dataset import _columns, _shards
+from treepack.dataset import _columns, _indices, _shards
+from treepack.dataset._indices import iter_indices
 from treepack.dataset._listing import Entry, list_dataset
 from treepack.errors import UnpackError
 
@@ -20,10 +21,12 @@ from treepack.errors import UnpackError
 _MAX_OPEN_SHARDS = 2048
 # Iteration unpacks this many samples at a time, since a file that `save` made is one huge group.
 _SCAN_BATCH = 1024
+# A selection is iterated by index, and the samples may be large.
+_SELECTION_BATCH = 32
 
 
 class Dataset:
-    """The samples in a folder that `Writer`s made, in a list of shards, or in a saved list.
+    """The samples in a folder that `Writer`s made, in a saved list, or in several such sources.
 
     A folder with an unfinished writer or a missing shard raises `UnpackError`. With `partial`, its
     complete shards are read instead. The options are those of `unpack`, but `copy` is true by
@@ -43,21 +46,19 @@ class Dataset:
         paths = [
             os.path.abspath(local_path(path, "Dataset(source)", "iter_read")) for path in given
         ]
-        if not (is_single_path and os.path.isdir(paths[0])):
-            self._set_shards(list(map(Entry, paths)), options)
-        elif partial:
-            self._open_partial(paths[0], options)
+        if partial and any(map(os.path.isdir, paths)):
+            self._open_partial(paths, options)
         else:
-            self._set_shards(_complete_entries(paths[0]), options)
+            self._set_shards(_entries_of(paths, _complete_entries), options)
 
     def _set_shards(self, entries: list[Entry], options: UnpackOptions) -> None:
         self.__setstate__(
             {"_entries": list(map(_with_row_count, entries)), "_options": options or None}
         )
 
-    def _open_partial(self, folder: str, options: UnpackOptions) -> None:
+    def _open_partial(self, paths: list[str], options: UnpackOptions) -> None:
         """Writers may still be running, so open the shards now, and start over if one is gone."""
-        entries = list_dataset(folder).entries
+        entries = _entries_of(paths, _present_entries)
         while True:
             try:
                 self._set_shards(entries, options)
@@ -69,7 +70,7 @@ class Dataset:
                         os.stat(entry.path)
                 return
             except FileNotFoundError:
-                before, entries = entries, list_dataset(folder).entries
+                before, entries = entries, _entries_of(paths, _present_entries)
                 if entries == before:
                     raise
 
@@ -92,12 +93,14 @@ class Dataset:
     def __len__(self) -> int:
         return self._count
 
-    def __getitem__(self, index: SupportsIndex) -> Any:
+    def __getitem__(self, index: SupportsIndex | slice) -> Any:
+        if isinstance(index, slice):
+            return self._with_rows(range(self._count)[index])
         return self._table.sample(index, self._options)
 
     def __getitems__(self, indices: Iterable[SupportsIndex]) -> list[Any]:
         """The samples at `indices`, prefetched together. torch's `DataLoader` calls this."""
-        return self._table.samples(_iter_indices(indices), self._options)
+        return self._table.samples(iter_indices(indices), self._options)
 
     def __iter__(self) -> Iterator[Any]:
         for number, entry in enumerate(self._entries):
@@ -117,7 +120,7 @@ class Dataset:
         return [entry.rows or 0 for entry in self._entries]
 
     def __repr__(self) -> str:
-        return f"<Dataset of {self._count} samples in {len(self._entries)} shards>"
+        return f"<Dataset of {len(self)} samples in {len(self._entries)} shards>"
 
     @property
     def shards(self) -> list[str]:
@@ -130,7 +133,11 @@ class Dataset:
         """The samples at `indices`, as a dict of columns like those that `View.column` returns."""
         if isinstance(columns, str | bytes):
             raise TypeError(f"columns is a list of keys: pass [{columns!r}]")
-        return self._gather(_iter_indices(indices), None if columns is None else list(columns))
+        return self._gather(iter_indices(indices), None if columns is None else list(columns))
+
+    def select(self, indices: Iterable[SupportsIndex]) -> Dataset:
+        """A dataset of the samples at `indices`, in that order. No sample is read or copied."""
+        return self._with_rows(_indices.select(range(self._count), indices))
 
     def column(self, key: Any) -> Any:
         """A copy of the field `key` of every sample, in the form that `View.column` returns."""
@@ -141,6 +148,11 @@ class Dataset:
         for entry in self._entries:
             _shards.verify(entry)
 
+    def _with_rows(self, rows: _indices.Indices) -> Dataset:
+        selection = _Selection.__new__(_Selection)
+        vars(selection).update(vars(self), _rows=rows)
+        return selection
+
     def _gather(self, indices: Iterable[Any] | None, keys: list[Any] | None) -> dict[Any, Any]:
         names = None
         if keys is not None and all(type(key) is str for key in keys):
@@ -149,14 +161,49 @@ class Dataset:
         return _columns.split(*self._table.gather(indices, names, max_size), keys)
 
 
-def _iter_indices(indices: Any) -> Iterable[Any]:
-    """`tolist` converts an array or a tensor far faster than iterating over it does."""
-    numbers: Iterable[Any] = indices.tolist() if hasattr(indices, "tolist") else indices
-    return iter(numbers)
+class _Selection(Dataset):
+    """Some of a dataset's samples. It shares that dataset's open shards."""
+
+    _rows: _indices.Indices
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: SupportsIndex | slice) -> Any:
+        if isinstance(index, slice):
+            return self._with_rows(self._rows[index])
+        return super().__getitem__(self._rows[_indices.check(index, len(self))])
+
+    def __getitems__(self, indices: Iterable[SupportsIndex]) -> list[Any]:
+        return super().__getitems__(_indices.select(self._rows, indices))
+
+    def __iter__(self) -> Iterator[Any]:
+        for start in range(0, len(self), _SELECTION_BATCH):
+            yield from super().__getitems__(self._rows[start : start + _SELECTION_BATCH])
+
+    def select(self, indices: Iterable[SupportsIndex]) -> Dataset:
+        return self._with_rows(_indices.select(self._rows, indices))
+
+    def _shard_sizes(self) -> list[int]:
+        return _indices.count_by_shard(self._rows, super()._shard_sizes())
+
+    def _gather(self, indices: Iterable[Any] | None, keys: list[Any] | None) -> dict[Any, Any]:
+        rows = self._rows if indices is None else _indices.select(self._rows, indices)
+        return super()._gather(iter_indices(rows), keys)
 
 
 def _open_for_table(entries: list[Entry], for_views: bool, number: int) -> _native.Shard:
     return _shards.open_shard(entries[number], random_access=True, for_views=for_views)[0]
+
+
+def _entries_of(paths: list[str], list_folder: Callable[[str], list[Entry]]) -> list[Entry]:
+    """The shards of each folder among `paths`, and each other path as a shard."""
+    lists = (list_folder(path) if os.path.isdir(path) else [Entry(path)] for path in paths)
+    return list(itertools.chain.from_iterable(lists))
+
+
+def _present_entries(folder: str) -> list[Entry]:
+    return list_dataset(folder).entries
 
 
 def _complete_entries(folder: str) -> list[Entry]:
@@ -166,7 +213,7 @@ def _complete_entries(folder: str) -> list[Entry]:
         more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
         raise UnpackError(
             f"the dataset is not whole: {'; '.join(problems[:3])}{more}. "
-            "Write that part again (with overwrite=True, if it has finished before), "
+            f"Write that part of {folder} again (with overwrite=True, if it has finished before), "
             "or pass partial=True for the shards that there are"
         )
     return entries
