@@ -129,6 +129,24 @@ def test_a_new_epoch_drops_a_loaded_position(even):
     assert [list(sampler)] == ranks(even, 1, 1)
 
 
+def test_a_peek_does_not_use_up_a_loaded_position(even):
+    sampler = Sampler(even)
+    sampler.load_state_dict(sampler.state_dict(consumed=100))
+    next(iter(sampler))
+    assert list(sampler) == ranks(even, 1)[0][100:]
+
+
+def test_a_finished_epoch_resumes_at_the_next_even_before_set_epoch(even):
+    sampler = Sampler(even)
+    sampler.load_state_dict(sampler.state_dict(consumed=len(even) + 24))
+    assert [list(sampler)] == ranks(even, 1, 1)
+
+
+def test_a_state_of_another_split_is_refused(even):
+    with pytest.raises(ValueError, match="selection"):
+        Sampler(even.select([1, 2])).load_state_dict(Sampler(even.select([1, 3])).state_dict())
+
+
 def test_a_resume_through_a_loader_that_prefetches(even):
     def batches(sampler):
         options = {"sampler": sampler, "num_workers": 2, "collate_fn": even.take}
@@ -150,7 +168,7 @@ def test_a_state_of_another_order_is_refused(even, options):
 
 
 def test_a_state_of_other_shards_is_refused(even):
-    for data, cause in (range(5), "samples=16000"), (range(len(even)), "shard_sizes="):
+    for data, cause in (range(5), "samples=16000"), (range(len(even)), "shards_and"):
         with pytest.raises(ValueError, match=cause):
             Sampler(data).load_state_dict(Sampler(even).state_dict())
 
@@ -175,9 +193,10 @@ def test_lightning_does_not_divide_it_again():
 
 
 def order_in_a_group(store, rank):
+    sampler = Sampler(range(100))
     torch.distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
     try:
-        return list(Sampler(range(100)))
+        return list(sampler)
     finally:
         torch.distributed.destroy_process_group()
 

@@ -16,7 +16,7 @@ Indices = range | NDArray[np.int64]
 
 
 def iter_indices(indices: Any) -> Iterable[Any]:
-    """`tolist` converts an array or a tensor far faster than iterating over it does."""
+    """Iterate over them. `tolist` is far faster than iterating over an array or tensor."""
     numbers: Iterable[Any] = indices.tolist() if hasattr(indices, "tolist") else indices
     return iter(numbers)
 
@@ -41,7 +41,7 @@ def select(rows: Indices, indices: Any) -> Indices:
 
 
 def check(index: Any, count: int) -> int:
-    """`index` as a number from 0 to `count`, or an `IndexError`."""
+    """`index` as a member of `range(count)`, or an `IndexError`."""
     number = operator.index(index)
     if not -count <= number < count:
         raise IndexError(f"index {number} is out of range for a dataset of {count} samples")
@@ -49,7 +49,7 @@ def check(index: Any, count: int) -> int:
 
 
 def _position(index: Any, count: int) -> int:
-    if isinstance(index, bool):
+    if isinstance(index.tolist() if hasattr(index, "tolist") else index, bool):
         raise TypeError("indices are integers, not a mask; numpy.flatnonzero gives those of one")
     return check(index, count)
 

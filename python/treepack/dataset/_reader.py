@@ -119,12 +119,16 @@ class Dataset:
     def _shard_sizes(self) -> list[int]:
         return [entry.rows or 0 for entry in self._entries]
 
+    def _selection_bytes(self) -> bytes:
+        """What tells this from another selection of the same shards."""
+        return b""
+
     def __repr__(self) -> str:
         return f"<Dataset of {len(self)} samples in {len(self._entries)} shards>"
 
     @property
     def shards(self) -> list[str]:
-        """The paths of the shards, in order. Any list of them is a dataset too."""
+        """The paths of the shards, in order. For a selection, those of the whole dataset."""
         return [entry.path for entry in self._entries]
 
     def take(
@@ -186,6 +190,10 @@ class _Selection(Dataset):
 
     def _shard_sizes(self) -> list[int]:
         return _indices.count_by_shard(self._rows, super()._shard_sizes())
+
+    def _selection_bytes(self) -> bytes:
+        rows = self._rows
+        return repr(rows).encode() if isinstance(rows, range) else rows.tobytes()
 
     def _gather(self, indices: Iterable[Any] | None, keys: list[Any] | None) -> dict[Any, Any]:
         rows = self._rows if indices is None else _indices.select(self._rows, indices)

@@ -21,23 +21,24 @@ _CHUNK = 1 << 14
 
 
 class _Piece(NamedTuple):
-    """The part of a shard that one rank reads: `size` samples, after `skipped` of other ranks'."""
+    """The `size` samples of a shard that one rank reads. In the shard's shuffled order, they follow
+    the `skipped` samples that lower ranks read."""
 
     shard: int
     skipped: int
     size: int
 
 
-# It uses nothing of its base class. Lightning would divide any other sampler among the ranks again.
+# Lightning divides a sampler among the ranks again unless it is an instance of this base class.
 class Sampler(torch.utils.data.DistributedSampler):  # type: ignore[misc]
     """The indices of one rank's share of an epoch, in memory that does not grow with the samples.
 
-    It shuffles the shards, deals them out to the ranks, and then shuffles the samples within each
-    `window` of them. Every rank gets as many samples, so a rank may repeat one. Call `set_epoch`
-    before each epoch, for a new order.
+    It shuffles the shards, lays them end to end, and cuts that line into an equal share for each
+    rank, which may repeat one sample. Then it shuffles the samples within each `window` of a rank's
+    shards. Call `set_epoch` before each epoch, for a new order.
 
     `data` is a `Dataset`. Anything else that has a length counts as one shard. `rank` and
-    `world_size` default to those of `torch.distributed`, if it is initialized.
+    `world_size` default to those of `torch.distributed`, once that is initialized.
     """
 
     def __init__(
@@ -50,37 +51,56 @@ class Sampler(torch.utils.data.DistributedSampler):  # type: ignore[misc]
         world_size: int | None = None,
         window: int = 8,
     ) -> None:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            rank = torch.distributed.get_rank() if rank is None else rank
-            world_size = torch.distributed.get_world_size() if world_size is None else world_size
+        if isinstance(data, str | bytes):
+            raise TypeError(f"data is a Dataset and not a path: pass Dataset({data!r})")
         if (rank is None) != (world_size is None):
-            raise ValueError("pass both rank and world_size, or initialize torch.distributed first")
-        self._world_size = _checked("world_size", 1 if world_size is None else world_size, 1)
-        self._rank = _checked("rank", rank or 0, 0, self._world_size - 1)
-        self._seed, self._shuffles = operator.index(seed), bool(shuffle)
+            raise ValueError("pass both rank and world_size, or neither")
+        self._place: tuple[int, int] | None = None
+        if world_size is not None:
+            world_size = _checked("world_size", world_size, 1)
+            self._place = _checked("rank", rank, 0, world_size - 1), world_size
+        self.seed, self.shuffle, self.epoch = _checked("seed", seed, 0), bool(shuffle), 0
         self._window = _checked("window", window, 1)
         self._sizes = data._shard_sizes() if isinstance(data, Dataset) else [len(data)]
         self._starts = [0, *itertools.accumulate(self._sizes)]
-        self._epoch = 0
-        # How many of the epoch's indices have been given, and whether the next pass goes on there.
-        self._position, self._resumes = 0, False
+        selected = data._selection_bytes() if isinstance(data, Dataset) else b""
+        self._digest = hashlib.shake_128(repr(self._sizes).encode() + selected).hexdigest(8)
+        # How many of the epoch's indices have been given.
+        self._position = 0
+        # The loaded position by its epoch, until a pass has reached the end of an epoch.
+        self._loaded: dict[int, int] = {}
+
+    @property
+    def rank(self) -> int:
+        return self._find_place()[0]
+
+    @property
+    def num_replicas(self) -> int:
+        """The `world_size`, under the base class's name for it."""
+        return self._find_place()[1]
+
+    def _find_place(self) -> tuple[int, int]:
+        """Looked up late, since a trainer may start the ranks after the sampler is made."""
+        distributed = torch.distributed
+        if self._place is None and distributed.is_available() and distributed.is_initialized():
+            self._place = distributed.get_rank(), distributed.get_world_size()
+        return self._place or (0, 1)
 
     def __len__(self) -> int:
-        return -(-self._starts[-1] // self._world_size)
+        return -(-self._starts[-1] // self.num_replicas)
 
     def __iter__(self) -> Iterator[int]:
-        # A generator, so that an iterator which a loader makes and never uses changes nothing.
-        start = self._position if self._resumes else 0
-        self._position, self._resumes = start, False
-        for chunk in self._chunks(self._epoch, start):
+        self._position = self._loaded.get(self.epoch, 0)
+        for chunk in self._chunks(self.epoch, self._position):
             for index in chunk.tolist():
                 self._position += 1
                 yield index
+        self._loaded.clear()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's order. A state that was loaded for this epoch stays in effect."""
-        if (epoch := _checked("epoch", epoch, 0)) != self._epoch or not self._resumes:
-            self._epoch, self._position, self._resumes = epoch, 0, False
+        if (epoch := _checked("epoch", epoch, 0)) != self.epoch:
+            self.epoch, self._position = epoch, self._loaded.get(epoch, 0)
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """The epoch and the position in it, which every rank can load.
@@ -88,30 +108,33 @@ class Sampler(torch.utils.data.DistributedSampler):  # type: ignore[misc]
         The position is the number of indices that have been given. A `DataLoader` with workers asks
         for them early, so pass as `consumed` how many samples of the epoch this rank has used.
         """
-        position = self._position if consumed is None else consumed
-        position = _checked("consumed", position, 0, len(self))
-        return {"epoch": self._epoch, "position": position, **self._settings()}
+        # Steps times the batch size passes the end after a short last batch.
+        position = min(self._position if consumed is None else consumed, len(self))
+        position = _checked("consumed", position, 0)
+        return {"epoch": self.epoch, "position": position, **self._settings()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass give the rest of the saved epoch."""
+        """Make the next pass give the rest of the saved epoch, or the next one if that is over."""
         for name, own in self._settings().items():
-            if state[name] != own:
+            if (saved := state.get(name)) != own:
                 raise ValueError(
-                    f"the state was saved with {name}={state[name]!r}, and this sampler has "
-                    f"{own!r}, which gives another order: use set_epoch to start a new epoch"
+                    f"the state was saved with {name}={saved!r}, and this sampler has {own!r}, "
+                    "which gives another order: use set_epoch to start a new epoch"
                 )
         epoch = _checked("epoch", state["epoch"], 0)
         position = _checked("position", state["position"], 0, len(self))
-        self._epoch, self._position, self._resumes = epoch, position, True
+        self._loaded = {epoch: position}
+        # Lightning starts a loader's workers before it calls `set_epoch` for the next epoch.
+        self.epoch, self._position = (epoch + 1, 0) if position == len(self) else (epoch, position)
 
     def _settings(self) -> dict[str, Any]:
         """All that decides the order, besides the epoch and the rank."""
         return {
             "samples": self._starts[-1],
-            "shard_sizes": hashlib.shake_128(repr(self._sizes).encode()).hexdigest(8),
-            "seed": self._seed,
-            "shuffle": self._shuffles,
-            "world_size": self._world_size,
+            "shards_and_selection": self._digest,
+            "seed": self.seed,
+            "shuffle": self.shuffle,
+            "world_size": self.num_replicas,
             "window": self._window,
         }
 
@@ -125,15 +148,15 @@ class Sampler(torch.utils.data.DistributedSampler):  # type: ignore[misc]
                 yield self._indices(epoch, window, np.arange(first, min(first + _CHUNK, size)))
             start = max(0, start - size)
         if needs_one_more:
-            # One from the last window, whose shards are still cached.
+            # The repeated sample comes from the last window, whose shards are still cached.
             yield self._indices(epoch, windows[-1], np.arange(1))
 
     def _windows(self, epoch: int) -> list[list[_Piece]]:
-        """This rank's share of the shuffled shards, in groups of about equally many."""
+        """This rank's share of the shuffled shards, in windows of about equally many shards."""
         count = self._starts[-1]
-        begin = count * self._rank // self._world_size
+        begin = count * self.rank // self.num_replicas
         # With more ranks than samples, some have no sample of their own.
-        end = max(begin + 1, count * (self._rank + 1) // self._world_size)
+        end = max(begin + 1, count * (self.rank + 1) // self.num_replicas)
         shards = len(self._sizes)
         pieces, at = [], 0
         for shard in self._shuffled(np.arange(shards), shards, epoch, "shards").tolist():
@@ -150,11 +173,11 @@ class Sampler(torch.utils.data.DistributedSampler):  # type: ignore[misc]
     ) -> NDArray[np.int64]:
         """The samples at `positions` of a window's order."""
         bounds = np.cumsum([0, *(piece.size for piece in window)])
-        rows = self._shuffled(positions, int(bounds[-1]), epoch, self._rank, window[0].shard)
+        rows = self._shuffled(positions, int(bounds[-1]), epoch, self.rank, window[0].shard)
         holders = np.searchsorted(bounds, rows, side="right") - 1
         rows -= bounds[holders]
-        # Only the ends of a window can be shards that several ranks read. Each rank takes its own
-        # stretch of one order of such a shard, so that no rank gets only neighbouring samples.
+        # Only the first or the last shard can be one that other ranks read too. They all shuffle it
+        # alike and take disjoint slices, so that no rank gets only neighbouring samples.
         for number in {0, len(window) - 1}:
             shard, skipped, size = window[number]
             if size < self._sizes[shard]:
@@ -167,7 +190,7 @@ class Sampler(torch.utils.data.DistributedSampler):  # type: ignore[misc]
     def _shuffled(
         self, positions: NDArray[np.int64], size: int, *key: int | str
     ) -> NDArray[np.int64]:
-        return shuffled(positions, size, self._seed, *key) if self._shuffles else positions
+        return shuffled(positions, size, self.seed, *key) if self.shuffle else positions
 
 
 def _checked(name: str, value: Any, least: int, most: int | None = None) -> int:

@@ -21,7 +21,7 @@ def shuffled(positions: NDArray[np.int64], size: int, *key: int | str) -> NDArra
     keys = np.frombuffer(hashlib.shake_128(repr(key).encode()).digest(8 * _ROUNDS), "<u8")
     half_bits = max(_MIN_HALF_BITS, -(-(size - 1).bit_length() // 2))
     items = _permute(positions.astype(np.uint64), half_bits, keys)
-    # The permutation is of a larger range. Following it from an item leads back below `size`.
+    # Cycle walking: the permutation is of a larger range, so apply it again until the item fits.
     outside = np.flatnonzero(items >= size)
     while outside.size:
         items[outside] = moved = _permute(items[outside], half_bits, keys)
