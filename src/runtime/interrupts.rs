@@ -76,20 +76,15 @@ impl<'py> Interrupts<'py> {
     }
 
     /// Must be called before other Python code or threads can run, so that none sees the pause.
+    /// Returns whether the collector was paused.
     #[inline]
-    pub fn resume_collector(&self) {
-        self.collector.resume(self.py);
-    }
-
-    /// Like [`Self::resume_collector`], and returns whether the collector was paused.
-    #[inline]
-    pub fn suspend_pause(&self) -> bool {
+    pub fn resume_collector(&self) -> bool {
         self.collector.resume(self.py)
     }
 
     /// Runs `work` with the collector on, and then restores the pause.
     pub fn unpaused<T>(&self, work: impl FnOnce() -> T) -> T {
-        let was_paused = self.suspend_pause();
+        let was_paused = self.resume_collector();
         let result = work();
         if was_paused {
             self.pause_collector();
@@ -109,7 +104,7 @@ impl<'py> Interrupts<'py> {
             return Ok(());
         }
         self.last.set(Some(now));
-        let was_paused = self.collector.resume(self.py);
+        let was_paused = self.resume_collector();
         self.has_raised.set(run_signal_handlers(self.py));
         // Pause before creating the exception, whose allocation could start a full collection.
         if was_paused {

@@ -1,33 +1,25 @@
 """Few or unlike values are stored as rows, and many like ones as columns. Both behave the same."""
 
-import collections
 import copy
 import dataclasses
 import gc
 import random
 import threading
-import tracemalloc
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
-from typing import Any
 from uuid import UUID
-from zoneinfo import ZoneInfo
 
 import numpy as np
 import pytest
 
 from support.compare import assert_same
-from support.plain_trees import MAX_BYTES_OVER_MSGPACK, bytes_over_msgpack, small_plain_trees
 from support.programs import run_function
 from support.roundtrip import refusal, round_trip
+from support.rows import add_many, around, record_class
 from support.strategies import Box, Color, Pair
 from treepack import PackError, UnpackError, pack, register, unpack, view
 
 MAX_DEPTH = 512
-
-
-def around(*thresholds):
-    return [threshold + offset for threshold in thresholds for offset in (-1, 0, 1)]
 
 
 # The counts and sizes at which a tag, a form or a cache changes.
@@ -84,15 +76,6 @@ def nest(wrap, depth, tree=0):
     for _ in range(depth):
         tree = wrap(tree)
     return tree
-
-
-def record_class(class_name, /, **defaults):
-    """Register a dataclass, in place of any of that name. A type stands for a default factory."""
-    fields = [
-        (key, Any, dataclasses.field(default_factory=default) if callable(default) else default)
-        for key, default in defaults.items()
-    ]
-    return register(dataclasses.make_dataclass(class_name, fields))
 
 
 @pytest.mark.parametrize("kind", MAKERS)
@@ -155,14 +138,6 @@ def test_unpack_names_the_path_of_a_damaged_string(place, path):
     with pytest.raises(UnpackError, match="UTF-8") as caught:
         unpack(frame)
     assert caught.value.path == f"tree{path}"
-
-
-def test_a_path_names_the_right_field_when_defaults_are_left_out():
-    cls = record_class("Sparse", a=0, b=0, c=0, d=0)
-    assert refusal(cls(b=1, d=object())).path == "tree.d"
-    with pytest.raises(UnpackError, match="UTF-8") as caught:
-        unpack(pack(cls(b=1, d="needle")).replace(b"needle", b"nee\xffle"))
-    assert caught.value.path == "tree.d"
 
 
 @each_place
@@ -252,13 +227,6 @@ class Hooked:
 register(Hooked, encode=lambda hooked: hooked.action() and None, decode=lambda _: "hooked")
 
 
-def add_many(container):
-    if isinstance(container, list):
-        container += range(5000)
-    else:
-        container.update(dict.fromkeys(range(5000)))
-
-
 @pytest.mark.parametrize("change", [lambda container: container.clear(), add_many])
 @pytest.mark.parametrize("as_dict", [False, True])
 @pytest.mark.parametrize("count", [1, 40, 2000])
@@ -281,89 +249,6 @@ def test_a_hook_may_pack_and_unpack_while_a_row_is_open():
     inner = {"inner": [Box(1), "text", (2.5,)]}
     tree = {"before": [Box(0), "a"], "hook": Hooked(lambda: round_trip(inner)), "after": Box(2)}
     assert unpack(pack(tree)) == tree | {"hook": "hooked"}
-
-
-def test_defaults_are_left_out():
-    cls = record_class("Verbose", id=0, note="a long default " * 4, ratio=0.5, tags=list)
-    # These equal the defaults, and are other objects.
-    records = [cls(index, "".join(["a long default "] * 4), float("0.5")) for index in range(20)]
-    assert len(pack(records)) < len(pack(records[:1])) + 8 * len(records)
-    assert pack(records) == pack([cls(index) for index in range(20)])
-    round_trip(records)
-
-
-LOOKALIKES = [
-    *(None, False, True, 0, 1, 0.0, -0.0, 1.0, float("nan"), 2**64, 2**64 + 1, "", "a", "é"),
-    *(b"", b"a", bytearray(), (), [], set(), frozenset(), {}, [0], collections.OrderedDict()),
-]
-
-
-@pytest.mark.parametrize("default", LOOKALIKES, ids=ascii)
-def test_only_the_very_default_is_left_out(default):
-    is_mutable = type(default).__hash__ is None
-    factory = default.copy if is_mutable and default else type(default)
-    cls = record_class("Lookalike", value=factory if is_mutable else default)
-    for value in LOOKALIKES:
-        round_trip(cls(value))
-
-
-@pytest.mark.parametrize("factory", [list, set, dict])
-@pytest.mark.parametrize("class_changes", [False, True])
-def test_each_instance_gets_its_own_empty_container(factory, class_changes):
-    cls = record_class("Holder", items=factory)
-    frame = pack([cls(), cls()])
-    if class_changes:
-        record_class("Holder", items=None, added=0)
-    records = unpack(frame) + unpack(frame)
-    assert len({id(record.items) for record in records}) == 4
-    add_many(records[0].items)
-    assert_same([record.items for record in unpack(frame)], [factory(), factory()])
-
-
-@pytest.mark.parametrize(
-    "reader",
-    [
-        {"rate": 0.25, "name": "new", "tags": None},
-        {"rate": -0.0, "name": "old", "tags": list},
-        {"rate": 0.0, "name": "old", "tags": set},
-        {"tags": list, "name": "old", "rate": 0.0},
-        {"added": 7, "rate": 0.0, "name": "old", "tags": list},
-    ],
-)
-def test_a_changed_class_reads_the_values_that_were_written(reader):
-    older = record_class("Evolving", rate=0.0, name="old", tags=list)
-    frame = pack([older(), older(name="set")])
-    assert unpack(frame) == [older(), older(name="set")]
-    newer = record_class("Evolving", **reader)
-    assert_same(unpack(frame), [newer(rate=0.0, name=name, tags=[]) for name in ("old", "set")])
-
-
-@pytest.mark.parametrize("width", [0, 1, *around(64, 256, 1024)])
-def test_records_of_every_width(width):
-    names = [f"field{index}" for index in range(width)]
-    cls = record_class("Wide", **dict.fromkeys(names, 0))
-    records = [cls(), cls(*range(1, width + 1)), *(cls(**{name: 9}) for name in names[-2:])]
-    round_trip(records)
-    assert [dict(lazy) for lazy in view(pack(records))] == list(map(vars, records))
-    for name in names[-1:]:
-        assert refusal(cls(**{name: object()})).path == f"tree.{name}"
-
-
-def test_many_classes_in_one_frame():
-    classes = [record_class(f"Class{index}", value=index, other=None) for index in range(40)]
-    round_trip([cls(other=turn) for turn in range(3) for cls in classes])
-
-
-def test_a_view_shows_defaults_without_the_class():
-    cls = record_class("Known", id=0, name="none", tags=list, rate=-0.0)
-    frame = pack({"record": cls(id=5)}).replace(b"Known", b"Other")
-    lazy = view(frame)["record"]
-    assert list(lazy) == ["id", "name", "tags", "rate"]
-    assert_same(
-        [lazy["id"], lazy["name"], lazy["tags"].unpack(), lazy["rate"]], [5, "none", [], -0.0]
-    )
-    with pytest.raises(UnpackError, match="Other"):
-        unpack(frame)
 
 
 @pytest.mark.parametrize("kind", MAKERS)
@@ -411,69 +296,6 @@ def test_a_column_of_a_short_list(count, as_records, with_arrays):
         lazy.column("absent")
 
 
-def has_a_wasteful_form(tree):
-    """Whether it has wide text, or so many containers side by side that they become columns."""
-    if isinstance(tree, str):
-        return max(tree, default="") > "\xff"
-    if not isinstance(tree, list | dict):
-        return False
-    children = list(tree.values()) if isinstance(tree, dict) else tree
-    containers = sum(isinstance(child, list | dict) for child in children)
-    return containers > 32 or any(map(has_a_wasteful_form, children))
-
-
-def test_a_small_plain_tree_is_about_as_small_as_in_msgpack():
-    trees = [tree for tree in small_plain_trees(3000) if not has_a_wasteful_form(tree)]
-    worst = max(trees, key=bytes_over_msgpack)
-    assert bytes_over_msgpack(worst) <= MAX_BYTES_OVER_MSGPACK, worst
-
-
-@pytest.mark.parametrize(("keys", "key_size", "sets"), [(16, 14, 8000), (256, 60, 400)])
-def test_the_cache_of_keys_stays_bounded(keys, key_size, sets):
-    """Keeping every set of keys would take over 12 MB."""
-    names = [f"{index:03}".ljust(key_size, "x") for index in range(keys - 1)]
-    frames = [pack(dict.fromkeys([*names, f"set{index}"])) for index in range(sets)]
-    tracemalloc.start()
-    try:
-        for frame in frames:
-            # Keys are cached once they recur.
-            unpack(frame), unpack(frame)
-        kept, _ = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert kept < 6_000_000
-
-
-@pytest.mark.parametrize("count", [1, 3, *around(16, 256, 1024)])
-def test_changing_a_returned_dict_does_not_affect_the_next(count):
-    tree = {f"key{index}": [index] if index % 2 else index for index in range(count)}
-    frame = pack(tree)
-    for change in [dict.clear, dict.popitem, add_many, lambda found: found.update(key0="x")] * 3:
-        result = unpack(frame)
-        assert_same(result, tree)
-        change(result)
-
-
-def test_keys_that_compare_equal_are_cached_apart():
-    for key in 1, True, 1.0, "1", b"1", 0, False, 0.0, -0.0:
-        for _ in range(3):
-            round_trip({key: None, "other": None})
-
-
-@pytest.mark.parametrize("twin", [1, 255, 256, 298])
-def test_a_repeated_key_in_a_wide_dict_is_refused(twin):
-    frame = pack({f"k{index:03}": index for index in range(300)})
-    for _ in range(3):
-        unpack(frame)
-        with pytest.raises(UnpackError, match="damaged"):
-            unpack(frame.replace(b"k299", b"k%03d" % twin))
-
-
-def test_long_keys_come_back_at_every_total_size():
-    for count in 1, 7, 8, 9, 200:
-        round_trip({f"{index:03}".ljust(16_000, "x"): [index] for index in range(count)})
-
-
 @pytest.mark.parametrize(
     "value",
     [timedelta(-3, 5, 7), timedelta.min, timedelta.max, range(-5, 2**70, 3), range(9), 1 - 2j],
@@ -495,32 +317,3 @@ def test_a_tiny_list_counts_towards_the_height_of_a_shared_object():
     depth = MAX_DEPTH - 4
     assert unpack(pack([shared, nest(lambda inner: [inner], depth - 1, shared)]))[0] == shared
     refusal([shared, nest(lambda inner: [inner], depth, shared)], "512")
-
-
-@dataclasses.dataclass(slots=True)
-class Sparse:
-    id: int = 0
-    note: str = ""
-    a: None = None
-    b: None = None
-    c: None = None
-    d: None = None
-
-
-@pytest.mark.parametrize(
-    ("item", "count", "most"),
-    [
-        (datetime(2026, 1, 1, tzinfo=ZoneInfo("Asia/Tokyo")), 20, 300),
-        (datetime(2026, 1, 1, tzinfo=UTC), 40, 300),
-        (Color.RED, 40, 200),
-        ("a label", 500, 200),
-        (None, 500, 100),
-        ({"k" * 200: 1}, 20, 400),
-        (Sparse(1, "x" * 300), 500, 1000),
-    ],
-    ids=["zone", "datetime", "enum", "label", "None", "long key", "sparse record"],
-)
-def test_a_list_of_repeats_is_small(item, count, most):
-    register(Sparse)
-    round_trip([item] * count)
-    assert len(pack([item] * count)) <= most

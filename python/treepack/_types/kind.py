@@ -156,12 +156,23 @@ def native_kind(flavor: int, name: str, native: Native) -> Kind:
     return Kind(flavor, name, partial(map, native.state_of), native=native)
 
 
-def scalar_kind(name: str, encode: Hook, decode: Hook, state_class: type, cost: int = 0) -> Kind:
+def scalar_kind(
+    name: str,
+    encode: Hook,
+    decode: Hook,
+    state_class: type,
+    *,
+    cost: int = 0,
+    invalid: type[Exception] | None = None,
+) -> Kind:
     """Like `value_kind`, for a small immutable value. It can be stored in a row, which is faster.
 
     Every state is exactly a `state_class`. If that is `str`, `cost` is charged for each character.
+    A frame is damaged if `decode` raises `invalid`.
     """
-    native = Native.from_functions(name, encode, decode, state_class, cost_per_character=cost)
+    native = Native.from_functions(
+        name, encode, decode, state_class, invalid=invalid, cost_per_character=cost
+    )
     return native_kind(VALUE, name, native)
 
 

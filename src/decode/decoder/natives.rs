@@ -175,7 +175,7 @@ pub(super) fn with_collector_for<T>(
     interrupts: &Interrupts,
     join: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    let was_paused = native.join_runs != Runs::NoPython && interrupts.suspend_pause();
+    let was_paused = native.join_runs != Runs::NoPython && interrupts.resume_collector();
     let result = join();
     if was_paused && native.join_runs == Runs::LibraryCode {
         interrupts.pause_collector();

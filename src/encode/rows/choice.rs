@@ -21,13 +21,15 @@ pub(super) const MAX_UNLIKE_ITEMS: usize = 1024;
 pub(super) const MAX_SET_MEMBERS: usize = 256;
 /// The most keys of a dict in a row.
 const MAX_KEYS: usize = 1024;
-/// The most containers of one type in a row: if they are [`Content::Plain`], and otherwise.
-const MAX_LIKE_CONTAINERS: usize = 64;
-const FEW: usize = 32;
+/// The most containers of one type in a row.
+const MAX_LIKE_CONTAINERS: usize = 32;
+/// The same if they are [`Content::Plain`], and `gather` will not copy them.
+const MAX_PLAIN_CONTAINERS: usize = 64;
 /// The most bytes of strings side by side in a row. A column copies them only once.
 const MAX_LIKE_TEXT: usize = 32 << 10;
-/// The most keys, or scalars of one type, in a row that `gather` will copy. It is also the most
-/// scalars in any row if they repeat, as labels do.
+/// The most keys, or scalars of one type, in a row that `gather` will copy.
+const MAX_GATHERED: usize = 256;
+/// The most scalars in a row if they repeat, as labels do.
 const MAX_REPEATING: usize = 256;
 /// A column stores the keys of like dicts once, which pays for even a few of this size.
 const LONG_KEY: usize = 128;
@@ -71,10 +73,10 @@ pub(super) fn sequence_prefers_row(sequence: Sequence, frame: &mut FrameBuilder)
 #[inline(always)]
 pub(super) fn dict_prefers_row(dict: &Object, frame: &mut FrameBuilder) -> Result<bool> {
     let count = raw::dict_len(dict);
-    if count <= FEW {
+    if count <= MAX_LIKE_CONTAINERS {
         return Ok(true);
     }
-    if count > if frame.will_be_gathered { MAX_REPEATING } else { MAX_KEYS } {
+    if count > if frame.will_be_gathered { MAX_GATHERED } else { MAX_KEYS } {
         return Ok(false);
     }
     let mut values = raw::entries(dict)?.map(|(_, value)| value).take(4);
@@ -93,21 +95,22 @@ fn values_prefer_row<'py>(
     let mut samples = std::iter::from_fn(next_sample);
     let is_few = if raw::builtin(first).is_scalar() {
         count * text_size(first) <= MAX_LIKE_TEXT
-            && (count <= MAX_REPEATING || !frame.will_be_gathered)
+            && (count <= MAX_GATHERED || !frame.will_be_gathered)
     } else {
         match content_of(first, &mut frame.kinds)? {
             Content::ForColumn => {
-                return Ok(count <= FEW && !samples.any(|sample| are_alike(first, &sample)));
+                return Ok(count <= MAX_LIKE_CONTAINERS
+                    && !samples.any(|sample| are_alike(first, &sample)));
             }
             Content::Plain if !frame.will_be_gathered => {
-                if count > MAX_LIKE_CONTAINERS && is_sparse_record(first, &mut frame.kinds)? {
+                if count > MAX_PLAIN_CONTAINERS && is_sparse_record(first, &mut frame.kinds)? {
                     return samples.try_fold(true, |all, sample| {
                         Ok(all && is_sparse_record(&sample, &mut frame.kinds)?)
                     });
                 }
-                count <= MAX_LIKE_CONTAINERS
+                count <= MAX_PLAIN_CONTAINERS
             }
-            _ => count <= FEW,
+            _ => count <= MAX_LIKE_CONTAINERS,
         }
     };
     Ok(is_few || samples.any(|sample| !are_alike(first, &sample)))

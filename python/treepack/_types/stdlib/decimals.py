@@ -4,12 +4,7 @@ from __future__ import annotations
 
 import decimal
 
-from treepack._native import Native
-from treepack._types.kind import (
-    VALUE,
-    Kind,
-    native_kind,
-)
+from treepack._types.kind import Kind, scalar_kind
 
 # The thread's own context could round a value, change the case of its "E", or turn bad text into
 # NaN. This one holds every `Decimal` exactly, and raises for any text that it would have to change.
@@ -21,13 +16,13 @@ _EXACT_CONTEXT = decimal.Context(
     clamp=0,
     traps=[decimal.InvalidOperation, decimal.Inexact, decimal.Rounded, decimal.Clamped],
 )
-_DECIMAL = Native.from_functions(
+_DECIMAL = scalar_kind(
     "Decimal",
     _EXACT_CONTEXT.to_sci_string,
     _EXACT_CONTEXT.create_decimal,
     str,
     invalid=decimal.DecimalException,
-    cost_per_character=1,
+    cost=1,
 )
 
-KINDS: dict[type, Kind] = {decimal.Decimal: native_kind(VALUE, "Decimal", _DECIMAL)}
+KINDS: dict[type, Kind] = {decimal.Decimal: _DECIMAL}
