@@ -114,17 +114,38 @@ impl Sort {
 }
 
 /// What is expected of one child of a container.
+///
+/// It is one word. As three fields it is stored in pieces and loaded whole, which stalls the CPU.
 #[derive(Clone, Copy)]
-pub struct Slot {
-    pub node: u32,
-    /// In a record, the index of the field.
-    pub field: u32,
-    /// The node's own [`Node::plain`].
-    pub plain: u16,
-}
+pub struct Slot(u64);
 
 impl Slot {
-    pub const SKIPPED: Self = Self { node: SKIPPED, field: u32::MAX, plain: 0 };
+    /// The bits of `node`, and of `field`. The rest are those of `plain`.
+    const INDEX_BITS: u32 = 26;
+    const MAX_INDEX: usize = (1 << Self::INDEX_BITS) - 1;
+    pub const SKIPPED: Self = Self::new(SKIPPED, Self::MAX_INDEX, 0);
+
+    const fn new(node: u32, field: usize, plain: u16) -> Self {
+        let indices = (field as u64) << Self::INDEX_BITS | node as u64;
+        Self(indices << SORTS.len() | plain as u64)
+    }
+
+    #[inline(always)]
+    pub fn node(self) -> u32 {
+        (self.0 >> SORTS.len()) as u32 & Self::MAX_INDEX as u32
+    }
+
+    /// In a record, the index of the field.
+    #[inline(always)]
+    pub fn field(self) -> usize {
+        (self.0 >> SORTS.len() >> Self::INDEX_BITS) as usize
+    }
+
+    /// Whether the node's [`Node::plain`] has all of `bits`.
+    #[inline(always)]
+    pub fn is_plain(self, bits: u16) -> bool {
+        self.0 as u16 & bits == bits
+    }
 }
 
 #[derive(FromPyObject)]
@@ -203,7 +224,7 @@ impl Member {
         let optional =
             |name| member.getattr(name).map(|value| Some(value).filter(|it| !it.is_none()));
         let children: Vec<u32> = member.getattr("children")?.extract()?;
-        let slot = |(node, field)| Slot { node, field, plain: nodes[node as usize].plain };
+        let slot = |(node, field)| Slot::new(node, field, nodes[node as usize].plain);
         let children: Vec<_> = children.into_iter().zip(0..).map(slot).collect();
         let kind = optional("kind")?.as_ref().map(Kind::new).transpose()?;
         let fields = |names: Object| {
@@ -215,16 +236,15 @@ impl Member {
                 .try_for_each(|(name, index)| index_by_name.set_item(name, index))?;
             let form = kind.as_ref().and_then(|kind| kind.native()?.row_form());
             let defaults = form.iter().flat_map(|form| &form.defaults).zip(&children);
-            let unfit = defaults.filter(|(default, slot)| {
-                slot.plain & Sort::of_default(default.bind(py)).bit() == 0
-            });
+            let unfit = defaults
+                .filter(|(default, slot)| !slot.is_plain(Sort::of_default(default.bind(py)).bit()));
             PyResult::Ok(Fields {
                 node: member.getattr("node")?.extract()?,
                 texts: names.iter().map(|name| name.extract(py)).collect::<PyResult<_>>()?,
                 names,
                 index_by_name: index_by_name.unbind(),
                 is_required: member.getattr("is_required")?.extract()?,
-                unfit_defaults: unfit.fold(0, |mask, (_, slot)| mask | 1 << slot.field),
+                unfit_defaults: unfit.fold(0, |mask, (_, slot)| mask | 1 << slot.field()),
             })
         };
         Ok(Self {
@@ -270,7 +290,7 @@ impl Expected {
         let rules = nodes.iter().flat_map(|node| &node.arrays);
         Ok(Self {
             members: members.collect::<PyResult<_>>()?,
-            root: Slot { node: root, field: 0, plain: nodes[root as usize].plain },
+            root: Slot::new(root, 0, nodes[root as usize].plain),
             libraries: rules.flat_map(|rule| rule.libraries.iter().copied()).collect(),
             nodes,
             check,
@@ -286,11 +306,11 @@ impl Expected {
 
     #[inline(always)]
     pub fn node(&self, slot: Slot) -> &Node {
-        &self.nodes[slot.node as usize]
+        &self.nodes[slot.node() as usize]
     }
 
     pub fn slot(&self, node: u32) -> Slot {
-        Slot { node, field: 0, plain: self.nodes[node as usize].plain }
+        Slot::new(node, 0, self.nodes[node as usize].plain)
     }
 
     /// The member that takes a value of this sort.

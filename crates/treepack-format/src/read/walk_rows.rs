@@ -229,14 +229,11 @@ impl<'w, 'a, V: Visitor> RowWalk<'w, 'a, V> {
     #[inline(never)]
     fn record(&mut self, rest: &'a [u8], template: usize, mask: u64) -> Option<&'a [u8]> {
         let count = mask.count_ones() as usize;
-        let parsed = if V::LOOKS_AHEAD { Some(self.template_at(template, mask)?) } else { None };
-        if let Some(parsed) = &parsed {
-            self.begin(|visitor| visitor.begin_record(parsed, mask))?;
-        }
+        let parsed = self.template_at(template, mask)?;
+        self.begin(|visitor| visitor.begin_record(&parsed, mask))?;
         let container = || Container::Record { template, mask };
         let rest = self.children(rest, 2, (count, count), container)?;
-        self.template = parsed.or(self.template);
-        self.end_record(template, (mask, count)).map(|()| rest)
+        self.end_record(&parsed, (mask, count)).map(|()| rest)
     }
 
     #[inline(always)]
@@ -251,10 +248,9 @@ impl<'w, 'a, V: Visitor> RowWalk<'w, 'a, V> {
     }
 
     #[inline(always)]
-    fn end_record(&mut self, position: usize, fields: (u64, usize)) -> Option<()> {
-        let template = self.template_at(position, fields.0)?;
+    fn end_record(&mut self, template: &Template, fields: (u64, usize)) -> Option<()> {
         self.charge(cost::row_record(template.width, template.bytes().len()))?;
-        let visited = self.visitor.record(&template, fields, self.in_custom, self.budget);
+        let visited = self.visitor.record(template, fields, self.in_custom, self.budget);
         self.check(visited)
     }
 
@@ -387,7 +383,10 @@ impl<'w, 'a, V: Visitor> RowWalk<'w, 'a, V> {
             Container::Visit => Some(()),
             Container::Sequence(kind) => self.end_sequence(kind, count),
             Container::LinkedList(count) => self.end_sequence(SequenceKind::List, count),
-            Container::Record { template, mask } => self.end_record(template, (mask, count)),
+            Container::Record { template, mask } => {
+                let template = self.template_at(template, mask)?;
+                self.end_record(&template, (mask, count))
+            }
             Container::Dict { keys, size } => {
                 let bytes = self.check(self.reader.read(keys, size))?;
                 let visited = self.visitor.dict(Keys { bytes, count, row: self.row });

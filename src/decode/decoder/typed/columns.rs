@@ -12,7 +12,7 @@ impl<'t> Typed<'t, '_, '_> {
     pub fn leaf_column(&mut self, column: &Column, visit: Visit, budget: &mut Budget) -> Result {
         let (slot, count) = (self.take()?, visit.span.count());
         let sort = match &column.form {
-            Form::Arrays(_) if slot.node == SKIPPED => return self.skip(count),
+            Form::Arrays(_) if slot.node() == SKIPPED => return self.skip(count),
             Form::Arrays(arrays) => return self.arrays(slot, (column, arrays), visit, budget),
             Form::Bool(_) => Sort::Bool,
             Form::Int(_) => Sort::Int,
@@ -26,7 +26,7 @@ impl<'t> Typed<'t, '_, '_> {
     /// Returns whether the items of the last child have different slots, or must not all be visited.
     pub fn begin_column(&mut self, column: &Column, visit: Visit) -> Result<bool> {
         let (slot, expected) = (self.take()?, self.expected);
-        if slot.node == SKIPPED {
+        if slot.node() == SKIPPED {
             return self.begin_alike(Job::Skip, slot).map(|()| false);
         }
         match &column.form {
@@ -58,7 +58,7 @@ impl<'t> Typed<'t, '_, '_> {
                 self.begin_alike(Job::Redirect, slot)?;
                 // The words of a coded column that these items do not use may be of other fields.
                 let is_part = visit.span.count() < column.count;
-                let is_plain = slot.plain & Sort::Str.bit() != 0;
+                let is_plain = slot.is_plain(Sort::Str.bit());
                 return Ok(matches!(column.form, Form::Coded { .. }) && is_part && !is_plain);
             }
         }
@@ -105,7 +105,7 @@ impl<'t> Typed<'t, '_, '_> {
     fn job_for(&self, slot: Slot, (flavor, name): (Flavor, usize)) -> Result<(Job<'t>, [Slot; 2])> {
         let (expected, name) =
             (self.expected, self.decoder.reader.first_blob(name, BlobKind::Str)?);
-        let unwrap = |slot: Slot| Ok((Job::Unwrap(slot.node), [slot, Slot::SKIPPED]));
+        let unwrap = |slot: Slot| Ok((Job::Unwrap(slot), [slot, Slot::SKIPPED]));
         match (flavor, name) {
             (Flavor::Value | Flavor::Container, b"shared") => return unwrap(slot),
             // A model's `state_dict` is a dict to those who expect one.
@@ -139,7 +139,7 @@ impl<'t> Typed<'t, '_, '_> {
                 _ => None,
             };
             match (open.job, &column.form) {
-                (Job::Unwrap(node), _) => typed.unwrap(node, open.first_value, visit)?,
+                (Job::Unwrap(slot), _) => typed.unwrap(slot.node(), open.first_value, visit)?,
                 (Job::Enum(member), _) => typed.enums(member, open.first_value, budget)?,
                 (Job::Record(member), Form::Record(links))
                     if !typed.is_stored_dict(member, open.first_slot + links.count / 2) =>
@@ -177,10 +177,10 @@ impl<'t> Typed<'t, '_, '_> {
         self.decoder.values.checked_reserve(1)?;
         let is_built = match column.form {
             Form::Arrays(_) => return self.leaf_column(&column, target, budget).map(|()| true),
-            _ if slot.node == SKIPPED => self.skip(1).map(|()| true)?,
+            _ if slot.node() == SKIPPED => self.skip(1).map(|()| true)?,
             Form::Custom { flavor, name, .. } => match self.job_for(slot, (flavor, name))?.0 {
-                Job::Unwrap(node) if !self.expected.node(self.expected.slot(node)).revisits => {
-                    (self.shared.as_ref().and_then(|shared| shared.get(&node)))
+                Job::Unwrap(state) if !self.expected.node(state).revisits => {
+                    (self.shared.as_ref().and_then(|shared| shared.get(&state.node())))
                         .is_some_and(|built| built.append_to(target.span, &mut self.decoder.values))
                 }
                 _ => false,

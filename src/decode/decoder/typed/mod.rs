@@ -10,8 +10,6 @@ mod columns;
 mod records;
 mod rows;
 
-use std::mem::replace;
-
 use foldhash::HashMap;
 use pyo3::prelude::*;
 use treepack_format::cost::Budget;
@@ -45,12 +43,12 @@ pub fn run(
         expected,
         open: OPEN.take(py),
         slots: SLOTS.take(py),
-        cursor: Cursor::Alike(expected.root),
         own_template: None,
         shared: None,
         failed_item: None,
     };
-    let walked = walk.run(&reader, roots, budget, &mut typed);
+    let begun = typed.begin_alike(Job::Redirect, expected.root);
+    let walked = begun.and_then(|()| walk.run(&reader, roots, budget, &mut typed));
     let checked = walked.and_then(|()| match &expected.check {
         Some(check) => typed.run_check(check, typed.decoder.values.len(), false),
         None => Ok(()),
@@ -63,11 +61,10 @@ pub fn run(
 struct Typed<'t, 'a, 'py> {
     decoder: &'t mut Decoder<'a, 'py>,
     expected: &'t Expected,
-    /// The containers whose children are being visited, outermost first.
+    /// The containers whose children are being visited, outermost first. The first holds the roots.
     open: Vec<Open<'t>>,
     /// What is expected of the children of each open container whose cursor is `Listed`.
     slots: Vec<Slot>,
-    cursor: Cursor<'t>,
     /// The position of the last template that was its class's own, its node, and that class.
     own_template: Option<(usize, u32, &'t Member)>,
     /// By node, the objects that a reference may point to. Another node builds its own.
@@ -92,8 +89,7 @@ struct Open<'t> {
     /// Where its children start in the decoder's `values`, and in `slots`.
     first_value: usize,
     first_slot: usize,
-    /// Where its parent goes on.
-    parent: Cursor<'t>,
+    cursor: Cursor<'t>,
 }
 
 /// What is done with a container once its children have been built.
@@ -101,10 +97,10 @@ struct Open<'t> {
 enum Job<'t> {
     /// It is in a field that the type does not have, and `None` takes its place.
     Skip,
-    /// It is a coded, mixed or reference column, whose children are the items.
+    /// Its children are the items: the roots, or those of a coded, mixed or reference column.
     Redirect,
-    /// Its state, which was built for this node, is the value.
-    Unwrap(u32),
+    /// Its state, which was built for this slot, is the value.
+    Unwrap(Slot),
     /// The decoder builds it.
     Decode(&'t Member),
     /// A dict in a row, whose keys have been checked and come before its values.
@@ -117,10 +113,15 @@ enum Job<'t> {
 }
 
 impl<'t> Typed<'t, '_, '_> {
+    #[inline(always)]
+    fn cursor(&mut self) -> Result<&mut Cursor<'t>> {
+        Ok(&mut self.open.last_mut().ok_or_else(changed)?.cursor)
+    }
+
     /// What is expected of the next child. The cursor moves past it.
     #[inline(always)]
     fn take(&mut self) -> Result<Slot> {
-        match &mut self.cursor {
+        match self.cursor()? {
             Cursor::Alike(slot) => Ok(*slot),
             Cursor::Fields(slots, mask) => {
                 let slot = slots.get(mask.trailing_zeros() as usize);
@@ -143,7 +144,7 @@ impl<'t> Typed<'t, '_, '_> {
                 _ => next = first_slot,
             }
         }
-        self.cursor = match repeat.checked_sub(1) {
+        *self.cursor()? = match repeat.checked_sub(1) {
             Some(repeat) => Cursor::Listed { next, repeat },
             None => Cursor::Listed { next: next + 1, repeat },
         };
@@ -151,16 +152,15 @@ impl<'t> Typed<'t, '_, '_> {
     }
 
     fn peek(&mut self) -> Result<Slot> {
-        let (cursor, slot) = (self.cursor, self.take());
-        self.cursor = cursor;
+        let (cursor, slot) = (*self.cursor()?, self.take());
+        *self.cursor()? = cursor;
         slot
     }
 
     #[inline(always)]
     fn begin_with(&mut self, job: Job<'t>, cursor: Cursor<'t>) -> Result {
         let (first_value, first_slot) = (self.decoder.values.len(), self.slots.len());
-        let parent = replace(&mut self.cursor, cursor);
-        Ok(self.open.add(Open { job, first_value, first_slot, parent })?)
+        Ok(self.open.add(Open { job, first_value, first_slot, cursor })?)
     }
 
     /// Opens a container. The caller then adds its children's slots.
@@ -197,7 +197,6 @@ impl<'t> Typed<'t, '_, '_> {
             self.check(member, count)?;
         }
         self.slots.truncate(open.first_slot);
-        self.cursor = open.parent;
         Ok(())
     }
 
@@ -241,7 +240,7 @@ impl<'t> Typed<'t, '_, '_> {
         count: usize,
         build: impl FnOnce(&mut Decoder) -> Result,
     ) -> Result {
-        if slot.node == SKIPPED {
+        if slot.node() == SKIPPED {
             return self.skip(count);
         }
         let member = self.expected.member(slot, sort)?;
@@ -283,7 +282,7 @@ impl Visitor for Typed<'_, '_, '_> {
 
     #[inline(always)]
     fn begin_values(&mut self, count: usize) {
-        if let Cursor::Listed { repeat, .. } = &mut self.cursor {
+        if let Some(Open { cursor: Cursor::Listed { repeat, .. }, .. }) = self.open.last_mut() {
             *repeat = count - 1;
         }
     }
@@ -291,7 +290,7 @@ impl Visitor for Typed<'_, '_, '_> {
     #[inline(always)]
     fn scalar(&mut self, scalar: Scalar, row: usize) -> Result {
         let slot = self.take()?;
-        if slot.plain & Sort::of_scalar(scalar).bit() == 0 {
+        if !slot.is_plain(Sort::of_scalar(scalar).bit()) {
             return self.unusual_scalar(slot, scalar, row);
         }
         self.decoder.scalar(scalar, row)
@@ -310,10 +309,14 @@ impl Visitor for Typed<'_, '_, '_> {
         row: usize,
         budget: &mut Budget,
     ) -> Result {
-        self.end(1, |typed, open| {
-            let Job::Decode(member) = open.job else { return Err(changed()) };
-            typed.decoder.row_sequence(kind, count, row, budget).map(|()| Some(member))
-        })
+        self.end(
+            1,
+            #[inline(always)]
+            |typed, open| {
+                let Job::Decode(member) = open.job else { return Err(changed()) };
+                typed.decoder.row_sequence(kind, count, row, budget).map(|()| Some(member))
+            },
+        )
     }
 
     #[inline(always)]
@@ -340,7 +343,7 @@ impl Visitor for Typed<'_, '_, '_> {
         let (slot, named) = (self.take()?, (Flavor::Value, &b"timezone"[..]));
         match self.expected.named(slot, named) {
             Some(member) => self.decoder.utc().and_then(|()| self.check(member, 1)),
-            None if slot.node == SKIPPED => self.skip(1),
+            None if slot.node() == SKIPPED => self.skip(1),
             None => Err(self.expected.wrong_name(slot, named)),
         }
     }

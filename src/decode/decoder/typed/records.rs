@@ -66,7 +66,7 @@ impl<'t> Typed<'t, '_, '_> {
         let (Some(fields), None) = (&member.fields, &member.kind) else { return false };
         let mut missing = fields.is_required.iter().filter(|&&is_required| is_required).count();
         for slot in &self.slots[start..] {
-            let Some(&is_required) = fields.is_required.get(slot.field as usize) else {
+            let Some(&is_required) = fields.is_required.get(slot.field()) else {
                 return false;
             };
             missing = missing.wrapping_sub(is_required.into());
@@ -76,11 +76,11 @@ impl<'t> Typed<'t, '_, '_> {
 
     /// Replaces the children of a record in a row with the record.
     #[inline(never)]
-    pub fn one_record(&mut self, member: &Member, open: Open) -> Result {
+    pub fn one_record(&mut self, member: &Member, first_value: usize, first_slot: usize) -> Result {
         let Decoder { py, values, interrupts, .. } = &mut *self.decoder;
-        let parts = StateParts::single(&values[open.first_value..]);
-        let record = build(*py, member, (&self.slots[open.first_slot..], parts), interrupts)?;
-        values.truncate(open.first_value);
+        let parts = StateParts::single(&values[first_value..]);
+        let record = build(*py, member, (&self.slots[first_slot..], parts), interrupts)?;
+        values.truncate(first_value);
         Ok(values.add(record)?)
     }
 
@@ -165,7 +165,7 @@ fn build<'py>(
 ) -> Result<Object<'py>> {
     interrupts.check(2 + slots.len() + member.children.len())?;
     let is_in_order = slots.len() == member.children.len()
-        && slots.iter().zip(0..).all(|(slot, index)| slot.field == index);
+        && slots.iter().zip(0..).all(|(slot, index)| slot.field() == index);
     match member.native() {
         Some(native) if is_in_order => {
             with_collector_for(native, interrupts, || native.converter.join(py, &[], parts))
@@ -186,11 +186,11 @@ fn build_by_name<'py>(
         let name = &fields.texts[field];
         UnpackError::new_err(format!("expected {label}, found {problem} its field '{name}'")).into()
     };
-    let known = || slots.iter().enumerate().filter(|(_, slot)| slot.node != SKIPPED);
+    let known = || slots.iter().enumerate().filter(|(_, slot)| slot.node() != SKIPPED);
     let mut stored = grow::filled(None, fields.names.len())?;
     for (index, slot) in known() {
-        if stored[slot.field as usize].replace(parts.get(index)).is_some() {
-            return Err(refuse("two values for", slot.field as usize));
+        if stored[slot.field()].replace(parts.get(index)).is_some() {
+            return Err(refuse("two values for", slot.field()));
         }
     }
     let is_missing = |field: &usize| fields.is_required[*field] && stored[*field].is_none();
@@ -200,7 +200,7 @@ fn build_by_name<'py>(
     let Some(native) = member.native() else {
         let dict = raw::new_dict(py)?;
         for (index, slot) in known() {
-            raw::set_entry(&dict, fields.names[slot.field as usize].bind(py), parts.get(index))?;
+            raw::set_entry(&dict, fields.names[slot.field()].bind(py), parts.get(index))?;
         }
         return Ok(dict);
     };

@@ -18,7 +18,7 @@ impl<'t> Typed<'t, '_, '_> {
     #[inline(always)]
     pub fn begin_row_sequence(&mut self, kind: SequenceKind, count: usize) -> Result<bool> {
         let slot = self.take()?;
-        if slot.node == SKIPPED {
+        if slot.node() == SKIPPED {
             return self.begin_alike(Job::Skip, slot).map(|()| true);
         }
         let member = self.expected.member(slot, Sort::of_sequence(kind))?;
@@ -27,7 +27,7 @@ impl<'t> Typed<'t, '_, '_> {
         }
         let item = member.children[0];
         self.begin_alike(Job::Decode(member), item)?;
-        Ok(item.plain & Sort::Int.bit() != 0)
+        Ok(item.is_plain(Sort::Int.bit()))
     }
 
     /// Opens a fixed tuple, which was stored with `width` items.
@@ -42,7 +42,7 @@ impl<'t> Typed<'t, '_, '_> {
     #[inline(always)]
     pub fn begin_row_dict(&mut self, keys: Keys) -> Result {
         let slot = self.take()?;
-        if slot.node == SKIPPED {
+        if slot.node() == SKIPPED {
             return self.begin_alike(Job::Skip, slot);
         }
         let member = self.expected.member(slot, Sort::Dict)?;
@@ -50,8 +50,8 @@ impl<'t> Typed<'t, '_, '_> {
             return self.begin_fields(member, keys.scalars().map(|key| key.map(Some)), keys.row);
         }
         let (key, value) = (member.children[0], member.children[1]);
-        let is_plain = |scalar| key.plain & Sort::of_scalar(scalar).bit() != 0;
-        if key.plain & SCALARS == SCALARS || keys.scalars().all(|key| key.is_ok_and(is_plain)) {
+        let is_plain = |scalar| key.is_plain(Sort::of_scalar(scalar).bit());
+        if key.is_plain(SCALARS) || keys.scalars().all(|key| key.is_ok_and(is_plain)) {
             return self.begin_alike(Job::Decode(member), value);
         }
         self.begin_keyed(member, keys)
@@ -74,20 +74,25 @@ impl<'t> Typed<'t, '_, '_> {
 
     #[inline(always)]
     pub fn end_row_dict(&mut self, keys: Keys) -> Result {
-        self.end(1, |typed, open| {
-            let (Job::Decode(member) | Job::Keyed(member) | Job::Record(member)) = open.job else {
-                return Err(changed());
-            };
-            match open.job {
-                Job::Decode(_) => typed.decoder.row_dict(keys)?,
-                Job::Keyed(_) => typed.keyed_dict(open.first_value, keys)?,
-                _ if typed.is_stored_dict(member, open.first_slot) => {
-                    typed.decoder.row_dict(keys)?;
+        self.end(
+            1,
+            #[inline(always)]
+            |typed, open| {
+                let (Job::Decode(member) | Job::Keyed(member) | Job::Record(member)) = open.job
+                else {
+                    return Err(changed());
+                };
+                match open.job {
+                    Job::Decode(_) => typed.decoder.row_dict(keys)?,
+                    Job::Keyed(_) => typed.keyed_dict(open.first_value, keys)?,
+                    _ if typed.is_stored_dict(member, open.first_slot) => {
+                        typed.decoder.row_dict(keys)?;
+                    }
+                    _ => typed.one_record(member, open.first_value, open.first_slot)?,
                 }
-                _ => typed.one_record(member, open)?,
-            }
-            Ok(Some(member))
-        })
+                Ok(Some(member))
+            },
+        )
     }
 
     #[inline(never)]
@@ -105,7 +110,7 @@ impl<'t> Typed<'t, '_, '_> {
     #[inline(always)]
     pub fn begin_row_object(&mut self, object: &RowObject) -> Result {
         let (slot, named) = (self.take()?, (object.flavor, object.name));
-        if slot.node == SKIPPED {
+        if slot.node() == SKIPPED {
             return self.begin_alike(Job::Skip, slot);
         }
         let wrong = || self.expected.wrong_name(slot, named);
@@ -116,7 +121,8 @@ impl<'t> Typed<'t, '_, '_> {
                 self.begin_fields(member, keys.scalars().map(|key| key.map(Some)), keys.row)
             }
             (_, None, Some(fields)) => {
-                self.begin_alike(Job::Unwrap(fields.node), self.expected.slot(fields.node))
+                let state = self.expected.slot(fields.node);
+                self.begin_alike(Job::Unwrap(state), state)
             }
             (Flavor::Enum, None, _) => self.begin_alike(Job::Enum(member), member.children[0]),
             (Flavor::Value, None, _) => self.begin_alike(Job::Decode(member), member.children[0]),
@@ -135,16 +141,22 @@ impl<'t> Typed<'t, '_, '_> {
         in_custom: bool,
         budget: &mut Budget,
     ) -> Result {
-        self.end(1, |typed, open| match open.job {
-            Job::Decode(member) => {
-                typed.decoder.row_object(object, in_custom, budget).map(|()| Some(member))
-            }
-            Job::Enum(member) => {
-                typed.enums(member, open.first_value, budget).map(|()| Some(member))
-            }
-            Job::Record(member) => typed.one_record(member, open).map(|()| Some(member)),
-            _ => Ok(None),
-        })
+        self.end(
+            1,
+            #[inline(always)]
+            |typed, open| match open.job {
+                Job::Decode(member) => {
+                    typed.decoder.row_object(object, in_custom, budget).map(|()| Some(member))
+                }
+                Job::Enum(member) => {
+                    typed.enums(member, open.first_value, budget).map(|()| Some(member))
+                }
+                Job::Record(member) => typed
+                    .one_record(member, open.first_value, open.first_slot)
+                    .map(|()| Some(member)),
+                _ => Ok(None),
+            },
+        )
     }
 
     #[inline(always)]
@@ -152,11 +164,11 @@ impl<'t> Typed<'t, '_, '_> {
         let slot = self.take()?;
         let member = match self.own_template {
             Some((position, node, member))
-                if (position, node) == (template.position(), slot.node) =>
+                if (position, node) == (template.position(), slot.node()) =>
             {
                 member
             }
-            _ if slot.node == SKIPPED => return self.begin_alike(Job::Skip, slot),
+            _ if slot.node() == SKIPPED => return self.begin_alike(Job::Skip, slot),
             _ => {
                 let named = template.class()?;
                 let wrong = || self.expected.wrong_name(slot, named);
@@ -165,7 +177,7 @@ impl<'t> Typed<'t, '_, '_> {
                 if !own.is_some_and(|own| own.has_fields_of(template)) {
                     return self.begin_other_record(member, template, mask);
                 }
-                self.own_template = Some((template.position(), slot.node, member));
+                self.own_template = Some((template.position(), slot.node(), member));
                 member
             }
         };
@@ -195,19 +207,27 @@ impl<'t> Typed<'t, '_, '_> {
         if let Some(&Open { job: Job::Record(member), .. }) = self.open.last() {
             self.visit_defaults(member, (template, fields.0), budget)?;
         }
-        self.end(1, |typed, open| match open.job {
-            Job::OwnRecord(member) => {
-                let native = member.native().ok_or_else(changed)?;
-                let (form, decoder) = (native.row_form().ok_or_else(changed)?, &mut *typed.decoder);
-                decoder.interrupts.check(4 + template.width)?;
-                let join = || form.pop(decoder.py, &*native.converter, fields, &mut decoder.values);
-                let record = with_collector_for(native, &decoder.interrupts, join)?;
-                decoder.values.add(record)?;
-                Ok(Some(member))
-            }
-            Job::Record(member) => typed.one_record(member, open).map(|()| Some(member)),
-            _ => Err(changed()),
-        })
+        self.end(
+            1,
+            #[inline(always)]
+            |typed, open| match open.job {
+                Job::OwnRecord(member) => {
+                    let native = member.native().ok_or_else(changed)?;
+                    let (form, decoder) =
+                        (native.row_form().ok_or_else(changed)?, &mut *typed.decoder);
+                    decoder.interrupts.check(4 + template.width)?;
+                    let join =
+                        || form.pop(decoder.py, &*native.converter, fields, &mut decoder.values);
+                    let record = with_collector_for(native, &decoder.interrupts, join)?;
+                    decoder.values.add(record)?;
+                    Ok(Some(member))
+                }
+                Job::Record(member) => typed
+                    .one_record(member, open.first_value, open.first_slot)
+                    .map(|()| Some(member)),
+                _ => Err(changed()),
+            },
+        )
     }
 
     /// Visits the sender's default of each field that is not in `mask`, as if it had been stored.
@@ -239,7 +259,7 @@ impl<'t> Typed<'t, '_, '_> {
                 }
             };
             let fields = member.fields.as_ref();
-            let name = fields.and_then(|fields| fields.texts.get(slot.field as usize));
+            let name = fields.and_then(|fields| fields.texts.get(slot.field()));
             visited.map_err(|error| in_field(self.decoder.py, name, error.into()))?;
         }
         Ok(())
