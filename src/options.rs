@@ -167,10 +167,7 @@ impl<'py> UnpackOptions<'py> {
                     unless_none(value).as_ref().map(callbacks::compile_type).transpose()?;
             }
             "copy" => self.copy = value.extract()?,
-            // A `torch.device` prints as its name.
-            "device" => {
-                self.device = (text_of(&value)? != "cpu").then_some(value).and_then(unless_none);
-            }
+            "device" => self.device = unless_none(value).map_or(Ok(None), device)?,
             "stream" => self.stream = unless_none(value),
             "non_blocking" => self.non_blocking = value.extract()?,
             "trusted" => self.trusted = value.extract()?,
@@ -198,6 +195,20 @@ impl<'py> UnpackOptions<'py> {
     #[inline]
     pub fn is_view(&self) -> bool {
         self.purpose == Purpose::View
+    }
+}
+
+/// `None` for the host. A `torch.device` prints as its name.
+fn device(value: Object) -> PyResult<Option<Object>> {
+    let is_number = |text: &str| text.parse::<u32>().is_ok() && !text.starts_with('+');
+    match &*text_of(&value)? {
+        "cpu" => Ok(None),
+        "cuda" | "source" => Ok(Some(value)),
+        name if name.strip_prefix("cuda:").is_some_and(is_number) => Ok(Some(value)),
+        _ => Err(PyValueError::new_err(format!(
+            r#"device must be "cpu", "cuda", "cuda:N" or "source", not {}"#,
+            value.repr()?
+        ))),
     }
 }
 

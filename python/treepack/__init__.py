@@ -32,6 +32,7 @@ __all__ = [
     "PeerDiedError",
     "ProducerError",
     "Ragged",
+    "Shared",
     "Subscription",
     "TreepackError",
     "UnpackError",
@@ -68,7 +69,7 @@ if _typing.TYPE_CHECKING:
     from treepack._types.registry import register
     from treepack.channel import Channel
     from treepack.channel._broadcast import Broadcast, Subscription
-    from treepack.channel._shared import share
+    from treepack.channel._shared import Shared, share
     from treepack.codec import frame_size, unpack_parts, view
     from treepack.codec._view import View
     from treepack.dataset import Dataset, Writer
@@ -84,6 +85,7 @@ else:
         "Channel": "channel",
         "Broadcast": "channel._broadcast",
         "Subscription": "channel._broadcast",
+        "Shared": "channel._shared",
         "share": "channel._shared",
         "frame_size": "codec",
         "unpack_parts": "codec",

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from channel.workers import KB, join, produce, start
-from treepack import Channel, ProducerError, UnpackError
+from treepack import Broadcast, Channel, ProducerError, UnpackError
 
 
 @pytest.fixture(params=["get_many", "aget_many"])
@@ -112,3 +112,25 @@ def test_a_cancelled_call_takes_nothing():
 
     channel = Channel()
     assert asyncio.run(main()) == (True, [1])
+
+
+def test_a_subscription_receives_in_every_way_that_a_channel_does():
+    topic = Broadcast()
+    subscription, latest = topic.subscribe(), topic.subscribe(latest=True)
+    for message in 0, 1, "two", 3, 4, 5:
+        topic.put_nowait(message)
+    topic.shutdown()
+    assert subscription.get_many(9, type=int) == [0, 1]
+    with pytest.raises(UnpackError, match="expected int"):
+        subscription.get()
+    assert asyncio.run(subscription.aget_many(1)) == [3]
+    assert list(map(repr, subscription.iter(type=float))) == ["4.0", "5.0"]
+    assert latest.get_many(9) == [5]
+
+
+@pytest.mark.parametrize("device", ["gpu", "cuda:", "cuda:-1", "cuda:+1", "CUDA", 0])
+def test_a_misspelled_device_loses_no_message(device):
+    channel = holding("kept")
+    with pytest.raises(ValueError, match='device must be "cpu", "cuda", "cuda:N" or "source"'):
+        channel.get(device=device)
+    assert channel.get() == "kept"

@@ -254,9 +254,6 @@ def test_a_bad_device(tree):
     frame = treepack.pack(own(tree))
     with pytest.raises(UnpackError, match="no device cuda:99; this process has .*cuda:0"):
         treepack.unpack(frame, device="cuda:99")
-    for device in "gpu", "cuda:", "cuda:-1", "CUDA", 0:
-        with pytest.raises(UnpackError, match='device must be "cpu", "cuda", "cuda:N" or "source"'):
-            treepack.unpack(frame, device=device)
 
 
 WITH_ONE_DEVICE = """

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 import os
-from queue import Empty, Full
 from typing import Any, NoReturn, Self, Unpack
 
 from treepack import _native
 from treepack._options import PackOptions, Tree, UnpackOptions, with_options_of
-from treepack.channel import _awaiting
+from treepack.channel._calls import Receiving, Sending
 from treepack.channel._handle import Handle, Wrapper, watch_workers
 
 
-class Broadcast(Wrapper):
+class Broadcast(Wrapper, Sending):
     """Sends each tree to every subscription, in one copy that they all read in place.
 
     It reaches other processes as a `Channel` does, and takes the same `capacity`, `max_bytes`,
@@ -57,24 +55,6 @@ class Broadcast(Wrapper):
         """
         self._handle.put(tree, block, timeout, **options)
 
-    @with_options_of(_native.pack)
-    async def aput(
-        self, tree: object, timeout: float | None = None, **options: Unpack[PackOptions]
-    ) -> None:
-        """`put`, for asyncio. If it is cancelled, nothing has been sent."""
-        attempt = _native.Attempt.to_send(self._handle, tree, timeout, options)
-        await _awaiting.finish(attempt, self._handle, Full)
-
-    def reserve(
-        self, tree: object, block: bool = True, timeout: float | None = None
-    ) -> contextlib.AbstractContextManager[Any]:
-        """Write a message in place: `with broadcast.reserve(tree) as message:`.
-
-        `message` is `tree` in shared memory, with a writable array for each `Blank`. It is sent
-        when the block ends, unless an exception ends it. See `Channel.reserve`.
-        """
-        return _native.Reservation(self._handle, tree, block, timeout)
-
     def subscribe(self, *, latest: bool = False) -> Subscription:
         """Return a subscription that receives every later message, in order.
 
@@ -88,7 +68,7 @@ class Broadcast(Wrapper):
         self._handle.shutdown()
 
 
-class Subscription(Wrapper):
+class Subscription(Wrapper, Receiving):
     """One reader of a `Broadcast`, made by `subscribe`. It works only in the process that made it.
 
     The arrays that it receives are writable, and no other subscription sees the writes.
@@ -116,34 +96,11 @@ class Subscription(Wrapper):
         """
         return self._handle.get(block, timeout, **options)
 
-    @with_options_of(_native.unpack, trusted=True)
-    def get_nowait(self, **options: Unpack[UnpackOptions[Tree]]) -> Tree:
-        """`get` without waiting. Raises `queue.Empty` if there is no new message."""
-        return self._handle.get(False, **options)
-
-    @with_options_of(_native.unpack, trusted=True)
-    async def aget(
-        self, timeout: float | None = None, **options: Unpack[UnpackOptions[Tree]]
-    ) -> Tree:
-        """`get`, for asyncio. If it is cancelled, nothing has been taken."""
-        attempt = _native.Attempt.to_receive(self._handle, timeout, options)
-        tree: Tree = await _awaiting.finish(attempt, self._handle, Empty)
-        return tree
-
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
         return next(self._handle)
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Any:
-        try:
-            return await self.aget()
-        except EOFError:
-            raise StopAsyncIteration from None
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

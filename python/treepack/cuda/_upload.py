@@ -9,7 +9,6 @@ memory is not reused until that stream is done with it.
 from __future__ import annotations
 
 import functools
-import re
 from typing import Any
 
 from treepack import _native
@@ -62,10 +61,7 @@ def upload(
         raise
 
 
-@functools.lru_cache(maxsize=64)
 def _parse_device(name: str) -> int:
-    if not re.fullmatch("source|cuda(:[0-9]+)?", name):
-        raise CudaUsageError(f'device must be "cpu", "cuda", "cuda:N" or "source", not {name!r}')
     return _SOURCE if name == "source" else int(name[len("cuda:") :] or _CURRENT)
 
 

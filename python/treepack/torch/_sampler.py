@@ -78,9 +78,11 @@ class Sampler(torch.utils.data.DistributedSampler):  # type: ignore[misc]
         return self._find_place()[0]
 
     @property
-    def num_replicas(self) -> int:
-        """The `world_size`, under the base class's name for it."""
+    def world_size(self) -> int:
         return self._find_place()[1]
+
+    # The base class's name for it.
+    num_replicas = world_size
 
     def _find_place(self) -> tuple[int, int]:
         """Looked up late, since a trainer may start the ranks after the sampler is made."""
@@ -90,7 +92,7 @@ class Sampler(torch.utils.data.DistributedSampler):  # type: ignore[misc]
         return self._place or (0, 1)
 
     def __len__(self) -> int:
-        return -(-self._starts[-1] // self.num_replicas)
+        return -(-self._starts[-1] // self.world_size)
 
     def __iter__(self) -> Iterator[int]:
         if self._find_place() != self._place and os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
@@ -138,7 +140,7 @@ class Sampler(torch.utils.data.DistributedSampler):  # type: ignore[misc]
             "shards_and_selection": self._digest,
             "seed": self.seed,
             "shuffle": self.shuffle,
-            "world_size": self.num_replicas,
+            "world_size": self.world_size,
             "window": self._window,
         }
 
@@ -161,9 +163,9 @@ class Sampler(torch.utils.data.DistributedSampler):  # type: ignore[misc]
     def _windows(self, epoch: int) -> list[list[_Piece]]:
         """This rank's share of the shuffled shards, in windows of about equally many shards."""
         count = self._starts[-1]
-        begin = count * self.rank // self.num_replicas
+        begin = count * self.rank // self.world_size
         # With more ranks than samples, some have no sample of their own.
-        end = max(begin + 1, count * (self.rank + 1) // self.num_replicas)
+        end = max(begin + 1, count * (self.rank + 1) // self.world_size)
         shards = len(self._sizes)
         pieces, at = [], 0
         for shard in self._shuffled(np.arange(shards), shards, epoch, "shards").tolist():
