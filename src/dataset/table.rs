@@ -96,7 +96,7 @@ impl Table {
             let locations = [self.locate(py, row)?];
             let [Location { shard, group, rows }] = &locations;
             self.with_prefetch(&locations, Use::Whole, || {
-                shard.get().sample(py, (*group, rows.start), &options)
+                shard.get().sample(py, (*group, rows.start), &options).map_err(naming(py, row))
             })
         })
     }
@@ -114,12 +114,10 @@ impl Table {
                 samples.del_slice(before, samples.len())?;
                 let locations = self.locations(py, batch)?;
                 self.with_prefetch(&locations, Use::Whole, || {
-                    locations.iter().try_for_each(|Location { shard, group, rows }| {
-                        samples.append(shard.get().sample(
-                            py,
-                            (*group, rows.start),
-                            &options,
-                        )?)?;
+                    locations.iter().zip(batch).try_for_each(|(location, &row)| {
+                        let Location { shard, group, rows } = location;
+                        let sample = shard.get().sample(py, (*group, rows.start), &options);
+                        samples.append(sample.map_err(naming(py, row))?)?;
                         py.check_signals()
                     })
                 })
@@ -344,5 +342,12 @@ impl Table {
             .try_for_each(|location| location.shard.get().check_unchanged(location.group))?;
         let mut shards = locations.chunk_by(|left, right| left.shard.is(&right.shard));
         shards.try_for_each(|same| same[0].shard.get().check_mtime()).and(result)
+    }
+}
+
+/// Notes in an error which sample was being read.
+fn naming(py: Python, row: usize) -> impl FnOnce(PyErr) -> PyErr {
+    move |error| {
+        error.add_note(py, format!("in sample {row} of the whole dataset")).err().unwrap_or(error)
     }
 }

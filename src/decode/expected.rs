@@ -324,7 +324,7 @@ impl Expected {
 
     /// The member that takes an object of this flavor and name. A class that has no rival in its
     /// union takes any of its flavor, since the sender may call it something else.
-    #[inline]
+    #[inline(always)]
     pub fn named(&self, slot: Slot, (flavor, name): (Flavor, &[u8])) -> Option<&Member> {
         let node = self.node(slot);
         let (indices, needs_name) = match flavor {
@@ -333,10 +333,15 @@ impl Expected {
             Flavor::Enum => (&node.enums, node.enums.len() > 1),
             Flavor::Registered => return None,
         };
-        let mut members = indices.iter().map(|&index| &self.members[index]);
-        if !needs_name {
-            return members.next();
+        if needs_name {
+            self.by_name(indices, name)
+        } else {
+            Some(&self.members[*indices.first()?])
         }
+    }
+
+    fn by_name(&self, indices: &[usize], name: &[u8]) -> Option<&Member> {
+        let mut members = indices.iter().map(|&index| &self.members[index]);
         let has_name = |member: &&Member| member.names.iter().any(|own| own.as_bytes() == name);
         members.clone().find(has_name).or_else(|| {
             let short = name.rsplit(|byte| matches!(byte, b':' | b'.')).next();

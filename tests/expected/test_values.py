@@ -215,6 +215,21 @@ def test_every_call_that_unpacks_takes_it(tmp_path):
         data.take([0])
 
 
+def test_the_sample_that_does_not_fit_is_named(tmp_path):
+    for name in "ab":
+        with treepack.Writer(tmp_path, name) as writer:
+            writer.extend({"x": "7" if (name, row) == ("b", 7) else row} for row in range(10))
+    data, good = treepack.Dataset(tmp_path, type=dict[str, int]), []
+    for read in lambda: data[10:][7], lambda: data.__getitems__([3, 17]), lambda: good.extend(data):
+        with pytest.raises(UnpackError, match="(?s)expected int.*in sample 17 of the whole"):
+            read()
+    assert len(good) == 17
+
+
+def test_a_note_that_cannot_be_hashed_is_ignored():
+    assert_refused(Annotated[int, {"unit": "s"}], 1, "1", ": expected int")
+
+
 def test_a_sample_is_not_refused_for_the_words_of_another(tmp_path):
     treepack.save([["a"] * 50, ["b"] * 50] * 20, path := tmp_path / "file")
     data = treepack.Dataset(path, type=list[Literal["a"]])

@@ -156,6 +156,9 @@ class Dataset:
                 except UnpackError:
                     remote = self._remote
                     if has_retried or not (remote and remote.discard_if_damaged(number, shard)):
+                        # Read one by one, the good samples still come and the bad one is named.
+                        start = sum(self._shard_sizes()[:number]) + row
+                        yield from map(self.__getitem__, self._all_rows()[start:][:_SCAN_BATCH])
                         raise
                     shard, has_retried = self._open_for_scan(number), True
                     continue

@@ -10,9 +10,18 @@ from treepack._types import registry
 from treepack._types.expected.compiler import Compiler
 
 
-@functools.lru_cache(maxsize=256, typed=True)
 def compile_type(annotation: Any) -> Expected:
     """Raises `TypeError` for an annotation that cannot be checked."""
+    try:
+        hash(annotation)
+    except TypeError:
+        # `Annotated` may hold notes for other libraries, such as a dict.
+        return _compile.__wrapped__(annotation)
+    return _compile(annotation)
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _compile(annotation: Any) -> Expected:
     try:
         return Compiler().compile(annotation)
     except RecursionError:
@@ -20,4 +29,4 @@ def compile_type(annotation: Any) -> Expected:
 
 
 # A union chooses its class by the registered names too.
-registry.on_register.append(compile_type.cache_clear)
+registry.on_register.append(_compile.cache_clear)
