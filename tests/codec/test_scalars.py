@@ -3,6 +3,7 @@ import decimal
 import importlib.resources
 import math
 import struct
+import sys
 import uuid
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from zoneinfo import ZoneInfo
@@ -88,7 +89,10 @@ def test_a_flat_memoryview_of_bytes_comes_back_as_bytes(source):
 @pytest.mark.parametrize("code", "?bBhHiIlLqQfd")
 def test_any_other_memoryview_keeps_its_format_and_shape(code):
     source = memoryview(np.eye(2, 3, dtype=code).T)
-    assert_same(unpack(pack([source, memoryview(b"x")])), [source, b"x"])
+    # On Windows, an `int` comes back as the equal `long`.
+    back = {"i": "l", "I": "L"}.get(code, code) if sys.platform == "win32" else code
+    expected = memoryview(np.eye(2, 3, dtype=back).T)
+    assert_same(unpack(pack([source, memoryview(b"x")])), [expected, b"x"])
 
 
 def test_a_memoryview_whose_format_would_change_is_refused():

@@ -1,5 +1,6 @@
-"""Python's `sitecustomize` under Wine 8, where `os.getppid` ends the process. torch calls it."""
+"""Python's `sitecustomize` under Wine 8, which ends the process at a call that it lacks."""
 
+import _winapi
 import os
 
 
@@ -9,4 +10,7 @@ def _parent_id():
     return multiprocessing.parent_process().pid
 
 
+# torch calls it.
 os.getppid = _parent_id
+# Without it, `shutil` copies a file itself.
+del _winapi.CopyFile2

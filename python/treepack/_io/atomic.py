@@ -11,6 +11,7 @@ import os
 import stat
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -28,6 +29,8 @@ _START_WRITING, _WAIT_AND_WRITE = 2, 3
 # The errors that mean a folder cannot be synced at all: on Windows, on some network file systems,
 # or if the folder is writable but not readable.
 _CANNOT_SYNC = errno.EACCES, errno.EPERM, errno.EINVAL, errno.EBADF, errno.ENOTSUP, errno.ENOSYS
+# Windows gets at least five seconds to free a file, which its user may be syncing to disk.
+_BUSY_TRIES, _BUSY_PAUSE = 1000, 0.005
 
 
 def replace(path: str, write: Callable[[io.FileIO], _Result]) -> _Result:
@@ -102,9 +105,23 @@ def _rename(temp_path: str, target: str) -> None:
 def remove(path: str) -> None:
     """Delete a file. Windows deletes a mapped file only with `O_TEMPORARY`, once it is unmapped."""
     if sys.platform == "win32":
-        os.close(os.open(path, os.O_RDONLY | os.O_TEMPORARY))
+        os.close(once_free(os.open, path, os.O_RDONLY | os.O_TEMPORARY))
     else:
         os.unlink(path)
+
+
+def once_free(call: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Call `call` on a file that another process may be using for a moment.
+
+    Windows refuses to rename or remove a file that is open, and to open one that is being removed.
+    It has no call that waits for that to end.
+    """
+    if sys.platform == "win32":
+        for _ in range(_BUSY_TRIES):
+            with contextlib.suppress(PermissionError):
+                return call(*arguments)
+            time.sleep(_BUSY_PAUSE)
+    return call(*arguments)
 
 
 def create_temporary(temp_path: str, mode: int) -> WritebackFile:

@@ -39,7 +39,7 @@ class Attempt:
                 raise already_finished_error(self._name, self._manifest)
             atomic.check_writable(self._manifest)
         atomic.make_folders(folder)
-        self._is_first = self._count_attempt()
+        self._is_first = atomic.once_free(self._count_attempt)
         # List the others before creating the marker, so that no two attempts cancel each other.
         others = self._find_others()
         with open(self.marker, "xb"):
@@ -77,11 +77,12 @@ class Attempt:
         # `clean_up` runs, and then they must be removed.
         self._files.shards[self._id] = set(range(len(rows)))
         try:
-            with open(self.marker, "r+b") as file:
+            with atomic.once_free(lambda: open(self.marker, "r+b")) as file:
                 file.write(manifest.to_frame())
                 file.truncate()
                 os.fsync(file.fileno())
-            (os.replace if self._overwrite else _link_if_absent)(self.marker, self._manifest)
+            rename = os.replace if self._overwrite else _link_if_absent
+            atomic.once_free(rename, self.marker, self._manifest)
         except FileNotFoundError:
             self._raise_cancelled()
         except FileExistsError:
@@ -172,8 +173,8 @@ class Attempt:
             shards = [_folder.shard_name(self._name, attempt, number) for number in numbers]
             unfinished = _folder.shard_name(self._name, attempt, max(numbers, default=-1) + 1)
             # Windows cannot remove a temporary file that is open. Its writer will discard it.
-            with contextlib.suppress(PermissionError):
-                _remove([self._path(_folder.temporary_name(unfinished))])
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                os.unlink(self._path(_folder.temporary_name(unfinished)))
             _remove(map(self._path, shards))
 
 

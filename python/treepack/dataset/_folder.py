@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from treepack._io import paths, stores
+from treepack._io import atomic, paths, stores
 from treepack._io.paths import Url
 from treepack._io.sources import open_source, read_last_frame
 from treepack.codec import pack, unpack
@@ -137,7 +137,7 @@ def read_manifest(folder: str, name: str) -> Manifest | None:
 def _read_small(path: str) -> Any:
     if isinstance(path, Url):
         return unpack(stores.read_small(path))
-    with open_source(path, mmap=False) as source:
+    with atomic.once_free(lambda: open_source(path, mmap=False)) as source:
         return unpack(read_last_frame(source))
 
 

@@ -42,25 +42,31 @@ class ShardWriter:
     def __init__(self, path: str, buffered_rows: int) -> None:
         folder, self._name = os.path.split(path)
         self.path, self._temp_path = path, os.path.join(folder, temporary_name(self._name))
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(self._temp_path)
-        self._file = atomic.create_temporary(self._temp_path, 0o666)
-        self._write = writer(self._file)
+        self._file: atomic.WritebackFile | None = None
         self._totals = [Totals(len(_head(0)), 0, buffered_rows)]
 
     @property
     def totals(self) -> Totals:
         return self._totals[-1]
 
+    def _open(self) -> atomic.WritebackFile:
+        """Not part of `__init__`, where a Ctrl-C would leave the file open with no owner."""
+        if self._file is None:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._temp_path)
+            self._file = atomic.create_temporary(self._temp_path, 0o666)
+        return self._file
+
     def add(self, write: WriteGroup, rows: int, buffered_rows: int) -> None:
-        before, last_bytes = self.totals, b""
+        file, before, last_bytes = self._open(), self.totals, b""
+        write_bytes = writer(file)
 
         def write_chunk(data: memoryview) -> None:
             nonlocal last_bytes
-            self._write(data)
+            write_bytes(data)
             last_bytes = (last_bytes + data[-4:])[-4:]
 
-        self._file.seek(before.size)
+        file.seek(before.size)
         size = before.size + write(write_chunk)
         rows, buffered_rows = before.rows + rows, before.buffered_rows + buffered_rows
         self._totals.append(Totals(size, rows, buffered_rows, int.from_bytes(last_bytes, "little")))
@@ -69,22 +75,24 @@ class ShardWriter:
         offsets, rows, _, trailers = np.array(self._totals, "<i8").T.copy()
         fields = {"offsets": offsets, "rows": rows, "trailers": trailers[1:].astype("<u4")}
         index = pack({"name": self._name, **fields}, checksum=True)
-        if not self._file.closed:
-            self._file.seek(self.totals.size)
-            self._write(memoryview(index))
-            self._file.truncate()
-            self._file.seek(0)
-            self._write(memoryview(_head(self.totals.size)))
+        if not (file := self._open()).closed:
+            write_bytes = writer(file)
+            file.seek(self.totals.size)
+            write_bytes(memoryview(index))
+            file.truncate()
+            file.seek(0)
+            write_bytes(memoryview(_head(self.totals.size)))
             with contextlib.suppress(FileExistsError):
-                atomic.sync_and_link(self._file, self._temp_path)
-            self._file.close()
+                atomic.sync_and_link(file, self._temp_path)
+            file.close()
         if not exists(self.path):
-            os.replace(self._temp_path, self.path)
+            atomic.once_free(os.replace, self._temp_path, self.path)
         return self.totals._replace(size=self.totals.size + len(index))
 
     def discard(self) -> None:
-        with contextlib.suppress(OSError):
-            self._file.close()
+        if self._file:
+            with contextlib.suppress(OSError):
+                self._file.close()
         with contextlib.suppress(OSError):
             os.unlink(self._temp_path)
 
