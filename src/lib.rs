@@ -62,6 +62,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(buffers::allocate, module)?)?;
     module.add_function(wrap_pyfunction!(buffers::draft, module)?)?;
     module.add_function(wrap_pyfunction!(options::check_options, module)?)?;
+    module.add_function(wrap_pyfunction!(options::check_options_and_device, module)?)?;
     module.add_function(wrap_pyfunction!(types::forget_kinds, module)?)?;
     module.add_function(wrap_pyfunction!(stream_lock::with_stream_lock, module)?)?;
     module.add_function(wrap_pyfunction!(dataset::described_dtype, module)?)?;

@@ -186,6 +186,13 @@ impl<'py> UnpackOptions<'py> {
         Ok(true)
     }
 
+    /// Raises if the device or the stream cannot be used. It starts CUDA.
+    #[inline]
+    pub fn check_device(&self) -> PyResult<()> {
+        let check = |device| callbacks::upload(None, device, self.stream.as_ref(), (false, false));
+        self.device.as_ref().map_or(Ok(()), check)
+    }
+
     pub fn of(purpose: Purpose) -> Self {
         // A shared tree was written and sealed by one of the program's own processes.
         let trusted = purpose == Purpose::Share;
@@ -217,6 +224,13 @@ fn device(value: Object) -> PyResult<Option<Object>> {
 #[pyo3(signature = (**options))]
 pub fn check_options(options: Option<&Keywords>) -> PyResult<()> {
     UnpackOptions::new(options).map(drop)
+}
+
+/// `check_options`, for a call that is about to unpack in this process.
+#[pyfunction]
+#[pyo3(signature = (**options))]
+pub fn check_options_and_device(options: Option<&Keywords>) -> PyResult<()> {
+    UnpackOptions::new(options)?.check_device()
 }
 
 fn read<'py>(

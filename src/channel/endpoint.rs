@@ -15,7 +15,6 @@ use super::errors::{self, TreepackError, to_python_error};
 use super::peers::{Invitation, Producer};
 use super::segment::Segment;
 use super::transfer;
-use crate::callbacks;
 use crate::decode::unpack_buffer;
 use crate::encode::Plan;
 use crate::options::{Keywords, PackOptions, UnpackOptions, signature, with_options};
@@ -99,9 +98,7 @@ impl Endpoint {
         let (trusted, allow_pickle) = (true, self.unpickles.load(Relaxed));
         let options =
             UnpackOptions { trusted, allow_pickle, ..Default::default() }.with(options)?;
-        if let Some(device) = &options.device {
-            callbacks::upload(None, device, options.stream.as_ref(), (false, false))?;
-        }
+        options.check_device()?;
         Ok(options)
     }
 

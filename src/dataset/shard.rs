@@ -280,24 +280,29 @@ impl Shard {
         Ok(Span::new(all.column, all.start + (rows.start - first)..all.start + (rows.end - first)))
     }
 
-    /// Adds the file's name and the group's offset to an `UnpackError`. Other errors pass through.
+    /// Adds the file's name and the group's offset to an `UnpackError`.
     #[cold]
     pub fn locate_error(&self, py: Python, group: usize, error: BoxedError) -> PyErr {
-        let error = PyErr::from(error);
-        if !error.is_instance_of::<UnpackError>(py) {
-            return error;
-        }
-        let located = || {
-            let (cause, path) =
-                (error.value(py).getattr("cause")?, error.value(py).getattr("path")?);
-            let (offset, name) = (self.offsets[group], self.source.name(py)?);
-            let cause = cause.add(format!(", in the frame at byte {offset} of {name}"))?;
-            let located = UnpackError::new_err((cause.unbind(), path.unbind()));
-            located.set_cause(py, error.cause(py));
-            Ok(located)
-        };
-        located().unwrap_or_else(|failure| failure)
+        with_place(py, error.into(), || {
+            Ok(format!("in the frame at byte {} of {}", self.offsets[group], self.source.name(py)?))
+        })
     }
+}
+
+/// Adds `place` to the cause of an `UnpackError`. Other errors pass through.
+#[cold]
+pub fn with_place(py: Python, error: PyErr, place: impl FnOnce() -> PyResult<String>) -> PyErr {
+    if !error.is_instance_of::<UnpackError>(py) {
+        return error;
+    }
+    let located = || {
+        let (cause, path) = (error.value(py).getattr("cause")?, error.value(py).getattr("path")?);
+        let cause = cause.add(format!(", {}", place()?))?;
+        let located = UnpackError::new_err((cause.unbind(), path.unbind()));
+        located.set_cause(py, error.cause(py));
+        Ok(located)
+    };
+    located().unwrap_or_else(|failure| failure)
 }
 
 /// The last eight bytes of the file's first header and of its last frame. Each holds a checksum.

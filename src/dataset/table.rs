@@ -345,9 +345,9 @@ impl Table {
     }
 }
 
-/// Notes in an error which sample was being read.
+/// Says in an `UnpackError` which sample was being read.
 fn naming(py: Python, row: usize) -> impl FnOnce(PyErr) -> PyErr {
     move |error| {
-        error.add_note(py, format!("in sample {row} of the whole dataset")).err().unwrap_or(error)
+        super::shard::with_place(py, error, || Ok(format!("at sample {row} of the dataset")))
     }
 }

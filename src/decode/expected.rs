@@ -135,7 +135,7 @@ impl Slot {
         (self.0 >> SORTS.len()) as u32 & Self::MAX_INDEX as u32
     }
 
-    /// In a record, the index of the field.
+    /// In a record, the index of the field. For a value that is no field, it is past the last.
     #[inline(always)]
     pub fn field(self) -> usize {
         (self.0 >> SORTS.len() >> Self::INDEX_BITS) as usize
@@ -155,6 +155,8 @@ pub struct Node {
     /// For each [`Sort`], the index of its member.
     pub by_sort: [Option<usize>; 12],
     pub records: Vec<usize>,
+    /// Whether a stored record must have the name of its class.
+    pub needs_record_name: bool,
     pub enums: Vec<usize>,
     /// The members that are built-in types with a name, such as `date`.
     pub built_ins: Vec<usize>,
@@ -211,7 +213,11 @@ pub struct Fields {
     pub node: u32,
     pub names: Vec<Py<PyAny>>,
     pub texts: Vec<String>,
+    /// It has the aliases too.
     pub index_by_name: Py<PyDict>,
+    pub has_aliases: bool,
+    /// A key that is no field, and the slot that checks its value.
+    pub tag: Option<(Py<PyAny>, Slot)>,
     pub is_required: Vec<bool>,
     /// A bit for each field whose default in the class's own template would not fit as it is. That
     /// includes the `None` which stands for no default.
@@ -229,11 +235,8 @@ impl Member {
         let kind = optional("kind")?.as_ref().map(Kind::new).transpose()?;
         let fields = |names: Object| {
             let names: Vec<Py<PyAny>> = names.extract()?;
-            let index_by_name = PyDict::new(py);
-            names
-                .iter()
-                .zip(0..)
-                .try_for_each(|(name, index)| index_by_name.set_item(name, index))?;
+            let index_by_name = member.getattr("index_by_name")?.cast_into::<PyDict>()?;
+            let tag: Option<(Py<PyAny>, u32)> = member.getattr("tag")?.extract()?;
             let form = kind.as_ref().and_then(|kind| kind.native()?.row_form());
             let defaults = form.iter().flat_map(|form| &form.defaults).zip(&children);
             let unfit = defaults
@@ -241,6 +244,8 @@ impl Member {
             PyResult::Ok(Fields {
                 node: member.getattr("node")?.extract()?,
                 texts: names.iter().map(|name| name.extract(py)).collect::<PyResult<_>>()?,
+                has_aliases: index_by_name.len() > names.len(),
+                tag: tag.map(|(key, node)| (key, Slot::new(node, Slot::MAX_INDEX, 0))),
                 names,
                 index_by_name: index_by_name.unbind(),
                 is_required: member.getattr("is_required")?.extract()?,
@@ -322,14 +327,14 @@ impl Expected {
         }
     }
 
-    /// The member that takes an object of this flavor and name. A class that has no rival in its
-    /// union takes any of its flavor, since the sender may call it something else.
+    /// The member that takes an object of this flavor and name. A class with no tag, and no rival in
+    /// its union, takes any of its flavor, since the sender may call it something else.
     #[inline(always)]
     pub fn named(&self, slot: Slot, (flavor, name): (Flavor, &[u8])) -> Option<&Member> {
         let node = self.node(slot);
         let (indices, needs_name) = match flavor {
             Flavor::Value | Flavor::Container => (&node.built_ins, true),
-            Flavor::Dataclass | Flavor::NamedTuple => (&node.records, node.records.len() > 1),
+            Flavor::Dataclass | Flavor::NamedTuple => (&node.records, node.needs_record_name),
             Flavor::Enum => (&node.enums, node.enums.len() > 1),
             Flavor::Registered => return None,
         };

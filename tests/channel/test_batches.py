@@ -124,7 +124,8 @@ def test_a_subscription_receives_in_every_way_that_a_channel_does():
     with pytest.raises(UnpackError, match="expected int"):
         subscription.get()
     assert asyncio.run(subscription.aget_many(1)) == [3]
-    assert list(map(repr, subscription.iter(type=float))) == ["4.0", "5.0"]
+    floats = subscription.iter(type=float)
+    assert repr([next(floats), asyncio.run(anext(aiter(floats))), *floats]) == "[4.0, 5.0]"
     assert latest.get_many(9) == [5]
 
 

@@ -293,6 +293,44 @@ class Late:
         self.c = self.b + 1
 
 
+class Stop(msgspec.Struct, tag=True):
+    pass
+
+
+class Move(msgspec.Struct, tag="move", rename="camel"):
+    max_speed: float = 1.0
+
+
+class Limits(pydantic.BaseModel):
+    max_speed: float = pydantic.Field(1.0, validation_alias=pydantic.AliasChoices("maxSpeed", "v"))
+
+
+def test_a_tagged_struct_takes_no_other_class():
+    assert_fits(Move | None, Move(2.0))
+    assert_fits(Move, {"type": "move", "max_speed": 2.0}, Move(2.0))
+    assert_refused(Move | None, Move(), Stop(), ": expected Move | None, found the record")
+    assert_refused(
+        Move, {"type": "move"}, {"type": "Stop"}, """["type"]: expected Literal['move']"""
+    )
+
+
+@pytest.mark.parametrize("cls", [Move, Limits])
+def test_a_field_is_found_under_its_alias(cls):
+    for count in 1, 200:
+        records = unpack(pack([{"maxSpeed": 0.5}] * count), type=list[cls])
+        assert [record.max_speed for record in records] == [0.5] * count
+    assert_refused(cls, {}, {"maxSpeed": "fast"}, '["maxSpeed"]: expected float')
+    with pytest.raises(UnpackError, match="two values for its field 'max_speed'"):
+        unpack(pack({"maxSpeed": 0.5, "max_speed": 2.0}), type=cls)
+
+
+def test_pydantic_s_json_value():
+    model = pydantic.create_model("Tool", arguments=(pydantic.JsonValue, ...))
+    arguments = {"a": [1, 2.5, None, True, {"b": "c"}]}
+    assert_fits(model, {"arguments": arguments}, model(arguments=arguments))
+    assert_refused(model, {"arguments": 1}, {"arguments": b"1"}, '["arguments"]: expected')
+
+
 class OwnInit(pydantic.BaseModel):
     x: int = pydantic.Field(alias="X")
 

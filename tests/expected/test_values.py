@@ -20,6 +20,8 @@ import treepack
 from expected.checking import assert_fits, assert_refused
 from treepack import Array, Ragged, UnpackError, pack, unpack
 
+ANY = "Any (a builtin, or NumPy's array or number)"
+
 
 class Color(enum.Enum):
     RED = 1
@@ -109,8 +111,8 @@ def test_the_few_conversions(annotation, value, result):
         (Literal[1], 1, True, ": expected Literal[1], found bool"),
         (Color, Color.RED, "RED", ": expected Color, found str"),
         (dt.date, NOON.date(), NOON, ": expected date, found datetime"),
-        (Any, 1, NOON, ": expected Any, found datetime"),
-        (Any, 1, Color.RED, ": expected Any, found the enum expected.test_values:Color"),
+        (Any, 1, NOON, f": expected {ANY}, found datetime"),
+        (Any, 1, Color.RED, f": expected {ANY}, found the enum expected.test_values:Color"),
         (np.ndarray, np.eye(1), np.array([None]), ": expected ndarray, found numpy.objects"),
         (np.ndarray, np.eye(1), np.float32(1), ": expected ndarray, found a numpy.generic"),
         (
@@ -221,9 +223,24 @@ def test_the_sample_that_does_not_fit_is_named(tmp_path):
             writer.extend({"x": "7" if (name, row) == ("b", 7) else row} for row in range(10))
     data, good = treepack.Dataset(tmp_path, type=dict[str, int]), []
     for read in lambda: data[10:][7], lambda: data.__getitems__([3, 17]), lambda: good.extend(data):
-        with pytest.raises(UnpackError, match="(?s)expected int.*in sample 17 of the whole"):
+        with pytest.raises(UnpackError, match="expected int.*at sample 17 of the dataset"):
             read()
     assert len(good) == 17
+
+
+def test_a_stream_goes_on_after_a_frame_that_does_not_fit():
+    trees = treepack.iter_read(io.BytesIO(b"".join(map(pack, [0, "1", 2]))), type=int)
+    assert next(trees) == 0
+    with pytest.raises(UnpackError, match="expected int"):
+        next(trees)
+    assert list(trees) == [2]
+
+
+def test_mistakes_in_an_array_s_annotation():
+    with pytest.raises(TypeError, match="Array takes arguments"):
+        unpack(b"", type=Annotated[np.ndarray, Array])
+    with pytest.raises(TypeError, match="an axis is a size.*not Ellipsis"):
+        Array("f4", (..., 3))
 
 
 def test_a_note_that_cannot_be_hashed_is_ignored():

@@ -1,6 +1,7 @@
 """A missing or failing part of CUDA gives the same bytes, or an error that says what to do."""
 
 import contextlib
+import io
 import itertools
 import mmap
 
@@ -254,6 +255,9 @@ def test_a_bad_device(tree):
     frame = treepack.pack(own(tree))
     with pytest.raises(UnpackError, match="no device cuda:99; this process has .*cuda:0"):
         treepack.unpack(frame, device="cuda:99")
+    with pytest.raises(UnpackError, match="no device cuda:99"):
+        treepack.read(file := io.BytesIO(frame), device="cuda:99")
+    assert file.tell() == 0
 
 
 WITH_ONE_DEVICE = """

@@ -31,6 +31,8 @@ def test_only_the_option_converts_an_array(name, cls):
     assert isinstance(unpack(frame, type=Any, arrays=name), cls)
     assert unpack(pack(np.array(["a"])), type=np.ndarray, arrays=name) == ["a"]
     refused = [(frame, cls, None), (frame, np.ndarray, name), (pack(array), Any, None)]
+    with pytest.raises(UnpackError, match="as arrays= converts it"):
+        unpack(frame, type=np.ndarray, arrays=name)
     # Neither library has arrays of strings.
     for each, annotation, arrays in [*refused, (pack(np.array(["a"])), cls, name)]:
         with pytest.raises(UnpackError, match="expected"):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Unpack
 
 from treepack import _native
@@ -55,19 +56,18 @@ def iter_read(
     checksum, and a `RuntimeWarning` says which bytes were skipped.
     """
     reader = _make_reader(RecoveringReader if recover else FrameReader, file, options)
-    return _trees(reader.next_frame, options)
+    # Unlike a generator, `map` goes on after a frame that does not unpack.
+    return map(functools.partial(unpack, **options), _frames(reader))
 
 
-def _trees(next_frame: Callable[[], _native.Frame | None], options: UnpackOptions) -> Iterator[Any]:
-    while (frame := next_frame()) is not None:
-        yield unpack(frame, **options)
-        # Free this frame before the next one is read.
-        del frame
+def _frames(reader: FrameReader) -> Iterator[_native.Frame]:
+    """A generator, so that it ends after an error of the stream itself."""
+    yield from iter(reader.next_frame, None)
 
 
 def _make_reader(reader_class: type[FrameReader], file: Any, options: UnpackOptions) -> FrameReader:
     if options:
-        _native.check_options(**options)
+        _native.check_options_and_device(**options)
     if not is_readable_stream(file):
         raise _not_a_stream_error(file, "rb", "load")
     return reader_class(file, options.get("max_size"))

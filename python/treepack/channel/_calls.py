@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from queue import Empty, Full
 from typing import Any, Self, Unpack
 
@@ -69,10 +68,10 @@ class Receiving:
         return handle._add_ready(handle.get(True, timeout, **options), limit, options)
 
     @with_options_of(_native.unpack, trusted=True)
-    def iter(self, **options: Unpack[UnpackOptions[Tree]]) -> Iterator[Tree]:
-        """Iterate as a `for` loop does, with the options of `unpack`."""
+    def iter(self, **options: Unpack[UnpackOptions[Tree]]) -> Messages[Tree]:
+        """Iterate in a `for` or an `async for` loop, with the options of `unpack`."""
         _native.check_options(**options)
-        return _Messages(functools.partial(self._handle.get, **options))
+        return Messages(self, options)
 
     @with_options_of(_native.unpack, trusted=True)
     async def aget(
@@ -95,11 +94,8 @@ class Receiving:
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Any:
-        try:
-            return await self.aget()
-        except EOFError:
-            raise StopAsyncIteration from None
+    def __anext__(self) -> Coroutine[Any, Any, Any]:
+        return _next_message(self, {})
 
 
 def _checked_limit(limit: int) -> int:
@@ -108,14 +104,24 @@ def _checked_limit(limit: int) -> int:
     return min(limit, sys.maxsize)
 
 
-class _Messages(Iterator[Any]):
+async def _next_message(source: Receiving, options: UnpackOptions[Tree]) -> Tree:
+    try:
+        return await source.aget(**options)
+    except EOFError:
+        raise StopAsyncIteration from None
+
+
+class Messages(Iterator[Tree], AsyncIterator[Tree]):
     """An iterator that can go on after a `ProducerError`, which would end a generator."""
 
-    def __init__(self, take: Callable[[], Any]) -> None:
-        self._take = take
+    def __init__(self, source: Receiving, options: UnpackOptions[Tree]) -> None:
+        self._source, self._options = source, options
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Tree:
         try:
-            return self._take()
+            return self._source._handle.get(**self._options)
         except EOFError:
             raise StopIteration from None
+
+    def __anext__(self) -> Coroutine[Any, Any, Tree]:
+        return _next_message(self._source, self._options)

@@ -140,7 +140,14 @@ def typed_record(cls: Any, hints: Hints) -> TypedRecord:
             model.__pydantic_fields_set__.intersection_update(fields_set)
         return model
 
-    return TypedRecord(types | bookkeeping, required, check=build)
+    keys = [(key, name) for name, it in cls.model_fields.items() for key in _aliases_of(it)]
+    return TypedRecord(types | bookkeeping, required, check=build, aliases=keys)
+
+
+def _aliases_of(field: Any) -> list[str]:
+    """The keys that pydantic reads the field from, except for paths into nested values."""
+    choices = getattr(field.validation_alias, "choices", [field.validation_alias])
+    return [choice for choice in choices if isinstance(choice, str)]
 
 
 def _type_of(field: Any) -> Any:
@@ -163,8 +170,11 @@ def _with_enum_values(annotation: Any) -> Any:
     return generic[*map(_with_enum_values, get_args(annotation))]
 
 
-def constraint(cls: Any, note: Any) -> Callable[[Any], Any]:
+def constraint(cls: Any, note: Any) -> Callable[[Any], Any] | None:
     """The check of one of pydantic's notes on a value of `cls`. It never changes the value."""
+    # These choose among the members of a union, which the decoder has done.
+    if type(note).__name__ in ("Tag", "Discriminator"):
+        return None
     _refuse_encodings(notes := note.metadata if isinstance(note, FieldInfo) else [note])
     validate = TypeAdapter(Annotated[cls, None, *notes]).validate_python
 

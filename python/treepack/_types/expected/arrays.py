@@ -70,8 +70,11 @@ def _parse_dtype(dtype: Any) -> Any:
 def _parse_axis(axis: Any) -> Axis:
     if axis is None or isinstance(axis, str):
         return axis
+    refusal = f"an axis is a size, a name, or None for any size, not {axis!r}"
+    if not hasattr(axis, "__index__"):
+        raise TypeError(refusal)
     if not 0 <= (size := operator.index(axis)) <= sys.maxsize:
-        raise ValueError(f"an axis is a size, a name, or None for any size, not {size}")
+        raise ValueError(refusal)
     return size
 
 

@@ -54,7 +54,7 @@ class Compiler:
         self._module: str | None = None
 
     def compile(self, annotation: Any) -> Expected:
-        self._node(Any)
+        self._nodes[self._node(Any)].label = "Any (a builtin, or NumPy's array or number)"
         root = self._node(annotation)
         self._admit_what_the_type_imports()
         axes = NamedAxes(self._nodes, self._members, self._ragged)
@@ -65,6 +65,8 @@ class Compiler:
         instances = {it.node for it in self._records.values() if not hints.is_typed_dict(it.cls)}
         for number, node in enumerate(self._nodes):
             node.revisits = checks_walk and number not in instances
+            has_tag = any(self._members[index].tag for index in node.records)
+            node.needs_record_name = has_tag or len(node.records) > 1
             members = [None if index is None else self._members[index] for index in node.by_sort]
             node.plain = sum(1 << bit for bit, it in enumerate(members) if it and _is_plain(it))
         return Expected(self._nodes, self._members, root, axes.outside_records(root))
@@ -86,6 +88,8 @@ class Compiler:
         """The alternatives of an annotation. `notes` are from the `Annotated`s around it."""
         origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
         if origin is Annotated:
+            if any(note is Array for note in arguments):
+                raise TypeError("Array takes arguments: write Array(dtype, shape)")
             yield from self._parts(arguments[0], (*arguments[1:], *notes), label)
         elif origin in hints.UNIONS or hints.qualifier(annotation):
             for argument in arguments:
@@ -240,6 +244,12 @@ class Compiler:
             raise TypeError(cause) from error
         member.kind, member.check, member.fields = record.kind, record.check, list(record.types)
         member.is_required = [name in record.required for name in record.types]
+        indices = {name: index for index, name in enumerate(record.types)}
+        aliases = {alias: indices[name] for alias, name in record.aliases}
+        member.index_by_name = aliases | indices
+        if record.tag:
+            literal: Any = Literal
+            member.tag = record.tag[0], self._node(literal[record.tag[1]])
         outer, self._module = self._module, cls.__module__
         for name, hint in record.types.items():
             try:

@@ -40,6 +40,10 @@ class Member:
     fields: list[str] | None = None
     is_required: list[bool] = field(default_factory=list)
     node: int = SKIPPED
+    # The index of each field, by its name and by its aliases.
+    index_by_name: dict[str, int] = field(default_factory=dict)
+    # The key under which a dict may name the class, and the node that its value must fit.
+    tag: tuple[str, int] | None = None
 
 
 @dataclass(eq=False)
@@ -49,6 +53,7 @@ class Node:
     label: str
     by_sort: list[int | None] = field(default_factory=lambda: [None] * len(SORTS))
     records: list[int] = field(default_factory=list)
+    needs_record_name: bool = False
     enums: list[int] = field(default_factory=list)
     built_ins: list[int] = field(default_factory=list)
     arrays: list[ArrayRule] = field(default_factory=list)

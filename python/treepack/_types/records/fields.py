@@ -38,6 +38,10 @@ class TypedRecord(NamedTuple):
     kind: Kind | None = None
     # Takes what the decoder built, runs the class's own checks, and returns the record.
     check: Callable[[Any], Any] | None = None
+    # Pairs of another key under which a dict may hold a field, and that field's name.
+    aliases: Collection[tuple[str, str]] = ()
+    # If the class takes no record of another name: the key and the value that name it in a dict.
+    tag: tuple[str, str | int] | None = None
 
     @staticmethod
     def native(

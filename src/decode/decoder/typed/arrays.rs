@@ -47,9 +47,10 @@ impl Typed<'_, '_, '_> {
                 if !rules.iter().any(|rule| has_shape(rule, shape)) {
                     self.failed_item = Some(item);
                     self.decoder.interrupts.resume_collector();
-                    return Err(self
-                        .expected
-                        .mismatch(slot, &describe(py, library, &dtype, shape)?));
+                    let found = describe(py, library, &dtype, shape)?;
+                    let how =
+                        if library == style.library { "" } else { ", as arrays= converts it" };
+                    return Err(self.expected.mismatch(slot, &(found + how)));
                 }
                 item += 1;
                 Ok::<_, BoxedError>(self.decoder.interrupts.check(1)?)

@@ -8,7 +8,7 @@ use treepack_format::{Flavor, Ranges, Scalar};
 use super::{Job, Open, Typed, changed};
 use crate::decode::decoder::Decoder;
 use crate::decode::decoder::natives::with_collector_for;
-use crate::decode::expected::{Fields, Member, SKIPPED, Slot};
+use crate::decode::expected::{Fields, Member, Slot};
 use crate::errors::{BoxedError, Result, UnpackError};
 use crate::raw::{self, Builtin, Object};
 use crate::runtime::Interrupts;
@@ -71,7 +71,7 @@ impl<'t> Typed<'t, '_, '_> {
             };
             missing = missing.wrapping_sub(is_required.into());
         }
-        missing == 0
+        missing == 0 && !fields.has_aliases
     }
 
     /// Replaces the children of a record in a row with the record.
@@ -149,9 +149,11 @@ fn slot_of_key(member: &Member, key: &Object) -> Result<Slot> {
     if raw::builtin(key) != Builtin::Str {
         return Ok(Slot::SKIPPED);
     }
-    Ok(match fields_of(member)?.index_by_name.bind(key.py()).get_item(key)? {
-        Some(index) => member.children[index.extract::<usize>()?],
-        None => Slot::SKIPPED,
+    let fields = fields_of(member)?;
+    Ok(match (fields.index_by_name.bind(key.py()).get_item(key)?, &fields.tag) {
+        (Some(index), _) => member.children[index.extract::<usize>()?],
+        (None, Some((tag, slot))) if key.eq(tag)? => *slot,
+        (None, _) => Slot::SKIPPED,
     })
 }
 
@@ -186,7 +188,7 @@ fn build_by_name<'py>(
         let name = &fields.texts[field];
         UnpackError::new_err(format!("expected {label}, found {problem} its field '{name}'")).into()
     };
-    let known = || slots.iter().enumerate().filter(|(_, slot)| slot.node() != SKIPPED);
+    let known = || slots.iter().enumerate().filter(|(_, slot)| slot.field() < fields.names.len());
     let mut stored = grow::filled(None, fields.names.len())?;
     for (index, slot) in known() {
         if stored[slot.field()].replace(parts.get(index)).is_some() {
