@@ -105,7 +105,7 @@ def _rename(temp_path: str, target: str) -> None:
 def remove(path: str) -> None:
     """Delete a file. Windows deletes a mapped file only with `O_TEMPORARY`, once it is unmapped."""
     if sys.platform == "win32":
-        os.close(once_free(os.open, path, os.O_RDONLY | os.O_TEMPORARY))
+        once_free(lambda: os.close(os.open(path, os.O_RDONLY | os.O_TEMPORARY)))
     else:
         os.unlink(path)
 
