@@ -229,7 +229,8 @@ def test_any_other_bus_error_goes_where_it_went(tmp_path, cause, flags):
     script += f"data[0]; {OTHER_BUS_ERRORS[cause]}"
     command = [sys.executable, *flags, "-c", script, tmp_path / "list.tpk"]
     child = subprocess.run(command, capture_output=True, timeout=60)
-    assert (child.returncode, b"Bus error" in child.stderr) == (-signal.SIGBUS, bool(flags))
+    is_reported = b"Fatal Python error: Bus error" in child.stderr
+    assert (child.returncode, is_reported) == (-signal.SIGBUS, bool(flags))
 
 
 def test_a_saved_list_that_is_replaced_is_never_mixed_with_the_new_one(tmp_path):
