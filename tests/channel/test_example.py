@@ -19,4 +19,5 @@ def test_a_readers_error_stops_the_main_process(tmp_path):
     (tmp_path / "folder.py").mkdir()
     result = run_reader(tmp_path)
     assert result.returncode == 1
-    assert "ProducerError: a producer" in result.stderr
+    # The reader prints its own traceback at the same time, which may come between these.
+    assert "ProducerError" in result.stderr and "a producer (pid" in result.stderr

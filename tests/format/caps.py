@@ -2,9 +2,13 @@
 
 import contextlib
 import faulthandler
+import os
 import signal
 
 import psutil
+
+# How many times slower an emulator is.
+SLOWDOWN = int(os.environ.get("TREEPACK_SLOWDOWN", 1))
 
 
 def cap_memory(growth):
@@ -18,7 +22,7 @@ def cap_memory(growth):
 def time_cap(seconds):
     """Ends the process with a traceback after that much CPU time, however busy the machine."""
     faulthandler.register(signal.SIGPROF, chain=True)
-    signal.setitimer(signal.ITIMER_PROF, seconds)
+    signal.setitimer(signal.ITIMER_PROF, seconds * SLOWDOWN)
     try:
         yield
     finally:
