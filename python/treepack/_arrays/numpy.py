@@ -24,7 +24,8 @@ class NumPy(Library):
 
     def concatenate(self, arrays: list[Any]) -> Any:
         if isinstance(arrays[0], np.ma.MaskedArray):
-            return np.ma.concatenate(arrays)  # type: ignore[no-untyped-call]
+            # Only newer versions of NumPy annotate it.
+            return np.ma.concatenate(arrays)  # type: ignore[no-untyped-call, unused-ignore]
         # Without `dtype`, NumPy would change byte order and drop structure padding.
         return np.concatenate(arrays, dtype=arrays[0].dtype)
 
