@@ -47,8 +47,8 @@ def samples():
     return ({"id": index, "input_ids": rows[index % len(rows)]} for index in range(COUNT))
 
 
-def treepack_loader(s3, url, cache, workers):
-    data = treepack.Dataset(url, storage_options=s3.options, cache=cache, arrays="torch")
+def treepack_loader(options, _, url, cache, workers):
+    data = treepack.Dataset(url, storage_options=options, cache=cache, arrays="torch")
     collate = treepack.torch.collate(partial(data.take, pad=0))
     options = {"sampler": Sampler(data), "num_workers": workers, "collate_fn": collate}
     return DataLoader(range(len(data)), BATCH, **options)
@@ -63,9 +63,12 @@ def pad_batch(batch):
     return {"id": torch.from_numpy(ids), "input_ids": torch.from_numpy(padded)}
 
 
-def litdata_loader(s3, url, cache, workers):
+def litdata_loader(_, endpoint, url, cache, workers):
+    # litdata's fastest client, obstore, needs this option for our server, which has no TLS.
+    # litdata has no argument that passes it on.
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
     options = {
-        "endpoint_url": s3.endpoint,
+        "endpoint_url": endpoint,
         "region_name": "us-west-2",
         "aws_access_key_id": "dummy",
         "aws_secret_access_key": "dummy",
@@ -78,6 +81,7 @@ def litdata_loader(s3, url, cache, workers):
 
 def time_epoch(make_loader, results):
     """From opening the dataset, with an empty cache, to its last padded batch."""
+    multiprocessing.set_start_method("fork", force=True)
     start = time.perf_counter()
     ids = [batch["id"].numpy().copy() for batch in make_loader()]
     seconds = time.perf_counter() - start
@@ -85,11 +89,9 @@ def time_epoch(make_loader, results):
     results.put(seconds)
 
 
-def test_remote_epoch(race, s3, tmp_path, monkeypatch):
-    # litdata's fastest client, obstore, needs this option for our server, which has no TLS.
-    # litdata has no argument that passes it on.
-    monkeypatch.setitem(downloader._OBSTORE_CLIENT_OPTIONS, "allow_http", True)
-    bucket, context = s3.new_bucket(), multiprocessing.get_context("fork")
+def test_remote_epoch(race, s3, tmp_path):
+    # In a forked process, litdata would wait for ever on the OpenMP threads of earlier benchmarks.
+    bucket, context = s3.new_bucket(), multiprocessing.get_context("spawn")
     options = {"shard_bytes": SHARD_BYTES, "storage_options": s3.options}
     with treepack.Writer(f"{bucket}/treepack", **options) as writer:
         writer.extend(samples())
@@ -108,7 +110,7 @@ def test_remote_epoch(race, s3, tmp_path, monkeypatch):
             for name, loader in loaders.items():
                 s3.reset(DELAY)
                 url, results = f"{bucket}/{name}", context.SimpleQueue()
-                make = partial(loader, s3, url, tmp_path / "cache", workers)
+                make = partial(loader, s3.options, s3.endpoint, url, tmp_path / "cache", workers)
                 # A process of its own has no connection, and no client, from an earlier epoch.
                 (child := context.Process(target=time_epoch, args=(make, results))).start()
                 child.join()
