@@ -29,7 +29,7 @@ _START_WRITING, _WAIT_AND_WRITE = 2, 3
 # The errors that mean a folder cannot be synced at all: on Windows, on some network file systems,
 # or if the folder is writable but not readable.
 _CANNOT_SYNC = errno.EACCES, errno.EPERM, errno.EINVAL, errno.EBADF, errno.ENOTSUP, errno.ENOSYS
-# Windows gets at least five seconds to free a file, which its user may be syncing to disk.
+# On Windows, wait about five seconds for a busy file. Another process may be syncing it to disk.
 _BUSY_TRIES, _BUSY_PAUSE = 1000, 0.005
 
 

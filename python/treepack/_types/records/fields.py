@@ -40,7 +40,7 @@ class TypedRecord(NamedTuple):
     check: Callable[[Any], Any] | None = None
     # Pairs of another key under which a dict may hold a field, and that field's name.
     aliases: Collection[tuple[str, str]] = ()
-    # If the class takes no record of another name: the key and the value that name it in a dict.
+    # A tagged class's key and value, such as ("type", "move"). It takes no other class's record.
     tag: tuple[str, str | int] | None = None
 
     @staticmethod
