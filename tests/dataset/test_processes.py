@@ -51,7 +51,7 @@ def kill_writers(root, kills):
                 old = first + 500
                 write(folder, range(old, old + count), "part", overwrite=True)
                 assert_holds(Dataset(folder), range(old, old + count))
-                assert len(list(folder.glob("*part*"))) == 2
+                assert len(list(folder.glob("*part*"))) == 2, os.listdir(folder)
             elif not list(folder.glob("*.writing")):
                 old = Dataset(folder)[0]["id"]
             else:

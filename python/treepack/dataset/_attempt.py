@@ -155,7 +155,8 @@ class Attempt:
 
     def _list(self, files: list[str] | None = None) -> PartFiles:
         files = os.listdir(self._folder) if files is None else files
-        own = (file for file in files if file.startswith(self._name))
+        # A shard counts under its temporary name too, since that may be all that an attempt left.
+        own = (file for file in map(_folder.final_name, files) if file.startswith(self._name))
         return _folder.parts(own).get(self._name, PartFiles())
 
     def _remove_attempts(self, part: PartFiles, attempts: Iterable[str]) -> None:
@@ -171,10 +172,11 @@ class Attempt:
         for attempt in attempts:
             numbers = sorted(part.shards.get(attempt, ()), reverse=True)
             shards = [_folder.shard_name(self._name, attempt, number) for number in numbers]
-            unfinished = _folder.shard_name(self._name, attempt, max(numbers, default=-1) + 1)
-            # Windows cannot remove a temporary file that is open. Its writer will discard it.
-            with contextlib.suppress(FileNotFoundError, PermissionError):
-                os.unlink(self._path(_folder.temporary_name(unfinished)))
+            # Only the last shard can be unfinished. Windows cannot remove it while it is open, and
+            # then its writer will discard it.
+            if shards:
+                with contextlib.suppress(FileNotFoundError, PermissionError):
+                    os.unlink(self._path(_folder.temporary_name(shards[0])))
             _remove(map(self._path, shards))
 
 

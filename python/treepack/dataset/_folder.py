@@ -60,6 +60,11 @@ def temporary_name(shard: str) -> str:
     return f".{shard}.tmp"
 
 
+def final_name(file: str) -> str:
+    """The inverse of `temporary_name`. Any other name is returned as it is."""
+    return file[1:-4] if file == temporary_name(file[1:-4]) else file
+
+
 def marker_name(name: str, attempt: str) -> str:
     return f"{name}.{attempt}.writing"
 
