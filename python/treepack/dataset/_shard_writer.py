@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import os
 from collections.abc import Callable
@@ -32,6 +33,9 @@ class Totals(NamedTuple):
     trailer: int = 0
 
 
+_WIDTH = len(Totals._fields)
+
+
 class ShardWriter:
     """A shard that is being written. It gets its final name once it is complete and synced.
 
@@ -43,11 +47,12 @@ class ShardWriter:
         folder, self._name = os.path.split(path)
         self.path, self._temp_path = path, os.path.join(folder, temporary_name(self._name))
         self._file: atomic.WritebackFile | None = None
-        self._totals = [Totals(len(_head(0)), 0, buffered_rows)]
+        # The fields of one `Totals` after another. As objects they would take megabytes.
+        self._totals = array.array("q", Totals(len(_head(0)), 0, buffered_rows))
 
     @property
     def totals(self) -> Totals:
-        return self._totals[-1]
+        return Totals._make(self._totals[-_WIDTH:])
 
     def _open(self) -> atomic.WritebackFile:
         """Not part of `__init__`, where a Ctrl-C would leave the file open with no owner."""
@@ -69,10 +74,10 @@ class ShardWriter:
         file.seek(before.size)
         size = before.size + write(write_chunk)
         rows, buffered_rows = before.rows + rows, before.buffered_rows + buffered_rows
-        self._totals.append(Totals(size, rows, buffered_rows, int.from_bytes(last_bytes, "little")))
+        self._totals.extend(Totals(size, rows, buffered_rows, int.from_bytes(last_bytes, "little")))
 
     def finish(self) -> Totals:
-        offsets, rows, _, trailers = np.array(self._totals, "<i8").T.copy()
+        offsets, rows, _, trailers = np.array(self._totals, "<i8").reshape(-1, _WIDTH).T.copy()
         fields = {"offsets": offsets, "rows": rows, "trailers": trailers[1:].astype("<u4")}
         index = pack({"name": self._name, **fields}, checksum=True)
         if not (file := self._open()).closed:
