@@ -6,6 +6,7 @@ use pyo3::types::{PyDict, PyString};
 use treepack_format::{Codec, Ending};
 
 use crate::callbacks;
+use crate::decode;
 use crate::errors::text_of;
 use crate::libraries;
 use crate::raw::Object;
@@ -162,10 +163,7 @@ impl<'py> UnpackOptions<'py> {
 
     pub fn set(&mut self, name: &str, value: Object<'py>) -> PyResult<bool> {
         match name {
-            "type" => {
-                self.expected =
-                    unless_none(value).as_ref().map(callbacks::compile_type).transpose()?;
-            }
+            "type" => self.expected = decode::compile_type(&value)?,
             "copy" => self.copy = value.extract()?,
             "device" => self.device = unless_none(value).map_or(Ok(None), device)?,
             "stream" => self.stream = unless_none(value),
@@ -248,14 +246,22 @@ pub fn assign<'py>(
     set: impl FnOnce(&str, Object<'py>) -> PyResult<bool>,
 ) -> PyResult<()> {
     let py = value.py();
-    Err(PyTypeError::new_err(match set(name, value) {
-        Ok(true) => return Ok(()),
-        Ok(false) => format!("got an unexpected keyword argument '{name}'"),
-        Err(error) if error.is_instance_of::<PyTypeError>(py) => {
-            format!("argument '{name}': {}", text_of(error.value(py))?)
-        }
-        Err(error) => return Err(error),
-    }))
+    if set(name, value).map_err(|error| naming(py, name, error))? {
+        return Ok(());
+    }
+    Err(PyTypeError::new_err(format!("got an unexpected keyword argument '{name}'")))
+}
+
+/// Adds the option's name to a `TypeError`.
+#[cold]
+pub fn naming(py: Python, name: &str, error: PyErr) -> PyErr {
+    if !error.is_instance_of::<PyTypeError>(py) {
+        return error;
+    }
+    match text_of(error.value(py)) {
+        Ok(text) => PyTypeError::new_err(format!("argument '{name}': {text}")),
+        Err(error) => error,
+    }
 }
 
 /// Tells an explicit `None` from a missing argument, so that `set` checks it as it would in

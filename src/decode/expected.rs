@@ -11,6 +11,7 @@ use pyo3::types::{PyDict, PyType};
 use treepack_format::dtype::Plain;
 use treepack_format::{BlobKind, Flavor, Scalar, SequenceKind};
 
+use crate::callbacks;
 use crate::errors::{BoxedError, UnpackError};
 use crate::raw::{self, Builtin, Kept, Object};
 use crate::types::{self, Kind, Native};
@@ -375,24 +376,24 @@ impl Expected {
 /// An annotation, what it compiled to, and the number of `register` calls at that time.
 type Compiled = (Py<PyAny>, Py<PyAny>, usize);
 
-/// What `compile` gave for this very `annotation`, if that was recent. Even Python's own cache
-/// takes a third of the time of a tiny message.
+/// The [`Expected`] for an annotation, or `None` for `None`. The last few are kept by identity, since
+/// even Python's own cache takes a third of the time of a tiny message.
 #[inline(always)]
-pub fn cached<'py>(
-    annotation: &Object<'py>,
-    compile: impl FnOnce() -> PyResult<Option<Object<'py>>>,
-) -> PyResult<Option<Object<'py>>> {
+pub fn compile_type<'py>(annotation: &Object<'py>) -> PyResult<Option<Object<'py>>> {
+    if annotation.is_none() {
+        return Ok(None);
+    }
     static RECENT: Kept<[Option<Compiled>; 8]> = Kept::new();
     let (py, revision) = (annotation.py(), types::revision());
     let mut recent = RECENT.take(py).unwrap_or_default();
     let is_current = |entry: &&Compiled| entry.0.is(annotation) && entry.2 == revision;
     let compiled = match recent.iter().flatten().find(is_current) {
-        Some(entry) => Some(entry.1.bind(py).clone()),
-        None => compile()?.inspect(|compiled| {
+        Some(entry) => entry.1.bind(py).clone(),
+        None => callbacks::compile_type(annotation).inspect(|compiled| {
             recent.rotate_right(1);
             recent[0] = Some((annotation.clone().unbind(), compiled.clone().unbind(), revision));
-        }),
+        })?,
     };
     RECENT.give(py, recent);
-    Ok(compiled)
+    Ok(Some(compiled))
 }

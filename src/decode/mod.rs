@@ -13,12 +13,12 @@ use treepack_format::cost::Budget;
 use treepack_format::{Span, Walk, grow};
 
 pub use decoder::Decoder;
-pub use expected::Expected;
+pub use expected::{Expected, compile_type};
 pub use reading::Reading;
 
 use crate::errors::{BoxedError, Result};
 use crate::frame::Frame;
-use crate::options::{UnpackOptions, function, signature, with_options};
+use crate::options::{UnpackOptions, function, naming, signature, with_options};
 use crate::raw::Object;
 use crate::runtime::Interrupts;
 
@@ -124,12 +124,7 @@ with_options! { unpacks("False") function
 /// `unpack` with no option but `type`.
 #[pyfunction]
 pub fn unpack_typed<'py>(buffer: &Object<'py>, annotation: &Object<'py>) -> PyResult<Object<'py>> {
-    let compile = || {
-        let mut options = UnpackOptions::default();
-        crate::options::assign("type", annotation.clone(), |name, value| options.set(name, value))?;
-        Ok(options.expected)
-    };
-    let expected = expected::cached(annotation, compile)?;
+    let expected = compile_type(annotation).map_err(|error| naming(buffer.py(), "type", error))?;
     unpack_argument(buffer, &UnpackOptions { expected, ..UnpackOptions::default() })
 }
 

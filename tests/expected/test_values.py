@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 import treepack
 from expected.checking import assert_fits, assert_refused
 from treepack import Array, Ragged, UnpackError, pack, unpack
+from treepack._types.expected.compiler import Compiler
 
 ANY = "Any (a builtin, or NumPy's array or number)"
 
@@ -253,3 +254,11 @@ def test_a_sample_is_not_refused_for_the_words_of_another(tmp_path):
     assert data[0] == ["a"] * 50
     with pytest.raises(UnpackError, match="found 'b'"):
         data[1]
+
+
+def test_a_type_is_compiled_once_whatever_the_other_options(monkeypatch):
+    compiled, compile_ = [], Compiler.compile
+    monkeypatch.setattr(Compiler, "compile", lambda *it: compiled.append(it) or compile_(*it))
+    unhashable, stream = Annotated[int, {"unit": "s"}], io.BytesIO(bytes(pack(1)) * 3)
+    assert list(treepack.iter_read(stream, type=unhashable, copy=True)) == [1, 1, 1]
+    assert len(compiled) == 1
