@@ -125,7 +125,10 @@ class Compiler:
             return annotation.__bound__ or (hints.UNIONS[0][constraints] if constraints else Any)
         if hints.is_alias(origin):
             values = dict(zip(origin.__type_params__, get_args(annotation), strict=False))
-            return hints.substitute(origin.__value__, values)
+            try:
+                return hints.substitute(origin.__value__, values)
+            except (NameError, AttributeError) as error:
+                raise TypeError(f"an annotation of {origin} is not defined: {error}") from error
         if isinstance(annotation, str | ForwardRef):
             text = hints.reference_text(annotation)
             if self._module is None:

@@ -82,20 +82,29 @@ def field_types(cls: type, arguments: tuple[Any, ...]) -> dict[str, Any]:
     """The annotations of `cls[*arguments]`, with those that it inherits."""
     # A class in a function can name itself, though its module cannot.
     names = {base.__name__: base for base in reversed(cls.__mro__)}
-    names |= {it.__name__: it for it in getattr(cls, "__type_params__", ())}
     names |= {name: it for name, it in vars(cls).items() if _is_nested(it, cls)}
-    hints = typing.get_type_hints(cls, localns=names, include_extras=True)
+    hints: dict[str, Any] = {}
+    for base in reversed(cls.__mro__):
+        hints |= inspect.get_annotations(base)
     variables = dict(_variables(cls, arguments))
     # A `TypedDict` lists its bases' fields among its own, and has no bases in its `__mro__`.
     owners = list(variables)[::-1] if is_typed_dict(cls) else cls.__mro__
     for name, hint in hints.items():
         owner = next(base for base in owners if name in inspect.get_annotations(base))
+        hint = _evaluated(hint, owner, names)
         hints[name] = substitute(hint, values := variables.get(owner, {}))
         used = [hint] if isinstance(hint, TypeVar) else getattr(hint, "__parameters__", ())
         # Before Python 3.12, a `TypedDict` forgets a base that has no arguments.
         if is_typed_dict(cls) and not isinstance(hint, type) and {*used} - values.keys():
             raise TypeError(f"{cls.__name__} does not say what type its field {name!r} has")
     return hints
+
+
+def _evaluated(annotation: Any, owner: type, names: dict[str, Any]) -> Any:
+    """A field's annotation, with its names in quotes looked up as in the class that declared it."""
+    parameters = {it.__name__: it for it in vars(owner).get("__type_params__", ())}
+    alone = type("", (), {"__annotations__": {"field": annotation}, "__module__": owner.__module__})
+    return typing.get_type_hints(alone, localns=names | parameters, include_extras=True)["field"]
 
 
 def _variables(cls: type, arguments: tuple[Any, ...]) -> Iterator[tuple[type, dict[Any, Any]]]:
