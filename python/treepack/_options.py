@@ -1,10 +1,11 @@
-"""The types of the options of `pack` and `unpack`, which `src/options.rs` parses."""
+"""The types and the checks of options. `src/options.rs` parses those of `pack` and `unpack`."""
 
 from __future__ import annotations
 
 import ast
 import functools
 import inspect
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar
 
@@ -76,3 +77,15 @@ def _keyword_defaults(native: Any) -> dict[str, object]:
     definition: Any = ast.parse(f"def call{native.__text_signature__}: ...").body[0]
     pairs = zip(definition.args.kwonlyargs, definition.args.kw_defaults, strict=True)
     return {keyword.arg: ast.literal_eval(default) for keyword, default in pairs}
+
+
+def checked_integer(name: str, value: Any, least: int, most: int | None = None) -> int:
+    """The value of the argument `name`, or an error that names it."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}") from None
+    if number < least or (most is not None and number > most):
+        bounds = f"at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{name} must be {bounds}, not {number}")
+    return number

@@ -127,7 +127,7 @@ def test_bad_arguments(folder, tmp_path, monkeypatch):
         (lambda: treepack.save(1, f"local://{tmp_path}"), IsADirectoryError, "local://"),
         (lambda: treepack.load(folder, storage_options="key"), TypeError, "is a dict"),
         (lambda: Dataset(folder, cache=folder), ValueError, "local folder"),
-        (lambda: Dataset(folder, cache_bytes=0), ValueError, "1 or more"),
+        (lambda: Dataset(folder, cache_bytes=0), ValueError, "cache_bytes must be at least 1"),
     ]:
         with pytest.raises(error, match=cause):
             call()

@@ -170,9 +170,9 @@ def test_pinned_buffer():
 
 
 def test_sizes_are_checked():
-    with pytest.raises(ValueError, match="nbytes must be 0 or more, not -1"):
+    with pytest.raises(ValueError, match="nbytes must be at least 0, not -1"):
         pinned_buffer(-1)
-    with pytest.raises(ValueError, match="pinned_bytes must be 0 or more"):
+    with pytest.raises(ValueError, match="pinned_bytes must be at least 0"):
         configure(pinned_bytes=-1)
     with pytest.raises(TypeError, match="integer"):
         configure(pinned_bytes=1e9)

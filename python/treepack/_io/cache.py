@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import operator
 import os
 import re
 import shutil
@@ -21,6 +20,7 @@ from typing import TypeVar
 from treepack._io import atomic, locks, stores
 from treepack._io.paths import Path, Url, resolve
 from treepack._io.stores import Stat
+from treepack._options import checked_integer
 
 _Result = TypeVar("_Result")
 
@@ -35,10 +35,8 @@ _POLL_SECONDS = 0.01
 
 class Cache:
     def __init__(self, folder: Path | None, max_bytes: int | None) -> None:
-        if not (max_bytes is None or hasattr(max_bytes, "__index__")):
-            raise TypeError(f"cache_bytes is an integer, such as 50 << 30, not {max_bytes!r}")
-        if max_bytes is not None and (max_bytes := operator.index(max_bytes)) < 1:
-            raise ValueError("cache_bytes must be 1 or more")
+        if max_bytes is not None:
+            max_bytes = checked_integer("cache_bytes", max_bytes, 1)
         if folder is not None:
             folder = resolve(folder, "cache=", "a folder")
             if isinstance(folder, Url):

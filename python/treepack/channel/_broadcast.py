@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 import os
 from typing import Any, NoReturn, Self, Unpack
 
 from treepack import _native
-from treepack._options import PackOptions, Tree, UnpackOptions, with_options_of
+from treepack._options import PackOptions, Tree, UnpackOptions, checked_integer, with_options_of
 from treepack.channel._calls import Receiving, Sending
 from treepack.channel._handle import Handle, Wrapper, watch_workers
 
@@ -30,9 +29,8 @@ class Broadcast(Wrapper, Sending):
     ) -> None:
         _native.check_options(allow_pickle=allow_pickle)
         if subscribers is not None:
-            limit = _native.MAX_PEERS - 1  # The sender takes one of the slots.
-            if operator.index(subscribers) > limit:
-                raise ValueError(f"subscribers can be at most {limit}, not {subscribers}")
+            # The sender takes one of the slots.
+            checked_integer("subscribers", subscribers, 1, _native.MAX_PEERS - 1)
         self._handle = Handle()
         self._handle._open(
             path, capacity, max_bytes, None, is_broadcast=True, subscribers=subscribers

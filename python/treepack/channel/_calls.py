@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import sys
 from collections.abc import AsyncIterator, Coroutine, Iterator
 from queue import Empty, Full
 from typing import Any, Self, Unpack
 
 from treepack import _native
-from treepack._options import PackOptions, Tree, UnpackOptions, with_options_of
+from treepack._options import PackOptions, Tree, UnpackOptions, checked_integer, with_options_of
 from treepack.channel import _awaiting
 from treepack.channel._handle import Handle
 
@@ -99,9 +98,7 @@ class Receiving:
 
 
 def _checked_limit(limit: int) -> int:
-    if (limit := operator.index(limit)) < 1:
-        raise ValueError(f"limit must be at least 1, not {limit}")
-    return min(limit, sys.maxsize)
+    return min(checked_integer("limit", limit, 1), sys.maxsize)
 
 
 async def _next_message(source: Receiving, options: UnpackOptions[Tree]) -> Tree:

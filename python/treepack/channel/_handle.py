@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import os
 import sys
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from treepack import _native
+from treepack._options import checked_integer
 from treepack.channel import _failures, _launching, _python_internals, _system
 from treepack.errors import TreepackError
 
@@ -105,11 +105,7 @@ class Wrapper:
 
 
 def _positive(name: str, value: int | None) -> int | None:
-    if value is None:
-        return None
-    if operator.index(value) < 1:
-        raise ValueError(f"{name} must be at least 1, not {value}")
-    return min(operator.index(value), _LARGEST)
+    return None if value is None else min(checked_integer(name, value, 1), _LARGEST)
 
 
 def watch_workers() -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
-import operator
 import os
 import re
 import sys
@@ -17,6 +16,7 @@ from typing import Any, NoReturn, Protocol, Self
 
 from treepack import _native
 from treepack._io.paths import Path, StorageOptions, Url, resolve
+from treepack._options import checked_integer
 from treepack.dataset import _shards
 from treepack.dataset._attempt import Attempt
 from treepack.dataset._listing import Entry
@@ -77,11 +77,8 @@ class Writer:
         storage_options: StorageOptions = None,
     ) -> None:
         _check_name(name)
-        if operator.index(shard_bytes) < 1:
-            raise ValueError("shard_bytes must be 1 or more")
-        self._parts = None if parts is None else operator.index(parts)
-        if self._parts is not None and self._parts < 1:
-            raise ValueError("parts must be 1 or more")
+        shard_bytes = checked_integer("shard_bytes", shard_bytes, 1)
+        self._parts = None if parts is None else checked_integer("parts", parts, 1)
         self._group = _native.Group(
             min(_GROUP_BYTES, shard_bytes),
             checksum=checksum,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import operator
 import os
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ import torch.distributed
 import torch.utils.data
 from numpy.typing import NDArray
 
+from treepack._options import checked_integer
 from treepack.dataset import Dataset
 from treepack.torch._shuffle import shuffled
 
@@ -59,10 +59,10 @@ class Sampler(torch.utils.data.DistributedSampler):  # type: ignore[misc]
             raise ValueError("pass both rank and world_size, or neither")
         self._place: tuple[int, int] | None = None
         if world_size is not None:
-            world_size = _checked("world_size", world_size, 1)
-            self._place = _checked("rank", rank, 0, world_size - 1), world_size
-        self.seed, self.shuffle, self.epoch = _checked("seed", seed, 0), bool(shuffle), 0
-        self._window = _checked("window", window, 1)
+            world_size = checked_integer("world_size", world_size, 1)
+            self._place = checked_integer("rank", rank, 0, world_size - 1), world_size
+        self.seed, self.shuffle, self.epoch = checked_integer("seed", seed, 0), bool(shuffle), 0
+        self._window = checked_integer("window", window, 1)
         self._sizes = data._shard_sizes() if isinstance(data, Dataset) else [len(data)]
         self._starts = [0, *itertools.accumulate(self._sizes)]
         selected = data._selection_bytes() if isinstance(data, Dataset) else b""
@@ -107,7 +107,7 @@ class Sampler(torch.utils.data.DistributedSampler):  # type: ignore[misc]
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's order. A state that was loaded for this epoch stays in effect."""
-        self.epoch, self._is_used_up = _checked("epoch", epoch, 0), False
+        self.epoch, self._is_used_up = checked_integer("epoch", epoch, 0), False
 
     def state_dict(self, consumed: int) -> dict[str, Any]:
         """The epoch and the position in it, which every rank can load.
@@ -116,7 +116,7 @@ class Sampler(torch.utils.data.DistributedSampler):  # type: ignore[misc]
         that, since a `DataLoader` with workers asks for its indices early.
         """
         # Steps times the batch size passes the end after a short last batch.
-        position = min(_checked("consumed", consumed, 0), len(self))
+        position = min(checked_integer("consumed", consumed, 0), len(self))
         return {"epoch": self.epoch, "position": position, **self._settings()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -127,8 +127,8 @@ class Sampler(torch.utils.data.DistributedSampler):  # type: ignore[misc]
                     f"the state was saved with {name}={saved!r}, and this sampler has {own!r}, "
                     "which gives another order: use set_epoch to start a new epoch"
                 )
-        epoch = _checked("epoch", state["epoch"], 0)
-        position = _checked("position", state["position"], 0, len(self))
+        epoch = checked_integer("epoch", state["epoch"], 0)
+        position = checked_integer("position", state["position"], 0, len(self))
         self._loaded, self._is_used_up = {epoch: position}, False
         # Lightning starts a loader's workers before it calls `set_epoch` for the next epoch.
         self.epoch = epoch + 1 if position == len(self) else epoch
@@ -200,14 +200,3 @@ class Sampler(torch.utils.data.DistributedSampler):  # type: ignore[misc]
         self, positions: NDArray[np.int64], size: int, *key: int | str
     ) -> NDArray[np.int64]:
         return shuffled(positions, size, self.seed, *key) if self.shuffle else positions
-
-
-def _checked(name: str, value: Any, least: int, most: int | None = None) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}") from None
-    if number < least or (most is not None and number > most):
-        bounds = f"at least {least}" if most is None else f"from {least} to {most}"
-        raise ValueError(f"{name} must be {bounds}, not {number}")
-    return number
