@@ -380,10 +380,10 @@ type Compiled = (Py<PyAny>, Py<PyAny>, usize);
 /// even Python's own cache takes a third of the time of a tiny message.
 #[inline(always)]
 pub fn compile_type<'py>(annotation: &Object<'py>) -> PyResult<Option<Object<'py>>> {
+    static RECENT: Kept<[Option<Compiled>; 8]> = Kept::new();
     if annotation.is_none() {
         return Ok(None);
     }
-    static RECENT: Kept<[Option<Compiled>; 8]> = Kept::new();
     let (py, revision) = (annotation.py(), types::revision());
     let mut recent = RECENT.take(py).unwrap_or_default();
     let is_current = |entry: &&Compiled| entry.0.is(annotation) && entry.2 == revision;
