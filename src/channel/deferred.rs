@@ -32,6 +32,13 @@ impl Deferred {
         self.is_set.store(true, Relaxed);
     }
 
+    /// How many bad messages this process has taken and not yet reported.
+    pub fn messages(&self) -> u64 {
+        let errors = self.errors.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_message = |held: &&Held| held.process == process::id() && held.thread.is_none();
+        errors.iter().filter(is_message).count() as u64
+    }
+
     /// Fails with the oldest error that is for this thread, if there is one.
     #[inline]
     pub fn raise(&self) -> PyResult<()> {

@@ -225,9 +225,9 @@ impl Endpoint {
         frame.map(|frame| unpack_buffer(&frame, &slf.get().unpack_options(None)?)).transpose()
     }
 
-    /// The number of messages that are queued.
+    /// The number of messages that are queued, with a bad one that ended a `get_many`.
     fn qsize(&self, py: Python) -> PyResult<u64> {
-        self.run(py, shm::Endpoint::queued)
+        Ok(self.run(py, shm::Endpoint::queued)? + self.deferred.messages())
     }
 
     /// End the stream for every process. Queued messages can still be received.

@@ -129,6 +129,14 @@ def test_a_subscription_receives_in_every_way_that_a_channel_does():
     assert latest.get_many(9) == [5]
 
 
+def test_a_bad_message_that_ended_a_batch_is_counted_until_it_is_raised():
+    channel = holding(1, "bad")
+    assert (channel.get_many(9, type=int), channel.qsize(), channel.empty()) == ([1], 1, False)
+    with pytest.raises(UnpackError, match="expected int"):
+        channel.get_nowait()
+    assert channel.empty()
+
+
 @pytest.mark.parametrize("device", ["gpu", "cuda:", "cuda:-1", "cuda:+1", "CUDA", 0])
 def test_a_misspelled_device_loses_no_message(device):
     channel = holding("kept")
