@@ -46,6 +46,15 @@ class Book[U](Page[int]):
 
 class Point[T](NamedTuple):
     x: T
+
+@dataclass
+class Grid[T]:
+    type Row = list[T]
+    row: Row
+
+@dataclass
+class Many[*Ts]:
+    items: tuple[*Ts]
 """
 
 
@@ -79,7 +88,21 @@ def test_aliases_and_parameters(names, annotation, good, bad, message):
     assert_refused(annotation, good, bad, message)
 
 
-@pytest.mark.parametrize(("name", "cause"), [("Undefined", "Missing"), ("Endless", "without end")])
-def test_an_alias_with_no_meaning_is_a_type_error(names, name, cause):
+@pytest.mark.skipif(sys.version_info < (3, 13), reason="needs Python 3.13")
+def test_an_alias_s_parameter_takes_its_default(names):
+    exec("type Table[K, V = int] = dict[K, V]", names)
+    assert_refused(names["Table"][str], {"a": 1}, {"a": "b"}, '["a"]: expected int')
+
+
+@pytest.mark.parametrize(
+    ("annotation", "cause"),
+    [
+        ("Undefined", "Missing"),
+        ("Endless", "without end"),
+        ("Grid[int]", "the alias Row uses T"),
+        ("Many[int, str]", "not a plain TypeVar"),
+    ],
+)
+def test_what_could_not_be_checked_is_a_type_error(names, annotation, cause):
     with pytest.raises(TypeError, match=cause):
-        unpack(pack(1), type=names[name])
+        unpack(pack(1), type=eval(annotation, names))

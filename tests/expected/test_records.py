@@ -8,13 +8,14 @@ import enum
 import subprocess
 import sys
 from dataclasses import InitVar, dataclass, field
-from typing import Annotated, Any, Generic, NamedTuple, NotRequired, TypedDict, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, NamedTuple, NotRequired, TypedDict, TypeVar
 
 import attrs
 import msgspec
 import numpy as np
 import pydantic
 import pytest
+import typing_extensions
 
 import treepack
 from expected.checking import assert_fits, assert_refused
@@ -120,15 +121,77 @@ def test_the_own_checks_of_a_class_run(cls):
 class Computed:
     side: int
     area: int = field(init=False)
-    scale: InitVar[int] = 2
 
-    def __post_init__(self, scale):
-        object.__setattr__(self, "area", scale * self.side**2)
+    def __post_init__(self):
+        object.__setattr__(self, "area", self.side**2)
 
 
 def test_post_init_has_the_last_word():
     for sent in {"side": 3}, {"side": 3, "area": -1}:
         assert_fits(Computed, sent, Computed(3))
+
+
+@pytest.mark.parametrize("decorate", [dataclass, pydantic.dataclasses.dataclass])
+def test_an_init_var_is_refused_since_its_default_would_give_another_value(decorate):
+    @decorate
+    class Scaled:
+        side: int
+        scale: InitVar[int] = 2
+
+        def __post_init__(self, scale):
+            self.side *= scale
+
+    with pytest.raises(TypeError, match=r"InitVar Scaled\.scale"):
+        unpack(pack(Scaled(1, 5)), type=Scaled)
+
+
+@dataclass
+class Outer:
+    @dataclass
+    class Plain:
+        count: int
+
+    Counts = list[int]
+    inner: Plain
+    counts: Counts
+
+
+class Logging:
+    log: NotImported  # noqa: F821
+
+
+@dataclass
+class Derived(Outer, Logging):
+    Counts = str
+    shared: ClassVar[NotImported]  # noqa: F821
+    other: Plain
+
+
+def test_a_name_is_looked_up_where_its_field_was_declared_and_only_for_fields():
+    sent = {"inner": {"count": 1}, "counts": [2], "other": {"name": "a"}}
+    assert_fits(Derived, sent, Derived(Outer.Plain(1), [2], Plain("a")))
+
+
+Key = typing_extensions.TypeVar("Key", default=int)
+Value = typing_extensions.TypeVar("Value", default=Key)
+Text = TypeVar("Text", bound=str)
+
+
+@dataclass
+class Entry(Generic[Text, Key, Value]):
+    label: Text
+    key: Key
+    value: Value
+
+
+def test_a_type_variable_with_no_argument_takes_its_default_or_its_bound():
+    good = Entry("a", 1, 2)
+    assert_refused(Entry, good, Entry(0, 1, 2), ".label: expected str")
+    assert_refused(Entry, good, Entry("a", "b", 2), ".key: expected int")
+    assert_refused(Entry, good, Entry("a", 1, "c"), ".value: expected int")
+    assert_refused(
+        Entry[str, str], Entry("a", "b", "c"), Entry("a", "b", 2), ".value: expected str"
+    )
 
 
 class Rich(pydantic.BaseModel, extra="allow", arbitrary_types_allowed=True):

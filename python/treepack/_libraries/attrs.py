@@ -56,7 +56,7 @@ def make_kind(cls: Any, name: str) -> Kind:
 def typed_record(cls: Any, hints: Hints) -> TypedRecord:
     """Validators run, and converters do not: a stored value has been converted already."""
     fields, kind = cls.__attrs_attrs__, make_kind(cls, default_name(cls))
-    types = {field.name: field.type or Any for field in fields} | hints()
+    types = {field.name: field.type or Any for field in fields} | hints(field_names(cls))
     validate = attr.validate if any(field.validator for field in fields) else None
     post_init = getattr(cls, "__attrs_post_init__", None)
     checks = validate, post_init

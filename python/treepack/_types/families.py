@@ -7,8 +7,8 @@ for each family as `records`, and that module defines:
 - `recognises(cls)`: whether a class belongs to the family.
 - `make_kind(cls, name)`: the kind that stores the class under `name`.
 - `field_names(cls)`, if the flavor is `DATACLASS`.
-- `typed_record(cls, hints)`, unless it is `ENUM`: how `type=` builds the class. `hints()` gives the
-  class's annotations.
+- `typed_record(cls, hints)`, unless it is `ENUM`: how `type=` builds the class. `hints(names)`
+  gives the annotations of those fields.
 - `constraint(cls, note)`, if its entry has `notes`.
 - `find_parametrized(origin, name)`, if subscripting a generic class makes a new class.
 """

@@ -33,10 +33,11 @@ def make_kind(cls: Any, name: str) -> Kind:
 
 def typed_record(cls: Any, hints: Hints) -> TypedRecord:
     kind, checks = make_kind(cls, default_name(cls)), [getattr(cls, "__post_init__", None)]
-    record = TypedRecord.native(kind, field_names(cls), _defaults(cls), hints(), checks)
+    names = field_names(cls)
+    record = TypedRecord.native(kind, names, _defaults(cls), hints(names), checks)
     config = cls.__struct_config__
     return record._replace(
-        aliases=list(zip(cls.__struct_encode_fields__, field_names(cls), strict=True)),
+        aliases=list(zip(cls.__struct_encode_fields__, names, strict=True)),
         tag=None if config.tag is None else (config.tag_field, config.tag),
     )
 

@@ -20,7 +20,7 @@ def compile_type(annotation: Any) -> Expected:
     return _compile(annotation)
 
 
-@functools.lru_cache(maxsize=256, typed=True)
+@functools.lru_cache(maxsize=4096, typed=True)
 def _compile(annotation: Any) -> Expected:
     try:
         return Compiler().compile(annotation)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import re
 import sys
@@ -121,14 +122,9 @@ class Compiler:
         if isinstance(annotation, NewType):
             return annotation.__supertype__
         if isinstance(annotation, TypeVar):
-            constraints: Any = annotation.__constraints__
-            return annotation.__bound__ or (hints.UNIONS[0][constraints] if constraints else Any)
+            return hints.variable_limit(annotation)
         if hints.is_alias(origin):
-            values = dict(zip(origin.__type_params__, get_args(annotation), strict=False))
-            try:
-                return hints.substitute(origin.__value__, values)
-            except (NameError, AttributeError) as error:
-                raise TypeError(f"an annotation of {origin} is not defined: {error}") from error
+            return hints.alias_value(origin, get_args(annotation))
         if isinstance(annotation, str | ForwardRef):
             text = hints.reference_text(annotation)
             if self._module is None:
@@ -289,9 +285,10 @@ class Compiler:
 
 
 def _describe(cls: Any, arguments: tuple[Any, ...]) -> TypedRecord:
+    field_types = functools.partial(hints.field_types, cls, arguments)
     if not hints.is_typed_dict(cls):
-        return families.typed_record(cls, lambda: hints.field_types(cls, arguments))
-    types, required = hints.field_types(cls, arguments), set(cls.__required_keys__)
+        return families.typed_record(cls, field_types)
+    types, required = field_types(cls.__annotations__), set(cls.__required_keys__)
     # Under `from __future__ import annotations`, the class has not seen these qualifiers.
     for name, hint in types.items():
         while get_origin(hint) is Annotated or hints.qualifier(hint) == "ReadOnly":

@@ -31,8 +31,10 @@ def make_kind(cls: Any, name: str) -> Kind:
 
 
 def typed_record(cls: Any, hints: Hints) -> TypedRecord:
-    kind = make_kind(cls, default_name(cls))
-    record = TypedRecord.native(kind, field_names(cls), _defaults(cls), hints())
+    kind, names = make_kind(cls, default_name(cls)), field_names(cls)
+    if hasattr(cls, "__post_init__"):
+        _refuse_init_vars(cls)
+    record = TypedRecord.native(kind, names, _defaults(cls), hints(names))
     if validator := vars(cls).get("__pydantic_validator__"):
         return TypedRecord(
             record.types,
@@ -42,18 +44,21 @@ def typed_record(cls: Any, hints: Hints) -> TypedRecord:
     return _with_post_init(cls, record) if hasattr(cls, "__post_init__") else record
 
 
+def _refuse_init_vars(cls: Any) -> None:
+    """With a default in place of the sender's value, `__post_init__` would build another record."""
+    others = cls.__dataclass_fields__.keys() - field_names(cls)
+    if variables := others & inspect.signature(cls).parameters.keys():
+        raise TypeError(
+            f"no frame holds the InitVar {cls.__name__}.{min(variables)}, which __post_init__ "
+            "needs: make it a field"
+        )
+
+
 def _with_post_init(cls: Any, record: TypedRecord) -> TypedRecord:
     """`__post_init__` may set the fields that have `init=False`, so a frame may lack those."""
-    parameters = inspect.signature(cls).parameters
-    variables = [
-        it for it in cls.__dataclass_fields__ if it not in record.types and it in parameters
-    ]
-    arguments = [parameters[name].default for name in variables]
-    if any(argument is inspect.Parameter.empty for argument in arguments):
-        raise TypeError(f"no frame holds an InitVar of {cls.__name__}: give each a default")
     computed = [it.name for it in dataclasses.fields(cls) if not it.init]
     defaults = ignoring_record(_defaults(cls))
-    return record.with_late_fields(cls, defaults, computed, lambda it: it.__post_init__(*arguments))
+    return record.with_late_fields(cls, defaults, computed, cls.__post_init__)
 
 
 def _defaults(cls: Any) -> Defaults:

@@ -19,7 +19,7 @@ from treepack.errors import PackError, UnpackError
 # By field name, a function that returns the field's default value.
 Defaults = dict[str, Callable[[], Any]]
 # A function that returns a class's annotations, by field name.
-Hints = Callable[[], dict[str, Any]]
+Hints = Callable[[Iterable[str]], dict[str, Any]]
 
 _PICKLING_METHODS = (
     *("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"),

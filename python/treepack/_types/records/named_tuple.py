@@ -28,7 +28,7 @@ def make_kind(cls: Any, name: str) -> Kind:
 
 def typed_record(cls: Any, hints: Hints) -> TypedRecord:
     kind = make_kind(cls, default_name(cls))
-    return TypedRecord.native(kind, cls._fields, _defaults(cls), hints())
+    return TypedRecord.native(kind, cls._fields, _defaults(cls), hints(cls._fields))
 
 
 def _defaults(cls: Any) -> Defaults:
