@@ -168,7 +168,7 @@ def test_settings_that_cannot_be_meant():
     for make in Channel, Broadcast:
         with pytest.raises(TypeError, match="allow_pickle"):
             make(allow_pickle="false")
-    with pytest.raises(ValueError, match="at most 699"):
+    with pytest.raises(ValueError, match="subscribers must be from 1 to 699"):
         Broadcast(subscribers=700)
     with pytest.raises(PackError, match="send the Broadcast"):
         pack(Broadcast().subscribe())
