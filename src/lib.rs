@@ -4,6 +4,7 @@
 
 #![deny(unsafe_code)]
 
+mod annotations;
 mod backing;
 mod buffers;
 mod byte_source;
@@ -25,6 +26,7 @@ mod options;
 mod outline;
 #[allow(unsafe_code)]
 mod raw;
+mod revision;
 mod runtime;
 mod stream_lock;
 mod types;

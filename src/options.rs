@@ -5,8 +5,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 use treepack_format::{Codec, Ending};
 
+use crate::annotations;
 use crate::callbacks;
-use crate::decode;
 use crate::errors::text_of;
 use crate::libraries;
 use crate::raw::Object;
@@ -163,7 +163,7 @@ impl<'py> UnpackOptions<'py> {
 
     pub fn set(&mut self, name: &str, value: Object<'py>) -> PyResult<bool> {
         match name {
-            "type" => self.expected = decode::compile_type(&value)?,
+            "type" => self.expected = annotations::compile(&value)?,
             "copy" => self.copy = value.extract()?,
             "device" => self.device = unless_none(value).map_or(Ok(None), device)?,
             "stream" => self.stream = unless_none(value),

@@ -579,7 +579,7 @@ class Endpoint:
     def __iter__(self) -> Self: ...
     def __next__(self) -> Any: ...
     def qsize(self) -> int:
-        """The number of messages that are queued."""
+        """The number of messages that are queued, with a bad one that ended a `get_many`."""
 
     def shutdown(self) -> None:
         """End the stream for every process. Queued messages can still be received."""

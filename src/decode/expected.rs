@@ -11,10 +11,9 @@ use pyo3::types::{PyDict, PyType};
 use treepack_format::dtype::Plain;
 use treepack_format::{BlobKind, Flavor, Scalar, SequenceKind};
 
-use crate::callbacks;
 use crate::errors::{BoxedError, UnpackError};
-use crate::raw::{self, Builtin, Kept, Object};
-use crate::types::{self, Kind, Native};
+use crate::raw::{self, Builtin, Object};
+use crate::types::{Kind, Native};
 
 /// The node of a field that the type does not have. Nothing under it is built.
 pub const SKIPPED: u32 = 0;
@@ -371,29 +370,4 @@ impl Expected {
         let name = String::from_utf8_lossy(&name[..name.len().min(200)]);
         self.mismatch(slot, &format!("{what}{}", name.escape_debug()))
     }
-}
-
-/// An annotation, what it compiled to, and the number of `register` calls at that time.
-type Compiled = (Py<PyAny>, Py<PyAny>, usize);
-
-/// The [`Expected`] for an annotation, or `None` for `None`. The last few are kept by identity, since
-/// even Python's own cache takes a third of the time of a tiny message.
-#[inline(always)]
-pub fn compile_type<'py>(annotation: &Object<'py>) -> PyResult<Option<Object<'py>>> {
-    static RECENT: Kept<[Option<Compiled>; 8]> = Kept::new();
-    if annotation.is_none() {
-        return Ok(None);
-    }
-    let (py, revision) = (annotation.py(), types::revision());
-    let mut recent = RECENT.take(py).unwrap_or_default();
-    let is_current = |entry: &&Compiled| entry.0.is(annotation) && entry.2 == revision;
-    let compiled = match recent.iter().flatten().find(is_current) {
-        Some(entry) => entry.1.bind(py).clone(),
-        None => callbacks::compile_type(annotation).inspect(|compiled| {
-            recent.rotate_right(1);
-            recent[0] = Some((annotation.clone().unbind(), compiled.clone().unbind(), revision));
-        })?,
-    };
-    RECENT.give(py, recent);
-    Ok(Some(compiled))
 }

@@ -13,9 +13,10 @@ use treepack_format::cost::Budget;
 use treepack_format::{Span, Walk, grow};
 
 pub use decoder::Decoder;
-pub use expected::{Expected, compile_type};
+pub use expected::Expected;
 pub use reading::Reading;
 
+use crate::annotations;
 use crate::errors::{BoxedError, Result};
 use crate::frame::Frame;
 use crate::options::{UnpackOptions, function, naming, signature, with_options};
@@ -124,7 +125,8 @@ with_options! { unpacks("False") function
 /// `unpack` with no option but `type`.
 #[pyfunction]
 pub fn unpack_typed<'py>(buffer: &Object<'py>, annotation: &Object<'py>) -> PyResult<Object<'py>> {
-    let expected = compile_type(annotation).map_err(|error| naming(buffer.py(), "type", error))?;
+    let expected =
+        annotations::compile(annotation).map_err(|error| naming(buffer.py(), "type", error))?;
     unpack_argument(buffer, &UnpackOptions { expected, ..UnpackOptions::default() })
 }
 

@@ -3,8 +3,6 @@
 
 use std::cell::RefCell;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use foldhash::HashMap;
 use pyo3::prelude::*;
@@ -13,17 +11,14 @@ use treepack_format::Flavor;
 use super::{Kind, Native};
 use crate::errors::{Result, is_urgent, out_of_memory};
 use crate::raw::{self, GilCell, Object};
+use crate::revision;
 
 /// The cache is cleared at this many classes, so that it does not keep alive all the classes that a
 /// program makes in a loop.
 const MAX_CLASSES: usize = 1024;
 
-/// The entries that stay valid until the next `register`.
+/// The entries that stay valid until the next `register`. A lookup that overlaps one is not kept.
 static GLOBAL: GilCell<RefCell<Option<Tables>>> = GilCell::new(RefCell::new(None));
-
-/// Counts the calls of `register`. A lookup that overlaps one may be stale, so its result does not
-/// go in [`GLOBAL`].
-static REVISION: AtomicUsize = AtomicUsize::new(0);
 
 type ByName = HashMap<Box<[u8]>, Option<Arc<Kind>>>;
 
@@ -35,20 +30,15 @@ struct Tables {
     refused: HashMap<usize, (Py<PyAny>, PyErr)>,
     /// One table for each flavor. An entry is `None` for a type that a view cannot build.
     by_name: [ByName; Flavor::ALL.len()],
-    /// The value of [`REVISION`] for which these tables are valid.
+    /// The [`revision`] for which these tables are valid.
     revision: usize,
 }
 
 /// Clears the cache. `register` calls this.
 #[pyfunction]
 pub fn forget_kinds(py: Python) {
-    REVISION.fetch_add(1, AcqRel);
+    revision::advance();
     drop(GLOBAL.get(py).take());
-}
-
-#[inline(always)]
-pub fn revision() -> usize {
-    REVISION.load(Acquire)
 }
 
 /// The cache of one `pack` or `unpack`. It owns the entries that are valid only for that call, and
@@ -67,7 +57,7 @@ impl KindCache {
         if let Some((_, error)) = self.0.as_ref().and_then(|own| own.refused.get(&address)) {
             return Err(error.clone_ref(py));
         }
-        let (class, revision) = (object.get_type().into_any(), revision());
+        let (class, revision) = (object.get_type().into_any(), revision::current());
         let (kind, is_cacheable) = Kind::of_class(&class)?;
         self.insert(py, is_cacheable.then_some(revision), |tables| {
             tables.by_class.try_reserve(1).map_err(out_of_memory)?;
@@ -142,7 +132,7 @@ impl KindCache {
         }
         // Copy the name, since another process can change the frame while it is read.
         let name = treepack_format::grow::collect(name.iter().copied()).map_err(out_of_memory)?;
-        let (revision, (kind, is_cacheable)) = (revision(), look_up(&name)?);
+        let (revision, (kind, is_cacheable)) = (revision::current(), look_up(&name)?);
         Ok(self.insert(py, is_cacheable.then_some(revision), |tables| {
             let table = &mut tables.by_name[flavor as usize];
             table.try_reserve(1).map_err(out_of_memory)?;
@@ -155,7 +145,7 @@ impl KindCache {
     fn find<T>(&self, py: Python, get: impl Fn(&Tables) -> Option<T>) -> Option<T> {
         // Without the GIL each thread has its own `GLOBAL`, and `register` clears only its caller's.
         let is_current =
-            |tables: &&Tables| cfg!(not(Py_GIL_DISABLED)) || tables.revision == revision();
+            |tables: &&Tables| cfg!(not(Py_GIL_DISABLED)) || tables.revision == revision::current();
         let global = GLOBAL.get(py).borrow();
         [self.0.as_deref(), global.as_ref().filter(is_current)].into_iter().flatten().find_map(get)
     }
@@ -169,12 +159,13 @@ impl KindCache {
         valid_for: Option<usize>,
         add: impl FnOnce(&mut Tables) -> PyResult<T>,
     ) -> PyResult<T> {
-        let must_clear =
-            |tables: &Tables| tables.by_class.len() >= MAX_CLASSES || tables.revision != revision();
+        let must_clear = |tables: &Tables| {
+            tables.by_class.len() >= MAX_CLASSES || tables.revision != revision::current()
+        };
         if GLOBAL.get(py).borrow().as_ref().is_some_and(must_clear) {
             drop(GLOBAL.get(py).take());
         }
-        if let Some(revision) = valid_for.filter(|&valid| valid == revision()) {
+        if let Some(revision) = valid_for.filter(|&valid| valid == revision::current()) {
             let mut tables = GLOBAL.get(py).borrow_mut();
             return add(tables.get_or_insert_with(|| Tables { revision, ..Tables::default() }));
         }

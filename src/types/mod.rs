@@ -18,7 +18,7 @@ mod row_form;
 mod times;
 mod uuids;
 
-pub use cache::{KindCache, forget_kinds, revision};
+pub use cache::{KindCache, forget_kinds};
 pub use converter::{Numbers, Runs, StateParts};
 pub use kind::{Kind, Splits, UNSTORED_FLAVORS};
 pub use native::Native;
