@@ -1,6 +1,6 @@
 """`Executor`'s arguments and results own their memory, and the pool keeps none of it."""
 
-import ctypes
+import multiprocessing
 import os
 import time
 import weakref
@@ -69,8 +69,6 @@ def test_results_take_no_shared_memory_and_are_freed_when_dropped():
         assert all(result.sum() == MB for result in results)
         del results
         until(lambda: shared_memory() - shared < MB)
-        # After earlier tests, malloc may keep freed memory for reuse.
-        ctypes.CDLL(None).malloc_trim(0)
         assert private_memory() - private < 100 * MB
 
 
@@ -93,7 +91,8 @@ def refuse(array):
 
 @pytest.mark.parametrize("task", [len, np.negative, refuse])
 def test_nothing_idle_holds_an_argument_or_a_result(task):
-    with Executor(1) as pool:
+    # A forked worker would inherit the holes in this heap, where freed memory stays resident.
+    with Executor(1, multiprocessing.get_context("spawn")) as pool:
         worker = psutil.Process(pool.submit(os.getpid).result())
         # A spawned worker grows when it imports this module.
         pool.submit(task, np.ones(1)).exception(LONG)

@@ -1,5 +1,6 @@
 """What the tests' child processes run, and how they are started. Quick to import."""
 
+import ctypes
 import multiprocessing
 import os
 import pickle
@@ -68,6 +69,8 @@ def filled(value, size=16 * KB):
 
 
 def private_memory():
+    # Depending on earlier tests, malloc may keep tens of megabytes that have been freed.
+    ctypes.CDLL(None).malloc_trim(0)
     lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
     return sum(int(line.split()[1]) * KB for line in lines if line.startswith("Anonymous:"))
 
