@@ -246,7 +246,7 @@ pub fn assign<'py>(
     set: impl FnOnce(&str, Object<'py>) -> PyResult<bool>,
 ) -> PyResult<()> {
     let py = value.py();
-    if set(name, value).map_err(|error| naming(py, name, error))? {
+    if set(name, value).map_err(|error| with_option_name(py, name, error))? {
         return Ok(());
     }
     Err(PyTypeError::new_err(format!("got an unexpected keyword argument '{name}'")))
@@ -254,7 +254,7 @@ pub fn assign<'py>(
 
 /// Adds the option's name to a `TypeError`.
 #[cold]
-pub fn naming(py: Python, name: &str, error: PyErr) -> PyErr {
+pub fn with_option_name(py: Python, name: &str, error: PyErr) -> PyErr {
     if !error.is_instance_of::<PyTypeError>(py) {
         return error;
     }

@@ -19,7 +19,7 @@ pub use reading::Reading;
 use crate::annotations;
 use crate::errors::{BoxedError, Result};
 use crate::frame::Frame;
-use crate::options::{UnpackOptions, function, naming, signature, with_options};
+use crate::options::{UnpackOptions, function, signature, with_option_name, with_options};
 use crate::raw::Object;
 use crate::runtime::Interrupts;
 
@@ -125,8 +125,8 @@ with_options! { unpacks("False") function
 /// `unpack` with no option but `type`.
 #[pyfunction]
 pub fn unpack_typed<'py>(buffer: &Object<'py>, annotation: &Object<'py>) -> PyResult<Object<'py>> {
-    let expected =
-        annotations::compile(annotation).map_err(|error| naming(buffer.py(), "type", error))?;
+    let expected = annotations::compile(annotation)
+        .map_err(|error| with_option_name(buffer.py(), "type", error))?;
     unpack_argument(buffer, &UnpackOptions { expected, ..UnpackOptions::default() })
 }
 

@@ -33,7 +33,7 @@ class Totals(NamedTuple):
     trailer: int = 0
 
 
-_WIDTH = len(Totals._fields)
+_FIELD_COUNT = len(Totals._fields)
 
 
 class ShardWriter:
@@ -52,7 +52,7 @@ class ShardWriter:
 
     @property
     def totals(self) -> Totals:
-        return Totals._make(self._totals[-_WIDTH:])
+        return Totals._make(self._totals[-_FIELD_COUNT:])
 
     def _open(self) -> atomic.WritebackFile:
         """Not part of `__init__`, where a Ctrl-C would leave the file open with no owner."""
@@ -77,7 +77,9 @@ class ShardWriter:
         self._totals.extend(Totals(size, rows, buffered_rows, int.from_bytes(last_bytes, "little")))
 
     def finish(self) -> Totals:
-        offsets, rows, _, trailers = np.array(self._totals, "<i8").reshape(-1, _WIDTH).T.copy()
+        offsets, rows, _, trailers = (
+            np.array(self._totals, "<i8").reshape(-1, _FIELD_COUNT).T.copy()
+        )
         fields = {"offsets": offsets, "rows": rows, "trailers": trailers[1:].astype("<u4")}
         index = pack({"name": self._name, **fields}, checksum=True)
         if not (file := self._open()).closed:

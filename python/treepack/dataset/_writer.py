@@ -248,7 +248,7 @@ class Writer:
 
     def _end_shard(self, min_size: int) -> None:
         shard = self._current_shard()
-        if shard and shard.totals.rows and shard.totals.size >= min_size:
+        if shard and (totals := shard.totals).rows and totals.size >= min_size:
             self._attempt.check_is_running()
             totals, entry = shard.finish(), Entry(shard.path)
             # Only this writer knows of the file, so its map needs no guard.
